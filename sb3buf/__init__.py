@@ -1,0 +1,1 @@
+"""Lossless compressed buffers for Stable-Baselines3."""
