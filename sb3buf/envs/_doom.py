@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from sb3buf._extras import require
 from sb3buf.envs._classes import CLASS_NAMES, class_mask
 from sb3buf.envs._engine import Engine
 from sb3buf.envs._scenarios import find_config
+from sb3buf.envs._wads import prepare_wads
 
 _TICS_PER_SECOND = 35
 
@@ -29,6 +29,8 @@ class DoomView(NamedTuple):
 
 class DoomEnv(gym.Env[Any, Any]):
     """A headless, seeded, single-player game of Doom.
+
+    Each ``info`` holds the scenario's game variables by name.
 
     :param scenario: one of ``SCENARIOS``, or the path of a ViZDoom .cfg file.
     :param observation: ``"mask"`` for uint8 classes ``(1, height, width)``, ``"rgb"`` for the screen
@@ -55,7 +57,7 @@ class DoomEnv(gym.Env[Any, Any]):
     ) -> None:
         if observation not in ("mask", "rgb", "dict"):
             raise ValueError(f"observation must be 'mask', 'rgb' or 'dict', not {observation!r}")
-        if not isinstance(frame_skip, Integral) or frame_skip < 1:
+        if not isinstance(frame_skip, int | np.integer) or frame_skip < 1:
             raise ValueError(f"frame_skip must be a positive integer, not {frame_skip!r}")
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
@@ -100,7 +102,7 @@ class DoomEnv(gym.Env[Any, Any]):
         self._game.new_episode()
         self._state = self._game.get_state()
         self._playing, self._tics = True, 0
-        return self._observe(), {}
+        return self._observe(), self._info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._closed:
@@ -115,7 +117,7 @@ class DoomEnv(gym.Env[Any, Any]):
         if not terminated:  # a finished game has no state, so its last frame is repeated
             self._state = self._game.get_state()
         self._playing = not (terminated or truncated)
-        return self._observe(), float(reward), terminated, truncated, {}
+        return self._observe(), float(reward), terminated, truncated, self._info()
 
     def view(self) -> DoomView:
         """The current screen, raw labels and class mask, whatever ``observation`` is."""
@@ -148,6 +150,13 @@ class DoomEnv(gym.Env[Any, Any]):
             return {key: self._part(key) for key in self.observation_space.spaces}
         return self._part(self._observation)
 
+    def _info(self) -> dict[str, Any]:
+        return (
+            dict(zip(self.variables, self._state.game_variables.tolist(), strict=True))
+            if self.variables
+            else {}
+        )
+
     def _part(self, key: str) -> np.ndarray:
         if key == "mask":
             return class_mask(self._state.labels_buffer, self._state.labels)[None]
@@ -162,6 +171,7 @@ def _configure(config: Path, resolution: tuple[int, int], buttons: Sequence[str]
     game = vizdoom.DoomGame()
     if not game.load_config(str(config)):
         raise ValueError(f"{config} is not a valid ViZDoom configuration; ViZDoom names the lines on stderr")
+    prepare_wads(game, Path(vizdoom.root_path))
 
     offered = {
         tuple(map(int, name.removeprefix("RES_").split("X"))): member

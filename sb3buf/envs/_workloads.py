@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium as gym
@@ -53,9 +52,9 @@ class Workload:
     n_envs = 4
 
     def __init__(self, name: str | os.PathLike[str], steps: int | None, seed: int, float32: bool) -> None:
-        if steps is not None and (not isinstance(steps, Integral) or steps < 1):
+        if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
             raise ValueError(f"steps must be a positive integer, not {steps!r}")
-        if not isinstance(seed, Integral) or seed < 0:
+        if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
         self.name, self.seed, self.float32 = os.fspath(name), int(seed), float32
         self._make, default_steps = _recipe(self.name)
@@ -141,7 +140,7 @@ def _random_actions(env: "VecEnv", seed: int) -> Iterator[np.ndarray]:
     """Uniform actions, or for Doom buttons held over several steps, so that the player gets somewhere."""
     rng = np.random.default_rng([seed, 1])  # not the stream of env 0, which is seeded with ``seed``
     while isinstance(env.action_space, spaces.Discrete):
-        yield rng.integers(env.action_space.n, size=env.num_envs)
+        yield rng.integers(int(env.action_space.n), size=env.num_envs)
     chance = [_PRESS.get(button, _PRESS_OTHER) for button in env.get_attr("buttons")[0]]
     held = np.zeros((env.num_envs, len(chance)), np.int64)
     while True:

@@ -1,0 +1,235 @@
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+import vizdoom
+from gymnasium.utils.env_checker import check_env
+
+from sb3buf.envs import CLASS_NAMES, SCENARIOS, DoomEnv, MaskCNN
+
+MONSTER = CLASS_NAMES.index("Monster")
+BASIC = "doom_scenario_path = my map.wad\nepisode_start_time = 14\navailable_buttons = { TURN_LEFT ATTACK }\n"
+
+
+@pytest.fixture
+def config(tmp_path):
+    """Writes a user's .cfg beside a copy of basic's map, with spaces in every name."""
+    folder = tmp_path / "my maps"
+    folder.mkdir()
+    wad = Path(shutil.copy(Path(vizdoom.scenarios_path, "basic.wad"), folder / "my map.wad"))
+    (folder / "cut.wad").write_bytes(wad.read_bytes()[:-20])
+
+    def write(text):
+        (folder / "my scenario.cfg").write_text(text)
+        return folder / "my scenario.cfg"
+
+    return write
+
+
+def play(env, seed, steps=25):
+    frames = [env.reset(seed=seed)[0]]
+    frames += [env.step(1 + step // 5 % 3)[0] for step in range(steps)]
+    return np.array(frames)
+
+
+@pytest.mark.parametrize(
+    "kwargs", [{}, {"observation": "rgb", "multi_discrete": True}, {"observation": "dict"}], ids=str
+)
+def test_check_env(kwargs):
+    with gym.make("sb3buf/basic-v0", **kwargs) as env:
+        check_env(env.unwrapped)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_every_stock_scenario_plays(scenario):
+    with gym.make(f"sb3buf/{scenario}-v0") as env:
+        env.reset(seed=0)
+        obs = env.step(1)[0]
+    assert env.observation_space == gym.spaces.Box(0, len(CLASS_NAMES) - 1, (1, 144, 256), np.uint8)
+    assert obs in env.observation_space
+    assert len(np.unique(obs)) > 1
+
+
+def test_classes_cover_vizdooms_categories():
+    assert set(vizdoom.get_default_categories()) <= set(CLASS_NAMES)
+
+
+def test_a_seed_fixes_the_episode_whatever_was_played_before():
+    with DoomEnv("defend_the_center") as used, DoomEnv("defend_the_center") as fresh:
+        other = play(used, seed=2)
+        frames = play(used, seed=1)
+        assert np.array_equal(frames, play(fresh, seed=1))
+    assert not np.array_equal(frames, other)
+
+
+def test_a_time_limit_truncates_and_shows_the_real_last_frame(config):
+    limited = DoomEnv(config(BASIC + "living_reward = -1\nepisode_timeout = 18"), "rgb", frame_skip=4)
+    with limited, DoomEnv(config(BASIC), "rgb", frame_skip=2) as endless:
+        limited.reset(seed=0)
+        endless.reset(seed=0)
+        frames, rewards, terminated, truncated, _ = zip(*(limited.step(1) for _ in range(5)), strict=True)
+        at_tic_18 = [endless.step(1)[0] for _ in range(9)][-1]
+        with pytest.raises(gym.error.ResetNeeded):
+            limited.step(1)
+    assert rewards == (-4, -4, -4, -4, -2)
+    assert truncated == (False, False, False, False, True) and not any(terminated)
+    assert np.array_equal(frames[-1], at_tic_18)
+    assert not np.array_equal(frames[-1], frames[-2])
+
+
+def test_a_monster_keeps_its_class_while_it_walks_and_death_terminates():
+    raw_values, areas = set(), set()
+    with DoomEnv("defend_the_center") as env:
+        env.reset(seed=0)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            obs, _, terminated, truncated, _ = env.step(1)
+            view = env.view()
+            assert np.array_equal(obs[0], view.mask)
+            for value, name in view.objects.items():
+                if name == "Demon" and (pixels := view.labels == value).any():
+                    assert (view.mask[pixels] == MONSTER).all()
+                    raw_values.add(value)
+                    areas.add(pixels.sum())
+    assert len(raw_values) > 1 and len(areas) > 10
+    assert terminated and not truncated and (obs == MONSTER).any()
+
+
+def test_dict_observations_at_another_resolution():
+    with DoomEnv("health_gathering", "dict", resolution=(160, 120), render_mode="rgb_array") as env:
+        obs, info = env.reset(seed=0)
+        assert np.array_equal(env.render(), obs["rgb"])
+    assert obs["mask"].shape == (1, 120, 160) and obs["rgb"].shape == (120, 160, 3)
+    assert obs["variables"].tolist() == [info["HEALTH"]] and 0 < info["HEALTH"] <= 100
+
+
+def test_both_kinds_of_action_press_the_same_buttons():
+    buttons = ["TURN_RIGHT", "ATTACK"]
+    with DoomEnv(buttons=buttons) as single, DoomEnv(buttons=buttons, multi_discrete=True) as multi:
+        single.reset(seed=0)
+        multi.reset(seed=0)
+        for action, pressed, ammo in [(0, [0, 0], 50), (1, [1, 0], 50), (2, [0, 1], None), (2, [0, 1], 49)]:
+            obs, *_, info = single.step(action)
+            assert np.array_equal(obs, multi.step(np.array(pressed))[0])
+            assert ammo in (None, info["AMMO2"])
+        with pytest.raises(ValueError, match=r"not in Discrete\(3\)"):
+            single.step(3)
+    with pytest.raises(RuntimeError, match="closed"):
+        single.reset()
+
+
+def test_a_users_config_by_relative_path(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with DoomEnv(config(BASIC).relative_to(tmp_path), "dict") as env:
+        obs, _ = env.reset(seed=0)
+    assert env.buttons == ("TURN_LEFT", "ATTACK")
+    assert set(obs) == {"mask", "rgb"} and (obs["mask"] == MONSTER).any()
+    assert Path.cwd() == tmp_path
+
+
+@pytest.mark.parametrize(
+    "text, error, message",
+    [
+        (BASIC + "no_such_key = 1", ValueError, "not a valid ViZDoom configuration"),
+        (BASIC + "doom_map = map77", ValueError, "'map77' is not in"),
+        (BASIC.replace("my map", "gone"), FileNotFoundError, "gone.wad"),
+        (BASIC.replace("my map", "cut"), ValueError, "cut.wad is not a WAD file"),
+        ("doom_scenario_path = my map.wad", ValueError, "on/off buttons"),
+    ],
+    ids=["key", "map", "missing wad", "damaged wad", "no buttons"],
+)
+def test_a_bad_config_is_refused(config, text, error, message):
+    with pytest.raises(error, match=message):
+        DoomEnv(config(text))
+
+
+@pytest.mark.parametrize(
+    "kwargs, error, message",
+    [
+        ({"scenario": "basik"}, ValueError, "unknown scenario 'basik'"),
+        ({"scenario": "absent.cfg"}, FileNotFoundError, "absent.cfg"),
+        ({"observation": "depth"}, ValueError, "'depth'"),
+        ({"resolution": (144, 256)}, ValueError, r"\(256, 144\)"),
+        ({"frame_skip": 0}, ValueError, "frame_skip"),
+        ({"buttons": ["FIRE"]}, ValueError, "'FIRE'"),
+        ({"buttons": ["TURN_LEFT_RIGHT_DELTA"]}, ValueError, "on/off"),
+        ({"buttons": ["ATTACK", "ATTACK"]}, ValueError, "distinct"),
+        ({"render_mode": "human"}, ValueError, "render_mode"),
+    ],
+)
+def test_bad_arguments_are_refused(kwargs, error, message):
+    with pytest.raises(error, match=message):
+        DoomEnv(**kwargs)
+
+
+def test_a_dropped_env_stops_its_processes():
+    before = set(psutil.Process().children())
+    env = DoomEnv()
+    started = set(psutil.Process().children()) - before
+    del env
+    gc.collect()
+    assert started and not any(process.is_running() for process in started)
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_unclosed_env_leaves_nothing_behind(tmp_path, killed):
+    if killed and sys.platform != "linux":
+        pytest.skip("only on Linux does the engine follow a killed owner")
+    script = "from sb3buf.envs import DoomEnv; env = DoomEnv(); env.reset(); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env={**os.environ, "TMPDIR": str(tmp_path), "HOME": str(tmp_path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as python:
+        python.stdout.readline()
+        children = psutil.Process(python.pid).children()
+        mapped = {Path(m.path) for child in children for m in child.memory_maps() if "/shm/" in m.path}
+        assert children and list(tmp_path.iterdir())
+        python.kill() if killed else python.communicate(b"\n")
+    for _ in range(600):
+        if not any(map(alive, children)):
+            break
+        time.sleep(0.05)
+    assert not any(map(alive, children))
+    assert not list(tmp_path.iterdir()) and not any(path.exists() for path in mapped)
+
+
+def test_importing_the_envs_loads_no_game_or_learner():
+    script = "import sys, sb3buf.envs; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "stable_baselines3", "vizdoom", "ale_py"} & set(loaded)
+
+
+def test_the_network_looks_each_class_up():
+    network = MaskCNN(gym.spaces.Box(0, 9, (2, 48, 64), np.uint8), features_dim=16)
+    masks = torch.randint(10, (3, 2, 48, 64))
+    features = network(masks.float())
+    with torch.no_grad():
+        network.embedding.copy_(network.embedding.flip(0))
+    assert features.shape == (3, 16)
+    assert torch.equal(network((9 - masks).float()), features)
+    assert not torch.equal(network(masks.float()), features)
+
+
+@pytest.mark.parametrize("high, shape", [(255, (3, 144, 256)), (31, (144, 256)), (31, (144, 256, 1))])
+def test_the_network_refuses_what_is_not_a_mask(high, shape):
+    with pytest.raises(ValueError, match=r"masks|stride"):
+        MaskCNN(gym.spaces.Box(0, high, shape, np.uint8))
