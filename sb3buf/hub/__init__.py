@@ -1,0 +1,23 @@
+"""Shipped recordings, scores, curves and models, and the code that makes them."""
+
+from sb3buf.hub._agents import build_model
+from sb3buf.hub._demo import demo
+from sb3buf.hub._evaluate import evaluate
+from sb3buf.hub._models import load_model
+from sb3buf.hub._names import AGENTS, TASKS
+from sb3buf.hub._results import Curve, load_curves, load_scores
+from sb3buf.hub._train import Run, train
+
+__all__ = [
+    "AGENTS",
+    "TASKS",
+    "Curve",
+    "Run",
+    "build_model",
+    "demo",
+    "evaluate",
+    "load_curves",
+    "load_model",
+    "load_scores",
+    "train",
+]
