@@ -1,1 +1,39 @@
-"""Lossless compressed buffers for Stable-Baselines3."""
+"""Lossless compressed buffers for Stable-Baselines3.
+
+Importing this loads neither torch nor SB3; naming one of the SB3 buffers does.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from sb3buf import buffers as _buffers
+from sb3buf import codecs
+from sb3buf._estimate import Estimate, estimate
+from sb3buf._files import load, save
+from sb3buf.storage import CompressedArray, FormatError, MemoryLimitError, find_buffer_dtypes
+
+if TYPE_CHECKING:
+    from sb3buf.buffers import *  # noqa: F403
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompressedArray",
+    "Estimate",
+    "FormatError",
+    "MemoryLimitError",
+    "codecs",
+    "estimate",
+    "find_buffer_dtypes",
+    "load",
+    "save",
+]
+__all__ += _buffers.__all__
+
+
+def __getattr__(name: str) -> Any:
+    if name in _buffers._MODULES:
+        return getattr(_buffers, name)
+    raise AttributeError(f"module 'sb3buf' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,117 @@
+"""What the compressed rollout and replay buffers share."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3buf.buffers._fields import Fields
+from sb3buf.buffers._report import MemoryReport
+from sb3buf.buffers._spaces import check_keys
+from sb3buf.storage import CompressedArray
+from sb3buf.storage._inputs import as_numbers
+from sb3buf.storage._pool import is_decoded
+from sb3buf.storage._state import Stateful
+
+if TYPE_CHECKING:
+    _Base = BaseBuffer
+else:
+    _Base = object
+
+
+class CompressedBuffer(Stateful, _Base):
+    """Goes before an SB3 buffer among a class's bases, and puts CompressedArrays under its code."""
+
+    _takes_dict: ClassVar[bool] = False
+    _dict_class: ClassVar[Any]  # what the class itself, but not a subclass, builds for a Dict space
+
+    _fields: Fields
+    normalize_images: bool
+
+    def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if observation_space is None or isinstance(observation_space, spaces.Dict) == cls._takes_dict:
+            return super().__new__(cls)
+        if cls._takes_dict:
+            raise ValueError(f"{cls.__name__} needs a Dict observation space, not {observation_space}")
+        if "_dict_class" not in vars(cls):
+            raise ValueError(f"for a Dict observation space, derive {cls.__name__} from {cls._dict_class.__name__}")
+        if issubclass(cls._dict_class, cls):  # then Python calls __init__
+            return super().__new__(cls._dict_class)
+        return cls._dict_class(buffer_size, observation_space, *args, **kwargs)
+
+    @property
+    def observation_nbytes(self) -> int:
+        """All bytes held for observations: records, indexes, dictionaries, open tails and slack."""
+        return self._fields.budget.held
+
+    @property
+    def max_bytes(self) -> int | None:
+        """``add`` raises :class:`MemoryLimitError` rather than let ``observation_nbytes`` cross this."""
+        return self._fields.budget.max_bytes
+
+    @max_bytes.setter
+    def max_bytes(self, limit: int | None) -> None:
+        self._fields.budget.max_bytes = limit
+
+    def memory_report(self) -> MemoryReport:
+        """Stored and uncompressed bytes, their ratio and the codec, for each observation key."""
+        return self._fields.report(self.size())
+
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
+        if is_decoded(array):
+            return self._fresh_to_torch(array)
+        return super().to_torch(array, copy)
+
+    def _fresh_to_torch(self, array: np.ndarray) -> th.Tensor:
+        tensor, device = th.from_numpy(array), self.device
+        kind = device.type if isinstance(device, th.device) else th.device(device).type
+        if kind == "cpu":
+            return tensor
+        # torch keeps the pinned copy until the transfer is done, so `array` is free at once.
+        return tensor.pin_memory().to(device, non_blocking=True) if kind == "cuda" else tensor.to(device)
+
+    @staticmethod
+    def swap_and_flatten(arr: Any) -> Any:
+        if isinstance(arr, CompressedArray):
+            return CompressedArray._over(arr._store, arr.dtype, arr._column, flat=True)
+        return BaseBuffer.swap_and_flatten(arr)
+
+    def _keyed(self, observation: Any, field: str) -> dict[Any, np.ndarray]:
+        """An observation, checked, by key."""
+        if not self._takes_dict:
+            return self._fields.conform({None: observation}, field, like_sb3=True)
+        if not isinstance(observation, dict) or not observation.keys() >= self._fields.items.keys():
+            check_keys(observation, self._fields.items, field)  # SB3 ignores spare keys, so they alone pass
+        return self._fields.conform(observation, field, like_sb3=True)
+
+    def _unkeyed(self, values: dict[Any, Any]) -> Any:
+        return values if self._takes_dict else values[None]
+
+    def _per_env(self, value: Any, field: str, width: int | None = None) -> np.ndarray:
+        """``value`` if SB3 can store it: ``width`` numbers for each env, or else one for each or for all."""
+        array = as_numbers(value, field)
+        if array.size != self.n_envs * (1 if width is None else width) and (width is not None or array.size != 1):
+            wanted = (self.n_envs,) if width is None else (self.n_envs, width)
+            raise ValueError(f"{field} has shape {array.shape}, but {wanted} is expected for {self.n_envs} envs")
+        return array.reshape(-1) if width is None and array.ndim > 1 else array
+
+    def _scaled(self, batch: Any, as_float: bool = False) -> Any:
+        """A batch's observations, after ``normalize_images`` and ``output_dtype``."""
+
+        def scale(tensor: th.Tensor, space: spaces.Space) -> th.Tensor:
+            if self.normalize_images and is_image_space(space):
+                return tensor.float() / 255.0
+            return tensor.float() if as_float else tensor
+
+        if isinstance(self.observation_space, spaces.Dict):
+            return {key: scale(tensor, self.observation_space[key]) for key, tensor in batch.items()}
+        return scale(batch, self.observation_space)
+
+
+def without_elements(space: spaces.Space) -> spaces.Space:
+    """A stand-in for which SB3's constructors allocate no observations."""
+    empty = spaces.Box(0, 0, (0,), np.uint8)
+    return spaces.Dict([(key, empty) for key in space.spaces]) if isinstance(space, spaces.Dict) else empty

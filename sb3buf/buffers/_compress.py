@@ -1,0 +1,104 @@
+"""``compress(model)``."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from stable_baselines3.common import buffers as stock
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.her import HerReplayBuffer
+
+from sb3buf import buffers
+from sb3buf.buffers._common import CompressedBuffer
+
+Model = TypeVar("Model", bound=BaseAlgorithm)
+
+_STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer, HerReplayBuffer)
+
+
+def compress(model: Model, **options: Any) -> Model:
+    """Give a built model the compressed buffer that suits it, and return the model.
+
+    A replay buffer keeps its transitions. The choice lasts through ``model.save`` and ``load``, except for
+    RecurrentPPO, which always builds its own buffer: compress that again after loading.
+
+    :param options: the buffer's compression arguments.
+    """
+    if isinstance(model, OffPolicyAlgorithm) and model.replay_buffer is not None:
+        _compress_replay(model, options)
+    elif isinstance(model, OnPolicyAlgorithm) and hasattr(model, "rollout_buffer"):
+        _compress_rollout(model, options)
+    else:
+        raise TypeError(f"compress takes a built SB3 model that has a buffer; this {type(model).__name__} has none")
+    return model
+
+
+def _refuse(buffer: Any) -> TypeError:
+    return TypeError(
+        f"compress does not replace a {type(buffer).__name__}, whose own behaviour would be lost. "
+        "Derive that class from the matching sb3buf buffer instead."
+    )
+
+
+def _compress_rollout(model: OnPolicyAlgorithm, options: dict[str, Any]) -> None:
+    old = model.rollout_buffer
+    if type(old).__module__.split(".")[0] not in ("stable_baselines3", "sb3_contrib", "sb3buf"):
+        raise _refuse(old)
+    name = "Compressed" + type(old).__name__.removeprefix("Compressed").replace("Dict", "")
+    buffer_class = getattr(buffers, name)
+    recurrent = [old.hidden_state_shape] if hasattr(old, "hidden_state_shape") else []
+    model.rollout_buffer = buffer_class(
+        old.buffer_size, old.observation_space, old.action_space, *recurrent,
+        device=old.device, gae_lambda=old.gae_lambda, gamma=old.gamma, n_envs=old.n_envs, **options,
+    )  # fmt: skip
+    model.rollout_buffer_class, model.rollout_buffer_kwargs = buffer_class, dict(options)
+
+
+def _compress_replay(model: OffPolicyAlgorithm, options: dict[str, Any]) -> None:
+    old: Any = model.replay_buffer
+    if type(old) not in _STOCK_REPLAY and type(old).__module__ != "sb3buf":
+        raise _refuse(old)
+    kwargs: dict[str, Any] = {"handle_timeout_termination": old.handle_timeout_termination}
+    buffer_class: Any = buffers.CompressedReplayBuffer
+    env = {}
+    if isinstance(old, HerReplayBuffer):
+        buffer_class, env = buffers.CompressedHerReplayBuffer, {"env": old.env}
+        kwargs |= {"n_sampled_goal": old.n_sampled_goal, "copy_info_dict": old.copy_info_dict}
+        kwargs["goal_selection_strategy"] = old.goal_selection_strategy.name.lower()
+    elif getattr(old, "n_steps", 1) > 1:
+        kwargs |= {"n_steps": old.n_steps, "gamma": old.gamma}
+    elif model.n_steps > 1 and isinstance(old, CompressedBuffer):  # SB3 did not pass them on
+        kwargs |= {"n_steps": model.n_steps, "gamma": model.gamma}
+    kwargs |= options
+    size = old.buffer_size * old.n_envs
+    new = buffer_class(
+        size, old.observation_space, old.action_space, device=old.device, n_envs=old.n_envs, **env, **kwargs
+    )
+    _carry_over(old, new)
+    model.replay_buffer, model.replay_buffer_class, model.replay_buffer_kwargs = new, buffer_class, kwargs
+    model.optimize_memory_usage = False  # or SB3 would end an episode early at each call of learn()
+
+
+def _carry_over(old: Any, new: Any) -> None:
+    def row(arrays: Any, position: int) -> Any:
+        return {key: array[position] for key, array in arrays.items()} if isinstance(arrays, dict) else arrays[position]
+
+    sources = np.arange(old.buffer_size)
+    if old.optimize_memory_usage and old.full:
+        # The oldest row has lost its obs to the newest next_obs. Its neighbour stands in until the next add.
+        sources[old.pos] = (old.pos + 1) % old.buffer_size
+    for position in np.roll(np.arange(old.size()), -old.pos).tolist():
+        source = int(sources[position])
+        if old.optimize_memory_usage:
+            following = old.observations[(source + 1) % old.buffer_size]
+        else:
+            following = row(old.next_observations, source)
+        staged = new._fields.stage(new._keyed(row(old.observations, source), "obs"), new._keyed(following, "next_obs"))
+        for column, values in enumerate(staged):
+            new._fields.commit(position, column, values)
+    for name in new._arrays:
+        getattr(new, name)[: old.size()] = getattr(old, name)[sources[: old.size()]]
+    if isinstance(old, HerReplayBuffer):
+        new.infos, new._current_ep_start = old.infos.copy(), old._current_ep_start.copy()
+    new.pos, new.full = old.pos, old.full

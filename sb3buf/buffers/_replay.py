@@ -1,0 +1,252 @@
+"""Replay buffers, for DQN, SAC, TD3 and the like."""
+
+from numbers import Integral
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3buf.buffers._common import CompressedBuffer, without_elements
+from sb3buf.buffers._fields import Fields, Options
+from sb3buf.buffers._spaces import observation_items, space_from_state, space_state
+from sb3buf.storage import FormatError
+from sb3buf.storage._state import restoring, stamp, stored_array
+
+_SETTINGS = "n_steps", "gamma", "normalize_images", "output_dtype", "handle_timeout_termination"
+
+
+class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
+    """SB3's ``ReplayBuffer``, ``DictReplayBuffer`` or ``NStepReplayBuffer``, with each frame stored once.
+
+    It takes the arguments of SB3 and of :class:`CompressedRolloutBuffer`, and:
+
+    :param optimize_memory_usage: accepted and without effect, since ``next_obs`` is shared anyway.
+    :param n_steps: steps of return. SB3 passes neither this nor ``gamma`` to a custom class, so give both
+        in ``replay_buffer_kwargs``, or use :func:`compress`.
+    :param output_dtype: ``"raw"`` for the space's dtype, as SB3 gives, or ``"float"`` for float32.
+    """
+
+    __module__ = "sb3buf"
+
+    _kind: ClassVar[str] = "CompressedReplayBuffer"
+    _arrays: ClassVar[tuple[str, ...]] = ("actions", "rewards", "dones", "timeouts")
+
+    observations: Any
+    next_observations: Any
+    n_steps: int
+    output_dtype: str
+    _own_attributes: set[str]
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        normalize_images: bool = False,
+        output_dtype: Literal["raw", "float"] = "raw",
+        **options: Any,
+    ) -> None:
+        rows = max(buffer_size // n_envs, 1)
+        fields = Fields(observation_items(observation_space), rows, n_envs, 2, Options.parse(**options))
+        settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
+        self._set_up(fields, observation_space, action_space, device, *settings)
+
+    def _set_up(
+        self,
+        fields: Fields,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str,
+        n_steps: int,
+        gamma: float,
+        normalize_images: bool,
+        output_dtype: str,
+        handle_timeout_termination: bool,
+        **parents: Any,
+    ) -> None:
+        if not isinstance(n_steps, Integral) or n_steps < 1:
+            raise ValueError(f"n_steps must be a positive integer, not {n_steps!r}")
+        if output_dtype not in ("raw", "float"):
+            raise ValueError(f"output_dtype must be 'raw' or 'float', not {output_dtype!r}")
+        before = set(vars(self))
+        super().__init__(
+            fields.rows * fields.envs,
+            without_elements(observation_space),
+            action_space,
+            device=device,
+            n_envs=fields.envs,
+            handle_timeout_termination=bool(handle_timeout_termination),
+            **parents,
+        )
+        self.observation_space = observation_space
+        self.obs_shape = get_obs_shape(observation_space)
+        self.observations, self.next_observations = map(self._unkeyed, fields.arrays)
+        self.n_steps, self.gamma = int(n_steps), float(gamma)
+        self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
+        self._fields = fields
+        self._usual_step: tuple[Any, ...] = ()
+        self._own_attributes = {*vars(self), "_own_attributes"} - before
+
+    def add(
+        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
+    ) -> None:
+        """Add one transition of every env, or raise and change nothing."""
+        try:
+            step = (
+                obs.shape, obs.dtype, next_obs.shape, next_obs.dtype, action.shape, action.dtype,
+                reward.shape, reward.dtype, done.shape, done.dtype, *map(type, infos),
+            )  # fmt: skip
+        except (AttributeError, TypeError):
+            step = None
+        fields = self._fields
+        if step != self._usual_step:  # checking costs as much as SB3's whole add of a short vector
+            given = obs, next_obs, action, reward, done
+            rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs")
+            action = self._per_env(action, "action", self.action_dim)
+            reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
+            self._check_infos(infos)
+            checked = *map(self._unkeyed, rows), action, reward, done
+            if step and fields.elem_type is None and all(a is b for a, b in zip(given, checked, strict=True)):
+                self._usual_step = step
+            obs, next_obs = map(self._unkeyed, fields.stage(*rows))
+        elif fields.stores:
+            obs, next_obs = fields.stores[None].stage(obs, next_obs)
+        super().add(obs, next_obs, action, reward, done, infos)
+
+    def _check_infos(self, infos: Any) -> None:
+        if self.handle_timeout_termination and not (
+            hasattr(infos, "__len__") and len(infos) in (1, self.n_envs) and all(hasattr(it, "get") for it in infos)
+        ):
+            raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        if not self.full and not self.pos:
+            raise ValueError("cannot sample from an empty replay buffer")
+        batch = super().sample(batch_size, env)
+        if self.normalize_images or self.output_dtype == "float":
+            names = "observations", "next_observations"
+            return batch._replace(
+                **{it: self._scaled(getattr(batch, it), self.output_dtype == "float") for it in names}
+            )
+        return batch
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        if self.n_steps > 1:
+            if self._takes_dict:
+                return DictReplayBufferSamples(*NStepReplayBuffer._get_samples(_AsOneArray(self), batch_inds, env))  # type: ignore[arg-type]
+            return NStepReplayBuffer._get_samples(self, batch_inds, env)  # type: ignore[arg-type]
+        if not self._fields.stores:
+            return super()._get_samples(batch_inds, env)
+
+        # SB3's one-step sample, but reading obs and next_obs together.
+        slots = np.random.randint(0, self.n_envs, size=len(batch_inds)) + np.asarray(batch_inds, np.int64) * self.n_envs
+        fresh = self._fresh_to_torch
+        rewards = self.rewards.take(slots)[:, None]  # first, for it also checks the slots
+        dones = (self.dones.take(slots) * (1 - self.timeouts.take(slots)))[:, None]
+        actions = fresh(self.actions.reshape(-1, self.action_dim).take(slots, axis=0))
+        obs, next_obs = self._fields.read(slots)
+        rest = fresh(dones), fresh(self._normalize_reward(rewards, env))
+        if self._takes_dict:
+            obs, next_obs = (self._keys_to_torch(self._normalize_obs(each, env)) for each in (obs, next_obs))
+            return DictReplayBufferSamples(obs, actions, next_obs, *rest)
+        convert = fresh if env is None and self._fields.elem_type is None else self.to_torch
+        first, second = self._normalize_obs(obs[None], env), self._normalize_obs(next_obs[None], env)
+        return ReplayBufferSamples(convert(first), actions, convert(second), *rest)  # type: ignore[arg-type]
+
+    def _keys_to_torch(self, arrays: Any) -> Any:
+        if isinstance(arrays, dict):
+            return {key: self.to_torch(array) for key, array in arrays.items()}
+        return self.to_torch(arrays)
+
+    def _state(self) -> dict[str, Any]:
+        return stamp(
+            self._kind,
+            observation_space=space_state(self.observation_space),
+            action_space=space_state(self.action_space),
+            device=str(self.device),
+            pos=int(self.pos),
+            full=bool(self.full),
+            **{name: getattr(self, name) for name in _SETTINGS + self._arrays},
+            fields=self._fields.state(),
+        )
+
+    def _restore(self, state: dict[str, Any], **parents: Any) -> None:
+        with restoring(state, self._kind):
+            # SB3's constructor allocates by these sizes, so arrays that are really there must vouch for them.
+            rows, envs = stored_array(state["rewards"], np.float32, (None, None), "array of rewards").shape
+            observation_space, action_space = (
+                space_from_state(state[f"{it}_space"]) for it in ("observation", "action")
+            )
+            if state["actions"].shape != (rows, envs, get_action_dim(action_space)):
+                raise FormatError(f"actions of shape {state['actions'].shape} do not fit {action_space}")
+            if type(state["pos"]) is not int or not 0 <= state["pos"] < rows or not envs:
+                raise FormatError(f"position {state['pos']} is outside a buffer of {rows} rows and {envs} envs")
+            if isinstance(observation_space, spaces.Dict) != self._takes_dict:
+                raise FormatError(f"a {self._kind} cannot have the space {observation_space}")
+            fields = Fields.from_state(state["fields"], observation_items(observation_space), rows, envs, 2)
+            device = _present(th.device(state["device"]))
+            self._set_up(fields, observation_space, action_space, device, *(state[it] for it in _SETTINGS), **parents)
+            for name in self._arrays:
+                like = getattr(self, name)
+                setattr(self, name, stored_array(state[name], like.dtype, like.shape, f"array of {name}"))
+            self.pos, self.full = state["pos"], bool(state["full"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self._state(), "attributes": self._added_attributes()}
+
+    def _added_attributes(self) -> dict[str, Any]:
+        """Those of a user's subclass, which a pickle keeps and a file does not."""
+        return {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._restore(state)
+        vars(self).update(state["attributes"])
+
+
+class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):
+    """What :class:`CompressedReplayBuffer` becomes for a Dict space."""
+
+    __module__ = "sb3buf"
+    _takes_dict = True
+    _kind = "CompressedDictReplayBuffer"
+
+
+CompressedReplayBuffer._dict_class = CompressedDictReplayBuffer
+
+
+def _present(device: th.device) -> th.device | str:
+    """``device``, or the CPU where this machine has no such device."""
+    if device.type == "cuda":
+        return device if (device.index or 0) < th.cuda.device_count() else "cpu"
+    return device if device.type == "mps" and th.backends.mps.is_available() else "cpu"
+
+
+class _AllKeys:
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, index: Any) -> dict[str, np.ndarray]:
+        return {key: array[index] for key, array in self._arrays.items()}
+
+
+class _AsOneArray:
+    """A Dict buffer as SB3's n-step code wants it: with observations that index like one array."""
+
+    def __init__(self, buffer: CompressedReplayBuffer) -> None:
+        self._buffer, self.to_torch = buffer, buffer._keys_to_torch
+        self.observations, self.next_observations = _AllKeys(buffer.observations), _AllKeys(buffer.next_observations)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._buffer, name)

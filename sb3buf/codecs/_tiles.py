@@ -1,0 +1,306 @@
+"""The video codec: a frame is a map of 4×4 tiles from a dictionary, and a record lists what changed.
+
+The dictionary (the context) is an array of 16-byte entries; entry 0 is the blank tile. It also holds
+*backdrops*: whole maps of uint16 ids, laid over consecutive entries. A key is a backdrop's entry number
+followed by the tiles that differ from it, and a delta is the tiles that differ from the frame before.
+Each of these is a (position, id) token of 9 + 15 bits, or of 16 + 16 in frames of over 512 tiles.
+So a key and the deltas after it are a single list of tokens, and reaching any frame costs one pass over
+that list and one painting. Tiles at the right and bottom overlap their neighbours where a side is no
+multiple of four.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from sb3buf.codecs._base import BatchCodec, Codec, Context, Encoder, FormatError, FrameType
+from sb3buf.codecs._jit import helper, kernel
+from sb3buf.codecs._libraries import Raw
+from sb3buf.codecs._records import (
+    BLANK,
+    DELTA,
+    JOB_END,
+    JOB_FRAME,
+    JOB_KIND,
+    JOB_STREAM,
+    KEY,
+    SPAN_CONTEXT,
+    SPAN_CONTEXT_SIZE,
+    SPAN_SIZE,
+    SPAN_SOURCE,
+    SPAN_TARGET,
+)
+from sb3buf.codecs._words import (
+    copy,
+    load16,
+    load32,
+    load64,
+    store16,
+    store32,
+    store64,
+    transpose_words,
+    view,
+)
+
+_ENTRY = 16
+_KEY_INTERVAL = 32
+_MOST_TILES = 1 << 15
+
+# What the encoder remembers of each stream. A backdrop is replaced once keys have spent several
+# times its size on differing from it.
+_AGE, _BACKDROP, _SPENT, _STREAM_COLUMNS = range(4)
+_SPENDING_LIMIT = 4
+
+
+def fits(frame: FrameType) -> bool:
+    return min(frame.height, frame.width) >= 4 and -(-frame.height // 4) * -(-frame.width // 4) <= _MOST_TILES
+
+
+@lru_cache(maxsize=16)
+def _corners(height: int, width: int) -> np.ndarray:
+    """Where each tile starts in the frame."""
+    rows, columns = (np.minimum(np.arange(0, side, 4), side - 4) for side in (height, width))
+    return (rows[:, None] * width + columns).reshape(-1).astype(np.uint32)
+
+
+def _token_shape(tiles: int) -> tuple[int, int]:
+    """A token's size in bytes, and how many of its bits are the position."""
+    return (3, 9) if tiles <= 512 else (4, 16)
+
+
+class Tiles(BatchCodec, built_in=True):
+    """For Atari and other games in which little moves, and what moves has been seen before."""
+
+    name = "tiles"
+
+    def _encoder(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
+        return _TileEncoder(self, frame, streams, claim) if fits(frame) else Raw()._encoder(frame, streams, claim)
+
+    def _decode_spans(self, spans: np.ndarray, frame: FrameType, out: np.ndarray) -> None:
+        if not fits(frame):
+            raise FormatError(f"damaged tiles data: frames of shape {frame.shape} are never stored as tiles")
+        corners = _corners(frame.height, frame.width)
+        token, position_bits = _token_shape(len(corners))
+        ids = np.empty(2 << position_bits, np.uint8)  # room for any position that a token can name
+        if not _decode_all(spans, frame.height, frame.width, corners, token, position_bits, ids, out):
+            raise FormatError("damaged tiles data: a record names a tile that does not exist")
+
+
+class _TileEncoder(Encoder):
+    context: Context
+
+    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Callable[[int], None]) -> None:
+        super().__init__(codec, frame)
+        self._claim = claim
+        self._corners = _corners(frame.height, frame.width)
+        tiles = len(self._corners)
+        self._token, self._position_bits = _token_shape(tiles)
+        self._largest = _ENTRY << (8 * self._token - self._position_bits)
+        self._headroom = (tiles + tiles // 8 + 1) * _ENTRY  # all new tiles, and a backdrop
+        claim(streams * (2 * tiles + 8 * _STREAM_COLUMNS))
+        self._maps = np.zeros(streams * 2 * tiles, np.uint8)
+        self._streams = np.zeros((streams, _STREAM_COLUMNS), np.int64)
+        self._start_dictionary()
+
+    @property
+    def nbytes(self) -> int:
+        return self._maps.nbytes + self._streams.nbytes + self._lookup.nbytes
+
+    def forget(self) -> None:
+        self._streams[:, _AGE] = _KEY_INTERVAL
+
+    def encode(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
+        if self.context.used + self._headroom > self._largest:
+            self._start_dictionary()
+        if self.context.used + self._headroom > self.context.data.size:
+            self._grow()
+        context, tiles = self.context, len(self._corners)
+        payload = np.empty(len(jobs) * (tiles + 1) * 4 + 4, np.uint8)
+        done, context.used = _encode_all(
+            frames, jobs, self.frame.height, self.frame.width, self._corners, self._token, self._position_bits,
+            context.data, context.used, self._headroom, self._lookup, self._maps, self._streams,
+            np.empty(tiles * (_ENTRY + 4), np.uint8), payload,
+        )  # fmt: skip
+        return payload, done
+
+    def _start_dictionary(self) -> None:
+        """Leave a full dictionary to its records; it goes when they do."""
+        self.context = Context(np.zeros(_ENTRY, np.uint8), _ENTRY)
+        self._lookup = np.zeros(0, np.uint16)
+        self._maps[:] = 0
+        self._streams[:] = _KEY_INTERVAL, 0, 0
+
+    def _grow(self) -> None:
+        context = self.context
+        size = min(context.used + context.used // (16 * _ENTRY) * _ENTRY + 2 * self._headroom, self._largest)
+        slots = 1 << (size // _ENTRY * 3 // 2).bit_length()
+        self._claim(size - context.data.size + 2 * (slots - self._lookup.size))
+        data = np.zeros(size, np.uint8)
+        data[: context.used] = context.data[: context.used]
+        if slots > self._lookup.size:
+            lookup = np.zeros(slots, np.uint16)
+            _rehash(data, self._lookup, lookup)
+            self._lookup = lookup
+        context.data = data
+
+
+@helper
+def _find_slot(dictionary: np.ndarray, lookup: np.ndarray, low: int, high: int) -> int:
+    """The slot of the hash table that holds this tile's id, or the empty one where it belongs."""
+    mixed = low * 0x2545F4914F6CDD1D
+    slot = ((mixed ^ mixed >> 29) + high) * 0x5851F42D4C957F2D >> 40 & (len(lookup) - 1)
+    while lookup[slot]:
+        entry = lookup[slot] * _ENTRY
+        if load64(dictionary, entry) == low and load64(dictionary, entry + 8) == high:
+            break
+        slot = (slot + 1) & (len(lookup) - 1)
+    return slot
+
+
+@kernel
+def _rehash(dictionary: np.ndarray, old: np.ndarray, new: np.ndarray) -> None:
+    for tile in old:
+        if tile:
+            low, high = load64(dictionary, tile * _ENTRY), load64(dictionary, tile * _ENTRY + 8)
+            new[_find_slot(dictionary, new, low, high)] = tile
+
+
+@helper
+def _cut(frames: np.ndarray, start: int, width: int, corners: np.ndarray, tiles: np.ndarray) -> None:
+    """Lay a frame's tiles out one after another."""
+    across = (width + 3) // 4
+    for first in range(0, len(corners), across):
+        for tile in range(first, first + width // 16 * 4, 4):
+            at = start + corners[tile]
+            transpose_words(tiles, tile * _ENTRY, _ENTRY, frames, at, at + width, at + 2 * width, at + 3 * width)
+        for tile in range(first + width // 16 * 4, first + across):
+            for y in range(4):
+                store32(tiles, tile * _ENTRY + 4 * y, load32(frames, start + corners[tile] + y * width))
+
+
+@kernel
+def _encode_all(
+    frames: np.ndarray, jobs: np.ndarray, height: int, width: int, corners: np.ndarray, token: int,
+    position_bits: int, dictionary: np.ndarray, used: int, headroom: int, lookup: np.ndarray, maps: np.ndarray,
+    streams: np.ndarray, tiles: np.ndarray, payload: np.ndarray,
+) -> tuple[int, int]:  # fmt: skip
+    """Encode jobs while the dictionary has room. Returns how many, and the dictionary's new size."""
+    count, size = len(corners), 0
+    changes = count * _ENTRY  # the list of changed positions follows the tiles in the scratch array
+    for job in range(len(jobs)):
+        if used + headroom > len(dictionary):
+            return job, used
+        stream = jobs[job, JOB_STREAM]
+        ids = stream * 2 * count
+        streams[stream, _AGE] += 1
+        if jobs[job, JOB_KIND] == BLANK:
+            jobs[job, JOB_END] = size
+            continue
+
+        _cut(frames, jobs[job, JOB_FRAME] * height * width, width, corners, tiles)
+        changed = changes
+        for position in range(count):
+            entry, at = load16(maps, ids + 2 * position) * _ENTRY, position * _ENTRY
+            low, high = load64(tiles, at), load64(tiles, at + 8)
+            store32(tiles, changed, position)
+            changed += 4 * (((low ^ load64(dictionary, entry)) | (high ^ load64(dictionary, entry + 8))) != 0)
+
+        key = streams[stream, _AGE] >= _KEY_INTERVAL
+        for change in range(changes, changed, 4):
+            position, tile = load32(tiles, change), 0
+            low, high = load64(tiles, position * _ENTRY), load64(tiles, position * _ENTRY + 8)
+            if low | high:
+                slot = _find_slot(dictionary, lookup, low, high)
+                if not lookup[slot]:
+                    lookup[slot] = used // _ENTRY
+                    store64(dictionary, used, low)
+                    store64(dictionary, used + 8, high)
+                    used += _ENTRY
+                tile = lookup[slot]
+            store16(maps, ids + 2 * position, tile)
+            if not key:
+                store32(payload, size, position | tile << position_bits)
+                size += token
+
+        if key:
+            if not streams[stream, _BACKDROP] or streams[stream, _SPENT] > _SPENDING_LIMIT * count:
+                streams[stream, _BACKDROP], streams[stream, _SPENT] = used, 0
+                copy(dictionary, used, maps, ids, 2 * count)
+                used += (2 * count + _ENTRY - 1) // _ENTRY * _ENTRY
+            backdrop, start = streams[stream, _BACKDROP], size
+            store32(payload, size, backdrop // _ENTRY)
+            size += token
+            for position in range(count):
+                tile = load16(maps, ids + 2 * position)
+                store32(payload, size, position | tile << position_bits)
+                size += token * (tile != load16(dictionary, backdrop + 2 * position))
+            streams[stream, _SPENT] += (size - start) // token
+            streams[stream, _AGE] = 0
+        jobs[job, JOB_KIND], jobs[job, JOB_END] = KEY if key else DELTA, size
+    return len(jobs), used
+
+
+@helper
+def _paint_tile(dictionary: np.ndarray, tile: int, out: np.ndarray, at: int, width: int) -> None:
+    low, high = load64(dictionary, tile * _ENTRY), load64(dictionary, tile * _ENTRY + 8)
+    store32(out, at, low)
+    store32(out, at + width, low >> 32)
+    store32(out, at + 2 * width, high)
+    store32(out, at + 3 * width, high >> 32)
+
+
+@helper
+def _paint_frame(
+    dictionary: np.ndarray, ids: np.ndarray, corners: np.ndarray, out: np.ndarray, start: int, width: int
+) -> None:
+    across, grouped = (width + 3) // 4, width // 16 * 4
+    for first in range(0, len(corners), across):
+        row = start + corners[first]
+        for x in range(0, grouped, 4):
+            at = 2 * (first + x)
+            a, b, c, d = load16(ids, at), load16(ids, at + 2), load16(ids, at + 4), load16(ids, at + 6)
+            transpose_words(out, row + 4 * x, width, dictionary, a * _ENTRY, b * _ENTRY, c * _ENTRY, d * _ENTRY)
+        for x in range(grouped, across):
+            _paint_tile(dictionary, load16(ids, 2 * (first + x)), out, row + min(4 * x, width - 4), width)
+
+
+@kernel
+def _decode_all(
+    spans: np.ndarray, height: int, width: int, corners: np.ndarray, token: int, position_bits: int,
+    ids: np.ndarray, out: np.ndarray,
+) -> bool:  # fmt: skip
+    count, token_mask, position_mask = len(corners), (1 << 8 * token) - 1, (1 << position_bits) - 1
+    last_source, last_size, last_target = 0, 0, 0
+    for span in range(len(spans)):
+        source, size, target = spans[span, SPAN_SOURCE], spans[span, SPAN_SIZE], spans[span, SPAN_TARGET]
+        if size < 0:
+            copy(out, target, out, source, -size)
+            continue
+        data = view(source, size + 4)
+        dictionary = view(spans[span, SPAN_CONTEXT], spans[span, SPAN_CONTEXT_SIZE])
+        entries = len(dictionary) // _ENTRY
+        if source == last_source and 0 <= size - last_size < count * token // 2:
+            copy(out, target, out, last_target, height * width)
+            for at in range(last_size, size, token):
+                word = load32(data, at) & token_mask
+                position, tile = word & position_mask, word >> position_bits
+                if position >= count or tile >= entries:
+                    return False
+                _paint_tile(dictionary, tile, out, target + corners[np.uint64(position)], width)
+        else:
+            backdrop = (load32(data, 0) & token_mask) * _ENTRY
+            if size < token or backdrop + 2 * count > len(dictionary):
+                return False
+            copy(ids, 0, dictionary, backdrop, 2 * count)
+            for at in range(token, size, token):
+                word = load32(data, at) & token_mask
+                store16(ids, 2 * (word & position_mask), word >> position_bits)
+            highest = 0
+            for position in range(count):
+                highest = max(highest, load16(ids, 2 * position))
+            if highest >= entries:
+                return False
+            _paint_frame(dictionary, ids, corners, out, target, width)
+        last_source, last_size, last_target = source, size, target
+    return True

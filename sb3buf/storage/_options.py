@@ -1,0 +1,68 @@
+"""The compression arguments that every buffer takes, including the spellings of sb3-extra-buffers."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sb3buf import codecs
+from sb3buf.codecs._base import Codec
+from sb3buf.codecs._casting import numeric_dtype
+from sb3buf.codecs._rle import Rle
+
+Method = str | Mapping[str, Any] | Codec | None
+Dtypes = Mapping[str, DTypeLike | None] | DTypeLike | None
+
+_TYPE_NAMES = ("elem_type", "len_type", "runs_type", "pos_type")
+
+
+def resolve(
+    method: Method = "auto", kwargs: Mapping[str, Any] | None = None, dtypes: Dtypes = None, auto_slice: bool = False
+) -> tuple[Codec, np.dtype | None]:
+    """The codec, and the dtype to store elements in (None: their own)."""
+    if dtypes is None or isinstance(dtypes, Mapping):
+        types = dict(dtypes or {})
+    else:
+        types = {"elem_type": dtypes}
+        if numeric_dtype(dtypes, "dtypes").kind in "iu":
+            types["len_type"] = dtypes
+    if unknown := set(types) - set(_TYPE_NAMES):
+        raise ValueError(f"dtypes takes {', '.join(_TYPE_NAMES)}, not {sorted(unknown, key=str)}")
+    options = dict(kwargs or {})
+    types |= {name: options.pop(name) for name in _TYPE_NAMES if name in options}
+    if (runs_type := types.pop("runs_type", None)) is not None and types.get("len_type") is None:
+        types["len_type"] = runs_type
+    given = {name: dtype for name, dtype in types.items() if dtype is not None}
+    run_types = Rle(**given)  # type: ignore[arg-type]  # checks them, whatever the codec
+
+    codec = codecs.get("none" if method is None else method, **options)
+    if isinstance(codec, Rle):
+        codec = codecs.get({**codec.get_config(), **given, "auto_slice": auto_slice or codec.auto_slice})
+    if not codec._built_in:
+        _check_rebuilds(codec)
+    elem_type = codec.elem_type if isinstance(codec, Rle) else run_types.elem_type
+    return codec, None if elem_type is None else np.dtype(elem_type)
+
+
+def _check_rebuilds(codec: Codec) -> None:
+    """Find out now, not when a run is saved, whether the codec can be stored by its config."""
+    try:
+        rebuilt = codecs.get(json.loads(json.dumps(codec.get_config())))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{type(codec).__name__} cannot be rebuilt from its config, as loading needs: {error}"
+        ) from None
+    if type(rebuilt) is not type(codec):
+        raise ValueError(f"{codec.name!r} is registered for another class than {type(codec).__name__}")
+
+
+def find_buffer_dtypes(
+    obs_shape: int | tuple[int, ...], elem_dtype: DTypeLike = np.uint8, compression_method: Method = "rle"
+) -> dict[str, Any]:
+    """A ``dtypes`` argument whose run lengths can span a whole observation. No buffer needs one."""
+    resolve(compression_method)
+    size = math.prod(np.atleast_1d(obs_shape).tolist())
+    return {"elem_type": numeric_dtype(elem_dtype, "elem_dtype").type, "runs_type": np.min_scalar_type(size).type}

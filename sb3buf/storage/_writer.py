@@ -1,0 +1,95 @@
+"""Frame sharing: turning items into the few frames that their streams do not end with already."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from sb3buf.codecs._jit import kernel
+from sb3buf.codecs._records import BLANK, DELTA, JOB_COLUMNS, JOB_FRAME, JOB_KIND, JOB_STREAM, KEY
+from sb3buf.codecs._words import copy, equal, load8
+from sb3buf.storage._format import Format
+from sb3buf.storage._streams import Streams
+
+# A frame without bytes is found by searching back, and no segment can be sealed before it. So after
+# this many in a row, one is encoded whatever it holds.
+_LONGEST_IDLE = 255
+_NO_ITEM = -1
+
+
+class Writer:
+    """Writes items in one format. After an error it is out of step with the streams, and must be replaced."""
+
+    def __init__(self, format: Format, format_id: int, streams: int, claim: Callable[[int], None]) -> None:
+        self.format, self.format_id = format, format_id
+        self._stack, self._frame_bytes = format.layout.stack, format.shared.nbytes
+        own = streams * (self._stack * (self._frame_bytes + 8 * JOB_COLUMNS) + 8)
+        self._encoder = format.codec._encoder(format.coded, streams, claim)
+        claim(own + self._encoder.nbytes)
+        self._last = np.empty(streams * self._stack * self._frame_bytes, np.uint8)
+        self._idle = np.full(streams, _NO_ITEM, np.int64)
+        self._jobs = np.empty((streams * self._stack, JOB_COLUMNS), np.int64)
+        self.frames_written = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._last.nbytes + self._idle.nbytes + self._jobs.nbytes + self._encoder.nbytes
+
+    def forget(self) -> None:
+        """Share nothing with what has been written, for its segments are sealed and about to go."""
+        self._idle[:] = _NO_ITEM
+        self._encoder.forget()
+
+    def write(self, items: np.ndarray, streams: Streams) -> None:
+        """Make each stream end with the frames of its item."""
+        format, encoder = self.format, self._encoder
+        frames = format.split(items)
+        count = _list_new_frames(frames, self._last, self._idle, self._stack, self._frame_bytes, self._jobs)
+        if not count:
+            return
+        self.frames_written += count
+        jobs = self._jobs[:count]
+        if format.colours:
+            frames = format.number_colours(frames, jobs[:, JOB_FRAME] if self._stack > 1 else slice(None))
+            if self._stack > 1:
+                jobs[:, JOB_FRAME] = np.arange(count)
+        while True:
+            payload, done = encoder.encode(frames, jobs)
+            if encoder.context:
+                streams.use(encoder.context)
+            streams.append(jobs[:done], frames, format.coded.nbytes, payload, self.format_id)
+            if done == len(jobs):
+                return
+            jobs = jobs[done:]
+
+
+@kernel
+def _list_new_frames(
+    frames: np.ndarray, last: np.ndarray, idle: np.ndarray, stack: int, frame_bytes: int, jobs: np.ndarray
+) -> int:
+    """Compare each item with the last of its stream, list the frames beyond their overlap, and keep the item."""
+    count, item_bytes = 0, stack * frame_bytes
+    for stream in range(len(idle)):
+        item, known = stream * item_bytes, idle[stream] != _NO_ITEM
+        shared = stack if known else 0
+        while shared:
+            size = shared * frame_bytes
+            # The newest frame first, since that is where items that only look alike differ.
+            if equal(frames, item + size - frame_bytes, last, item + item_bytes - frame_bytes, frame_bytes) and equal(
+                frames, item, last, item + item_bytes - size, size - frame_bytes
+            ):
+                break
+            shared -= 1
+        for frame in range(shared, stack):
+            at = item + frame * frame_bytes
+            kind = KEY
+            if idle[stream] < _LONGEST_IDLE:
+                if not load8(frames, at) and equal(frames, at, frames, at + 1, frame_bytes - 1):
+                    kind = BLANK
+                elif frame and equal(frames, at, frames, at - frame_bytes, frame_bytes):
+                    kind = DELTA
+            idle[stream] = 0 if kind == KEY else max(idle[stream], 0) + 1
+            jobs[count, JOB_STREAM], jobs[count, JOB_FRAME], jobs[count, JOB_KIND] = stream, at // frame_bytes, kind
+            count += 1
+        if shared < stack:
+            copy(last, item, frames, item, item_bytes)
+    return count
