@@ -5,11 +5,13 @@ from sb3buf.hub._demo import demo
 from sb3buf.hub._evaluate import evaluate
 from sb3buf.hub._models import load_model
 from sb3buf.hub._names import AGENTS, TASKS
+from sb3buf.hub._recordings import RECORDINGS, load_recording, record
 from sb3buf.hub._results import Curve, load_curves, load_scores
 from sb3buf.hub._train import Run, train
 
 __all__ = [
     "AGENTS",
+    "RECORDINGS",
     "TASKS",
     "Curve",
     "Run",
@@ -18,6 +20,8 @@ __all__ = [
     "evaluate",
     "load_curves",
     "load_model",
+    "load_recording",
     "load_scores",
+    "record",
     "train",
 ]

@@ -9,9 +9,7 @@ from sb3buf.envs import DoomEnv
 from sb3buf.hub._names import task_name, whole_number
 
 
-def evaluate(
-    policy: Any, env_id: str, episodes: int = 10, seed: int = 0, progress: bool = False
-) -> np.ndarray:
+def evaluate(policy: Any, env_id: str, episodes: int = 10, seed: int = 0, progress: bool = False) -> np.ndarray:
     """The return of each of ``episodes`` episodes, in the game's own units.
 
     ``policy`` is an SB3 model or policy, which plays its best action, or None for uniformly random play.

@@ -45,9 +45,7 @@ def load_scores(folder: Folder = None, tasks: Sequence[str] | None = None) -> di
 def load_curves(folder: Folder = None) -> dict[str, dict[str, dict[str, Curve]]]:
     """``curves[agent]["train" | "eval"][task]``, for the agents that learn."""
     return {
-        agent: {
-            kind: {task: _stack(runs, kind) for task, runs in by_task.items()} for kind in ("train", "eval")
-        }
+        agent: {kind: {task: _stack(runs, kind) for task, runs in by_task.items()} for kind in ("train", "eval")}
         for agent, by_task in _records(folder).items()
         if agent != "random"
     }

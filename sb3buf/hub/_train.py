@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from tqdm.auto import tqdm
 
+from sb3buf.buffers import compress
 from sb3buf.hub._agents import ALGORITHMS, HYPERPARAMETERS, N_ENVS, build_model
 from sb3buf.hub._evaluate import evaluate
 from sb3buf.hub._files import FORMAT, Folder, record_path, weights_path, write_files
@@ -112,8 +113,6 @@ def learn(model: BaseAlgorithm, steps: int, progress: bool, *callbacks: BaseCall
     """Compress the model's buffer, train, and close its envs."""
     assert model.env is not None
     with closing(model.env), tqdm(total=steps, desc="Training", unit="step", disable=not progress) as bar:
-        from sb3buf.buffers import compress
-
         compress(model).learn(steps, [_Progress(bar), *callbacks])
 
 
@@ -128,10 +127,7 @@ class _Progress(BaseCallback):
         self._bar = bar
 
     def _on_step(self) -> bool:
-        if (
-            self._bar.update(min(self.num_timesteps, self._bar.total) - self._bar.n)
-            and self.model.ep_info_buffer
-        ):
+        if self._bar.update(min(self.num_timesteps, self._bar.total) - self._bar.n) and self.model.ep_info_buffer:
             self._bar.set_postfix_str(f"reward {_recent_return(self.model):.0f}")
         return True
 
