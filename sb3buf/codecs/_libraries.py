@@ -103,7 +103,9 @@ class Gzip(_Library, built_in=True):
 
 
 class IGzip(Gzip, built_in=True):
-    name, _levels, _default_level = "igzip", range(4), 1
+    name = "igzip"
+    _levels = range(4)
+    _default_level = 1
     _zlib = isal_zlib
 
 

@@ -3,7 +3,9 @@
 The dictionary (the context) is an array of 16-byte entries; entry 0 is the blank tile. It also holds
 *backdrops*: whole maps of uint16 ids, laid over consecutive entries. A key is a backdrop's entry number
 followed by the tiles that differ from it, and a delta is the tiles that differ from the frame before.
-Each of these is a (position, id) token of 9 + 15 bits, or of 16 + 16 in frames of over 512 tiles.
+Each of these is a (position, id) token of 9 + 15 bits, or of 16 + 16 in frames of 512 tiles or more. The
+highest position marks a token that sets the *page* instead: bit 15 of the ids after it, 0 at a key.
+
 So a key and the deltas after it are a single list of tokens, and reaching any frame costs one pass over
 that list and one painting. Tiles at the right and bottom overlap their neighbours where a side is no
 multiple of four.
@@ -44,12 +46,13 @@ from sb3buf.codecs._words import (
 )
 
 _ENTRY = 16
+_LARGEST_DICTIONARY = _ENTRY << 16
 _KEY_INTERVAL = 32
 _MOST_TILES = 1 << 15
 
 # What the encoder remembers of each stream. A backdrop is replaced once keys have spent several
 # times its size on differing from it.
-_AGE, _BACKDROP, _SPENT, _STREAM_COLUMNS = range(4)
+_AGE, _BACKDROP, _SPENT, _PAGE, _STREAM_COLUMNS = range(5)
 _SPENDING_LIMIT = 4
 
 
@@ -66,7 +69,7 @@ def _corners(height: int, width: int) -> np.ndarray:
 
 def _token_shape(tiles: int) -> tuple[int, int]:
     """A token's size in bytes, and how many of its bits are the position."""
-    return (3, 9) if tiles <= 512 else (4, 16)
+    return (3, 9) if tiles < 512 else (4, 16)
 
 
 class Tiles(BatchCodec, built_in=True):
@@ -96,7 +99,6 @@ class _TileEncoder(Encoder):
         self._corners = _corners(frame.height, frame.width)
         tiles = len(self._corners)
         self._token, self._position_bits = _token_shape(tiles)
-        self._largest = _ENTRY << (8 * self._token - self._position_bits)
         self._headroom = (tiles + tiles // 8 + 1) * _ENTRY  # all new tiles, and a backdrop
         claim(streams * (2 * tiles + 8 * _STREAM_COLUMNS))
         self._maps = np.zeros(streams * 2 * tiles, np.uint8)
@@ -111,16 +113,16 @@ class _TileEncoder(Encoder):
         self._streams[:, _AGE] = _KEY_INTERVAL
 
     def encode(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
-        if self.context.used + self._headroom > self._largest:
+        if self.context.used + self._headroom > _LARGEST_DICTIONARY:
             self._start_dictionary()
         if self.context.used + self._headroom > self.context.data.size:
             self._grow()
         context, tiles = self.context, len(self._corners)
-        payload = np.empty(len(jobs) * (tiles + 1) * 4 + 4, np.uint8)
+        payload = np.empty(len(jobs) * (tiles + 2) * 4 + 4, np.uint8)
         done, context.used = _encode_all(
             frames, jobs, self.frame.height, self.frame.width, self._corners, self._token, self._position_bits,
             context.data, context.used, self._headroom, self._lookup, self._maps, self._streams,
-            np.empty(tiles * (_ENTRY + 4), np.uint8), payload,
+            np.empty(tiles * (_ENTRY + 4) + 4, np.uint8), payload,
         )  # fmt: skip
         return payload, done
 
@@ -129,12 +131,12 @@ class _TileEncoder(Encoder):
         self.context = Context(np.zeros(_ENTRY, np.uint8), _ENTRY)
         self._lookup = np.zeros(0, np.uint16)
         self._maps[:] = 0
-        self._streams[:] = _KEY_INTERVAL, 0, 0
+        self._streams[:] = _KEY_INTERVAL, 0, 0, 0
 
     def _grow(self) -> None:
         context = self.context
-        size = min(context.used + context.used // (16 * _ENTRY) * _ENTRY + 2 * self._headroom, self._largest)
-        slots = 1 << (size // _ENTRY * 3 // 2).bit_length()
+        size = min(context.used + context.used // (16 * _ENTRY) * _ENTRY + 2 * self._headroom, _LARGEST_DICTIONARY)
+        slots = 1 << (size // _ENTRY * 5 // 4).bit_length()
         self._claim(size - context.data.size + 2 * (slots - self._lookup.size))
         data = np.zeros(size, np.uint8)
         data[: context.used] = context.data[: context.used]
@@ -186,7 +188,7 @@ def _encode_all(
     streams: np.ndarray, tiles: np.ndarray, payload: np.ndarray,
 ) -> tuple[int, int]:  # fmt: skip
     """Encode jobs while the dictionary has room. Returns how many, and the dictionary's new size."""
-    count, size = len(corners), 0
+    count, size, id_bits = len(corners), 0, 8 * token - position_bits
     changes = count * _ENTRY  # the list of changed positions follows the tiles in the scratch array
     for job in range(len(jobs)):
         if used + headroom > len(dictionary):
@@ -206,7 +208,6 @@ def _encode_all(
             store32(tiles, changed, position)
             changed += 4 * (((low ^ load64(dictionary, entry)) | (high ^ load64(dictionary, entry + 8))) != 0)
 
-        key = streams[stream, _AGE] >= _KEY_INTERVAL
         for change in range(changes, changed, 4):
             position, tile = load32(tiles, change), 0
             low, high = load64(tiles, position * _ENTRY), load64(tiles, position * _ENTRY + 8)
@@ -219,24 +220,35 @@ def _encode_all(
                     used += _ENTRY
                 tile = lookup[slot]
             store16(maps, ids + 2 * position, tile)
-            if not key:
-                store32(payload, size, position | tile << position_bits)
-                size += token
 
+        key = streams[stream, _AGE] >= _KEY_INTERVAL
         if key:
             if not streams[stream, _BACKDROP] or streams[stream, _SPENT] > _SPENDING_LIMIT * count:
                 streams[stream, _BACKDROP], streams[stream, _SPENT] = used, 0
                 copy(dictionary, used, maps, ids, 2 * count)
                 used += (2 * count + _ENTRY - 1) // _ENTRY * _ENTRY
-            backdrop, start = streams[stream, _BACKDROP], size
+            backdrop, changed = streams[stream, _BACKDROP], changes
+            for position in range(count):
+                store32(tiles, changed, position)
+                changed += 4 * (load16(maps, ids + 2 * position) != load16(dictionary, backdrop + 2 * position))
             store32(payload, size, backdrop // _ENTRY)
             size += token
-            for position in range(count):
+            streams[stream, _SPENT] += (changed - changes) // 4
+            streams[stream, _AGE], streams[stream, _PAGE] = 0, 0
+
+        waiting = (changed - changes) // 4
+        while True:  # the tiles of the current page, then those of the other
+            for change in range(changes, changed, 4):
+                position = load32(tiles, change)
                 tile = load16(maps, ids + 2 * position)
                 store32(payload, size, position | tile << position_bits)
-                size += token * (tile != load16(dictionary, backdrop + 2 * position))
-            streams[stream, _SPENT] += (size - start) // token
-            streams[stream, _AGE] = 0
+                on_page = tile >> id_bits == streams[stream, _PAGE]
+                size, waiting = size + token * on_page, waiting - on_page
+            if not waiting:
+                break
+            streams[stream, _PAGE] ^= 1
+            store32(payload, size, (1 << position_bits) - 1 | streams[stream, _PAGE] << position_bits)
+            size += token
         jobs[job, JOB_KIND], jobs[job, JOB_END] = KEY if key else DELTA, size
     return len(jobs), used
 
@@ -271,7 +283,7 @@ def _decode_all(
     ids: np.ndarray, out: np.ndarray,
 ) -> bool:  # fmt: skip
     count, token_mask, position_mask = len(corners), (1 << 8 * token) - 1, (1 << position_bits) - 1
-    last_source, last_size, last_target = 0, 0, 0
+    last_source, last_size, last_target, page = 0, 0, 0, 0
     for span in range(len(spans)):
         source, size, target = spans[span, SPAN_SOURCE], spans[span, SPAN_SIZE], spans[span, SPAN_TARGET]
         if size < 0:
@@ -285,17 +297,23 @@ def _decode_all(
             for at in range(last_size, size, token):
                 word = load32(data, at) & token_mask
                 position, tile = word & position_mask, word >> position_bits
-                if position >= count or tile >= entries:
+                if position == position_mask:
+                    page = (tile & 1) << 15
+                elif position < count and tile | page < entries:
+                    _paint_tile(dictionary, tile | page, out, target + corners[np.uint64(position)], width)
+                else:
                     return False
-                _paint_tile(dictionary, tile, out, target + corners[np.uint64(position)], width)
         else:
             backdrop = (load32(data, 0) & token_mask) * _ENTRY
             if size < token or backdrop + 2 * count > len(dictionary):
                 return False
             copy(ids, 0, dictionary, backdrop, 2 * count)
+            page = 0
             for at in range(token, size, token):
                 word = load32(data, at) & token_mask
-                store16(ids, 2 * (word & position_mask), word >> position_bits)
+                position, tile = word & position_mask, word >> position_bits
+                page = (tile & 1) << 15 if position == position_mask else page
+                store16(ids, 2 * position, tile | page)
             highest = 0
             for position in range(count):
                 highest = max(highest, load16(ids, 2 * position))

@@ -24,7 +24,7 @@ from sb3buf.storage._segments import (
 from sb3buf.storage._state import frozen, stored_array
 
 _ARRAY_OVERHEAD = 160  # an ndarray object, its shape, its list slot and malloc's header
-_SMALLEST_SEAL, _LARGEST_SEAL = 32 << 10, 64 << 20
+_SMALLEST_SEAL, _LARGEST_SEAL = 16 << 10, 64 << 20
 SEGMENTS_PER_STREAM = 256  # so that the open tail and the half-dead oldest segment are each 0.4% of a stream
 
 
