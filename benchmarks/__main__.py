@@ -1,0 +1,83 @@
+"""The command line: ``python -m benchmarks [section ...]``."""
+
+import argparse
+from time import perf_counter
+
+from benchmarks import results, tables
+from benchmarks.contenders import CONTENDERS
+from benchmarks.report import PAGE, report
+from benchmarks.sections import SECTIONS, TRAINING_STEPS, Run
+from benchmarks.workloads import GAMES, MAIN, OTHER
+
+_WORKLOADS = ["atari", *(workload.name for workload in MAIN + OTHER), *TRAINING_STEPS]
+
+
+def main() -> None:
+    args = _parse()
+    quick = args.only or args.shrink > 1 or args.device != "cpu"
+    run = Run(args.only, args.workloads, args.shrink, args.device, args.patience)
+    with run.resources:
+        for section in filter(SECTIONS.get, args.sections):
+            start, entries = perf_counter(), {}
+            for name, entry in SECTIONS[section](run):
+                entries[name] = entry
+                print(f"\n{section}: {name}\n\n{_show(section, name, entry)}", flush=True)
+                if not quick:
+                    results.store(section, name, entry)
+            if section == "peers" and (atari := results.comparisons(entries).get("atari")):
+                print(f"\n{section}: {results.TITLES['atari']}\n\n{tables.contenders(atari)}")
+            if entries:
+                print(f"\n{section} took {perf_counter() - start:.0f} s", flush=True)
+    if not quick and (stored := results.load()):
+        report(stored)
+        print(f"Wrote {PAGE}")
+    elif not quick:
+        raise SystemExit("There are no results yet; run a section first.")
+
+
+def _show(section: str, name: str, entry: results.Entry) -> str:
+    return tables.contenders(results.comparison(entry)) if "rows" in entry else tables.TABLES[section]({name: entry})
+
+
+def _parse() -> argparse.Namespace:
+    sections = {**{name: section.__doc__ for name, section in SECTIONS.items()}, "report": "only rewrite the page"}
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description="Measure, and write docs/benchmarks.md. A run with --only, --shrink or --device just prints.",
+        epilog="sections:\n" + "\n".join(f"  {name:10}{text}" for name, text in sections.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="section", help="by default, all")
+    parser.add_argument("--only", type=_split, metavar="A,B", help=f"contenders: {', '.join(CONTENDERS)}")
+    parser.add_argument("--workloads", type=_split, metavar="A,B", help=", ".join(_WORKLOADS))
+    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="use 1/N of each workload")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where batches are delivered")
+    parser.add_argument(
+        "--patience", type=float, default=4, metavar="S", help="seconds for a peer to fill in (default 4; inf for all)"
+    )
+    args = parser.parse_args()
+
+    for given, known in ((args.sections, sections), (args.only, CONTENDERS), (args.workloads, _WORKLOADS)):
+        if unknown := [name for name in given or () if name not in known]:
+            parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
+    if args.shrink < 1 or not args.patience > 0:
+        parser.error("--shrink and --patience must be positive")
+    if args.device == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            parser.error("--device cuda needs a GPU and a CUDA build of torch")
+        if {"training", "startup"} & set(args.sections):
+            parser.error("--device applies to sampling, not to the training and startup sections")
+    args.sections = args.sections or (["peers"] if args.only or args.device != "cpu" else list(SECTIONS))
+    if args.workloads and "atari" in args.workloads:
+        args.workloads += GAMES
+    return args
+
+
+def _split(text: str) -> list[str]:
+    return text.split(",")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""One contender on one workload: fill it, weigh it, sample from it, and check what it returns."""
+
+import tempfile
+import zlib
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from benchmarks.adapters import Adapter, build
+from benchmarks.contenders import Contender
+from benchmarks.recording import N_ENVS
+from benchmarks.timing import resident_bytes, seconds_per_call
+from benchmarks.workloads import CACHE, FEWEST_STEPS, Workload
+
+_FILLS, _REFILL_SECONDS = 3, 3.0
+_CHECKED_BATCHES = 8
+
+
+def measure(contender: Contender, workload: Workload, device: str, patience: float, files: bool) -> dict[str, Any]:
+    """Sizes in bytes, ``add`` in seconds for one step of all envs, and ``sample`` in seconds a batch.
+
+    :param patience: a peer gets as much of the workload, halving it, as it can add in this many seconds.
+    :param files: also save and load the buffer.
+    """
+    np.random.seed(0)
+    _warm_up(contender, workload.first(FEWEST_STEPS), device)
+    if contender.is_peer:
+        step_seconds = fill(build(contender, workload.first(FEWEST_STEPS), device)) / FEWEST_STEPS
+        while workload.steps * step_seconds > patience and workload.steps >= 2 * FEWEST_STEPS:
+            workload = workload.first(workload.steps // 2)
+
+    before = resident_bytes()
+    adapter = build(contender, workload, device)
+    fills = [fill(adapter)]
+    row: dict[str, Any] = {"transitions": workload.transitions, "resident": resident_bytes() - before}
+    row["sample"] = {str(size): _sample_seconds(adapter, size) for size in workload.batch_sizes}
+    row["resident_sampled"] = resident_bytes() - before
+    row |= adapter.sizes()
+    if files:
+        row |= _save_and_load(adapter)
+    row["exact"] = _share_exact(adapter)
+    del adapter
+
+    # Whole fills, since the median of single calls would hide work that is done once in many steps.
+    while len(fills) < _FILLS and fills[0] * _FILLS < _REFILL_SECONDS * (1 if contender.is_peer else 3):
+        resident_bytes()  # or a refill would find its memory already paged in
+        fills.append(fill(build(contender, workload, device)))
+    return row | {"add": median(fills) / workload.steps}
+
+
+def plain_fill(workload: Workload) -> dict[str, float]:
+    """Seconds for one thread to write a batch's observations, as constant bytes, into memory that it reuses."""
+    header = workload.header
+    each = int(np.prod(header.shape)) * np.dtype(header.dtype).itemsize * (1 if workload.rollout else 2)
+    seconds = {}
+    for size in workload.batch_sizes:
+        outputs = cycle(np.ones((2, size * each), np.uint8))
+        seconds[str(size)] = seconds_per_call(lambda outputs=outputs: next(outputs).fill(7))
+    return seconds
+
+
+def fill(adapter: Adapter) -> float:
+    """Add the whole workload, and return the seconds spent in the buffer's own calls."""
+    seconds = 0.0
+    for args in adapter.calls():
+        start = perf_counter()
+        adapter.add(*args)
+        seconds += perf_counter() - start
+    return seconds
+
+
+def draw(adapter: Adapter, size: int) -> Any:
+    return next(adapter.epoch(size)) if adapter.workload.rollout else adapter.sample(size)
+
+
+def _warm_up(contender: Contender, workload: Workload, device: str) -> None:
+    """Load libraries and compile kernels, which neither the clock nor the memory gauge should see."""
+    adapter = build(contender, workload, device)
+    fill(adapter)
+    for size in workload.batch_sizes:
+        draw(adapter, size)
+
+
+def _sample_seconds(adapter: Adapter, size: int) -> float:
+    if not adapter.workload.rollout:
+        return seconds_per_call(partial(adapter.sample, size))
+
+    def epoch() -> Any:
+        for batch in adapter.epoch(size):  # noqa: B007
+            pass
+        return batch
+
+    return seconds_per_call(epoch) * size / adapter.workload.transitions
+
+
+def _share_exact(adapter: Adapter) -> float:
+    """The share of sampled transitions whose ``obs`` and ``next_obs`` have the right dtype, shape and bytes."""
+    workload = adapter.workload
+    batches = adapter.epoch(256) if workload.rollout else map(adapter.sample, cycle([256]))
+    claims = defaultdict(list)
+    for batch in islice(batches, _CHECKED_BATCHES):
+        numbers, *parts = (part.cpu().numpy() for part in adapter.read(batch) if part is not None)
+        for number, *frames in zip(numbers.ravel().astype(int).tolist(), *parts, strict=True):
+            claims[number // N_ENVS].append((number % N_ENVS, [_digest(frame) for frame in frames]))
+
+    source = replace(workload, float32=False)  # converting only the frames that were drawn is much quicker
+    high, right = np.float32(source.header.high), 0
+    for row, step in enumerate(source.replay()):
+        for env, digests in claims.get(row, ()):
+            frames = [step.obs[env]] if workload.rollout else [step.obs[env], step.next_obs[env]]
+            right += digests == [_digest(frame / high if workload.float32 else frame) for frame in frames]
+    return right / sum(map(len, claims.values()))
+
+
+def _digest(frame: np.ndarray) -> tuple[Any, ...]:
+    return frame.dtype, frame.shape, zlib.crc32(np.ascontiguousarray(frame))
+
+
+def _save_and_load(adapter: Any) -> dict[str, float]:
+    """Leaves the loaded buffer in the adapter, so that it is the one that gets checked."""
+    import sb3buf
+
+    arrays = (getattr(adapter.buffer, name) for name in ("actions", "rewards", "dones", "timeouts"))
+    row = {"scalar_bytes": sum(array.nbytes for array in arrays)}
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        path = Path(folder, "replay.sb3buf")
+        start = perf_counter()
+        sb3buf.save(adapter.buffer, path)
+        saved = perf_counter()
+        loaded = sb3buf.load(path)
+        row |= {"save": saved - start, "load": perf_counter() - saved, "file_bytes": path.stat().st_size}
+    adapter.buffer = loaded
+    return row

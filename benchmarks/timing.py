@@ -1,0 +1,38 @@
+"""Clocks and the resident-memory gauge."""
+
+import ctypes
+import gc
+from collections.abc import Callable
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import psutil
+import torch
+
+_ROUNDS, _FEWEST_ROUNDS = 9, 3
+_ROUND_SECONDS, _TOTAL_SECONDS = 0.04, 0.8
+
+
+def seconds_per_call(call: Callable[[], Any]) -> float:
+    """The median over rounds of a call's mean time, after a round of warm-up. Slow calls get fewer rounds."""
+    rounds: list[float] = []
+    while len(rounds) <= _FEWEST_ROUNDS or (len(rounds) <= _ROUNDS and sum(rounds[1:]) < _TOTAL_SECONDS):
+        calls, start = 0, perf_counter()
+        while not calls or perf_counter() < start + _ROUND_SECONDS:
+            _batch = call()  # the previous batch is alive while this one is drawn, as in training
+            calls += 1
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        rounds.append((perf_counter() - start) / calls)
+    return median(rounds[1:])
+
+
+def resident_bytes() -> int:
+    """Resident memory without mapped files such as code, once everything freed has gone back to the system."""
+    gc.collect()
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
+        trim(0)
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)

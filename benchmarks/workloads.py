@@ -1,0 +1,83 @@
+"""Which data the benchmark runs on, and where its recordings are cached."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks import recording
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = ROOT / ".bench_cache"
+RECORDINGS = CACHE / "recordings"
+FEWEST_STEPS = 64  # one batch of 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The first ``steps`` steps of a source that ``capture`` knows, bound for a rollout or a replay buffer."""
+
+    source: str
+    steps: int
+    rollout: bool = False
+    float32: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"float-{self.source}" if self.float32 else self.source
+
+    @property
+    def transitions(self) -> int:
+        return self.steps * recording.N_ENVS
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        return (256,) if self.rollout else (32, 256)
+
+    @property
+    def path(self) -> Path:
+        """The shortest recording that is long enough, or else where to make one. Play is seeded, so they agree."""
+        lengths = [int(path.stem.rpartition("-")[2]) for path in RECORDINGS.glob(f"{self.source}-[0-9]*.zst")]
+        steps = min((length for length in lengths if length >= self.steps), default=self.steps)
+        return RECORDINGS / f"{self.source}-{steps}.zst"
+
+    @property
+    def header(self) -> recording.Header:
+        header = recording.read_header(self.path)
+        return header._replace(dtype="float32", high=1.0) if self.float32 else header
+
+    def replay(self) -> Iterator[recording.Step]:
+        return recording.replay(self.path, self.steps, self.float32)
+
+    def first(self, steps: int) -> "Workload":
+        return replace(self, steps=min(steps, self.steps))
+
+
+GAMES = ("MsPacman", "Pong", "Breakout", "Seaquest", "Riverraid")
+MASKS = Workload("masks", 4096, rollout=True)
+RGB = Workload("rgb", 1024, rollout=True)
+ATARI = {game: Workload(game, 10_000) for game in GAMES}
+
+MAIN = (
+    MASKS,
+    *ATARI.values(),
+    replace(MASKS, float32=True),
+    replace(ATARI["MsPacman"], float32=True),
+    RGB,
+    Workload("noise", 4096),
+    Workload("vectors", 10_000),
+)
+
+LONG_GAME = ATARI["Seaquest"]
+MILLION = replace(LONG_GAME, steps=250_000)
+
+OTHER = (
+    Workload("Enduro", 5000),
+    Workload("RoadRunner", 5000),
+    Workload("SpaceInvaders", 5000),
+    Workload("defend_the_center", 2048, rollout=True),
+    Workload("health_gathering", 2048, rollout=True),
+    Workload("my_way_home", 2048, rollout=True),
+    Workload("dqn-defend_the_center", 2048, rollout=True),
+    Workload("dqn-health_gathering", 2048, rollout=True),
+    Workload("MiniGrid-DoorKey-8x8", 2048, rollout=True),
+)
