@@ -1,0 +1,108 @@
+"""The ideas behind the codecs, drawn on a frame."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sb3buf.lab._colours import BLUE, GREY, INK, ORANGE, as_planes, faded, rgb, to_rgb
+from sb3buf.lab._style import Chart, styled
+from sb3buf.storage._inputs import as_numbers
+
+_NEAR = 2
+_TILE = 4
+
+
+@styled
+def draw_runs(frame: ArrayLike, row: int | None = None) -> Chart:
+    """A frame with the start of each run marked, and the values along one row (by default the busiest)."""
+    plane = _plane(frame)
+    starts = _starts(plane.reshape(1, -1)).reshape(plane.shape)
+    starts[0, 0] = True
+    row = int(starts.sum(axis=1).argmax()) if row is None else row
+    if not 0 <= row < len(plane):
+        raise ValueError(f"row must be from 0 to {len(plane) - 1}, not {row}")
+    chart = Chart(10, 3.4)
+    left, right = chart.subplots(1, 2, width_ratios=[6, 5])
+    pixels = to_rgb(plane)
+    pixels[starts] = rgb(INK)
+    show(left, pixels, f"{starts.sum():,} runs in {plane.size:,} pixels (starts in black)")
+    left.axhline(row, color=BLUE, linestyle="--", linewidth=1)
+    right.stairs(plane[row].real.astype(float), baseline=None, linewidth=1.5)
+    right.set(title=f"Row {row} (dashed): {_starts(plane)[row].sum() + 1} runs", xlabel="x (pixels)", ylabel="Value")
+    return chart
+
+
+@styled
+def draw_row_above(frame: ArrayLike) -> Chart:
+    """Each boundary between runs, by how far it lies from the end of a run of the same value in the row above."""
+    plane = _plane(frame)
+    starts = _starts(plane)
+    distance = np.full(plane.shape, _NEAR + 1)
+    for y, x in np.argwhere(starts[1:]) + np.array([1, 0]):
+        above = np.flatnonzero(starts[y - 1])
+        above = above[plane[y - 1, above - 1] == plane[y, x - 1]]
+        distance[y, x] = np.abs(above - x).min(initial=_NEAR + 1)
+    kinds = {
+        "straight below": (starts & (distance == 0), BLUE),
+        f"within {_NEAR} pixels": (starts & (distance > 0) & (distance <= _NEAR), ORANGE),
+        "further, or new": (starts & (distance > _NEAR), INK),
+    }
+    pixels = faded(to_rgb(plane))
+    for where, colour in kinds.values():
+        pixels[where] = rgb(colour)
+    chart = Chart(10, 3.4)
+    left, right = chart.subplots(1, 2, width_ratios=[3, 2])
+    show(left, pixels, "Where runs end")
+    counts = [int(where.sum()) for where, _ in kinds.values()]
+    right.bar_label(right.bar(list(kinds), counts, color=[colour for _, colour in kinds.values()]))
+    right.set(xlabel="Against the row above", ylabel="Run ends (count)", ylim=(0, 1.12 * max(*counts, 1)))
+    right.tick_params(axis="x", labelsize=9)
+    return chart
+
+
+@styled
+def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
+    """Two frames, and the 4×4 tiles in which they differ."""
+    before, after = as_planes(_image(previous)), as_planes(_image(frame))
+    if before.shape != after.shape:
+        raise ValueError(f"the frames must have one shape, not {np.shape(previous)} and {np.shape(frame)}")
+    changed = (before != after).any(axis=0)
+    tiles = changed
+    for axis, length in enumerate(changed.shape):
+        tiles = np.logical_or.reduceat(tiles, np.arange(0, length, _TILE), axis)
+    pixels = faded(to_rgb(after))
+    pixels[tiles.repeat(_TILE, 0).repeat(_TILE, 1)[: len(changed), : changed.shape[1]]] = rgb(GREY)
+    pixels[changed] = rgb(INK)
+    chart = Chart(10.5, 2.6)
+    first, second, third = chart.subplots(1, 3, sharey=True)
+    show(first, to_rgb(before), "The previous frame")
+    show(second, to_rgb(after), "This frame")
+    show(third, pixels, f"{tiles.sum():,} of {tiles.size:,} tiles changed (grey)")
+    for axes in (second, third):
+        axes.set_ylabel("")
+    return chart
+
+
+def show(axes: Any, pixels: np.ndarray, title: str) -> None:
+    axes.imshow(pixels)
+    axes.set(title=title, xlabel="x (pixels)", ylabel="y (pixels)")
+
+
+def _image(frame: ArrayLike) -> np.ndarray:
+    values = as_numbers(frame, "frame")
+    if not values.size or not 2 <= values.ndim <= 3:
+        raise ValueError(f"a frame is (height, width), with or without a channel axis, not shape {values.shape}")
+    return values
+
+
+def _plane(frame: ArrayLike) -> np.ndarray:
+    planes = as_planes(_image(frame))
+    if len(planes) > 1:
+        raise ValueError(f"this draws one channel, and a frame of shape {np.shape(frame)} has {len(planes)}")
+    return planes[0]
+
+
+def _starts(rows: np.ndarray) -> np.ndarray:
+    """Where a value differs from the one to its left."""
+    return np.pad(rows[:, 1:] != rows[:, :-1], [(0, 0), (1, 0)])

@@ -1,0 +1,56 @@
+"""Reading .npy and .npz files, never through pickle."""
+
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+Header = tuple[tuple[int, ...], np.dtype]
+
+_DAMAGED = (ValueError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+
+
+def list_arrays(path: Path) -> dict[str, Header]:
+    """The shape and dtype of each array, without reading its data. That of a .npy file is named ""."""
+    with _reading(path), open(path, "rb") as file:
+        if file.read(2) != b"PK":
+            file.seek(0)
+            return {"": _header(file)}
+        with zipfile.ZipFile(file) as archive:
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            headers = {name.removesuffix(".npy"): _header(archive.open(name)) for name in names}
+    if not headers:
+        raise ValueError(f"{path} is a ZIP archive without arrays: neither a .npz file nor one of sb3buf's")
+    return headers
+
+
+def read_array(path: Path, name: str, header: Header) -> np.ndarray:
+    if header[1].hasobject:
+        raise ValueError(
+            f"{path} holds pickled Python objects, which are never loaded. NumPy saves frames of mixed sizes "
+            "that way; save one numeric array for each size instead"
+        )
+    with _reading(path):
+        if not name:
+            return np.load(path, mmap_mode="r", allow_pickle=False)
+        with zipfile.ZipFile(path) as archive:
+            return np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
+
+
+def _header(file: IO[bytes]) -> Header:
+    oldest = np.lib.format.read_magic(file) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0)(file)
+    return shape, dtype
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGED as error:
+        raise ValueError(f"{path} is damaged or truncated: {error}") from None

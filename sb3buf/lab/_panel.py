@@ -1,0 +1,76 @@
+"""Sliders, and the picture and table that answer them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sb3buf._extras import require
+from sb3buf.lab._table import Table
+
+widgets = require("ipywidgets", "notebooks")
+
+
+class View(NamedTuple):
+    """A PNG picture and the facts that go with it."""
+
+    picture: bytes
+    table: Table | None = None
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import Image, display
+
+        display(Image(self.picture, alt="What the sliders show"), *([self.table] if self.table else []))
+
+
+class Panel:
+    """Shows ``view(**values)`` under the controls that give those values, again whenever one moves.
+
+    ``controls`` holds them by name, and ``shown`` is the latest view. Unlike ``ipywidgets.interact``, this
+    hides no exception: setting a control's value raises whatever ``view`` raised.
+    """
+
+    def __init__(self, view: Callable[..., View], controls: dict[str, Any], extras: Sequence[Any] = ()) -> None:
+        self._view, self.controls = view, controls
+        self._picture = widgets.Image(layout={"max_width": "min(100%, 1040px)", "align_self": "flex-start"})
+        self._facts = widgets.HTML(layout={"max_width": "1040px"})
+        self._facts.add_class("jp-RenderedHTMLCommon")
+        sliders = widgets.HBox([*extras, *controls.values()], layout={"flex_flow": "row wrap"})
+        self.widget = widgets.VBox([sliders, self._picture, self._facts])
+        self._refresh()
+        for control in controls.values():
+            control.observe(self._refresh, "value")
+
+    def still(self, **values: Any) -> View:
+        """The view as plain output, which shows without a kernel. ``values`` stand in for the controls'."""
+        if unknown := set(values) - set(self.controls):
+            raise ValueError(f"there is no control {min(unknown)!r}, only {', '.join(self.controls)}")
+        for name, value in values.items():
+            if value not in (options := getattr(self.controls[name], "options", [value])):
+                raise ValueError(f"{name} must be one of {options}, not {value!r}")
+        return self._view(**{name: control.value for name, control in self.controls.items()} | values)
+
+    def _refresh(self, change: Any = None) -> None:
+        try:
+            self.shown = self.still()
+        except Exception as error:  # Jupyter would only log it, and leave the old answer on the page
+            self._facts.value = Table(["Error"], [[f"{type(error).__name__}: {error}"]])._repr_html_()
+            raise
+        self._picture.value = self.shown.picture
+        self._facts.value = self.shown.table._repr_html_() if self.shown.table else ""
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return {**self.widget._repr_mimebundle_(**options), "text/plain": repr(self)}
+
+    def __repr__(self) -> str:
+        return f"Run this cell for sliders: {', '.join(self.controls)}"
+
+
+def choice(label: str, options: Sequence[Any], value: Any = None) -> Any:
+    return widgets.SelectionSlider(options=list(options), value=options[0] if value is None else value, **_look(label))
+
+
+def number(label: str, largest: int) -> Any:
+    return widgets.IntSlider(max=largest, **_look(label))
+
+
+def _look(label: str) -> dict[str, Any]:
+    return {"description": label, "style": {"description_width": "100px"}, "layout": {"width": "400px"}}
