@@ -1,0 +1,235 @@
+"""The figures of docs/distributed.md: python -m benchmarks.distributed [wire] [speed] [remote] [rllib]
+
+Imports are local, since the game's process runs this module too and must load neither torch nor Ray.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+
+import sb3buf
+from sb3buf import distributed
+from sb3buf.envs import DoomEnv, workload
+
+Figures = dict[str, Any]
+
+BUTTONS = ("MOVE_FORWARD", "TURN_LEFT", "TURN_RIGHT", "MOVE_LEFT", "MOVE_RIGHT", "ATTACK")  # the masks workload's
+MASKS = partial(DoomEnv, "deathmatch", buttons=BUTTONS, multi_discrete=True)
+GIGABIT = 125_000_000  # bytes a second
+
+
+def _masks_actions(steps: int) -> list[np.ndarray]:
+    return [transition.action for transition in workload("masks", steps)]
+
+
+def _play(env: Any, actions: list[np.ndarray]) -> tuple[float, float]:
+    """Seconds, and bytes over the loopback interface, for each step of one env."""
+
+    def loopback() -> int:
+        return sum(nic.bytes_sent for name, nic in psutil.net_io_counters(True).items() if name in ("lo", "lo0"))
+
+    env.seed(0)
+    env.reset()
+    sent, start = loopback(), time.perf_counter()
+    for action in actions:
+        env.step(action)
+    count = len(actions) * env.num_envs
+    return (time.perf_counter() - start) / count, (loopback() - sent) / count
+
+
+def wire(steps: int = 4096) -> Figures:
+    """RayVecEnv's traffic on the masks workload. Whatever else uses loopback meanwhile is counted too."""
+    actions, raw = _masks_actions(steps), 256 * 144
+    figures: Figures = {"raw mask, bytes": raw, "raw steps/s on 1 Gbit/s, estimated": GIGABIT // raw}
+    with distributed.local_ray():
+        for size in (4, 2):
+            with closing(distributed.RayVecEnv([MASKS] * 4, size)) as env:
+                before = env.bytes_received
+                total = _play(env, actions)[1]
+                replies = (env.bytes_received - before) / (4 * (steps + 1))
+            figures |= {
+                f"{size} envs an actor: replies, bytes a step": round(replies),
+                f"{size} envs an actor: replies, times fewer": round(raw / replies, 1),
+                f"{size} envs an actor: all traffic, bytes a step": round(total),
+                f"{size} envs an actor: all traffic, times fewer": round(raw / total, 1),
+                f"{size} envs an actor: steps/s on 1 Gbit/s, estimated": round(GIGABIT / total),
+            }
+    return figures
+
+
+def speed(steps: int = 1024) -> Figures:
+    """Env steps a second on the masks workload, and the learner's share of the work: the best of three runs."""
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    actions, figures = _masks_actions(steps), {}
+    makers: dict[str, Callable[..., Any]] = {
+        "DummyVecEnv": DummyVecEnv,
+        "SubprocVecEnv": SubprocVecEnv,
+        "RayVecEnv, 2 envs an actor": partial(distributed.RayVecEnv, envs_per_actor=2),
+        "RayVecEnv, 4 envs an actor": partial(distributed.RayVecEnv, envs_per_actor=4),
+    }
+    for name, make in makers.items():
+        with closing(make([MASKS] * 4)) as env:
+            runs = []
+            for _ in range(3):
+                start = time.process_time()
+                runs.append((_play(env, actions)[0], (time.process_time() - start) / (4 * steps)))
+        figures[f"{name}: steps/s"] = round(1 / min(seconds for seconds, _ in runs))
+        figures[f"{name}: learner's CPU, µs a step"] = round(1e6 * min(cpu for _, cpu in runs))
+    return figures
+
+
+def game(address: str) -> None:
+    """The client: plays Doom's grey screen until the server closes, then prints what it sent."""
+    from PIL import Image
+
+    checksums = []
+
+    def frame(screen: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(screen).convert("L"), np.float32)[..., None] / 255
+
+    buttons = (*BUTTONS, "MOVE_BACKWARD", "SPEED", "USE")
+    env = DoomEnv("deathmatch", "rgb", (320, 240), buttons=buttons, multi_discrete=True)
+    with closing(env), distributed.PolicyClient(address, connect_timeout=0) as client, suppress(ConnectionError):
+        obs = frame(env.reset(seed=0)[0])
+        while True:
+            episode, terminated, truncated = client.start_episode(), False, False
+            while not (terminated or truncated):
+                checksums.append(zlib.crc32(obs.tobytes()))
+                screen, reward, terminated, truncated, _ = env.step(client.get_action(episode, obs))
+                client.log_returns(episode, reward)
+                obs = frame(screen)
+            client.end_episode(episode, obs, truncated)
+            obs = frame(env.reset()[0])
+    loaded = [name for name in ("torch", "stable_baselines3", "ray") if name in sys.modules]
+    print(json.dumps({"checksums": checksums, "sent": client.bytes_sent, "loaded": loaded}))
+
+
+def remote(steps: int = 10_240) -> Figures:
+    """One PPO rollout and update, on stacks of four float32 frames from a ViZDoom in another process."""
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    class SmallCNN(BaseFeaturesExtractor):  # SB3 transposes only uint8 images
+        def __init__(self, space: spaces.Box) -> None:
+            super().__init__(space, 16 * 7 * 10)
+            self.convolution = torch.nn.Conv2d(4, 16, 8, stride=8)
+
+        def forward(self, stacks: torch.Tensor) -> torch.Tensor:
+            return self.convolution(stacks[:, ::4, ::4].permute(0, 3, 1, 2)).relu().flatten(1)
+
+    screen = spaces.Box(0, 1, (240, 320, 1), np.float32)
+    server = distributed.PolicyServer(screen, spaces.MultiDiscrete([2] * 9), port=0, wait_timeout=300)
+    code = f"from benchmarks.distributed import game; game({server.address!r})"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as client:
+        with closing(server):
+            model = PPO(
+                "CnnPolicy",
+                VecFrameStack(server, 4),
+                n_steps=steps,
+                n_epochs=1,
+                rollout_buffer_class=sb3buf.CompressedRolloutBuffer,
+                policy_kwargs={"features_extractor_class": SmallCNN},
+                seed=0,
+                device="cpu",
+            )
+            before, resident = model.policy.parameters_to_vector(), psutil.Process().memory_info().rss
+            model.learn(steps)
+            grown = psutil.Process().memory_info().rss - resident
+        sent = json.loads(client.communicate()[0])
+    buffer: Any = model.rollout_buffer
+    report = buffer.memory_report()
+    newest = (zlib.crc32(buffer.observations[step][..., -1].tobytes()) for step in range(steps))
+    return {
+        "stock buffer, bytes": report.uncompressed,
+        "our buffer, bytes": report.stored,
+        "times smaller": round(report.ratio, 1),
+        "growth of the server's resident memory, bytes": grown,
+        "raw frame, bytes": 240 * 320 * 4,
+        "sent a frame, bytes": round(sent["sent"] / len(sent["checksums"])),
+        "frames exact": sum(ours == theirs for ours, theirs in zip(newest, sent["checksums"], strict=False)),
+        "weights changed": not np.array_equal(before, model.policy.parameters_to_vector()),
+        "client loaded": ", ".join(sent["loaded"]) or "neither torch, SB3 nor Ray",
+    }
+
+
+def _chunks(name: str, steps: int) -> Iterator[list[Any]]:
+    """A workload as RLlib's env runner would deliver it, four steps of each env at a time."""
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+    running: dict[int, Any] = {}
+    for step in workload(name, steps):
+        chunks = []
+        for env, done in enumerate(step.done.tolist()):
+            episode = running.pop(env, None)
+            if episode is None:
+                episode = SingleAgentEpisode()
+                episode.add_env_reset(step.obs[env])
+            episode.add_env_step(step.next_obs[env], step.action[env], step.reward[env], terminated=done)
+            ready = done or len(episode) == 4
+            if not done:
+                running[env] = episode.cut() if ready else episode
+            if ready:
+                chunks.append(episode.to_numpy())
+        if chunks:
+            yield chunks
+
+
+def rllib(steps: int | None = None) -> Figures:
+    """The bytes of observations in RLlib's EpisodeReplayBuffer and in ours, filled with the same episodes."""
+    from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer
+
+    figures = {}
+    for name, default in (("masks", 4096), ("MsPacman", 10_000)):
+        capacity = 4 * (steps or default)
+        stock = EpisodeReplayBuffer(capacity, batch_length_T=0)
+        ours = distributed.CompressedEpisodeReplayBuffer(capacity, batch_length_T=0)
+        for chunks in _chunks(name, steps or default):
+            stock.add(chunks)
+            ours.add(chunks)
+        held = sum(episode.observations.data.nbytes for episode in stock.episodes)
+        figures |= {
+            f"{name}: steps": len(ours),
+            f"{name}: RLlib's, bytes": held,
+            f"{name}: ours, bytes": ours.observation_nbytes,
+            f"{name}: times smaller": round(held / ours.observation_nbytes, 1),
+        }
+    return figures
+
+
+PARTS: dict[str, Callable[..., Figures]] = {"wire": wire, "speed": speed, "remote": remote, "rllib": rllib}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Measure the figures of docs/distributed.md.")
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--steps", type=int, help="steps for each env, for a shorter run")
+    parser.add_argument("--json", action="store_true", help="print each part as one line of JSON")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}, not {', '.join(sorted(unknown))}")
+    for name in options.parts or PARTS:
+        figures = PARTS[name](options.steps) if options.steps else PARTS[name]()
+        if options.json:
+            print(json.dumps(figures))
+            continue
+        print(f"\n{name}\n\n| Figure | Value |\n|---|---|")
+        for label, value in figures.items():
+            print(f"| {label} | {f'{value:,}' if type(value) is int else value} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

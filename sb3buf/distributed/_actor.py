@@ -1,0 +1,93 @@
+"""What runs in a Ray actor. It imports no SB3, so an actor loads torch only if its envs do."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from ray import cloudpickle
+
+from sb3buf import codecs
+from sb3buf.distributed._observations import Parts, subspaces
+
+_CODEC = codecs.get("auto")
+_SMALLEST_ENCODED = 256  # bytes
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    """Encodes every large array, be it an observation, a terminal one, a rendered image or part of an info."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and obj.dtype.kind in "biuf" and obj.nbytes >= _SMALLEST_ENCODED:
+            return _decode, (_CODEC.encode(obj), obj.shape, obj.dtype.str)
+        return super().reducer_override(obj)
+
+
+def _decode(data: bytes, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    return _CODEC.decode(data, np.empty(shape, dtype))
+
+
+class EnvGroup:
+    """Several envs, stepped as DummyVecEnv steps them."""
+
+    def __init__(self) -> None:
+        self._envs: list[gym.Env] = []
+
+    def call(self, request: bytes) -> bytes:
+        """Run a method for some envs. Both ways go as bytes, since Ray would hand over read-only arrays."""
+        method, jobs = pickle.loads(request)
+        reply = io.BytesIO()
+        _Pickler(reply).dump([getattr(self, method)(*job) for job in jobs])
+        return reply.getvalue()
+
+    def make(self, _: int, env_fn: Callable[[], gym.Env]) -> None:
+        env = env_fn()
+        if not isinstance(env, gym.Env):
+            raise TypeError(f"each of env_fns must return a gymnasium.Env, not {type(env).__name__}")
+        if any(env.unwrapped is other.unwrapped for other in self._envs):
+            raise ValueError("env_fns returned the same env twice; each call must build a new one")
+        self._envs.append(env)
+
+    def reset(self, at: int, seed: int | None, options: dict[str, Any]) -> tuple[Parts, dict[str, Any]]:
+        obs, info = self._envs[at].reset(seed=seed, **({"options": options} if options else {}))
+        return self._parts(at, obs), info
+
+    def step(self, at: int, action: Any) -> tuple[Parts, float, dict[str, Any], dict[str, Any] | None]:
+        """The last item is the reset's info if the episode ended, and otherwise None."""
+        obs, reward, terminated, truncated, info = self._envs[at].step(action)
+        info["TimeLimit.truncated"], reset_info = truncated and not terminated, None
+        if terminated or truncated:
+            info["terminal_observation"] = obs
+            obs, reset_info = self._envs[at].reset()
+            reset_info = reset_info or {}
+        return self._parts(at, obs), float(np.asarray(reward, np.float32).item()), info, reset_info
+
+    def get_attr(self, at: int, name: str) -> Any:
+        return self._envs[at].get_wrapper_attr(name)
+
+    def set_attr(self, at: int, name: str, value: Any) -> None:
+        setattr(self._envs[at], name, value)
+
+    def env_method(self, at: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.get_attr(at, name)(*args, **kwargs)
+
+    def is_wrapped(self, at: int, wrapper: type) -> bool:
+        env = self._envs[at]
+        while isinstance(env, gym.Wrapper):
+            if isinstance(env, wrapper):
+                return True
+            env = env.env
+        return False
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.pop().close()
+
+    def _parts(self, at: int, obs: Any) -> Parts:
+        parts = {}
+        for key, space in subspaces(self._envs[at].observation_space).items():
+            parts[key] = np.empty(space.shape or (), space.dtype)
+            parts[key][...] = obs if key is None else obs[key]
+        return parts

@@ -1,0 +1,188 @@
+"""The network side of PolicyServer: a thread for each client turns its messages into episodes."""
+
+import hmac
+import ipaddress
+import json
+import logging
+import socket
+import threading
+import warnings
+from contextlib import suppress
+from http import HTTPStatus
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from gymnasium import spaces
+from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
+from websockets.frames import CloseCode
+from websockets.http11 import Request, Response
+from websockets.protocol import State
+from websockets.sync.server import ServerConnection, serve
+
+from sb3buf.distributed._observations import subspaces
+from sb3buf.distributed._protocol import PATH, Message, authorization, describe, largest_message, unpack
+from sb3buf.storage import FormatError
+
+_SPARE_CLIENTS = 64
+_CLOSE_SECONDS = 2.0
+_POLL_SECONDS = 0.5
+_LOGGER = logging.getLogger("sb3buf.distributed")
+_LOGGER.addHandler(logging.NullHandler())  # websockets logs a traceback for each failed handshake
+
+
+class Episode:
+    """Where the learner's thread and a client's thread take turns."""
+
+    def __init__(self, connection: ServerConnection, first: Message) -> None:
+        self.connection, self.observation, self.info = connection, first.observation, first.info
+        self.client = _name(connection)
+        self.actions: SimpleQueue[Any] = SimpleQueue()
+        self.replies: SimpleQueue[Message | str] = SimpleQueue()  # a string says why there is no message
+
+    def reply(self, timeout: float | None) -> Message | str:
+        try:
+            return self.replies.get(timeout=None if timeout is None else timeout + _CLOSE_SECONDS)
+        except Empty:  # its thread is stuck in sending
+            with suppress(OSError):
+                self.connection.socket.shutdown(socket.SHUT_RDWR)
+            return f"it did not take its action within step_timeout={timeout} s"
+
+
+class Listener:
+    """Accepts clients, and queues each episode whose first frame has arrived."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        n_envs: int,
+        host: str,
+        port: int,
+        token: str | None,
+        step_timeout: float | None,
+    ) -> None:
+        if token is None and not _is_loopback(host):
+            raise ValueError(
+                f"host {host!r} is not a loopback address, so it needs a token: give the server and its clients "
+                "the same one, such as secrets.token_urlsafe()"
+            )
+        self._authorization = None if token is None else authorization(token).encode()
+        self._space, self._step_timeout, self._most_clients = observation_space, step_timeout, n_envs + _SPARE_CLIENTS
+        frames = [describe(key, part) for key, part in subspaces(observation_space).items()]
+        self._welcome = json.dumps({"type": "welcome", "observation": frames, "action": describe(None, action_space)})
+        self._waiting: SimpleQueue[Episode | None] = SimpleQueue()
+        self._connections: set[ServerConnection] = set()
+        self._lock = threading.Lock()
+        self.closed = False
+
+        sock = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address = f"ws://{f'[{host}]' if ':' in host else host}:{sock.getsockname()[1]}"
+        self._server = serve(
+            self._serve,
+            sock=sock,
+            process_request=self._admit,
+            origins=[None],  # a web page could otherwise reach a loopback server
+            compression=None,
+            max_size=largest_message(observation_space),
+            max_queue=2,
+            close_timeout=_CLOSE_SECONDS,
+            logger=_LOGGER,
+        )
+        # Client threads inherit being daemons, so a server that is never closed does not hold up exit.
+        self._thread = threading.Thread(target=self._server.serve_forever, name="PolicyServer", daemon=True)
+        self._thread.start()
+
+    def next_episode(self, timeout: float | None) -> Episode:
+        while not self.closed:
+            try:
+                episode = self._waiting.get(timeout=timeout)
+            except Empty:
+                raise TimeoutError(f"no client began an episode at {self.address} in {timeout} s") from None
+            if episode and episode.connection.state is State.OPEN:
+                return episode
+        raise RuntimeError("this PolicyServer is closed")
+
+    def close(self) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self.closed, connections = True, list(self._connections)
+        self._waiting.put(None)
+        for connection in connections:
+            connection.close(CloseCode.GOING_AWAY, "the server has closed")
+        self._server.shutdown()
+        self._thread.join()
+
+    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+        given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._authorization and not hmac.compare_digest(given, self._authorization):
+            return connection.respond(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong\n")
+        if request.path != PATH:
+            return connection.respond(HTTPStatus.NOT_FOUND, f"this server speaks only the protocol version at {PATH}\n")
+        return None
+
+    def _serve(self, connection: ServerConnection) -> None:
+        client = _name(connection)
+        with self._lock:
+            admitted = not self.closed and len(self._connections) < self._most_clients
+            if admitted:
+                self._connections.add(connection)
+        if not admitted:
+            connection.close(CloseCode.TRY_AGAIN_LATER, "the server takes no more clients")
+            return
+        episode, reason = None, "its thread on the server failed"
+        try:
+            connection.send(self._welcome)
+            while True:
+                episode = Episode(connection, unpack(connection.recv(), self._space, ("start",)))
+                self._waiting.put(episode)
+                self._play(episode)
+                episode = None
+                connection.send('{"type":"ended"}')
+        except ConnectionClosed as error:
+            reason = f"its connection ended ({error})"
+            if episode is None and isinstance(error, ConnectionClosedOK):
+                return
+        except FormatError as error:
+            reason = str(error)
+            with suppress(ConnectionClosed):
+                connection.send(json.dumps({"type": "error", "error": reason}))
+        except TimeoutError:
+            reason = f"it sent no frame within step_timeout={self._step_timeout} s"
+            connection.close(CloseCode.POLICY_VIOLATION, reason)
+        finally:
+            with self._lock:
+                self._connections.discard(connection)
+            if episode:
+                episode.replies.put(reason)
+        if episode is None and not self.closed:
+            warnings.warn(f"client {client} was dropped between episodes: {reason}", RuntimeWarning, stacklevel=1)
+
+    def _play(self, episode: Episode) -> None:
+        connection = episode.connection
+        while True:
+            try:
+                action = episode.actions.get(timeout=_POLL_SECONDS)
+            except Empty:
+                with suppress(TimeoutError):  # only to notice a client that has left meanwhile
+                    connection.recv(timeout=0)
+                    raise FormatError("malformed message: it came before the action for the last one") from None
+                continue
+            connection.send(json.dumps({"type": "action", "action": action}))
+            message = unpack(connection.recv(self._step_timeout), self._space, ("step", "end"))
+            episode.replies.put(message)
+            if message.type == "end":
+                return
+
+
+def _name(connection: ServerConnection) -> str:
+    with suppress(OSError):
+        return "{}:{}".format(*connection.remote_address)
+    return "unknown"
+
+
+def _is_loopback(host: str) -> bool:
+    """Other names are not looked up: what they resolve to can change."""
+    with suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False

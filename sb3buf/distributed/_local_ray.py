@@ -1,0 +1,59 @@
+"""A Ray that stays on this machine."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import ray_constants, services
+
+_ENVIRONMENT = {
+    # Despite its name this works on Linux too. Without it Ray finds its own address by opening a
+    # socket towards a public DNS server, and listens there even when asked for 127.0.0.1.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_users: set[object] = set()  # the open blocks that share a Ray started here
+
+
+@contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    """Run Ray on loopback only, without dashboard or usage statistics, until the last such block ends.
+
+    A Ray that you initialised yourself is used as it is, and left running.
+
+    :param options: arguments for ``ray.init``, such as ``num_cpus``, if Ray has to be started.
+    """
+    if not ray.is_initialized():
+        _users.clear()
+        with loopback_settings():
+            ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
+    elif not _users:
+        yield
+        return
+    user = object()
+    _users.add(user)
+    try:
+        yield
+    finally:
+        if _users == {user}:
+            ray.shutdown()
+        _users.discard(user)
+
+
+@contextmanager
+def loopback_settings() -> Iterator[None]:
+    """Ray nodes that start within this block bind to loopback and contact nothing else."""
+    with (
+        mock.patch.dict(os.environ, _ENVIRONMENT),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
+        # Even with the dashboard and the statistics off, Ray starts the dashboard's process, which
+        # asks three clouds' metadata addresses where it runs. No setting prevents that.
+        mock.patch.object(services, "start_api_server", return_value=("", None)),
+        # The same goes for a machine with TPUs, once Ray has counted them.
+        mock.patch("ray._private.accelerators.tpu._get_tpu_metadata", return_value=None),
+    ):
+        yield
