@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3buf.lab._colours import BLUE, GREY, INK, ORANGE, as_planes, faded, rgb, to_rgb
+from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, as_planes, faded, rgb, to_rgb
 from sb3buf.lab._style import Chart, styled
 from sb3buf.storage._inputs import as_numbers
 
@@ -63,7 +63,7 @@ def draw_row_above(frame: ArrayLike) -> Chart:
 
 @styled
 def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
-    """Two frames, and the 4×4 tiles in which they differ."""
+    """Two frames, and the 4×4 tiles (yellow) and pixels (black) in which they differ."""
     before, after = as_planes(_image(previous)), as_planes(_image(frame))
     if before.shape != after.shape:
         raise ValueError(f"the frames must have one shape, not {np.shape(previous)} and {np.shape(frame)}")
@@ -72,13 +72,13 @@ def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
     for axis, length in enumerate(changed.shape):
         tiles = np.logical_or.reduceat(tiles, np.arange(0, length, _TILE), axis)
     pixels = faded(to_rgb(after))
-    pixels[tiles.repeat(_TILE, 0).repeat(_TILE, 1)[: len(changed), : changed.shape[1]]] = rgb(GREY)
+    pixels[tiles.repeat(_TILE, 0).repeat(_TILE, 1)[: len(changed), : changed.shape[1]]] = rgb(YELLOW)
     pixels[changed] = rgb(INK)
-    chart = Chart(10.5, 2.6)
+    chart = Chart(10.5, 2.7, layout="compressed")
     first, second, third = chart.subplots(1, 3, sharey=True)
     show(first, to_rgb(before), "The previous frame")
     show(second, to_rgb(after), "This frame")
-    show(third, pixels, f"{tiles.sum():,} of {tiles.size:,} tiles changed (grey)")
+    show(third, pixels, f"{tiles.sum():,} of {tiles.size:,} tiles changed")
     for axes in (second, third):
         axes.set_ylabel("")
     return chart

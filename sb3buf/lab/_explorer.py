@@ -101,7 +101,7 @@ def _round_trip(frame: np.ndarray, codec: codecs.Codec, dtype: np.dtype) -> View
         lost = cast(frame, dtype) != frame
         cells = [
             original,
-            Cell("Values that would change", _marked(frame, lost)),
+            Cell("Values that would change (black)", _marked(frame, lost)),
             Cell(f"What {dtype} would keep", to_rgb(damaged)),
         ]
         facts += [("Refused", str(refusal)), ("Would change", f"{lost.sum():,} of {frame.size:,} values")]
@@ -123,7 +123,7 @@ def _round_trip(frame: np.ndarray, codec: codecs.Codec, dtype: np.dtype) -> View
     ]
     marks = np.zeros(frame.size, bool)
     marks[starts] = True
-    cells = [original, Cell("Where runs start", _marked(frame, marks)), Cell("Decoded", to_rgb(decoded))]
+    cells = [original, Cell("Where runs start (black)", _marked(frame, marks)), Cell("Decoded", to_rgb(decoded))]
     return View(sheet(cells), Table(["Codec", repr(codec)], facts))
 
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from sb3buf.lab._colours import INK
 from sb3buf.lab._style import matplotlib, png
 
-_WIDTH, _GAP, _LINE = 512, 16, 32
+_WIDTH, _HEIGHT, _GAP, _LINE = 512, 384, 16, 32
 
 
 class Cell(NamedTuple):
@@ -23,8 +23,8 @@ class Cell(NamedTuple):
 def sheet(cells: Sequence[Cell], legend_lines: int = 0) -> bytes:
     """A PNG whose size does not depend on the legends, so that the page stays still under a slider."""
     rows, columns = cells[0].pixels.shape[:2]
-    height = int(np.clip(_WIDTH * rows / columns, _LINE, _WIDTH))
-    width = _WIDTH if rows <= columns else max(_WIDTH * columns // rows, _LINE)
+    height = int(np.clip(_WIDTH * rows / columns, _LINE, _HEIGHT))
+    width = int(np.clip(_HEIGHT * columns / rows, _LINE, _WIDTH))
     bottom = _LINE + height + 8
     image = Image.new("RGB", (len(cells) * (_WIDTH + _GAP) - _GAP, bottom + legend_lines * _LINE), "white")
     pen = ImageDraw.Draw(image)

@@ -1,0 +1,92 @@
+import io
+from contextlib import closing
+
+import matplotlib
+import numpy as np
+import pytest
+from PIL import Image
+from stable_baselines3 import PPO
+from stable_baselines3.common.logger import Logger
+
+from sb3buf import lab
+from sb3buf.envs import make_atari
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+STAIRS = np.tri(8, 12, dtype=np.uint8)  # each row's run of ones is a pixel longer
+
+
+def check(chart):
+    """It renders, with labelled axes and no text beyond its edge."""
+    assert Image.open(io.BytesIO(chart._repr_png_())).size == tuple(chart.bbox.size.astype(int))
+    assert all(axes.get_xlabel() for axes in chart.axes)
+    drawn = chart.get_tightbbox()
+    assert min(drawn.min) >= 0 and (drawn.max <= chart.get_size_inches()).all()
+    return chart
+
+
+def test_drawings_count_what_they_show():
+    assert check(lab.draw_runs(STAIRS)).axes[0].get_title("left").startswith("16 runs in 96 pixels")
+    assert [bar.get_height() for bar in check(lab.draw_row_above(STAIRS)).axes[1].patches] == [0, 7, 1]
+    changed = STAIRS.copy()
+    changed[3:5, 11] = 9
+    assert check(lab.draw_changes(STAIRS, changed)).axes[2].get_title("left").startswith("2 of 6 tiles")
+
+
+def test_charts_leave_matplotlib_s_settings_alone():
+    before = dict(matplotlib.rcParams.items())
+    chart = check(lab.plot_sizes({r"$\nonsense$": 1, "large": 2**45}))
+    assert [bar.get_width() for bar in chart.axes[0].patches] == [1, 2**45]
+    assert dict(matplotlib.rcParams.items()) == before
+
+
+def test_tradeoff_names_points_that_coincide():
+    table = lab.Table(["a"], [], sizes=dict.fromkeys("abc", 5000), decode_seconds=dict.fromkeys("abc", 1e-5))
+    boxes = [text.get_window_extent() for text in check(lab.plot_tradeoff(table)).axes[0].texts]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1, 1, 1]
+
+
+def test_shipped_curves():
+    assert [len(axes.lines) for axes in check(lab.plot_curves(kind="eval")).axes] == [3, 3, 3]
+
+
+def test_memory_trace_sees_an_allocation():
+    with lab.MemoryTrace() as trace:
+        held = np.ones(2**26, np.uint8)
+    assert trace.grown[-1] == pytest.approx(held.nbytes, rel=0.2)
+    check(lab.plot_memory({"ones": trace}))
+
+
+def test_live_curve_has_every_episode():
+    model, curve = PPO("MlpPolicy", "CartPole-v1", n_steps=128, n_epochs=1, seed=0, device="cpu"), lab.LiveCurve()
+    model.set_logger(Logger(None, []))
+    model.learn(128, curve)
+    assert curve.returns == [episode["r"] for episode in model.ep_info_buffer] != []
+    assert curve.steps == np.cumsum(curve.returns).tolist()  # a point for each step
+    check(curve.figure())
+
+
+def test_each_idea_saves_memory():
+    with closing(make_atari("Pong")) as env:
+        sizes = list(lab.replay_savings(env, 300).sizes.values())
+    assert sizes[:2] == [56_448e6, 28_224e6]
+    assert sizes[1] / 3 > sizes[2] > 3 * max(sizes[3:])
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: lab.draw_runs(np.zeros((8, 8, 3))), "one channel"),
+        (lambda: lab.draw_runs(STAIRS, row=8), "from 0 to 7"),
+        (lambda: lab.draw_changes(STAIRS, STAIRS.T), "one shape"),
+        (lambda: lab.plot_sizes({"none": 0}), "a byte or more"),
+        (lambda: lab.plot_tradeoff(lab.Table(["a"], [])), "speeds"),
+        (lambda: lab.masks_table(np.zeros((2, 8, 8))), "must be uint8"),
+        (lambda: lab.compare(np.zeros((2, 8, 8)), "rle"), "a list"),
+        (lambda: lab.scrubber([STAIRS]), "DoomView"),
+        (lambda: lab.codec_explorer(STAIRS), "a dict"),
+    ],
+)
+def test_bad_input_names_its_cause(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call()

@@ -1,0 +1,121 @@
+"""nbval never moves a slider, so these do. Setting a control's value runs its callback, and raises what it raises."""
+
+import io
+from itertools import product
+
+import ipywidgets
+import numpy as np
+import pytest
+from PIL import Image
+
+from sb3buf import hub, lab
+
+BUILT_IN = ["auto", "none", "rle", "edges", "tiles", "gzip", "igzip", "zstd", "lz4-frame", "lz4-block"]
+
+
+def extremes(control):
+    return (control.options[0], control.options[-1]) if hasattr(control, "options") else (control.min, control.max)
+
+
+def move(panel, **values):
+    for name, value in values.items():
+        before, moved = panel.shown, panel.controls[name].value != value
+        panel.controls[name].value = value
+        assert (panel.shown is not before) == moved
+    Image.open(io.BytesIO(panel.shown.picture)).verify()
+    return {row[0]: row[-1] for row in panel.shown.table.rows} if panel.shown.table else {}
+
+
+@pytest.fixture(scope="module")
+def views():
+    return lab.capture("basic", 8)
+
+
+def test_a_raising_callback_fails_a_move(views):
+    good = lab.scrubber(views).shown
+    panel = lab.Panel(lambda x: good if x < 9 else 1 / 0, {"x": ipywidgets.IntSlider(max=9)})
+    with pytest.raises(ZeroDivisionError):
+        move(panel, x=9)
+    assert "ZeroDivisionError" in panel.widget.children[-1].value
+
+
+def test_scrubber(views):
+    panel = lab.scrubber(views)
+    first, last = extremes(panel.controls["step"])
+    move(panel, step=last)
+    assert last == 7 and panel.shown.picture == panel.still(step=7).picture != panel.still(step=0).picture
+    move(panel, step=first)
+    assert bytes(panel.widget.children[1].value) == panel.still(step=0).picture
+
+
+@pytest.mark.parametrize("codec", BUILT_IN)
+def test_explorer_at_each_codec_s_extremes(codec):
+    panel = lab.codec_explorer()
+    for dataset in panel.controls["dataset"].options:
+        move(panel, dataset=dataset, codec=codec)
+        for frame, level in zip(extremes(panel.controls["frame"]), extremes(panel.controls["level"]), strict=True):
+            facts = move(panel, frame=frame, level=level)
+            assert facts["Round trip"] == "exact"
+            assert panel.controls["level"].disabled or f"level={level}" in panel.shown.table.header[1]
+
+
+def test_explorer_s_rle_options():
+    panel = lab.codec_explorer({"flat": np.ones((2, 20, 30), np.uint8)})
+    for elem_type, len_type, sliced in product(
+        panel.controls["elem_type"].options, extremes(panel.controls["len_type"]), (False, True)
+    ):
+        facts = move(panel, elem_type=elem_type, len_type=len_type, auto_slice=sliced)
+        runs = 5 if sliced else 3 if len_type == "uint8" else 1  # 600 is 255+1+255+1+88, or 255+255+90
+        size = runs * (np.dtype(elem_type.replace("own", "uint8")).itemsize + (1 if runs > 1 else 4))
+        assert facts["Runs"].startswith(f"{runs}:") and facts["Encoded"].startswith(f"{size} bytes")
+        assert facts["Round trip"] == "exact"
+
+
+def test_explorer_says_why_a_lossy_choice_is_refused():
+    panel = lab.codec_explorer({"fractions": np.full((1, 8, 8), 0.25, np.float32)})
+    facts = move(panel, elem_type="uint8")
+    assert "0.25 does not survive" in facts["Refused"] and "Round trip" not in facts
+    assert move(panel, elem_type="float16")["Round trip"] == "exact"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("frames", "axes"),
+    [
+        (np.full((2, 8, 8), [np.nan, np.inf, -0.0, 1e308, -1e308, 0, 1, 2]), None),
+        (np.arange(2 * 9 * 8 * 3).reshape(2, 9, 8, 3), None),
+        (np.ones((2, 4, 8, 8), bool), "TCHW"),
+        (np.ones((2, 1000), np.float32), "TW"),
+        (np.ones((1, 1, 1), np.int8), "THW"),
+    ],
+)
+def test_widgets_take_odd_frames(frames, axes):
+    source = lab.open_frames(frames, axes=axes)
+    panel = lab.codec_explorer({"<b>mine</b>": source})
+    assert move(panel, codec="auto")["Round trip"] == "exact"
+    assert move(panel, elem_type="bool").keys() & {"Refused", "Round trip"}
+    assert min(lab.memory_calculator(source).shown.table.sizes.values()) > 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_calculator_at_its_extremes():
+    panel = lab.memory_calculator()
+    least, most = ({name: extremes(it)[end] for name, it in panel.controls.items()} for end in (0, 1))
+    assert move(panel, **most)["stock SB3"] == "no"
+    assert panel.shown.table.sizes["stock SB3"] == 256 * 10**6 * 640 * 480 * 8 * 8 * 2
+    assert move(panel, **least)["stock SB3"] == "yes"
+    assert panel.shown.table.sizes["stock SB3"] == 128 * 84 * 84
+
+
+def test_calculator_agrees_with_a_real_buffer():
+    held = hub.load_recording("masks").fields["observation"].nbytes
+    assert lab.memory_calculator().shown.table.sizes["sb3buf (estimate)"] == pytest.approx(held, rel=0.35)
+
+
+def test_still_refuses_what_no_slider_offers(views):
+    with pytest.raises(ValueError, match="only step"):
+        lab.scrubber(views).still(frame=1)
+    with pytest.raises(ValueError, match="from 0 to 7"):
+        lab.scrubber(views).still(step=8)
+    with pytest.raises(ValueError, match="must be one of"):
+        lab.codec_explorer().still(codec="zsdt")
