@@ -1,6 +1,7 @@
 """Will it fit? Play briefly, and extrapolate."""
 
 import copy
+import re
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from numbers import Integral
@@ -88,8 +89,8 @@ def _make(env_id: str, seed: int) -> Any:
 
     from sb3buf import envs
 
-    if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-        return envs.make_atari(env_id, seed=seed)
+    if game := re.fullmatch(r"ALE/(\w+)-v\d|(\w+)NoFrameskip-v\d", env_id):
+        return envs.make_atari(game[1] or game[2], seed=seed)
     try:
         return gymnasium.make(env_id)
     except gymnasium.error.UnregisteredEnv as error:

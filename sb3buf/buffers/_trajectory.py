@@ -42,8 +42,8 @@ class TrajectoryBuffer(Stateful):
     ) -> None:
         _check_positive(batch_size=batch_size, max_length=max_length)
         self.space: spaces.Space = space_from_example(spec)
-        space_state(self.space)  # refuse now what could not be saved later
         items = dict(leaves(self.space))
+        space_state(self.space)  # refuse now a key that could not be saved later
         self._fields = Fields(items, int(max_length), int(batch_size), 1, Options.parse(**options))
         self._ends = np.zeros((max_length, batch_size), np.bool_)
         self._added = 0

@@ -99,7 +99,6 @@ class _TileEncoder(Encoder):
         self._corners = _corners(frame.height, frame.width)
         tiles = len(self._corners)
         self._token, self._position_bits = _token_shape(tiles)
-        self._headroom = (tiles + tiles // 8 + 1) * _ENTRY  # all new tiles, and a backdrop
         claim(streams * (2 * tiles + 8 * _STREAM_COLUMNS))
         self._maps = np.zeros(streams * 2 * tiles, np.uint8)
         self._streams = np.zeros((streams, _STREAM_COLUMNS), np.int64)
@@ -113,18 +112,21 @@ class _TileEncoder(Encoder):
         self._streams[:, _AGE] = _KEY_INTERVAL
 
     def encode(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
-        if self.context.used + self._headroom > _LARGEST_DICTIONARY:
-            self._start_dictionary()
-        if self.context.used + self._headroom > self.context.data.size:
-            self._grow()
-        context, tiles = self.context, len(self._corners)
+        tiles = len(self._corners)
         payload = np.empty(len(jobs) * (tiles + 2) * 4 + 4, np.uint8)
-        done, context.used = _encode_all(
-            frames, jobs, self.frame.height, self.frame.width, self._corners, self._token, self._position_bits,
-            context.data, context.used, self._headroom, self._lookup, self._maps, self._streams,
-            np.empty(tiles * (_ENTRY + 4) + 4, np.uint8), payload,
-        )  # fmt: skip
-        return payload, done
+        while True:
+            context = self.context
+            done, context.used, needed = _encode_all(
+                frames, jobs, self.frame.height, self.frame.width, self._corners, self._token, self._position_bits,
+                context.data, context.used, self._lookup, self._maps, self._streams,
+                np.empty(tiles * (_ENTRY + 4) + 4, np.uint8), payload,
+            )  # fmt: skip
+            if done:
+                return payload, done
+            if needed > _LARGEST_DICTIONARY:
+                self._start_dictionary()
+            else:
+                self._grow(needed)
 
     def _start_dictionary(self) -> None:
         """Leave a full dictionary to its records; it goes when they do."""
@@ -133,9 +135,9 @@ class _TileEncoder(Encoder):
         self._maps[:] = 0
         self._streams[:] = _KEY_INTERVAL, 0, 0, 0
 
-    def _grow(self) -> None:
+    def _grow(self, needed: int) -> None:
         context = self.context
-        size = min(context.used + context.used // (16 * _ENTRY) * _ENTRY + 2 * self._headroom, _LARGEST_DICTIONARY)
+        size = min(needed + max(needed // 16, 4096) // _ENTRY * _ENTRY, _LARGEST_DICTIONARY)
         slots = 1 << (size // _ENTRY * 5 // 4).bit_length()
         self._claim(size - context.data.size + 2 * (slots - self._lookup.size))
         data = np.zeros(size, np.uint8)
@@ -184,19 +186,18 @@ def _cut(frames: np.ndarray, start: int, width: int, corners: np.ndarray, tiles:
 @kernel
 def _encode_all(
     frames: np.ndarray, jobs: np.ndarray, height: int, width: int, corners: np.ndarray, token: int,
-    position_bits: int, dictionary: np.ndarray, used: int, headroom: int, lookup: np.ndarray, maps: np.ndarray,
+    position_bits: int, dictionary: np.ndarray, used: int, lookup: np.ndarray, maps: np.ndarray,
     streams: np.ndarray, tiles: np.ndarray, payload: np.ndarray,
-) -> tuple[int, int]:  # fmt: skip
-    """Encode jobs while the dictionary has room. Returns how many, and the dictionary's new size."""
+) -> tuple[int, int, int]:  # fmt: skip
+    """Encode jobs while the dictionary has room. Returns how many, its new size, and the size the next needs."""
     count, size, id_bits = len(corners), 0, 8 * token - position_bits
+    backdrop_size = (2 * count + _ENTRY - 1) // _ENTRY * _ENTRY
     changes = count * _ENTRY  # the list of changed positions follows the tiles in the scratch array
     for job in range(len(jobs)):
-        if used + headroom > len(dictionary):
-            return job, used
         stream = jobs[job, JOB_STREAM]
         ids = stream * 2 * count
-        streams[stream, _AGE] += 1
         if jobs[job, JOB_KIND] == BLANK:
+            streams[stream, _AGE] += 1
             jobs[job, JOB_END] = size
             continue
 
@@ -207,6 +208,10 @@ def _encode_all(
             low, high = load64(tiles, at), load64(tiles, at + 8)
             store32(tiles, changed, position)
             changed += 4 * (((low ^ load64(dictionary, entry)) | (high ^ load64(dictionary, entry + 8))) != 0)
+
+        needed = used + (changed - changes) // 4 * _ENTRY + backdrop_size
+        if needed > len(dictionary):
+            return job, used, needed
 
         for change in range(changes, changed, 4):
             position, tile = load32(tiles, change), 0
@@ -221,12 +226,13 @@ def _encode_all(
                 tile = lookup[slot]
             store16(maps, ids + 2 * position, tile)
 
+        streams[stream, _AGE] += 1
         key = streams[stream, _AGE] >= _KEY_INTERVAL
         if key:
             if not streams[stream, _BACKDROP] or streams[stream, _SPENT] > _SPENDING_LIMIT * count:
                 streams[stream, _BACKDROP], streams[stream, _SPENT] = used, 0
                 copy(dictionary, used, maps, ids, 2 * count)
-                used += (2 * count + _ENTRY - 1) // _ENTRY * _ENTRY
+                used += backdrop_size
             backdrop, changed = streams[stream, _BACKDROP], changes
             for position in range(count):
                 store32(tiles, changed, position)
@@ -250,7 +256,7 @@ def _encode_all(
             store32(payload, size, (1 << position_bits) - 1 | streams[stream, _PAGE] << position_bits)
             size += token
         jobs[job, JOB_KIND], jobs[job, JOB_END] = KEY if key else DELTA, size
-    return len(jobs), used
+    return len(jobs), used, used
 
 
 @helper

@@ -78,7 +78,7 @@ class Workload:
             for _, action in zip(range(self.steps), _random_actions(env, self.seed), strict=False):
                 frames, reward, done, infos = env.step(action)
                 following = self._convert(frames)
-                next_obs = following.copy()
+                next_obs = following.copy(order="K")
                 for i in np.flatnonzero(done):
                     terminal = self._convert(infos[i]["terminal_observation"])
                     next_obs[i] = infos[i]["terminal_observation"] = terminal
@@ -97,9 +97,7 @@ class Workload:
             yield VecTransposeImage(env) if channels_last else env
 
 
-def workload(
-    name: str | os.PathLike[str], steps: int | None = None, seed: int = 0, float32: bool = False
-) -> Workload:
+def workload(name: str | os.PathLike[str], steps: int | None = None, seed: int = 0, float32: bool = False) -> Workload:
     """A repeatable stream of transitions from four envs under a random policy.
 
     :param name: ``"masks"``, ``"rgb"``, ``"noise"``, an Atari game, or a Doom scenario or .cfg (as masks).

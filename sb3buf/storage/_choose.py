@@ -16,19 +16,20 @@ from sb3buf.storage._layout import Layout, detect
 
 # Sizes are weighed by how slowly each codec decodes, and against the cost of changing codec.
 _ZSTD_WEIGHT = 1.3
-_INCUMBENT_WEIGHT = 0.8
+_INCUMBENT_WEIGHT = 0.7
 _WORTHWHILE = 0.9  # of the raw size; tiles, whose trial is optimistic, must reach a quarter of this
 _NEW_TILE_SHARE = 0.25  # a trial starts with an empty dictionary; a real one already has most tiles
 _SAMPLE_FRAMES = 4
 
 
 def choose(
-    history: np.ndarray, codec: Codec, current: Format | None, narrow: bool, new_tables: bool
+    history: np.ndarray, codec: Codec, current: Format | None, narrow: bool, new_tables: bool, novelty: float | None
 ) -> tuple[Format, float]:
     """The format for items like (streams, steps, *shape), and the bytes it should take for each frame.
 
     :param narrow: whether wide values may go through a value table.
     :param new_tables: whether a table may be started, besides those that ``current`` has.
+    :param novelty: dictionary bytes for each byte of tile records, where experience has shown it.
     """
     shape, dtype = history.shape[2:], history.dtype
     layout = detect(history, current.layout if current else Layout.unstacked(shape))
@@ -51,7 +52,7 @@ def choose(
                 newest, colours = pixels.narrow(planes), pixels
 
     frame = Format(layout, dtype, codec, values, colours).coded
-    sizes = _trial(newest.view(np.uint8).reshape(*history.shape[:2], frame.nbytes), frame)
+    sizes = _trial(newest.view(np.uint8).reshape(*history.shape[:2], frame.nbytes), frame, novelty)
     if not sizes:
         return Format(layout, dtype, current.codec if current else Zstd(3), values, colours), 0.0
 
@@ -63,7 +64,7 @@ def choose(
     return Format(layout, dtype, best, values, colours), sizes[best]
 
 
-def _trial(frames: np.ndarray, frame: FrameType) -> dict[Codec, float]:
+def _trial(frames: np.ndarray, frame: FrameType, novelty: float | None) -> dict[Codec, float]:
     """Bytes for each frame of (streams, steps, bytes), by codec. Blank and repeated frames cost nothing anyway."""
     real = np.asarray(frames.any(axis=2))
     real[:, 1:] &= (frames[:, 1:] != frames[:, :-1]).any(axis=2)
@@ -75,17 +76,17 @@ def _trial(frames: np.ndarray, frame: FrameType) -> dict[Codec, float]:
     flat = frames.reshape(-1)
 
     def encode(codec: Codec, jobs: np.ndarray, warm_up: np.ndarray) -> float:
-        encoder, total = codec._encoder(frame, len(frames), lambda _: None), 0.0
-        for part, counted in ((warm_up.copy(), False), (jobs.copy(), True)):
+        encoder = codec._encoder(frame, len(frames), lambda _: None)
+        for part in (warm_up.copy(), jobs.copy()):
+            records = new_tiles = 0
             while len(part):
                 context, before = encoder.context, encoder.context.used if encoder.context else 0
                 _, done = encoder.encode(flat, part)
-                if counted:
-                    total += part[done - 1, JOB_END] + frame.nbytes * (part[:done, JOB_KIND] == RAW).sum()
-                    if encoder.context:
-                        total += _NEW_TILE_SHARE * (encoder.context.used - before * (encoder.context is context))
+                records += int(part[done - 1, JOB_END] + frame.nbytes * (part[:done, JOB_KIND] == RAW).sum())
+                new_tiles += encoder.context.used - before * (encoder.context is context) if encoder.context else 0
                 part = part[done:]
-        return total / len(jobs)
+        dictionary = _NEW_TILE_SHARE * new_tiles if novelty is None else min(novelty * records, new_tiles)
+        return (records + dictionary) / len(jobs)
 
     sample = jobs[:: -max(len(jobs) // _SAMPLE_FRAMES, 1)][:_SAMPLE_FRAMES]
     limit = _WORTHWHILE * frame.nbytes

@@ -3,6 +3,7 @@
 A state is a tree of dicts, lists, JSON scalars and NumPy arrays. docs/format.md describes each kind.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ LARGEST_ITEM = 256 << 20
 MOST_ENVS = 1 << 16
 MOST_AXES = 16
 
-_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhilqBHILQefdgFDG"}
+_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefdgFDG"}
 
 
 class Stateful(ABC):
@@ -37,6 +38,9 @@ class Stateful(ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._restore(state)
+
+    def __copy__(self) -> Any:
+        return copy.deepcopy(self)  # two stores must never write to one index
 
 
 def stamp(kind: str, **fields: Any) -> dict[str, Any]:
@@ -75,7 +79,7 @@ def frozen(array: np.ndarray) -> np.ndarray:
 def stored_dtype(name: Any) -> np.dtype:
     if not isinstance(name, str) or name not in _DTYPES:
         raise FormatError(f"{name!r} is not a dtype that sb3buf stores")
-    return _DTYPES[name]
+    return np.dtype(name)
 
 
 def stored_shape(shape: Any, dtype: np.dtype, limit: int = LARGEST_ITEM) -> tuple[int, ...]:

@@ -9,23 +9,20 @@ from typing import Any
 import numpy as np
 
 from sb3buf import codecs
-from sb3buf.codecs._base import BatchCodec, Codec, FormatError
+from sb3buf.codecs._base import Codec, FormatError
 from sb3buf.codecs._libraries import Raw
 from sb3buf.codecs._palette import PaletteFull
-from sb3buf.codecs._records import SPAN_COLUMNS
-from sb3buf.storage import _pool, _segments, _threads
+from sb3buf.storage import _pool, _reader
 from sb3buf.storage._budget import Budget, MemoryLimitError
 from sb3buf.storage._choose import choose
 from sb3buf.storage._format import Format
+from sb3buf.storage._review import TICK, Reviews, Tally
 from sb3buf.storage._state import LARGEST_ITEM, MOST_ENVS, stored_array, stored_dtype, stored_shape
 from sb3buf.storage._streams import SEGMENTS_PER_STREAM, Streams
 from sb3buf.storage._writer import Writer
 
-_TICK = 32  # writes between rounds of housekeeping
 _HISTORY_STEPS, _HISTORY_ENVS, _HISTORY_BYTES = 8, 4, 2 << 20
 _MOST_FORMATS = 16  # a batch takes one pass for each; beyond this many, no new table is started
-_THREADED_BYTES = 4 << 20  # decoded by our kernels; a library's slower decoder counts eightfold
-_PIECE_BYTES = 1 << 20
 
 
 class Staged:
@@ -70,10 +67,9 @@ class Store:
         self.pool = _pool.Pool()
         self._lock = threading.RLock()  # kernels hold addresses that a concurrent write could free
 
-        self._writes = self._next_chore = self._next_review = self._next_sweep = 0
-        self._recent: deque[int] = deque(maxlen=2 * _TICK)
-        self._review_gap, self._patience, self._last_review = 1, _TICK, 0
-        self._expected, self._tally = math.inf, (0, 0)
+        self._writes = self._next_chore = self._next_sweep = 0
+        self._recent: deque[int] = deque(maxlen=2 * TICK)
+        self._reviews = Reviews(self.rows)
         budget.enrol(self)
 
     @property
@@ -85,7 +81,7 @@ class Store:
     @property
     def written(self) -> int:
         """Bytes of records, entries and dictionaries ever written."""
-        return self._streams.written
+        return self._streams.record_bytes + self._streams.context_bytes
 
     @property
     def index_bytes(self) -> int:
@@ -160,7 +156,6 @@ class Store:
         self._formats.pop(number, None)
         self._formats[number] = self._format  # last, so that reading tries it first
         self._writer = Writer(self._format, number, self.envs, self.budget.claim)
-        self._tally = self.written, 0
         return self._writer
 
     def _stop_writing(self) -> None:
@@ -171,8 +166,8 @@ class Store:
     def _adopt(self, format: Format) -> None:
         self._stop_writing()
         self._format = next((known for known in self._formats.values() if known.parts == format.parts), format)
-        self._review_gap, self._patience = min(self._review_gap, _TICK // 4), _TICK
-        self._next_review = self._next_chore = self._writes + self._review_gap
+        self._reviews.format_changed(self._writes, self._tally())
+        self._next_chore = self._reviews.next
 
     # Housekeeping
 
@@ -183,40 +178,31 @@ class Store:
             self._set_index(self._index.astype(np.uint64))
         if writes >= max(self._next_sweep, self.rows):
             self._sweep()
-        if writes >= _TICK and writes & (writes - 1) == 0:
+        if writes >= TICK and writes & (writes - 1) == 0:
             self.budget.watch(self, writes, self.rows)
-        if writes >= self._next_review or self._surprised():
+        if self._reviews.due(writes, self._tally()):
             self._review(rows)
-        self._next_chore = min(self._next_review, (writes // _TICK + 1) * _TICK)
-        if writes + _TICK > self.rows:
+        self._next_chore = min(self._reviews.next, (writes // TICK + 1) * TICK)
+        if writes + TICK > self.rows:
             self._next_chore = min(self._next_chore, max(self._next_sweep, self.rows))
 
-    def _surprised(self) -> bool:
-        """Whether frames have lately been far larger than the last review expected."""
-        if not self._writer or self._writes < self._last_review + self._patience:
-            return False
-        before, self._tally = self._tally, (self.written, self._writer.frames_written)
-        if self._tally[0] - before[0] <= 4 * (self._expected + 32) * (self._tally[1] - before[1]):
-            return False
-        self._patience *= 2  # until a review changes the format
-        return True
+    def _tally(self) -> Tally:
+        return Tally(int(self._streams.heads.sum()), self._streams.record_bytes, self._streams.context_bytes)
 
     def _review(self, rows: Sequence[np.ndarray]) -> None:
         room = max(_HISTORY_BYTES // self.item_bytes, 3)
         count = min(self.envs, _HISTORY_ENVS, max(room // _HISTORY_STEPS, 1))
-        envs = (np.arange(count) + self._writes // _TICK) % self.envs
+        envs = (np.arange(count) + self._writes // TICK) % self.envs
         recent = list(dict.fromkeys(reversed(self._recent)))[: min(_HISTORY_STEPS, room) - len(rows)][::-1]
         past = self.read((envs[:, None] + self.envs * np.array(recent, np.int64)).reshape(-1), self.columns - 1)[0]
         past = past.reshape(count, len(recent), *self.item_shape)
         history = np.concatenate([past, *(items[envs, None] for items in rows)], axis=1)
         new_tables = len(self._formats) < _MOST_FORMATS
-        format, self._expected = choose(
-            np.ascontiguousarray(history), self.codec, self._format, self._narrow, new_tables
+        self._reviews.measure(self._tally(), bool(self._format and self._format.codec.name == "tiles"))
+        format, expected = choose(
+            np.ascontiguousarray(history), self.codec, self._format, self._narrow, new_tables, self._reviews.novelty
         )
-
-        self._last_review = self._writes
-        self._next_review = self._writes + self._review_gap
-        self._review_gap = min(4 * self._review_gap, min(max(self.rows // 4, 128), 2048))
+        self._reviews.held(self._writes, expected)
         if self._format is None or format.parts != self._format.parts:
             self._adopt(format)
             if 0 < self._writes == len(self._recent):
@@ -255,59 +241,11 @@ class Store:
             out = self.pool.take(columns * stride) if reuse else _pool.allocate(columns * stride)
             shape = (count, *self.item_shape)
             arrays = [np.ndarray(shape, self.dtype, out, part * stride) for part in range(columns)]
-            if not self._formats or not count:
+            if self._formats and count:
+                _reader.read(self._references, self._streams, self._formats, slots, column, out, stride, arrays)
+            else:
                 out[:] = 0
-                return arrays
-            newest = next(reversed(self._formats.values()))
-            work = count * self.item_bytes * columns * (1 if isinstance(newest.codec, BatchCodec | Raw) else 8)
-            threaded = work >= _THREADED_BYTES and self.codec._built_in and _threads.THREADS > 1
-            if newest.decodes_in_place and not threaded:
-                self._decode(slots, column, out, 0, stride, arrays)
-                return arrays
-
-            step = max(_PIECE_BYTES // (newest.coded.nbytes * newest.layout.stack * columns), 1)
-            step = min(step, -(-count // (2 * _threads.THREADS))) if threaded else step
-
-            def decode(first: int) -> None:
-                parts = [array[first : first + step] for array in arrays]
-                self._decode(slots[first : first + step], column, out, first * self.item_bytes, stride, parts)
-
-            _threads.share(decode, range(0, count, step), threaded)
         return arrays
-
-    def _decode(
-        self, slots: np.ndarray, column: int, out: np.ndarray, start: int, stride: int, arrays: list[np.ndarray]
-    ) -> None:
-        streams, count, columns = self._streams, len(slots), len(arrays)
-        found, missing = np.zeros((columns, count), np.bool_), columns * count
-        for number, format in reversed(self._formats.items()):
-            stack, frame = format.layout.stack, format.coded
-            target = out, start, stride
-            if not format.decodes_in_place:
-                before = found.copy()
-                frames = np.empty((columns, count, stack * frame.nbytes), np.uint8)
-                target = frames.reshape(-1), 0, frames[0].size
-            spans = np.empty((count * (columns * stack + 1), SPAN_COLUMNS), np.int64)
-            listed, items = _segments.locate(
-                self._references, slots, column, streams.table, streams.counts, number, stack, frame.nbytes,
-                *target, found, spans,
-            )  # fmt: skip
-            if listed < 0:
-                break
-            if listed:
-                format.codec._decode_spans(spans[:listed], frame, target[0])
-            if items and not format.decodes_in_place:
-                for part, array in enumerate(arrays):
-                    if items == columns * count:
-                        format.join(frames[part], array)
-                    elif (new := found[part] & ~before[part]).any():
-                        joined = np.empty((new.sum(), *self.item_shape), self.dtype)
-                        format.join(frames[part, new], joined)
-                        array[new] = joined
-            missing -= items
-            if not missing:
-                return
-        raise FormatError("damaged data: a slot refers to a frame that its segments do not hold")
 
     # State
 
@@ -340,5 +278,6 @@ class Store:
         store._format = next(reversed(store._formats.values()), None)
         # Count the rows that are there as written, so that sweeps start when the ring wraps.
         store._writes = store._next_chore = int(index[..., -1].any(axis=1).sum())
-        store._next_review = store._writes + (_HISTORY_STEPS if store._format else 0)
+        store._reviews.format_changed(store._writes, store._tally())
+        store._reviews.next = store._writes + (_HISTORY_STEPS if store._format else 0)
         return store

@@ -35,7 +35,7 @@ class Streams:
         self.table = np.zeros((streams, 1, COLUMNS), np.int64)
         self.counts = np.zeros(streams, np.int64)
         self.heads = np.zeros(streams, np.int64)
-        self.written = 0
+        self.record_bytes = self.context_bytes = 0  # ever written
         self._segments: list[list[np.ndarray]] = [[] for _ in range(streams)]
         self._segment_bytes = [0] * streams
         self._contexts: dict[int, np.ndarray] = {}
@@ -61,27 +61,23 @@ class Streams:
             job, size, written = _segments.append(
                 jobs, job, frames, frame_bytes, payload, self.table, self.counts, self.heads
             )
-            self.written += written
+            self.record_bytes += written
             if job == len(jobs):
                 return
             self._make_room(int(jobs[job, JOB_STREAM]), size, jobs[job, JOB_KIND] in (KEY, RAW), format_id)
 
     def use(self, context: Context | None) -> None:
         """Say what the next records refer to. Call it again when the context has grown."""
-        data, used = (context.data, context.used) if context else (self._no_context, 0)
-        self.written += used - self._context_used * (context is self._context)
-        self._context_used = used
-        if data is self._context_data:
-            return
         if context is not self._context:
             self.seal()
-        elif context:
-            moved = self.table[..., CONTEXT] == address(self._context_data)
-            self.table[moved, CONTEXT], self.table[moved, CONTEXT_SIZE] = address(data), data.size
-            self._contexts.pop(address(self._context_data), None)
+            if self._context:  # it will grow no more
+                self._move_context(self._context_data[: self._context_used].copy())
+            self._context, self._context_data, self._context_used = context, self._no_context, 0
         if context:
-            self._contexts[address(data)] = data
-        self._context, self._context_data = context, data
+            if context.data is not self._context_data:
+                self._move_context(context.data)
+            self.context_bytes += context.used - self._context_used
+            self._context_used = context.used
 
     def seal(self) -> None:
         """Seal every tail."""
@@ -142,6 +138,12 @@ class Streams:
             self._add_segment(stream, segment, format_id, contexts[context] if context >= 0 else self._no_context, 0)
             self.table[stream, self.counts[stream] - 1, COUNT] = count
             self.heads[stream] += count
+
+    def _move_context(self, data: np.ndarray) -> None:
+        if self._contexts.pop(address(self._context_data), None) is not None:
+            moved = self.table[..., CONTEXT] == address(self._context_data)
+            self.table[moved, CONTEXT], self.table[moved, CONTEXT_SIZE] = address(data), data.size
+        self._contexts[address(data)] = self._context_data = data
 
     def _in_use(self) -> np.ndarray:
         return np.arange(self.table.shape[1]) < self.counts[:, None]

@@ -28,7 +28,6 @@ class Writer:
         self._last = np.empty(streams * self._stack * self._frame_bytes, np.uint8)
         self._idle = np.full(streams, _NO_ITEM, np.int64)
         self._jobs = np.empty((streams * self._stack, JOB_COLUMNS), np.int64)
-        self.frames_written = 0
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +45,6 @@ class Writer:
         count = _list_new_frames(frames, self._last, self._idle, self._stack, self._frame_bytes, self._jobs)
         if not count:
             return
-        self.frames_written += count
         jobs = self._jobs[:count]
         if format.colours:
             frames = format.number_colours(frames, jobs[:, JOB_FRAME] if self._stack > 1 else slice(None))

@@ -1,0 +1,34 @@
+# Every target sets up what it needs in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo lab test lint test-browser notebooks bench
+
+demo: $(VENV)/.has-doom
+	$(BIN)/sb3buf demo
+
+lab: $(VENV)/.has-all
+	$(BIN)/jupyter lab notebooks
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-browser: $(VENV)/.has-dev
+	$(BIN)/pytest -m browser
+
+bench: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[$*]"
+	touch $@

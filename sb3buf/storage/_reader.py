@@ -1,0 +1,85 @@
+"""Decoding a batch of slots."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from sb3buf.codecs._base import BatchCodec, FormatError
+from sb3buf.codecs._libraries import Raw
+from sb3buf.codecs._records import SPAN_COLUMNS
+from sb3buf.storage import _segments, _threads
+from sb3buf.storage._format import Format
+from sb3buf.storage._streams import Streams
+
+_THREADED_BYTES = 4 << 20  # decoded by our kernels; a library's slower decoder counts eightfold
+_PIECE_BYTES = 1 << 20  # what is decoded before the tables and the layout are applied, so that it is still cached
+
+
+def read(
+    references: np.ndarray,
+    streams: Streams,
+    formats: Mapping[int, Format],
+    slots: np.ndarray,
+    column: int,
+    out: np.ndarray,
+    stride: int,
+    arrays: list[np.ndarray],
+) -> None:
+    """Fill ``arrays``, one for each column from ``column`` on, which lie ``stride`` bytes apart in ``out``."""
+    newest, count = next(reversed(formats.values())), len(slots)
+    work = arrays[0].nbytes * len(arrays) * (1 if isinstance(newest.codec, BatchCodec | Raw) else 8)
+    threaded = work >= _THREADED_BYTES and newest.codec._built_in and _threads.THREADS > 1
+    if newest.decodes_in_place and not threaded:
+        _decode(references, streams, formats, slots, column, (out, 0, stride), arrays)
+        return
+
+    step = math.ceil(count / (2 * _threads.THREADS)) if threaded else count
+    if not newest.decodes_in_place:
+        step = min(step, max(_PIECE_BYTES // (newest.coded.nbytes * newest.layout.stack * len(arrays)), 1))
+
+    def decode_piece(first: int) -> None:
+        piece, start = slice(first, first + step), first * (arrays[0].nbytes // count)
+        _decode(references, streams, formats, slots[piece], column, (out, start, stride), [it[piece] for it in arrays])
+
+    _threads.share(decode_piece, range(0, count, step), threaded)
+
+
+def _decode(
+    references: np.ndarray,
+    streams: Streams,
+    formats: Mapping[int, Format],
+    slots: np.ndarray,
+    column: int,
+    in_place: tuple[np.ndarray, int, int],
+    arrays: list[np.ndarray],
+) -> None:
+    """One pass for each format, newest first, until every item is found. Usually the first finds all."""
+    count, columns = len(slots), len(arrays)
+    found, missing = np.zeros((columns, count), np.bool_), columns * count
+    for number, format in reversed(formats.items()):
+        stack, frame, target = format.layout.stack, format.coded, in_place
+        if not format.decodes_in_place:
+            before = found.copy()
+            frames = np.empty((columns, count, stack * frame.nbytes), np.uint8)
+            target = frames.reshape(-1), 0, frames[0].size
+        spans = np.empty((count * (columns * stack + 1), SPAN_COLUMNS), np.int64)
+        listed, items = _segments.locate(
+            references, slots, column, streams.table, streams.counts, number, stack, frame.nbytes, *target, found, spans
+        )
+        if listed < 0:
+            break
+        if listed:
+            format.codec._decode_spans(spans[:listed], frame, target[0])
+        if items and not format.decodes_in_place:
+            for part, array in enumerate(arrays):
+                if items == columns * count:
+                    format.join(frames[part], array)
+                elif (new := found[part] & ~before[part]).any():
+                    joined = np.empty((new.sum(), *array.shape[1:]), array.dtype)
+                    format.join(frames[part, new], joined)
+                    array[new] = joined
+        missing -= items
+        if not missing:
+            return
+    raise FormatError("damaged data: a slot refers to a frame that its segments do not hold")

@@ -1,0 +1,110 @@
+"""One small, deterministic object of each kind that can be stored.
+
+`python tests/samples.py` adds the fixtures that are missing. It never replaces one: they stand for
+what users have stored, and must open in every later release.
+"""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+
+import sb3buf
+
+FIXTURES = Path(__file__).parent / "fixtures" / "v1"
+SETTINGS = {name: name for name in sb3buf.codecs.names()} | {"rle-sliced": {"id": "rle", "pos_type": "uint8"}}
+
+
+def picture(time, env=0):
+    """From arithmetic alone, so that no library's random stream is part of a fixture."""
+    y, x = np.indices((24, 40))
+    frame = (y * 4 > 30 + x).astype(np.uint8) + ((x // 8 + y // 8) % 3 == 0) * np.uint8(2)
+    frame[(y - 5 - 9 * env) ** 2 + (x - 3 * time % 40) ** 2 < 14] = 9
+    return frame
+
+
+def stack(time, depth=3):
+    return np.array([[picture(t, env) * (t >= 0) for t in range(time - depth + 1, time + 1)] for env in range(2)])
+
+
+def arrays():
+    """{name: (dense, options)}"""
+    stacks = np.array([stack(time) for time in range(36)])
+    colours = (np.arange(30).reshape(10, 3) * 37 % 256).astype(np.uint8)
+    return {
+        **{name: (stacks[: 36 if name == "tiles" else 3], {"compression_method": it}) for name, it in SETTINGS.items()},
+        "float-rgb": (colours[stacks[:9, :, -1]] / np.float32(255), {}),
+        "channels-last": (np.moveaxis(stacks[:9], 2, -1), {}),
+        "side-by-side": (np.moveaxis(stacks[:9], 2, 3).reshape(9, 2, 24, 120), {}),
+        "elem-type": (stacks[:3].astype(np.float64), {"dtypes": np.uint8}),
+    }
+
+
+def replay(kind, steps=range(14), buffer=None):
+    image, goal = spaces.Box(0, 255, (3, 24, 40), np.uint8), spaces.Box(np.zeros(2), np.array([50, 9.0]), dtype=float)
+    keyed, actions = (
+        spaces.Dict(observation=image, achieved_goal=goal, desired_goal=goal),
+        spaces.MultiDiscrete([3, 99]),
+    )
+    buffer = (
+        buffer
+        or {
+            "replay": lambda: sb3buf.CompressedReplayBuffer(20, image, actions, "cpu", 2, n_steps=2, gamma=0.5),
+            "dict-replay": lambda: sb3buf.CompressedReplayBuffer(20, keyed, actions, "cpu", 2),
+            "her": lambda: sb3buf.CompressedHerReplayBuffer(20, keyed, actions, None, "cpu", 2, copy_info_dict=True),
+        }[kind]()
+    )
+
+    def observe(time):
+        goals = {"achieved_goal": np.full((2, 2), time * 1.0), "desired_goal": np.ones((2, 2))}
+        return stack(time) if kind == "replay" else {"observation": stack(time), **goals}
+
+    for time in steps:
+        infos = [{"TimeLimit.truncated": time == 8, "kept": (np.float32(time), [np.arange(2), None], {3: "x"})}] * 2
+        done = np.array([time % 3 == 2, time % 5 == 4])
+        buffer.add(observe(time), observe(time + 1), np.full((2, 2), time), np.array([time, -time]), done, infos)
+    return buffer
+
+
+def trajectory(steps=range(14), buffer=None):
+    if buffer is None:
+        space = spaces.Dict([("view", spaces.Box(0, 9, (3, 24, 40), np.uint8)), (5, spaces.MultiBinary(2))])
+        buffer = sb3buf.TrajectoryBuffer(spaces.Tuple([space, spaces.Discrete(99, start=-1)]), 2, 10, seed=3)
+    for time in steps:
+        step = {"view": stack(time), 5: np.full((2, 2), time % 2)}, np.full(2, time)
+        buffer.add_batch(step, done=[time % 3 == 2, False])
+    return buffer
+
+
+def rollout():
+    from oracle import ACTIONS, step
+
+    buffer = sb3buf.CompressedRolloutBuffer(5, spaces.Box(0, 255, (3, 24, 40), np.uint8), ACTIONS, "cpu", n_envs=2)
+    for time in range(5):
+        buffer.add(*step(stack(time), 2))
+    return buffer
+
+
+def build(name):
+    if name.startswith("array-"):
+        dense, options = arrays()[name.removeprefix("array-")]
+        return sb3buf.CompressedArray.from_array(dense, **options)
+    return {"trajectory": trajectory, "rollout": rollout}.get(name, lambda: replay(name))()
+
+
+BUFFERS = ["trajectory", "replay", "dict-replay", "her"]
+FILES = [*(f"array-{name}" for name in arrays()), *BUFFERS]
+PICKLES = ["array-tiles", *BUFFERS, "rollout"]
+
+if __name__ == "__main__":
+    FIXTURES.mkdir(parents=True, exist_ok=True)
+    for name in FILES:
+        if not (path := FIXTURES / f"{name}.sb3buf").exists():
+            sb3buf.save(build(name), path)
+    for name in PICKLES:
+        if not (path := FIXTURES / f"{name}.pkl").exists():
+            path.write_bytes(pickle.dumps(build(name), protocol=4))
+    for name, setting in SETTINGS.items():
+        if not (path := FIXTURES / f"{name}.frame").exists():
+            path.write_bytes(sb3buf.codecs.get(setting).encode(np.tile(picture(3), (3, 3))))

@@ -1,0 +1,232 @@
+import gzip
+import json
+import pickle
+
+import lz4.frame
+import numpy as np
+import pytest
+import reference
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import assert_same, blobs, noise, sprites
+
+import sb3buf
+from sb3buf import codecs
+from sb3buf.codecs import _edges, _registry
+from sb3buf.codecs._palette import ColourTable, Palette, PaletteFull
+
+DTYPES = ["bool", "uint8", "int8", "int16", "uint32", "int64", "float16", "float32", "float64", "complex128"]
+SHAPES = [(), (1,), (100,), (0, 3), (3, 70), (4, 4), (33, 1), (21, 33), (3, 18, 47), (18, 47, 3), (300, 5)]
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+
+
+def round_trip(codec, frame):
+    data = codec.encode(frame)
+    assert type(data) is bytes
+    out = noise(np.random.default_rng(1), frame.shape, frame.dtype)
+    assert codec.decode(data, out) is out
+    assert_same(out, frame)
+    return data
+
+
+@pytest.mark.parametrize("name", codecs.names())
+def test_every_codec_returns_every_bit(name):
+    codec, random = codecs.get(name), np.random.default_rng(0)
+    for dtype in DTYPES:
+        for shape in SHAPES:
+            few = noise(random, (3,), dtype)[np.sort(random.integers(3, size=int(np.prod(shape))))].reshape(shape)
+            for frame in (noise(random, shape, dtype), np.zeros(shape, dtype), few, few.T):
+                round_trip(codec, frame)
+    special = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], np.float32)
+    round_trip(codec, np.repeat(special, 200).reshape(30, 40))
+
+
+@pytest.mark.parametrize("name", codecs.names())
+def test_a_config_or_a_pickle_rebuilds_the_codec(name):
+    codec = codecs.get(name)
+    assert codecs.get(json.loads(json.dumps(codec.get_config()))) == codec
+    assert pickle.loads(pickle.dumps(codec)) == codec
+    assert b"codecs._" not in pickle.dumps(codec)
+
+
+@pytest.mark.parametrize("name", codecs.names())
+def test_truncated_data_or_a_wrong_size_is_refused(name):
+    codec, frame = codecs.get(name), blobs(np.random.default_rng(0), (48, 64))
+    data = codec.encode(frame)
+    for damaged, shape in [(b"", (48, 64)), (data[: len(data) // 2], (48, 64)), (data, (480, 64))]:
+        with pytest.raises(sb3buf.FormatError, match="damaged"):
+            codec.decode(damaged, np.empty(shape, np.uint8))
+    with pytest.raises(ValueError, match="C-contiguous"):
+        codec.decode(data, np.empty((64, 48), np.uint8).T)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name", "level"),
+    [
+        ("GZIP", "gzip", 9),
+        ("gzip1", "gzip", 1),
+        ("igzip1", "igzip", 1),
+        ("lz4", "lz4-frame", 0),
+        ("zstd3", "zstd", 3),
+        ("zstd-3", "zstd", -3),
+        ("zstd/-5", "zstd", -5),
+        ("lz4-frame/1", "lz4-frame", 1),
+        ("lz4-block/5", "lz4-block", 5),
+        ("lz4-block/-2", "lz4-block", -2),
+        ("rle-jit", "rle", None),
+    ],
+)
+def test_spellings(spelling, name, level):
+    codec = codecs.get(spelling)
+    assert (codec.name, codec.get_config().get("level")) == (name, level)
+    round_trip(codec, blobs(np.random.default_rng(0), (20, 30)))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "options", "message"),
+    [
+        ("zsdt", {}, "nearest is 'zstd'"),
+        ("gzip10", {}, "levels 0 to 9"),
+        ("edges3", {}, "takes no options"),
+        ("gzip1", {"compresslevel": 5}, "more than one level"),
+        ("rle", {"len_type": "float32"}, "integer dtype"),
+        ("rle", {"elem_type": "object"}, "numeric dtype"),
+    ],
+)
+def test_bad_names_and_options(spelling, options, message):
+    with pytest.raises(ValueError, match=message):
+        codecs.get(spelling, **options)
+
+
+def test_library_codecs_write_their_libraries_formats():
+    frame = blobs(np.random.default_rng(0), (20, 30))
+    readers = {"gzip": gzip.decompress, "igzip": gzip.decompress, "zstd": zstandard.decompress}
+    for name, decompress in {**readers, "lz4": lz4.frame.decompress}.items():
+        assert decompress(codecs.get(name).encode(frame)) == frame.tobytes()
+
+
+@seeded
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(1, 700)), min_size=1, max_size=8),
+    st.sampled_from(["uint8", "int16", "float32"]),
+    st.sampled_from(["uint8", "int8", "uint16", "uint32"]),
+    st.sampled_from([None, "uint8", "uint16"]),
+)
+def test_rle_matches_the_reference(runs, dtype, len_type, pos_type):
+    frame = np.repeat(*zip(*runs, strict=True)).astype(dtype)
+    data = round_trip(codecs.get("rle", len_type=len_type, pos_type=pos_type), frame)
+    assert data == reference.rle_encode(frame, len_type, pos_type)
+
+
+def test_auto_slice_makes_lengths_and_positions_uint8():
+    frame = np.full((144, 256), 7, np.uint8)
+    data = round_trip(codecs.get("rle", len_type="uint16", pos_type="uint16", auto_slice=True), frame)
+    assert data == reference.rle_encode(frame, "uint8", "uint8")
+
+
+@pytest.mark.parametrize(
+    ("values", "elem_type", "named"),
+    [([1, 0.25], "uint8", "0.25"), ([300.0], "uint8", "300"), ([-0.0], "int8", "-0"), ([0.1], "float16", "0.1")],
+)
+def test_rle_refuses_an_elem_type_that_loses_a_value(values, elem_type, named):
+    with pytest.raises(ValueError, match=f"value {named}"):
+        codecs.get("rle", elem_type=elem_type).encode(np.array(values, np.float32))
+    with pytest.raises(ValueError, match="value -1"):
+        codecs.get("rle", elem_type="uint8").encode(np.array([-1], np.int8))
+    assert len(round_trip(codecs.get("rle", elem_type=elem_type), np.full(9, 3, np.float32))) <= 4
+
+
+@seeded
+@given(st.integers(0, 999), st.integers(8, 300), st.integers(16, 700), st.floats(0, 0.02))
+def test_edges_matches_the_reference(seed, height, width, speckle):
+    random = np.random.default_rng(seed)
+    frame = blobs(random, (height, width))
+    frame[random.random(frame.shape) < speckle] = 200
+    data = round_trip(codecs.get("edges"), frame)
+    assert_same(reference.edges_decode(data[5:], height, width), frame)
+
+
+def test_the_edge_code_is_a_prefix_code():
+    assert sum(2.0**-bits for _, bits, _, _ in _edges.SYMBOLS) <= 1
+
+
+@pytest.mark.parametrize("shape", [(84, 84), (30, 47), (130, 90)])
+def test_tiles_matches_the_reference(shape):
+    frame = np.tile(sprites(np.random.default_rng(0), 1, (8, 8))[0], (20, 20))[: shape[0], : shape[1]]
+    data = round_trip(codecs.get("tiles"), frame)
+    record = 5 + int.from_bytes(data[1:5], "little")
+    assert_same(reference.tiles_decode(data[record:], data[5:record], *shape), frame)
+
+
+def test_auto_alone_is_small_on_masks_and_floats_and_no_worse_than_raw_on_noise():
+    auto, random = codecs.get("auto"), np.random.default_rng(0)
+    mask = blobs(random, (144, 256))
+    size = len(round_trip(auto, mask))
+    assert size < 0.75 * len(codecs.get("gzip9").encode(mask))
+    assert len(round_trip(auto, mask[..., None] / np.float32(255))) < 1.2 * size + 40
+    assert len(round_trip(auto, noise(random, (84, 84)))) == 84 * 84 + 1
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
+def test_a_palette_numbers_256_patterns_and_no_more(dtype):
+    random, palette = np.random.default_rng(0), Palette(np.dtype(dtype).itemsize)
+    patterns = np.concatenate([np.zeros(1, dtype), np.unique(noise(random, (400,), dtype) | 1)[:255]])
+    for known in (3, 100, 256):
+        values = random.permutation(np.tile(patterns[:known], 40))
+        numbers, out = palette.narrow(values), np.empty_like(values)
+        palette.widen(numbers, out)
+        assert_same(palette.entries[numbers], values)
+        assert_same(out, values)
+    with pytest.raises(PaletteFull):
+        palette.narrow(np.array([2], dtype))
+
+
+@pytest.mark.parametrize("planes", [2, 3, 4])
+def test_a_colour_table_holds_whole_pixels(planes):
+    random, table = np.random.default_rng(0), ColourTable()
+    frames = np.ascontiguousarray(noise(random, (50, planes))[random.integers(50, size=(2, 3001))].swapaxes(1, 2))
+    numbers, out = table.narrow(frames), np.empty_like(frames)
+    table.widen(numbers, out)
+    assert_same(table.entries[numbers].view(np.uint8).reshape(2, -1, 4)[..., :planes].swapaxes(1, 2), frames)
+    assert_same(out, frames)
+
+
+class Nibbles(codecs.Codec):
+    name = "nibbles"
+
+    def __init__(self, flip=False):
+        self.flip = flip
+
+    def encode(self, frame):
+        flat = frame.reshape(-1)
+        return (flat[::2] << 4 | flat[1::2] & 15).tobytes()
+
+    def decode(self, data, out):
+        pairs = np.frombuffer(data, np.uint8)
+        out.reshape(-1)[::2], out.reshape(-1)[1::2] = pairs >> 4, pairs & 15
+        return out
+
+
+def test_a_users_codec(monkeypatch, tmp_path):
+    monkeypatch.setattr(_registry, "_CLASSES", dict(_registry._CLASSES))
+    with pytest.raises(ValueError, match="register"):
+        sb3buf.CompressedArray((2, 1, 8), compression_method=Nibbles())
+    codecs.register(Nibbles)
+    frames = noise(np.random.default_rng(0), (5, 2, 30, 30)) % 16
+    array = sb3buf.CompressedArray.from_array(frames, compression_method="nibbles", compression_kwargs={"flip": True})
+    with pytest.raises(ValueError, match="'nibbles' is not lossless"):
+        array[0] = frames[0] + 16
+    sb3buf.save(array, tmp_path / "a")
+    assert_same(sb3buf.load(tmp_path / "a")[:], frames)
+    del _registry._CLASSES["nibbles"]
+    with pytest.raises(sb3buf.FormatError, match=r"unknown codec 'nibbles'.*register"):
+        sb3buf.load(tmp_path / "a")
+
+
+def test_built_in_names_cannot_be_taken():
+    for name in ("zstd", "zstd3", "lz4"):
+        with pytest.raises(ValueError, match="built-in"):
+            codecs.register(type("Mine", (Nibbles,), {"name": name}))
+    with pytest.raises(TypeError, match="subclass of Codec"):
+        codecs.register(codecs.Codec)

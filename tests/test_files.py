@@ -1,0 +1,196 @@
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import samples
+import torch as th
+from oracle import assert_same, assert_same_epoch, noise, run_python
+
+import sb3buf
+from sb3buf import FormatError
+
+
+def contents(stored):
+    """All that a user can get out."""
+    if isinstance(stored, sb3buf.CompressedArray):
+        return stored[:]
+    if isinstance(stored, sb3buf.TrajectoryBuffer):
+        return stored[:], list(stored.episodes()), stored.sample(6, 2), repr(stored.space).encode()
+    frames = [stored.observations, stored.next_observations]
+    frames = [{key: it[:] for key, it in each.items()} if isinstance(each, dict) else each[:] for each in frames]
+    names = "actions", "rewards", "dones", "timeouts", "pos", "full", "n_steps", "gamma", "ep_start", "ep_length"
+    described = repr((stored.observation_space, stored.action_space, getattr(stored, "infos", None))).encode()
+    return frames, [getattr(stored, name, None) for name in names], described
+
+
+@pytest.mark.parametrize("name", samples.FILES)
+def test_files_of_format_1_open(name):
+    loaded, expected = sb3buf.load(samples.FIXTURES / f"{name}.sb3buf"), samples.build(name)
+    assert type(loaded) is type(expected)
+    dense = samples.arrays().get(name.removeprefix("array-"))
+    assert_same(contents(loaded), dense[0] if dense else contents(expected))
+
+
+@pytest.mark.parametrize("name", samples.PICKLES)
+def test_pickles_of_format_1_open(name):
+    data = (samples.FIXTURES / f"{name}.pkl").read_bytes()
+    assert b"sb3buf." not in data, "a pickle must name nothing but public classes"
+    if name == "rollout":
+        assert_same_epoch(pickle.loads(data), samples.build(name))
+    else:
+        assert_same(contents(pickle.loads(data)), contents(samples.build(name)))
+
+
+@pytest.mark.parametrize("name", samples.SETTINGS)
+def test_frames_of_format_1_decode(name):
+    frame, data = np.tile(samples.picture(3), (3, 3)), (samples.FIXTURES / f"{name}.frame").read_bytes()
+    assert_same(sb3buf.codecs.get(samples.SETTINGS[name]).decode(data, np.empty_like(frame)), frame)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("name", samples.BUFFERS)
+def test_save_load_and_continue_equals_the_uninterrupted_buffer(name, mmap, tmp_path):
+    play = samples.trajectory if name == "trajectory" else lambda *arguments: samples.replay(name, *arguments)
+    for pause in (0, 7):
+        sb3buf.save(play(range(pause)), tmp_path / "file")
+        saved = (tmp_path / "file").read_bytes()
+        resumed = play(range(pause, 45), sb3buf.load(tmp_path / "file", mmap=mmap))
+        assert_same(contents(resumed), contents(play(range(45))))
+        assert (tmp_path / "file").read_bytes() == saved
+
+
+def test_a_mapped_buffer_can_be_saved_over_its_own_file(tmp_path):
+    sb3buf.save(samples.build("replay"), tmp_path / "file")
+    mapped = samples.replay("replay", range(14, 16), sb3buf.load(tmp_path / "file", mmap=True))
+    sb3buf.save(mapped, tmp_path / "file")
+    for buffer in (mapped, sb3buf.load(tmp_path / "file")):
+        assert_same(contents(buffer), contents(samples.replay("replay", range(16))))
+
+
+def test_a_buffer_saved_on_cuda_loads_without_one_and_follows_its_device(tmp_path):
+    buffer = samples.build("replay")
+    buffer.device = th.device("cuda:63")
+    sb3buf.save(buffer, tmp_path / "file")
+    for loaded in (sb3buf.load(tmp_path / "file"), pickle.loads(pickle.dumps(buffer))):
+        assert loaded.sample(2).observations.device.type == "cpu"
+        loaded.device = th.device("meta")
+        assert {tensor.device.type for tensor in loaded.sample(2)} == {"meta"}
+
+
+def repack(source, target, change=lambda manifest: None, compression=zipfile.ZIP_STORED):
+    """A copy with an edited manifest and valid checksums."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", compression) as new:
+        manifest = json.loads(old.read("sb3buf.json"))
+        change(manifest)
+        for name in old.namelist():
+            new.writestr(name, json.dumps(manifest) if name == "sb3buf.json" else old.read(name))
+    return target
+
+
+REPLAY = samples.FIXTURES / "replay.sb3buf"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.update(version=2), "format version 2.*upgrade sb3buf"),
+        (lambda state: state.update(kind="os.system"), "does not know"),
+        (lambda state: state["rewards"].update(shape=[10**9, 10**6]), "fits neither the manifest nor the file"),
+        (lambda state: state["rewards"].update(dtype="object"), "not a dtype"),
+        (lambda state: state["observation_space"].update(shape=[10**6, 10**6]), "exceeds the limit"),
+        (lambda state: state["fields"].update(codec={"id": "os.system"}), "unknown codec"),
+        (lambda state: state.update(pos=10), "outside a buffer"),
+        (lambda state: state.update(dones=state["rewards"]), "used twice"),
+        (lambda state: state.pop("gamma"), "gamma"),
+    ],
+)
+def test_a_bad_manifest_names_its_fault(change, message, tmp_path):
+    with pytest.raises(FormatError, match=message):
+        sb3buf.load(repack(REPLAY, tmp_path / "file", change))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_damaged_and_foreign_files_name_their_fault(mmap, tmp_path):
+    data, path = REPLAY.read_bytes(), tmp_path / "file"
+    np.savez(tmp_path / "foreign.npz", a=1)
+    with zipfile.ZipFile(REPLAY) as archive:
+        largest = max(archive.infolist()[2:], key=lambda info: info.file_size).header_offset + 60
+    for content, message in [
+        (b"", "empty"),
+        (data[: len(data) // 2], "truncated"),
+        (data[:-1], "truncated"),
+        (data[:largest] + bytes([data[largest] ^ 1]) + data[largest + 1 :], "checksum"),
+        (pickle.dumps(samples.build("replay")), "not an sb3buf file"),
+        ((tmp_path / "foreign.npz").read_bytes(), "not an sb3buf file"),
+        (repack(REPLAY, path, compression=zipfile.ZIP_DEFLATED).read_bytes(), "damaged"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"cannot load .*file.*{message}"):
+            sb3buf.load(path, mmap=mmap)
+
+
+def test_a_newer_pickle_is_refused():
+    array = sb3buf.CompressedArray.__new__(sb3buf.CompressedArray)
+    with pytest.raises(FormatError, match="upgrade"):
+        array.__setstate__({**samples.build("array-none").__getstate__(), "version": 2})
+
+
+def test_what_cannot_be_saved_leaves_no_file(tmp_path):
+    her = samples.build("her")
+    her.infos[0, 0] = {"env": object}
+    for unsaveable, message in [(np.zeros(3), "not a ndarray"), (samples.rollout(), "rollout"), (her, "an info holds")]:
+        with pytest.raises(TypeError, match=message):
+            sb3buf.save(unsaveable, tmp_path / "file")
+    assert not list(tmp_path.iterdir())
+    assert pickle.loads(pickle.dumps(her)).infos[0, 0] == {"env": object}
+
+
+SAVE_OVER = """
+import resource, signal, sys, sb3buf, numpy as np
+array = sb3buf.CompressedArray.from_array(np.random.default_rng(0).integers(256, size=(50, 1, 9999), dtype="u1"))
+signal.signal(signal.SIGXFSZ, {handler})
+resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+sb3buf.save(array, sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_save_that_dies_half_way_leaves_the_earlier_file_whole(fault, tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(REPLAY.read_bytes())
+    # A limit on file size refuses a write as a full disk does; its signal marks the moment for the kill.
+    handler = "lambda *_: signal.raise_signal(signal.SIGKILL)" if fault == "kill" else "signal.SIG_IGN"
+    result = subprocess.run([sys.executable, "-c", SAVE_OVER.format(handler=handler), path], capture_output=True)
+    if fault == "kill":
+        assert result.returncode == -signal.SIGKILL
+    else:
+        assert b"File too large" in result.stderr and os.listdir(tmp_path) == ["file"]
+    assert path.read_bytes() == REPLAY.read_bytes()
+
+
+def test_more_than_4_gib_saves_and_loads_and_maps_into_less_memory_than_it_takes(tmp_path):
+    frame = noise(np.random.default_rng(0), (1, 2048, 2048))
+    array = sb3buf.CompressedArray((1040, *frame.shape), compression_method="none")
+    for row in range(1040):
+        frame.reshape(-1).view(np.int32)[[0, -1]] = row
+        array[row] = frame
+    assert array.nbytes > 1 << 32
+    try:
+        sb3buf.save(array, tmp_path / "file")
+        del array
+        assert_same(sb3buf.load(tmp_path / "file")[-1], frame)
+        script = """
+            import resource, sys, psutil, sb3buf
+            limit = psutil.Process().memory_info().data + (1 << 30)
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+            print(*sb3buf.load(sys.argv[1], mmap=True)[[0, 500, 1039], 0].view("i4")[:, -1, -1])
+        """
+        assert run_python(script, tmp_path / "file").split() == ["0", "500", "1039"]
+    finally:
+        (tmp_path / "file").unlink(missing_ok=True)

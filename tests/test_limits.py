@@ -1,0 +1,150 @@
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+from oracle import ACTIONS, assert_same, assert_same_slots, box, noise, run_python, sprites, transition
+from stable_baselines3.common.buffers import DictReplayBuffer
+
+import sb3buf
+from sb3buf import envs
+from sb3buf.storage import _budget
+
+SPACE = spaces.Dict(busy=box((1, 40, 40)), calm=box((1, 40, 40)), vector=box((3,), np.float32))
+
+
+def steps(count):
+    random = np.random.default_rng(0)
+    calm = sprites(random, 2 * count + 2, (40, 40)).reshape(-1, 2, 1, 40, 40)
+    rows = [{"busy": noise(random, it.shape), "calm": it, "vector": np.ones((2, 3), np.float32)} for it in calm]
+    return [transition(rows[at], rows[at + 1], 2, reward=at) for at in range(count)]
+
+
+@pytest.mark.parametrize("limit", [90_000, 131_000, 400_000, 777_777])
+def test_max_bytes_raises_before_it_is_crossed_and_the_buffer_stays_whole(limit, tmp_path):
+    ours = sb3buf.CompressedReplayBuffer(600, SPACE, ACTIONS, "cpu", 2, max_bytes=limit)
+    stock, remaining = DictReplayBuffer(600, SPACE, ACTIONS, "cpu", 2), steps(300)
+    with pytest.raises(sb3buf.MemoryLimitError, match=f"max_bytes={limit:,}"):
+        while True:
+            ours.add(*remaining[0])
+            stock.add(*remaining.pop(0))
+            assert ours.observation_nbytes <= limit
+    assert 0.6 * limit < ours.observation_nbytes <= limit
+    sb3buf.save(ours, tmp_path / "file")
+    loaded = sb3buf.load(tmp_path / "file")
+    assert loaded.max_bytes == limit
+    for buffer in (ours, loaded):
+        assert_same_slots(buffer, stock)
+        buffer.max_bytes = None
+    for arguments in remaining:
+        for buffer in (ours, loaded, stock):
+            buffer.add(*arguments)
+    assert_same_slots(ours, stock)
+    assert_same_slots(loaded, stock)
+
+
+def test_a_ring_that_fits_its_limit_goes_round_for_good():
+    frames = noise(np.random.default_rng(0), (900, 1, 90, 90))
+    array = sb3buf.CompressedArray((100, 1, 90, 90), max_bytes=int(1.15 * 100 * 8100))
+    for number, frame in enumerate(frames):
+        array[number % 100] = frame
+    assert_same(pickle.loads(pickle.dumps(array))[:], frames[-100:])
+
+
+def test_a_limit_too_small_for_the_index_or_not_a_size_is_refused_at_once():
+    with pytest.raises(sb3buf.MemoryLimitError):
+        sb3buf.CompressedReplayBuffer(10**6, SPACE, ACTIONS, max_bytes=10**6)
+    with pytest.raises(ValueError, match="max_bytes must be"):
+        sb3buf.CompressedArray((5, 1, 9), max_bytes="1GB")
+
+
+def test_growth_that_would_outrun_memory_warns_early_and_once(monkeypatch, recwarn):
+    for available, expected in [(8 << 30, 0), (1 << 30, 1)]:  # a million noisy frames take 1.5 GiB
+        monkeypatch.setattr(_budget, "available_memory", lambda available=available: available)
+        buffer = sb3buf.CompressedReplayBuffer(10**6, SPACE, ACTIONS, "cpu", 2)
+        for number, arguments in enumerate(steps(300)):
+            buffer.add(*arguments)
+            assert number < 64 or len(recwarn) == expected
+    assert "needs 1.5" in str(recwarn[0].message) and "1 GiB of memory is available" in str(recwarn[0].message)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 900, "job/memory.current": 500,
+                          "job/memory.stat": "anon 400\ninactive_file 100"}),
+        ("3:cpu:/\n4:memory:/docker/abc", {"memory/memory.limit_in_bytes": 900, "memory/memory.usage_in_bytes": 400}),
+    ],
+)  # fmt: skip
+def test_available_memory_obeys_cgroups(membership, files, tmp_path):
+    assert _budget.available_memory(tmp_path) == pytest.approx(psutil.virtual_memory().available, rel=0.5)
+    for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+    assert _budget.available_memory(tmp_path) == 500
+
+
+def test_the_estimate_is_within_a_factor_of_two_on_real_atari():
+    estimate, played = (
+        sb3buf.estimate("BreakoutNoFrameskip-v4", 4000, transitions=1000),
+        envs.workload("Breakout", 1000),
+    )
+    buffer = sb3buf.CompressedReplayBuffer(4000, played.observation_space, played.action_space, "cpu", 4)
+    for arguments in played:
+        buffer.add(*arguments)
+    assert 0.5 < estimate.expected / buffer.observation_nbytes < 2
+    assert estimate.uncompressed == 4000 * 56_448 and estimate.fits and "stacks of 4" in str(estimate)
+
+
+def test_estimates_for_other_envs():
+    assert sb3buf.estimate(gym.make("CartPole-v1"), 10**6, transitions=100).expected == 32 * 10**6
+    masks = sb3buf.estimate("sb3buf/basic-v0", 10**10, rollout=True, transitions=100)
+    assert masks.uncompressed == 36_864 * 10**10 > 100 * masks.expected and "does not fit" in str(masks)
+    with pytest.raises(ValueError, match="unknown env 'Nothing-v0'"):
+        sb3buf.estimate("Nothing-v0", 10)
+
+
+def test_a_million_slots_are_built_and_loaded_without_a_raw_size_allocation(tmp_path):
+    script = """
+        import pickle, resource, sys, numpy as np, psutil, sb3buf
+        from gymnasium import spaces
+        from oracle import ACTIONS, box, step, transition
+
+        classes = sb3buf.CompressedReplayBuffer, sb3buf.CompressedRolloutBuffer
+        limit = psutil.Process().memory_info().vms + 4 * 10**9
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        image, frames = box((4, 84, 84)), np.ones((1, 4, 84, 84), np.uint8)
+        for space, obs in [(image, frames), (spaces.Dict(image=image), {"image": frames})]:
+            replay, rollout = (cls(10**6, space, ACTIONS, "cpu") for cls in classes)
+            rollout.reset()
+            rollout.add(*step(obs, 1))
+            replay.add(*transition(obs, obs, 1))
+            sb3buf.save(replay, sys.argv[1])
+            for loaded in (sb3buf.load(sys.argv[1]), pickle.loads(pickle.dumps(replay))):
+                print(loaded.buffer_size, len(loaded.sample(3).rewards))
+    """
+    assert run_python(script, tmp_path / "file").split() == ["1000000", "3"] * 4
+
+
+def test_reported_bytes_agree_with_resident_memory():
+    script = """
+        import numpy as np, psutil, sb3buf
+        from oracle import noise
+
+        def fill(rows, laps):
+            array, random = sb3buf.CompressedArray((rows, 4, 144, 256)), np.random.default_rng(0)
+            frames = np.zeros((4, 144, 256), np.uint8)
+            for row in range(laps * rows):
+                frames[:, :24] = noise(random, (4, 24, 256))
+                array[row % rows] = frames
+            return array
+
+        fill(70, 1)
+        before = psutil.Process().memory_info().rss
+        array = fill(3000, 2)
+        print((psutil.Process().memory_info().rss - before) / array.nbytes)
+    """
+    assert 0.85 < float(run_python(script)) < 1.25

@@ -1,0 +1,146 @@
+import collections
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from oracle import assert_same, box
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from torch.utils.data import DataLoader
+from toys import Pixels, transitions
+
+import sb3buf
+from sb3buf import TrajectoryBuffer
+
+EXAMPLE = {"agents": {7: {"view": np.zeros((24, 24), np.uint8)}, "red": (0.0, 0)}, "time": 0, "done": False}
+PERIODS = np.array([4, 7, 50])
+
+
+def numbered(time):
+    """Every field says which step of which env it is. Env i ends an episode every PERIODS[i] steps."""
+    envs = np.arange(3)
+    view = np.broadcast_to((time + 80 * envs).astype(np.uint8)[:, None, None], (3, 24, 24))
+    agents = {7: {"view": view}, "red": (time / 4 + 0 * envs, envs)}
+    return {"agents": agents, "time": np.full(3, time), "done": (time + 1) % PERIODS == 0}
+
+
+def counted(steps, max_length=20, seed=0):
+    buffer = TrajectoryBuffer(EXAMPLE, 3, max_length, seed=seed)
+    for time in range(steps):
+        buffer.add_batch(numbered(time))
+    return buffer
+
+
+def valid_windows(steps, length, max_length=20):
+    starts = range(max(steps - max_length, 0), steps - length + 1)
+    return {(t, env) for t in starts for env, p in enumerate(PERIODS) if t // p == (t + length - 1) // p}
+
+
+@pytest.mark.parametrize(("steps", "length"), [(5, 1), (20, 3), (33, 4), (47, 6), (47, 20)])
+def test_windows_are_even_and_cross_neither_an_end_nor_the_write_position(steps, length):
+    np.random.seed(0)
+    batch = counted(steps).sample(4000, num_steps=length)
+    assert np.random.random() == np.random.RandomState(0).random()
+    time, env = batch["time"], batch["agents"]["red"][1]
+    assert time.shape == (4000, length) and (np.diff(time) == 1).all()
+    assert (batch["agents"][7]["view"] == (time + 80 * env)[..., None, None]).all()
+    drawn = collections.Counter(zip(time[:, 0].tolist(), env[:, 0].tolist(), strict=True))
+    assert set(drawn) == valid_windows(steps, length)
+    assert max(drawn.values()) < 2 * min(drawn.values())
+
+
+def test_sampling_is_seeded_and_says_when_it_cannot():
+    assert_same(counted(30).sample(9), counted(30).sample(9))
+    assert counted(30).sample(9)["time"].tolist() != counted(30, seed=1).sample(9)["time"].tolist()
+    for buffer in (counted(0), counted(60)):
+        with pytest.raises(ValueError, match="no episode in the buffer has 11 steps"):
+            buffer.sample(1, num_steps=11)
+
+
+def test_episodes_and_indexing_are_in_time_order():
+    buffer = counted(29, max_length=10)
+    spans = [(int(it["agents"]["red"][1][0]), *it["time"][[0, -1]].tolist()) for it in buffer.episodes()]
+    assert spans == [
+        (0, 19, 19),
+        (1, 19, 20),
+        (2, 19, 28),
+        (0, 20, 23),
+        (1, 21, 27),
+        (0, 24, 27),
+        (0, 28, 28),
+        (1, 28, 28),
+    ]
+    assert [it["time"][0] for it in buffer.episodes(whole_only=True)] == [20, 21, 24]
+    assert buffer[:, 1]["time"].tolist() == list(range(19, 29))
+    assert_same(buffer[-1], numbered(28))
+
+
+def test_one_env_needs_no_batch_axis_and_several_get_told_the_fix():
+    frame = np.ones((4, 84, 84), np.uint8)
+    lone, several = (TrajectoryBuffer(spaces.Dict(pixels=box(frame.shape)), envs, 5) for envs in (1, 2))
+    lone.add({"pixels": frame}, done=True)
+    lone.add_batch({"pixels": frame})
+    lone.add_batch({"pixels": frame[None]})
+    assert [len(episode["pixels"]) for episode in lone.episodes()] == [1, 2]
+    with pytest.raises(ValueError, match=r"step\['pixels'\] has shape \(4, 84, 84\), but \(2, 4, 84, 84\).*np.stack"):
+        several.add_batch({"pixels": frame})
+    with pytest.raises(ValueError, match=r"step\['pixels'\].*\(4, 84, 84\).*\(2, 4, 84, 84\).*add_batch"):
+        several.add({"pixels": frame})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"time": np.full(3, 0.5)}, r"step\['time'\] holds 0.5"),
+        ({"time": [[1], [2, 3], []]}, "not an array of one shape"),
+        ({"agents": {7: numbered(0)["agents"][7]}}, r"step\['agents'\] lacks \['red'\]"),
+        ({"extra": 1}, r"has \['extra'\]"),
+    ],
+)
+def test_a_refused_step_changes_nothing(change, message):
+    buffer = counted(25)
+    before = pickle.dumps(buffer)
+    with pytest.raises(ValueError, match=message):
+        buffer.add_batch({**numbered(25), **change})
+    assert pickle.dumps(buffer) == before
+
+
+def test_space_from_example():
+    space = sb3buf.space_from_example(EXAMPLE)
+    assert list(space) == list(EXAMPLE) and space["agents"][7]["view"] == box((24, 24))
+    assert space["done"].dtype == bool and space["agents"]["red"][0] == box((), np.float64)
+    with pytest.raises(ValueError, match=r"example\['mission'\] must be an array of numbers"):
+        sb3buf.space_from_example({"mission": "go"})
+    with pytest.raises(ValueError, match="fixed shape"):
+        TrajectoryBuffer(spaces.Dict(mission=spaces.Text(9)))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_the_dataset_works_in_dataloader_workers(context):
+    buffer = counted(33)
+    dataset = buffer.as_dataset(num_steps=3)
+    batches = list(DataLoader(dataset, batch_size=8, num_workers=1, multiprocessing_context=context))
+    seen = [(int(t[0]), int(e[0])) for it in batches for t, e in zip(it["time"], it["agents"]["red"][1], strict=True)]
+    assert sorted(seen) == sorted(valid_windows(33, 3))
+    assert batches[0]["agents"][7]["view"].shape == (8, 3, 24, 24)
+    buffer.add_batch(numbered(33))
+    assert len(dataset) == len(valid_windows(34, 3)) and buffer.as_dataset()[0]["time"] == 14
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_the_recorder_keeps_everything_that_happened(keyed):
+    recorder = sb3buf.VecRecorder(VecFrameStack(DummyVecEnv([lambda: Pixels(keyed=keyed)] * 2), 3), 100)
+    played = list(transitions(recorder, 40))
+    for time, (obs, next_obs, actions, rewards, dones, infos) in enumerate(played):
+        recorded = recorder.buffer[time]
+        assert_same((recorded["observation"], recorded["action"]), (dict(obs) if keyed else obs, actions))
+        assert (recorded["reward"] == rewards).all()
+        assert recorded["truncated"].tolist() == [info["TimeLimit.truncated"] for info in infos]
+        assert ((recorded["terminated"] ^ recorded["truncated"]) == dones).all()
+        terminal, wanted = (it["image"] if keyed else it for it in (recorded["terminal_observation"], next_obs))
+        assert_same(terminal, wanted * dones[:, None, None, None])
+
+    episodes = len(list(recorder.buffer.episodes()))
+    resumed = sb3buf.VecRecorder(recorder.venv, pickle.loads(pickle.dumps(recorder.buffer)))
+    list(transitions(resumed, 1))
+    assert len(list(resumed.buffer.episodes())) == episodes + 2
