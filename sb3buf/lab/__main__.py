@@ -48,8 +48,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m sb3buf.lab", description="Draw the README's picture again.")
     parser.add_argument("file", type=Path, help="where to write; in a checkout, docs/images/overview.png")
     path = parser.parse_args().file
-    views = capture("deathmatch", 300, seed=1, buttons=["MOVE_FORWARD", "TURN_LEFT", "ATTACK"])
-    monster = CLASS_NAMES.index("Monster")
+    views = capture("deathmatch", 300, seed=3, buttons=["MOVE_FORWARD", "TURN_LEFT", "ATTACK"])
+    monster, gibs = CLASS_NAMES.index("Monster"), CLASS_NAMES.index("Gibs")
+    views = [view for view in views if gibs not in view.mask]  # spatter hides the scene
     busiest = max(views, key=lambda it: len(np.unique(it.mask)) ** 2 * min((it.mask == monster).sum(), 2000))
     path.write_bytes(overview(busiest, masks_table(progress=True))._repr_png_())
 

@@ -70,7 +70,8 @@ def plot_tradeoff(table: Table) -> Chart:
 def _name_points(chart: Chart, axes: Any, points: Mapping[str, tuple[float, float]]) -> None:
     """Put each name where it covers the fewest names and points. Timings move them from run to run."""
     chart.draw_without_rendering()
-    dots, taken = axes.transData.transform(list(points.values())), []
+    dots = axes.transData.transform(list(points.values()))
+    taken: list[Any] = []
     for name, point in points.items():
         notes = [
             axes.annotate(name, point, (x, y), textcoords="offset points", ha=side, va="center", fontsize=9)

@@ -65,7 +65,8 @@ def from_array(array: np.ndarray, axes: str | None) -> Frames:
             array, letters = array[None], letter + letters
     view = np.moveaxis(array, [letters.index("T"), letters.index("E")], [0, 1])
     dtype = array.dtype.newbyteorder("=")
-    return Frames(lambda steps: np.ascontiguousarray(view[steps], dtype), *view.shape[:2], view.shape[2:], dtype)
+    steps, envs, *shape = view.shape
+    return Frames(lambda rows: np.ascontiguousarray(view[rows], dtype), steps, envs, tuple(shape), dtype)
 
 
 def _guess_axes(shape: tuple[int, ...]) -> str:
