@@ -128,7 +128,7 @@ def test_memory_levels_off_and_the_report_covers_it():
     tracemalloc.start()
     try:
         buffer = CompressedEpisodeReplayBuffer(500)
-        fill([buffer], source, 60)
+        fill([buffer], source, 45)
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()

@@ -51,7 +51,7 @@ class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
         # Held once: a Box's bounds outweigh a compressed episode, and RLlib copies them into each.
         self._space: Any = None
 
-    def add(self, episodes: SingleAgentEpisode | Sequence[SingleAgentEpisode], *args: Any, **kwargs: Any) -> None:
+    def add(self, episodes: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]  # as RLlib's
         """Add episodes, or chunks of them. If an observation is refused, none is added."""
         chunks = list(episodes) if isinstance(episodes, list | tuple) else [episodes]
         latest: dict[str, Any] = {}
@@ -68,7 +68,7 @@ class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         """What RLlib's buffer would return."""
-        sample = super().sample(*args, **kwargs)
+        sample: Any = super().sample(*args, **kwargs)
         if isinstance(sample, dict):
             references = sample["obs"]
             leaves = self._pages.read(references.reshape(-1))

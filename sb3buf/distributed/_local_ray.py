@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +16,10 @@ _ENVIRONMENT = {
     # socket towards a public DNS server, and listens there even when asked for 127.0.0.1.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray lowers its workers' priority, so on a busy machine the learner would wait for starved envs.
+    "RAY_worker_niceness": "0",
 }
-_users: set[object] = set()  # the open blocks that share a Ray started here
+_users: Counter[str] = Counter()  # open blocks, for each Ray that was started here
 
 
 @contextmanager
@@ -28,20 +31,23 @@ def local_ray(**options: Any) -> Iterator[None]:
     :param options: arguments for ``ray.init``, such as ``num_cpus``, if Ray has to be started.
     """
     if not ray.is_initialized():
-        _users.clear()
         with loopback_settings():
             ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
-    elif not _users:
+    elif not _users[_node()]:
         yield
         return
-    user = object()
-    _users.add(user)
+    node = _node()
+    _users[node] += 1
     try:
         yield
     finally:
-        if _users == {user}:
+        _users[node] -= 1
+        if not _users[node] and ray.is_initialized() and _node() == node:  # the user may have started another
             ray.shutdown()
-        _users.discard(user)
+
+
+def _node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
 
 
 @contextmanager

@@ -118,10 +118,10 @@ class RayVecEnv(VecEnv):
         stepping, self._stepping = self._stepping, None
         if stepping is None:
             raise RuntimeError("call step_async() first")
-        results = {}
+        results: dict[int, tuple[Any, ...]] = {}
         for group, reply in self._gather(stepping).items():
             results.update(zip(group.envs, reply, strict=True))
-            group.deaths *= bool(group.lost)
+            group.deaths = 0
         for group in self._groups:
             if group.lost:
                 results.update(self._start_episodes(group, group.lost))

@@ -1,0 +1,244 @@
+"""RayVecEnv and RLlib's DQN, on one two-node cluster."""
+
+import pickle
+import re
+from contextlib import closing
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import ray
+import torch
+from distributed_games import Blocks, Faulty, assert_same
+from ray.cluster_utils import Cluster
+from ray_support import assert_ended, assert_on_loopback, ray_folder, started_by
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+import sb3buf
+from sb3buf.distributed import RayVecEnv
+from sb3buf.distributed._local_ray import loopback_settings
+from sb3buf.envs import DoomEnv
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with ray_folder() as folder, loopback_settings():
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=1, include_dashboard=False)
+            cluster.add_node(num_cpus=1)
+            ray.init(address=cluster.address, log_to_driver=False)
+            yield cluster
+            processes = started_by(folder)
+            assert_on_loopback(processes)
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+        assert_ended(processes)
+
+
+def kill(pid):
+    """End one of our own actors, as a crash would."""
+    process = psutil.Process(pid)
+    process.kill()
+    assert_ended([process])
+
+
+def assert_same_steps(ours, stock, steps):
+    for env in (ours, stock):
+        env.seed(5)
+        env.set_options({"level": 2})
+        env.action_space.seed(0)
+    assert_same(ours.reset(), stock.reset())
+    endings = set()
+    for _ in range(steps):
+        actions = np.array([stock.action_space.sample() for _ in range(stock.num_envs)])
+        assert_same(ours.reset_infos, stock.reset_infos)
+        result = stock.step(actions)
+        assert_same(ours.step(actions), result)
+        endings |= {info["TimeLimit.truncated"] for info in result[3] if "terminal_observation" in info}
+    return endings
+
+
+def ppo(env, **options):
+    return PPO("MlpPolicy", env, n_steps=16, batch_size=16, n_epochs=1, seed=1, device="cpu", **options)
+
+
+@pytest.fixture(scope="module")
+def shared(cluster):
+    with closing(RayVecEnv([lambda: gym.wrappers.OrderEnforcing(Blocks("float"))] * 5)) as env:
+        yield env
+
+
+def test_steps_equal_dummy_vec_envs(shared):
+    assert assert_same_steps(shared, DummyVecEnv([partial(Blocks, "float")] * 5), 40) == {True, False}
+
+
+def test_actors_hold_several_envs_on_both_nodes(shared):
+    pids = shared.env_method("pid")
+    assert pids == [pids[0]] * 3 + [pids[3]] * 2
+    assert psutil.Process(pids[0]).ppid() != psutil.Process(pids[3]).ppid()  # each node has its own raylet
+
+
+def test_ppo_ends_on_the_same_weights(shared):
+    ours = ppo(shared, rollout_buffer_class=sb3buf.CompressedRolloutBuffer).learn(160)
+    stock = ppo(DummyVecEnv([partial(Blocks, "float")] * 5)).learn(160)
+    for one, other in zip(ours.policy.parameters(), stock.policy.parameters(), strict=True):
+        assert torch.equal(one, other)
+
+
+def test_attributes_methods_and_images(shared):
+    shared.reset()
+    shared.set_attr("label", "x", [4, 0])
+    shared.set_attr("label", "y", 3)
+    assert shared.get_attr("label", [3, -1, 0, 3]) == ["y", "x", "x", "y"]
+    assert shared.has_attr("bonus") and not shared.has_attr("label")
+    assert shared.env_is_wrapped(gym.wrappers.OrderEnforcing, 1) == [True]
+    assert shared.env_is_wrapped(gym.wrappers.TimeLimit, 1) == [False]
+    observations = shared.reset()
+    assert_same(np.stack(shared.get_images()) / np.float32(255), observations)
+    with pytest.raises(IndexError, match="5 envs"):
+        shared.get_attr("bonus", 5)
+    with pytest.raises(ValueError, match="5 envs, but 2 actions"):
+        shared.step(np.zeros(2, int))
+
+
+@pytest.mark.parametrize("kind", ["dict", "tuple"])
+def test_structured_observations(kind):
+    env_fns = [partial(Blocks, kind)] * 2
+    with closing(RayVecEnv(env_fns, 2)) as env:
+        assert assert_same_steps(env, DummyVecEnv(env_fns), 30)
+    assert ray.is_initialized()  # it was not the env's to stop
+    with pytest.raises(RuntimeError, match="closed"):
+        env.reset()
+
+
+def test_masks_are_exact_and_fifty_times_smaller():
+    env_fns = [partial(DoomEnv, "deathmatch")] * 2
+    with closing(RayVecEnv(env_fns, 2)) as env, closing(DummyVecEnv(env_fns)) as stock:
+        before = env.bytes_received
+        assert_same_steps(env, stock, 60)
+        assert 0 < 50 * (env.bytes_received - before) < 61 * 2 * 144 * 256
+
+
+def test_a_dead_actor_is_restarted_and_only_its_episodes_are_truncated():
+    with closing(RayVecEnv([Faulty] * 3, 2)) as env:
+        stock = DummyVecEnv([Blocks] * 3)
+        env.seed(0), stock.seed(0)
+        first, _ = env.reset(), stock.reset()
+        env.set_attr("bonus", 100.0, 1)
+        with pytest.warns(RuntimeWarning, match=r"envs \[0, 1\] died.*truncated"):
+            obs, rewards, dones, infos = env.step(np.array([0, 2, 0]))
+        assert dones[:2].all() and not rewards[:2].any()
+        for number in range(2):
+            assert infos[number]["TimeLimit.truncated"] and "died" in infos[number]["interrupted"]
+            assert_same(infos[number]["terminal_observation"], first[number])
+            assert not np.array_equal(obs[number], first[number])  # not the first episode over again
+        assert_same(obs[2], stock.step(np.zeros(3, int))[0][2])
+        assert list(env.step(np.zeros(3, int))[1] >= 100) == [False, True, False]
+
+        # A death that another call finds still ends the episodes, at the next step.
+        kill(env.env_method("pid", indices=2)[0])
+        with pytest.warns(RuntimeWarning, match=r"envs \[2\] died"):
+            assert env.get_attr("bonus") == [0, 100, 0]
+        assert ["interrupted" in info for info in env.step(np.zeros(3, int))[3]] == [False, False, True]
+
+
+def test_an_envs_exception_arrives_with_its_traceback_and_endless_deaths_stop(tmp_path):
+    with closing(RayVecEnv([partial(Faulty, tmp_path / "fuse")], max_restarts=1)) as env:
+        with pytest.raises(RuntimeError, match="reset"):
+            env.step(np.array([0]))
+        env.reset()
+        with pytest.raises(KeyError) as raised:
+            env.step(np.array([1]))
+        assert "distributed_games.py" in str(raised.value) and 'KeyError("the game broke")' in str(raised.value)
+        env.reset()
+        (tmp_path / "fuse").touch()
+        with pytest.warns(RuntimeWarning, match="died"), pytest.raises(RuntimeError, match="max_restarts=1"):
+            env.step(np.array([2]))
+
+
+def test_envs_that_cannot_start():
+    with pytest.raises(ValueError, match="env 1 has the observation_space"):
+        RayVecEnv([Blocks, partial(Blocks, size=20)], 2)
+    with pytest.raises(TypeError, match="not NoneType"):
+        RayVecEnv([lambda: None])
+    with pytest.raises(TimeoutError, match="unobtainium"):
+        RayVecEnv([Blocks], actor_options={"resources": {"unobtainium": 1}}, start_timeout=0.5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*Overriding environment")
+@pytest.mark.parametrize("name", ["EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer"])
+def test_rllib_dqn_trains_to_the_same_weights_and_keeps_its_replay_in_a_checkpoint(name, tmp_path, monkeypatch):
+    from ray.rllib.algorithms.algorithm import Algorithm
+    from ray.rllib.algorithms.dqn import DQNConfig
+
+    from sb3buf.distributed import DQNWithReplay
+
+    monkeypatch.setattr("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path))
+
+    def train(buffer_type):
+        algorithm = (
+            DQNConfig(algo_class=DQNWithReplay)
+            .environment("blocks")
+            .env_runners(num_envs_per_env_runner=2)
+            .training(
+                replay_buffer_config={"type": buffer_type, "capacity": 40, "alpha": 0.6, "beta": 0.4},
+                num_steps_sampled_before_learning_starts=40,
+                train_batch_size_per_learner=4,
+            )
+            .rl_module(model_config={"conv_filters": [[4, 8, 8]], "head_fcnet_hiddens": [8]})
+            .reporting(min_sample_timesteps_per_iteration=60, min_time_s_per_iteration=0)
+            .debugging(seed=0)
+            .build_algo()
+        )
+        algorithm.local_replay_buffer.rng = np.random.default_rng(0)
+        before = pickle.dumps(weights(algorithm))
+        algorithm.train()
+        assert pickle.dumps(weights(algorithm)) != before
+        return algorithm
+
+    def weights(algorithm):
+        return algorithm.learner_group.get_weights()
+
+    def sample(algorithm):
+        algorithm.local_replay_buffer.rng = np.random.default_rng(1)
+        episodes = algorithm.local_replay_buffer.sample(32, n_step=1, batch_length_T=0, sample_episodes=True)
+        return [episode.get_observations() for episode in episodes]
+
+    ray.tune.register_env("blocks", lambda _: Blocks("float"))
+    stock, ours = train(name), train(f"sb3buf.distributed.Compressed{name}")
+    assert_same(weights(ours), weights(stock))
+    assert_same(sample(ours), sample(stock))
+
+    ours.save_to_path(tmp_path / "checkpoint")
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "checkpoint").glob("*.pkl"))
+    assert b"sb3buf.distributed" in stored and not re.search(rb"sb3buf(\.\w+)?\._", stored)
+    restored = Algorithm.from_checkpoint(str(tmp_path / "checkpoint"))
+    assert type(restored.local_replay_buffer) is type(ours.local_replay_buffer)
+    assert_same(sample(restored), sample(stock))
+    restored.train()
+    assert restored.local_replay_buffer.get_added_timesteps() > ours.local_replay_buffer.get_added_timesteps()
+    for algorithm in (stock, ours, restored):
+        algorithm.stop()
+
+
+def test_training_outlives_a_whole_node(cluster):
+    node = cluster.add_node(num_cpus=1)
+    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.node_id, soft=True)
+    with closing(RayVecEnv([Blocks] * 2, 2, actor_options={"scheduling_strategy": strategy})) as env:
+        model, pids = ppo(env), env.env_method("pid")
+
+        def lose_node(*_):
+            if model.num_timesteps == 10:
+                cluster.remove_node(node)
+            return True
+
+        with pytest.warns(RuntimeWarning, match="died"):
+            model.learn(64, lose_node)
+        assert model.num_timesteps == 64 and env.env_method("pid") != pids

@@ -1,0 +1,50 @@
+"""The Ray that RayVecEnv starts by itself."""
+
+import os
+
+import numpy as np
+import pytest
+import ray
+from distributed_games import Blocks
+from ray_support import assert_ended, assert_on_loopback, ray_folder, started_by
+
+from sb3buf.distributed import RayVecEnv
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+def test_default_ray_stays_on_loopback_and_ends_with_its_last_env():
+    with ray_folder() as folder:
+        environment = dict(os.environ)
+        first = RayVecEnv([Blocks])
+        try:
+            second = RayVecEnv([Blocks])
+        finally:
+            first.close()
+        try:
+            second.reset()
+            assert second.step(np.array([0]))[3][0]["time"] == 1
+            processes = started_by(folder)
+            assert second.env_method("pid")[0] in [process.pid for process in processes]
+            assert_on_loopback(processes)
+            assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+            assert dict(os.environ) == environment
+        finally:
+            second.close()
+        assert not ray.is_initialized()
+        assert_ended(processes)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"env_fns": []}, "env_fns"),
+        ({"env_fns": [Blocks()]}, "env_fns"),
+        ({"env_fns": [Blocks], "envs_per_actor": 0}, "envs_per_actor"),
+        ({"env_fns": [Blocks], "max_restarts": -1}, "max_restarts"),
+    ],
+)
+def test_bad_arguments_start_no_ray(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        RayVecEnv(**arguments)
+    assert not ray.is_initialized()
