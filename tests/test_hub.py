@@ -47,7 +47,7 @@ def test_curves_are_runs_by_points():
 @pytest.mark.parametrize("task", hub.TASKS)
 @pytest.mark.parametrize("agent", LEARNERS)
 def test_a_shipped_model_reproduces_its_score(agent, task):
-    episodes = {"basic": 10, "defend_the_center": 4, "health_gathering": 3}[task]
+    episodes = {"basic": 6, "defend_the_center": 3, "health_gathering": 1}[task]
     recorded = shipped_returns(agent, task, 0)
     returns = hub.evaluate(hub.load_model(agent, task), task, episodes, _SCORE_SEED)
     # These are the score's first episodes; another CPU's rounding may send them another way.

@@ -5,7 +5,8 @@ from stable_baselines3 import PPO
 from sb3buf.hub._agents import build_model
 from sb3buf.hub._evaluate import evaluate
 from sb3buf.hub._names import whole_number
-from sb3buf.hub._train import learn, one_thread
+from sb3buf.hub._threads import one_thread
+from sb3buf.hub._train import learn
 
 _EPISODES = 20
 

@@ -7,6 +7,7 @@ from tqdm.auto import tqdm
 
 from sb3buf.envs import DoomEnv
 from sb3buf.hub._names import task_name, whole_number
+from sb3buf.hub._threads import one_thread
 
 
 def evaluate(policy: Any, env_id: str, episodes: int = 10, seed: int = 0, progress: bool = False) -> np.ndarray:
@@ -18,7 +19,7 @@ def evaluate(policy: Any, env_id: str, episodes: int = 10, seed: int = 0, progre
     returns = np.zeros(whole_number("episodes", episodes, 1))
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     starts = rng.integers(2**31, size=episodes)
-    with DoomEnv(task_name(env_id)) as env:
+    with one_thread(), DoomEnv(task_name(env_id)) as env:
         env.action_space.seed(seed)
         for episode, start in enumerate(tqdm(starts, "Playing", unit="episode", disable=not progress)):
             obs, _ = env.reset(seed=int(start))

@@ -1,14 +1,12 @@
 """The training run that makes the hub's scores, curves and models."""
 
 import json
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
@@ -21,6 +19,7 @@ from sb3buf.hub._files import FORMAT, Folder, record_path, weights_path, write_f
 from sb3buf.hub._models import pack_policy
 from sb3buf.hub._names import agent_name, task_name, whole_number
 from sb3buf.hub._results import Curve
+from sb3buf.hub._threads import one_thread
 
 _STEPS = {"ppo": 71_680, "dqn": 51_200, "random": 1}  # about four minutes of one core
 _BASIC_STEPS = 20_480
@@ -96,17 +95,6 @@ def train(
     if path:
         _save(run, path)
     return run
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Sums split over threads depend on their number, and so would the weights."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def learn(model: BaseAlgorithm, steps: int, progress: bool, *callbacks: BaseCallback) -> None:
