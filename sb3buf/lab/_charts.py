@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from sb3buf.hub._files import Folder
 
 _DASHES = ["-", "--", "-.", ":"]
-_LABEL_PLACES = [(7, 0, "left"), (-7, 0, "right"), (0, 11, "center"), (0, -11, "center"), (7, 11, "left")]
+_LABEL_PLACES = [(7, 0, "left"), (-7, 0, "right"), (0, 11, "center"), (0, -11, "center")]
+_LABEL_PLACES += [(x, y, side) for x, side in ((4, "left"), (-4, "right")) for y in (10, -10)]
 
 
 @styled
@@ -50,7 +51,7 @@ def plot_tradeoff(table: Table) -> Chart:
     """Size against decoding time, for a table from :func:`compare` or :func:`masks_table`."""
     if not getattr(table, "decode_seconds", None):
         raise ValueError("plot_tradeoff takes a table with speeds, such as compare() gives")
-    chart = Chart(8.5, 5)
+    chart = Chart(8.5, 6)
     axes = chart.subplots()
     points = {name: (seconds * 1e6, table.sizes[name]) for name, seconds in table.decode_seconds.items()}
     times, sizes = np.array(list(points.values())).T
@@ -60,7 +61,9 @@ def plot_tradeoff(table: Table) -> Chart:
     ticks = [tick for tick in ticks if times.min() / 2 <= tick <= times.max() * 2]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_xticks([], minor=True)
-    axes.set(ylim=byte_ticks(axes.yaxis, sizes.tolist()), title="Lower is smaller, further left is faster")
+    low, high = byte_ticks(axes.yaxis, sizes.tolist())
+    low = sizes.min() / 1.5 if sizes.max() > 100 * sizes.min() else low  # a wide range has ticks to spare
+    axes.set(ylim=(low, high), title="Lower is smaller, further left is faster")
     axes.set(xlabel="Time to decode a frame (µs, log scale)", ylabel="Memory held (log scale)")
     axes.grid()
     _name_points(chart, axes, points)
@@ -78,7 +81,7 @@ def _name_points(chart: Chart, axes: Any, points: Mapping[str, tuple[float, floa
             for x, y, side in _LABEL_PLACES
         ]
         boxes = [note.get_window_extent() for note in notes]
-        clashes = [box.count_overlaps(taken) + box.padded(3).count_contains(dots) for box in boxes]
+        clashes = [box.padded(2).count_overlaps(taken) + box.padded(3).count_contains(dots) for box in boxes]
         taken.append(boxes[best := int(np.argmin(clashes))])
         for note in notes[:best] + notes[best + 1 :]:
             note.remove()

@@ -29,7 +29,7 @@ class LiveCurve(BaseCallback):
 
     @styled
     def figure(self) -> Chart:
-        chart = Chart(8.5, 3.4)
+        chart = Chart(8.5, 3.6)
         axes = chart.subplots()
         means = [np.mean(self.returns[max(end - _WINDOW, 0) : end]) for end in range(1, len(self.returns) + 1)]
         axes.plot(self.steps, self.returns, ".", color=GREY, markersize=3, label="an episode")
@@ -37,7 +37,7 @@ class LiveCurve(BaseCallback):
         axes.set(xlabel="Env steps", ylabel="Episode return (game points)")
         axes.set_xlim(0, max(self.locals.get("total_timesteps", 1), self.num_timesteps))
         axes.grid()
-        axes.legend(loc="lower right")
+        chart.legend(loc="outside lower center", ncols=2)
         return chart
 
     def _on_training_start(self) -> None:
