@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -16,10 +16,11 @@ import numpy as np
 from benchmarks.adapters import Adapter, build
 from benchmarks.contenders import Contender
 from benchmarks.recording import N_ENVS
-from benchmarks.timing import resident_bytes, seconds_per_call
+from benchmarks.timing import ballast, resident_bytes, seconds_per_call
 from benchmarks.workloads import CACHE, FEWEST_STEPS, Workload
 
-_FILLS, _REFILL_SECONDS = 3, 3.0
+_FILLS = 3
+_REFILL_SECONDS, _PEER_REFILL_SECONDS = 2.0, 0.5
 _CHECKED_BATCHES = 8
 
 
@@ -36,7 +37,8 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
         while workload.steps * step_seconds > patience and workload.steps >= 2 * FEWEST_STEPS:
             workload = workload.first(workload.steps // 2)
 
-    before = resident_bytes()
+    resident_bytes()  # collects the warm-up's garbage
+    _ballast, before = ballast(), resident_bytes()
     adapter = build(contender, workload, device)
     fills = [fill(adapter)]
     row: dict[str, Any] = {"transitions": workload.transitions, "resident": resident_bytes() - before}
@@ -49,7 +51,7 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
     del adapter
 
     # Whole fills, since the median of single calls would hide work that is done once in many steps.
-    while len(fills) < _FILLS and fills[0] * _FILLS < _REFILL_SECONDS * (1 if contender.is_peer else 3):
+    while len(fills) < _FILLS and fills[0] < (_PEER_REFILL_SECONDS if contender.is_peer else _REFILL_SECONDS):
         resident_bytes()  # or a refill would find its memory already paged in
         fills.append(fill(build(contender, workload, device)))
     return row | {"add": median(fills) / workload.steps}
@@ -92,12 +94,8 @@ def _sample_seconds(adapter: Adapter, size: int) -> float:
     if not adapter.workload.rollout:
         return seconds_per_call(partial(adapter.sample, size))
 
-    def epoch() -> Any:
-        for batch in adapter.epoch(size):  # noqa: B007
-            pass
-        return batch
-
-    return seconds_per_call(epoch) * size / adapter.workload.transitions
+    held: deque[Any] = deque(maxlen=1)  # the previous batch, from one pass to the next too
+    return seconds_per_call(lambda: held.extend(adapter.epoch(size))) * size / adapter.workload.transitions
 
 
 def _share_exact(adapter: Adapter) -> float:

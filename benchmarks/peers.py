@@ -22,8 +22,6 @@ class ExtraBuffers(SB3Adapter):
         header = workload.header
         dtypes = compressed.find_buffer_dtypes(header.shape, np.dtype(header.dtype).type, method)
         options = {"dtypes": dtypes, "compression_method": method, **({} if workload.rollout else OPTIMIZED)}
-        if method.startswith("zstd"):  # by default python-zstd starts a pool of threads for each frame
-            options["compression_kwargs"] = {**dtypes, "threads": 1}
         buffer_class = compressed.CompressedRolloutBuffer if workload.rollout else compressed.CompressedReplayBuffer
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Available memory")

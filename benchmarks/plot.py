@@ -39,7 +39,7 @@ def plot(entries: dict[str, Entry], path: Path) -> None:
     order = [contender.label for contender in CONTENDERS.values()]
     labels = sorted(legend, key=lambda label: order.index(label) if label in order else len(order))
     panels[len(names)].legend([legend[label] for label in labels], labels, loc="center", frameon=False)
-    figure.suptitle("Memory against sampling speed at batch 256: up and to the left is better")
+    figure.suptitle("Memory after filling against sampling speed at batch 256: up and to the left is better")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
@@ -55,6 +55,7 @@ def _panel(axes: Axes, entry: Entry) -> None:
     axes.margins(0.1)
     axes.grid(color="0.92")
     for axis, (low, high) in ((axes.xaxis, axes.get_xlim()), (axes.yaxis, axes.get_ylim())):
-        axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+        subs = (1,) if high > 100 * low else (1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 5, 7)
+        axis.set_major_locator(LogLocator(subs=subs))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value / 1e3:g}k" if value >= 1e3 else f"{value:g}"))
         axis.set_minor_formatter(NullFormatter())

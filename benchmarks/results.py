@@ -70,8 +70,9 @@ def speedup(entry: Entry, size: int, name: str = "ours", against: str = "stock")
 
 def _combine(values: list[Any], key: str = "") -> Any:
     if isinstance(values[0], dict):
-        return {name: _combine([value[name] for value in values], name) for name in values[0]}
-    if key == "codec":
+        shared = [name for name in values[0] if all(name in value for value in values)]
+        return {name: _combine([value[name] for value in values], name) for name in shared}
+    if isinstance(values[0], str):
         return ", ".join(dict.fromkeys(values))
     if key == "cut":
         return any(values)

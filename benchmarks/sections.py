@@ -1,5 +1,6 @@
 """The benchmark's sections. Each yields its results one workload at a time."""
 
+import math
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 from benchmarks.contenders import CONTENDERS
 from benchmarks.limits import METHODS, size_limit
 from benchmarks.peers_venv import peers_python
-from benchmarks.worker import Worker
+from benchmarks.worker import JobError, Worker
 from benchmarks.workloads import ATARI, FEWEST_STEPS, LONG_GAME, MAIN, MASKS, MILLION, OTHER, RGB, Workload
 
 Results = Iterator[tuple[str, dict[str, Any]]]
@@ -20,6 +21,7 @@ Results = Iterator[tuple[str, dict[str, Any]]]
 TRAINING_STEPS = {"ppo-masks": 2048, "dqn-atari": 2048}
 _TRAINING_PAIRS = 3
 _WARM_STARTS = 3
+_NEVER_CUT = {("extra-zstd", RGB.name), *(("cpprb", game) for game in ATARI)}  # targets are set against these
 
 
 @dataclass
@@ -56,7 +58,8 @@ class Run:
     def measure(self, name: str, workload: Workload, files: bool = False) -> dict[str, Any]:
         contender = CONTENDERS[name]
         worker = self.peers_worker if contender.is_peer else self.worker
-        args = contender, workload, self.device, self.patience, files
+        patience = math.inf if (name, workload.name) in _NEVER_CUT else self.patience
+        args = contender, workload, self.device, patience, files
         row = worker.run("measure.measure", *args, environment=contender.environment)
         if contender.adapter == "adapters.Ours" and row["exact"] < 1:
             raise RuntimeError(f"{contender.label} returned wrong observations for {workload}")
@@ -65,9 +68,18 @@ class Run:
     def compare(self, workload: Workload, names: Iterable[str], methods: Iterable[str]) -> dict[str, Any]:
         names = [name for name in names if not self.only or name in self.only]
         names = [name for name in names if not (workload.rollout and CONTENDERS[name].replay_only)]
+        rows, failures = {}, {}
+        for name in names:
+            try:
+                rows[name] = self.measure(name, workload)
+            except JobError as error:
+                if not CONTENDERS[name].is_peer:
+                    raise
+                failures[name] = error.summary
         return {
             "transitions": workload.transitions,
-            "rows": {name: self.measure(name, workload) for name in names},
+            "rows": rows,
+            "failures": failures,
             "limits": {method: size_limit(workload, method) for method in methods},
             "plain_fill": self.worker.run("measure.plain_fill", workload),
         }

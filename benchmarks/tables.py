@@ -44,6 +44,8 @@ def contenders(entry: Entry) -> str:
     if "ours" in rows:
         ours = rows["ours"]
         notes += f" sb3buf's codec: `{ours['codec']}`; its reusable batch memory: {megabytes(ours['batch_bytes'])}."
+    for name, error in entry["failures"].items():
+        notes += f" {CONTENDERS[name].label} fails here: `{error}`."
     return f"{table(head, lines)}\n\n{notes}"
 
 

@@ -1,15 +1,25 @@
 """Runs each job in a process of its own, forked from one that has paid for the slow imports."""
 
+import gc
 import importlib
 import multiprocessing
 import os
 import subprocess
 import sys
+import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import ROOT
+
+
+class JobError(RuntimeError):
+    """A job raised, or its process died."""
+
+    def __init__(self, summary: str, details: str) -> None:
+        super().__init__(f"{summary}\n{details}")
+        self.summary = summary
 
 
 class Worker:
@@ -24,9 +34,9 @@ class Worker:
     def run(self, function: str, *args: Any, environment: dict[str, str] | None = None) -> Any:
         """Call ``"module.function"`` of this package in a new process, with more environment variables."""
         self._connection.send((function, args, environment or {}))
-        succeeded, result = self._connection.recv()
-        if not succeeded:
-            raise RuntimeError(f"{function}{args} ended with exit code {result}")
+        result, error, details = self._connection.recv()
+        if error:
+            raise JobError(error, f"in {function}{args}\n{details}")
         return result
 
     def close(self) -> None:
@@ -37,6 +47,7 @@ class Worker:
 def _serve(connection: Connection, modules: list[str]) -> None:
     for module in modules:
         importlib.import_module(module)
+    gc.freeze()  # or each collection in a job would walk, and so copy, all that is imported
     context = multiprocessing.get_context("fork")
     while True:
         try:
@@ -49,17 +60,20 @@ def _serve(connection: Connection, modules: list[str]) -> None:
                 process = context.Process(target=_work, args=(sender, *job))
                 process.start()
             try:
-                reply = True, results.recv()
+                reply = results.recv()
             except EOFError:
                 reply = None
         process.join()  # before replying, so that the next job does not run beside this one's exit
-        connection.send(reply or (False, process.exitcode))
+        connection.send(reply or (None, f"exit code {process.exitcode}", ""))
 
 
 def _work(sender: Connection, function: str, args: tuple[Any, ...], environment: dict[str, str]) -> None:
     os.environ.update(environment)
     module, name = function.split(".")
-    sender.send(getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args))
+    try:
+        sender.send((getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args), "", ""))
+    except Exception as error:
+        sender.send((None, f"{type(error).__name__}: {error}", traceback.format_exc()))
 
 
 if __name__ == "__main__":
