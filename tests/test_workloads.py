@@ -60,9 +60,7 @@ def test_the_masks_policy_holds_its_buttons():
     chance = np.array([0.7, 0.3, 0.3, 0.15, 0.15, 0.2])
     redrawn_the_same = np.prod(chance**2 + (1 - chance) ** 2)
     assert action.mean(axis=(0, 1)) == pytest.approx(chance, abs=0.1)
-    assert (action[1:] != action[:-1]).any(axis=2).mean() == pytest.approx(
-        0.4 * (1 - redrawn_the_same), abs=0.06
-    )
+    assert (action[1:] != action[:-1]).any(axis=2).mean() == pytest.approx(0.4 * (1 - redrawn_the_same), abs=0.06)
 
 
 def test_a_seed_fixes_the_stream_and_leaves_the_global_generator_alone():

@@ -92,9 +92,7 @@ class DoomEnv(gym.Env[Any, Any]):
         self._playing = False
         self._tics = 0
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if self._closed:
             raise RuntimeError("this DoomEnv is closed")
         super().reset(seed=seed)
@@ -151,11 +149,7 @@ class DoomEnv(gym.Env[Any, Any]):
         return self._part(self._observation)
 
     def _info(self) -> dict[str, Any]:
-        return (
-            dict(zip(self.variables, self._state.game_variables.tolist(), strict=True))
-            if self.variables
-            else {}
-        )
+        return dict(zip(self.variables, self._state.game_variables.tolist(), strict=True)) if self.variables else {}
 
     def _part(self, key: str) -> np.ndarray:
         if key == "mask":
