@@ -55,7 +55,7 @@ def estimate(
     :param transitions: how many to play.
     :param options: the buffer's compression arguments.
     """
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
     from sb3buf.buffers._fields import Fields, Options
     from sb3buf.buffers._spaces import observation_items
@@ -67,6 +67,10 @@ def estimate(
         if isinstance(env, str):
             env = cleanup.enter_context(closing(_make(env, seed)))
         venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+        if normalizer := unwrap_vec_normalize(venv):
+            # A replay buffer holds raw observations; and random play must not shift the user's statistics.
+            cleanup.callback(vars(normalizer).update, training=normalizer.training, norm_obs=normalizer.norm_obs)
+            normalizer.training, normalizer.norm_obs = False, normalizer.norm_obs and rollout
         envs, columns = venv.num_envs, 1 if rollout else 2
         steps = max(transitions // envs, 64)
         fields = Fields(observation_items(venv.observation_space), steps, envs, columns, Options.parse(**options))

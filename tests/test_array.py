@@ -1,6 +1,8 @@
+import contextlib
 import copy
 import gc
 import pickle
+import sys
 import threading
 import weakref
 
@@ -120,6 +122,7 @@ LAYOUTS = {
     "stack": (stacked(VIDEO, 4), "tiles, stacks of 4"),
     "channels-last stack": (np.moveaxis(stacked(VIDEO, 4), 2, -1).copy(), "tiles, stacks of 4"),
     "transposed view": (np.moveaxis(np.moveaxis(stacked(VIDEO, 3), 2, -1).copy(), -1, 2), "tiles, stacks of 3"),
+    "stack of tables": (stacked(VIDEO.reshape(70, 2, 528, 3), 4), "zstd3, stacks of 4"),
     "side by side": (np.moveaxis(stacked(VIDEO, 4), 2, 3).reshape(70, 2, 36, 176), "tiles, stacks of 4"),
     "rgb": (COLOURS[VIDEO], "colour table + tiles"),
     "planar rgb": (np.moveaxis(COLOURS[masks(70)], -1, 2).copy(), "colour table + edges"),
@@ -175,6 +178,43 @@ def test_auto_leaves_tiles_whose_dictionary_never_settles():
         frame[0, :40, :60] = noise(random, (40, 60)) % 8
     sizes = {it: CompressedArray.from_array(frames, compression_method=it).nbytes for it in ("auto", "tiles", "zstd")}
     assert sizes["auto"] < 1.5 * sizes["zstd"] < sizes["tiles"]
+
+
+def test_hundreds_of_envs_share_one_backdrop():
+    frames = sprites(np.random.default_rng(0), 5 * 300, (144, 256)).reshape(5, 300, 144, 256)
+    array = CompressedArray.from_array(frames, compression_method="tiles")
+    assert_same(array[4], frames[4])
+    assert array._store.written < 200 * 5 * 300
+
+
+@pytest.mark.parametrize("method", ["tiles", "auto"])
+def test_ctrl_c_at_any_call_of_a_write_loses_nothing(method):
+    dense = np.zeros((75, 2, 40, 40), np.uint8)
+    dense[..., 10:30, :20] = noise(np.random.default_rng(0), (75, 2, 20, 20))
+    start = pickle.dumps(CompressedArray.from_array(dense[:20], compression_method=method))
+    struck = set()
+
+    def interrupt(frame, event, _):  # Python delivers signals on entering a function and after a C call
+        caller = (event == "call" and frame.f_back) or frame
+        site = caller.f_code, caller.f_lasti
+        storing = caller.f_code.co_filename.endswith(("_store.py", "_streams.py", "_writer.py", "_tiles.py"))
+        if event in ("call", "c_return") and storing and site not in struck:
+            struck.add(site)
+            raise KeyboardInterrupt
+
+    while True:
+        array, expected, before = pickle.loads(start), dense[:20].copy(), len(struck)
+        for step in range(20, 75):
+            sys.setprofile(interrupt if len(struck) == before else None)
+            with contextlib.suppress(KeyboardInterrupt):
+                array[step % 20] = dense[step]
+            sys.setprofile(None)
+            expected[step % 20] = array[step % 20] if len(struck) > before else dense[step]
+            assert any(np.array_equal(expected[step % 20], it) for it in dense[step % 20 :: 20])
+        assert_same(pickle.loads(pickle.dumps(array))[:], expected)
+        if len(struck) == before:
+            break
+    assert len(struck) > 60
 
 
 def test_too_many_colours_end_the_colour_table():

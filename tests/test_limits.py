@@ -7,6 +7,8 @@ import pytest
 from gymnasium import spaces
 from oracle import ACTIONS, assert_same, assert_same_slots, box, noise, run_python, sprites, transition
 from stable_baselines3.common.buffers import DictReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from toys import Pixels
 
 import sb3buf
 from sb3buf import envs
@@ -105,6 +107,21 @@ def test_estimates_for_other_envs():
     assert masks.uncompressed == 36_864 * 10**10 > 100 * masks.expected and "does not fit" in str(masks)
     with pytest.raises(ValueError, match="unknown env 'Nothing-v0'"):
         sb3buf.estimate("Nothing-v0", 10)
+
+
+def test_the_estimate_sees_through_vec_normalize_and_leaves_its_statistics():
+    env = VecNormalize(DummyVecEnv([lambda: Pixels(dtype=np.float32)] * 2))
+    assert (
+        sb3buf.estimate(env, 10**5, transitions=200).expected
+        == sb3buf.estimate(env.venv, 10**5, transitions=200).expected
+    )
+    assert env.obs_rms.count < 1 and env.training and env.norm_obs
+
+
+def test_plain_arrays_that_cannot_fit_warn_at_once(monkeypatch):
+    monkeypatch.setattr(_budget, "available_memory", lambda: 10**8)
+    with pytest.warns(RuntimeWarning, match="needs 130 MiB more"):
+        sb3buf.CompressedReplayBuffer(10**6, box((17,), np.float32), ACTIONS)
 
 
 def test_a_million_slots_are_built_and_loaded_without_a_raw_size_allocation(tmp_path):

@@ -152,6 +152,7 @@ def test_output_dtype_and_normalize_images():
         (3, np.zeros(3, np.float32), "reward has shape"),
         (4, None, "done must be an array"),
         (5, [{}, None], "infos must be a list of 2 dicts"),
+        (5, [{"TimeLimit.truncated": np.ones(3)}] * 2, "at most one TimeLimit.truncated"),
     ],
 )
 def test_a_refused_add_leaves_a_full_ring_as_it_was(position, value, message):
@@ -212,14 +213,21 @@ def test_real_atari_is_exact_and_tiny_also_when_pickled():
 
 
 class Prioritized(CompressedReplayBuffer):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.priorities = np.ones(self.buffer_size)
+    def __init__(self, alpha, *args):
+        super().__init__(*args)
+        self.priorities, self.actions = np.full(self.buffer_size, alpha), self.actions.astype(np.uint8)
+
+    def to_torch(self, array, copy=True):
+        return super().to_torch(array, copy).double()
 
 
-def test_a_subclass_keeps_its_attributes_in_a_pickle():
-    loaded = pickle.loads(pickle.dumps(Prioritized(5, FRAME, ACTIONS)))
-    assert type(loaded) is Prioritized and loaded.priorities.tolist() == [1] * 5
+def test_what_a_subclass_changes_takes_effect_and_survives_a_pickle():
+    loaded = pickle.loads(pickle.dumps(Prioritized(0.5, 5, FRAME, ACTIONS)))
+    assert type(loaded) is Prioritized and loaded.priorities.tolist() == [0.5] * 5 and loaded.actions.dtype == np.uint8
+    loaded.add(*transition(counter(0), counter(1), 1))
+    assert loaded.sample(1).observations.dtype == th.float64
+    with pytest.raises(AttributeError, match="cannot be replaced"):
+        loaded.observations = np.zeros(loaded.observations.shape)
 
 
 @pytest.mark.gpu

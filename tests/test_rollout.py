@@ -67,6 +67,7 @@ def test_dict_and_discrete_spaces(space, method):
         {"dtypes": sb3buf.find_buffer_dtypes((300, 256), np.uint8, "rle-jit"), "compression_method": "rle-jit"},
         {"compression_method": "gzip", "compression_kwargs": {"compresslevel": 5}, "decompression_kwargs": {}},
         {"compression_method": "rle", "compression_kwargs": OLD_DTYPES, "decompression_kwargs": OLD_DTYPES},
+        {"compression_method": "zstd3", "compression_kwargs": {"threads": 0}},
         {"compression_method": "igzip1", "dtypes": OLD_DTYPES},
         {"compression_method": codecs.get("lz4-block/5")},
     ],
@@ -170,6 +171,21 @@ def test_reset_frees_the_rollout():
     ours, _ = filled(box((60, 60)), rows)
     ours.reset()
     assert ours.observation_nbytes < rows.nbytes / 20 and not ours.observations[:].any()
+
+
+@pytest.mark.parametrize("space", [box((3, 24, 24)), MIXED])
+def test_observations_that_a_callback_keeps_outlive_the_reset(space):
+    rows = sampled(space)
+    ours, stock = filled(space, rows)
+    kept = ours.observations
+    ours.reset()
+    ours.add(*step(rows[3], 2))
+    assert_same({key: it[:] for key, it in kept.items()} if space is MIXED else kept[:], stock.observations)
+
+
+def test_an_elem_type_meant_for_the_image_leaves_a_dicts_short_vectors_alone():
+    options = {"compression_method": "rle", "dtypes": sb3buf.find_buffer_dtypes((3, 24, 24))}
+    assert_same_epoch(*filled(MIXED, sampled(MIXED), **options))
 
 
 def test_real_masks_are_exact_and_small_and_cost_the_same_as_floats():

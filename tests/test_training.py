@@ -185,6 +185,12 @@ def test_compress_carries_over_an_optimized_buffer():
     assert_same(ours.observations[stock.pos], stock.observations[stock.pos + 1])
 
 
+def test_compressing_again_keeps_the_earlier_options():
+    model = sb3buf.compress(build(DQN), output_dtype="float", max_bytes=10**7, compression_method="gzip1")
+    buffer = sb3buf.compress(model, normalize_images=True).replay_buffer
+    assert (buffer.output_dtype, buffer.max_bytes, buffer.memory_report().codec) == ("float", 10**7, "gzip")
+
+
 def test_compress_refuses_what_it_would_spoil():
     model = build(DQN, settings={"replay_buffer_class": type("Mine", (ReplayBuffer,), {})})
     with pytest.raises(TypeError, match="does not replace a Mine"):

@@ -6,7 +6,6 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
-from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3buf.buffers._fields import Fields
 from sb3buf.buffers._report import MemoryReport
@@ -32,7 +31,8 @@ class CompressedBuffer(Stateful, _Base):
     normalize_images: bool
 
     def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if observation_space is None or isinstance(observation_space, spaces.Dict) == cls._takes_dict:
+        keyed = isinstance(observation_space, spaces.Dict)
+        if keyed == cls._takes_dict or not isinstance(observation_space, spaces.Space):  # a subclass's own arguments
             return super().__new__(cls)
         if cls._takes_dict:
             raise ValueError(f"{cls.__name__} needs a Dict observation space, not {observation_space}")
@@ -102,7 +102,8 @@ class CompressedBuffer(Stateful, _Base):
         """A batch's observations, after ``normalize_images`` and ``output_dtype``."""
 
         def scale(tensor: th.Tensor, space: spaces.Space) -> th.Tensor:
-            if self.normalize_images and is_image_space(space):
+            alone = isinstance(space, spaces.Box) and not self._takes_dict
+            if self.normalize_images and len(space.shape or ()) >= 2 and (alone or space.dtype == np.uint8):
                 return tensor.float() / 255.0
             return tensor.float() if as_float else tensor
 

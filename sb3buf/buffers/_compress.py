@@ -26,9 +26,9 @@ def compress(model: Model, **options: Any) -> Model:
     :param options: the buffer's compression arguments.
     """
     if isinstance(model, OffPolicyAlgorithm) and model.replay_buffer is not None:
-        _compress_replay(model, options)
+        _compress_replay(model, _with_earlier(model.replay_buffer, options))
     elif isinstance(model, OnPolicyAlgorithm) and hasattr(model, "rollout_buffer"):
-        _compress_rollout(model, options)
+        _compress_rollout(model, _with_earlier(model.rollout_buffer, options))
     else:
         raise TypeError(f"compress takes a built SB3 model that has a buffer; this {type(model).__name__} has none")
     return model
@@ -39,6 +39,20 @@ def _refuse(buffer: Any) -> TypeError:
         f"compress does not replace a {type(buffer).__name__}, whose own behaviour would be lost. "
         "Derive that class from the matching sb3buf buffer instead."
     )
+
+
+def _with_earlier(old: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """``options``, and whatever else a buffer that is compressed already was set to."""
+    if not isinstance(old, CompressedBuffer):
+        return options
+    earlier = {
+        name: getattr(old, name) for name in ("normalize_images", "output_dtype", "max_bytes") if hasattr(old, name)
+    }
+    if not options.keys() & {"compression_method", "compression_kwargs", "dtypes", "auto_slice"}:
+        elem_type = old._fields.elem_type
+        earlier["compression_method"] = old._fields.codec.get_config()
+        earlier["dtypes"] = {"elem_type": None if elem_type is None else elem_type.name}
+    return earlier | options
 
 
 def _compress_rollout(model: OnPolicyAlgorithm, options: dict[str, Any]) -> None:

@@ -15,11 +15,11 @@ from sb3buf.storage import CompressedArray, FormatError
 from sb3buf.storage._budget import Budget
 from sb3buf.storage._inputs import as_numbers, fit_batch, fit_dtype
 from sb3buf.storage._options import Dtypes, Method, resolve
-from sb3buf.storage._state import stored_array, stored_dtype
+from sb3buf.storage._state import LARGEST_ITEM, stored_array, stored_dtype
 from sb3buf.storage._store import Store
 
-_SHORT_BYTES = 512  # under `auto`, items this short stay plain: an index and a codec would gain little
-_SCALAR_BYTES = 8
+_SHORT_BYTES = 512  # items this short stay plain: an index and a codec would gain little
+_SCALAR_BYTES = 8  # the same, where a codec was asked for and there is nothing else that it could be meant for
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,15 @@ class Fields:
         self.stores: dict[Any, Store] = {}
         self.arrays: list[dict[Any, Any]] = [{} for _ in range(columns)]
         self.item_bytes = sum(map(_nbytes, items.values()))
+        if self.item_bytes > LARGEST_ITEM:
+            raise ValueError(f"one step of one env takes {self.item_bytes:,} bytes; the limit is {LARGEST_ITEM:,}")
         for key, state in zip(items, [None] * len(items) if stored is None else stored, strict=True):
             arrays = self._create(key) if stored is None else self._restore(key, state)
             for column, array in zip(self.arrays, arrays, strict=True):
                 column[key] = array
         self.budget.max_bytes = options.max_bytes
+        if stored is None:
+            self.budget.expect(self.budget.plain_bytes)
 
     def conform(self, row: Mapping[Any, Any], field: str, like_sb3: bool = False) -> dict[Any, np.ndarray]:
         """Each value as (envs, *item) in the dtype it is stored in, or an error that says why not."""
@@ -116,13 +120,17 @@ class Fields:
         return columns
 
     def clear(self) -> None:
-        """Start again from zeros, in (rows, envs) order."""
-        for key, (shape, dtype) in self.items.items():
-            if store := self.stores.get(key):
-                store.clear()
-            for column, arrays in enumerate(self.arrays):
-                plain = (self.rows, self.envs, *shape)
-                arrays[key] = CompressedArray._over(store, dtype, column) if store else np.zeros(plain, dtype)
+        """Start again from zeros, in (rows, envs) order. Arrays that someone has kept stay as they were."""
+        self.arrays, self.budget.plain_bytes = [{} for _ in self.arrays], 0
+        for key in self.items:
+            store = self.stores.get(key)
+            if store and store.views:
+                self.budget.release(store)
+            elif store:
+                store.clear()  # rather than a new store, which would have to learn its format again
+            arrays = self._adopt(key, store) if store and not store.views else self._create(key)
+            for column, array in zip(self.arrays, arrays, strict=True):
+                column[key] = array
 
     def report(self, filled_rows: int) -> MemoryReport:
         keys = {}
@@ -163,7 +171,7 @@ class Fields:
 
     def _create(self, key: Any) -> list[Any]:
         shape, dtype = item = self.items[key]
-        short = _SHORT_BYTES if self.codec.name == "auto" else _SCALAR_BYTES
+        short = _SHORT_BYTES if self.codec.name == "auto" or len(self.items) > 1 else _SCALAR_BYTES
         if _nbytes(item) <= short:
             self._count_plain(item)
             return [np.zeros((self.rows, self.envs, *shape), dtype) for _ in self.arrays]

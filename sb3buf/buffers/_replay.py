@@ -17,7 +17,20 @@ from sb3buf.buffers._spaces import observation_items, space_from_state, space_st
 from sb3buf.storage import FormatError
 from sb3buf.storage._state import restoring, stamp, stored_array
 
+_CUT = "TimeLimit.truncated"
 _SETTINGS = "n_steps", "gamma", "normalize_images", "output_dtype", "handle_timeout_termination"
+
+
+class _SetOnce:
+    """Sampling and saving go to the store, so they would silently ignore an array put in its place."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        if "_fields" in vars(buffer):
+            raise AttributeError(f"{self._name} cannot be replaced; assign to its rows instead")
+        vars(buffer)[self._name] = value
 
 
 class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
@@ -36,8 +49,8 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
     _kind: ClassVar[str] = "CompressedReplayBuffer"
     _arrays: ClassVar[tuple[str, ...]] = ("actions", "rewards", "dones", "timeouts")
 
-    observations: Any
-    next_observations: Any
+    observations: Any = _SetOnce()
+    next_observations: Any = _SetOnce()
     n_steps: int
     output_dtype: str
     _own_attributes: set[str]
@@ -106,7 +119,7 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
         try:
             step = (
                 obs.shape, obs.dtype, next_obs.shape, next_obs.dtype, action.shape, action.dtype,
-                reward.shape, reward.dtype, done.shape, done.dtype, *map(type, infos),
+                reward.shape, reward.dtype, done.shape, done.dtype, *[type(info.get(_CUT)) for info in infos],
             )  # fmt: skip
         except (AttributeError, TypeError):
             step = None
@@ -118,7 +131,8 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
             reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
             self._check_infos(infos)
             checked = *map(self._unkeyed, rows), action, reward, done
-            if step and fields.elem_type is None and all(a is b for a, b in zip(given, checked, strict=True)):
+            unchanged = all(a is b for a, b in zip(given, checked, strict=True))
+            if step and unchanged and fields.elem_type is None and np.ndarray not in step[10:]:
                 self._usual_step = step
             obs, next_obs = map(self._unkeyed, fields.stage(*rows))
         elif fields.stores:
@@ -127,9 +141,13 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
 
     def _check_infos(self, infos: Any) -> None:
         if self.handle_timeout_termination and not (
-            hasattr(infos, "__len__") and len(infos) in (1, self.n_envs) and all(hasattr(it, "get") for it in infos)
+            hasattr(infos, "__len__")
+            and len(infos) in (1, self.n_envs)
+            and all(hasattr(it, "get") and not np.ndim(it.get(_CUT)) for it in infos)
         ):
-            raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
+            raise ValueError(
+                f"infos must be a list of {self.n_envs} dicts, with at most one {_CUT} each, not {infos!r:.80}"
+            )
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         if not self.full and not self.pos:
@@ -147,7 +165,7 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
             if self._takes_dict:
                 return DictReplayBufferSamples(*NStepReplayBuffer._get_samples(_AsOneArray(self), batch_inds, env))  # type: ignore[arg-type]
             return NStepReplayBuffer._get_samples(self, batch_inds, env)  # type: ignore[arg-type]
-        if not self._fields.stores:
+        if not self._fields.stores or type(self).to_torch is not CompressedBuffer.to_torch:
             return super()._get_samples(batch_inds, env)
 
         # SB3's one-step sample, but reading obs and next_obs together.
@@ -185,7 +203,7 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
     def _restore(self, state: dict[str, Any], **parents: Any) -> None:
         with restoring(state, self._kind):
             # SB3's constructor allocates by these sizes, so arrays that are really there must vouch for them.
-            rows, envs = stored_array(state["rewards"], np.float32, (None, None), "array of rewards").shape
+            rows, envs = state["rewards"].shape
             observation_space, action_space = (
                 space_from_state(state[f"{it}_space"]) for it in ("observation", "action")
             )
@@ -199,8 +217,8 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
             device = _present(th.device(state["device"]))
             self._set_up(fields, observation_space, action_space, device, *(state[it] for it in _SETTINGS), **parents)
             for name in self._arrays:
-                like = getattr(self, name)
-                setattr(self, name, stored_array(state[name], like.dtype, like.shape, f"array of {name}"))
+                dtype = state[name].dtype  # a user may have narrowed it
+                setattr(self, name, stored_array(state[name], dtype, getattr(self, name).shape, f"array of {name}"))
             self.pos, self.full = state["pos"], bool(state["full"])
 
     def __getstate__(self) -> dict[str, Any]:

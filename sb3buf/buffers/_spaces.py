@@ -9,13 +9,12 @@ from gymnasium import spaces
 
 from sb3buf.storage import FormatError
 from sb3buf.storage._inputs import as_numbers
-from sb3buf.storage._state import stored_array, stored_dtype, stored_shape
+from sb3buf.storage._state import LARGEST_ITEM, stored_array, stored_dtype, stored_shape
 
 Item = tuple[tuple[int, ...], np.dtype]  # the shape and dtype of what one env gives in one step
 Path = tuple[Any, ...]
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_LARGEST_STEP = 1 << 30
 
 
 def space_from_example(example: Any) -> spaces.Space:
@@ -133,8 +132,8 @@ def _bound(bound: np.ndarray) -> np.ndarray:
 
 def space_from_state(state: dict[str, Any]) -> spaces.Space:
     # A Box holds its bounds in full, so a small file could otherwise ask for any amount of memory.
-    if _step_bytes(state) > _LARGEST_STEP:
-        raise FormatError(f"one step of its space exceeds the limit of {_LARGEST_STEP:,} bytes")
+    if _step_bytes(state) > LARGEST_ITEM:
+        raise FormatError(f"one step of its space exceeds the limit of {LARGEST_ITEM:,} bytes")
     return _build(state)
 
 

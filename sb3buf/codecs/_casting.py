@@ -1,7 +1,5 @@
 """Changing dtype without changing a value."""
 
-import warnings
-
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -20,9 +18,8 @@ def numeric_dtype(dtype: DTypeLike, what: str) -> np.dtype:
 
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """``astype`` for callers that check the result themselves."""
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
-        return values.astype(dtype)
+    with np.errstate(all="ignore"):
+        return (values if dtype.kind == "c" else values.real).astype(dtype)
 
 
 def cast_exactly(values: np.ndarray, elem_type: np.dtype) -> np.ndarray:

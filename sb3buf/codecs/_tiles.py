@@ -230,6 +230,9 @@ def _encode_all(
         key = streams[stream, _AGE] >= _KEY_INTERVAL
         if key:
             if not streams[stream, _BACKDROP] or streams[stream, _SPENT] > _SPENDING_LIMIT * count:
+                if not streams[stream, _BACKDROP]:  # all streams start from one, or many would fill the dictionary
+                    for other in range(len(streams)):
+                        streams[other, _BACKDROP] = used
                 streams[stream, _BACKDROP], streams[stream, _SPENT] = used, 0
                 copy(dictionary, used, maps, ids, 2 * count)
                 used += backdrop_size

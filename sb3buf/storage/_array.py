@@ -17,6 +17,8 @@ from sb3buf.storage._options import Dtypes, Method, resolve
 from sb3buf.storage._state import MOST_AXES, Stateful, restoring, stamp, stored_dtype
 from sb3buf.storage._store import Staged, Store
 
+_PIECE_BYTES = 64 << 20
+
 
 class CompressedArray(Stateful):
     """An array of (rows, envs, *item_shape) that holds each frame once, compressed. It starts as zeros.
@@ -73,6 +75,7 @@ class CompressedArray(Stateful):
     def _over(cls, store: Store, dtype: np.dtype, column: int = 0, flat: bool = False) -> "CompressedArray":
         array = cls.__new__(cls)
         array._store, array._dtype, array._column, array._flat = store, dtype, column, flat
+        store.views[id(array)] = array
         return array
 
     @property
@@ -123,9 +126,20 @@ class CompressedArray(Stateful):
         if selection is None:
             return self._get_elements(key)
         positions, within = selection
-        first = key[0] if isinstance(key, tuple) and key else key
-        items = self._read(positions, reuse=isinstance(first, np.ndarray))
-        return items[(..., *within)][()] if within.count(slice(None)) < len(within) or not items.ndim else items
+        if within.count(slice(None)) == len(within):
+            first = key[0] if isinstance(key, tuple) and key else key
+            items = self._read(positions, reuse=isinstance(first, np.ndarray))
+            return items if items.ndim else items[()]
+        # In pieces, so that one pixel of a million items does not take the memory of a million items.
+        pieces = np.array_split(positions.reshape(-1), positions.size * self._store.item_bytes // _PIECE_BYTES + 1)
+        parts = np.concatenate([self._read(piece)[(slice(None), *within)].copy() for piece in pieces])
+        return parts.reshape(positions.shape + parts.shape[1:])[()]
+
+    def __eq__(self, other: Any) -> Any:
+        return self[:] == other
+
+    def __ne__(self, other: Any) -> Any:
+        return self[:] != other
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store = self._store
@@ -140,7 +154,7 @@ class CompressedArray(Stateful):
         if values.ndim == 0 or within.count(slice(None)) < len(within):
             items = self._read(positions)
             items[(..., *within)] = values
-        elif values.shape != (*positions.shape, *store.item_shape) and positions.ndim <= 1:
+        elif values.shape != (*positions.shape, *store.item_shape) and positions.size == store.envs:
             items = fit_batch(values, positions.size, store.item_shape, "value")
         elif values.shape != (wanted := (*positions.shape, *store.item_shape)):
             raise ValueError(f"value has shape {values.shape}, but {wanted} is expected")

@@ -92,6 +92,10 @@ class Budget:
     def enrol(self, store: "Store") -> None:
         self._stores.append(weakref.ref(store))
 
+    def release(self, store: "Store") -> None:
+        self._stores = [reference for reference in self._stores if reference() is not store]
+        store.budget = Budget()
+
     def claim(self, size: int) -> None:
         """Call this before holding ``size`` more bytes."""
         if self._max_bytes is not None and self.held + size > self._max_bytes:
@@ -108,12 +112,16 @@ class Budget:
         if before is None or not before[0] < written_rows < rows:
             return
         to_come = (self._checkpoint[1] - before[1]) / (written_rows - before[0]) * (rows - written_rows)
+        to_come += self.plain_bytes * (1 - written_rows / rows)  # reserved, but not resident until written
         if self._max_bytes is not None:
-            to_come = min(to_come, self._max_bytes - self.held)
+            to_come = min(to_come, self._max_bytes - self.held + self.plain_bytes)
+        self.expect(to_come)
+
+    def expect(self, to_come: float) -> None:
         if to_come > 1 << 24 and to_come > (available := available_memory()):
             self._warned = True
             warnings.warn(
-                f"At its growth so far, this buffer needs {format_bytes(to_come)} more by the time it is full, and "
+                f"By the time it is full, this buffer needs {format_bytes(to_come)} more, and "
                 f"{format_bytes(available)} of memory is available. Make it smaller, or set max_bytes to stop in time.",
                 RuntimeWarning,
                 stacklevel=2,

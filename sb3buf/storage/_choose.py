@@ -1,5 +1,6 @@
 """Choosing a format by trying the candidates on recent items."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -23,13 +24,18 @@ _SAMPLE_FRAMES = 4
 
 
 def choose(
-    history: np.ndarray, codec: Codec, current: Format | None, narrow: bool, new_tables: bool, novelty: float | None
+    history: np.ndarray,
+    codec: Codec,
+    current: Format | None,
+    narrow: bool,
+    new_tables: bool,
+    tile_cost: Callable[[float], float],
 ) -> tuple[Format, float]:
     """The format for items like (streams, steps, *shape), and the bytes it should take for each frame.
 
     :param narrow: whether wide values may go through a value table.
     :param new_tables: whether a table may be started, besides those that ``current`` has.
-    :param novelty: dictionary bytes for each byte of tile records, where experience has shown it.
+    :param tile_cost: corrects the trial of tiles from experience.
     """
     shape, dtype = history.shape[2:], history.dtype
     layout = detect(history, current.layout if current else Layout.unstacked(shape))
@@ -52,7 +58,7 @@ def choose(
                 newest, colours = pixels.narrow(planes), pixels
 
     frame = Format(layout, dtype, codec, values, colours).coded
-    sizes = _trial(newest.view(np.uint8).reshape(*history.shape[:2], frame.nbytes), frame, novelty)
+    sizes = _trial(newest.view(np.uint8).reshape(*history.shape[:2], frame.nbytes), frame, tile_cost)
     if not sizes:
         return Format(layout, dtype, current.codec if current else Zstd(3), values, colours), 0.0
 
@@ -64,7 +70,7 @@ def choose(
     return Format(layout, dtype, best, values, colours), sizes[best]
 
 
-def _trial(frames: np.ndarray, frame: FrameType, novelty: float | None) -> dict[Codec, float]:
+def _trial(frames: np.ndarray, frame: FrameType, tile_cost: Callable[[float], float]) -> dict[Codec, float]:
     """Bytes for each frame of (streams, steps, bytes), by codec. Blank and repeated frames cost nothing anyway."""
     real = np.asarray(frames.any(axis=2))
     real[:, 1:] &= (frames[:, 1:] != frames[:, :-1]).any(axis=2)
@@ -85,8 +91,7 @@ def _trial(frames: np.ndarray, frame: FrameType, novelty: float | None) -> dict[
                 records += int(part[done - 1, JOB_END] + frame.nbytes * (part[:done, JOB_KIND] == RAW).sum())
                 new_tiles += encoder.context.used - before * (encoder.context is context) if encoder.context else 0
                 part = part[done:]
-        dictionary = _NEW_TILE_SHARE * new_tiles if novelty is None else min(novelty * records, new_tiles)
-        return (records + dictionary) / len(jobs)
+        return (records + _NEW_TILE_SHARE * new_tiles) / len(jobs)
 
     sample = jobs[:: -max(len(jobs) // _SAMPLE_FRAMES, 1)][:_SAMPLE_FRAMES]
     limit = _WORTHWHILE * frame.nbytes
@@ -96,6 +101,6 @@ def _trial(frames: np.ndarray, frame: FrameType, novelty: float | None) -> dict[
         if (size := encode(Edges(), sample, jobs[:0])) < limit:
             sizes[Edges()] = size
     first = np.diff(streams, prepend=-1) > 0
-    if fits(frame) and not first.all() and (size := encode(Tiles(), jobs[~first], jobs[first])) < limit / 4:
+    if fits(frame) and not first.all() and (size := tile_cost(encode(Tiles(), jobs[~first], jobs[first]))) < limit / 4:
         sizes[Tiles()] = size
     return sizes or {Raw(): frame.nbytes}

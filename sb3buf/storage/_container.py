@@ -55,8 +55,8 @@ def write(state: dict[str, Any], path: str | os.PathLike[str]) -> None:
 def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Write beside ``path`` and rename, so that the earlier file stays whole until the new one is."""
     target = Path(os.path.realpath(path))
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot save to {os.fspath(path)!r}: it is a folder")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {os.fspath(path)!r}: it is a folder, a pipe or a device")
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
     try:

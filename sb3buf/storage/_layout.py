@@ -37,6 +37,8 @@ class Layout:
         axes = {plain.order: plain.planar_shape[0]}
         if plain.order == "first" and len(shape) > 1:
             axes["wide"] = shape[-1]
+        elif len(shape) == 3:  # a stack of tables whose last axis only looks like channels
+            axes["first"] = shape[0]
         depths = range(_DEEPEST_STACK, 1, -1)
         return [cls(shape, order, depth) for order, size in axes.items() for depth in depths if size % depth == 0]
 

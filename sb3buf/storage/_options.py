@@ -32,6 +32,8 @@ def resolve(
     if unknown := set(types) - set(_TYPE_NAMES):
         raise ValueError(f"dtypes takes {', '.join(_TYPE_NAMES)}, not {sorted(unknown, key=str)}")
     options = dict(kwargs or {})
+    if isinstance(method, str) and method.lower().startswith(("zstd", "lz4")):
+        options = {name: it for name, it in options.items() if name not in ("threads", "block_size")}  # speed hints
     types |= {name: options.pop(name) for name in _TYPE_NAMES if name in options}
     if (runs_type := types.pop("runs_type", None)) is not None and types.get("len_type") is None:
         types["len_type"] = runs_type

@@ -22,8 +22,8 @@ class Reviews:
 
     def __init__(self, rows: int) -> None:
         self.next = 0
-        #: dictionary bytes for each byte of tile records, once a dictionary has been seen to settle or not to
-        self.novelty: float | None = None
+        self._measured: float | None = None  # bytes a frame under tiles, while they are in use
+        self._optimism = 1.0  # how far the trial of tiles fell short of that
         self._gap, self._longest_gap = 1, min(max(rows // 4, 128), 2048)
         self._last, self._patience, self._expected = 0, TICK, math.inf
         self._at_tick = self._at_measure = Tally()
@@ -41,9 +41,18 @@ class Reviews:
     def measure(self, tally: Tally, using_tiles: bool) -> None:
         lately = tally.since(self._at_measure)
         if not using_tiles:
-            self.novelty = self.novelty and 0.95 * self.novelty  # so that tiles get another chance in time
+            self._measured, self._optimism = None, max(0.9 * self._optimism, 1.0)  # tiles get another chance in time
         elif lately.frames >= 4096 or lately.context_bytes >= 1 << 19:
-            self.novelty, self._at_measure = lately.context_bytes / max(lately.record_bytes, 1), tally
+            self._measured, self._at_measure = (
+                (lately.record_bytes + lately.context_bytes) / max(lately.frames, 1),
+                tally,
+            )
+
+    def tile_cost(self, trial: float) -> float:
+        """Correct a trial, which is too short to show whether the dictionary will settle."""
+        if self._measured is not None:
+            self._optimism = max(self._measured / max(trial, 1.0), 1.0)
+        return max(trial, 1.0) * self._optimism
 
     def held(self, writes: int, expected_frame_bytes: float) -> None:
         self._last, self._expected, self.next = writes, expected_frame_bytes, writes + self._gap

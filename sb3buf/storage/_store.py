@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -65,6 +66,7 @@ class Store:
         self._format: Format | None = None
         self._writer: Writer | None = None
         self.pool = _pool.Pool()
+        self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()  # kernels hold addresses that a concurrent write could free
 
         self._writes = self._next_chore = self._next_sweep = 0
@@ -153,8 +155,9 @@ class Store:
         known = (number for number, format in self._formats.items() if format is self._format)
         number = next(known, max(self._formats, default=-1) + 1)
         self.budget.claim(sum(table.nbytes for table in self._format.parts[2:] if table))
-        self._formats.pop(number, None)
-        self._formats[number] = self._format  # last, so that reading tries it first
+        self._streams.seal()
+        others = {other: format for other, format in self._formats.items() if other != number}
+        self._formats = others | {number: self._format}  # last, so that reading tries it first
         self._writer = Writer(self._format, number, self.envs, self.budget.claim)
         return self._writer
 
@@ -190,6 +193,9 @@ class Store:
         return Tally(int(self._streams.heads.sum()), self._streams.record_bytes, self._streams.context_bytes)
 
     def _review(self, rows: Sequence[np.ndarray]) -> None:
+        if self._format and len(self._recent) < min(3, self.rows - 1, self._writes):  # just cleared or loaded
+            self._reviews.next = self._writes + 1
+            return
         room = max(_HISTORY_BYTES // self.item_bytes, 3)
         count = min(self.envs, _HISTORY_ENVS, max(room // _HISTORY_STEPS, 1))
         envs = (np.arange(count) + self._writes // TICK) % self.envs
@@ -200,7 +206,7 @@ class Store:
         new_tables = len(self._formats) < _MOST_FORMATS
         self._reviews.measure(self._tally(), bool(self._format and self._format.codec.name == "tiles"))
         format, expected = choose(
-            np.ascontiguousarray(history), self.codec, self._format, self._narrow, new_tables, self._reviews.novelty
+            np.ascontiguousarray(history), self.codec, self._format, self._narrow, new_tables, self._reviews.tile_cost
         )
         self._reviews.held(self._writes, expected)
         if self._format is None or format.parts != self._format.parts:
@@ -252,7 +258,7 @@ class Store:
     def state(self) -> dict[str, Any]:
         with self._lock:
             return {
-                "index": self._index,
+                "index": self._index.copy(),
                 "item_shape": list(self.item_shape),
                 "dtype": self.dtype.name,
                 "codec": self.codec.get_config(),

@@ -29,7 +29,11 @@ SEGMENTS_PER_STREAM = 256  # so that the open tail and the half-dead oldest segm
 
 
 class Streams:
-    """Append-only frames. Kernels reach segments by address, and this object keeps them alive."""
+    """Append-only frames. Kernels reach segments by address, and this object keeps them alive.
+
+    Ctrl-C can strike at any call. So memory is held before the table points to it, and what must change
+    together does so without a call in between.
+    """
 
     def __init__(self, streams: int, rows: int, claim: Callable[[int], None]) -> None:
         self.table = np.zeros((streams, 1, COLUMNS), np.int64)
@@ -140,10 +144,11 @@ class Streams:
             self.heads[stream] += count
 
     def _move_context(self, data: np.ndarray) -> None:
-        if self._contexts.pop(address(self._context_data), None) is not None:
-            moved = self.table[..., CONTEXT] == address(self._context_data)
-            self.table[moved, CONTEXT], self.table[moved, CONTEXT_SIZE] = address(data), data.size
-        self._contexts[address(data)] = self._context_data = data
+        old, new = address(self._context_data), address(data)
+        self._contexts[new] = data
+        self.table[self.table[..., CONTEXT] == old, CONTEXT : CONTEXT_SIZE + 1] = new, data.size
+        self._context_data = data
+        self._contexts.pop(old, None)
 
     def _in_use(self) -> np.ndarray:
         return np.arange(self.table.shape[1]) < self.counts[:, None]
@@ -181,7 +186,7 @@ class Streams:
         at = address(context) if context.size else 0
         row = self.heads[stream], 0, address(data), data.size, format_id, at, context.size, seal_at
         self.table[stream, self.counts[stream]] = row
-        self._segments[stream].append(data)
+        self._segments[stream] += [data]
         self.counts[stream] += 1
         self._segment_bytes[stream] += data.size + _ARRAY_OVERHEAD
 
