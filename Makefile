@@ -12,7 +12,7 @@ lab: $(VENV)/.has-all
 	$(BIN)/jupyter lab notebooks
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg notebooks tests
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -23,6 +23,9 @@ lint: $(VENV)/.has-dev
 test-browser: $(VENV)/.has-dev
 	$(BIN)/pytest -m browser
 
+notebooks: $(VENV)/.has-dev
+	$(BIN)/python notebooks/execute.py
+
 bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks
 
@@ -30,5 +33,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[$*]"
 	touch $@

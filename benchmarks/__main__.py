@@ -6,10 +6,10 @@ from time import perf_counter
 from benchmarks import results, tables
 from benchmarks.contenders import CONTENDERS
 from benchmarks.report import PAGE, report
-from benchmarks.sections import SECTIONS, TRAINING_STEPS, Run
+from benchmarks.sections import SECTIONS, TRAINING_TURNS, Run
 from benchmarks.workloads import GAMES, MAIN, OTHER
 
-_WORKLOADS = ["atari", *(workload.name for workload in MAIN + OTHER), *TRAINING_STEPS]
+_WORKLOADS = ["atari", *(workload.name for workload in MAIN + OTHER), *TRAINING_TURNS]
 
 
 def main() -> None:

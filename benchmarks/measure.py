@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -50,11 +49,11 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
     row["exact"] = _share_exact(adapter)
     del adapter
 
-    # Whole fills, since the median of single calls would hide work that is done once in many steps.
-    while len(fills) < _FILLS and fills[0] < (_PEER_REFILL_SECONDS if contender.is_peer else _REFILL_SECONDS):
+    # Whole fills, since the best of single calls would hide work that is done once in many steps.
+    while len(fills) < _FILLS and fills[0] < _REFILL_SECONDS:
         resident_bytes()  # or a refill would find its memory already paged in
         fills.append(fill(build(contender, workload, device)))
-    return row | {"add": median(fills) / workload.steps}
+    return row | {"add": min(fills) / workload.steps}
 
 
 def plain_fill(workload: Workload) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Each section's results as tables."""
 
 from collections.abc import Callable
-from statistics import median
+from statistics import harmonic_mean
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.markdown import MISSING, megabytes, microseconds, number, table, times
@@ -105,14 +105,14 @@ def million(section: Section) -> str:
 
 def training(section: Section) -> str:
     def spread(speeds: list[float]) -> str:
-        return f"{number(median(speeds))} ({number(min(speeds))}–{number(max(speeds))})"
+        return f"{number(harmonic_mean(speeds))} ({number(min(speeds))}–{number(max(speeds))})"
 
     lines = [
         [
             _RUNS[name],
             spread(entry["stock"]),
             spread(entry["ours"]),
-            times(median(entry["ours"]) / median(entry["stock"])),
+            times(harmonic_mean(entry["ours"]) / harmonic_mean(entry["stock"])),
             "yes" if entry["same_weights"] else "no",
         ]
         for name, entry in section.items()

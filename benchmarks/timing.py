@@ -3,21 +3,21 @@
 import ctypes
 import gc
 from collections.abc import Callable
-from statistics import median
 from time import perf_counter
 from typing import Any
 
 import psutil
 import torch
 
-_ROUNDS, _FEWEST_ROUNDS = 9, 3
-_ROUND_SECONDS, _TOTAL_SECONDS = 0.04, 0.8
+_FEWEST_ROUNDS = 3
+_ROUND_SECONDS, _TOTAL_SECONDS = 0.02, 0.7
 
 
 def seconds_per_call(call: Callable[[], Any]) -> float:
-    """The median over rounds of a call's mean time, after a round of warm-up. Slow calls get fewer rounds."""
+    """A call's mean time in its fastest round, after one of warm-up. A shared machine only ever adds time."""
     rounds: list[float] = []
-    while len(rounds) <= _FEWEST_ROUNDS or (len(rounds) <= _ROUNDS and sum(rounds[1:]) < _TOTAL_SECONDS):
+    deadline = perf_counter() + _TOTAL_SECONDS
+    while len(rounds) <= _FEWEST_ROUNDS or perf_counter() < deadline:
         calls, start = 0, perf_counter()
         while not calls or perf_counter() < start + _ROUND_SECONDS:
             _batch = call()  # the previous batch is alive while this one is drawn, as in training
@@ -25,7 +25,7 @@ def seconds_per_call(call: Callable[[], Any]) -> float:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         rounds.append((perf_counter() - start) / calls)
-    return median(rounds[1:])
+    return min(rounds[1:])
 
 
 def ballast() -> list[bytes]:

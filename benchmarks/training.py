@@ -1,11 +1,12 @@
 """A short, whole training run: env, network and buffer."""
 
-import zlib
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+import torch
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -17,17 +18,28 @@ from sb3buf.envs import DoomEnv, MaskCNN, make_atari
 _WARM_UP = 512  # one rollout of PPO's, and past DQN's learning_starts
 
 
-def train(name: str, compressed: bool, steps: int) -> dict[str, Any]:
-    """Env steps a second after a warm-up, and a checksum of the final weights."""
-    model = {"ppo-masks": _ppo, "dqn-atari": _dqn}[name](compressed)
-    model.set_logger(Logger(None, []))  # SB3's default leaves a folder behind
-    with closing(model.env):
-        model.learn(_WARM_UP)
-        first, start = model.num_timesteps, perf_counter()
-        model.learn(steps, reset_num_timesteps=False)
-        seconds = perf_counter() - start
-    weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.policy.parameters())
-    return {"steps_per_second": (model.num_timesteps - first) / seconds, "weights": zlib.crc32(weights)}
+def train(name: str, turns: int) -> dict[str, Any]:
+    """Env steps a second in each turn, for each side. Short turns give both the same share of a drifting machine."""
+    build, steps = {"ppo-masks": (_ppo, 512), "dqn-atari": (_dqn, 128)}[name]
+    models, states = {}, {}
+    speeds: dict[str, list[float]] = {"stock": [], "ours": []}
+    with ExitStack() as stack:
+        for side in speeds:
+            model = models[side] = build(side == "ours")
+            stack.enter_context(closing(model.env))
+            model.set_logger(Logger(None, []))  # SB3's default leaves a folder behind
+            model.learn(_WARM_UP)
+            states[side] = np.random.get_state(), torch.get_rng_state()
+        for turn in range(turns):
+            for side in sorted(speeds, reverse=bool(turn % 2)):
+                np.random.set_state(states[side][0])
+                torch.set_rng_state(states[side][1])
+                start = perf_counter()
+                models[side].learn(steps, reset_num_timesteps=False)
+                speeds[side].append(steps / (perf_counter() - start))
+                states[side] = np.random.get_state(), torch.get_rng_state()
+    weights = (torch.nn.utils.parameters_to_vector(model.policy.parameters()) for model in models.values())
+    return {**speeds, "same_weights": torch.equal(*weights)}
 
 
 def _ppo(compressed: bool) -> PPO:

@@ -1,5 +1,6 @@
 """What the compressed rollout and replay buffers share."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     _Base = BaseBuffer
 else:
     _Base = object
+
+_CPU = th.device("cpu")
 
 
 class CompressedBuffer(Stateful, _Base):
@@ -61,17 +64,16 @@ class CompressedBuffer(Stateful, _Base):
         return self._fields.report(self.size())
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
-        if is_decoded(array):
-            return self._fresh_to_torch(array)
-        return super().to_torch(array, copy)
+        return self._uploader()(array) if is_decoded(array) else super().to_torch(array, copy)
 
-    def _fresh_to_torch(self, array: np.ndarray) -> th.Tensor:
-        tensor, device = th.from_numpy(array), self.device
-        kind = device.type if isinstance(device, th.device) else th.device(device).type
-        if kind == "cpu":
-            return tensor
-        # torch keeps the pinned copy until the transfer is done, so `array` is free at once.
-        return tensor.pin_memory().to(device, non_blocking=True) if kind == "cuda" else tensor.to(device)
+    def _uploader(self) -> Callable[[np.ndarray], th.Tensor]:
+        """How to make a tensor of an array that nothing else will use."""
+        if self.device == _CPU:
+            return th.from_numpy
+        device = th.device(self.device)
+        if device.type == "cuda":  # torch keeps the pinned copy until the transfer is done
+            return lambda array: th.from_numpy(array).pin_memory().to(device, non_blocking=True)
+        return lambda array: th.from_numpy(array).to(device)
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:

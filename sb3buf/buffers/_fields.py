@@ -109,14 +109,14 @@ class Fields:
 
     def read(self, slots: np.ndarray) -> list[dict[Any, np.ndarray]]:
         """Every column at flat ``slots``, which the caller has checked. Shared frames are decoded once."""
-        columns: list[dict[Any, np.ndarray]] = [{} for _ in self.arrays]
+        columns: list[dict[Any, np.ndarray]] = [{}] if self.columns == 1 else [{}, {}]
         for key, (shape, dtype) in self.items.items():
             if store := self.stores.get(key):
-                for column, items in zip(columns, store.read(slots, 0, self.columns, True), strict=True):
-                    column[key] = items if store.dtype == dtype else cast(items, dtype)
+                for column, items in enumerate(store.read(slots, 0, self.columns, True)):
+                    columns[column][key] = items if self.elem_type is None else cast(items, dtype)
             else:
-                for column, arrays in zip(columns, self.arrays, strict=True):
-                    column[key] = arrays[key].reshape(self.rows * self.envs, *shape).take(slots, axis=0)
+                for column, arrays in enumerate(self.arrays):
+                    columns[column][key] = arrays[key].reshape(self.rows * self.envs, *shape).take(slots, 0)
         return columns
 
     def clear(self) -> None:

@@ -1,5 +1,6 @@
 """Replay buffers, for DQN, SAC, TD3 and the like."""
 
+import operator
 from numbers import Integral
 from typing import Any, ClassVar, Literal
 
@@ -18,6 +19,7 @@ from sb3buf.storage import FormatError
 from sb3buf.storage._state import restoring, stamp, stored_array
 
 _CUT = "TimeLimit.truncated"
+_FLAGS = frozenset((bool, np.bool_))
 _SETTINGS = "n_steps", "gamma", "normalize_images", "output_dtype", "handle_timeout_termination"
 
 
@@ -117,27 +119,43 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
     ) -> None:
         """Add one transition of every env, or raise and change nothing."""
         try:
+            cuts = [info.get(_CUT, False) for info in infos]
             step = (
                 obs.shape, obs.dtype, next_obs.shape, next_obs.dtype, action.shape, action.dtype,
-                reward.shape, reward.dtype, done.shape, done.dtype, *[type(info.get(_CUT)) for info in infos],
+                reward.shape, reward.dtype, done.shape, done.dtype, len(cuts),
             )  # fmt: skip
         except (AttributeError, TypeError):
             step = None
-        fields = self._fields
-        if step != self._usual_step:  # checking costs as much as SB3's whole add of a short vector
-            given = obs, next_obs, action, reward, done
-            rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs")
-            action = self._per_env(action, "action", self.action_dim)
-            reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
-            self._check_infos(infos)
-            checked = *map(self._unkeyed, rows), action, reward, done
-            unchanged = all(a is b for a, b in zip(given, checked, strict=True))
-            if step and unchanged and fields.elem_type is None and np.ndarray not in step[10:]:
-                self._usual_step = step
-            obs, next_obs = map(self._unkeyed, fields.stage(*rows))
-        elif fields.stores:
-            obs, next_obs = fields.stores[None].stage(obs, next_obs)
-        super().add(obs, next_obs, action, reward, done, infos)
+        if step == self._usual_step and _FLAGS.issuperset(map(type, cuts)):
+            self._add_usual(obs, next_obs, action, reward, done, cuts)
+            return
+
+        given = obs, next_obs, action, reward, done
+        rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs")
+        action = self._per_env(action, "action", self.action_dim)
+        reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
+        self._check_infos(infos)
+        checked = *map(self._unkeyed, rows), action, reward, done
+        add = super().add
+        add(*map(self._unkeyed, self._fields.stage(*rows)), action, reward, done, infos)  # type: ignore[call-arg]
+        stock = add.__func__ is ReplayBuffer.add  # type: ignore[attr-defined]
+        if step and stock and self._fields.elem_type is None and all(map(operator.is_, given, checked)):
+            self._usual_step = step
+
+    def _add_usual(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, cuts: list[bool]) -> None:
+        """SB3's add, for a step shaped like one that has passed the checks, which cost as much as the add does."""
+        pos = self.pos
+        if store := self._fields.stores.get(None):
+            first, second = store.stage(obs, next_obs)
+            store.commit(pos, 0, first)
+            store.commit(pos, 1, second)
+        else:
+            self.observations[pos], self.next_observations[pos] = obs, next_obs
+        self.actions[pos], self.rewards[pos], self.dones[pos] = action.reshape(self.n_envs, -1), reward, done
+        if self.handle_timeout_termination:
+            self.timeouts[pos] = cuts
+        self.pos = (pos + 1) % self.buffer_size
+        self.full = self.full or not self.pos
 
     def _check_infos(self, infos: Any) -> None:
         if self.handle_timeout_termination and not (
@@ -165,23 +183,24 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
             if self._takes_dict:
                 return DictReplayBufferSamples(*NStepReplayBuffer._get_samples(_AsOneArray(self), batch_inds, env))  # type: ignore[arg-type]
             return NStepReplayBuffer._get_samples(self, batch_inds, env)  # type: ignore[arg-type]
-        if not self._fields.stores or type(self).to_torch is not CompressedBuffer.to_torch:
+        if type(self).to_torch is not CompressedBuffer.to_torch:
             return super()._get_samples(batch_inds, env)
 
-        # SB3's one-step sample, but reading obs and next_obs together.
-        slots = np.random.randint(0, self.n_envs, size=len(batch_inds)) + np.asarray(batch_inds, np.int64) * self.n_envs
-        fresh = self._fresh_to_torch
-        rewards = self.rewards.take(slots)[:, None]  # first, for it also checks the slots
-        dones = (self.dones.take(slots) * (1 - self.timeouts.take(slots)))[:, None]
-        actions = fresh(self.actions.reshape(-1, self.action_dim).take(slots, axis=0))
-        obs, next_obs = self._fields.read(slots)
-        rest = fresh(dones), fresh(self._normalize_reward(rewards, env))
-        if self._takes_dict:
-            obs, next_obs = (self._keys_to_torch(self._normalize_obs(each, env)) for each in (obs, next_obs))
-            return DictReplayBufferSamples(obs, actions, next_obs, *rest)
-        convert = fresh if env is None and self._fields.elem_type is None else self.to_torch
-        first, second = self._normalize_obs(obs[None], env), self._normalize_obs(next_obs[None], env)
-        return ReplayBufferSamples(convert(first), actions, convert(second), *rest)  # type: ignore[arg-type]
+        # SB3's one-step sample, but reading obs and next_obs together, and copying nothing twice.
+        slots = np.random.randint(0, self.n_envs, size=len(batch_inds))
+        slots += np.multiply(batch_inds, self.n_envs, dtype=np.int64)
+        column = slots[:, None]
+        rewards = self._normalize_reward(self.rewards.take(column), env)  # first, for it also checks the slots
+        dones = self.dones.take(column) * (1 - self.timeouts.take(column))
+        actions = self.actions.reshape(-1, self.action_dim).take(slots, 0)
+        fresh, store = self._uploader(), self._fields.stores.get(None)
+        if store and env is None and self._fields.elem_type is None:
+            obs, next_obs = map(fresh, store.read(slots, 0, 2, True))
+        else:
+            columns = map(self._unkeyed, self._fields.read(slots))
+            obs, next_obs = (self._keys_to_torch(self._normalize_obs(each, env)) for each in columns)
+        samples: Any = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
+        return samples(obs, fresh(actions), next_obs, fresh(dones), fresh(rewards))
 
     def _keys_to_torch(self, arrays: Any) -> Any:
         if isinstance(arrays, dict):

@@ -38,6 +38,7 @@ from sb3buf.codecs._words import (
     load16,
     load32,
     load64,
+    prefetch,
     store16,
     store32,
     store64,
@@ -56,20 +57,18 @@ _AGE, _BACKDROP, _SPENT, _PAGE, _STREAM_COLUMNS = range(5)
 _SPENDING_LIMIT = 4
 
 
-def fits(frame: FrameType) -> bool:
-    return min(frame.height, frame.width) >= 4 and -(-frame.height // 4) * -(-frame.width // 4) <= _MOST_TILES
+def fits(height: int, width: int) -> bool:
+    return min(height, width) >= 4 and -(-height // 4) * -(-width // 4) <= _MOST_TILES
 
 
 @lru_cache(maxsize=16)
-def _corners(height: int, width: int) -> np.ndarray:
-    """Where each tile starts in the frame."""
+def _geometry(height: int, width: int) -> tuple[np.ndarray, int, int]:
+    """Where each tile starts in the frame, a token's size in bytes, and how many of its bits are the position."""
+    if not fits(height, width):
+        raise FormatError(f"damaged tiles data: frames of {height} × {width} bytes are never stored as tiles")
     rows, columns = (np.minimum(np.arange(0, side, 4), side - 4) for side in (height, width))
-    return (rows[:, None] * width + columns).reshape(-1).astype(np.uint32)
-
-
-def _token_shape(tiles: int) -> tuple[int, int]:
-    """A token's size in bytes, and how many of its bits are the position."""
-    return (3, 9) if tiles < 512 else (4, 16)
+    corners = (rows[:, None] * width + columns).reshape(-1).astype(np.uint32)
+    return (corners, 3, 9) if len(corners) < 512 else (corners, 4, 16)
 
 
 class Tiles(BatchCodec, built_in=True):
@@ -78,13 +77,12 @@ class Tiles(BatchCodec, built_in=True):
     name = "tiles"
 
     def _encoder(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
-        return _TileEncoder(self, frame, streams, claim) if fits(frame) else Raw()._encoder(frame, streams, claim)
+        if fits(frame.height, frame.width):
+            return _TileEncoder(self, frame, streams, claim)
+        return Raw()._encoder(frame, streams, claim)
 
     def _decode_spans(self, spans: np.ndarray, frame: FrameType, out: np.ndarray) -> None:
-        if not fits(frame):
-            raise FormatError(f"damaged tiles data: frames of shape {frame.shape} are never stored as tiles")
-        corners = _corners(frame.height, frame.width)
-        token, position_bits = _token_shape(len(corners))
+        corners, token, position_bits = _geometry(frame.height, frame.width)
         ids = np.empty(2 << position_bits, np.uint8)  # room for any position that a token can name
         if not _decode_all(spans, frame.height, frame.width, corners, token, position_bits, ids, out):
             raise FormatError("damaged tiles data: a record names a tile that does not exist")
@@ -96,9 +94,8 @@ class _TileEncoder(Encoder):
     def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Callable[[int], None]) -> None:
         super().__init__(codec, frame)
         self._claim = claim
-        self._corners = _corners(frame.height, frame.width)
+        self._corners, self._token, self._position_bits = _geometry(frame.height, frame.width)
         tiles = len(self._corners)
-        self._token, self._position_bits = _token_shape(tiles)
         claim(streams * (2 * tiles + 8 * _STREAM_COLUMNS))
         self._maps = np.zeros(streams * 2 * tiles, np.uint8)
         self._streams = np.zeros((streams, _STREAM_COLUMNS), np.int64)
@@ -286,8 +283,38 @@ def _paint_frame(
             _paint_tile(dictionary, load16(ids, 2 * (first + x)), out, row + min(4 * x, width - 4), width)
 
 
-@kernel
-def _decode_all(
+@helper
+def _replay(data: np.ndarray, size: int, token: int, position_bits: int, ids: np.ndarray) -> int:
+    """Apply the tokens after a key's first to the map, and return the page they end on."""
+    page, mask = 0, (1 << position_bits) - 1
+    for number in range(1, size // token):
+        word = load32(data, number * token) & (1 << 8 * token) - 1
+        position, tile = word & mask, word >> position_bits
+        page = tile << 15 if position == mask else page
+        store16(ids, 2 * position, tile | page)
+    return page & 1 << 15
+
+
+@helper
+def _fetch_ahead(spans: np.ndarray, span: int, token: int, position_bits: int, page: int) -> None:
+    """Have the tiles of the following deltas, and the next key's tokens, arrive while this frame is painted."""
+    source, ahead, reach = spans[span, SPAN_SOURCE], span, 0
+    while ahead < len(spans) and (spans[ahead, SPAN_SOURCE] == source or spans[ahead, SPAN_SIZE] < 0):
+        reach, ahead = max(reach, spans[ahead, SPAN_SIZE]), ahead + 1
+        if ahead > span + 8:
+            break
+    if ahead < len(spans):
+        for line in range(0, spans[ahead, SPAN_SIZE] + 512, 64):
+            prefetch(spans[ahead, SPAN_SOURCE] + line)
+    data, mask = view(source, reach + 4), (1 << position_bits) - 1
+    for number in range(spans[span, SPAN_SIZE] // token, reach // token):
+        word = load32(data, number * token) & (1 << 8 * token) - 1
+        page = (word >> position_bits & 1) << 15 if word & mask == mask else page
+        prefetch(spans[span, SPAN_CONTEXT] + (word >> position_bits | page) * _ENTRY)
+
+
+@helper
+def _decode(
     spans: np.ndarray, height: int, width: int, corners: np.ndarray, token: int, position_bits: int,
     ids: np.ndarray, out: np.ndarray,
 ) -> bool:  # fmt: skip
@@ -303,8 +330,8 @@ def _decode_all(
         entries = len(dictionary) // _ENTRY
         if source == last_source and 0 <= size - last_size < count * token // 2:
             copy(out, target, out, last_target, height * width)
-            for at in range(last_size, size, token):
-                word = load32(data, at) & token_mask
+            for number in range(last_size // token, size // token):
+                word = load32(data, number * token) & token_mask
                 position, tile = word & position_mask, word >> position_bits
                 if position == position_mask:
                     page = (tile & 1) << 15
@@ -317,17 +344,23 @@ def _decode_all(
             if size < token or backdrop + 2 * count > len(dictionary):
                 return False
             copy(ids, 0, dictionary, backdrop, 2 * count)
-            page = 0
-            for at in range(token, size, token):
-                word = load32(data, at) & token_mask
-                position, tile = word & position_mask, word >> position_bits
-                page = (tile & 1) << 15 if position == position_mask else page
-                store16(ids, 2 * position, tile | page)
-            highest = 0
+            page = _replay(data, size, token, position_bits, ids)
+            _fetch_ahead(spans, span, token, position_bits, page)
+            highest = np.uint16(0)
             for position in range(count):
-                highest = max(highest, load16(ids, 2 * position))
+                highest = max(highest, np.uint16(load16(ids, 2 * position)))
             if highest >= entries:
                 return False
             _paint_frame(dictionary, ids, corners, out, target, width)
         last_source, last_size, last_target = source, size, target
     return True
+
+
+@kernel
+def _decode_all(
+    spans: np.ndarray, height: int, width: int, corners: np.ndarray, token: int, position_bits: int,
+    ids: np.ndarray, out: np.ndarray,
+) -> bool:  # fmt: skip
+    if token == 3:  # as constants, the sizes make the token loops faster
+        return _decode(spans, height, width, corners, np.int64(3), np.int64(9), ids, out)
+    return _decode(spans, height, width, corners, token, position_bits, ids, out)

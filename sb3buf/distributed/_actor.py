@@ -1,46 +1,26 @@
 """What runs in a Ray actor. It imports no SB3, so an actor loads torch only if its envs do."""
 
-import io
-import pickle
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from ray import cloudpickle
 
-from sb3buf import codecs
+from sb3buf.distributed._messages import Messages
 from sb3buf.distributed._observations import Parts, subspaces
-
-_CODEC = codecs.get("auto")
-_SMALLEST_ENCODED = 256  # bytes
-
-
-class _Pickler(cloudpickle.CloudPickler):
-    """Encodes every large array, be it an observation, a terminal one, a rendered image or part of an info."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is np.ndarray and obj.dtype.kind in "biuf" and obj.nbytes >= _SMALLEST_ENCODED:
-            return _decode, (_CODEC.encode(obj), obj.shape, obj.dtype.str)
-        return super().reducer_override(obj)
-
-
-def _decode(data: bytes, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    return _CODEC.decode(data, np.empty(shape, dtype))
 
 
 class EnvGroup:
     """Several envs, stepped as DummyVecEnv steps them."""
 
-    def __init__(self) -> None:
+    def __init__(self, sample: bytes) -> None:
         self._envs: list[gym.Env] = []
+        self._messages = Messages(sample)
 
     def call(self, request: bytes) -> bytes:
-        """Run a method for some envs. Both ways go as bytes, since Ray would hand over read-only arrays."""
-        method, jobs = pickle.loads(request)
-        reply = io.BytesIO()
-        _Pickler(reply).dump([getattr(self, method)(*job) for job in jobs])
-        return reply.getvalue()
+        """Run a method for some envs."""
+        method, jobs = self._messages.unpack(request)
+        return self._messages.pack([getattr(self, method)(*job) for job in jobs])
 
     def make(self, _: int, env_fn: Callable[[], gym.Env]) -> None:
         env = env_fn()

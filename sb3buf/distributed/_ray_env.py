@@ -1,6 +1,5 @@
 """RayVecEnv: envs in Ray actors."""
 
-import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -10,12 +9,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import ray
-from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3buf.distributed._actor import EnvGroup
 from sb3buf.distributed._local_ray import local_ray
+from sb3buf.distributed._messages import Messages, sample_messages
 from sb3buf.distributed._observations import Parts, batch, interrupted, subspaces
 
 # A token share of a CPU: a second RayVecEnv, or an actor whose node is gone, still finds room.
@@ -73,6 +72,7 @@ class RayVecEnv(VecEnv):
         self.num_envs = count = len(self._env_fns)
         self.bytes_received = 0
         """The size of the actors' replies so far, without Ray's framing."""
+        self._messages = Messages(sample_messages())
         self._last: list[Parts] = []
         self._restart_seeds: dict[int, np.random.Generator] = {}
         self._stepping: dict[_Group, Any] | None = None
@@ -137,7 +137,7 @@ class RayVecEnv(VecEnv):
         self._closed = True
         with self._ray:
             actors = [group.actor for group in self._groups if group.actor is not None and ray.is_initialized()]
-            request = pickle.dumps(("close", [()]))
+            request = self._messages.pack(("close", [()]))
             # An actor of a Ray that was shut down since is gone already, and Ray refuses its handle.
             with suppress(RayError, ValueError):
                 ray.get([actor.call.remote(request) for actor in actors], timeout=_CLOSE_SECONDS)
@@ -198,7 +198,7 @@ class RayVecEnv(VecEnv):
         if self._closed:
             raise RuntimeError("this RayVecEnv is closed")
         own = [(at, *jobs[env]) for at, env in enumerate(group.envs) if env in jobs]
-        return group.actor.call.remote(cloudpickle.dumps((method, own)))
+        return group.actor.call.remote(self._messages.pack((method, own)))
 
     def _gather(self, pending: dict[_Group, Any]) -> dict[_Group, list[Any]]:
         """The replies of the actors that live. An env's exception is raised once all have answered."""
@@ -212,7 +212,7 @@ class RayVecEnv(VecEnv):
                 self._restart(group, error)
             else:
                 self.bytes_received += len(data)
-                replies[group] = pickle.loads(data)
+                replies[group] = self._messages.unpack(data)
         if failures:
             raise failures[0]
         return replies
@@ -220,7 +220,7 @@ class RayVecEnv(VecEnv):
     # Starting actors
 
     def _start(self, group: _Group) -> list[Any]:
-        group.actor = ray.remote(EnvGroup).options(**self._actor_options).remote()
+        group.actor = ray.remote(EnvGroup).options(**self._actor_options).remote(self._messages.sample)
         started = [self._send(group, "make", {env: (self._env_fns[env],) for env in group.envs})]
         for (env, name), value in group.attributes.items():
             started.append(self._send(group, "set_attr", {env: (name, value)}))

@@ -101,6 +101,10 @@ def _trial(frames: np.ndarray, frame: FrameType, tile_cost: Callable[[float], fl
         if (size := encode(Edges(), sample, jobs[:0])) < limit:
             sizes[Edges()] = size
     first = np.diff(streams, prepend=-1) > 0
-    if fits(frame) and not first.all() and (size := tile_cost(encode(Tiles(), jobs[~first], jobs[first]))) < limit / 4:
+    if (
+        fits(frame.height, frame.width)
+        and not first.all()
+        and (size := tile_cost(encode(Tiles(), jobs[~first], jobs[first]))) < limit / 4
+    ):
         sizes[Tiles()] = size
     return sizes or {Raw(): frame.nbytes}

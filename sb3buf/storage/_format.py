@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from sb3buf import codecs
-from sb3buf.codecs._base import Codec, FormatError, FrameType
+from sb3buf.codecs._base import BatchCodec, Codec, FormatError, FrameType
+from sb3buf.codecs._libraries import Raw
 from sb3buf.codecs._palette import ColourTable, Palette
 from sb3buf.storage._layout import Layout
 
@@ -29,6 +30,7 @@ class Format:
         self.shared = FrameType(layout.frame_shape, _BYTE if values else dtype)
         self.coded = FrameType(layout.frame_shape[-2:], _BYTE) if colours else self.shared
         self.decodes_in_place = layout.is_planar and not values and not colours
+        self.slowness = 1 if isinstance(codec, BatchCodec | Raw) else 8  # of decoding a byte
 
     @property
     def parts(self) -> tuple[Layout, Codec, Palette | None, ColourTable | None]:

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sb3buf.codecs._base import BatchCodec, FormatError
-from sb3buf.codecs._libraries import Raw
+from sb3buf.codecs._base import FormatError
 from sb3buf.codecs._records import SPAN_COLUMNS
 from sb3buf.storage import _segments, _threads
 from sb3buf.storage._format import Format
 from sb3buf.storage._streams import Streams
 
-_THREADED_BYTES = 4 << 20  # decoded by our kernels; a library's slower decoder counts eightfold
+_THREADED_BYTES = 4 << 20
 _PIECE_BYTES = 1 << 20  # what is decoded before the tables and the layout are applied, so that it is still cached
 
 
@@ -28,8 +27,8 @@ def read(
 ) -> None:
     """Fill ``arrays``, one for each column from ``column`` on, which lie ``stride`` bytes apart in ``out``."""
     newest, count = next(reversed(formats.values())), len(slots)
-    work = arrays[0].nbytes * len(arrays) * (1 if isinstance(newest.codec, BatchCodec | Raw) else 8)
-    threaded = work >= _THREADED_BYTES and newest.codec._built_in and _threads.THREADS > 1
+    heavy = stride * len(arrays) * newest.slowness >= _THREADED_BYTES
+    threaded = heavy and newest.codec._built_in and _threads.THREADS > 1
     if newest.decodes_in_place and not threaded:
         _decode(references, streams, formats, slots, column, (out, 0, stride), arrays)
         return

@@ -23,11 +23,11 @@ THREADS = _count_threads()
 def share(work: Callable[[int], None], pieces: Iterable[int], threaded: bool) -> None:
     """Call ``work`` on every piece. The caller works too, so helpers that get no core hold nothing up."""
     global _executor
-    remaining = iter(pieces)
+    remaining, task = iter(pieces), [work]
 
     def drain() -> None:
         for piece in remaining:
-            work(piece)
+            task[0](piece)
 
     helpers: list[Future[None]] = []
     if threaded:
@@ -38,6 +38,7 @@ def share(work: Callable[[int], None], pieces: Iterable[int], threaded: bool) ->
         drain()
     finally:
         errors = [helper.exception() for helper in helpers if not helper.cancel()]
+        task.clear()  # a cancelled helper stays queued for a while, and must not keep the batch alive
     for error in filter(None, errors):
         raise error
 
