@@ -53,7 +53,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="use 1/N of each workload")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where batches are delivered")
     parser.add_argument(
-        "--patience", type=float, default=2, metavar="S", help="seconds for a peer to fill in (default 2; inf for all)"
+        "--patience", type=float, default=1, metavar="S", help="seconds for a peer to fill in (default 1; inf for all)"
     )
     args = parser.parse_args()
 

@@ -18,8 +18,7 @@ from benchmarks.recording import N_ENVS
 from benchmarks.timing import ballast, resident_bytes, seconds_per_call
 from benchmarks.workloads import CACHE, FEWEST_STEPS, Workload
 
-_FILLS = 3
-_REFILL_SECONDS, _PEER_REFILL_SECONDS = 2.0, 0.5
+_FILLS, _REFILL_SECONDS = 2, 0.5
 _CHECKED_BATCHES = 8
 
 

@@ -7,6 +7,7 @@ Under ``NUMBA_BOUNDSCHECK=1`` every access is checked, like ordinary indexing.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -107,10 +108,26 @@ def prefetch(code: _Code, address: Any) -> None:
 
 
 @_operation(types.none)
-def copy(code: _Code, target: Any, to: Any, source: Any, start: Any, size: Any) -> None:
-    """memmove."""
+def _memmove(code: _Code, target: Any, to: Any, source: Any, start: Any, size: Any) -> None:
     pointers = code.pointer(target, to, size), code.pointer(source, start, size)
     cgutils.raw_memmove(code.builder, *pointers, size, 1)
+
+
+@_operation(types.none)
+def _copy128(code: _Code, target: Any, to: Any, source: Any, start: Any) -> None:
+    code.store(target, to, code.load(source, start, ir.VectorType(_I8, 128)))
+
+
+@helper
+def copy(target: Any, to: int, source: Any, start: int, size: int) -> None:
+    """Copy between ranges that do not overlap. At some alignments, libc's is ten times slower on AMD processors."""
+    if size < 128:
+        _memmove(target, to, source, start, size)
+        return
+    _copy128(target, to, source, start)
+    for done in range(128 - (np.int64(target.ctypes.data) + to & 63), size - 128, 128):
+        _copy128(target, to + done, source, start + done)
+    _copy128(target, to + size - 128, source, start + size - 128)
 
 
 @_operation(types.none)

@@ -106,7 +106,9 @@ def detect(history: np.ndarray, current: Layout) -> Layout:
 
     def continuing(layout: Layout) -> int:
         count = 0
-        for pair in moving:
+        for tried, pair in enumerate(moving):
+            if tried == 3 and not count and layout != current:
+                break
             before, after = layout.frames(pair)
             # A flat region would match under any layout.
             if np.array_equal(before[-1], after[-2]) and np.array_equal(before[1:], after[:-1]):
