@@ -91,7 +91,8 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
         yield from sampling(f"float-{source}", 1)
         yield adding(f"float-{source}", 2)
 
-    yield size("rgb", 0.5, "per-frame zstd-3", partial(limit, "rgb", "zstd-3"))
+    yield size("rgb", 0.5, "per-frame zstd-3, channels first", partial(figure, "rgb", "reported", "extra-zstd"))
+    yield size("rgb", 0.5, "per-frame zstd-3, in the better order", partial(limit, "rgb", "zstd-3"))
     yield from sampling("rgb", 2, "extra-zstd")
     yield adding("rgb", 1, "extra-zstd")
 

@@ -8,13 +8,12 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 
-from sb3buf.buffers._fields import Fields
+from sb3buf.buffers._fields import HoldsFields
 from sb3buf.buffers._report import MemoryReport
 from sb3buf.buffers._spaces import check_keys
 from sb3buf.storage import CompressedArray
 from sb3buf.storage._inputs import as_numbers
 from sb3buf.storage._pool import is_decoded
-from sb3buf.storage._state import Stateful
 
 if TYPE_CHECKING:
     _Base = BaseBuffer
@@ -24,13 +23,12 @@ else:
 _CPU = th.device("cpu")
 
 
-class CompressedBuffer(Stateful, _Base):
+class CompressedBuffer(HoldsFields, _Base):
     """Goes before an SB3 buffer among a class's bases, and puts CompressedArrays under its code."""
 
     _takes_dict: ClassVar[bool] = False
     _dict_class: ClassVar[Any]  # what the class itself, but not a subclass, builds for a Dict space
 
-    _fields: Fields
     normalize_images: bool
 
     def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -49,15 +47,6 @@ class CompressedBuffer(Stateful, _Base):
     def observation_nbytes(self) -> int:
         """All bytes held for observations: records, indexes, dictionaries, open tails and slack."""
         return self._fields.budget.held
-
-    @property
-    def max_bytes(self) -> int | None:
-        """``add`` raises :class:`MemoryLimitError` rather than let ``observation_nbytes`` cross this."""
-        return self._fields.budget.max_bytes
-
-    @max_bytes.setter
-    def max_bytes(self, limit: int | None) -> None:
-        self._fields.budget.max_bytes = limit
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each observation key."""

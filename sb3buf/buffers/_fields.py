@@ -15,7 +15,7 @@ from sb3buf.storage import CompressedArray, FormatError
 from sb3buf.storage._budget import Budget
 from sb3buf.storage._inputs import as_numbers, fit_batch, fit_dtype
 from sb3buf.storage._options import Dtypes, Method, resolve
-from sb3buf.storage._state import LARGEST_ITEM, stored_array, stored_dtype
+from sb3buf.storage._state import LARGEST_ITEM, Stateful, stored_array, stored_dtype
 from sb3buf.storage._store import Store
 
 _SHORT_BYTES = 512  # items this short stay plain: an index and a codec would gain little
@@ -197,6 +197,19 @@ class Fields:
         size = self.rows * self.envs * self.columns * _nbytes(item)
         self.budget.claim(size)
         self.budget.plain_bytes += size
+
+
+class HoldsFields(Stateful):
+    _fields: Fields
+
+    @property
+    def max_bytes(self) -> int | None:
+        """Adding raises :class:`MemoryLimitError` rather than let the stored arrays hold more than this."""
+        return self._fields.budget.max_bytes
+
+    @max_bytes.setter
+    def max_bytes(self, limit: int | None) -> None:
+        self._fields.budget.max_bytes = limit
 
 
 def _nbytes(item: Item) -> int:

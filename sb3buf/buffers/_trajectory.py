@@ -9,13 +9,13 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from sb3buf.buffers._fields import Fields, Options
+from sb3buf.buffers._fields import Fields, HoldsFields, Options
 from sb3buf.buffers._report import MemoryReport
 from sb3buf.buffers._spaces import flatten, leaves, nest, space_from_example, space_from_state, space_state, subscripts
 from sb3buf.storage import FormatError
 from sb3buf.storage._indexing import select
 from sb3buf.storage._inputs import as_numbers, fit_batch
-from sb3buf.storage._state import Stateful, restoring, stamp, stored_array
+from sb3buf.storage._state import restoring, stamp, stored_array
 
 if TYPE_CHECKING:
     from torch.utils.data import Dataset
@@ -24,7 +24,7 @@ _END_FIELDS = [("done",), ("terminated",), ("truncated",)]
 _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
 
 
-class TrajectoryBuffer(Stateful):
+class TrajectoryBuffer(HoldsFields):
     """The last ``max_length`` steps of each of ``batch_size`` envs.
 
     A step is an array, or a nest of dicts and tuples of arrays. It ends an episode when ``done`` is passed
@@ -65,15 +65,6 @@ class TrajectoryBuffer(Stateful):
     @property
     def nbytes(self) -> int:
         return self._fields.budget.held + self._ends.nbytes
-
-    @property
-    def max_bytes(self) -> int | None:
-        """Adding raises :class:`MemoryLimitError` rather than let the fields hold more than this."""
-        return self._fields.budget.max_bytes
-
-    @max_bytes.setter
-    def max_bytes(self, limit: int | None) -> None:
-        self._fields.budget.max_bytes = limit
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each field."""

@@ -91,7 +91,8 @@ def _drain(stream: Any, data: bytes, size: int) -> bytes:
 
 
 class Gzip(_Library, built_in=True):
-    name, _levels, _default_level = "gzip", range(10), 9
+    name = "gzip"
+    _levels, _default_level = range(10), 9
     _zlib: ClassVar[Any] = zlib
 
     def encode(self, frame: np.ndarray) -> bytes:
@@ -106,7 +107,7 @@ class IGzip(Gzip, built_in=True):
     name = "igzip"
     _levels = range(4)
     _default_level = 1
-    _zlib = isal_zlib
+    _zlib: ClassVar[Any] = isal_zlib
 
 
 class _ZstdContexts(threading.local):

@@ -44,7 +44,7 @@ class Rle(Codec, built_in=True):
 
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
         output_bytes(out)
-        values = out if self.elem_type in (None, out.dtype.name) else np.empty(out.shape, self.elem_type)
+        values = out if self.elem_type is None or out.dtype == self.elem_type else np.empty(out.shape, self.elem_type)
         runs = np.frombuffer(bytes(data) + bytes(PADDING), np.uint8)
         if not _decode(runs, values.itemsize, *self._field_bytes, self._slice, as_bytes(values)):
             raise FormatError(f"damaged rle data: its runs do not add up to the frame's {out.size} elements")

@@ -30,7 +30,7 @@ class Format:
         self.shared = FrameType(layout.frame_shape, _BYTE if values else dtype)
         self.coded = FrameType(layout.frame_shape[-2:], _BYTE) if colours else self.shared
         self.decodes_in_place = layout.is_planar and not values and not colours
-        self.slowness = 8 if not isinstance(codec, BatchCodec | Raw) else 3 if colours else 1  # to decode a byte
+        self.compiled = isinstance(codec, BatchCodec | Raw)
 
     @property
     def parts(self) -> tuple[Layout, Codec, Palette | None, ColourTable | None]:

@@ -1,7 +1,6 @@
 """Decoding a batch of slots."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from sb3buf.storage._format import Format
 from sb3buf.storage._streams import Streams
 
 _THREADED_BYTES = 4 << 20
+_LONG_RECORD = 2048
 _PIECE_BYTES = 1 << 20  # what is decoded before the tables and the layout are applied, so that it is still cached
 
 
 def read(
     references: np.ndarray,
     streams: Streams,
-    formats: Mapping[int, Format],
+    formats: dict[int, Format],
     slots: np.ndarray,
     column: int,
     out: np.ndarray,
@@ -27,8 +27,7 @@ def read(
 ) -> None:
     """Fill ``arrays``, one for each column from ``column`` on, which lie ``stride`` bytes apart in ``out``."""
     newest, count = next(reversed(formats.values())), len(slots)
-    heavy = stride * len(arrays) * newest.slowness >= _THREADED_BYTES
-    threaded = heavy and newest.codec._built_in and _threads.THREADS > 1
+    threaded = _threads.THREADS > 1 and _worth_threads(newest, streams, len(references), stride * len(arrays))
     if newest.decodes_in_place and not threaded:
         _decode(references, streams, formats, slots, column, (out, 0, stride), arrays)
         return
@@ -44,10 +43,17 @@ def read(
     _threads.share(decode_piece, range(0, count, step), threaded)
 
 
+def _worth_threads(format: Format, streams: Streams, slots: int, output_bytes: int) -> bool:
+    if format.compiled:
+        return output_bytes * (3 if format.colours else 1) >= _THREADED_BYTES
+    # A library is called for each frame, and threads that make short calls only queue for the GIL.
+    return format.codec._built_in and 8 * output_bytes >= _THREADED_BYTES and streams.nbytes >= _LONG_RECORD * slots
+
+
 def _decode(
     references: np.ndarray,
     streams: Streams,
-    formats: Mapping[int, Format],
+    formats: dict[int, Format],
     slots: np.ndarray,
     column: int,
     in_place: tuple[np.ndarray, int, int],
