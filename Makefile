@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo lab test lint test-browser notebooks bench
 
 demo: $(VENV)/.has-doom
@@ -17,7 +20,7 @@ test: lint
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 test-browser: $(VENV)/.has-dev
@@ -30,8 +33,8 @@ bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[$*]"
 	touch $@

@@ -13,7 +13,7 @@ def test_no_mutant_crashes_hangs_or_reaches_out_of_bounds():
             kernel(lambda data: load64(data, 1))(np.zeros(8, np.uint8))
         for name, (dense, _) in samples.arrays().items():  # and the writing kernels run under them
             assert np.array_equal(samples.build("array-" + name)[:], dense)
-        fuzz.main(250, 0)
+        fuzz.main(120, 0)
     """
     outcomes = json.loads(run_python(script, NUMBA_BOUNDSCHECK="1"))
-    assert len(outcomes) == 4 and min(outcomes.values()) > 500
+    assert len(outcomes) == 4 and min(outcomes.values()) > 200

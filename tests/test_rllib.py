@@ -1,6 +1,7 @@
 """The compressed episode buffers beside RLlib's own. Nothing here starts Ray; DQN runs in test_ray_cluster.py."""
 
 import copy
+import gc
 import pickle
 import tracemalloc
 
@@ -129,6 +130,7 @@ def test_memory_levels_off_and_the_report_covers_it():
     try:
         buffer = CompressedEpisodeReplayBuffer(500)
         fill([buffer], source, 45)
+        gc.collect()  # RLlib's spent episodes wait in reference cycles
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()

@@ -153,7 +153,7 @@ def test_on_cuda(algorithm):
 HER = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"n_sampled_goal": 2, "copy_info_dict": True}}
 
 
-@pytest.mark.filterwarnings("ignore:The last trajectory")
+@pytest.mark.filterwarnings("ignore:The last trajectory", "ignore:`n_steps=3` is ignored")
 @pytest.mark.parametrize("steps", [32, 96])
 @pytest.mark.parametrize("options", [{"stack": True}, {"settings": {"n_steps": 3}}, {"toy": Reach, "settings": HER}])
 def test_compress_carries_over_and_lasts_through_saving(options, steps, tmp_path):
