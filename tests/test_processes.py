@@ -4,7 +4,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numba
+import pytest
 from oracle import run_python
+
+from sb3buf.codecs import _jit
 
 ROOT = Path(__file__).parents[1]
 
@@ -83,3 +87,15 @@ def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
         print(sb3buf.hub.__file__.startswith(sys.argv[1]), len(sb3buf.hub.load_recording("masks")))
     """
     assert run_python(script, tmp_path / "site").split() == ["True", "4096"]
+
+
+@pytest.mark.skipif(numba.version_info.short > _jit._NEWEST_TESTED, reason="this numba keeps its own cache")
+def test_cached_kernels_run_without_the_compiler():
+    script = """
+        import sys, numpy as np, samples
+        for name, (dense, _) in samples.arrays().items():
+            assert np.array_equal(samples.build("array-" + name)[:], dense)
+        print("numba.np.linalg" in sys.modules)
+    """
+    run_python(script)  # fills the cache
+    assert run_python(script).split() == ["False"]
