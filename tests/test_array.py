@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from oracle import assert_same, blobs, noise, sprites
 
-from sb3buf import CompressedArray, codecs
+from sb3buf import CompressedArray, FormatError, codecs
 from sb3buf.storage import _threads
 
 DENSE = noise(np.random.default_rng(0), (6, 3, 4, 5)) % 3
@@ -284,6 +284,20 @@ def test_threaded_batches(method, monkeypatch):
     for dense in (masks(40, (144, 256)), COLOURS[masks(40, (144, 256))]):
         array, rows = CompressedArray.from_array(dense, compression_method=method), np.arange(101) * 7 % 40
         assert_same(array[rows], dense[rows])
+
+
+def test_a_helpers_error_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(_threads, "THREADS", 2)
+    failed = threading.Event()
+
+    def work(piece):
+        if threading.current_thread().name == "sb3buf":
+            failed.set()
+            raise FormatError("damaged piece")
+        assert failed.wait(30)
+
+    with pytest.raises(FormatError, match="damaged piece"):
+        _threads.share(work, range(2), threaded=True)
 
 
 def test_reading_while_another_thread_writes():

@@ -182,10 +182,13 @@ def test_a_palette_numbers_256_patterns_and_no_more(dtype):
         palette.narrow(np.array([2], dtype))
 
 
+@pytest.mark.parametrize("area", [31, 32, 3001])
+@pytest.mark.parametrize("colours", [31, 32, 95, 96, 255])
 @pytest.mark.parametrize("planes", [2, 3, 4])
-def test_a_colour_table_holds_whole_pixels(planes):
+def test_a_colour_table_holds_whole_pixels(planes, colours, area):
     random, table = np.random.default_rng(0), ColourTable()
-    frames = np.ascontiguousarray(noise(random, (50, planes))[random.integers(50, size=(2, 3001))].swapaxes(1, 2))
+    pixels = noise(random, (colours, planes))[random.integers(colours, size=(2, area))]
+    frames = np.ascontiguousarray(pixels.swapaxes(1, 2))
     numbers, out = table.narrow(frames), np.empty_like(frames)
     table.widen(numbers, out)
     assert_same(table.entries[numbers].view(np.uint8).reshape(2, -1, 4)[..., :planes].swapaxes(1, 2), frames)

@@ -9,13 +9,14 @@ import pytest
 import reference
 import torch as th
 from gymnasium import spaces
-from oracle import ACTIONS, assert_same, assert_same_samples, assert_same_slots, box, noise, transition
+from oracle import ACTIONS, assert_same, assert_same_samples, assert_same_slots, box, noise, sprites, transition
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 from toys import Pixels, transitions
 
 import sb3buf
 from sb3buf import CompressedReplayBuffer, envs
+from sb3buf.storage import _reader, _threads
 
 FRAME = box((1, 30, 30))
 
@@ -164,6 +165,22 @@ def test_a_refused_add_leaves_a_full_ring_as_it_was(position, value, message):
     assert pickle.dumps(buffers[0]) == before
     feed(buffers, [arguments])
     assert_same_slots(*buffers)
+
+
+@pytest.mark.parametrize("method", ["auto", "tiles", "edges", "none"])
+def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, monkeypatch):
+    monkeypatch.setattr(_threads, "THREADS", 3)
+    monkeypatch.setattr(_reader, "_THREADED_BYTES", 0)
+    random = np.random.default_rng(0)
+    video = np.concatenate([noise(random, (12, 84, 84)), sprites(random, 200, (84, 84))])  # auto changes its format
+    video[50:54] = 0
+    arguments = 300, box((4, 84, 84)), ACTIONS, "cpu"
+    ours, stock = CompressedReplayBuffer(*arguments, compression_method=method), ReplayBuffer(*arguments)
+    for time in range(len(video) - 5):
+        for buffer in (ours, stock):
+            buffer.add(*transition(video[None, time : time + 4], video[None, time + 1 : time + 5], 1))
+    for seed, size in enumerate([1, 2, 7, 100, 256] * 4):
+        assert_same_samples(ours, stock, size, seed)
 
 
 def test_an_empty_buffer_says_so():

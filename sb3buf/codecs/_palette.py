@@ -4,8 +4,11 @@ import numpy as np
 
 from sb3buf.codecs._base import FormatError
 from sb3buf.codecs._jit import kernel
+from sb3buf.codecs._words import look_up_bytes, look_up_planes
 
 _HASH_BITS = 13
+_BLOCK = 32  # pixels in one look-up; a frame's last block overlaps the one before
+_FEW_COLOURS = 96
 
 
 class PaletteFull(Exception):
@@ -72,7 +75,16 @@ class ColourTable(Palette):
 
     def widen(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """(frames, pixels) into (frames, planes, pixels)."""
-        _widen_planes(numbers, self._table, np.empty(2048, np.uint32), out)
+        _, planes, area = out.shape
+        pixels = self._table.view(np.uint8)
+        if area < _BLOCK:
+            out[...] = pixels.reshape(256, 4)[numbers, :planes].swapaxes(1, 2)
+        elif self._count <= _FEW_COLOURS:
+            _widen_few(
+                numbers.reshape(-1), pixels.reshape(256, 4).T.ravel(), self._count, planes, area, out.reshape(-1)
+            )
+        else:
+            _widen_many(numbers.reshape(-1), pixels, planes, area, out.reshape(-1))
 
 
 @kernel
@@ -105,13 +117,20 @@ def _pack(planes: np.ndarray, pixels: np.ndarray) -> None:
 
 
 @kernel
-def _widen_planes(numbers: np.ndarray, table: np.ndarray, pixels: np.ndarray, out: np.ndarray) -> None:
-    """One look-up a pixel, a cache-sized block at a time; splitting the block into planes vectorises."""
-    for frame in range(len(out)):
-        for start in range(0, out.shape[2], len(pixels)):
-            block = min(len(pixels), out.shape[2] - start)
-            for i in range(block):
-                pixels[i] = table[numbers[frame, np.uint64(start + i)]]
-            for plane in range(out.shape[1]):
-                for i in range(block):
-                    out[frame, plane, np.uint64(start + i)] = pixels[i] >> np.uint32(8 * plane & 31)
+def _widen_many(numbers: np.ndarray, table: np.ndarray, planes: int, area: int, out: np.ndarray) -> None:
+    for start in range(0, len(numbers), area):
+        for i in range(0, area, _BLOCK):
+            at = min(i, area - _BLOCK)
+            look_up_planes(out, start * planes + at, area, planes, table, numbers, start + at)
+
+
+@kernel
+def _widen_few(numbers: np.ndarray, tables: np.ndarray, count: int, planes: int, area: int, out: np.ndarray) -> None:
+    """A pass for every 32 colours, each with its part of a plane's table in one register."""
+    for start in range(0, len(numbers), area):
+        for plane in range(planes):
+            to = start * planes + plane * area
+            for first in range(256 * plane, 256 * plane + count, _BLOCK):
+                for i in range(0, area, _BLOCK):
+                    at = min(i, area - _BLOCK)
+                    look_up_bytes(out, to + at, tables, first, numbers, start + at)

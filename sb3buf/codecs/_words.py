@@ -187,6 +187,34 @@ separate3, interleave3 = _channels(3)
 separate4, interleave4 = _channels(4)
 
 
+@_operation(types.none)
+def look_up_planes(code: _Code, planes: Any, to: Any, area: Any, count: Any, table: Any, numbers: Any, at: Any) -> None:
+    """Look 32 numbers up in a table of 4-byte pixels, and write ``count`` planes that lie ``area`` apart."""
+    build, pixels = code.builder, ir.Constant(ir.VectorType(_I32, 32), None)
+    words = [code.load(numbers, build.add(at, _I64(n)), _I64) for n in range(0, 32, 8)]
+    for n in range(32):
+        number = build.and_(build.lshr(words[n // 8], _I64(n % 8 * 8)), _I64(255))
+        pixels = build.insert_element(pixels, code.load(table, build.mul(number, _I64(4)), _I32), _I32(n))
+    block = build.bitcast(pixels, ir.VectorType(_I8, 128))
+    for plane in range(4):
+        with build.if_then(build.icmp_signed("<", _I64(plane), count)):
+            code.store(planes, to, code.shuffle(block, block, list(range(plane, 128, 4))))
+        to = build.add(to, area)
+
+
+@_operation(types.none)
+def look_up_bytes(code: _Code, target: Any, to: Any, table: Any, first: Any, numbers: Any, at: Any) -> None:
+    """Look 32 numbers up in the 32 bytes from ``first`` of some 256-byte tables. Lower numbers change nothing."""
+    build, kind = code.builder, ir.VectorType(_I8, 32)
+    wanted, part, found = code.load(numbers, at, kind), code.load(table, first, kind), ir.Constant(kind, None)
+    within = build.and_(wanted, ir.Constant(kind, [31] * 32))
+    for n in map(_I32, range(32)):  # LLVM makes a byte shuffle of this
+        found = build.insert_element(found, build.extract_element(part, build.extract_element(within, n)), n)
+    lowest = build.insert_element(found, build.trunc(first, _I8), _I32(0))
+    lower = build.icmp_unsigned("<", wanted, code.shuffle(lowest, lowest, [0] * 32))
+    code.store(target, to, build.select(lower, code.load(target, to, kind), found))
+
+
 @helper
 def equal(first: Any, i: int, second: Any, j: int, size: int) -> bool:
     """Whether ``size`` bytes are the same."""

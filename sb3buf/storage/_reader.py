@@ -1,10 +1,11 @@
 """Decoding a batch of slots."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
-from sb3buf.codecs._base import FormatError
+from sb3buf.codecs._base import BatchCodec, FormatError
 from sb3buf.codecs._records import SPAN_COLUMNS
 from sb3buf.storage import _segments, _threads
 from sb3buf.storage._format import Format
@@ -28,8 +29,9 @@ def read(
     """Fill ``arrays``, one for each column from ``column`` on, which lie ``stride`` bytes apart in ``out``."""
     newest, count = next(reversed(formats.values())), len(slots)
     threaded = _threads.THREADS > 1 and _worth_threads(newest, streams, len(references), stride * len(arrays))
-    if newest.decodes_in_place and not threaded:
-        _decode(references, streams, formats, slots, column, (out, 0, stride), arrays)
+    if newest.decodes_in_place and (not threaded or isinstance(newest.codec, BatchCodec)):
+        # Threads that do nothing but call the codec's kernel seldom wait for the GIL.
+        _decode(references, streams, formats, slots, column, (out, 0, stride), arrays, threaded)
         return
 
     step = math.ceil(count / (2 * _threads.THREADS)) if threaded else count
@@ -45,7 +47,7 @@ def read(
 
 def _worth_threads(format: Format, streams: Streams, slots: int, output_bytes: int) -> bool:
     if format.compiled:
-        return output_bytes * (3 if format.colours else 1) >= _THREADED_BYTES
+        return output_bytes >= _THREADED_BYTES
     # A library is called for each frame, and threads that make short calls only queue for the GIL.
     return format.codec._built_in and 8 * output_bytes >= _THREADED_BYTES and streams.nbytes >= _LONG_RECORD * slots
 
@@ -58,6 +60,7 @@ def _decode(
     column: int,
     in_place: tuple[np.ndarray, int, int],
     arrays: list[np.ndarray],
+    threaded: bool = False,
 ) -> None:
     """One pass for each format, newest first, until every item is found. Usually the first finds all."""
     count, columns = len(slots), len(arrays)
@@ -68,13 +71,16 @@ def _decode(
             before = found.copy()
             frames = np.empty((columns, count, stack * frame.nbytes), np.uint8)
             target = frames.reshape(-1), 0, frames[0].size
-        spans = np.empty((count * (columns * stack + 1), SPAN_COLUMNS), np.int64)
+        spans, firsts = np.empty((count * columns * stack, SPAN_COLUMNS), np.int64), np.empty(count + 1, np.int64)
         listed, items = _segments.locate(
-            references, slots, column, streams.table, streams.counts, number, stack, frame.nbytes, *target, found, spans
-        )
+            references, slots, column, streams.table, streams.counts, number, stack, frame.nbytes, *target, found,
+            spans, firsts,
+        )  # fmt: skip
         if listed < 0:
             break
-        if listed:
+        if threaded and format.compiled and 2 * items > columns * count:
+            _share_spans(format, spans, firsts[_threads.tapering(count)].tolist(), target[0])
+        elif listed:
             format.codec._decode_spans(spans[:listed], frame, target[0])
         if items and not format.decodes_in_place:
             for part, array in enumerate(arrays):
@@ -88,3 +94,8 @@ def _decode(
         if not missing:
             return
     raise FormatError("damaged data: a slot refers to a frame that its segments do not hold")
+
+
+def _share_spans(format: Format, spans: np.ndarray, bounds: list[int], out: np.ndarray) -> None:
+    pieces = [spans[first:end] for first, end in pairwise(bounds) if first < end]
+    _threads.share(lambda piece: format.codec._decode_spans(piece, format.coded, out), pieces, len(pieces) > 1)

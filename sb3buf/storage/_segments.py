@@ -90,12 +90,13 @@ def _find(table: np.ndarray, stream: int, segments: int, frame: int) -> int:
 def locate(
     index: np.ndarray, slots: np.ndarray, column: int, table: np.ndarray, counts: np.ndarray, format_id: int,
     stack: int, frame_bytes: int, out: np.ndarray, start: int, column_stride: int, found: np.ndarray,
-    spans: np.ndarray,
+    spans: np.ndarray, firsts: np.ndarray,
 ) -> tuple[int, int]:  # fmt: skip
     """List the spans that make up those items which have this format, and mark the items in ``found``.
 
     ``index`` is (slots, columns) of references, and ``found`` is (columns wanted, len(slots)). Blank and
-    raw frames go straight to ``out``. Returns the number of spans (-1: damaged) and of items found.
+    raw frames go straight to ``out``. Slot i's spans, which need no others, run from ``firsts[i]`` to
+    ``firsts[i + 1]``. Returns the number of spans (-1: damaged) and of items found.
     """
     streams, item_bytes, listed, items = len(counts), stack * frame_bytes, 0, 0
 
@@ -109,10 +110,11 @@ def locate(
             entry = table[stream, row, SIZE] - ENTRY * (frame - table[stream, row, FIRST])
             for line in range(-8, 184, 64):
                 prefetch(table[stream, row, ADDRESS] + entry + line)
-            spans[len(spans) - len(slots) + i, 0] = row
+            firsts[i] = row  # borrowed until the second pass
 
     for i in range(len(slots)):
-        stream, row = slots[i] % streams, spans[len(spans) - len(slots) + i, 0]
+        stream, row = slots[i] % streams, firsts[i]
+        firsts[i] = listed
         earlier, earlier_listed, seen, seen_key = 0, listed, -1, 0
         for part in range(len(found)):
             end, target = _signed(index[slots[i], column + part]), start + part * column_stride + i * item_bytes
@@ -174,6 +176,7 @@ def locate(
                     spans[listed, SPAN_CONTEXT_SIZE] = table[stream, row, CONTEXT_SIZE]
                     listed += 1
                 target += frame_bytes
+    firsts[len(slots)] = listed
     return listed, items
 
 

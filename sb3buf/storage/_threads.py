@@ -1,11 +1,13 @@
 """A few threads for heavy batches. The kernels release the GIL; numba's own pool is not fork-safe."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import SimpleQueue
+from typing import TypeVar
 
-_executor: ThreadPoolExecutor | None = None
+Piece = TypeVar("Piece")
 
 
 def _count_threads() -> int:
@@ -20,33 +22,79 @@ def _count_threads() -> int:
 THREADS = _count_threads()
 
 
-def share(work: Callable[[int], None], pieces: Iterable[int], threaded: bool) -> None:
+class _Offer:
+    """Work for a helper, unless it is withdrawn first. An executor's futures cost a twentieth of a batch."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._busy = threading.Lock()
+        self.error: Exception | None = None
+
+    def take(self) -> None:
+        with self._busy:
+            try:
+                if self._work:
+                    self._work()
+            except Exception as error:
+                self.error = error
+
+    def withdraw(self) -> None:
+        """Wait for a helper that has begun. An offer may stay queued, and must not keep the batch alive."""
+        with self._busy:
+            self._work = None
+
+
+class _Helpers:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._offers: SimpleQueue[_Offer] = SimpleQueue()
+        self._running = 0
+
+    def offer(self, work: Callable[[], None]) -> list[_Offer]:
+        with suppress(RuntimeError):  # the interpreter is exiting, or can start no thread
+            while self._running < THREADS - 1:
+                threading.Thread(target=self._serve, name="sb3buf", daemon=True).start()
+                self._running += 1
+        offers = [_Offer(work) for _ in range(self._running)]
+        for offer in offers:
+            self._offers.put(offer)
+        return offers
+
+    def _serve(self) -> None:
+        while True:
+            self._offers.get().take()
+
+
+_helpers = _Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.forget)
+
+
+def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool) -> None:
     """Call ``work`` on every piece. The caller works too, so helpers that get no core hold nothing up."""
-    global _executor
-    remaining, task = iter(pieces), [work]
+    remaining = iter(list(pieces))
 
     def drain() -> None:
         for piece in remaining:
-            task[0](piece)
+            work(piece)
 
-    helpers: list[Future[None]] = []
-    if threaded:
-        _executor = _executor or ThreadPoolExecutor(THREADS - 1, "sb3buf")
-        with suppress(RuntimeError):  # the interpreter is exiting, or can start no thread
-            helpers += (_executor.submit(drain) for _ in range(THREADS - 1))
+    offers = _helpers.offer(drain) if threaded else []
     try:
         drain()
     finally:
-        errors = [helper.exception() for helper in helpers if not helper.cancel()]
-        task.clear()  # a cancelled helper stays queued for a while, and must not keep the batch alive
-    for error in filter(None, errors):
-        raise error
+        for offer in offers:
+            offer.withdraw()
+    for offer in offers:
+        if offer.error:
+            raise offer.error
 
 
-def _forget_threads() -> None:
-    global _executor
-    _executor = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+def tapering(count: int) -> list[int]:
+    """Bounds of ever shorter pieces of ``range(count)``: few calls, and threads that finish together."""
+    bounds = [0]
+    while bounds[-1] < count:
+        left = count - bounds[-1]
+        bounds.append(bounds[-1] + min(max(2 * left // (3 * THREADS), count // 32, 1), left))
+    return bounds
