@@ -53,7 +53,11 @@ class CompressedBuffer(HoldsFields, _Base):
         return self._fields.report(self.size())
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
-        return self._uploader()(array) if is_decoded(array) else super().to_torch(array, copy)
+        if is_decoded(array):
+            return self._uploader()(array)
+        if copy and array.ndim == 1 and self.device == _CPU:  # quicker; a matrix keeps torch's alignment for BLAS
+            return th.from_numpy(array.copy())
+        return super().to_torch(array, copy)
 
     def _uploader(self) -> Callable[[np.ndarray], th.Tensor]:
         """How to make a tensor of an array that nothing else will use."""

@@ -10,6 +10,8 @@ def select(key: Any, lead: tuple[int, ...], item_ndim: int) -> tuple[np.ndarray,
 
     Returns None for the rare key that ties the two together, such as arrays on both.
     """
+    if len(lead) == 1 and type(key) is np.ndarray and key.ndim and key.dtype.kind == "i":  # a rollout's batch
+        return _positions(key, lead[0], 0), ()
     parts: list[Any] = []
     for part in key if isinstance(key, tuple) else (key,):
         if part is None or isinstance(part, bool | np.bool_):
