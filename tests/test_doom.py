@@ -136,6 +136,11 @@ def test_a_users_config_by_relative_path(config, tmp_path, monkeypatch):
     assert Path.cwd() == tmp_path
 
 
+def test_a_users_config_may_name_its_wad_by_an_absolute_path(config):
+    with DoomEnv(config(BASIC.replace("my map.wad", str(Path(vizdoom.scenarios_path, "basic.wad"))))) as env:
+        assert (env.reset(seed=0)[0] == MONSTER).any()
+
+
 @pytest.mark.parametrize(
     "text, error, message",
     [

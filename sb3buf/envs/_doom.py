@@ -165,7 +165,7 @@ def _configure(config: Path, resolution: tuple[int, int], buttons: Sequence[str]
     game = vizdoom.DoomGame()
     if not game.load_config(str(config)):
         raise ValueError(f"{config} is not a valid ViZDoom configuration; ViZDoom names the lines on stderr")
-    prepare_wads(game, Path(vizdoom.root_path))
+    prepare_wads(game, Path(vizdoom.root_path), config.parent)
 
     offered = {
         tuple(map(int, name.removeprefix("RES_").split("X"))): member

@@ -9,18 +9,19 @@ _HEADER = struct.Struct("<4sII")  # magic, number of lumps, offset of the direct
 _ENTRY = struct.Struct("<8x8s")  # offset and size, then the name
 
 
-def prepare_wads(game: Any, install: Path) -> None:
+def prepare_wads(game: Any, install: Path, config_folder: Path) -> None:
     """Pin the game's WAD, and refuse files that the engine would mishandle.
 
     The engine hangs on a missing map, and plays Freedoom's own if the scenario's WAD is damaged.
     """
-    wanted = Path(game.get_doom_game_path() or install / "freedoom2.wad")
+    wanted = _as_written(game.get_doom_game_path() or install / "freedoom2.wad", config_folder)
     # ViZDoom's own search order; the engine starts in another folder, so it gets the result.
     places = (wanted, Path.cwd() / wanted.name, install / wanted.name)
     paths = [next((path for path in places if path.is_file()), wanted).absolute()]
     game.set_doom_game_path(str(paths[0]))
     if game.get_doom_scenario_path():
-        paths.append(Path(game.get_doom_scenario_path()))
+        paths.append(_as_written(game.get_doom_scenario_path(), config_folder))
+        game.set_doom_scenario_path(str(paths[1]))
     for path in paths:
         if not path.is_file():
             raise FileNotFoundError(f"the scenario needs {path}, which does not exist")
@@ -29,6 +30,16 @@ def prepare_wads(game: Any, install: Path) -> None:
     if game.get_doom_map().upper() not in set().union(*map(_lump_names, paths)):
         names = " or ".join(path.name for path in paths)
         raise ValueError(f"doom_map {game.get_doom_map()!r} is not in {names}")
+
+
+def _as_written(path: str | Path, config_folder: Path) -> Path:
+    """ViZDoom puts the configuration's folder before a WAD's path even when that is absolute."""
+    path = Path(path)
+    if not path.is_file() and path.is_relative_to(config_folder):
+        absolute = Path(path.anchor, path.relative_to(config_folder))
+        if absolute.is_file():
+            return absolute
+    return path
 
 
 def _lump_names(path: Path) -> set[str]:
