@@ -17,6 +17,7 @@ from sb3buf.storage._layout import Layout, detect
 
 # Sizes are weighed by how slowly each codec decodes, and against the cost of changing codec.
 _ZSTD_WEIGHT = 1.3
+_DENSE_EDGES_WEIGHT, _DENSE_SHARE = 1.7, 1 / 16  # edges' time grows with the record, and here passes zstd's
 _INCUMBENT_WEIGHT = 0.7
 _WORTHWHILE = 0.9  # of the raw size; tiles, whose trial is optimistic, must reach a quarter of this
 _NEW_TILE_SHARE = 0.25  # a trial starts with an empty dictionary; a real one already has most tiles
@@ -64,6 +65,8 @@ def choose(
 
     def cost(candidate: Codec) -> float:
         weight = _ZSTD_WEIGHT if isinstance(candidate, Zstd) else 1.0
+        if isinstance(candidate, Edges) and sizes[candidate] > _DENSE_SHARE * frame.nbytes:
+            weight = _DENSE_EDGES_WEIGHT
         return sizes[candidate] * weight * (_INCUMBENT_WEIGHT if current and candidate == current.codec else 1.0)
 
     best = min(sizes, key=cost)

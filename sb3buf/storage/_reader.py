@@ -84,12 +84,8 @@ def _decode(
             format.codec._decode_spans(spans[:listed], frame, target[0])
         if items and not format.decodes_in_place:
             for part, array in enumerate(arrays):
-                if items == columns * count:
-                    format.join(frames[part], array)
-                elif (new := found[part] & ~before[part]).any():
-                    joined = np.empty((new.sum(), *array.shape[1:]), array.dtype)
-                    format.join(frames[part, new], joined)
-                    array[new] = joined
+                for first, end in [(0, count)] if items == columns * count else _runs(found[part] & ~before[part]):
+                    format.join(frames[part, first:end], array[first:end])
         missing -= items
         if not missing:
             return
@@ -99,3 +95,8 @@ def _decode(
 def _share_spans(format: Format, spans: np.ndarray, bounds: list[int], out: np.ndarray) -> None:
     pieces = [spans[first:end] for first, end in pairwise(bounds) if first < end]
     _threads.share(lambda piece: format.codec._decode_spans(piece, format.coded, out), pieces, len(pieces) > 1)
+
+
+def _runs(marked: np.ndarray) -> list[list[int]]:
+    """The start and end of each stretch of marked items."""
+    return np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist()
