@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -298,6 +299,31 @@ def test_a_helpers_error_reaches_the_caller(monkeypatch):
 
     with pytest.raises(FormatError, match="damaged piece"):
         _threads.share(work, range(2), threaded=True)
+
+
+def test_ctrl_c_waits_for_a_helpers_piece_and_drops_the_rest(monkeypatch):
+    monkeypatch.setattr(_threads, "THREADS", 2)
+    begun, done = threading.Event(), []
+
+    def work(piece):
+        if threading.current_thread().name != "sb3buf":
+            assert begun.wait(30)
+            raise KeyboardInterrupt
+        begun.set()
+        time.sleep(0.05)
+        done.append(piece)
+
+    with pytest.raises(KeyboardInterrupt):
+        _threads.share(work, range(1000), threaded=True)
+    assert 0 < len(done) < 999
+
+
+@pytest.mark.parametrize("side", [20, 150])
+def test_a_batch_may_mix_colour_tables_with_other_formats(side):
+    dense = np.concatenate([COLOURS[masks(70, (side, side))], noise(np.random.default_rng(0), (20, 2, side, side, 3))])
+    array, rows = CompressedArray.from_array(dense), np.arange(60) * 37 % 90
+    assert len({bool(it.colours) for it in array._store._formats.values()}) == 2
+    assert_same(array[rows], dense[rows])
 
 
 def test_reading_while_another_thread_writes():

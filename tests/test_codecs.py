@@ -187,7 +187,10 @@ def test_a_palette_numbers_256_patterns_and_no_more(dtype):
 @pytest.mark.parametrize("planes", [2, 3, 4])
 def test_a_colour_table_holds_whole_pixels(planes, colours, area):
     random, table = np.random.default_rng(0), ColourTable()
-    pixels = noise(random, (colours, planes))[random.integers(colours, size=(2, area))]
+    palette = (np.arange(1, colours + 1)[:, None] * [1, 3, 5, 7][:planes]).astype(np.uint8)
+    table.narrow(np.ascontiguousarray(palette.T[None]))
+    assert len(table.entries) == colours + 1
+    pixels = palette[random.integers(colours, size=(2, area))]
     frames = np.ascontiguousarray(pixels.swapaxes(1, 2))
     numbers, out = table.narrow(frames), np.empty_like(frames)
     table.widen(numbers, out)

@@ -137,7 +137,8 @@ def test_a_users_config_by_relative_path(config, tmp_path, monkeypatch):
 
 
 def test_a_users_config_may_name_its_wad_by_an_absolute_path(config):
-    with DoomEnv(config(BASIC.replace("my map.wad", str(Path(vizdoom.scenarios_path, "basic.wad"))))) as env:
+    path = config(BASIC.replace("my map.wad", str(Path(vizdoom.scenarios_path, "basic.wad"))))
+    with DoomEnv(path.parent / ".." / path.parent.name / path.name) as env:
         assert (env.reset(seed=0)[0] == MONSTER).any()
 
 

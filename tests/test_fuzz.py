@@ -5,7 +5,7 @@ from oracle import run_python
 
 def test_no_mutant_crashes_hangs_or_reaches_out_of_bounds():
     script = """
-        import fuzz, numpy as np, pytest, samples
+        import fuzz, numpy as np, pytest, samples, sb3buf
         from sb3buf.codecs._jit import kernel
         from sb3buf.codecs._words import load64
 
@@ -13,6 +13,8 @@ def test_no_mutant_crashes_hangs_or_reaches_out_of_bounds():
             kernel(lambda data: load64(data, 1))(np.zeros(8, np.uint8))
         for name, (dense, _) in samples.arrays().items():  # and the writing kernels run under them
             assert np.array_equal(samples.build("array-" + name)[:], dense)
+        pixels = np.repeat(np.arange(25 * 41, dtype=np.uint8).reshape(1, 1, 25, 41, 1), 3, axis=-1)  # many colours
+        assert np.array_equal(sb3buf.CompressedArray.from_array(pixels)[:], pixels)
         fuzz.main(120, 0)
     """
     outcomes = json.loads(run_python(script, NUMBA_BOUNDSCHECK="1"))

@@ -167,18 +167,22 @@ def test_a_refused_add_leaves_a_full_ring_as_it_was(position, value, message):
     assert_same_slots(*buffers)
 
 
+@pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("method", ["auto", "tiles", "edges", "none"])
-def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, monkeypatch):
+def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backwards, monkeypatch):
+    if backwards:  # the worst order that threads could take
+        monkeypatch.setattr(_threads, "share", lambda work, pieces, _: list(map(work, reversed(pieces))))
     monkeypatch.setattr(_threads, "THREADS", 3)
     monkeypatch.setattr(_reader, "_THREADED_BYTES", 0)
     random = np.random.default_rng(0)
-    video = np.concatenate([noise(random, (12, 84, 84)), sprites(random, 200, (84, 84))])  # auto changes its format
-    video[50:54] = 0
+    video = np.concatenate([noise(random, (80, 84, 84)), sprites(random, 200, (84, 84))])
+    video[150:154] = 0
     arguments = 300, box((4, 84, 84)), ACTIONS, "cpu"
     ours, stock = CompressedReplayBuffer(*arguments, compression_method=method), ReplayBuffer(*arguments)
     for time in range(len(video) - 5):
         for buffer in (ours, stock):
             buffer.add(*transition(video[None, time : time + 4], video[None, time + 1 : time + 5], 1))
+    assert (len(ours._fields.stores[None]._formats) > 1) == (method == "auto")
     for seed, size in enumerate([1, 2, 7, 100, 256] * 4):
         assert_same_samples(ours, stock, size, seed)
 

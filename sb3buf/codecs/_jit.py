@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
 
 if sys.byteorder != "little":
     raise ImportError("sb3buf's kernels and file format need a little-endian machine")
@@ -14,18 +14,16 @@ if sys.byteorder != "little":
 # Kernels allocate nothing, so reference counting (_nrt) would only cost time.
 _njit: Any = numba.njit  # its annotations leave out some of these options
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_NEWEST_TESTED = (0, 68)  # _QuickCache reaches into numba, so later versions keep their own cache
+_NEWEST_TESTED = (0, 68)  # _load_quickly reaches into numba, so later versions load in their own way
 
 
-class _QuickCache(FunctionCache):
-    """Loads a kernel without first starting the compiler, which takes most of a second and imports SciPy.
+def _load_quickly(cache: Any, signature: Any, target_context: Any) -> Any:
+    """Load a cached kernel without first starting the compiler, which takes most of a second and imports SciPy.
 
     Kernels call nothing that the compiler's start provides, and a compilation starts it anyway.
     """
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(sig, target_context)
+    with cache._guard_against_spurious_io_errors():
+        return cache._load_overload(signature, target_context)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -33,10 +31,9 @@ def kernel(function: Callable[..., Any]) -> Any:
     dispatcher = _njit(**_OPTIONS)(function)
     if not getattr(numba.config, "BOUNDSCHECK", False):  # numba's cache does not tell checked code from unchecked
         with suppress(RuntimeError):  # no cache folder is writable
+            dispatcher.enable_caching()
             if numba.version_info.short <= _NEWEST_TESTED:
-                dispatcher._cache = _QuickCache(function)
-            else:
-                dispatcher.enable_caching()
+                dispatcher._cache.load_overload = partial(_load_quickly, dispatcher._cache)
     return dispatcher
 
 

@@ -35,4 +35,4 @@ def find_config(scenario: str | os.PathLike[str]) -> Path:
     path = Path(scenario).expanduser().absolute()
     if not path.is_file():
         raise FileNotFoundError(f"there is no scenario file {path}")
-    return path
+    return path.parent.resolve() / path.name  # without '..', as ViZDoom will report paths beside it

@@ -13,6 +13,7 @@ from sb3buf.storage._streams import Streams
 
 _THREADED_BYTES = 4 << 20
 _LONG_RECORD = 2048
+_CALL_BYTES = 32 << 10  # copying this much takes about as long as a call of join
 _PIECE_BYTES = 1 << 20  # what is decoded before the tables and the layout are applied, so that it is still cached
 
 
@@ -29,8 +30,7 @@ def read(
     """Fill ``arrays``, one for each column from ``column`` on, which lie ``stride`` bytes apart in ``out``."""
     newest, count = next(reversed(formats.values())), len(slots)
     threaded = _threads.THREADS > 1 and _worth_threads(newest, streams, len(references), stride * len(arrays))
-    if newest.decodes_in_place and (not threaded or isinstance(newest.codec, BatchCodec)):
-        # Threads that do nothing but call the codec's kernel seldom wait for the GIL.
+    if _kernels_only(formats) if threaded else newest.decodes_in_place:
         _decode(references, streams, formats, slots, column, (out, 0, stride), arrays, threaded)
         return
 
@@ -43,6 +43,11 @@ def read(
         _decode(references, streams, formats, slots[piece], column, (out, start, stride), [it[piece] for it in arrays])
 
     _threads.share(decode_piece, range(0, count, step), threaded)
+
+
+def _kernels_only(formats: dict[int, Format]) -> bool:
+    """Whether threads would have nothing to do but call a codec's kernel, and so seldom wait for the GIL."""
+    return all(format.decodes_in_place and isinstance(format.codec, BatchCodec) for format in formats.values())
 
 
 def _worth_threads(format: Format, streams: Streams, slots: int, output_bytes: int) -> bool:
@@ -78,14 +83,16 @@ def _decode(
         )  # fmt: skip
         if listed < 0:
             break
-        if threaded and format.compiled and 2 * items > columns * count:
+        if threaded and 4 * items > columns * count:
             _share_spans(format, spans, firsts[_threads.tapering(count)].tolist(), target[0])
         elif listed:
             format.codec._decode_spans(spans[:listed], frame, target[0])
         if items and not format.decodes_in_place:
             for part, array in enumerate(arrays):
-                for first, end in [(0, count)] if items == columns * count else _runs(found[part] & ~before[part]):
-                    format.join(frames[part, first:end], array[first:end])
+                if items == columns * count:
+                    format.join(frames[part], array)
+                else:
+                    _join_some(format, frames[part], found[part] & ~before[part], array)
         missing -= items
         if not missing:
             return
@@ -97,6 +104,13 @@ def _share_spans(format: Format, spans: np.ndarray, bounds: list[int], out: np.n
     _threads.share(lambda piece: format.codec._decode_spans(piece, format.coded, out), pieces, len(pieces) > 1)
 
 
-def _runs(marked: np.ndarray) -> list[list[int]]:
-    """The start and end of each stretch of marked items."""
-    return np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist()
+def _join_some(format: Format, frames: np.ndarray, marked: np.ndarray, out: np.ndarray) -> None:
+    """Join the marked items: a stretch at a time, unless copying them together is cheaper than the calls."""
+    stretches = np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist()
+    if len(stretches) * _CALL_BYTES <= marked.sum() * out[0].nbytes:
+        for first, end in stretches:
+            format.join(frames[first:end], out[first:end])
+    else:
+        joined = np.empty((marked.sum(), *out.shape[1:]), out.dtype)
+        format.join(frames[marked], joined)
+        out[marked] = joined

@@ -1,6 +1,7 @@
 """A few threads for heavy batches. The kernels release the GIL; numba's own pool is not fork-safe."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -23,7 +24,7 @@ THREADS = _count_threads()
 
 
 class _Offer:
-    """Work for a helper, unless it is withdrawn first. An executor's futures cost a twentieth of a batch."""
+    """Work for a helper, unless it is withdrawn first. Lighter than an executor's future."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work: Callable[[], None] | None = work
@@ -49,22 +50,22 @@ class _Helpers:
         self.forget()
 
     def forget(self) -> None:
-        self._offers: SimpleQueue[_Offer] = SimpleQueue()
+        self.offers: SimpleQueue[_Offer] = SimpleQueue()
         self._running = 0
 
-    def offer(self, work: Callable[[], None]) -> list[_Offer]:
-        with suppress(RuntimeError):  # the interpreter is exiting, or can start no thread
+    def start(self) -> int:
+        """How many helpers there are to use."""
+        if sys.is_finalizing():  # no thread runs any more, and starting one may hang
+            return 0
+        with suppress(RuntimeError):  # no thread can be started
             while self._running < THREADS - 1:
                 threading.Thread(target=self._serve, name="sb3buf", daemon=True).start()
                 self._running += 1
-        offers = [_Offer(work) for _ in range(self._running)]
-        for offer in offers:
-            self._offers.put(offer)
-        return offers
+        return min(self._running, THREADS - 1)
 
     def _serve(self) -> None:
         while True:
-            self._offers.get().take()
+            self.offers.get().take()
 
 
 _helpers = _Helpers()
@@ -74,18 +75,25 @@ if hasattr(os, "register_at_fork"):
 
 def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool) -> None:
     """Call ``work`` on every piece. The caller works too, so helpers that get no core hold nothing up."""
-    remaining = iter(list(pieces))
+    queue = list(pieces)
+    remaining = iter(queue)
 
     def drain() -> None:
         for piece in remaining:
             work(piece)
 
-    offers = _helpers.offer(drain) if threaded else []
+    offers = [_Offer(drain) for _ in range(_helpers.start() if threaded else 0)]
     try:
+        for offer in offers:
+            _helpers.offers.put(offer)
         drain()
-    finally:
         for offer in offers:
             offer.withdraw()
+    except BaseException:  # even after Ctrl-C, no helper may go on reading memory that the caller can free
+        queue.clear()
+        for offer in offers:
+            offer.withdraw()
+        raise
     for offer in offers:
         if offer.error:
             raise offer.error
