@@ -15,7 +15,7 @@ def test_no_mutant_crashes_hangs_or_reaches_out_of_bounds():
             assert np.array_equal(samples.build("array-" + name)[:], dense)
         pixels = np.repeat(np.arange(25 * 41, dtype=np.uint8).reshape(1, 1, 25, 41, 1), 3, axis=-1)  # many colours
         assert np.array_equal(sb3buf.CompressedArray.from_array(pixels)[:], pixels)
-        fuzz.main(120, 0)
+        fuzz.main(250, 0)
     """
     outcomes = json.loads(run_python(script, NUMBA_BOUNDSCHECK="1"))
-    assert len(outcomes) == 4 and min(outcomes.values()) > 200
+    assert len(outcomes) == 4 and min(outcomes.values()) > 500
