@@ -86,6 +86,22 @@ def rollout():
     return buffer
 
 
+def model(name):
+    from stable_baselines3 import DQN, PPO
+    from toys import Masks
+
+    from sb3buf.envs import MaskCNN
+
+    network = {"features_extractor_class": MaskCNN, "features_extractor_kwargs": {"features_dim": 4, "stride": 1}}
+    shared = {"policy_kwargs": {**network, "net_arch": []}, "batch_size": 8, "seed": 0, "device": "cpu"}
+    options = {"compression_method": sb3buf.codecs.get("gzip1")}
+    if name == "dqn":
+        model = DQN("CnnPolicy", Masks(), buffer_size=50, learning_starts=8, n_steps=3, **shared)
+        return sb3buf.compress(model, **options)
+    buffer = {"rollout_buffer_class": sb3buf.CompressedRolloutBuffer, "rollout_buffer_kwargs": options}
+    return PPO("CnnPolicy", Masks(), n_steps=8, **buffer, **shared)
+
+
 def build(name):
     if name.startswith("array-"):
         dense, options = arrays()[name.removeprefix("array-")]
@@ -96,8 +112,11 @@ def build(name):
 BUFFERS = ["trajectory", "replay", "dict-replay", "her"]
 FILES = [*(f"array-{name}" for name in arrays()), *BUFFERS]
 PICKLES = ["array-tiles", *BUFFERS, "rollout"]
+MODELS = ["ppo", "dqn"]
 
 if __name__ == "__main__":
+    from safetensors.torch import save_file
+
     FIXTURES.mkdir(parents=True, exist_ok=True)
     for name in FILES:
         if not (path := FIXTURES / f"{name}.sb3buf").exists():
@@ -108,3 +127,9 @@ if __name__ == "__main__":
     for name, setting in SETTINGS.items():
         if not (path := FIXTURES / f"{name}.frame").exists():
             path.write_bytes(sb3buf.codecs.get(setting).encode(np.tile(picture(3), (3, 3))))
+    for name in MODELS:
+        if not (path := FIXTURES / f"model-{name}.zip").exists():
+            trained = model(name).learn(16)
+            trained.save(path)
+            weights = {key: tensor.clone() for key, tensor in trained.policy.state_dict().items()}
+            save_file(weights, path.with_suffix(".safetensors"))

@@ -40,6 +40,17 @@ class Pixels(gym.Env):
         return {"image": image, "vector": self.np_random.normal(size=3).astype(np.float32)} if self.keyed else image
 
 
+class Masks(Pixels):
+    """Channels-first masks of four classes."""
+
+    def __init__(self):
+        super().__init__(shape=(12, 12, 1))
+        self.observation_space = spaces.Box(0, 3, (1, 12, 12), np.uint8)
+
+    def observe(self):
+        return super().observe().reshape(1, 12, 12) // 60
+
+
 class Reach(Pixels):
     """A goal env with an image."""
 
