@@ -1,14 +1,39 @@
-"""Plain, slow versions of the kernels, written from docs/format.md. The tests hold the kernels to them."""
+"""A plain, slow reader written from docs/format.md. The tests hold the library to it.
 
+It imports nothing from sb3buf, and takes the edges tokens from the page itself.
+"""
+
+import functools
 import itertools
+import json
 import math
+import zipfile
+import zlib
+from pathlib import Path
 
+import lz4.block
+import lz4.frame
 import numpy as np
+import zstandard
 
-from sb3buf import codecs
-from sb3buf.codecs import _edges as edges
+PAGE = Path(__file__).parents[1] / "docs" / "format.md"
+KEYFRAME, DELTA, BLANK, RAW = range(4)
 
-KEY, DELTA, BLANK, RAW = range(4)
+
+def page_block(name):
+    """The lines of the table or the code block that follows ``<!-- name -->`` on the page."""
+    block = PAGE.read_text(encoding="utf-8").split(f"<!-- {name} -->\n")[1].split("\n\n")[0]
+    return [line for line in block.splitlines() if not line.startswith("```")]
+
+
+def page_table(name):
+    """The cells of each row below a table's header."""
+    return [[cell.strip(" `").replace("−", "-") for cell in line.split("|")[1:-1]] for line in page_block(name)[2:]]
+
+
+def _require(condition, rule):
+    if not condition:
+        raise ValueError(f"invalid data: {rule}")
 
 
 def rle_encode(frame, len_type, pos_type):
@@ -27,78 +52,156 @@ def rle_encode(frame, len_type, pos_type):
     return data
 
 
-def _edge_codes():
-    """The canonical prefix code: {bits as text: (operation, lowest number, extra bits)}."""
+def rle_decode(record, config, shape, dtype):
+    value, length, start = config.get("elem_type") or dtype, config.get("len_type", "uint16"), config.get("pos_type")
+    if config.get("auto_slice"):
+        length, start = "uint8", start and "uint8"
+    runs = np.frombuffer(record, [("value", value), ("length", length)] + ([("start", start)] if start else []))
+    lengths = runs["length"].tolist()
+    _require(all(n > 0 for n in lengths) and sum(lengths) == math.prod(shape), "the runs make up the frame")
+    if start:
+        starts = [at % (np.iinfo(start).max + 1) for at in itertools.accumulate(lengths, initial=0)]
+        _require(runs["start"].tolist() == starts[:-1], "a start is where its run begins")
+    return np.repeat(runs["value"], lengths).astype(dtype).reshape(shape)
+
+
+@functools.cache
+def edge_codes():
+    """The canonical prefix code, from the page's lengths: {bits as text: (operation, lowest number, extra bits)}."""
     codes, code, previous = {}, 0, 0
-    for operation, length, low, extra in sorted(edges.SYMBOLS, key=lambda symbol: symbol[1]):
-        code <<= length - previous
-        codes[f"{code:0{length}b}"] = operation, low, extra
-        code, previous = code + 1, length
+    for operation, length, low, extra, _ in page_table("edges-tokens"):
+        code <<= int(length) - previous
+        codes[f"{code:0{length}b}"] = operation, int(low), int(extra)
+        code, previous = code + 1, int(length)
     return codes
 
 
 def edges_decode(record, height, width):
-    bits, codes = iter(np.unpackbits(np.frombuffer(record, np.uint8), bitorder="little").tolist()), _edge_codes()
+    bits, codes = iter(np.unpackbits(np.frombuffer(record, np.uint8), bitorder="little").tolist()), edge_codes()
+
+    def bit():
+        value = next(bits, None)
+        _require(value is not None, "a token has a known code and lies within the record")
+        return value
 
     def number(count):
-        return sum(next(bits) << place for place in range(count))
+        return sum(bit() << place for place in range(count))
 
     def token():
         code = ""
         while code not in codes:
-            code += str(next(bits))
+            code += str(bit())
         operation, low, extra = codes[code]
         return operation, low + number(extra)
 
-    rows, above, recent = [], [(width, 0, 0)], [1, 2]
+    def advance(cursor, column):
+        while cursor < len(above) - 1 and above[cursor][0] <= column:
+            cursor += 1
+        return cursor
+
+    rows, above, latest, earlier = [], [(width, 0, 0)], 1, 2
     runs, cursor, x = [], 0, 0
     while len(rows) < height:
         operation, n = token()
-        if operation == edges.SAME:
+        if operation == "SAME":
+            _require(x == 0 and 0 < len(rows) <= height - n, "SAME repeats a complete row within the frame")
             rows += [rows[-1]] * n
             continue
-        if operation == edges.PASS:
-            cursor += n
+        if operation == "PASS":
+            cursor = min(cursor + n, len(above) - 1)
             continue
-        if operation in (edges.MOVE, edges.SLOPE):
-            end, value, slope = above[cursor]
-            shift = n + slope if operation == edges.SLOPE else n
-            runs.append((end + shift, value, shift))
-            cursor += 1
-        elif operation == edges.FINISH:
-            runs.append((width, above[-1][1], 0))
+        if operation in ("MOVE", "SLOPE"):
+            end, value, shift = above[cursor]
+            shift = n + shift if operation == "SLOPE" else n
+            end, cursor = end + shift, min(cursor + 1, len(above) - 1)
+        elif operation == "FINISH":
+            end, value, shift = width, above[-1][1], 0
         else:
-            cursor = next(run for run in range(cursor, len(above)) if above[run][0] > x)
-            if operation == edges.NEW_LITERAL:
-                recent = [number(8), recent[0]]
-            elif operation == edges.NEW_EARLIER:
-                recent.reverse()
-            end = x + n if n else width
-            runs.append((end, above[cursor][1] if operation == edges.NEW_ABOVE else recent[0], 0))
-            cursor = next((run for run in range(cursor, len(above)) if above[run][0] > end), len(above) - 1)
-        x = runs[-1][0]
+            cursor = advance(cursor, x)
+            if operation == "NEW_LITERAL":
+                latest, earlier = number(8), latest
+            elif operation == "NEW_EARLIER":
+                latest, earlier = earlier, latest
+            end, value, shift = x + n if n else width, above[cursor][1] if operation == "NEW_ABOVE" else latest, 0
+            cursor = advance(cursor, end)
+        _require(x < end <= width, "a run ends after its start and within its row")
+        runs.append((end, value, shift))
+        x = end
         if x == width:
             ends, values, _ = zip(*runs, strict=True)
             rows.append(np.repeat(values, np.diff(ends, prepend=0)))
             above, runs, cursor, x = runs, [], 0, 0
+    _require(len(list(bits)) < 8, "the last token ends in the last byte")
     return np.array(rows, np.uint8)
 
 
 def tiles_decode(records, dictionary, height, width):
-    """The frame at the end of a key and its deltas."""
+    """The frame at the end of a keyframe and its deltas."""
     corners = [(min(y, height - 4), min(x, width - 4)) for y in range(0, height, 4) for x in range(0, width, 4)]
     size, positions = (3, 1 << 9) if len(corners) < 512 else (4, 1 << 16)
+    _require(records and len(records) % size == 0, "a record is a whole number of tokens")
     backdrop, *tokens = (int.from_bytes(records[at : at + size], "little") for at in range(0, len(records), size))
     ids, page = np.frombuffer(dictionary, "<u2", len(corners), 16 * backdrop).tolist(), 0
-    for tile, position in (divmod(token, positions) for token in tokens):
+    for number, position in (divmod(token, positions) for token in tokens):
         if position == positions - 1:
-            page = tile << 15
+            _require(number < 2, "a page is 0 or 1")
+            page = number
         else:
-            ids[position] = page + tile
+            _require(position < len(corners), "a position is in the frame")
+            ids[position] = page << 15 | number
     frame = np.empty((height, width), np.uint8)
     for (y, x), tile in zip(corners, ids, strict=True):
         frame[y : y + 4, x : x + 4] = np.frombuffer(dictionary, np.uint8, 16, 16 * tile).reshape(4, 4)
     return frame
+
+
+def _from_bytes(data, shape, dtype):
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _decode_record(config, record, context, shape, dtype):
+    """A keyframe, with any deltas after it."""
+    if config["id"] == "rle":
+        return rle_decode(record, config, shape, dtype)
+    height, width = math.prod(shape[:-1]), (shape[-1] if shape else 1) * dtype.itemsize
+    decoders = {
+        "none": lambda: record,
+        "gzip": lambda: zlib.decompress(record, wbits=31),
+        "igzip": lambda: zlib.decompress(record, wbits=31),
+        "zstd": lambda: zstandard.ZstdDecompressor().decompress(record),
+        "lz4-frame": lambda: lz4.frame.decompress(record),
+        "lz4-block": lambda: lz4.block.decompress(record, uncompressed_size=height * width),
+        "edges": lambda: edges_decode(record, height, width).tobytes(),
+        "tiles": lambda: tiles_decode(record, context, height, width).tobytes(),
+    }
+    return _from_bytes(decoders[config["id"]](), shape, dtype)
+
+
+def _auto_decode(data, shape, dtype):
+    narrowed, choice = divmod(data[0], 128)
+    _require(choice < 3, "auto chooses one of three codecs")
+    config = {"id": ("none", "edges", "zstd")[choice]}
+    channels_last = len(shape) >= 3 and shape[-1] < min(shape[-3:-1])
+    rows = (*shape[:-2], shape[-2] * shape[-1]) if channels_last else shape
+    if not narrowed:
+        return decode_frame(config, data[1:], rows, dtype).reshape(shape)
+    end = 2 + data[1] * dtype.itemsize
+    table = np.frombuffer(bytes(dtype.itemsize) + data[2:end], f"<u{dtype.itemsize}")
+    return _from_bytes(table[decode_frame(config, data[end:], rows, np.uint8)].tobytes(), shape, dtype)
+
+
+def decode_frame(config, data, shape, dtype):
+    """A stand-alone frame of any built-in codec. ``config`` is a codec's config, or only its id."""
+    config, shape, dtype = {"id": config} if isinstance(config, str) else config, tuple(shape), np.dtype(dtype)
+    if config["id"] == "auto":
+        return _auto_decode(data, shape, dtype)
+    if config["id"] not in ("edges", "tiles"):
+        return _decode_record(config, data, b"", shape, dtype)
+    if data[0] == RAW:
+        return _from_bytes(data[1:], shape, dtype)
+    _require(data[0] == KEYFRAME, "a stand-alone frame is a keyframe or raw")
+    end = 5 + int.from_bytes(data[1:5], "little")
+    return _decode_record(config, data[end:], data[5:end], shape, dtype)
 
 
 def _entries(segment, count):
@@ -109,28 +212,22 @@ def _entries(segment, count):
 def _segment_of(store, env, frame):
     for (stream, first, count, number, context), segment in zip(store["table"], store["segments"], strict=True):
         if stream == env and first <= frame < first + count:
-            form = next(form for form in store["formats"] if form["number"] == number)
+            pipeline = next(pipeline for pipeline in store["formats"] if pipeline["number"] == number)
             dictionary = store["contexts"][context].tobytes() if context >= 0 else b""
-            return segment.tobytes(), frame - first, count, form, dictionary
+            return segment.tobytes(), frame - first, count, pipeline, dictionary
     raise LookupError(f"frame {frame} of env {env} is in no segment")
 
 
 def _read_frame(store, env, frame, shape, dtype):
-    segment, at, count, form, dictionary = _segment_of(store, env, frame)
+    segment, at, count, pipeline, context = _segment_of(store, env, frame)
     kinds, offsets = _entries(segment, count)
     if kinds[at] == BLANK:
         return np.zeros(shape, dtype)
-    key = max(entry for entry in range(at + 1) if kinds[entry] in (KEY, RAW))
-    data, size = segment[offsets[key] : offsets[at + 1]], (math.prod(shape[:-1]), shape[-1] * dtype.itemsize)
-    if kinds[key] == RAW:
-        decoded = data
-    elif form["codec"]["id"] == "edges":
-        decoded = edges_decode(data, *size)
-    elif form["codec"]["id"] == "tiles":
-        decoded = tiles_decode(data, dictionary, *size)
-    else:
-        decoded = codecs.get(form["codec"]).decode(data, np.empty(shape, dtype))
-    return np.frombuffer(decoded, dtype).reshape(shape)
+    first = max(entry for entry in range(at + 1) if kinds[entry] in (KEYFRAME, RAW))
+    data = segment[offsets[first] : offsets[at + 1]]
+    if kinds[first] == RAW:
+        return _from_bytes(data, shape, dtype)
+    return _decode_record(pipeline["codec"], data, context, shape, dtype)
 
 
 def read_item(store, row, env, column=0):
@@ -138,24 +235,49 @@ def read_item(store, row, env, column=0):
     shape, dtype, end = tuple(store["item_shape"]), np.dtype(store["dtype"]), int(store["index"][row, env, column])
     if not end:
         return np.zeros(shape, dtype)
-    form = _segment_of(store, env, end - 1)[3]
-    stack, order = form["stack"], form["order"]
+    pipeline = _segment_of(store, env, end - 1)[3]
+    stack, order, values, colours = (pipeline[field] for field in ("stack", "order", "values", "colours"))
     if order == "last":
         planar = (*shape[:-3], shape[-1], *shape[-3:-1])
     else:
         planar = (stack, *shape[:-1], shape[-1] // stack) if order == "wide" else shape or (1,)
     frame_shape = (planar[0] // stack, *planar[1:])
-    numbered = form["values"] is not None or form["colours"] is not None
-    coded = frame_shape if form["colours"] is None else frame_shape[-2:], np.dtype(np.uint8) if numbered else dtype
+    numbered = values is not None or colours is not None
+    coded = frame_shape if colours is None else frame_shape[-2:], np.dtype(np.uint8) if numbered else dtype
     frames = [_read_frame(store, env, frame, *coded) for frame in range(end - stack, end)]
-    if form["colours"] is not None:
+    if colours is not None:
         planes = range(math.prod(frame_shape[:-2]))
-        frames = [[(form["colours"][frame] >> 8 * plane).astype(np.uint8) for plane in planes] for frame in frames]
+        frames = [[(colours[frame] >> 8 * plane).astype(np.uint8) for plane in planes] for frame in frames]
     item = np.array(frames).reshape(planar)
-    item = (item if form["values"] is None else form["values"][item]).view(dtype)
+    item = (item if values is None else values[item]).view(dtype)
     if order == "wide":
         return np.concatenate(list(item), axis=-1)
     return np.moveaxis(item, -3, -1) if order == "last" else item.reshape(shape)
+
+
+def read_file(path):
+    """The state in a file. zipfile checks each member's CRC-32."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        _require(members[0].filename == "sb3buf" and not members[0].file_size, "the empty marker comes first")
+        _require(all(member.compress_type == zipfile.ZIP_STORED for member in members), "nothing is compressed")
+
+        def resolve(node):
+            if "$array" not in node:
+                return node
+            return _from_bytes(archive.read(str(node["$array"])), node["shape"], node["dtype"])
+
+        state = json.loads(archive.read("sb3buf.json"), object_hook=resolve)
+    _require(state["version"] == 1, "the version is 1")
+    return state
+
+
+def read_array(state):
+    """Every item of a CompressedArray's state, as one array."""
+    store = state["store"]
+    rows, envs, _ = store["index"].shape
+    items = np.array([[read_item(store, row, env, state["column"]) for env in range(envs)] for row in range(rows)])
+    return (np.concatenate(items.swapaxes(0, 1)) if state["flat"] else items).astype(state["dtype"])
 
 
 def records_with_bytes(store):
@@ -172,7 +294,7 @@ def new_frames(last, item):
 
 def live_segments(store):
     """The rows of a store's table that some slot needs."""
-    stack = max(form["stack"] for form in store["formats"])
+    stack = max(pipeline["stack"] for pipeline in store["formats"])
     return [
         row
         for row, (stream, first, count, _, _) in enumerate(store["table"])

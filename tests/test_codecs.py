@@ -13,7 +13,7 @@ from oracle import assert_same, blobs, noise, sprites
 
 import sb3buf
 from sb3buf import codecs
-from sb3buf.codecs import _edges, _registry
+from sb3buf.codecs import _registry
 from sb3buf.codecs._palette import ColourTable, Palette, PaletteFull
 
 DTYPES = ["bool", "uint8", "int8", "int16", "uint32", "int64", "float16", "float32", "float64", "complex128"]
@@ -145,10 +145,6 @@ def test_edges_matches_the_reference(seed, height, width, speckle):
     frame[random.random(frame.shape) < speckle] = 200
     data = round_trip(codecs.get("edges"), frame)
     assert_same(reference.edges_decode(data[5:], height, width), frame)
-
-
-def test_the_edge_code_is_a_prefix_code():
-    assert sum(2.0**-bits for _, bits, _, _ in _edges.SYMBOLS) <= 1
 
 
 @pytest.mark.parametrize("shape", [(84, 84), (30, 47), (130, 90)])
