@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test lint test-browser notebooks bench
+.PHONY: demo lab test test-quick lint test-browser notebooks bench
 
 demo: $(VENV)/.has-doom
 	$(BIN)/sb3buf demo
@@ -16,6 +16,9 @@ lab: $(VENV)/.has-all
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg notebooks tests
+
+test-quick: $(VENV)/.has-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

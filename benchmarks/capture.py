@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from benchmarks import recording
 from benchmarks.recording import N_ENVS, Header, Step
 from benchmarks.workloads import Workload
 from sb3buf import envs, hub
+from sb3buf.envs.play import play
 
 SEED = 0
 
@@ -46,16 +46,7 @@ def _capture_env(
 
 def _play(env: VecEnv, steps: int, act: Callable[[Any], np.ndarray] | None) -> Iterator[Step]:
     rng = np.random.default_rng([SEED, 1])
-    env.seed(SEED)
-    obs = env.reset()
-    for _ in range(steps):
-        action = act(obs) if act else rng.integers(env.action_space.n, size=N_ENVS)
-        following, reward, done, infos = env.step(action)
-        next_obs = deepcopy(following)
-        for i in np.flatnonzero(done):
-            next_obs[i] = infos[i]["terminal_observation"]
-        yield Step(obs, next_obs, action, reward, done, infos)
-        obs = following
+    return map(Step._make, play(env, steps, SEED, act or (lambda _: rng.integers(env.action_space.n, size=N_ENVS))))
 
 
 def _header(source: Any, stacked: bool, transposed: bool) -> Header:

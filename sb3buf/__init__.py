@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from sb3buf import buffers as _buffers
 from sb3buf import codecs
-from sb3buf._estimate import Estimate, estimate
-from sb3buf._files import load, save
+from sb3buf.estimates import Estimate, estimate
+from sb3buf.files import load, save
 from sb3buf.storage import CompressedArray, FormatError, MemoryLimitError, find_buffer_dtypes
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ __all__ += _buffers.__all__
 
 
 def __getattr__(name: str) -> Any:
-    if name in _buffers._MODULES:
+    if name in _buffers._MODULES or name in _buffers.__all__:
         return getattr(_buffers, name)
     raise AttributeError(f"module 'sb3buf' has no attribute {name!r}")
 

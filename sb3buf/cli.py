@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(program: str, message: str) -> None:
-    from sb3buf.lab._table import printable
+    from sb3buf.lab.describe import printable
 
     print(f"{program}: error: {printable(' '.join(message.split()))}", file=sys.stderr)
 
@@ -90,7 +90,7 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from sb3buf.lab._describe import describe
+    from sb3buf.lab.describe import describe
 
     print(describe(args.file))
 

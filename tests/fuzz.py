@@ -63,7 +63,7 @@ def read_all(path, mmap):
     if hasattr(loaded, "observations"):
         arrays = loaded.next_observations
         [array[:] for array in (arrays.values() if isinstance(arrays, dict) else [arrays])]
-        loaded._fields.read(np.arange(loaded.rewards.size))
+        loaded._fields.gather(*[np.arange(loaded.rewards.size)] * 2)
     else:
         loaded[:]
 

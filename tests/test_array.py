@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import gc
 import pickle
@@ -6,6 +5,8 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from hypothesis.extra import numpy as hnp
 from oracle import assert_same, blobs, noise, sprites
 
 from sb3buf import CompressedArray, FormatError, codecs
-from sb3buf.storage import _threads
+from sb3buf.storage import _threads, decoder
 
 DENSE = noise(np.random.default_rng(0), (6, 3, 4, 5)) % 3
 
@@ -198,7 +199,7 @@ def test_ctrl_c_at_any_call_of_a_write_loses_nothing(method):
     def interrupt(frame, event, _):  # Python delivers signals on entering a function and after a C call
         caller = (event == "call" and frame.f_back) or frame
         site = caller.f_code, caller.f_lasti
-        storing = caller.f_code.co_filename.endswith(("_store.py", "_streams.py", "_writer.py", "_tiles.py"))
+        storing = Path(caller.f_code.co_filename).stem in ("store", "streams", "blocks", "_writer", "tiles")
         if event in ("call", "c_return") and storing and site not in struck:
             struck.add(site)
             raise KeyboardInterrupt
@@ -206,12 +207,18 @@ def test_ctrl_c_at_any_call_of_a_write_loses_nothing(method):
     while True:
         array, expected, before = pickle.loads(start), dense[:20].copy(), len(struck)
         for step in range(20, 75):
-            sys.setprofile(interrupt if len(struck) == before else None)
-            with contextlib.suppress(KeyboardInterrupt):
-                array[step % 20] = dense[step]
-            sys.setprofile(None)
-            expected[step % 20] = array[step % 20] if len(struck) > before else dense[step]
-            assert any(np.array_equal(expected[step % 20], it) for it in dense[step % 20 :: 20])
+            row = step % 20
+            try:
+                sys.setprofile(interrupt if len(struck) == before else None)
+                array[row] = dense[step]
+            except KeyboardInterrupt:  # only this one write may have happened or not
+                sys.setprofile(None)
+                if np.array_equal(array[row], expected[row]):
+                    continue
+            finally:
+                sys.setprofile(None)
+            expected[row] = dense[step]
+            assert_same(array[row], expected[row])
         assert_same(pickle.loads(pickle.dumps(array))[:], expected)
         if len(struck) == before:
             break
@@ -259,7 +266,7 @@ def test_a_stream_that_never_changes_levels_off():
 
 def test_references_widen_before_they_overflow():
     dense, array = masks(100), CompressedArray((100, 2, 48, 64))
-    array._store._streams.heads[:] = 2**32 - 50
+    array._store.streams.heads[:] = 2**32 - 50
     array[:] = dense
     assert_same(pickle.loads(pickle.dumps(array))[:], dense)
 
@@ -280,11 +287,25 @@ def test_output_memory_is_reused_but_never_while_something_refers_to_it():
 
 
 @pytest.mark.parametrize("method", ["auto", "zstd3"])
-def test_threaded_batches(method, monkeypatch):
+@pytest.mark.parametrize("coloured", [False, True])
+def test_heavy_batches_are_shared_with_helper_threads(method, coloured, monkeypatch):
+    dense = masks(40, (144, 256))
+    if method == "zstd3":  # its calls hold the GIL, so only long records are worth threads
+        dense[..., :30, :] = noise(np.random.default_rng(0), (40, 2, 30, 256))
+    dense = COLOURS[dense] if coloured else dense
+    array, rows = CompressedArray.from_array(dense, compression_method=method), np.arange(101) * 7 % 40
+    carry_out, helped = decoder._carry_out, threading.Event()
+
+    def watched(*arguments):
+        if threading.current_thread().name == "sb3buf":
+            helped.set()
+        assert helped.wait(20), "no helper took a piece"
+        carry_out(*arguments)
+
     monkeypatch.setattr(_threads, "THREADS", 3)
-    for dense in (masks(40, (144, 256)), COLOURS[masks(40, (144, 256))]):
-        array, rows = CompressedArray.from_array(dense, compression_method=method), np.arange(101) * 7 % 40
-        assert_same(array[rows], dense[rows])
+    monkeypatch.setattr(decoder, "_carry_out", watched)
+    assert_same(array[rows], dense[rows])
+    assert helped.is_set()
 
 
 def test_a_helpers_error_reaches_the_caller(monkeypatch):
@@ -319,10 +340,10 @@ def test_ctrl_c_waits_for_a_helpers_piece_and_drops_the_rest(monkeypatch):
 
 
 @pytest.mark.parametrize("side", [20, 150])
-def test_a_batch_may_mix_colour_tables_with_other_formats(side):
+def test_a_batch_may_mix_colour_tables_with_other_pipelines(side):
     dense = np.concatenate([COLOURS[masks(70, (side, side))], noise(np.random.default_rng(0), (20, 2, side, side, 3))])
     array, rows = CompressedArray.from_array(dense), np.arange(60) * 37 % 90
-    assert len({bool(it.colours) for it in array._store._formats.values()}) == 2
+    assert len({bool(it.transforms) for it in array._store._pipelines.values()}) == 2
     assert_same(array[rows], dense[rows])
 
 
@@ -331,11 +352,13 @@ def test_reading_while_another_thread_writes():
     frames = noise(np.random.default_rng(0), (64, 1, 90, 90))
     frames[:, 0, 0, 0] = np.arange(64)
     array[:] = frames[:8]
-    writer = threading.Thread(target=lambda: [array.__setitem__(n % 8, frames[n % 64]) for n in range(1500)])
-    writer.start()
-    while writer.is_alive():
-        items = array[:]
-        assert_same(items, frames[items[:, 0, 0, 0]])
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [array.__setitem__(n % 8, frames[n % 64]) for n in range(1536)])
+        while not writing.done():
+            items = array[:]
+            assert_same(items, frames[items[:, 0, 0, 0]])
+        writing.result()
+    assert_same(array[:], frames[-8:])
 
 
 def test_copies_are_independent_and_a_deleted_array_is_freed():

@@ -13,8 +13,8 @@ from oracle import assert_same, blobs, noise, sprites
 
 import sb3buf
 from sb3buf import codecs
-from sb3buf.codecs import _registry
-from sb3buf.codecs._palette import ColourTable, Palette, PaletteFull
+from sb3buf.codecs import registry
+from sb3buf.codecs.transforms import ColourTable, TableFull, ValueTable
 
 DTYPES = ["bool", "uint8", "int8", "int16", "uint32", "int64", "float16", "float32", "float64", "complex128"]
 SHAPES = [(), (1,), (100,), (0, 3), (3, 70), (4, 4), (33, 1), (21, 33), (3, 18, 47), (18, 47, 3), (300, 5)]
@@ -88,7 +88,8 @@ def test_spellings(spelling, name, level):
     [
         ("zsdt", {}, "nearest is 'zstd'"),
         ("gzip10", {}, "levels 0 to 9"),
-        ("edges3", {}, "takes no options"),
+        ("edges3", {}, "unknown codec 'edges3'; the nearest is 'edges'"),
+        ("edges", {"level": 3}, "takes no options"),
         ("gzip1", {"compresslevel": 5}, "more than one level"),
         ("rle", {"len_type": "float32"}, "integer dtype"),
         ("rle", {"elem_type": "object"}, "numeric dtype"),
@@ -165,31 +166,31 @@ def test_auto_alone_is_small_on_masks_and_floats_and_no_worse_than_raw_on_noise(
 
 
 @pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
-def test_a_palette_numbers_256_patterns_and_no_more(dtype):
-    random, palette = np.random.default_rng(0), Palette(np.dtype(dtype).itemsize)
+def test_a_value_table_numbers_256_patterns_and_no_more(dtype):
+    random, palette = np.random.default_rng(0), ValueTable(codecs.FrameType((1,), np.dtype(dtype)))
     patterns = np.concatenate([np.zeros(1, dtype), np.unique(noise(random, (400,), dtype) | 1)[:255]])
     for known in (3, 100, 256):
         values = random.permutation(np.tile(patterns[:known], 40))
-        numbers, out = palette.narrow(values), np.empty_like(values)
-        palette.widen(numbers, out)
+        numbers, out = palette.apply(values), np.empty_like(values)
+        palette.undo(numbers, out.view(np.uint8))
         assert_same(palette.entries[numbers], values)
         assert_same(out, values)
-    with pytest.raises(PaletteFull):
-        palette.narrow(np.array([2], dtype))
+    with pytest.raises(TableFull):
+        palette.apply(np.array([2], dtype))
 
 
 @pytest.mark.parametrize("area", [31, 32, 3001])
 @pytest.mark.parametrize("colours", [31, 32, 95, 96, 255])
 @pytest.mark.parametrize("planes", [2, 3, 4])
 def test_a_colour_table_holds_whole_pixels(planes, colours, area):
-    random, table = np.random.default_rng(0), ColourTable()
+    random, table = np.random.default_rng(0), ColourTable(codecs.FrameType((planes, 1, area), np.dtype(np.uint8)))
     palette = (np.arange(1, colours + 1)[:, None] * [1, 3, 5, 7][:planes]).astype(np.uint8)
-    table.narrow(np.ascontiguousarray(palette.T[None]))
+    table.apply(np.ascontiguousarray(np.repeat(palette[..., None], area, axis=-1)))
     assert len(table.entries) == colours + 1
     pixels = palette[random.integers(colours, size=(2, area))]
     frames = np.ascontiguousarray(pixels.swapaxes(1, 2))
-    numbers, out = table.narrow(frames), np.empty_like(frames)
-    table.widen(numbers, out)
+    numbers, out = table.apply(frames), np.empty_like(frames)
+    table.undo(numbers.ravel(), out.ravel())
     assert_same(table.entries[numbers].view(np.uint8).reshape(2, -1, 4)[..., :planes].swapaxes(1, 2), frames)
     assert_same(out, frames)
 
@@ -211,7 +212,7 @@ class Nibbles(codecs.Codec):
 
 
 def test_a_users_codec(monkeypatch, tmp_path):
-    monkeypatch.setattr(_registry, "_CLASSES", dict(_registry._CLASSES))
+    monkeypatch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
     with pytest.raises(ValueError, match="register"):
         sb3buf.CompressedArray((2, 1, 8), compression_method=Nibbles())
     codecs.register(Nibbles)
@@ -221,7 +222,7 @@ def test_a_users_codec(monkeypatch, tmp_path):
         array[0] = frames[0] + 16
     sb3buf.save(array, tmp_path / "a")
     assert_same(sb3buf.load(tmp_path / "a")[:], frames)
-    del _registry._CLASSES["nibbles"]
+    del registry._CLASSES["nibbles"]
     with pytest.raises(sb3buf.FormatError, match=r"unknown codec 'nibbles'.*register"):
         sb3buf.load(tmp_path / "a")
 

@@ -6,8 +6,8 @@ from oracle import run_python
 def test_no_mutant_crashes_hangs_or_reaches_out_of_bounds():
     script = """
         import fuzz, numpy as np, pytest, samples, sb3buf
-        from sb3buf.codecs._jit import kernel
-        from sb3buf.codecs._words import load64
+        from sb3buf._kernels.jit import kernel
+        from sb3buf._kernels.words import load64
 
         with pytest.raises(IndexError):  # the checks really are on, for our own word-wide access too
             kernel(lambda data: load64(data, 1))(np.zeros(8, np.uint8))

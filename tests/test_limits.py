@@ -12,7 +12,7 @@ from toys import Pixels
 
 import sb3buf
 from sb3buf import envs
-from sb3buf.storage import _budget
+from sb3buf.storage import budget
 
 SPACE = spaces.Dict(busy=box((1, 40, 40)), calm=box((1, 40, 40)), vector=box((3,), np.float32))
 
@@ -64,7 +64,7 @@ def test_a_limit_too_small_for_the_index_or_not_a_size_is_refused_at_once():
 
 def test_growth_that_would_outrun_memory_warns_early_and_once(monkeypatch, recwarn):
     for available, expected in [(8 << 30, 0), (1 << 30, 1)]:  # a million noisy frames take 1.5 GiB
-        monkeypatch.setattr(_budget, "available_memory", lambda available=available: available)
+        monkeypatch.setattr(budget, "available_memory", lambda available=available: available)
         buffer = sb3buf.CompressedReplayBuffer(10**6, SPACE, ACTIONS, "cpu", 2)
         for number, arguments in enumerate(steps(300)):
             buffer.add(*arguments)
@@ -81,12 +81,12 @@ def test_growth_that_would_outrun_memory_warns_early_and_once(monkeypatch, recwa
     ],
 )  # fmt: skip
 def test_available_memory_obeys_cgroups(membership, files, tmp_path):
-    assert _budget.available_memory(tmp_path) == pytest.approx(psutil.virtual_memory().available, rel=0.5)
+    assert budget.available_memory(tmp_path) == pytest.approx(psutil.virtual_memory().available, rel=0.5)
     for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
         path = (tmp_path / "sys/fs/cgroup" / name).resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
-    assert _budget.available_memory(tmp_path) == 500
+    assert budget.available_memory(tmp_path) == 500
 
 
 def test_the_estimate_is_within_a_factor_of_two_on_real_atari():
@@ -119,7 +119,7 @@ def test_the_estimate_sees_through_vec_normalize_and_leaves_its_statistics():
 
 
 def test_plain_arrays_that_cannot_fit_warn_at_once(monkeypatch):
-    monkeypatch.setattr(_budget, "available_memory", lambda: 10**8)
+    monkeypatch.setattr(budget, "available_memory", lambda: 10**8)
     with pytest.warns(RuntimeWarning, match="needs 130 MiB more"):
         sb3buf.CompressedReplayBuffer(10**6, box((17,), np.float32), ACTIONS)
 

@@ -8,7 +8,7 @@ import numba
 import pytest
 from oracle import run_python
 
-from sb3buf.codecs import _jit
+from sb3buf._kernels import jit
 
 ROOT = Path(__file__).parents[1]
 
@@ -89,7 +89,7 @@ def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
     assert run_python(script, tmp_path / "site").split() == ["True", "4096"]
 
 
-@pytest.mark.skipif(numba.version_info.short > _jit._NEWEST_TESTED, reason="this numba keeps its own cache")
+@pytest.mark.skipif(numba.version_info.short > jit._NEWEST_TESTED, reason="this numba keeps its own cache")
 def test_cached_kernels_run_without_the_compiler():
     script = """
         import sys, numpy as np, samples

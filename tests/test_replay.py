@@ -16,7 +16,7 @@ from toys import Pixels, transitions
 
 import sb3buf
 from sb3buf import CompressedReplayBuffer, envs
-from sb3buf.storage import _reader, _threads
+from sb3buf.storage import _threads, decoder
 
 FRAME = box((1, 30, 30))
 
@@ -170,10 +170,18 @@ def test_a_refused_add_leaves_a_full_ring_as_it_was(position, value, message):
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("method", ["auto", "tiles", "edges", "none"])
 def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backwards, monkeypatch):
-    if backwards:  # the worst order that threads could take
-        monkeypatch.setattr(_threads, "share", lambda work, pieces, _: list(map(work, reversed(pieces))))
+    share, counts = _threads.share, []
+
+    def watched(work, pieces, threaded):
+        counts.append(len(pieces) * threaded)
+        if backwards:  # the worst order that threads could take
+            share(work, reversed(pieces), False)
+        else:
+            share(work, pieces, threaded)
+
+    monkeypatch.setattr(_threads, "share", watched)
     monkeypatch.setattr(_threads, "THREADS", 3)
-    monkeypatch.setattr(_reader, "_THREADED_BYTES", 0)
+    monkeypatch.setattr(decoder, "_THREADED_BYTES", 0)
     random = np.random.default_rng(0)
     video = np.concatenate([noise(random, (80, 84, 84)), sprites(random, 200, (84, 84))])
     video[150:154] = 0
@@ -182,9 +190,10 @@ def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backw
     for time in range(len(video) - 5):
         for buffer in (ours, stock):
             buffer.add(*transition(video[None, time : time + 4], video[None, time + 1 : time + 5], 1))
-    assert (len(ours._fields.stores[None]._formats) > 1) == (method == "auto")
+    assert (len(ours._fields.stores[None]._pipelines) > 1) == (method == "auto")
     for seed, size in enumerate([1, 2, 7, 100, 256] * 4):
         assert_same_samples(ours, stock, size, seed)
+    assert max(counts) > 5
 
 
 def test_an_empty_buffer_says_so():
@@ -204,7 +213,7 @@ def test_blank_and_noisy_laps_level_off_and_a_deleted_buffer_is_freed():
     assert max(sizes[1::2]) < 1.1 * 400 * 7056 and max(sizes[::2]) < 0.1 * 400 * 7056
     gc.disable()
     try:
-        watched = weakref.ref(buffer), weakref.ref(buffer.observations._store._streams)
+        watched = weakref.ref(buffer), weakref.ref(buffer.observations._store.streams)
         del buffer
         assert [reference() for reference in watched] == [None, None]
     finally:

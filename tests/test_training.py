@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import sys
 
 import gymnasium as gym
@@ -165,7 +166,7 @@ def test_compress_carries_over_and_lasts_through_saving(options, steps, tmp_path
 
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
-    assert b"sb3buf.buffers" not in (tmp_path / "buffer.pkl").read_bytes()
+    assert not re.search(rb"sb3buf[a-z0-9.]*\._", (tmp_path / "buffer.pkl").read_bytes())  # no private module
     loaded = SAC.load(tmp_path / "model", model.env)
     assert type(loaded.replay_buffer) is type(model.replay_buffer)
     assert loaded.replay_buffer.n_steps == model.replay_buffer.n_steps
@@ -243,7 +244,7 @@ def test_rl_zoo_takes_our_class_from_its_hyperparameter_file(tmp_path):
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
-    monkeypatch.delitem(sys.modules, "sb3buf.buffers._contrib", raising=False)
+    monkeypatch.delitem(sys.modules, "sb3buf.buffers.sb3.contrib", raising=False)
     monkeypatch.setitem(sys.modules, "sb3_contrib", None)
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[contrib\]"'):
         sb3buf.CompressedMaskableRolloutBuffer  # noqa: B018

@@ -3,34 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from sb3buf.buffers._callback import MemoryCallback
-    from sb3buf.buffers._compress import compress
-    from sb3buf.buffers._her import CompressedHerReplayBuffer
-    from sb3buf.buffers._recorder import VecRecorder
-    from sb3buf.buffers._replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-    from sb3buf.buffers._report import MemoryReport
-    from sb3buf.buffers._rollout import CompressedDictRolloutBuffer, CompressedRolloutBuffer
-    from sb3buf.buffers._spaces import space_from_example
-    from sb3buf.buffers._trajectory import TrajectoryBuffer
+from sb3buf.storage.report import MemoryReport
 
-_MODULES = {
-    "CompressedDictReplayBuffer": "_replay",
-    "CompressedDictRolloutBuffer": "_rollout",
-    "CompressedHerReplayBuffer": "_her",
-    "CompressedMaskableDictRolloutBuffer": "_contrib",
-    "CompressedMaskableRolloutBuffer": "_contrib",
-    "CompressedRecurrentDictRolloutBuffer": "_contrib",
-    "CompressedRecurrentRolloutBuffer": "_contrib",
-    "CompressedReplayBuffer": "_replay",
-    "CompressedRolloutBuffer": "_rollout",
-    "MemoryCallback": "_callback",
-    "MemoryReport": "_report",
-    "TrajectoryBuffer": "_trajectory",
-    "VecRecorder": "_recorder",
-    "compress": "_compress",
-    "space_from_example": "_spaces",
+if TYPE_CHECKING:
+    from sb3buf.buffers.sb3.callback import MemoryCallback
+    from sb3buf.buffers.sb3.compress import compress
+    from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
+    from sb3buf.buffers.sb3.recorder import VecRecorder
+    from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+    from sb3buf.buffers.sb3.rollout import CompressedDictRolloutBuffer, CompressedRolloutBuffer
+    from sb3buf.buffers.spaces import space_from_example
+    from sb3buf.buffers.trajectory import TrajectoryBuffer
+
+_NAMES = {
+    "sb3.callback": ["MemoryCallback"],
+    "sb3.compress": ["compress"],
+    "sb3.contrib": [f"Compressed{a}{b}RolloutBuffer" for a in ("Maskable", "Recurrent") for b in ("", "Dict")],
+    "sb3.her": ["CompressedHerReplayBuffer"],
+    "sb3.recorder": ["VecRecorder"],
+    "sb3.replay": ["CompressedReplayBuffer", "CompressedDictReplayBuffer"],
+    "sb3.rollout": ["CompressedRolloutBuffer", "CompressedDictRolloutBuffer"],
+    "spaces": ["space_from_example"],
+    "trajectory": ["TrajectoryBuffer"],
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
 
 # Without the sb3-contrib buffers, so that `import *` works where that package is missing.
 __all__ = [

@@ -1,6 +1,6 @@
 """Lossless codecs: frames to bytes and back."""
 
-from sb3buf.codecs._base import Codec
-from sb3buf.codecs._registry import get, names, register
+from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FrameType, Traits
+from sb3buf.codecs.registry import get, names, register
 
-__all__ = ["Codec", "get", "names", "register"]
+__all__ = ["Batch", "Codec", "Context", "Encoder", "FrameType", "Traits", "get", "names", "register"]

@@ -6,24 +6,24 @@ Each name is imported when first used, so that a ``PolicyClient`` loads neither 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sb3buf._extras import require as _require
+from sb3buf.extras import require as _require
 
 if TYPE_CHECKING:
-    from sb3buf.distributed._client import PolicyClient
-    from sb3buf.distributed._dqn import DQNWithReplay
-    from sb3buf.distributed._episodes import CompressedEpisodeReplayBuffer, CompressedPrioritizedEpisodeReplayBuffer
     from sb3buf.distributed._local_ray import local_ray
-    from sb3buf.distributed._ray_env import RayVecEnv
-    from sb3buf.distributed._server import PolicyServer
+    from sb3buf.distributed.client import PolicyClient
+    from sb3buf.distributed.dqn import DQNWithReplay
+    from sb3buf.distributed.episodes import CompressedEpisodeReplayBuffer, CompressedPrioritizedEpisodeReplayBuffer
+    from sb3buf.distributed.ray_env import RayVecEnv
+    from sb3buf.distributed.server import PolicyServer
 
 # Name: its module, what that imports, and the extra that provides it.
 _MODULES = {
-    "CompressedEpisodeReplayBuffer": ("_episodes", "ray.rllib", "ray"),
-    "CompressedPrioritizedEpisodeReplayBuffer": ("_episodes", "ray.rllib", "ray"),
-    "DQNWithReplay": ("_dqn", "ray.rllib", "ray"),
-    "PolicyClient": ("_client", "websockets", "remote"),
-    "PolicyServer": ("_server", "websockets", "remote"),
-    "RayVecEnv": ("_ray_env", "ray", "ray"),
+    "CompressedEpisodeReplayBuffer": ("episodes", "ray.rllib", "ray"),
+    "CompressedPrioritizedEpisodeReplayBuffer": ("episodes", "ray.rllib", "ray"),
+    "DQNWithReplay": ("dqn", "ray.rllib", "ray"),
+    "PolicyClient": ("client", "websockets", "remote"),
+    "PolicyServer": ("server", "websockets", "remote"),
+    "RayVecEnv": ("ray_env", "ray", "ray"),
     "local_ray": ("_local_ray", "ray", "ray"),
 }
 

@@ -8,7 +8,8 @@ from sb3buf.envs._atari import make_atari
 from sb3buf.envs._classes import CLASS_NAMES
 from sb3buf.envs._doom import DoomEnv, DoomView
 from sb3buf.envs._scenarios import SCENARIOS
-from sb3buf.envs._workloads import ATARI_GAMES, Transition, Workload, workload
+from sb3buf.envs._workloads import ATARI_GAMES, Workload, workload
+from sb3buf.envs.play import Transition
 
 if TYPE_CHECKING:
     from sb3buf.envs._network import MaskCNN

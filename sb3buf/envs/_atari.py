@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import gymnasium as gym
 
-from sb3buf._extras import require
+from sb3buf.extras import require
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv

@@ -9,11 +9,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3buf._extras import require
 from sb3buf.envs._classes import CLASS_NAMES, class_mask
 from sb3buf.envs._engine import Engine
 from sb3buf.envs._scenarios import find_config
 from sb3buf.envs._wads import prepare_wads
+from sb3buf.extras import require
 
 _TICS_PER_SECOND = 35
 

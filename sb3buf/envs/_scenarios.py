@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from sb3buf._extras import require
+from sb3buf.extras import require
 
 SCENARIOS: tuple[str, ...] = (
     "basic",

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +14,7 @@ from sb3buf.envs._atari import atari_id, make_atari
 from sb3buf.envs._doom import DoomEnv
 from sb3buf.envs._noise import NoiseEnv
 from sb3buf.envs._scenarios import SCENARIOS, is_doom
+from sb3buf.envs.play import Transition, play
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -30,17 +31,6 @@ _PRESS = {
     "ATTACK": 0.2,
 }
 _PRESS_OTHER = 0.1
-
-
-class Transition(NamedTuple):
-    """One step of every env, in the order that ``ReplayBuffer.add`` takes."""
-
-    obs: np.ndarray
-    next_obs: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    done: np.ndarray
-    infos: list[dict[str, Any]]
 
 
 class Workload:
@@ -73,17 +63,11 @@ class Workload:
 
     def __iter__(self) -> Iterator[Transition]:
         with self._open(self.n_envs) as env:
-            env.seed(self.seed)
-            obs = self._convert(env.reset())
-            for _, action in zip(range(self.steps), _random_actions(env, self.seed), strict=False):
-                frames, reward, done, infos = env.step(action)
-                following = self._convert(frames)
-                next_obs = following.copy(order="K")
-                for i in np.flatnonzero(done):
-                    terminal = self._convert(infos[i]["terminal_observation"])
-                    next_obs[i] = infos[i]["terminal_observation"] = terminal
-                yield Transition(obs, next_obs, action, reward, done, infos)
-                obs = following
+            actions = _random_actions(env, self.seed)
+            for step in play(env, self.steps, self.seed, lambda _: next(actions)):
+                for info in (step.infos[at] for at in np.flatnonzero(step.done)):
+                    info["terminal_observation"] = self._convert(info["terminal_observation"])
+                yield step._replace(obs=self._convert(step.obs), next_obs=self._convert(step.next_obs))
 
     def _convert(self, frames: Any) -> np.ndarray:
         return frames / self._high if self.float32 else frames

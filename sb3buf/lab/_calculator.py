@@ -12,7 +12,7 @@ from sb3buf.lab._panel import Panel, View, choice
 from sb3buf.lab._sources import open_frames
 from sb3buf.lab._style import Chart, styled
 from sb3buf.lab._table import Table
-from sb3buf.storage._budget import available_memory, format_bytes
+from sb3buf.storage.budget import available_memory, format_bytes
 
 _RESOLUTIONS = ["84×84", "160×120", "256×144", "320×240", "640×480"]
 _STEPS = [128, 512, 1024, 2048, 4096, 10_000, 25_000, 100_000, 250_000, 1_000_000]

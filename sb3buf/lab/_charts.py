@@ -1,7 +1,8 @@
 """Charts of sizes, speeds, memory and learning."""
 
+import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,7 @@ from sb3buf.lab._colours import BLUE, GREY, INK, ORANGE
 from sb3buf.lab._style import Chart, byte_ticks, styled
 from sb3buf.lab._table import Table
 from sb3buf.lab._trace import MemoryTrace
-from sb3buf.storage._budget import format_bytes
-
-if TYPE_CHECKING:
-    from sb3buf.hub._files import Folder
+from sb3buf.storage.budget import format_bytes
 
 _DASHES = ["-", "--", "-.", ":"]
 _LABEL_PLACES = [(7, 0, "left"), (-7, 0, "right"), (0, 11, "center"), (0, -11, "center")]
@@ -103,7 +101,7 @@ def plot_memory(traces: Mapping[str, MemoryTrace]) -> Chart:
 
 
 @styled
-def plot_curves(folder: "Folder" = None, kind: str = "train") -> Chart:
+def plot_curves(folder: str | os.PathLike[str] | None = None, kind: str = "train") -> Chart:
     """The hub's ``"train"`` or ``"eval"`` curves, or those in ``folder``: the mean of the seeds, and their range."""
     from sb3buf import hub
 

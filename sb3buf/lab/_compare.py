@@ -11,7 +11,7 @@ from sb3buf import codecs
 from sb3buf.lab._measure import batch_size, measure
 from sb3buf.lab._sources import open_frames
 from sb3buf.lab._table import Table, format_ratio, format_time
-from sb3buf.storage._budget import format_bytes
+from sb3buf.storage.budget import format_bytes
 
 _LEVELS = {"gzip": ["1", "9"], "igzip": ["1"], "zstd": ["-3", "3", "9"], "lz4-block": ["", "/9"]}
 _DEFAULT_BYTES = 128 << 20

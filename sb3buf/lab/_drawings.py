@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, as_planes, faded, rgb, to_rgb
 from sb3buf.lab._style import Chart, styled
-from sb3buf.storage._inputs import as_numbers
+from sb3buf.storage.inputs import as_numbers
 
 _NEAR = 2
 _TILE = 4

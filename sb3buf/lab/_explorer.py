@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from sb3buf import codecs
-from sb3buf.codecs._casting import cast, cast_exactly
-from sb3buf.codecs._rle import Rle
+from sb3buf.codecs.casting import cast, cast_exactly
+from sb3buf.codecs.rle import Rle
 from sb3buf.lab._colours import INK, as_planes, faded, rgb, to_rgb
 from sb3buf.lab._frames import Frames
 from sb3buf.lab._panel import Panel, View, choice, number

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3buf._extras import require
+from sb3buf.extras import require
 from sb3buf.lab._colours import BLUE, GREY
 from sb3buf.lab._style import Chart, styled
 

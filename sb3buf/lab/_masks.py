@@ -8,7 +8,7 @@ from tqdm import tqdm
 from sb3buf.lab._measure import batch_size, measure, measure_plain
 from sb3buf.lab._sources import open_frames
 from sb3buf.lab._table import Table, format_ratio, format_time
-from sb3buf.storage._budget import format_bytes
+from sb3buf.storage.budget import format_bytes
 
 _RUN_TYPES = {"elem_type": np.uint8, "len_type": np.uint16, "pos_type": np.uint16}
 _PUBLISHED_FOR = (4096, 4, 144 * 256)  # steps, envs, bytes of a mask

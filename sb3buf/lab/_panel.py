@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sb3buf._extras import require
+from sb3buf.extras import require
 from sb3buf.lab._table import Table
 
 widgets = require("ipywidgets", "notebooks")

@@ -1,20 +1,19 @@
 """What a replay buffer holds for each transition, with stock SB3 and with sb3buf."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
 from sb3buf.buffers import CompressedReplayBuffer
-from sb3buf.envs import ATARI_GAMES, Transition, workload
+from sb3buf.envs import ATARI_GAMES, workload
+from sb3buf.envs.play import play
 from sb3buf.lab._frames import check_positive
 from sb3buf.lab._table import Table, format_ratio
-from sb3buf.storage._budget import format_bytes
+from sb3buf.storage.budget import format_bytes
 
 _MILLION = 1_000_000
 _STAGES = {"each frame once": "none", "each frame once, zstd": "zstd3", "each frame once, auto": "auto"}
@@ -53,7 +52,7 @@ def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0) -> Table:
     count = steps * env.num_envs
     arguments = count, env.observation_space, env.action_space, "cpu", env.num_envs
     buffers = {name: CompressedReplayBuffer(*arguments, compression_method=it) for name, it in _STAGES.items()}
-    for transition in _play(env, steps, seed):
+    for transition in play(env, steps, seed):
         for buffer in buffers.values():
             buffer.add(*transition)
 
@@ -76,18 +75,3 @@ def _stock_bytes(env: Any, **options: Any) -> int:
     """What SB3's own buffer allocates for the observations of one transition."""
     buffer = ReplayBuffer(1, env.observation_space, env.action_space, "cpu", **options)
     return buffer.observations.nbytes + (0 if buffer.optimize_memory_usage else buffer.next_observations.nbytes)
-
-
-def _play(env: VecEnv, steps: int, seed: int) -> Iterator[Transition]:
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(seed)
-    env.seed(seed)
-    obs = np.array(env.reset())
-    for _ in range(steps):
-        action = np.array([actions.sample() for _ in range(env.num_envs)])
-        frames, reward, done, infos = env.step(action)
-        following = next_obs = np.array(frames)  # some wrappers reuse their array
-        if done.any():
-            next_obs = np.stack([it.get("terminal_observation", following[i]) for i, it in enumerate(infos)])
-        yield Transition(obs, next_obs, action, reward, done, infos)
-        obs = following

@@ -1,19 +1,20 @@
 """Finding the frames in an array, a buffer, a file or a folder."""
 
 import os
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import sb3buf
+from sb3buf.buffers.nests import flatten
+from sb3buf.io.container import is_ours
 from sb3buf.lab._frames import Frames, from_array
 from sb3buf.lab._numpy_files import list_arrays, read_array
 from sb3buf.lab._pngs import from_pngs
 from sb3buf.storage import CompressedArray
-from sb3buf.storage._container import is_ours
-from sb3buf.storage._inputs import as_numbers
+from sb3buf.storage.fields import label
+from sb3buf.storage.inputs import as_numbers
 
 
 def open_frames(
@@ -75,19 +76,15 @@ def file_kind(path: Path) -> str:
 def named_arrays(ours: Any) -> tuple[dict[str, Any], np.ndarray]:
     """A buffer's (rows, envs, ...) arrays by name, and the rows that are filled, the oldest first."""
     if isinstance(ours, sb3buf.TrajectoryBuffer):
-        return dict(_leaves(ours.fields, ())), ours._rows(np.arange(len(ours)))
+        return _by_label(ours.fields), ours._ring.row(np.arange(len(ours)))
     if not hasattr(ours, "next_observations"):
         raise TypeError(f"a {type(ours).__name__} lasts for one update; pass its .observations instead")
     rows = np.arange(ours.size())
-    return dict(_leaves(ours.observations, ())), np.roll(rows, -ours.pos) if ours.full else rows
+    return _by_label(ours.observations), np.roll(rows, -ours.pos) if ours.full else rows
 
 
-def _leaves(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, Mapping | tuple):
-        for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _leaves(child, (*path, name))
-    else:
-        yield "/".join(map(str, path)) or "observation", node
+def _by_label(nest: Any) -> dict[str, Any]:
+    return {label(key): array for key, array in flatten(nest).items()}
 
 
 def _from_ours(ours: Any, key: str | None) -> Frames:

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from PIL import Image
 
-from sb3buf._extras import require
+from sb3buf.extras import require
 from sb3buf.lab._colours import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, SKY
 
 matplotlib = require("matplotlib", "notebooks")

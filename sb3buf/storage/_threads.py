@@ -47,9 +47,6 @@ class _Offer:
 
 class _Helpers:
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
         self.offers: SimpleQueue[_Offer] = SimpleQueue()
         self._running = 0
 
@@ -70,7 +67,7 @@ class _Helpers:
 
 _helpers = _Helpers()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.forget)
+    os.register_at_fork(after_in_child=lambda: _Helpers.__init__(_helpers))
 
 
 def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sb3buf.codecs._jit import kernel
-from sb3buf.codecs._records import BLANK, DELTA, JOB_COLUMNS, JOB_FRAME, JOB_KIND, JOB_STREAM, KEY
-from sb3buf.codecs._words import copy, equal, load8
-from sb3buf.storage._format import Format
-from sb3buf.storage._streams import Streams
+from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.tables import BLANK, DELTA, JOB_COLUMNS, JOB_FRAME, JOB_KIND, JOB_STREAM, KEYFRAME
+from sb3buf._kernels.words import copy, equal, load8
+from sb3buf.codecs.pipeline import Pipeline
+from sb3buf.storage.streams import Streams
 
 # A frame without bytes is found by searching back, and no segment can be sealed before it. So after
 # this many in a row, one is encoded whatever it holds.
@@ -17,14 +17,13 @@ _NO_ITEM = -1
 
 
 class Writer:
-    """Writes items in one format. After an error it is out of step with the streams, and must be replaced."""
+    """Writes items in one pipeline. After an error it is out of step with the streams, and must be replaced."""
 
-    def __init__(self, format: Format, format_id: int, streams: int, claim: Callable[[int], None]) -> None:
-        self.format, self.format_id = format, format_id
-        self._stack, self._frame_bytes = format.layout.stack, format.shared.nbytes
-        own = streams * (self._stack * (self._frame_bytes + 8 * JOB_COLUMNS) + 8)
-        self._encoder = format.codec._encoder(format.coded, streams, claim)
-        claim(own + self._encoder.nbytes)
+    def __init__(self, pipeline: Pipeline, number: int, streams: int, claim: Callable[[int], None]) -> None:
+        self._pipeline, self._number = pipeline, number
+        self._stack, self._frame_bytes = pipeline.layout.stack, pipeline.shared.nbytes
+        self._encoder = pipeline.writing_codec.start_encoding(pipeline.coded, streams, claim)
+        claim(streams * (self._stack * (self._frame_bytes + 8 * JOB_COLUMNS) + 8) + self._encoder.nbytes)
         self._last = np.empty(streams * self._stack * self._frame_bytes, np.uint8)
         self._idle = np.full(streams, _NO_ITEM, np.int64)
         self._jobs = np.empty((streams * self._stack, JOB_COLUMNS), np.int64)
@@ -40,21 +39,19 @@ class Writer:
 
     def write(self, items: np.ndarray, streams: Streams) -> None:
         """Make each stream end with the frames of its item."""
-        format, encoder = self.format, self._encoder
-        frames = format.split(items)
+        pipeline, encoder = self._pipeline, self._encoder
+        frames = pipeline.split(items)
         count = _list_new_frames(frames, self._last, self._idle, self._stack, self._frame_bytes, self._jobs)
         if not count:
             return
         jobs = self._jobs[:count]
-        if format.colours:
-            frames = format.number_colours(frames, jobs[:, JOB_FRAME] if self._stack > 1 else slice(None))
-            if self._stack > 1:
-                jobs[:, JOB_FRAME] = np.arange(count)
+        if pipeline.coded is not pipeline.shared:
+            frames = pipeline.prepare(frames, jobs[:, JOB_FRAME])
         while True:
-            payload, done = encoder.encode(frames, jobs)
+            payload, done = encoder.run(frames, jobs)
             if encoder.context:
                 streams.use(encoder.context)
-            streams.append(jobs[:done], frames, format.coded.nbytes, payload, self.format_id)
+            streams.append(jobs[:done], frames, pipeline.coded.nbytes, payload, self._number)
             if done == len(jobs):
                 return
             jobs = jobs[done:]
@@ -79,13 +76,13 @@ def _list_new_frames(
             shared -= 1
         for frame in range(shared, stack):
             at = item + frame * frame_bytes
-            kind = KEY
+            kind = KEYFRAME
             if idle[stream] < _LONGEST_IDLE:
                 if not load8(frames, at) and equal(frames, at, frames, at + 1, frame_bytes - 1):
                     kind = BLANK
                 elif frame and equal(frames, at, frames, at - frame_bytes, frame_bytes):
                     kind = DELTA
-            idle[stream] = 0 if kind == KEY else max(idle[stream], 0) + 1
+            idle[stream] = 0 if kind == KEYFRAME else max(idle[stream], 0) + 1
             jobs[count, JOB_STREAM], jobs[count, JOB_FRAME], jobs[count, JOB_KIND] = stream, at // frame_bytes, kind
             count += 1
         if shared < stack:

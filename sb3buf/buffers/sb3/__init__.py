@@ -1,0 +1,1 @@
+"""The adapters for Stable-Baselines3, which is first imported here."""

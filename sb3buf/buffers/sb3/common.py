@@ -1,0 +1,111 @@
+"""What the compressed rollout and replay buffers share."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer
+
+from sb3buf.buffers.nests import check_names
+from sb3buf.storage.array import CompressedArray, env_after_env
+from sb3buf.storage.fields import HoldsFields
+from sb3buf.storage.inputs import as_numbers
+from sb3buf.storage.pool import is_decoded
+from sb3buf.storage.report import MemoryReport
+
+if TYPE_CHECKING:
+    _Base = BaseBuffer
+else:
+    _Base = object
+
+_CPU = th.device("cpu")
+
+
+class CompressedBuffer(HoldsFields, _Base):
+    """Goes before an SB3 buffer among a class's bases, and puts CompressedArrays under its code."""
+
+    _takes_dict: ClassVar[bool] = False
+    _dict_class: ClassVar[Any]  # what the class itself, but not a subclass, builds for a Dict space
+
+    normalize_images: bool
+
+    def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
+        keyed = isinstance(observation_space, spaces.Dict)
+        if keyed == cls._takes_dict or not isinstance(observation_space, spaces.Space):  # a subclass's own arguments
+            return super().__new__(cls)
+        if cls._takes_dict:
+            raise ValueError(f"{cls.__name__} needs a Dict observation space, not {observation_space}")
+        if "_dict_class" not in vars(cls):
+            raise ValueError(f"for a Dict observation space, derive {cls.__name__} from {cls._dict_class.__name__}")
+        if issubclass(cls._dict_class, cls):  # then Python calls __init__
+            return super().__new__(cls._dict_class)
+        return cls._dict_class(buffer_size, observation_space, *args, **kwargs)
+
+    @property
+    def observation_nbytes(self) -> int:
+        """All bytes held for observations: records, indexes, dictionaries, open tails and slack."""
+        return self._fields.budget.held
+
+    def memory_report(self) -> MemoryReport:
+        """Stored and uncompressed bytes, their ratio and the codec, for each observation key."""
+        return self._fields.report(self.size())
+
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
+        if is_decoded(array):
+            return self._uploader()(array)
+        if copy and array.ndim == 1 and self.device == _CPU:  # quicker; a matrix keeps torch's alignment for BLAS
+            return th.from_numpy(array.copy())
+        return super().to_torch(array, copy)
+
+    def _uploader(self) -> Callable[[np.ndarray], th.Tensor]:
+        """How to make a tensor of an array that nothing else will use."""
+        if self.device == _CPU:
+            return th.from_numpy
+        device = th.device(self.device)
+        if device.type == "cuda":  # torch keeps the pinned copy until the transfer is done
+            return lambda array: th.from_numpy(array).pin_memory().to(device, non_blocking=True)
+        return lambda array: th.from_numpy(array).to(device)
+
+    @staticmethod
+    def swap_and_flatten(arr: Any) -> Any:
+        return env_after_env(arr) if isinstance(arr, CompressedArray) else BaseBuffer.swap_and_flatten(arr)
+
+    def _keyed(self, observation: Any, field: str) -> dict[Any, np.ndarray]:
+        """An observation, checked, by key."""
+        if not self._takes_dict:
+            return self._fields.conform({None: observation}, field, like_sb3=True)
+        if not isinstance(observation, dict) or not observation.keys() >= self._fields.items.keys():
+            check_names(observation, self._fields.items, field)  # SB3 ignores spare keys, so they alone pass
+        return self._fields.conform(observation, field, like_sb3=True)
+
+    def _unkeyed(self, values: dict[Any, Any]) -> Any:
+        return values if self._takes_dict else values[None]
+
+    def _per_env(self, value: Any, field: str, width: int | None = None) -> np.ndarray:
+        """``value`` if SB3 can store it: ``width`` numbers for each env, or else one for each or for all."""
+        array = as_numbers(value, field)
+        if array.size != self.n_envs * (1 if width is None else width) and (width is not None or array.size != 1):
+            wanted = (self.n_envs,) if width is None else (self.n_envs, width)
+            raise ValueError(f"{field} has shape {array.shape}, but {wanted} is expected for {self.n_envs} envs")
+        return array.reshape(-1) if width is None and array.ndim > 1 else array
+
+    def _scaled(self, batch: Any, as_float: bool = False) -> Any:
+        """A batch's observations, after ``normalize_images`` and ``output_dtype``."""
+
+        def scale(tensor: th.Tensor, space: spaces.Space) -> th.Tensor:
+            alone = isinstance(space, spaces.Box) and not self._takes_dict
+            if self.normalize_images and len(space.shape or ()) >= 2 and (alone or space.dtype == np.uint8):
+                return tensor.float() / 255.0
+            return tensor.float() if as_float else tensor
+
+        if isinstance(self.observation_space, spaces.Dict):
+            return {key: scale(tensor, self.observation_space[key]) for key, tensor in batch.items()}
+        return scale(batch, self.observation_space)
+
+
+def without_elements(space: spaces.Space) -> spaces.Space:
+    """A stand-in for which SB3's constructors allocate no observations."""
+    empty = spaces.Box(0, 0, (0,), np.uint8)
+    return spaces.Dict([(key, empty) for key in space.spaces]) if isinstance(space, spaces.Dict) else empty

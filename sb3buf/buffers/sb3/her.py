@@ -1,0 +1,120 @@
+"""Hindsight experience replay."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
+
+from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer
+from sb3buf.codecs.options import Dtypes, Method, resolve
+from sb3buf.io.states import stamp, stored_array, stored_dtype
+from sb3buf.storage import FormatError
+
+
+class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
+    """SB3's ``HerReplayBuffer``, with the arguments of :class:`CompressedReplayBuffer` bar n-step returns.
+
+    Like SB3's, it is saved without its env: call ``set_env`` after loading.
+    """
+
+    _kind = "CompressedHerReplayBuffer"
+    _arrays = (*CompressedDictReplayBuffer._arrays, "ep_start", "ep_length")
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space,
+        env: VecEnv,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: GoalSelectionStrategy | str = "future",
+        copy_info_dict: bool = False,
+        *,
+        normalize_images: bool = False,
+        output_dtype: Literal["raw", "float"] = "raw",
+        compression_method: Method = "auto",
+        compression_kwargs: Mapping[str, Any] | None = None,
+        decompression_kwargs: Mapping[str, Any] | None = None,
+        dtypes: Dtypes = None,
+        auto_slice: bool = False,
+        max_bytes: int | None = None,
+    ) -> None:
+        options = resolve(compression_method, compression_kwargs, dtypes, auto_slice)
+        self._set_up(
+            self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes),
+            observation_space, action_space, device, 1, 1.0, normalize_images, output_dtype, handle_timeout_termination,
+            env=env, n_sampled_goal=n_sampled_goal, goal_selection_strategy=goal_selection_strategy,
+            copy_info_dict=copy_info_dict,
+        )  # fmt: skip
+
+    def add(
+        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
+    ) -> None:
+        done = self._per_env(done, "done", 1).reshape(-1)  # HER indexes these by env
+        if self.copy_info_dict and (not hasattr(infos, "__len__") or len(infos) != self.n_envs):
+            raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
+        super().add(obs, next_obs, action, reward, done, infos)
+
+    def _state(self, pickling: bool = False) -> dict[str, Any]:
+        infos = self.infos.reshape(-1).tolist() if self.copy_info_dict else None
+        return {
+            **super()._state(),
+            "n_sampled_goal": int(self.n_sampled_goal),
+            "goal_selection_strategy": self.goal_selection_strategy.name,
+            "current_ep_start": self._current_ep_start,
+            "infos": infos and [["any", info] if pickling else _encode(info) for info in infos],
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stamp(self._kind, **self._state(pickling=True), attributes=self._added_attributes())
+
+    def _restore(self, state: dict[str, Any], **parents: Any) -> None:
+        her = {name: state[name] for name in ("n_sampled_goal", "goal_selection_strategy")}
+        super()._restore(state, env=None, copy_info_dict=state["infos"] is not None, **her)
+        self._current_ep_start = stored_array(state["current_ep_start"], np.int64, (self.n_envs,), "episode starts")
+        for counts in (self._current_ep_start, self.ep_start, self.ep_length):
+            if not 0 <= counts.min() <= counts.max() <= self.buffer_size:
+                raise FormatError("an episode lies outside the buffer")
+        if state["infos"] is not None:
+            if len(state["infos"]) != self.infos.size:
+                raise FormatError(f"there are {len(state['infos'])} infos for {self.infos.size} transitions")
+            self.infos.reshape(-1)[:] = [_decode(info) for info in state["infos"]]
+
+
+def _encode(value: Any) -> Any:
+    """An info as JSON that keeps its types: scalars as they are, anything else as [tag, ...]."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        native = value.astype(value.dtype.newbyteorder("="))
+        return ["array", value.dtype.name, shape, base64.b64encode(native.tobytes()).decode()]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        return ["dict", *(_encode(part) for pair in value.items() for part in pair)]
+    if isinstance(value, list | tuple):
+        return ["list" if isinstance(value, list) else "tuple", *map(_encode, value)]
+    raise TypeError(f"an info holds a {type(value).__name__}, which only a pickle (save_replay_buffer) can store")
+
+
+def _decode(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    tag, *parts = value
+    if tag == "any":
+        return parts[0]
+    if tag == "array":
+        array = np.frombuffer(base64.b64decode(parts[2]), stored_dtype(parts[0])).copy()
+        return array[0] if parts[1] is None else array.reshape(parts[1])
+    items = list(map(_decode, parts))
+    if tag == "dict":
+        return dict(zip(items[::2], items[1::2], strict=True))
+    return {"list": list, "tuple": tuple}[tag](items)

@@ -1,0 +1,40 @@
+"""Changing dtype without changing a value."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sb3buf.codecs.contract import as_bytes
+
+
+def numeric_dtype(dtype: DTypeLike, what: str) -> np.dtype:
+    try:
+        resolved = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise ValueError(f"{what} must be a NumPy dtype, not {dtype!r}") from None
+    if resolved.kind not in "biufc" or not resolved.isnative:
+        raise ValueError(f"{what} must be a boolean or numeric dtype in native byte order, not {resolved}")
+    return resolved
+
+
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """``astype`` for callers that check the result themselves."""
+    with np.errstate(all="ignore"):
+        return (values if dtype.kind == "c" else values.real).astype(dtype)
+
+
+def cast_exactly(values: np.ndarray, elem_type: np.dtype) -> np.ndarray:
+    """``values`` as ``elem_type``, provided that every bit pattern comes back."""
+    if values.dtype == elem_type:
+        return values
+    narrowed = cast(values, elem_type)
+    changed = as_bytes(cast(narrowed, values.dtype)) != as_bytes(values)
+    lost = changed.reshape(-1, values.itemsize).any(axis=1) if changed.any() else np.zeros(values.size, bool)
+    if values.dtype.kind in "iu" and elem_type.kind in "iu":  # -1 comes back from 255, but was wrapped
+        lost |= ((values < 0) != (narrowed < 0)).reshape(-1)
+    if lost.any():
+        first = int(lost.argmax())
+        raise ValueError(
+            f"the {values.dtype} value {values.flat[first]!s} does not survive elem_type={elem_type} "
+            f"(it would become {narrowed.flat[first]!s}); leave elem_type out, or choose a wider one"
+        )
+    return narrowed

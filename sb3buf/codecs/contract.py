@@ -1,0 +1,198 @@
+"""What a codec is, be it ours or a user's. docs/codecs.md has examples."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING, RAW, USED
+
+
+class FormatError(ValueError):
+    """Encoded data, a file or a pickled state is damaged, foreign, or from a newer sb3buf."""
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The array's bytes in C order, flat; a view where the array is contiguous."""
+    flat = np.asarray(array).ravel()
+    return flat if flat.dtype.char == "B" else flat.view(np.uint8)
+
+
+def output_bytes(out: np.ndarray) -> np.ndarray:
+    if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
+        raise ValueError("out must be a writable, C-contiguous NumPy array of the frame's shape and dtype")
+    return as_bytes(out)
+
+
+class FrameType:
+    """What every frame of a batch is. The image codecs see it as ``height`` rows of ``width`` bytes."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.height, self.width = math.prod(shape[:-1]), (shape[-1] if shape else 1) * dtype.itemsize
+        self.nbytes = self.height * self.width
+
+
+class Traits(NamedTuple):
+    """What a codec promises. Each promise lets a store do less work, or do it faster."""
+
+    lossless: bool = False  # so frames are not decoded and compared as they are written
+    any_values: bool = False  # it is blind to what values mean, so it may be given a table's numbers instead
+    thread_safe: bool = False  # so several threads may decode at once
+    releases_gil: bool = False  # for a whole batch, so that threads pay even on short records
+    learns: bool = False  # records shrink as its context grows, so a short trial does not show its real size
+
+
+BYTE_TRAITS = Traits(lossless=True, any_values=True, thread_safe=True)
+
+
+class Codec(ABC):
+    """Turns one frame into bytes and back, losing nothing.
+
+    A subclass sets ``name``, implements :meth:`encode` and :meth:`decode`, and keeps each argument of
+    its constructor in a public attribute of the same name. Pass it to :func:`register`. The rest is optional.
+    """
+
+    name: ClassVar[str]
+    traits: ClassVar[Traits] = Traits()
+
+    @abstractmethod
+    def encode(self, frame: np.ndarray) -> bytes:
+        """Encode an array of any shape."""
+
+    @abstractmethod
+    def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
+        """Fill and return ``out``, a C-contiguous array with the encoded frame's shape and dtype."""
+
+    def get_config(self) -> dict[str, Any]:
+        """JSON from which :func:`get` rebuilds this codec. Its ``id`` promises a format."""
+        return {"id": self.name, **{option: value for option, value in vars(self).items() if option[0] != "_"}}
+
+    def suits(self, frame: FrameType) -> bool:
+        """Whether it can encode such frames. A store keeps others raw."""
+        return True
+
+    def decoding_cost(self, frame: FrameType, size: float) -> float:
+        """What ``auto`` multiplies a record of ``size`` bytes by, for being slow to decode."""
+        return 1.0
+
+    def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> "Encoder":
+        """An encoder for ``streams`` sequences of frames. It calls ``claim(n)`` before holding n more bytes."""
+        return Encoder(self, frame)
+
+    def decode_batch(self, batch: "Batch") -> None:
+        """Decode every record of a batch."""
+        for data, _, out in batch.records():
+            decoded = self.decode(data, out)
+            if decoded is not out and decoded is not None:
+                out[...] = decoded
+
+    def __init_subclass__(cls) -> None:
+        cls.traits = vars(cls).get("traits", Traits())  # a parent's promises were about its own code
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Codec) and self.get_config() == other.get_config()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        options = (f"{option}={value!r}" for option, value in self.get_config().items() if option != "id")
+        return f"{self.name}({', '.join(options)})"
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """Frames to decode: a plan, the blocks that it names (as a table and as arrays), and the flat output."""
+
+    frame: FrameType
+    plan: np.ndarray
+    blocks: np.ndarray
+    arrays: Sequence[np.ndarray]
+    out: np.ndarray
+    finished: bool = False  # the steps that need no codec have been carried out too
+
+    def records(self) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
+        """For each frame: its record, the context that the record was written against, and the array to fill."""
+        for operation, segment, start, stop, context, target in self.plan.tolist():
+            if operation == DECODE:
+                shared = self.arrays[context][: self.blocks[context, USED]] if context else self.arrays[0]
+                out = np.ndarray(self.frame.shape, self.frame.dtype, self.out, target)
+                yield self.arrays[segment][start:stop].tobytes(), shared, out
+
+    def run(self, kernel: Callable[..., bool], *arguments: Any) -> bool:
+        """Call a kernel that carries out the whole plan. It copies each frame while that is still cached."""
+        self.finished = True
+        return kernel(self.plan, self.blocks, self.out, *arguments)
+
+    @classmethod
+    def of_record(cls, record: bytes, context: np.ndarray, out: np.ndarray) -> "Batch":
+        arrays = context[:0], np.frombuffer(bytes(record) + bytes(PADDING), np.uint8), context
+        blocks = np.array([(it.ctypes.data, it.size, it.size, 0, 0) for it in arrays], np.int64)
+        plan = np.array([(DECODE, 1, 0, len(record), 2, 0)], np.int64)
+        return cls(FrameType(out.shape, out.dtype), plan, blocks, arrays, as_bytes(out))
+
+
+@dataclass(eq=False)
+class Context:
+    """Bytes that many records refer to, such as a dictionary: the first ``used`` of the uint8 array ``data``.
+
+    They are only ever appended to, if need be in a larger array. To start afresh, an encoder makes a new Context.
+    """
+
+    data: np.ndarray
+    used: int
+
+
+class Encoder:
+    """Encodes a store's frames, a batch at a time. It may keep a ``context``, which the store saves."""
+
+    context: Context | None = None
+
+    def __init__(self, codec: Codec, frame: FrameType) -> None:
+        self.codec, self.frame = codec, frame
+
+    @property
+    def nbytes(self) -> int:
+        """What is held between calls, apart from the context."""
+        return 0
+
+    def encode_batch(self, frames: list[np.ndarray], streams: list[int]) -> list[bytes]:
+        """A record for each frame, which is the newest of its stream."""
+        return [self.codec.encode(frame) for frame in frames]
+
+    def forget(self) -> None:
+        """Make the next record of every stream a keyframe."""
+
+    def run(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
+        """Encode the first rows of a table of jobs, against one context. Returns their payload and their number."""
+        frame, listed, payload = self.frame, jobs.tolist(), bytearray()
+        readable = np.ndarray((frames.size // frame.nbytes, *frame.shape), frame.dtype, frames)
+        readable.flags.writeable = False
+        wanted = [(readable[number, ...], stream) for stream, number, kind, _ in listed if kind == KEYFRAME]
+        records = iter(self.encode_batch([it[0] for it in wanted], [it[1] for it in wanted]))
+        for job, (_, number, kind, _) in enumerate(listed):
+            if kind == KEYFRAME:
+                record = next(records)
+                if not self.codec.traits.lossless:
+                    self._verify(record, readable[number, ...])
+                if len(record) < frame.nbytes:
+                    payload += record
+                else:
+                    jobs[job, JOB_KIND] = RAW
+            jobs[job, JOB_END] = len(payload)
+        return np.frombuffer(payload, np.uint8), len(jobs)
+
+    def context_bytes(self) -> np.ndarray:
+        return self.context.data[: self.context.used] if self.context else np.zeros(0, np.uint8)
+
+    def _verify(self, record: bytes, frame: np.ndarray) -> None:
+        if not isinstance(record, bytes | bytearray):
+            raise TypeError(f"{self.codec.name}.encode must return bytes, not {type(record).__name__}")
+        out = (~as_bytes(frame)).view(frame.dtype).reshape(frame.shape)
+        self.codec.decode_batch(Batch.of_record(record, self.context_bytes(), out))
+        if out.tobytes() != frame.tobytes():
+            raise ValueError(f"codec {self.codec.name!r} is not lossless: a frame did not decode to its own bytes")

@@ -1,0 +1,117 @@
+"""The codecs that other libraries implement."""
+
+import threading
+import zlib
+from abc import abstractmethod
+from numbers import Integral
+from typing import Any, ClassVar
+
+import lz4.block
+import lz4.frame
+import numpy as np
+import zstandard
+from isal import isal_zlib
+
+from sb3buf.codecs.contract import BYTE_TRAITS, Codec, FormatError, FrameType, as_bytes
+from sb3buf.codecs.raw import fill_frame
+
+_GZIP_FRAMING = 31
+_ERRORS: Any = (zlib.error, isal_zlib.error, zstandard.ZstdError, lz4.block.LZ4BlockError, RuntimeError)
+
+
+class _Library(Codec):
+    _levels: ClassVar[range]
+    _default_level: ClassVar[int]
+    level: int
+
+    def __init__(self, level: int | None = None) -> None:
+        level = self._default_level if level is None else level
+        if not isinstance(level, Integral) or int(level) not in self._levels:
+            raise ValueError(f"{self.name} has levels {self._levels[0]} to {self._levels[-1]}, not {level!r}")
+        self.level = int(level)
+
+    def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
+        try:
+            decoded = self._decompress(data, out.nbytes)
+        except _ERRORS as error:
+            raise FormatError(f"damaged {self.name} data: {error}") from error
+        return fill_frame(self, out, decoded)
+
+    @abstractmethod
+    def _decompress(self, data: bytes, size: int) -> bytes:
+        """Never produces much more than ``size`` bytes, whatever the data claims."""
+
+
+def _drain(stream: Any, data: bytes, size: int) -> bytes:
+    decoded: bytes = stream.decompress(data, size + 1)
+    if not stream.eof or stream.unused_data:
+        raise RuntimeError("the stream does not end with the frame")
+    return decoded
+
+
+class Gzip(_Library):
+    name, traits, _levels, _default_level = "gzip", BYTE_TRAITS, range(10), 9
+    _zlib: ClassVar[Any] = zlib
+
+    def encode(self, frame: np.ndarray) -> bytes:
+        stream = self._zlib.compressobj(self.level, wbits=_GZIP_FRAMING)
+        return bytes(stream.compress(as_bytes(frame)) + stream.flush())
+
+    def _decompress(self, data: bytes, size: int) -> bytes:
+        return _drain(self._zlib.decompressobj(_GZIP_FRAMING), data, size)
+
+
+class IGzip(Gzip):
+    name, traits, _levels, _default_level = "igzip", BYTE_TRAITS, range(4), 1
+    _zlib: ClassVar[Any] = isal_zlib
+
+
+class _ZstdContexts(threading.local):
+    """Contexts are slow to make, and must not be shared between threads."""
+
+    def __init__(self) -> None:
+        self.decompressor = zstandard.ZstdDecompressor()
+        self.level, self.compressor = 3, zstandard.ZstdCompressor(3)
+
+
+class Zstd(_Library):
+    name, traits, _levels, _default_level = "zstd", BYTE_TRAITS, range(-100, 23), 3
+    _contexts = _ZstdContexts()
+
+    def decoding_cost(self, frame: FrameType, size: float) -> float:
+        return 1.3
+
+    def encode(self, frame: np.ndarray) -> bytes:
+        contexts = self._contexts
+        if contexts.level != self.level:
+            contexts.level, contexts.compressor = self.level, zstandard.ZstdCompressor(self.level)
+        return contexts.compressor.compress(as_bytes(frame).data)
+
+    def _decompress(self, data: bytes, size: int) -> bytes:
+        if zstandard.frame_content_size(data) != size:
+            raise RuntimeError(f"its header does not give the frame's {size} bytes")
+        return self._contexts.decompressor.decompress(data)
+
+
+class Lz4Frame(_Library):
+    name, traits, _levels, _default_level = "lz4-frame", BYTE_TRAITS, range(-100, 17), 0
+
+    def encode(self, frame: np.ndarray) -> bytes:
+        return bytes(lz4.frame.compress(as_bytes(frame), self.level))
+
+    def _decompress(self, data: bytes, size: int) -> bytes:
+        return _drain(lz4.frame.LZ4FrameDecompressor(), data, size)
+
+
+class Lz4Block(_Library):
+    """Positive levels compress harder, and negative ones faster."""
+
+    name, traits, _levels, _default_level = "lz4-block", BYTE_TRAITS, range(-100, 13), 0
+
+    def encode(self, frame: np.ndarray) -> bytes:
+        mode = "high_compression" if self.level > 0 else "fast"
+        options = {"compression": max(self.level, 0), "acceleration": max(-self.level, 1)}
+        return bytes(lz4.block.compress(as_bytes(frame), mode, store_size=False, **options))
+
+    def _decompress(self, data: bytes, size: int) -> bytes:
+        return bytes(lz4.block.decompress(data, uncompressed_size=max(size, 1)))

@@ -1,0 +1,92 @@
+"""Codecs by name."""
+
+import copyreg
+import difflib
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from sb3buf.codecs.auto import Auto
+from sb3buf.codecs.contract import Codec
+from sb3buf.codecs.edges import Edges
+from sb3buf.codecs.libraries import Gzip, IGzip, Lz4Block, Lz4Frame, Zstd
+from sb3buf.codecs.raw import Raw
+from sb3buf.codecs.rle import Rle
+from sb3buf.codecs.tiles import Tiles
+
+CodecClass = TypeVar("CodecClass", bound=type[Codec])
+
+_BUILT_IN: list[type[Codec]] = [Auto, Raw, Rle, Edges, Tiles, Gzip, IGzip, Zstd, Lz4Frame, Lz4Block]
+_CLASSES = {codec.name: codec for codec in _BUILT_IN}
+_ALIASES = {"rle-jit": "rle", "rle-old": "rle", "lz4": "lz4-frame"}
+
+
+def names() -> list[str]:
+    """The name of every registered codec."""
+    return list(_CLASSES)
+
+
+def register(codec_class: CodecClass) -> CodecClass:
+    """Make a :class:`Codec` subclass available under its ``name``. Works as a decorator."""
+    if not (isinstance(codec_class, type) and issubclass(codec_class, Codec)) or inspect.isabstract(codec_class):
+        raise TypeError(f"register takes a subclass of Codec with encode and decode, not {codec_class!r}")
+    name = getattr(codec_class, "name", None)
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]*", name):
+        raise ValueError(f"a codec's name is lower-case letters, digits and '_.-', not {name!r}")
+    if (taken := _lookup(name)) and taken[0] in _BUILT_IN:
+        raise ValueError(f"the name {name!r} belongs to the built-in codec {taken[0].name!r}")
+    _CLASSES[name] = codec_class
+    return codec_class
+
+
+def get(codec: str | Mapping[str, Any] | Codec, **options: Any) -> Codec:
+    """A codec, from a name such as ``"zstd3"`` or from what ``get_config()`` gave.
+
+    :param options: arguments for the codec. ``compresslevel`` is another spelling of ``level``.
+    """
+    if isinstance(codec, Codec):
+        if options:
+            raise ValueError(f"{codec!r} is already built, so it cannot take {sorted(options)}")
+        return codec
+    if isinstance(codec, Mapping):
+        options = {**codec, **options}
+        codec = options.pop("id", None)
+    if not isinstance(codec, str):
+        raise TypeError(f"a codec is given by its name, its config or itself, not by {codec!r}")
+    spelling = codec.strip().lower()
+    found = _lookup(spelling)
+    if found is None:
+        nearest = difflib.get_close_matches(spelling.rstrip("/-0123456789"), [*_CLASSES, *_ALIASES], 1, 0)
+        raise ValueError(
+            f"unknown codec {codec!r}; the nearest is {nearest[0]!r}. The registered codecs are "
+            f"{', '.join(_CLASSES)}, and sb3buf.codecs.register adds your own"
+        )
+    codec_class, level = found
+    given = [level, options.pop("compresslevel", None), options.pop("level", None)]
+    levels = [level for level in given if level is not None]
+    if levels:
+        if any(level != levels[0] for level in levels):
+            raise ValueError(f"{codec!r} was given more than one level: {levels}")
+        options["level"] = levels[0]
+    try:
+        inspect.signature(codec_class).bind(**options)
+    except TypeError as error:
+        accepted = ", ".join(inspect.signature(codec_class).parameters) or "no options"
+        raise ValueError(f"codec {codec_class.name!r} takes {accepted}: {error}") from None
+    return codec_class(**options)
+
+
+for _class in _BUILT_IN:  # a pickle holds the config, so that the class is free to move
+    copyreg.pickle(_class, lambda codec: (get, (codec.get_config(),)))
+
+
+def _lookup(spelling: str) -> tuple[type[Codec], int | None] | None:
+    """A whole name comes first. Digits are a level only after the name of a codec that can take one."""
+    for name in sorted([*_CLASSES, *_ALIASES], key=len, reverse=True):
+        if match := re.fullmatch(rf"{re.escape(name)}(?:/?(-?\d{{1,9}}))?", spelling):
+            codec_class = _CLASSES[_ALIASES.get(name, name)]
+            parameters = inspect.signature(codec_class).parameters.values()
+            if not match[1] or any(it.name == "level" or it.kind is it.VAR_KEYWORD for it in parameters):
+                return codec_class, int(match[1]) if match[1] else None
+    return None

@@ -1,0 +1,162 @@
+"""Choosing a pipeline by trying candidates on recent items, and knowing when to choose again."""
+
+import math
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_FRAME, JOB_KIND, JOB_STREAM, RAW
+from sb3buf.codecs.auto import CANDIDATES, Auto, Candidate, cost
+from sb3buf.codecs.contract import Codec, as_bytes
+from sb3buf.codecs.layout import Layout, detect
+from sb3buf.codecs.pipeline import Pipeline
+from sb3buf.codecs.raw import Raw
+from sb3buf.codecs.transforms import TableFull, Transform, ValueTable
+
+TICK = 32  # writes between a store's rounds of housekeeping
+_INCUMBENT_WEIGHT = 0.7  # changing has a cost too
+_WORTHWHILE = 0.9  # of the raw size; a codec that learns, whose trial is optimistic, must reach a quarter of this
+_NEW_CONTEXT_SHARE = 0.25  # a trial starts with an empty context; a real one already has most of what it needs
+_SAMPLE_FRAMES = 4
+
+
+class Tally(NamedTuple):
+    """Running totals of a store."""
+
+    frames: int = 0
+    record_bytes: int = 0
+    context_bytes: int = 0
+
+    def since(self, earlier: "Tally") -> "Tally":
+        return Tally(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    @property
+    def frame_bytes(self) -> float:
+        return (self.record_bytes + self.context_bytes) / max(self.frames, 1)
+
+
+class Selector:
+    """Reviews a store's pipeline: often at first and after a change, then rarely, and early when frames grow sharply.
+
+    :param narrow: whether wide values may go through a value table.
+    """
+
+    def __init__(self, codec: Codec, narrow: bool, rows: int) -> None:
+        self.codec, self.narrow = codec, narrow and codec.traits.any_values
+        self.next = 0  # the write at which a review is due
+        self._candidates = CANDIDATES if isinstance(codec, Auto) else [Candidate((ValueTable,), codec)]
+        self._measured: float | None = None  # bytes a frame under a codec that learns, while it is in use
+        self._optimism = 1.0  # how far its trial fell short of that
+        self._gap, self._longest_gap = 1, min(max(rows // 4, 128), 2048)
+        self._last, self._patience, self._expected = 0, TICK, math.inf
+        self._at_tick = self._at_measure = Tally()
+
+    def due(self, writes: int, tally: Tally) -> bool:
+        lately, self._at_tick = tally.since(self._at_tick), tally
+        if writes >= self.next:
+            return True
+        if lately.frame_bytes > 4 * (self._expected + 32) and writes >= self._last + self._patience:
+            self._patience *= 2  # until a review changes the pipeline
+            return True
+        return False
+
+    def changed(self, writes: int, tally: Tally) -> None:
+        self._gap, self._patience = min(self._gap, TICK // 4), TICK
+        self.next, self._at_measure = writes + self._gap, tally
+
+    def review(self, history: np.ndarray, current: Pipeline | None, fresh: bool, writes: int, tally: Tally) -> Pipeline:
+        """The pipeline for items like (streams, steps, *shape). ``fresh`` allows tables besides the current ones."""
+        lately = tally.since(self._at_measure)
+        if not (current and current.codec.traits.learns):
+            self._measured, self._optimism = None, max(0.9 * self._optimism, 1.0)  # it gets another chance in time
+        elif lately.frames >= 4096 or lately.context_bytes >= 1 << 19:
+            self._measured, self._at_measure = lately.frame_bytes, tally
+        pipeline, self._expected = self._choose(_Trial(history, current, self.narrow, fresh), current)
+        self._last, self.next, self._gap = writes, writes + self._gap, min(4 * self._gap, self._longest_gap)
+        return pipeline
+
+    def _choose(self, trial: "_Trial", current: Pipeline | None) -> tuple[Pipeline, float]:
+        """The best candidate, and the bytes that it should take for each frame."""
+        first = self._candidates[0]
+        if len(self._candidates) == 1:
+            return trial.build(first)[0], math.inf
+        if not len(trial.jobs):
+            return trial.build(first._replace(codec=current.codec) if current else first)[0], 0.0
+        sizes = {}
+        for pipeline, frames in map(trial.build, self._candidates):
+            size, limit = trial.size(pipeline, frames), _WORTHWHILE * pipeline.coded.nbytes
+            if pipeline.codec.traits.learns and size < math.inf:  # a trial cannot show whether its context will settle
+                if self._measured is not None:
+                    self._optimism = max(self._measured / max(size, 1.0), 1.0)
+                size, limit = max(size, 1.0) * self._optimism, limit / 4
+            if size < limit:
+                sizes[pipeline] = size
+        if not sizes:
+            plain = trial.build(first._replace(codec=Raw()))[0]
+            return plain, plain.coded.nbytes
+
+        def rank(pipeline: Pipeline) -> float:
+            weight = _INCUMBENT_WEIGHT if current and pipeline.codec == current.codec else 1.0
+            return weight * cost(pipeline.codec, pipeline.coded, sizes[pipeline])
+
+        best = min(sizes, key=rank)
+        return best, sizes[best]
+
+
+class _Trial:
+    """The newest frame of each recent item, as each candidate's codec would see it."""
+
+    def __init__(self, history: np.ndarray, current: Pipeline | None, narrow: bool, fresh: bool) -> None:
+        self._streams, steps, *shape = history.shape
+        self._current, self._narrow, self._fresh = current, narrow, fresh
+        layout = detect(history, current.layout if current else Layout.unstacked(tuple(shape)))
+        newest = np.ascontiguousarray(layout.frames(history.reshape(-1, *shape))[:, -1])
+        self._built: dict[Any, tuple[Pipeline, np.ndarray]] = {(): (Pipeline(layout, history.dtype, (), Raw()), newest)}
+
+        frames = as_bytes(newest).reshape(self._streams, steps, -1)
+        real = np.asarray(frames.any(axis=2))  # blank and repeated frames cost nothing under any codec
+        real[:, 1:] &= (frames[:, 1:] != frames[:, :-1]).any(axis=2)
+        self.jobs = np.zeros((real.sum(), JOB_COLUMNS), np.int64)
+        self.jobs[:, JOB_STREAM], self.jobs[:, JOB_FRAME] = np.nonzero(real)[0], np.flatnonzero(real)
+
+    def build(self, candidate: Candidate) -> tuple[Pipeline, np.ndarray]:
+        base, frames = self._transformed(candidate.transforms)
+        return Pipeline(base.layout, base.dtype, base.transforms, candidate.codec), as_bytes(frames)
+
+    def size(self, pipeline: Pipeline, frames: np.ndarray) -> float:
+        """Bytes for each frame. A codec that learns first sees one frame of each stream for free."""
+        jobs, codec, frame = self.jobs, pipeline.codec, pipeline.coded
+        first = np.diff(jobs[:, JOB_STREAM], prepend=-1) > 0
+        sample = jobs[:: -max(len(jobs) // _SAMPLE_FRAMES, 1)][:_SAMPLE_FRAMES].copy()
+        parts = (jobs[first], jobs[~first]) if codec.traits.learns else (sample,)
+        if not codec.suits(frame) or not len(parts[-1]):
+            return math.inf
+        encoder = codec.start_encoding(frame, self._streams, lambda _: None)
+        for part in parts:
+            size = 0.0
+            while len(part):
+                context, before = encoder.context, encoder.context_bytes().size
+                _, done = encoder.run(frames, part)
+                size += int(part[done - 1, JOB_END] + frame.nbytes * (part[:done, JOB_KIND] == RAW).sum())
+                size += _NEW_CONTEXT_SHARE * (encoder.context_bytes().size - before * (encoder.context is context))
+                part = part[done:]
+        return size / len(parts[-1])
+
+    def _transformed(self, kinds: tuple[type[Transform], ...]) -> tuple[Pipeline, np.ndarray]:
+        if kinds not in self._built:
+            base, frames = self._built[kinds] = self._transformed(kinds[:-1])
+            with suppress(TableFull):
+                if transform := self._transform(kinds[-1], base):
+                    longer = Pipeline(base.layout, base.dtype, (*base.transforms, transform), base.codec)
+                    self._built[kinds] = longer, transform.apply(frames)
+        return self._built[kinds]
+
+    def _transform(self, kind: type[Transform], base: Pipeline) -> Transform | None:
+        """One that can follow ``base``: the one in use where that fits, since its table has learned already."""
+        if not kind.result(base.coded) or (kind is ValueTable and not self._narrow):
+            return None
+        for transform in self._current.transforms if self._current else ():
+            if type(transform) is kind and (kind is ValueTable or transform.source.shape == base.coded.shape):
+                return transform
+        return kind(base.coded) if self._fresh else None

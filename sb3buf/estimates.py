@@ -1,0 +1,119 @@
+"""Will it fit? Play briefly, and extrapolate."""
+
+import re
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from sb3buf.codecs.options import resolve
+from sb3buf.storage.budget import available_memory, format_bytes
+from sb3buf.storage.fields import Fields
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes for the observations of a full buffer, ours and stock SB3's, and the memory available now."""
+
+    buffer_size: int
+    expected: int
+    uncompressed: int
+    available: int
+    codec: str
+
+    @property
+    def fits(self) -> bool:
+        return self.expected <= self.available
+
+    def __str__(self) -> str:
+        def verdict(size: int) -> str:
+            return f"{format_bytes(size):>10}  {'fits' if size <= self.available else 'does not fit'}"
+
+        return (
+            f"Observations of {self.buffer_size:,} transitions\n"
+            f"  sb3buf    {verdict(self.expected)} ({self.codec})\n"
+            f"  stock SB3 {verdict(self.uncompressed)}\n"
+            f"  available {format_bytes(self.available):>10}"
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def estimate(
+    env: Any, buffer_size: int, *, rollout: bool = False, transitions: int = 3000, seed: int = 0, **options: Any
+) -> Estimate:
+    """Play random actions, and work out what a full buffer would hold for observations.
+
+    :param env: a VecEnv or a Gymnasium env, which is reset and left open; or an id. An Atari id gets SB3's
+        usual preprocessing and a stack of four.
+    :param buffer_size: transitions in all, which for a rollout buffer is ``n_steps × n_envs``.
+    :param rollout: estimate a rollout buffer, which has no ``next_obs``, instead of a replay buffer.
+    :param transitions: how many to play.
+    :param options: the buffer's compression arguments.
+    """
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+
+    from sb3buf.buffers.spaces import observation_items
+
+    for name, count in (("buffer_size", buffer_size), ("transitions", transitions)):
+        if not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"{name} must be a positive integer, not {count!r}")
+    with ExitStack() as cleanup:
+        if isinstance(env, str):
+            env = cleanup.enter_context(closing(_make(env, seed)))
+        venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+        if normalizer := unwrap_vec_normalize(venv):
+            # A replay buffer holds raw observations; and random play must not shift the user's statistics.
+            cleanup.callback(vars(normalizer).update, training=normalizer.training, norm_obs=normalizer.norm_obs)
+            normalizer.training, normalizer.norm_obs = False, normalizer.norm_obs and rollout
+        envs, columns = venv.num_envs, 1 if rollout else 2
+        steps = max(transitions // envs, 64)
+        fields = _fields(observation_items(venv.observation_space), (steps, envs, columns), **options)
+        written = _play(venv, fields, steps, seed)
+
+    rows = max(buffer_size // envs, 1)
+    uncompressed = rows * envs * columns * fields.item_bytes
+    # The first third is left out of the rate, because dictionaries fill fastest at the start.
+    rate = (written[-1] - written[steps // 3]) / (steps - 1 - steps // 3)
+    fixed = sum(store.nbytes - store.written - store.index_bytes for store in fields.stores.values())
+    per_row = (fields.budget.plain_bytes + sum(store.index_bytes for store in fields.stores.values())) / steps
+    encoded = written[rows - 1] if rows <= steps else written[-1] + rate * (rows - steps)
+    codecs = ", ".join(dict.fromkeys(store.describe() for store in fields.stores.values())) or "plain"
+    expected = int(max(fixed, 0) + encoded + per_row * rows)
+    return Estimate(int(buffer_size), expected, uncompressed, available_memory(), codecs)
+
+
+def _fields(
+    items: Any,
+    slots: tuple[int, int, int],
+    max_bytes: int | None = None,
+    decompression_kwargs: Any = None,
+    **options: Any,
+) -> Fields:
+    return Fields(items, slots, resolve(**options), max_bytes)
+
+
+def _make(env_id: str, seed: int) -> Any:
+    import gymnasium
+
+    from sb3buf import envs
+
+    if game := re.fullmatch(r"ALE/(\w+)-v\d|(\w+)NoFrameskip-v\d", env_id):
+        return envs.make_atari(game[1] or game[2], seed=seed)
+    try:
+        return gymnasium.make(env_id)
+    except gymnasium.error.UnregisteredEnv as error:
+        raise ValueError(f"unknown env {env_id!r}: {error} An Atari id looks like PongNoFrameskip-v4.") from None
+
+
+def _play(venv: Any, fields: Any, steps: int, seed: int) -> list[int]:
+    """The bytes written up to each step."""
+    from sb3buf.buffers.nests import flatten
+    from sb3buf.envs.play import play
+
+    written = []
+    for position, step in enumerate(play(venv, steps, seed)):
+        fields.write(position, *(fields.conform(flatten(it), "obs", like_sb3=True) for it in step[: fields.columns]))
+        written.append(sum(store.written for store in fields.stores.values()))
+    return written

@@ -1,0 +1,39 @@
+"""``save`` and ``load``."""
+
+import os
+from typing import Any
+
+from sb3buf import buffers
+from sb3buf.io import container
+from sb3buf.io.states import Stateful, restore, state_of
+from sb3buf.storage import CompressedArray, FormatError
+
+# A file picks its class from this list, and can name nothing else.
+_KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "CompressedDictReplayBuffer",
+          "CompressedHerReplayBuffer")  # fmt: skip
+
+
+def save(obj: Any, path: str | os.PathLike[str]) -> None:
+    """Write a CompressedArray, a TrajectoryBuffer or a compressed replay buffer, still encoded.
+
+    Until the new file is complete, an earlier one at ``path`` stays as it is.
+    """
+    if not isinstance(obj, Stateful):
+        raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
+    container.write(state_of(obj), path)
+
+
+def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
+    """Read what :func:`save` wrote. No pickle is run, and nothing that the file names is imported.
+
+    :param mmap: leave the data in the file, which may be larger than memory. It is never written to.
+    :raises FormatError: the file is damaged, truncated, foreign, or from a newer sb3buf.
+    """
+    try:
+        state = container.read(path, mmap)
+        if state.get("kind") not in _KINDS:
+            raise FormatError(f"it holds a {state.get('kind')!r:.60}, which this sb3buf does not know")
+        kind: Any = CompressedArray if state["kind"] == "CompressedArray" else getattr(buffers, state["kind"])
+        return restore(kind.__new__(kind), state)
+    except FormatError as error:
+        raise FormatError(f"cannot load {os.fspath(path)!r}: {error}") from error

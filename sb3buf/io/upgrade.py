@@ -1,0 +1,25 @@
+"""Bringing a stored state up to the present format version. Every file and every pickle passes through here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sb3buf.codecs.contract import FormatError
+
+VERSION = 1
+# For each earlier version, what turns its states into those of the next. A step leaves its argument as it was.
+_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+
+
+def check_version(state: Any) -> None:
+    version = state.get("version") if isinstance(state, dict) else None
+    if type(version) is not int or version < 1:
+        raise FormatError(f"this is not sb3buf data: its format version is {version!r}")
+    if version > VERSION:
+        raise FormatError(f"this has format version {version}, and this sb3buf reads up to {VERSION}: upgrade sb3buf")
+
+
+def upgrade(state: Any) -> dict[str, Any]:
+    check_version(state)
+    for version in range(state["version"], VERSION):
+        state = {**_STEPS[version](state), "version": version + 1}
+    return state

@@ -1,0 +1,49 @@
+"""``sb3buf info``."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import sb3buf
+from sb3buf.lab._numpy_files import list_arrays
+from sb3buf.lab._pngs import list_pngs
+from sb3buf.lab._sources import file_kind, named_arrays
+from sb3buf.lab._table import Table, format_ratio, printable
+from sb3buf.storage.budget import format_bytes
+
+
+def describe(file: str | os.PathLike[str]) -> str:
+    path = Path(file).expanduser()
+    kind, files = file_kind(path), [path]
+    if kind == "png":
+        headers = list_pngs(path)
+        files = list(headers)
+        what = f"PNG images, from {files[0].name} to {files[-1].name}"
+        counts = Counter(headers.values()).most_common()
+        table = Table(["Size", "Mode", "Files"], [(f"{w}x{h}", mode, n) for ((w, h), mode), n in counts])
+    elif kind == "numpy":
+        what = "NumPy file"
+        table = Table(["Array", "Shape", "Dtype"], [(name or "–", *it) for name, it in list_arrays(path).items()])
+    else:
+        what, table = _ours(sb3buf.load(path, mmap=True))
+    on_disk = format_bytes(sum(each.stat().st_size for each in files))
+    return printable(f"{path}: {what}; {on_disk} on disk") + f"\n\n{table}"
+
+
+def _ours(loaded: Any) -> tuple[str, Table]:
+    what = type(loaded).__name__
+    if isinstance(loaded, sb3buf.CompressedArray):
+        fields = [("–", loaded, loaded.nbytes, loaded.size * loaded.dtype.itemsize, loaded.codec)]
+    else:
+        arrays, filled = named_arrays(loaded)
+        rows, envs = next(iter(arrays.values())).shape[:2]
+        what += f" with {len(filled):,} of {rows:,} steps of {envs} env{'s' * (envs > 1)}"
+        parts = loaded.memory_report().keys.items()
+        fields = [(name, arrays[name], part.stored, part.uncompressed, part.codec) for name, part in parts]
+    lines = [
+        (name, array.shape, array.dtype, format_bytes(held), format_bytes(raw), format_ratio(raw / held), codec)
+        for name, array, held, raw, codec in fields
+    ]
+    header = ["Array", "Shape", "Dtype", "Stored", "Uncompressed", "Ratio", "Codec"]
+    return what, Table(header, lines, "Every checksum matches.")

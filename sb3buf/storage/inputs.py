@@ -1,0 +1,72 @@
+"""Checking what is given to be stored."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from sb3buf.codecs.casting import cast
+
+
+def as_numbers(value: Any, field: str) -> np.ndarray:
+    if type(value) is not np.ndarray:
+        try:
+            value = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{field} is not an array of one shape: {error}") from None
+    if value.dtype.kind not in "biufc":
+        found = (
+            f"a {type(value.item()).__name__}" if value.dtype == object and not value.ndim else f"dtype {value.dtype}"
+        )
+        raise ValueError(f"{field} must be an array of numbers, not {found}")
+    return value
+
+
+def fit_batch(values: np.ndarray, envs: int, item: tuple[int, ...], field: str) -> np.ndarray:
+    """``values`` as (envs, *item). Only a missing or spare axis of length one is forgiven; nothing is broadcast."""
+    wanted, found = (envs, *item), values.shape
+    if found == wanted:
+        return values
+    if (envs == 1 and found == item) or (item in ((), (1,)) and values.size == envs == max(found, default=1)):
+        return values.reshape(wanted)
+    moved = [(*item[:-3], *item[-2:], item[-3]), (*item[:-3], item[-1], *item[-3:-1])] if len(item) >= 3 else []
+    if found == item or (not found and item == (1,)):
+        cause = f"the batch axis is missing: give one item for each of the {envs} envs, as np.stack(items) does"
+    elif found in moved or found[1:] in moved:
+        has, needs = ("last", "first") if moved[0] in (found, found[1:]) else ("first", "last")
+        cause = (
+            f"the frames look channels-{has}, where channels-{needs} is expected; transpose them (VecTransposeImage)"
+        )
+    elif found[1:] == item:
+        cause = f"that is a batch for {found[0]} envs, and this buffer was made for {envs}"
+    else:
+        cause = f"each of the {envs} items must have shape {item}, as the space says"
+    raise ValueError(f"{field} has shape {found}, but {wanted} is expected: {cause}")
+
+
+def fit_dtype(values: np.ndarray, dtype: np.dtype, field: str, like_sb3: bool = False) -> np.ndarray:
+    """``values`` as ``dtype``. Floats round to a shorter float; any other change of value is refused.
+
+    :param like_sb3: warn and cast instead, since that is what SB3 would store.
+    """
+    if values.dtype == dtype:
+        return values
+    converted = cast(values, dtype)
+    if values.dtype.kind == dtype.kind and dtype.kind in "fc":
+        changed = np.isinf(converted) & ~np.isinf(values)
+    else:
+        changed = (converted != values) | (cast(converted, values.dtype) != values)
+        changed &= (converted == converted) | (values == values)
+    if changed.any():
+        if not like_sb3:
+            first = int(changed.argmax())
+            raise ValueError(
+                f"{field} holds {values.flat[first]!s}, which {dtype} would turn into {converted.flat[first]!s}"
+            )
+        warnings.warn(
+            f"{field} holds {values.dtype} values that the space's {dtype} cannot. They are cast as SB3 casts them, "
+            "which loses them. Give the space a dtype that fits (VecNormalize needs floats).",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return converted

@@ -1,0 +1,57 @@
+"""What a buffer holds."""
+
+import html
+from dataclasses import dataclass, field
+
+from sb3buf.storage.budget import format_bytes
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport:
+    """Bytes held, against what plain arrays take for the same steps. ``keys`` has a report for each key.
+
+    ``batch_bytes`` is not part of ``stored``: it is the memory of recent batches, kept for the next ones.
+    """
+
+    stored: int
+    uncompressed: int
+    codec: str
+    batch_bytes: int = 0
+    keys: dict[str, "MemoryReport"] = field(default_factory=dict)
+
+    @property
+    def ratio(self) -> float:
+        return self.uncompressed / self.stored if self.stored else 1.0
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, sizes, widths[1:]), codec]).rstrip()
+            for name, *sizes, codec in rows
+        ]
+        return "\n".join(lines + self._note())
+
+    def _repr_html_(self) -> str:
+        def row(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        head, *body = self._rows()
+        table = f"<table><thead>{row(head, 'th')}</thead><tbody>{''.join(row(r, 'td') for r in body)}</tbody></table>"
+        return table + "".join(f"<small>{note}</small>" for note in self._note())
+
+    def _rows(self) -> list[list[str]]:
+        parts = [*self.keys.items(), *([] if len(self.keys) == 1 else [("total", self)])]
+        return [["key", "stored", "uncompressed", "ratio", "codec"]] + [
+            [
+                name,
+                format_bytes(part.stored),
+                format_bytes(part.uncompressed),
+                f"{part.ratio:,.1f}×",
+                "" if part.keys else part.codec,
+            ]
+            for name, part in parts
+        ]
+
+    def _note(self) -> list[str]:
+        return [f"Decoded batches reuse another {format_bytes(self.batch_bytes)}."] if self.batch_bytes else []

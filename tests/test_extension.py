@@ -1,0 +1,201 @@
+"""A codec, a decoder or a format upgrade can be added from outside, without a change to the core."""
+
+import inspect
+import pickle
+import shutil
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import samples
+from oracle import ACTIONS, assert_same, assert_same_samples, box, noise, run_python, sprites, transition
+from stable_baselines3.common.buffers import ReplayBuffer
+
+import sb3buf
+from sb3buf import codecs
+from sb3buf.codecs import registry
+from sb3buf.io import upgrade
+from sb3buf.storage.decoder import HostDecoder
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
+
+
+class Sparse(codecs.Codec):
+    """The places and values at which a frame differs from the first frame, which is the context."""
+
+    name, traits = "sparse", codecs.Traits(lossless=True)
+    PAIR = np.dtype([("place", "u4"), ("value", "u1")])
+
+    def encode(self, frame):
+        return frame.tobytes()
+
+    def decode(self, data, out):
+        out.flat = np.frombuffer(data, out.dtype)
+        return out
+
+    def suits(self, frame):
+        return frame.dtype == np.uint8
+
+    def start_encoding(self, frame, streams, claim):
+        return SparseEncoder(self, frame)
+
+    def decode_batch(self, batch):
+        for record, context, out in batch.records():
+            pairs = np.frombuffer(record, self.PAIR)
+            out.flat = context
+            out.reshape(-1)[pairs["place"]] = pairs["value"]
+
+
+class SparseEncoder(codecs.Encoder):
+    def encode_batch(self, frames, streams):
+        if frames and self.context is None:
+            self.context = codecs.Context(frames[0].flatten(), frames[0].size)
+        records = []
+        for frame in frames:
+            places = np.flatnonzero(frame.ravel() != self.context.data)
+            records.append(np.rec.fromarrays([places, frame.ravel()[places]], Sparse.PAIR).tobytes())
+        return records
+
+
+def fill(buffers, video, depth=3):
+    for time in range(len(video) - depth):
+        for buffer in buffers:
+            buffer.add(*transition(video[None, time : time + depth], video[None, time + 1 : time + depth + 1], 1))
+
+
+def test_a_batch_codec_with_a_context_is_called_once_a_batch(monkeypatch, tmp_path):
+    codecs.register(Sparse)
+    video = sprites(np.random.default_rng(0), 500, (60, 60))
+    video[450], video[460] = 0, noise(np.random.default_rng(1), (60, 60))  # a blank record, and a raw one
+    arguments = 200, box((3, 60, 60)), ACTIONS, "cpu"
+    ours, stock = sb3buf.CompressedReplayBuffer(*arguments, compression_method="sparse"), ReplayBuffer(*arguments)
+    fill([ours, stock], video)
+    assert ours.observation_nbytes < 200 * 60 * 60 / 5
+
+    calls, decode_batch = [], Sparse.decode_batch
+    monkeypatch.setattr(Sparse, "decode_batch", lambda *given: calls.append(decode_batch(*given)))
+    monkeypatch.setattr(Sparse, "decode", None)
+    sb3buf.save(ours, tmp_path / "file")
+    for buffer in (ours, sb3buf.load(tmp_path / "file")):
+        assert_same_samples(buffer, stock, 256)
+    assert len(calls) == 2
+
+
+def test_frames_that_a_codec_does_not_suit_are_kept_raw():
+    codecs.register(Sparse)
+    dense = noise(np.random.default_rng(0), (5, 1, 9, 9), np.int16)
+    assert_same(sb3buf.CompressedArray.from_array(dense, compression_method="sparse")[:], dense)
+
+
+def test_a_subclass_does_not_inherit_a_promise():
+    @codecs.register
+    class Careless(type(codecs.get("gzip"))):
+        name = "careless"
+
+        def encode(self, frame):
+            return super().encode(frame & 254)
+
+    with pytest.raises(ValueError, match="not lossless"):
+        sb3buf.CompressedArray.from_array(np.ones((2, 1, 30, 30), np.uint8), compression_method="careless")
+
+
+def test_a_name_may_end_in_a_digit():
+    codecs.register(type("Second", (Sparse,), {"name": "edges2"}))
+    assert codecs.get("edges2").get_config() == {"id": "edges2"}
+
+
+class MirrorDecoder(HostDecoder):
+    """Keeps its own copy of the blocks from their reports alone, and compares it at each read."""
+
+    seen, uploaded = None, 0
+
+    def read(self, request, reuse):
+        blocks, mirror = request.blocks, vars(self).setdefault("mirror", {})
+        sealed = vars(self).setdefault("sealed", set())
+        dropped, appended, newly_sealed, self.seen = blocks.changes(self.seen)
+        for number in dropped:
+            mirror.pop(number, None)
+            sealed.discard(number)
+        for number, start, stop in appended:
+            assert number not in sealed and len(mirror.setdefault(number, b"")) == start
+            mirror[number] += blocks.arrays[number][start:stop].tobytes()
+            self.uploaded += stop - start
+        sealed.update(newly_sealed)
+        for number, pipeline in request.pipelines.items():
+            for _, segment, start, stop, context, _ in request.plan(number, 1 << 30).steps.tolist():
+                if segment:
+                    assert mirror.get(segment, b"")[start:stop] == blocks.arrays[segment][start:stop].tobytes()
+                    assert blocks.arrays[context].tobytes().startswith(mirror.get(context, b""))
+                    assert bool(context) == (pipeline.codec.name == "tiles") == (context in mirror)
+        return super().read(request, reuse)
+
+
+def test_a_decoder_can_mirror_a_store_from_its_reports():
+    random, array = np.random.default_rng(0), sb3buf.CompressedArray((60, 1, 60, 60))
+    store, dense = array._store, np.zeros(array.shape, np.uint8)
+    mirror = store.decoder = MirrorDecoder(store.item_shape, store.dtype, 60)
+    video = np.concatenate([sprites(random, 150, (60, 60)), noise(random, (400, 60, 60))])
+    for step, frame in enumerate(video):
+        dense[step % 60] = array[step % 60] = frame[None]
+        assert_same(array[:], dense)
+    assert mirror.sealed and sum(map(len, mirror.mirror.values())) < 1.5 * dense.nbytes
+    assert 3 * dense.nbytes < mirror.uploaded <= store.written
+
+
+def test_files_and_pickles_pass_through_every_upgrade(monkeypatch):
+    def step(limit):
+        return lambda state: {**state, "max_bytes": (state["max_bytes"] or 0) + limit}
+
+    now = upgrade.VERSION
+    monkeypatch.setattr(upgrade, "VERSION", now + 2)
+    monkeypatch.setattr(upgrade, "_STEPS", {**upgrade._STEPS, now: step(10**6), now + 1: step(7)})
+    stored = samples.FIXTURES / "array-tiles"
+    for array in (sb3buf.load(f"{stored}.sb3buf"), pickle.loads(Path(f"{stored}.pkl").read_bytes())):
+        state = pickle.loads(pickle.dumps(array)).__getstate__()
+        assert (state["version"], state["max_bytes"]) == (now + 2, 10**6 + 7)
+
+
+@pytest.mark.parametrize("name", [it for it in sb3buf.__all__ if it.endswith(("Buffer", "Array"))])
+def test_a_class_shows_its_source_and_its_arguments(name):
+    assert inspect.getsource(getattr(sb3buf, name)).startswith(f"class {name}(")
+    arguments = inspect.signature(getattr(sb3buf, name)).parameters
+    assert arguments["compression_method"].default == "auto" and "max_bytes" in arguments
+    assert not any(it.kind in (it.VAR_KEYWORD, it.VAR_POSITIONAL) for it in arguments.values())
+
+
+def test_editing_a_shared_source_recompiles_the_kernels(tmp_path):
+    shutil.copytree(ROOT / "sb3buf", tmp_path / "sb3buf", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "mine.py").write_text(
+        textwrap.dedent("""
+            from sb3buf._kernels import jit, tables
+
+            @jit.kernel
+            def padding():
+                return tables.PADDING
+        """)
+    )
+    script = "import sys; sys.path.insert(0, sys.argv[1]); import mine; print(mine.padding())"
+    assert run_python(script, tmp_path).strip() == "8" and list(tmp_path.rglob("*.nbi"))
+    with open(tmp_path / "sb3buf/_kernels/tables.py", "a") as tables:
+        tables.write("PADDING = 16\n")
+    assert run_python(script, tmp_path).strip() == "16"
+
+
+def test_the_model_on_the_architecture_page_works():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    store, random, expected = names["Store"](slots=10, stack=3), np.random.default_rng(0), {}
+    frames = [random.bytes(50) for _ in range(300)]
+    for time in range(200):
+        start = time + 5 * (time // 30)  # a jump, as at a reset
+        expected[time % 10] = frames[start : start + 3]
+        store.write(time % 10, expected[time % 10])
+        assert {slot: store.read(slot) for slot in expected} == expected
+    assert store.head == 200 + 2 * 7 and len(store.segments) <= 3
