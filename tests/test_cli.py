@@ -161,6 +161,7 @@ def test_a_capture_gives_the_sizes_of_the_recording(run):
     assert len(captured["gzip-9"]) == 3, "the published figures are for the whole workload only"
 
 
+@pytest.mark.slow
 def test_table_of_replay_buffers(run, monkeypatch):
     whole = lab.replay_table
     monkeypatch.setattr(lab, "replay_table", lambda **options: whole(["Pong"], **options), raising=False)
@@ -173,6 +174,7 @@ def test_estimate(run):
     assert "2,000,000 transitions" in output and "30.5 MiB" in output  # four float32 values each
 
 
+@pytest.mark.slow
 def test_train_saves_a_run_that_the_hub_loads(run):
     output = run("train", "random", "basic", "--episodes", "2", "--seed", "5", "--folder", "mine")
     assert "seed 5" in output and f"mean return {hub.load_scores('mine')['random'].item():.1f} over 2" in output

@@ -174,6 +174,7 @@ def test_a_save_that_dies_half_way_leaves_the_earlier_file_whole(fault, tmp_path
     assert path.read_bytes() == REPLAY.read_bytes()
 
 
+@pytest.mark.slow
 def test_more_than_4_gib_saves_and_loads_and_maps_into_less_memory_than_it_takes(tmp_path):
     frame = noise(np.random.default_rng(0), (1, 2048, 2048))
     array = sb3buf.CompressedArray((1040, *frame.shape), compression_method="none")

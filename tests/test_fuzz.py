@@ -1,8 +1,10 @@
 import json
 
+import pytest
 from oracle import run_python
 
 
+@pytest.mark.slow
 def test_no_mutant_crashes_hangs_or_reaches_out_of_bounds():
     script = """
         import fuzz, numpy as np, pytest, samples, sb3buf

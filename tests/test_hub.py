@@ -46,6 +46,7 @@ def test_curves_are_runs_by_points():
 
 @pytest.mark.parametrize("task", hub.TASKS)
 @pytest.mark.parametrize("agent", LEARNERS)
+@pytest.mark.slow
 def test_a_shipped_model_reproduces_its_score(agent, task):
     episodes = {"basic": 6, "defend_the_center": 3, "health_gathering": 1}[task]
     recorded = shipped_returns(agent, task, 0)
@@ -57,6 +58,7 @@ def test_a_shipped_model_reproduces_its_score(agent, task):
 
 
 @pytest.mark.parametrize("agent, steps", [("ppo", 512), ("dqn", 1040)])
+@pytest.mark.slow
 def test_a_trained_run_loads_from_a_users_folder(tmp_path, agent, steps):
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -84,6 +86,7 @@ def test_the_random_agent_repeats_its_shipped_episodes(tmp_path):
     assert hub.load_curves(tmp_path) == {}
 
 
+@pytest.mark.slow
 def test_the_demo_reports_reward_and_memory(capsys, monkeypatch):
     monkeypatch.setattr("sb3buf.hub._demo._EPISODES", 1)
     hub.demo(steps=512)

@@ -89,6 +89,7 @@ def test_available_memory_obeys_cgroups(membership, files, tmp_path):
     assert budget.available_memory(tmp_path) == 500
 
 
+@pytest.mark.slow
 def test_the_estimate_is_within_a_factor_of_two_on_real_atari():
     estimate, played = (
         sb3buf.estimate("BreakoutNoFrameskip-v4", 4000, transitions=1000),
@@ -124,6 +125,7 @@ def test_plain_arrays_that_cannot_fit_warn_at_once(monkeypatch):
         sb3buf.CompressedReplayBuffer(10**6, box((17,), np.float32), ACTIONS)
 
 
+@pytest.mark.slow
 def test_a_million_slots_are_built_and_loaded_without_a_raw_size_allocation(tmp_path):
     script = """
         import pickle, resource, sys, numpy as np, psutil, sb3buf
@@ -146,6 +148,7 @@ def test_a_million_slots_are_built_and_loaded_without_a_raw_size_allocation(tmp_
     assert run_python(script, tmp_path / "file").split() == ["1000000", "3"] * 4
 
 
+@pytest.mark.slow
 def test_reported_bytes_agree_with_resident_memory():
     script = """
         import numpy as np, psutil, sb3buf

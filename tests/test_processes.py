@@ -25,6 +25,7 @@ def test_the_store_loads_neither_torch_nor_sb3_nor_the_distributed_package(tmp_p
     assert run_python(script, tmp_path / "file").split() == ["3200"]
 
 
+@pytest.mark.slow
 def test_torchs_thread_count_stays_and_every_start_method_works_after_use(tmp_path):
     (tmp_path / "main.py").write_text("""
 import multiprocessing, numpy as np, sb3buf
@@ -54,6 +55,7 @@ if __name__ == "__main__":
     assert run_python(script, tmp_path / "main.py", SB3BUF_THREADS="2").split() == ["True"] * 3 + ["1"]
 
 
+@pytest.mark.slow
 def test_works_where_no_cache_folder_is_writable(tmp_path):
     # Permissions do not bind root, but nobody can make a folder where a file is.
     shutil.copytree(ROOT / "sb3buf", tmp_path / "sb3buf", ignore=shutil.ignore_patterns("__pycache__"))
@@ -74,6 +76,7 @@ def test_works_where_no_cache_folder_is_writable(tmp_path):
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -90,6 +93,7 @@ def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
 
 
 @pytest.mark.skipif(numba.version_info.short > jit._NEWEST_TESTED, reason="this numba keeps its own cache")
+@pytest.mark.slow
 def test_cached_kernels_run_without_the_compiler():
     script = """
         import sys, numpy as np, samples

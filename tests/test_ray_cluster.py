@@ -22,7 +22,7 @@ from sb3buf.distributed import RayVecEnv
 from sb3buf.distributed._local_ray import loopback_settings
 from sb3buf.envs import DoomEnv
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,7 +10,7 @@ from ray_support import assert_ended, assert_on_loopback, ray_folder, started_by
 
 from sb3buf.distributed import RayVecEnv
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
 
 def test_default_ray_stays_on_loopback_and_ends_with_its_last_env():

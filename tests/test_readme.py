@@ -17,6 +17,7 @@ def parse(markdown):
     return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
 
+@pytest.mark.slow
 def test_the_masks_table_has_not_drifted():
     _, start, rest = README.read_text(encoding="utf-8").partition("<!-- masks-table -->")
     block, end, _ = rest.partition("<!-- /masks-table -->")

@@ -329,6 +329,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         _ = sb3buf.distributed.PolicyClient
 
 
+@pytest.mark.slow
 def test_doom_in_another_process_trains_ppo():
     """The benchmark's acceptance run, with a short rollout."""
     command = [sys.executable, "-m", "benchmarks.distributed", "remote", "--steps", "128", "--json"]

@@ -130,6 +130,7 @@ def test_off_policy_by_class(algorithm, options, ours, stock):
     )
 
 
+@pytest.mark.slow
 def test_real_doom_and_atari():
     def doom():
         network = {"features_extractor_class": envs.MaskCNN}
@@ -231,6 +232,7 @@ atari:
 """
 
 
+@pytest.mark.slow
 def test_rl_zoo_takes_our_class_from_its_hyperparameter_file(tmp_path):
     (tmp_path / "dqn.yml").write_text(ZOO_FILE)
     arguments = ["--algo", "dqn", "--env", "PongNoFrameskip-v4", "--conf-file", tmp_path / "dqn.yml", "--seed", 0]
