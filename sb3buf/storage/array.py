@@ -159,7 +159,7 @@ class CompressedArray(Stateful):
             raise ValueError(f"value has shape {values.shape}, but {wanted} is expected")
         else:
             items = values
-        self._write(self._slots(positions), cast_exactly(items, store.dtype).reshape(-1, *store.item_shape))
+        store.put(self._slots(positions), cast_exactly(items, store.dtype).reshape(-1, *store.item_shape), self._column)
 
     def _state(self) -> dict[str, Any]:
         fields = {"dtype": self._dtype.name, "column": self._column, "flat": self._flat}
@@ -189,17 +189,6 @@ class CompressedArray(Stateful):
         items = items if items.dtype == self._dtype else cast(items, self._dtype)
         return items.reshape((*positions.shape, *self._store.item_shape))
 
-    def _write(self, slots: np.ndarray, items: np.ndarray) -> None:
-        store = self._store
-        rows, envs = np.divmod(slots, store.envs)
-        for run in np.split(np.arange(len(slots)), np.flatnonzero(np.diff(rows)) + 1) if len(slots) else ():
-            row, given = int(rows[run[0]]), items[run[0] : run[-1] + 1]
-            if not np.array_equal(envs[run], np.arange(store.envs)):
-                whole = store.read(row * store.envs + np.arange(store.envs), column=self._column)[0]
-                whole[envs[run]] = given
-                given = whole
-            store.commit(row, self._column, store.stage(given)[0])
-
     def _get_elements(self, index: Any) -> Any:
         """Let NumPy apply ``index`` to each element's position, then fetch those elements."""
         lead, item = self._lead, self._store.item_shape
@@ -213,3 +202,13 @@ class CompressedArray(Stateful):
 def env_after_env(array: CompressedArray) -> CompressedArray:
     """A view whose one leading axis goes through each env's rows in turn."""
     return CompressedArray._over(array._store, array.dtype, array._column, flat=True)
+
+
+def rows_and_envs(array: CompressedArray) -> CompressedArray:
+    """What :func:`env_after_env` was given."""
+    return CompressedArray._over(array._store, array.dtype, array._column)
+
+
+def store_behind(array: CompressedArray) -> tuple[Store, int] | None:
+    """The store and the column of an array that shows them just as they are, as (rows, envs, *item_shape)."""
+    return None if array._flat else (array._store, array._column)

@@ -103,6 +103,17 @@ class Store:
         if column == self.columns - 1:
             self._recent.append(row)
 
+    def put(self, slots: np.ndarray, items: np.ndarray, column: int) -> None:
+        """Write (n, *item_shape) to any slots, in order."""
+        rows, envs = np.divmod(slots, self.envs)
+        for run in np.split(np.arange(len(slots)), np.flatnonzero(np.diff(rows)) + 1) if len(slots) else ():
+            row, given = int(rows[run[0]]), items[run[0] : run[-1] + 1]
+            if not np.array_equal(envs[run], np.arange(self.envs)):
+                whole = self.read(row * self.envs + np.arange(self.envs), column=column)[0]
+                whole[envs[run]] = given
+                given = whole
+            self.commit(row, column, self.stage(given)[0])
+
     def clear(self) -> None:
         """Forget every item, but not what was learned about them."""
         with self.lock:
