@@ -1,10 +1,10 @@
 """``save`` and ``load``."""
 
-import os
 from typing import Any
 
 from sb3buf import buffers
 from sb3buf.io import container
+from sb3buf.io.places import Place, name_of
 from sb3buf.io.states import Stateful, restore, state_of
 from sb3buf.storage import CompressedArray, FormatError
 
@@ -13,19 +13,22 @@ _KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "Comp
           "CompressedHerReplayBuffer")  # fmt: skip
 
 
-def save(obj: Any, path: str | os.PathLike[str]) -> None:
+def save(obj: Any, path: Place) -> None:
     """Write a CompressedArray, a TrajectoryBuffer or a compressed replay buffer, still encoded.
 
-    Until the new file is complete, an earlier one at ``path`` stays as it is.
+    :param path: a path, where an earlier file stays as it is until the new one is complete; or a binary file
+        object, which is written to from its position and left open.
+    :raises PermissionError: there is a file at ``path`` that you may not write to.
     """
     if not isinstance(obj, Stateful):
         raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
     container.write(state_of(obj), path)
 
 
-def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
+def load(path: Place, mmap: bool = False) -> Any:
     """Read what :func:`save` wrote. No pickle is run, and nothing that the file names is imported.
 
+    :param path: a path, or a binary file object, which is read from its position to its end and left open.
     :param mmap: leave the data in the file, which may be larger than memory. It is never written to.
     :raises FormatError: the file is damaged, truncated, foreign, or from a newer sb3buf.
     """
@@ -36,4 +39,4 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
         kind: Any = CompressedArray if state["kind"] == "CompressedArray" else getattr(buffers, state["kind"])
         return restore(kind.__new__(kind), state)
     except FormatError as error:
-        raise FormatError(f"cannot load {os.fspath(path)!r}: {error}") from error
+        raise FormatError(f"cannot load {name_of(path)}: {error}") from error

@@ -4,18 +4,16 @@ import json
 import math
 import mmap
 import os
-import secrets
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from sb3buf.codecs.contract import FormatError, as_bytes
+from sb3buf.io.places import Place, is_path, reading, writing
 from sb3buf.io.states import stored_dtype, stored_shape
 from sb3buf.io.upgrade import check_version
 
@@ -23,12 +21,13 @@ MANIFEST = "sb3buf.json"
 _MARKER = "sb3buf"
 _ARRAY = "$array"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_HEAD_BYTES = _LOCAL_HEADER.size + len(_MARKER)
 _ALIGNED_FROM, _ALIGNMENT, _ALIGNMENT_FIELD = 1 << 16, 64, 0xD935
 _CHUNK = 1 << 22
 _LARGEST_MANIFEST = 1 << 30
 
 
-def write(state: dict[str, Any], path: str | os.PathLike[str]) -> None:
+def write(state: dict[str, Any], place: Place) -> None:
     arrays: list[np.ndarray] = []
 
     def describe(value: Any) -> dict[str, Any]:
@@ -39,7 +38,7 @@ def write(state: dict[str, Any], path: str | os.PathLike[str]) -> None:
         return {_ARRAY: len(arrays) - 1, **fields}
 
     manifest = json.dumps(state, default=describe, separators=(",", ":")).encode()
-    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with writing(place) as file, zipfile.ZipFile(file, "w") as archive:
         # The marker comes first, so that a truncated file can still be told from a foreign one.
         archive.writestr(zipfile.ZipInfo(_MARKER), b"")
         archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
@@ -52,47 +51,27 @@ def write(state: dict[str, Any], path: str | os.PathLike[str]) -> None:
                 member.write(as_bytes(array).data)
 
 
-@contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Write beside ``path`` and rename, so that the earlier file stays whole until the new one is."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot save to {os.fspath(path)!r}: it is a folder, a pipe or a device")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            partial.chmod(target.stat().st_mode)
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
-    with suppress(OSError):  # not every system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
 def is_ours(path: str | os.PathLike[str]) -> bool:
-    with open(path, "rb") as file:
-        head = file.read(_LOCAL_HEADER.size + len(_MARKER))
+    with reading(path) as file:
+        return _is_marked(file.read(_HEAD_BYTES))
+
+
+def _is_marked(head: bytes) -> bool:
     return head[:4] == b"PK\3\4" and head[_LOCAL_HEADER.size :] == _MARKER.encode()
 
 
-def read(path: str | os.PathLike[str], mapped: bool = False) -> dict[str, Any]:
+def read(place: Place, mapped: bool = False) -> dict[str, Any]:
     """The state in a file, every checksum verified."""
-    if not is_ours(path):
-        raise FormatError("it is not an sb3buf file" if os.path.getsize(path) else "it is empty")
-    with open(path, "rb") as file:
-        try:
-            members = {info.filename: info for info in zipfile.ZipFile(file).infolist()}
-        except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error) as error:
-            raise FormatError(f"it is truncated, or its directory is damaged ({error})") from error
+    if mapped and not is_path(place):
+        raise ValueError("mmap=True needs a path, not a file object")
+    with reading(place) as file:
+        start = file.tell()
+        if not _is_marked(head := file.read(_HEAD_BYTES)):
+            raise FormatError(f"it is not an sb3buf file{_what_else(head, file)}" if head else "it is empty")
+        members = _members(file)
+        # A ZIP archive is found from its end, so this would otherwise give the last of several.
+        if min((info.header_offset for info in members.values()), default=start) != start:
+            raise FormatError("its directory is damaged, or several files were written one after another")
         reader = _Reader(file, members, mapped)
         try:
             manifest = json.loads(reader.load(MANIFEST, range(_LARGEST_MANIFEST)).tobytes())
@@ -105,10 +84,32 @@ def read(path: str | os.PathLike[str], mapped: bool = False) -> dict[str, Any]:
     return state
 
 
+def _members(file: BinaryIO) -> dict[str, zipfile.ZipInfo]:
+    try:
+        return {info.filename: info for info in zipfile.ZipFile(file).infolist()}
+    except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error) as error:
+        raise FormatError(f"it is truncated, or its directory is damaged ({error})") from error
+
+
+def _what_else(head: bytes, file: BinaryIO) -> str:
+    """What a foreign file is and what opens it, for those that lie beside ours in a run's folder."""
+    if head.startswith((b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")):
+        return " but a pickle: if you trust it, open it with model.load_replay_buffer or pickle.load"
+    if head.startswith(b"\x93NUMPY"):
+        return " but a NumPy .npy file: open it with numpy.load"
+    with suppress(FormatError):
+        names = _members(file) if head.startswith(b"PK\3\4") else {}
+        if "_stable_baselines3_version" in names:
+            return " but a Stable-Baselines3 model: open it with its algorithm's load, such as DQN.load"
+        if names and all(name.endswith(".npy") for name in names):
+            return " but a NumPy .npz file: open it with numpy.load"
+    return ""
+
+
 class _Reader:
     def __init__(self, file: BinaryIO, members: dict[str, zipfile.ZipInfo], mapped: bool) -> None:
         self._file, self._members = file, members
-        self._size = self._unclaimed = os.fstat(file.fileno()).st_size
+        self._size = self._unclaimed = file.seek(0, os.SEEK_END)
         self._map = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8) if mapped else None
 
     def resolve(self, node: Any) -> Any:

@@ -1,0 +1,122 @@
+"""Where a file goes to or comes from: a path, which is replaced whole or not at all, or a file object."""
+
+import errno
+import io
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+Place: TypeAlias = str | os.PathLike[str] | BinaryIO
+
+_ACL = "system.posix_acl_access"
+
+
+def is_path(place: Any) -> bool:
+    return isinstance(place, str | bytes | os.PathLike)
+
+
+def name_of(place: Any) -> str:
+    name = place if is_path(place) else getattr(place, "name", None)
+    return repr(os.fspath(name)) if name and is_path(name) else f"this {type(place).__name__}"
+
+
+@contextmanager
+def reading(place: Any) -> Iterator[BinaryIO]:
+    """A file that can seek. One that the caller opened stays open."""
+    if is_path(place):
+        with open(os.path.expanduser(place), "rb") as file:
+            yield file
+    else:
+        _check_binary(place, "read")
+        yield place if hasattr(place, "readinto") and place.seekable() else io.BytesIO(place.read())
+
+
+@contextmanager
+def writing(place: Any) -> Iterator[Any]:
+    if is_path(place):
+        with _replacing(place) as file:
+            yield file
+    else:
+        _check_binary(place, "write")
+        yield _Forwards(place)
+
+
+def _check_binary(place: Any, method: str) -> None:
+    if isinstance(place, io.TextIOBase) or not hasattr(place, method):
+        raise TypeError(f"expected a path, or a file object opened with '{method[0]}b', not a {type(place).__name__}")
+
+
+class _Forwards:
+    """A file object without ``seek``. Some, such as gzip's and those opened to append, only seem to have one."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._written = file, 0
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data)
+        while rest:
+            count = self._file.write(rest)  # an unbuffered file may take only a part
+            if count is None and isinstance(self._file, io.RawIOBase):
+                raise BlockingIOError(errno.EAGAIN, "cannot save to a file that does not block")
+            rest = rest[len(rest) if count is None else count :]
+        self._written += len(whole)
+        return len(whole)
+
+    def tell(self) -> int:
+        return self._written
+
+    def flush(self) -> None:
+        if hasattr(self._file, "flush"):
+            self._file.flush()
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Write beside ``path`` and rename, so that the earlier file stays whole until the new one is."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    earlier = target.stat() if target.exists() else None
+    if earlier and not stat.S_ISREG(earlier.st_mode):
+        raise ValueError(f"cannot save to {name_of(path)}: it is a folder, a pipe or a device")
+    # Renaming asks only for the folder's permission.
+    if earlier and not os.access(target, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise PermissionError(errno.EACCES, "cannot save over a file that you may not write to", os.fspath(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    mode = earlier.st_mode & 0o600 if earlier else 0o666
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if earlier and os.name == "posix":
+                _copy_access(target, earlier, file.fileno())
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # not every system can sync a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _copy_access(target: Path, earlier: os.stat_result, file: int) -> None:
+    """Give a new file the target's group, owner and permissions, as far as this user may, and never wider ones."""
+    for owners in ((-1, earlier.st_gid), (earlier.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(file, *owners)
+    mode, same_group = stat.S_IMODE(earlier.st_mode), os.fstat(file).st_gid == earlier.st_gid
+    if hasattr(os, "setxattr"):  # an access list, which the folder may have handed down, overrides the mode
+        with suppress(OSError):
+            os.removexattr(file, _ACL)
+        with suppress(OSError):
+            if same_group:
+                os.setxattr(file, _ACL, os.getxattr(target, _ACL))
+    if not same_group:
+        mode &= ~0o070 | mode << 3  # another group gets no more than everyone had
+    os.fchmod(file, mode)

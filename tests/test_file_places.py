@@ -1,0 +1,192 @@
+"""Where save writes and load reads: permissions, the home folder, file objects and foreign files."""
+
+import gzip
+import io
+import os
+import pickle
+import stat
+import struct
+import tempfile
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import samples
+from oracle import assert_same, noise
+
+import sb3buf
+from sb3buf import FormatError
+
+DENSE = noise(np.random.default_rng(0), (6, 2, 30, 30))
+USER, OTHER = 54321, 54322
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+
+
+@pytest.fixture(scope="module")
+def array():
+    return sb3buf.CompressedArray.from_array(DENSE, compression_method="none")
+
+
+@pytest.fixture
+def target(array):
+    """An earlier file, in a folder that every user may write to."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        sb3buf.save(array, io.BytesIO())  # whatever saving imports, another user may be unable to read
+        (path := Path(folder, "file")).write_bytes(b"earlier")
+        yield path
+
+
+@contextmanager
+def as_a_user():
+    if os.geteuid() != 0:
+        yield
+        return
+    os.seteuid(USER)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
+def access(status):
+    return status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)
+
+
+def test_a_read_only_file_is_not_replaced(array, target):
+    if os.geteuid() == 0:
+        os.chown(target, USER, -1)
+    target.chmod(0o444)
+    with as_a_user(), pytest.raises(PermissionError, match=r"may not write.*file"):
+        sb3buf.save(array, target)
+    assert target.read_bytes() == b"earlier" and os.listdir(target.parent) == ["file"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_the_new_file_is_never_more_open_than_the_earlier_one(mode, array, target, monkeypatch):
+    def watched(call):
+        def watch(*arguments):
+            result = call(*arguments)
+            modes.extend(stat.S_IMODE(it.stat().st_mode) for it in target.parent.glob(".*.partial"))
+            return result
+
+        return watch
+
+    modes = []
+    target.chmod(mode)
+    for name in ("open", "fsync"):
+        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+    sb3buf.save(array, target)
+    assert modes and not any(seen & ~mode for seen in modes)
+    assert stat.S_IMODE(target.stat().st_mode) == mode
+    assert_same(sb3buf.load(target)[:], DENSE)
+
+
+def test_a_first_file_has_the_usual_permissions(array, target):
+    sb3buf.save(array, target.with_name("new"))
+    assert access(target.with_name("new").stat()) == access(target.stat())
+
+
+@as_root
+def test_root_keeps_the_owner(array, target):
+    os.chown(target, USER, OTHER)
+    target.chmod(0o640)
+    sb3buf.save(array, target)
+    assert access(target.stat()) == (USER, OTHER, 0o640)
+
+
+@as_root
+def test_a_group_that_cannot_be_kept_passes_its_rights_to_no_other(array, target):
+    os.chown(target, USER, OTHER)
+    target.chmod(0o664)
+    with as_a_user():
+        sb3buf.save(array, target)
+    assert access(target.stat()) == (USER, os.getegid(), 0o644)
+
+
+def test_an_access_list_is_kept(array, target):
+    entries = [(1, 6, -1), (2, 6, OTHER), (4, 0, -1), (16, 6, -1), (32, 0, -1)]  # the owner and one more user
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(target, "system.posix_acl_access", acl)
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no access lists")
+    sb3buf.save(array, target)
+    assert os.getxattr(target, "system.posix_acl_access") == acl
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_tilde_is_the_home_folder(kind, array, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    sb3buf.save(array, kind("~/f"))
+    assert os.listdir() == ["home"] and os.listdir("home") == ["f"]
+    assert_same(sb3buf.load(kind("~/f"), mmap=True)[:], DENSE)
+
+
+@pytest.mark.parametrize(("opener", "mode"), [(open, "wb"), (open, "ab"), (gzip.open, "wb"), (io.FileIO, "wb")])
+@pytest.mark.parametrize("before", [b"", b"the user's own header"])
+def test_file_objects_are_used_from_their_position_and_stay_open(opener, mode, before, array, tmp_path):
+    with opener(tmp_path / "file", mode) as file:
+        file.write(before)
+        sb3buf.save(array, file)
+        assert not file.closed
+    with opener(tmp_path / "file", "rb") as file:
+        assert file.read(len(before)) == before
+        assert_same(sb3buf.load(file)[:], DENSE)
+        assert not file.closed
+
+
+def test_a_stream_that_cannot_seek_and_takes_a_little_at_a_time(array, tmp_path):
+    class Pipe(io.RawIOBase):
+        def write(self, data):
+            return held.write(data[:100])
+
+        def readinto(self, data):
+            return held.readinto(memoryview(data)[:100])
+
+    held = io.BytesIO()
+    sb3buf.save(array, Pipe())
+    held.seek(0)
+    assert_same(sb3buf.load(Pipe())[:], DENSE)
+    (tmp_path / "file").write_bytes(held.getvalue())
+    assert_same(sb3buf.load(tmp_path / "file", mmap=True)[:], DENSE)
+    assert zipfile.ZipFile(held).testzip() is None
+
+
+def test_misused_file_objects_say_why(array):
+    for wrong in (io.StringIO(), None):
+        with pytest.raises(TypeError, match="opened with 'wb'"):
+            sb3buf.save(array, wrong)
+        with pytest.raises(TypeError, match="opened with 'rb'"):
+            sb3buf.load(wrong)
+    file = io.BytesIO()
+    for _ in range(2):
+        sb3buf.save(array, file)
+    with pytest.raises(FormatError, match=r"this BytesIO.*empty"):
+        sb3buf.load(file)
+    file.seek(0)
+    with pytest.raises(ValueError, match="needs a path"):
+        sb3buf.load(file, mmap=True)
+    with pytest.raises(FormatError, match="several files"):
+        sb3buf.load(file)
+
+
+@pytest.mark.parametrize(
+    ("write", "hint"),
+    [
+        (lambda file: pickle.dump(DENSE, file), "a pickle.*load_replay_buffer"),
+        (lambda file: file.write((samples.FIXTURES / "replay.pkl").read_bytes()), "a pickle.*pickle.load"),
+        (lambda file: file.write((samples.FIXTURES / "model-dqn.zip").read_bytes()), "Baselines3 model.*DQN.load"),
+        (lambda file: np.save(file, DENSE), r"\.npy file.*numpy.load"),
+        (lambda file: np.savez_compressed(file, data=DENSE), r"\.npz file.*numpy.load"),
+        (lambda file: file.write(b"PK\3\4 and no more"), "file$"),
+    ],
+)
+def test_a_foreign_file_is_named_with_what_opens_it(write, hint, tmp_path):
+    with open(tmp_path / "run.sb3buf", "wb") as file:
+        write(file)
+    with pytest.raises(FormatError, match=f"run.sb3buf.*not an sb3buf.*{hint}"):
+        sb3buf.load(tmp_path / "run.sb3buf")
