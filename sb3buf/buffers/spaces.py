@@ -14,6 +14,7 @@ from sb3buf.storage.fields import Item, subscripts
 from sb3buf.storage.inputs import as_numbers
 
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LARGEST_FILLED_STEP = 8 << 20
 
 
 def space_from_example(example: Any) -> spaces.Space:
@@ -82,14 +83,14 @@ def _plain_key(key: Any) -> str | int:
 
 def _bound(bound: np.ndarray) -> np.ndarray:
     flat = bound.reshape(-1)
-    return (flat[:1] if (flat == flat[:1]).all() else flat).copy()
+    return (flat[:1] if not any(flat.strides) or (flat == flat[:1]).all() else flat).copy()
 
 
 def space_from_state(state: dict[str, Any]) -> spaces.Space:
-    # A Box holds its bounds in full, so a small file could otherwise ask for any amount of memory.
-    if _step_bytes(state) > LARGEST_ITEM:
+    if (size := _step_bytes(state)) > LARGEST_ITEM:
         raise FormatError(f"one step of its space exceeds the limit of {LARGEST_ITEM:,} bytes")
-    return _build(state)
+    # A Box holds four arrays of its shape, and nothing in a small file vouches for that shape yet.
+    return _build(state, fill=size <= _LARGEST_FILLED_STEP)
 
 
 def _step_bytes(state: dict[str, Any]) -> int:
@@ -99,15 +100,19 @@ def _step_bytes(state: dict[str, Any]) -> int:
     return math.prod(stored_shape(state["shape"], dtype)) * dtype.itemsize
 
 
-def _build(state: dict[str, Any]) -> spaces.Space:
+def _build(state: dict[str, Any], fill: bool) -> spaces.Space:
     kind = state["type"]
     if "spaces" in state:
-        pairs: list[Any] = [(_plain_key(key), _build(child)) for key, child in state["spaces"]]
+        pairs: list[Any] = [(_plain_key(key), _build(child, fill)) for key, child in state["spaces"]]
         return spaces.Dict(pairs) if kind == "Dict" else spaces.Tuple(child for _, child in pairs)
     dtype: Any = stored_dtype(state["dtype"])
     shape = tuple(state["shape"])
     if kind == "Box":
         low, high = (stored_array(state[name], dtype, (None,), f"{name} bound") for name in ("low", "high"))
+        if not fill and low.size == high.size == 1:
+            return _uniform_box(low, high, shape)
+        if {low.size, high.size} - {1, math.prod(shape)}:
+            raise FormatError(f"bounds of {low.size} and {high.size} elements do not fit a Box of shape {shape}")
         low, high = (np.full(shape, bound[0]) if bound.size == 1 else bound.reshape(shape) for bound in (low, high))
         return spaces.Box(low, high, shape, dtype)
     if kind == "Discrete":
@@ -119,3 +124,13 @@ def _build(state: dict[str, Any]) -> spaces.Space:
     if kind == "MultiBinary":
         return spaces.MultiBinary(shape[0] if state["flat"] else shape)
     raise FormatError(f"{kind!r:.40} is not a kind of space that sb3buf stores")
+
+
+def _uniform_box(low: np.ndarray, high: np.ndarray, shape: tuple[int, ...]) -> spaces.Box:
+    """A Box whose bounds are read-only views of one element each, and so take no memory."""
+    dtype: Any = low.dtype
+    box = spaces.Box(low, high, dtype=dtype)
+    spaces.Space.__init__(box, shape, dtype)
+    for name in ("low", "high", "bounded_below", "bounded_above"):
+        setattr(box, name, np.broadcast_to(getattr(box, name)[0], shape))
+    return box
