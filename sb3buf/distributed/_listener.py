@@ -6,7 +6,9 @@ import json
 import logging
 import socket
 import threading
+import time
 import warnings
+import weakref
 from contextlib import suppress
 from http import HTTPStatus
 from queue import Empty, SimpleQueue
@@ -26,6 +28,7 @@ from sb3buf.storage import FormatError
 _SPARE_CLIENTS = 64
 _CLOSE_SECONDS = 2.0
 _POLL_SECONDS = 0.5
+_PONG_SECONDS = 20.0
 _LOGGER = logging.getLogger("sb3buf.distributed")
 _LOGGER.addHandler(logging.NullHandler())  # websockets logs a traceback for each failed handshake
 
@@ -43,8 +46,7 @@ class Episode:
         try:
             return self.replies.get(timeout=None if timeout is None else timeout + _CLOSE_SECONDS)
         except Empty:  # its thread is stuck in sending
-            with suppress(OSError):
-                self.connection.socket.shutdown(socket.SHUT_RDWR)
+            _cut(self.connection)
             return f"it did not take its action within step_timeout={timeout} s"
 
 
@@ -70,9 +72,10 @@ class Listener:
         self._space, self._step_timeout, self._most_clients = observation_space, step_timeout, n_envs + _SPARE_CLIENTS
         frames = [describe(key, part) for key, part in subspaces(observation_space).items()]
         self._welcome = json.dumps({"type": "welcome", "observation": frames, "action": describe(None, action_space)})
-        self._waiting: SimpleQueue[Episode | None] = SimpleQueue()
+        self._waiting: list[Episode] = []
+        self._accepted: weakref.WeakSet[ServerConnection] = weakref.WeakSet()  # also those still in the handshake
         self._connections: set[ServerConnection] = set()
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self.closed = False
 
         sock = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -85,7 +88,10 @@ class Listener:
             compression=None,
             max_size=largest_message(observation_space),
             max_queue=2,
+            # A game that is paused answers no ping, and step_timeout says how long it may be.
+            ping_timeout=None if step_timeout is None else step_timeout + _PONG_SECONDS,
             close_timeout=_CLOSE_SECONDS,
+            create_connection=self._accept,  # type: ignore[arg-type]
             logger=_LOGGER,
         )
         # Client threads inherit being daemons, so a server that is never closed does not hold up exit.
@@ -93,25 +99,39 @@ class Listener:
         self._thread.start()
 
     def next_episode(self, timeout: float | None) -> Episode:
-        while not self.closed:
-            try:
-                episode = self._waiting.get(timeout=timeout)
-            except Empty:
-                raise TimeoutError(f"no client began an episode at {self.address} in {timeout} s") from None
-            if episode and episode.connection.state is State.OPEN:
-                return episode
-        raise RuntimeError("this PolicyServer is closed")
+        with self._lock:
+            while self._lock.wait_for(lambda: self.closed or self._waiting, timeout):
+                if self.closed:
+                    raise RuntimeError("this PolicyServer is closed")
+                if (episode := self._waiting.pop(0)).connection.state is State.OPEN:
+                    return episode
+        raise TimeoutError(f"no client began an episode at {self.address} in {timeout} s")
 
     def close(self) -> None:
         with self._lock:
             if self.closed:
                 return
-            self.closed, connections = True, list(self._connections)
-        self._waiting.put(None)
-        for connection in connections:
-            connection.close(CloseCode.GOING_AWAY, "the server has closed")
+            self.closed, connections, accepted = True, list(self._connections), list(self._accepted)
+            self._lock.notify_all()
+        # Closing waits for the client's answer, so all wait together.
+        farewell, deadline = (CloseCode.GOING_AWAY, "the server has closed"), time.monotonic() + _CLOSE_SECONDS
+        closers = [threading.Thread(target=it.close, args=farewell, daemon=True) for it in connections]
+        for closer in closers:
+            closer.start()
+        for closer in closers:
+            closer.join(max(deadline - time.monotonic(), 0))
+        for connection in accepted:
+            _cut(connection)
         self._server.shutdown()
         self._thread.join()
+
+    def _accept(self, *arguments: Any, **options: Any) -> ServerConnection:
+        connection = ServerConnection(*arguments, **options)
+        with self._lock:
+            self._accepted.add(connection)
+            if self.closed:
+                _cut(connection)
+        return connection
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
         given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
@@ -135,7 +155,9 @@ class Listener:
             connection.send(self._welcome)
             while True:
                 episode = Episode(connection, unpack(connection.recv(), self._space, ("start",)))
-                self._waiting.put(episode)
+                with self._lock:
+                    self._waiting.append(episode)
+                    self._lock.notify()
                 self._play(episode)
                 episode = None
                 connection.send('{"type":"ended"}')
@@ -153,6 +175,8 @@ class Listener:
         finally:
             with self._lock:
                 self._connections.discard(connection)
+                if episode in self._waiting:  # its frame would stay until the learner next asks for an episode
+                    self._waiting.remove(episode)
             if episode:
                 episode.replies.put(reason)
         if episode is None and not self.closed:
@@ -173,6 +197,12 @@ class Listener:
             episode.replies.put(message)
             if message.type == "end":
                 return
+
+
+def _cut(connection: ServerConnection) -> None:
+    """End a connection without the peer's help, which also wakes a thread that is stuck in sending to it."""
+    with suppress(OSError):
+        connection.socket.shutdown(socket.SHUT_RDWR)
 
 
 def _name(connection: ServerConnection) -> str:
