@@ -2,11 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+OLDEST ?= .venv-oldest
+# The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
+OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
+	$(patsubst %,--ignore tests/test_%.py,browser cli doom hub interface readme rllib workloads)
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-quick lint test-browser notebooks bench
+.PHONY: demo lab test test-quick test-oldest lint test-browser notebooks bench
 
 demo: $(VENV)/.has-doom
 	$(BIN)/sb3buf demo
@@ -19,6 +23,9 @@ test: lint
 
 test-quick: $(VENV)/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser"
+
+test-oldest: $(OLDEST)/.installed
+	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(abspath $(OLDEST))/kernels $(OLDEST)/bin/pytest $(OLDEST_TESTS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -40,4 +47,10 @@ $(BIN)/python:
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile -c constraints.txt -e ".[$*]"
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv --upgrade-deps $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --no-compile -c constraints-oldest.txt -e ".[doom,atari,contrib,remote]" \
+		hypothesis pytest pytest-xdist rl_zoo3
 	touch $@

@@ -1,0 +1,29 @@
+"""The ranges in pyproject.toml agree with the versions that are tested."""
+
+import re
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+ROOT = Path(__file__).parents[1]
+RANGES = {
+    it.name: it for it in map(Requirement, re.findall(r'"([\w\[\]-]+>=[^"]+)"', (ROOT / "pyproject.toml").read_text()))
+}
+
+
+def pins(name):
+    return {key: Version(it) for key, it in re.findall(r"^([\w-]+)==([\w.]+)", (ROOT / name).read_text(), re.MULTILINE)}
+
+
+def test_the_oldest_pins_are_the_lower_bounds():
+    oldest = pins("constraints-oldest.txt")
+    assert set(RANGES) - set(oldest) == {"hatchling", "ipywidgets", "jupyterlab", "matplotlib", "ray"}
+    for name in set(RANGES) & set(oldest):
+        (lowest,) = (Version(it.version) for it in RANGES[name].specifier if it.operator == ">=")
+        assert oldest[name].release[:2] == lowest.release[:2], name
+
+
+def test_ray_is_held_to_the_tested_series():
+    tested, allowed = pins("constraints.txt")["ray"], RANGES["ray"].specifier
+    assert [f"{tested.major}.{tested.minor + step}" in allowed for step in (-1, 0, 1)] == [False, True, False]
