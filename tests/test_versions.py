@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
@@ -21,9 +22,10 @@ def test_the_oldest_pins_are_the_lower_bounds():
     assert set(RANGES) - set(oldest) == {"hatchling", "ipywidgets", "jupyterlab", "matplotlib", "ray"}
     for name in set(RANGES) & set(oldest):
         (lowest,) = (Version(it.version) for it in RANGES[name].specifier if it.operator == ">=")
-        assert oldest[name].release[:2] == lowest.release[:2], name
+        assert (oldest[name].major, oldest[name].minor) == (lowest.major, lowest.minor), name
 
 
 def test_ray_is_held_to_the_tested_series():
-    tested, allowed = pins("constraints.txt")["ray"], RANGES["ray"].specifier
+    (specifier,) = set(re.findall(r'"ray\[rllib\]([^";]+)', (ROOT / "pyproject.toml").read_text()))
+    tested, allowed = pins("constraints.txt")["ray"], SpecifierSet(specifier)
     assert [f"{tested.major}.{tested.minor + step}" in allowed for step in (-1, 0, 1)] == [False, True, False]
