@@ -1,5 +1,6 @@
 """``save`` and ``load``."""
 
+import warnings
 from typing import Any
 
 from sb3buf import buffers
@@ -23,6 +24,13 @@ def save(obj: Any, path: Place) -> None:
     if not isinstance(obj, Stateful):
         raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
     container.write(state_of(obj), path)
+    # Last, so that the file is there even where warnings are errors.
+    if names := list(getattr(obj, "_added_attributes", dict)()):
+        warnings.warn(
+            f"{name_of(path)} loads as a {obj._kind}, without these attributes of this {type(obj).__name__}: "
+            f"{', '.join(names)}. A pickle keeps them",
+            stacklevel=2,
+        )
 
 
 def load(path: Place, mmap: bool = False) -> Any:
