@@ -4,7 +4,7 @@ import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,21 @@ def _load_quickly(cache: Any, signature: Any, target_context: Any) -> Any:
         return cache._load_overload(signature, target_context)
 
 
+def _unavailable(function: Callable[..., Any]) -> Any:
+    @wraps(function)
+    def refuse(*arguments: Any) -> None:
+        raise RuntimeError(
+            f"sb3buf cannot run its kernel {function.__name__} while NUMBA_DISABLE_JIT is set: kernels use machine "
+            "operations that exist only when compiled. Unset that variable"
+        )
+
+    return refuse
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, on first use, and cache it on disk where that is possible."""
+    if getattr(numba.config, "DISABLE_JIT", False):
+        return _unavailable(function)
     # numba watches only a kernel's own file, and names its cache after the function.
     function.__qualname__ += f"_{_SHARED_SOURCES:08x}"
     dispatcher = _njit(**_OPTIONS)(function)
