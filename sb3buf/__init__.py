@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from sb3buf import buffers as _buffers
 from sb3buf import codecs
+from sb3buf.codecs.casting import find_smallest_dtype
 from sb3buf.estimates import Estimate, estimate
 from sb3buf.files import load, save
 from sb3buf.storage import CompressedArray, FormatError, MemoryLimitError, find_buffer_dtypes
+from sb3buf.storage.warmup import init_jit
 
 if TYPE_CHECKING:
     from sb3buf.buffers import *  # noqa: F403
@@ -23,6 +25,8 @@ __all__ = [
     "codecs",
     "estimate",
     "find_buffer_dtypes",
+    "find_smallest_dtype",
+    "init_jit",
     "load",
     "save",
 ]

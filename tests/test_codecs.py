@@ -75,6 +75,9 @@ def test_truncated_data_or_a_wrong_size_is_refused(name):
         ("lz4-block/5", "lz4-block", 5),
         ("lz4-block/-2", "lz4-block", -2),
         ("rle-jit", "rle", None),
+        ("none1", "none", None),
+        ("igzip9", "igzip", 3),
+        ("lz4-block/16", "lz4-block", 12),
     ],
 )
 def test_spellings(spelling, name, level):

@@ -1,5 +1,7 @@
 """Changing dtype without changing a value."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -14,6 +16,14 @@ def numeric_dtype(dtype: DTypeLike, what: str) -> np.dtype:
     if resolved.kind not in "biufc" or not resolved.isnative:
         raise ValueError(f"{what} must be a boolean or numeric dtype in native byte order, not {resolved}")
     return resolved
+
+
+def find_smallest_dtype(max_val: float, signed: bool = False, fallback: Any = np.float32) -> Any:
+    """The narrowest integer type that reaches ``max_val``, or else float32, float64 or ``fallback``."""
+    for name in (f"{'int' if signed else 'uint'}{bits}" for bits in (8, 16, 32, 64)):
+        if max_val <= np.iinfo(name).max:
+            return np.dtype(name).type
+    return next((wide for wide in (np.float32, np.float64) if max_val <= float(np.finfo(wide).max)), fallback)
 
 
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -10,22 +10,24 @@ import lz4.block
 import lz4.frame
 import numpy as np
 import zstandard
-from isal import isal_zlib
 
 from sb3buf.codecs.contract import BYTE_TRAITS, Codec, FormatError, FrameType, as_bytes
 from sb3buf.codecs.raw import fill_frame
 
 _GZIP_FRAMING = 31
-_ERRORS: Any = (zlib.error, isal_zlib.error, zstandard.ZstdError, lz4.block.LZ4BlockError, RuntimeError)
+_ERRORS: Any = (zlib.error, zstandard.ZstdError, lz4.block.LZ4BlockError, RuntimeError)
 
 
 class _Library(Codec):
     _levels: ClassVar[range]
     _default_level: ClassVar[int]
+    _clamps: ClassVar[bool] = False  # a level above the highest means the highest, as in sb3-extra-buffers
     level: int
 
     def __init__(self, level: int | None = None) -> None:
         level = self._default_level if level is None else level
+        if self._clamps and isinstance(level, Integral):
+            level = min(int(level), self._levels[-1])
         if not isinstance(level, Integral) or int(level) not in self._levels:
             raise ValueError(f"{self.name} has levels {self._levels[0]} to {self._levels[-1]}, not {level!r}")
         self.level = int(level)
@@ -51,7 +53,10 @@ def _drain(stream: Any, data: bytes, size: int) -> bytes:
 
 class Gzip(_Library):
     name, traits, _levels, _default_level = "gzip", BYTE_TRAITS, range(10), 9
-    _zlib: ClassVar[Any] = zlib
+
+    @property
+    def _zlib(self) -> Any:
+        return zlib
 
     def encode(self, frame: np.ndarray) -> bytes:
         stream = self._zlib.compressobj(self.level, wbits=_GZIP_FRAMING)
@@ -63,7 +68,20 @@ class Gzip(_Library):
 
 class IGzip(Gzip):
     name, traits, _levels, _default_level = "igzip", BYTE_TRAITS, range(4), 1
-    _zlib: ClassVar[Any] = isal_zlib
+    _clamps = True
+
+    @property
+    def _zlib(self) -> Any:
+        from isal import isal_zlib  # here, so that the other codecs work without it
+
+        return isal_zlib
+
+    def _decompress(self, data: bytes, size: int) -> bytes:
+        damage = self._zlib.error
+        try:
+            return super()._decompress(data, size)
+        except damage as error:
+            raise RuntimeError(error) from error
 
 
 class _ZstdContexts(threading.local):
@@ -95,6 +113,7 @@ class Zstd(_Library):
 
 class Lz4Frame(_Library):
     name, traits, _levels, _default_level = "lz4-frame", BYTE_TRAITS, range(-100, 17), 0
+    _clamps = True
 
     def encode(self, frame: np.ndarray) -> bytes:
         return bytes(lz4.frame.compress(as_bytes(frame), self.level))
@@ -107,6 +126,7 @@ class Lz4Block(_Library):
     """Positive levels compress harder, and negative ones faster."""
 
     name, traits, _levels, _default_level = "lz4-block", BYTE_TRAITS, range(-100, 13), 0
+    _clamps = True
 
     def encode(self, frame: np.ndarray) -> bytes:
         mode = "high_compression" if self.level > 0 else "fast"

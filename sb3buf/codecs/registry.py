@@ -34,7 +34,8 @@ def register(codec_class: CodecClass) -> CodecClass:
     name = getattr(codec_class, "name", None)
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]*", name):
         raise ValueError(f"a codec's name is lower-case letters, digits and '_.-', not {name!r}")
-    if (taken := _lookup(name)) and taken[0] in _BUILT_IN:
+    taken = _lookup(name)
+    if taken and taken[0] in _BUILT_IN and (taken[0] is not Raw or taken[1] is None):  # "none1" may be registered
         raise ValueError(f"the name {name!r} belongs to the built-in codec {taken[0].name!r}")
     _CLASSES[name] = codec_class
     return codec_class
@@ -65,7 +66,7 @@ def get(codec: str | Mapping[str, Any] | Codec, **options: Any) -> Codec:
     codec_class, level = found
     given = [level, options.pop("compresslevel", None), options.pop("level", None)]
     levels = [level for level in given if level is not None]
-    if levels:
+    if levels and codec_class is not Raw:  # sb3-extra-buffers lets `none` ignore a level
         if any(level != levels[0] for level in levels):
             raise ValueError(f"{codec!r} was given more than one level: {levels}")
         options["level"] = levels[0]
@@ -87,6 +88,7 @@ def _lookup(spelling: str) -> tuple[type[Codec], int | None] | None:
         if match := re.fullmatch(rf"{re.escape(name)}(?:/?(-?\d{{1,9}}))?", spelling):
             codec_class = _CLASSES[_ALIASES.get(name, name)]
             parameters = inspect.signature(codec_class).parameters.values()
-            if not match[1] or any(it.name == "level" or it.kind is it.VAR_KEYWORD for it in parameters):
+            takes_level = any(it.name == "level" or it.kind is it.VAR_KEYWORD for it in parameters)
+            if not match[1] or takes_level or codec_class is Raw:
                 return codec_class, int(match[1]) if match[1] else None
     return None
