@@ -24,8 +24,10 @@ test: lint
 test-quick: $(VENV)/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser"
 
+# SB3 2.7.0 casts rollouts to float32, so it is the oracle for trained weights alone.
 test-oldest: $(OLDEST)/.installed
-	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(abspath $(OLDEST))/kernels $(OLDEST)/bin/pytest $(OLDEST_TESTS)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(OLDEST_TESTS)
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OLDEST))/sb3-2.7.0 $(OLDEST)/bin/pytest tests/test_training.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -52,5 +54,7 @@ $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv --upgrade-deps $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --no-compile -c constraints-oldest.txt -e ".[doom,atari,contrib,remote]" \
-		hypothesis pytest pytest-xdist rl_zoo3
+		hatchling hypothesis pytest pytest-xdist rl_zoo3
+	$(OLDEST)/bin/python -m pip install --no-compile --no-deps --upgrade --target $(OLDEST)/sb3-2.7.0 \
+		stable-baselines3==2.7.0 sb3-contrib==2.7.0
 	touch $@
