@@ -9,53 +9,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from models import HER, OFF_POLICY, SETTINGS, build, weights
 from oracle import assert_same, assert_same_samples, assert_same_slots, run_python
 from sb3_contrib import QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.logger import configure
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
-from toys import Pixels, Reach
+from toys import Reach
 
 import sb3buf
 from sb3buf import envs
 
-OFF_POLICY = {"buffer_size": 50, "learning_starts": 24, "batch_size": 8, "train_freq": 4}
-SETTINGS = {
-    PPO: {"n_steps": 16, "batch_size": 12, "n_epochs": 2},
-    A2C: {},
-    TRPO: {"n_steps": 24, "batch_size": 16, "n_critic_updates": 2, "cg_max_steps": 2},
-    MaskablePPO: {"n_steps": 16, "batch_size": 16, "n_epochs": 2},
-    RecurrentPPO: {"n_steps": 16, "batch_size": 16, "n_epochs": 1},
-    **dict.fromkeys([DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ], OFF_POLICY),
-}
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
-
-
-def build(algorithm, stack=False, normalize=False, toy=Pixels, device="cpu", settings=(), **toy_options):
-    continuous = algorithm in (SAC, TD3, DDPG, TQC, CrossQ)
-    env = DummyVecEnv([lambda: toy(continuous=continuous, **toy_options)] * 2)
-    env = VecFrameStack(env, 3) if stack else env
-    env = VecNormalize(env) if normalize else env
-    keyed, recurrent = isinstance(env.observation_space, gym.spaces.Dict), algorithm is RecurrentPPO
-    policy = ("MultiInput" if keyed else "Mlp") + "Lstm" * recurrent + "Policy"
-    network = {"net_arch": [8]} | ({"lstm_hidden_size": 8} if recurrent else {})
-    if keyed:  # the toy image is too small for NatureCNN
-        network["features_extractor_class"] = Flatten
-    return algorithm(policy, env, seed=1, device=device, policy_kwargs=network, **SETTINGS[algorithm] | dict(settings))
-
-
-class Flatten(th.nn.Module):
-    def __init__(self, space):
-        super().__init__()
-        self.features_dim = gym.spaces.flatdim(space)
-
-    def forward(self, observations):
-        return th.cat([observations[key].flatten(1) for key in sorted(observations)], dim=1)
-
-
-def weights(model):
-    return dict(model.policy.state_dict())
 
 
 def assert_trains_alike(make_ours, make_stock, steps=96):
@@ -110,10 +75,27 @@ class StackedReach(Reach):
         return super().compute_reward(achieved[..., -3:], desired[..., -3:], infos)
 
 
+@pytest.mark.filterwarnings("error:.*n_steps")
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [
+        *((algorithm, {}) for algorithm in SETTINGS),
+        *((algorithm, {"keyed": True}) for algorithm in (PPO, MaskablePPO, RecurrentPPO, DQN)),
+        (DQN, {"settings": {"n_steps": 3, "gamma": 0.9}, "stack": True, "normalize": True}),
+        (SAC, {"toy": Reach, "settings": HER}),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or "-".join([*value, *value.get("settings", ())]),
+)
+def test_every_algorithm_through_compressed(algorithm, options):
+    assert_trains_alike(
+        lambda: build(algorithm, wrap=sb3buf.compressed, **options), lambda: build(algorithm, **options)
+    )
+
+
 @pytest.mark.parametrize(
     ("algorithm", "options", "ours", "stock"),
     [
-        (DQN, {}, {"optimize_memory_usage": False}, {}),
+        *((algorithm, {}, {}, {}) for algorithm in (DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ)),
         (TD3, {}, {"replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.99}}, {"n_steps": 3}),
         (
             TQC,
@@ -152,9 +134,6 @@ def test_on_cuda(algorithm):
     assert_trains_alike(lambda: sb3buf.compress(build(algorithm, **options)), lambda: build(algorithm, **options))
 
 
-HER = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"n_sampled_goal": 2, "copy_info_dict": True}}
-
-
 @pytest.mark.filterwarnings("ignore:The last trajectory", "ignore:`n_steps=3` is ignored")
 @pytest.mark.parametrize("steps", [32, 96])
 @pytest.mark.parametrize("options", [{"stack": True}, {"settings": {"n_steps": 3}}, {"toy": Reach, "settings": HER}])
@@ -191,6 +170,46 @@ def test_compressing_again_keeps_the_earlier_options():
     model = sb3buf.compress(build(DQN), output_dtype="float", max_bytes=10**7, compression_method="gzip1")
     buffer = sb3buf.compress(model, normalize_images=True).replay_buffer
     assert (buffer.output_dtype, buffer.max_bytes, buffer.memory_report().codec) == ("float", 10**7, "gzip")
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize("way", ["class", "compress", "compressed"])
+def test_compress_after_loading_a_stock_pickle_keeps_the_models_settings(way, tmp_path):
+    returns, options = {"n_steps": 3, "gamma": 0.9}, {"max_bytes": 10**7, "compression_method": "gzip1"}
+    by_class = {"replay_buffer_class": sb3buf.CompressedReplayBuffer, "replay_buffer_kwargs": returns | options}
+    model = {
+        "class": lambda: build(DQN, settings=by_class),
+        "compress": lambda: sb3buf.compress(build(DQN, settings=returns), **options),
+        "compressed": lambda: build(DQN, settings=returns | options, wrap=sb3buf.compressed),
+    }[way]()
+    build(DQN, settings={"learning_starts": 99}).learn(64).save_replay_buffer(tmp_path / "stock")
+    DQN.load_replay_buffer(model, tmp_path / "stock")
+    buffer = sb3buf.compress(model).replay_buffer
+    assert (buffer.max_bytes, buffer.memory_report().codec) == (10**7, "gzip1")
+    assert_same_samples(buffer, build(DQN, settings=returns | {"learning_starts": 99}).learn(64).replay_buffer)
+
+
+def test_n_steps_given_to_compress_discounts_by_the_models_gamma():
+    assert sb3buf.compress(build(DQN, settings={"gamma": 0.9}), n_steps=3).replay_buffer.gamma == 0.9
+
+
+@pytest.mark.parametrize("steps", [16, 64])
+def test_compress_carries_over_a_buffer_whose_size_was_lowered(steps):
+    model = build(DQN).learn(40)
+    stock = model.replay_buffer
+    stock.buffer_size, stock.pos, stock.origin = 10, 0, "mine"
+    ours = sb3buf.compress(model.learn(steps)).replay_buffer
+    assert (ours.buffer_size, ours.origin) == (10, "mine")
+    assert_same_slots(ours, stock)
+    assert_same_samples(ours, stock)
+
+
+def test_compress_refuses_arrays_that_do_not_fit_the_size():
+    model = build(DQN)
+    model.replay_buffer.buffer_size = 99
+    with pytest.raises(ValueError, match="buffer_size=99"):
+        sb3buf.compress(model)
+    assert type(model.replay_buffer) is model.replay_buffer_class is ReplayBuffer
 
 
 def test_compress_refuses_what_it_would_spoil():

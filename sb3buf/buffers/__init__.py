@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sb3buf.storage.report import MemoryReport
 
 if TYPE_CHECKING:
+    from sb3buf.buffers.sb3.algorithms import compressed
     from sb3buf.buffers.sb3.callback import MemoryCallback
     from sb3buf.buffers.sb3.compress import compress
     from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from sb3buf.buffers.trajectory import TrajectoryBuffer
 
 _NAMES = {
+    "sb3.algorithms": ["compressed"],
     "sb3.callback": ["MemoryCallback"],
     "sb3.compress": ["compress"],
     "sb3.contrib": [f"Compressed{a}{b}RolloutBuffer" for a in ("Maskable", "Recurrent") for b in ("", "Dict")],
@@ -40,6 +42,7 @@ __all__ = [
     "TrajectoryBuffer",
     "VecRecorder",
     "compress",
+    "compressed",
     "space_from_example",
 ]
 

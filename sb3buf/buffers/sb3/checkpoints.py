@@ -1,0 +1,84 @@
+"""Saving and loading a model's replay buffer, under the names that SB3 gives its files."""
+
+import pickle
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.save_util import open_path
+from stable_baselines3.her import HerReplayBuffer
+
+from sb3buf.buffers.sb3 import conversion
+from sb3buf.buffers.sb3.common import CompressedBuffer
+from sb3buf.io import container
+from sb3buf.io.places import is_path, name_of, writing
+from sb3buf.io.states import restore, state_of
+from sb3buf.storage import FormatError
+
+_SAMPLING = "n_steps", "gamma", "n_sampled_goal", "her_ratio", "goal_selection_strategy"
+
+
+def named(path: Any, suffix: str) -> Any:
+    """SB3 adds a suffix to a name that has none."""
+    return f"{Path(path)}.{suffix}" if is_path(path) and not Path(path).suffix else path
+
+
+def save_buffer(buffer: Any, path: Any) -> None:
+    """Write the safe format; or, where that would lose something, a pickle and a warning."""
+    try:
+        state = _whole_state(buffer)
+    except TypeError as obstacle:
+        with writing(named(path, "pkl")) as file:
+            pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
+        warnings.warn(f"the replay buffer was saved as a pickle, not in the safe format: {obstacle}", stacklevel=3)
+    else:
+        container.write(state, named(path, "pkl"))
+
+
+def _whole_state(buffer: Any) -> dict[str, Any]:
+    if type(buffer) not in conversion.OUR_REPLAY:
+        raise TypeError(f"only a pickle can store a {type(buffer).__name__}")
+    if added := buffer._added_attributes():
+        raise TypeError(f"only a pickle can store its attributes {', '.join(added)}")
+    return state_of(buffer)
+
+
+def load_buffer(path: Any, like: Any) -> Any:
+    """What a file or a pickle holds, in a buffer that compresses and samples as ``like`` does."""
+    buffer = _read(path)
+    if isinstance(buffer, ReplayBuffer) and not hasattr(buffer, "handle_timeout_termination"):  # an early SB3's
+        buffer.handle_timeout_termination, buffer.timeouts = False, buffer.dones * 0
+    own_class = type(like) not in conversion.OUR_REPLAY
+    if (
+        not isinstance(buffer, type(like) if own_class else ReplayBuffer)
+        or isinstance(buffer, HerReplayBuffer) != isinstance(like, HerReplayBuffer)
+        or buffer.obs_shape != like.obs_shape
+    ):
+        found = f"{type(buffer).__name__} of observations {getattr(buffer, 'obs_shape', None)}"
+        needed = f"{type(like).__name__} of {like.obs_shape}"
+        raise ValueError(f"{name_of(path)} holds a {found}, but the model needs a {needed}")
+    if not isinstance(buffer, CompressedBuffer) or conversion.codec_options(buffer) != conversion.codec_options(like):
+        buffer = conversion.replay_like(buffer, conversion.replay_arguments(buffer) | conversion.options_of(like))
+    for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, "device"):
+        if hasattr(like, name):
+            setattr(buffer, name, getattr(like, name))
+    return buffer
+
+
+def _read(path: Any) -> Any:
+    with open_path(Path(path).expanduser(), "r", suffix="pkl") if is_path(path) else nullcontext(path) as file:
+        start = file.tell()
+        is_archive = file.read(2) == b"PK"  # no pickle of a buffer starts so
+        file.seek(start)
+        if not is_archive:
+            return pickle.load(file)
+        try:
+            state = container.read(file)
+            for kind in conversion.OUR_REPLAY:
+                if kind._kind == state.get("kind"):
+                    return restore(kind.__new__(kind), state)
+            raise FormatError(f"it holds a {state.get('kind')!r:.60}, not a replay buffer")
+        except FormatError as error:
+            raise FormatError(f"cannot load {name_of(path)}: {error}") from error
