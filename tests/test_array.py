@@ -100,7 +100,7 @@ def test_bad_values_are_refused_and_change_nothing(array):
     for value, message in [
         (np.full((3, 4, 5), 300), "300, which uint8 would turn into 44"),
         (np.full((3, 4, 5), 0.5), "0.5"),
-        (np.zeros((4, 5), np.uint8), "batch axis is missing"),
+        (np.zeros((2, 4, 5), np.uint8), "a batch for 2 envs"),
         (np.full((3, 4, 5), "a"), "array of numbers"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,8 +1,10 @@
 """CompressedArray: a store that indexes like a NumPy array."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,20 +13,22 @@ from numpy.typing import ArrayLike, DTypeLike
 from sb3buf.codecs.casting import cast, cast_exactly, numeric_dtype
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.options import Dtypes, Method, resolve
-from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype
+from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype, stored_shape
 from sb3buf.storage.budget import Budget, format_bytes
-from sb3buf.storage.indexing import select
-from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
+from sb3buf.storage.indexing import Selection, Shape, in_bounds, selection_of
+from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, without_repeats
+from sb3buf.storage.protocols import ActsAsArray, apply
 from sb3buf.storage.store import Staged, Store
 
-_PIECE_BYTES = 64 << 20
+_PIECE_BYTES = 8 << 20
 
 
-class CompressedArray(Stateful):
+class CompressedArray(ActsAsArray, Stateful):
     """An array of (rows, envs, *item_shape) that holds each frame once, compressed. It starts as zeros.
 
     Reading follows NumPy's rules and gives a decoded copy. Writing is cheapest a whole row at a time, in
-    order, since each env's item is compared with the one written before it.
+    order, since each env's item is compared with the one written before it. NumPy's methods, operators and
+    functions work too, on a decoded copy of the whole array (see docs/arrays.md).
 
     :param shape: ``(rows, envs, *item_shape)``, or ``(rows, *item_shape)`` with ``env_axis=False``.
     :param compression_method: a name such as ``"zstd3"``, a codec's config, or a codec.
@@ -38,7 +42,9 @@ class CompressedArray(Stateful):
     _store: Store
     _dtype: np.dtype
     _column: int
-    _flat: bool  # one leading axis, env after env
+    _flat: bool  # the items go env after env, by default on one leading axis
+    _axes: tuple[Shape, Shape] | None = None  # the leading axes and an item's, if they have been reshaped
+    _swapped = False  # NumPy would hold this with its first two axes swapped, and would copy to merge them
 
     def __init__(
         self,
@@ -60,14 +66,20 @@ class CompressedArray(Stateful):
         slots = sizes[0], sizes[1] if env_axis else 1, 1
         store = Store(slots, sizes[1 + env_axis :], elem_type or own, codec, elem_type is None, Budget(max_bytes))
         self._store, self._dtype, self._column, self._flat = store, own, 0, not env_axis
+        store.views[id(self)] = self
 
     @classmethod
     def from_array(cls, array: ArrayLike, **options: Any) -> "CompressedArray":
-        """Compress an array. ``options`` are the constructor's; pass ``env_axis=False`` for (frames, ...)."""
-        values = as_numbers(array, "array")
-        compressed = cls(values.shape, values.dtype.newbyteorder("="), **options)
-        for row, items in enumerate(values):
-            compressed[row] = items
+        """Compress an array, a few rows at a time if it is a memmap, an h5py dataset or the like.
+
+        ``options`` are the constructor's; pass ``env_axis=False`` for (frames, ...).
+        """
+        source = as_sliceable(array, "array")
+        compressed = cls(source.shape, source.dtype.newbyteorder("="), **options)
+        step = compressed._piece_rows
+        for start in range(0, len(compressed), step):
+            rows = slice(start, min(start + step, len(compressed)))
+            compressed[rows] = source[rows]
         return compressed
 
     @classmethod
@@ -79,7 +91,7 @@ class CompressedArray(Stateful):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self._lead, *self._store.item_shape)
+        return self._lead + self._item
 
     @property
     def dtype(self) -> np.dtype:
@@ -115,54 +127,77 @@ class CompressedArray(Stateful):
     def __repr__(self) -> str:
         return f"<CompressedArray {self.shape} {self.dtype} in {format_bytes(self.nbytes)}: {self.codec}>"
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("a CompressedArray cannot become a NumPy array without decoding into a copy")
-        return np.asarray(self[:], dtype)
+    def reshape(self, *shape: Any, order: Any = "C", **options: Any) -> Any:
+        """As NumPy's. The result stays compressed if it keeps the items apart, as ``(-1, *item_shape)`` does."""
+        store, sizes = self._store, self._stand_in().reshape(*shape).shape
+        products = list(itertools.accumulate(sizes, operator.mul))
+        if order != "C" or options or store.rows * store.envs not in products or len(sizes) > MOST_AXES:
+            return apply(np.ndarray.reshape, (self, sizes), {"order": order, **options})
+        count = products.index(store.rows * store.envs) + 1
+        count = len(self._lead) if sizes[: len(self._lead)] == self._lead else count
+        swapped = self._swapped
+        if swapped and (store.envs if self._flat else store.rows) not in products:  # NumPy's result is no view
+            store, swapped = Store.from_state(store.state(), Budget()), False
+        return self._view(store, self._flat, (sizes[:count], sizes[count:]), swapped)
+
+    def squeeze(self, axis: Any = None) -> Any:
+        """As NumPy's. The result stays compressed."""
+        return self.reshape(self._stand_in().squeeze(axis).shape)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Any:
+        """As NumPy's. The result stays compressed if the axes are the rows and the envs."""
+        self._stand_in().swapaxes(axis1, axis2)  # NumPy checks the axes
+        if {axis1 % self.ndim, axis2 % self.ndim} != {0, 1} or not self._has_both_axes:
+            return apply(np.ndarray.swapaxes, (self, axis1, axis2), {})
+        swapped = not self._swapped and 1 not in self._lead
+        return self._view(self._store, not self._flat, (self._lead[::-1], self._item), swapped)
+
+    def fill(self, value: Any) -> None:
+        """Set every element, as ``array[...] = value`` does."""
+        if np.ndim(value):
+            raise ValueError(f"fill takes one number, not an array of shape {np.shape(value)}")
+        self[...] = value
 
     def __getitem__(self, key: Any) -> Any:
-        selection = select(key, self._lead, len(self._store.item_shape))
-        if selection is None:
-            return self._get_elements(key)
-        positions, within = selection
-        if within.count(slice(None)) == len(within):
+        lead, item = self._lead, self._item
+        if len(lead) == 1 and type(key) is np.ndarray and key.ndim and key.dtype.kind == "i":  # a rollout's batch
+            return self._read(in_bounds(key, lead[0], 0), reuse=True).reshape(key.shape + item)
+        selection = selection_of(key, lead, item)
+        if isinstance(selection, Selection) and selection.whole and 0 not in selection.shape:
             first = key[0] if isinstance(key, tuple) and key else key
-            items = self._read(positions, reuse=isinstance(first, np.ndarray))
-            return items if items.ndim else items[()]
-        # In pieces, so that one pixel of a million items does not take the memory of a million items.
-        pieces = np.array_split(positions.reshape(-1), positions.size * self._store.item_bytes // _PIECE_BYTES + 1)
-        parts = np.concatenate([self._read(piece)[(slice(None), *within)].copy() for piece in pieces])
-        return parts.reshape(positions.shape + parts.shape[1:])[()]
-
-    def __eq__(self, other: Any) -> Any:
-        return self[:] == other
-
-    def __ne__(self, other: Any) -> Any:
-        return self[:] != other
+            result = self._read(selection.positions, reuse=isinstance(first, np.ndarray)).reshape(selection.shape)
+        else:
+            result = np.empty(selection.shape, self._dtype)
+            arranged = selection.arrange(result)
+            with self._store.lock:
+                for positions, within, where in selection.pieces(self._piece_items):
+                    arranged[where] = self._read(positions)[within]
+        return result[()] if selection.scalar else result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store = self._store
         if type(value) is np.ndarray and value.dtype.kind == "O" and not value.ndim and type(value[()]) is Staged:
             store.commit(key, self._column, value[()])
             return
-        selection = select(key, self._lead, len(store.item_shape))
-        if selection is None:
-            raise IndexError("to assign, index rows and envs in any way, and each item with slices only")
-        positions, within = selection
-        values = fit_dtype(as_numbers(value, "value"), self._dtype, "value")
-        if values.ndim == 0 or within.count(slice(None)) < len(within):
-            items = self._read(positions)
-            items[(..., *within)] = values
-        elif values.shape != (*positions.shape, *store.item_shape) and positions.size == store.envs:
-            items = fit_batch(values, positions.size, store.item_shape, "value")
-        elif values.shape != (wanted := (*positions.shape, *store.item_shape)):
-            raise ValueError(f"value has shape {values.shape}, but {wanted} is expected")
-        else:
-            items = values
-        store.put(self._slots(positions), cast_exactly(items, store.dtype).reshape(-1, *store.item_shape), self._column)
+        selection = selection_of(key, self._lead, self._item)
+        values = self._fit(value, selection.shape, selection.whole)
+        if not values.size:
+            return
+        with store.lock:
+            if isinstance(selection, Selection) and selection.whole:
+                self._put_whole(self._slots(selection.positions), values)
+                return
+            arranged = selection.arrange(values)
+            for positions, within, where in selection.pieces(self._piece_rows * store.envs):
+                slots = self._slots(positions)
+                items = store.read(slots, column=self._column)[0].reshape(-1, *self._item)
+                items[within] = arranged[where]
+                self._put_whole(slots, items)
 
     def _state(self) -> dict[str, Any]:
-        fields = {"dtype": self._dtype.name, "column": self._column, "flat": self._flat}
+        fields: dict[str, Any] = {"dtype": self._dtype.name, "column": self._column, "flat": self._flat}
+        if self._axes:
+            fields |= {"lead_shape": list(self._lead), "item_shape": list(self._item)}
         return {**fields, "max_bytes": self._store.budget.max_bytes, "store": self._store.state()}
 
     def _restore(self, state: dict[str, Any]) -> None:
@@ -172,11 +207,45 @@ class CompressedArray(Stateful):
         self._column = operator.index(state["column"])
         if not 0 <= self._column < self._store.columns:
             raise FormatError(f"the index has no column {self._column}")
+        if "lead_shape" in state:
+            store = self._store
+            lead = stored_shape(state["lead_shape"], np.dtype(np.uint8), store.rows * store.envs)
+            item = stored_shape(state["item_shape"], store.dtype)
+            if not lead or (math.prod(lead), math.prod(item)) != (store.rows * store.envs, math.prod(store.item_shape)):
+                raise FormatError(f"the stored items cannot be shown as {lead} items of shape {item}")
+            self._axes = lead, item
+        self._store.views[id(self)] = self
 
     @property
-    def _lead(self) -> tuple[int, ...]:
+    def _lead(self) -> Shape:
         store = self._store
-        return (store.rows * store.envs,) if self._flat else (store.rows, store.envs)
+        return self._axes[0] if self._axes else (store.rows * store.envs,) if self._flat else (store.rows, store.envs)
+
+    @property
+    def _item(self) -> Shape:
+        return self._axes[1] if self._axes else self._store.item_shape
+
+    @property
+    def _has_both_axes(self) -> bool:
+        """Whether the leading axes are the store's rows and envs, in either order."""
+        return self._lead == (self._store.rows, self._store.envs)[:: -1 if self._flat else 1]
+
+    @property
+    def _piece_items(self) -> int:
+        """How many items to read at a time."""
+        return max(_PIECE_BYTES // (math.prod(self._item) * self._dtype.itemsize), 1)
+
+    @property
+    def _piece_rows(self) -> int:
+        """How many rows to write at a time; whole rows are the cheapest."""
+        return max(self._piece_items // self._store.envs, 1)
+
+    def _view(self, store: Store, flat: bool, axes: tuple[Shape, Shape], swapped: bool) -> "CompressedArray":
+        if 1 in (store.rows, store.envs):  # both orders are the same, so take the one that suits the axes
+            flat = axes[0] != (store.rows, store.envs)
+        view = CompressedArray._over(store, self._dtype, self._column, flat)
+        view._axes, view._swapped = None if axes == (view._lead, view._item) else axes, swapped
+        return view
 
     def _slots(self, positions: np.ndarray) -> np.ndarray:
         store, positions = self._store, positions.reshape(-1)
@@ -185,18 +254,48 @@ class CompressedArray(Stateful):
         return np.require(positions, np.int64, ["C", "W"])
 
     def _read(self, positions: np.ndarray, reuse: bool = False) -> np.ndarray:
+        """The items at some positions, as (n, *item)."""
         items = self._store.read(self._slots(positions), column=self._column, reuse=reuse)[0]
         items = items if items.dtype == self._dtype else cast(items, self._dtype)
-        return items.reshape((*positions.shape, *self._store.item_shape))
+        return items.reshape(-1, *self._item) if self._axes else items
 
-    def _get_elements(self, index: Any) -> Any:
-        """Let NumPy apply ``index`` to each element's position, then fetch those elements."""
-        lead, item = self._lead, self._store.item_shape
-        positions = np.arange(math.prod(lead)).reshape(*lead, *(1 for _ in item))
-        positions = np.broadcast_to(positions, self.shape)[index]
-        elements = np.broadcast_to(np.arange(math.prod(item)).reshape(item), self.shape)[index]
-        needed, which = np.unique(positions, return_inverse=True)
-        return self._read(needed).reshape(len(needed), math.prod(item))[which.reshape(np.shape(elements)), elements]
+    def _fit(self, value: Any, shape: Shape, whole: bool) -> np.ndarray:
+        """``value`` in the store's dtype and broadcast to ``shape``. Every check comes before the first write."""
+        given = as_numbers(value, "value")
+        values = cast_exactly(fit_dtype(without_repeats(given), self._dtype, "value"), self._store.dtype)
+        values = values if values.shape == given.shape else np.broadcast_to(values, given.shape)
+        if values.shape == shape:
+            return values
+        spare = max(values.ndim - len(shape), 0)
+        try:
+            return np.broadcast_to(values.reshape(values.shape[spare:]), shape)
+        except ValueError:
+            if not whole or math.prod(shape) != self._store.envs * math.prod(self._item):
+                raise ValueError(f"value has shape {values.shape}, but {shape} is expected") from None
+        return fit_batch(values, self._store.envs, self._item, "value").reshape(shape)
+
+    def _put_whole(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Write an item to each slot. ``values`` may be broadcast, so only a piece of it is laid out at a time."""
+        store = self._store
+        if len(slots) <= store.envs and not self._flat:
+            store.put(slots, values.reshape(-1, *store.item_shape), self._column)
+            return
+        order = np.argsort(slots, kind="stable") if self._flat and store.envs > 1 else np.arange(len(slots))
+        outer = (1, *values.shape[: values.ndim - len(self._item)])
+        for start in range(0, len(slots), step := self._piece_rows * store.envs):
+            piece = order[start : start + step]
+            items = values[None][np.unravel_index(piece, outer)]
+            store.put(slots[piece], items.reshape(-1, *store.item_shape), self._column)
+
+    def _decode(self) -> np.ndarray:
+        # Laid out as NumPy's would be, since that decides the order in which floats are summed.
+        return self.swapaxes(0, 1)[:].swapaxes(0, 1) if self._swapped and self._has_both_axes else self[:]
+
+    def _update(self, values: np.ndarray) -> None:
+        self[...] = values
+
+    def _locked(self) -> AbstractContextManager[Any]:
+        return self._store.lock
 
 
 def env_after_env(array: CompressedArray) -> CompressedArray:
@@ -211,4 +310,4 @@ def rows_and_envs(array: CompressedArray) -> CompressedArray:
 
 def store_behind(array: CompressedArray) -> tuple[Store, int] | None:
     """The store and the column of an array that shows them just as they are, as (rows, envs, *item_shape)."""
-    return None if array._flat else (array._store, array._column)
+    return None if array._flat or array._axes else (array._store, array._column)

@@ -22,6 +22,20 @@ def as_numbers(value: Any, field: str) -> np.ndarray:
     return value
 
 
+def as_sliceable(value: Any, field: str) -> Any:
+    """``value`` itself, unread, if it has NumPy's shape, dtype and slicing; otherwise an array of it."""
+    dtype = getattr(value, "dtype", None)
+    numeric = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
+    return value if numeric and hasattr(value, "shape") and hasattr(value, "__getitem__") else as_numbers(value, field)
+
+
+def without_repeats(values: np.ndarray) -> np.ndarray:
+    """What ``values`` was broadcast from, or else ``values``."""
+    if 0 not in values.strides:
+        return values
+    return values[tuple(slice(None if stride else 1) for stride in values.strides)]
+
+
 def fit_batch(values: np.ndarray, envs: int, item: tuple[int, ...], field: str) -> np.ndarray:
     """``values`` as (envs, *item). Only a missing or spare axis of length one is forgiven; nothing is broadcast."""
     wanted, found = (envs, *item), values.shape

@@ -1,0 +1,137 @@
+"""NumPy's methods, operators and functions for an array that has to be decoded: NumPy runs them on a decoded copy.
+
+A copy that is meant to be written to is stored again. Any other is read-only, so that no write is lost silently.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+_WRITING_METHODS = {"partition", "put", "sort"}
+_WRITING_FUNCTIONS = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+_NEED_NO_VALUES = {np.can_cast, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size}
+_ABOUT_MEMORY = {"base", "ctypes", "data", "flags", "resize", "setflags", "strides"}
+_DLPACK_CPU = 1, 0
+
+
+def _decoded_attribute(name: str) -> Any:
+    return property(lambda self: apply(getattr, (self, name), {}), doc=f"NumPy's ``{name}`` of a read-only copy.")
+
+
+class ActsAsArray(NDArrayOperatorsMixin, ABC):
+    """Gives the rest of an ndarray's behaviour to a class that can decode itself and store the result again."""
+
+    shape: Any
+    dtype: Any
+
+    T, mT, real, imag, flat = map(_decoded_attribute, ("T", "mT", "real", "imag", "flat"))
+
+    @abstractmethod
+    def _decode(self) -> np.ndarray:
+        """All values, in new memory."""
+
+    @abstractmethod
+    def _update(self, values: np.ndarray) -> None:
+        """Store what :meth:`_decode` gave, after a change."""
+
+    @abstractmethod
+    def _locked(self) -> AbstractContextManager[Any]:
+        """Keeps other threads out between the two."""
+
+    def _stand_in(self) -> np.ndarray:
+        """An array of this shape and dtype that takes no memory."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name) or hasattr(type(self), name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if name in _ABOUT_MEMORY:
+            raise AttributeError(f"a {type(self).__name__} is not in plain memory, so it has no {name!r}")
+        if not callable(method := getattr(np.ndarray, name)):
+            return getattr(self._stand_in(), name)
+        return functools.wraps(method)(lambda *args, **kw: apply(method, (self, *args), kw, name in _WRITING_METHODS))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(f"a {type(self).__name__} cannot become a NumPy array without decoding into a copy")
+        return np.asarray(self._decode(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return apply(getattr(ufunc, method), inputs, kwargs, writes_first=method == "at")
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def undispatched(*args: Any, **kwargs: Any) -> Any:
+            return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+
+        if function in _NEED_NO_VALUES:
+            return undispatched(*(it._stand_in() if isinstance(it, ActsAsArray) else it for it in args), **kwargs)
+        writes = function in _WRITING_FUNCTIONS
+        if function is np.nan_to_num:
+            writes = not (args[1] if len(args) > 1 else kwargs.get("copy", True))
+        if not writes and args and isinstance(args[0], ActsAsArray):
+            args = args[0]._decode(), *args[1:]  # programs count on writing to what np.moveaxis and its like give
+        return apply(undispatched, args, kwargs, writes)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """How torch takes all values at once; it would otherwise go through them one by one."""
+        if copy is False:
+            raise BufferError(f"a {type(self).__name__} cannot be shared without decoding into a copy")
+        return self._decode().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    # For these, an ndarray does more than call the ufunc.
+
+    def __eq__(self, other: Any) -> Any:
+        return self._decode() == other
+
+    def __ne__(self, other: Any) -> Any:
+        return self._decode() != other
+
+    def __pow__(self, other: Any) -> Any:
+        return self._decode() ** other
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self._decode()
+
+
+def apply(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], writes_first: bool = False
+) -> Any:
+    """Call ``function`` on decoded copies, and store ``out`` again, as well as the first argument if it is written."""
+    out = kwargs.get("out")
+    written = [*(out if isinstance(out, tuple) else [out]), *(args[:1] if writes_first else ())]
+    targets = {id(it): it for it in written if isinstance(it, ActsAsArray)}
+    copies: dict[int, np.ndarray] = {}
+
+    def decoded(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(decoded, value))
+        if not isinstance(value, ActsAsArray):
+            return value
+        if id(value) not in copies:
+            copies[id(value)] = value._decode()
+            copies[id(value)].flags.writeable = id(value) in targets
+        return copies[id(value)]
+
+    def original(value: Any) -> Any:
+        return next((target for key, target in targets.items() if value is copies[key]), value)
+
+    # The inputs are decoded before any lock is taken, so that `a += b` and `b += a` cannot wait for each other.
+    for value in (*args, *kwargs.values()):
+        if id(value) not in targets and value is not out:
+            decoded(value)
+    with ExitStack() as stack:
+        for lock in sorted((target._locked() for target in targets.values()), key=id):
+            stack.enter_context(lock)
+        result = function(*decoded(args), **{name: decoded(value) for name, value in kwargs.items()})
+        for key, target in targets.items():
+            target._update(copies[key])
+    return tuple(map(original, result)) if targets and type(result) is tuple else original(result)
