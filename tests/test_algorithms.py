@@ -76,6 +76,12 @@ def test_n_step_returns_last_through_saving(keyed):
     assert (buffer.n_steps, buffer.gamma) == (3, 0.9)
 
 
+def test_n_steps_in_the_kwargs_discounts_by_the_models_gamma():
+    settings = {"gamma": 0.9, "replay_buffer_kwargs": {"n_steps": 3}}
+    buffer = build(DQN, wrap=compressed, settings=settings).replay_buffer
+    assert (buffer.n_steps, buffer.gamma) == (3, 0.9)
+
+
 WITHOUT_SB3BUF = """
 import json, sys
 sys.modules["sb3buf"] = None

@@ -173,7 +173,7 @@ class _BuildsReplay(_Builds, _Off):
         elif chosen is stock.NStepReplayBuffer:
             kwargs.setdefault("n_steps", 3)  # that class's default
         elif chosen is None or chosen in conversion.OUR_REPLAY:
-            if self.n_steps > 1:
+            if self.n_steps > 1 or (chosen is None and "n_steps" in kwargs):
                 kwargs = {"n_steps": self.n_steps, "gamma": self.gamma} | kwargs
             returns: dict[str, Any] = {name: kwargs.pop(name) for name in ("n_steps", "gamma") if name in kwargs}
             self._compression = _split(self._compression)[0]
