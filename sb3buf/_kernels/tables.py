@@ -22,7 +22,8 @@ ADDRESS, SIZE, USED, SEAL_AT, SERIAL, BLOCK_COLUMNS = range(6)
 # Segments, as (streams, segments, SEGMENT_COLUMNS), each stream's in order. A segment's block has records from
 # the front and one uint32 entry for each frame from the back, at least PADDING apart. An entry is the record's
 # kind (top two bits) and the offset at which it ends. No record depends on another segment.
-FIRST, COUNT, BLOCK, CONTEXT, PIPELINE, SEGMENT_COLUMNS = range(6)
+# An item is STACK frames. NEEDS counts the references to items with a frame here, and EVER those there have been.
+FIRST, COUNT, BLOCK, CONTEXT, PIPELINE, STACK, NEEDS, EVER, SEGMENT_COLUMNS = range(9)
 ENTRY, PADDING, OFFSET_BITS = 4, 8, 30
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 

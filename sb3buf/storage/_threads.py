@@ -1,8 +1,11 @@
-"""A few threads for heavy batches. The kernels release the GIL; numba's own pool is not fork-safe."""
+"""Locks, and a few threads for heavy batches, that outlast a fork. numba's own pool of threads does not."""
+
+from __future__ import annotations
 
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import SimpleQueue
@@ -66,7 +69,39 @@ class _Helpers:
 
 
 _helpers = _Helpers()
+_locks: set[weakref.ref[threading.RLock]] = set()
+_held_for_fork = threading.local()
+
+
+def new_lock() -> threading.RLock:
+    """A lock that no other thread holds while the process forks, so the child finds whole what it guards."""
+    lock = threading.RLock()
+    _locks.add(weakref.ref(lock, _locks.discard))
+    return lock
+
+
+def _take_every_lock() -> None:
+    held = _held_for_fork.locks = []
+    while busy := [lock for it in _locks.copy() if (lock := it()) and lock not in held and not _take(lock, held)]:
+        _release_every_lock()  # a thread with one lock may be waiting for another
+        _take(busy[0], held, wait=True)
+
+
+def _take(lock: threading.RLock, held: list[threading.RLock], wait: bool = False) -> bool:
+    if taken := lock.acquire(wait):
+        held.append(lock)
+    return taken
+
+
+def _release_every_lock() -> None:
+    while _held_for_fork.locks:
+        _held_for_fork.locks.pop().release()
+
+
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_take_every_lock, after_in_parent=_release_every_lock, after_in_child=_release_every_lock
+    )
     os.register_at_fork(after_in_child=lambda: _Helpers.__init__(_helpers))
 
 

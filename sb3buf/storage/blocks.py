@@ -36,19 +36,24 @@ class Blocks:
     def nbytes(self) -> int:
         return self._held + self.table.nbytes
 
-    def cost(self, size: int) -> int:
-        """The most that adding a block of this size will take."""
-        return size + ARRAY_OVERHEAD + (0 if self._free else self.table.nbytes // 8 + self.table[0].nbytes)
+    def cost(self, size: int, count: int = 1) -> int:
+        """The most that adding blocks of this size will take."""
+        return count * (size + ARRAY_OVERHEAD) + self._ids_to_add(count) * self.table[0].nbytes
 
-    def add(self, data: np.ndarray, used: int, seal_at: int) -> int:
-        if not self._free:
-            count, more = len(self.table), len(self.table) // 8 + 1
+    def add(self, arrays: list[np.ndarray], used: int, seal_at: int) -> list[int]:
+        if more := self._ids_to_add(len(arrays)):
+            count = len(self.table)
             self.table, self.arrays = np.pad(self.table, ((0, more), (0, 0))), self.arrays + [_NOTHING] * more
-            self._free = list(range(count + more - 1, count - 1, -1))
-        number, self._serial = self._free.pop(), self._serial + 1
-        self.table[number], self.arrays[number] = (data.ctypes.data, data.size, used, seal_at, self._serial), data
-        self._held += data.size + ARRAY_OVERHEAD
-        return number
+            self._free[:0] = range(count + more - 1, count - 1, -1)
+        numbers = [self._free.pop() for _ in arrays]
+        for number, data in zip(numbers, arrays, strict=True):
+            self._serial += 1
+            self.table[number], self.arrays[number] = (data.ctypes.data, data.size, used, seal_at, self._serial), data
+            self._held += data.size + ARRAY_OVERHEAD
+        return numbers
+
+    def _ids_to_add(self, count: int) -> int:
+        return 0 if count <= len(self._free) else len(self.table) // 8 + count - len(self._free)
 
     def move(self, number: int, data: np.ndarray) -> None:
         """Put a larger or a smaller copy in a block's place."""
@@ -60,8 +65,9 @@ class Blocks:
         dead = self.table[:, SERIAL] > 0
         dead[numbers] = False
         if dead.any():
+            self.table[dead] = 0
             for number in np.flatnonzero(dead).tolist():
-                self.table[number], self.arrays[number] = 0, _NOTHING
+                self.arrays[number] = _NOTHING
             self._free = np.flatnonzero(self.table[:, SERIAL] == 0)[:0:-1].tolist()
             self._held = int(self.table[:, SIZE].sum()) + ARRAY_OVERHEAD * (len(self.table) - 1 - len(self._free))
 

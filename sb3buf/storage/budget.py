@@ -1,7 +1,6 @@
 """Memory limits: the user's, and the machine's."""
 
 import sys
-import threading
 import warnings
 import weakref
 from contextlib import suppress
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import Protocol
 
 import psutil
+
+from sb3buf.storage._threads import new_lock
 
 _CGROUP_FILES = [
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -72,7 +73,7 @@ class Budget:
     def __init__(self, max_bytes: int | None = None) -> None:
         self.max_bytes = max_bytes
         self.plain_bytes = 0
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._stores: list[weakref.ref[Holder]] = []  # weak, so that a deleted buffer is freed at once
         self._checkpoint: tuple[int, int] | None = None
         self._warned = False
@@ -112,7 +113,7 @@ class Budget:
 
     def watch(self, store: Holder, written_rows: int, rows: int) -> None:
         """Warn, once, if the growth since the last call would outrun memory before the buffer is full."""
-        if self._warned or store is not self.stores[0]:
+        if self._warned or [store] != self.stores[:1]:
             return
         before, self._checkpoint = self._checkpoint, (written_rows, sum(each.written for each in self.stores))
         if before is None or not before[0] < written_rows < rows:

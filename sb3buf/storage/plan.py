@@ -70,6 +70,8 @@ class Request:
             references, slots[0], slots[-1], column, next(reversed(pipelines)),
             streams.segments, streams.counts, self.blocks.table, self._items,
         )  # fmt: skip
+        if highest < 0:
+            raise IndexError(f"a slot is out of bounds for a store of {len(references):,}")
         if lowest > highest:
             raise FormatError(_DAMAGED)
         self.pipelines = {number: it for number, it in pipelines.items() if lowest <= number <= highest}
@@ -106,6 +108,8 @@ def _find_items(
     """Returns the lowest and the highest pipeline. Few branches depend on the data, so cache misses overlap."""
     lowest, highest = 1 << 62, -1
     for i in range(len(slots)):
+        if not (0 <= slots[i] < len(references) and 0 <= second_slots[i] < len(references)):
+            return 0, -1
         prefetch(references.ctypes.data + slots[i] * references.strides[0])
     for i in range(len(slots)):
         row = 0

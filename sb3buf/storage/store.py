@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,22 @@ from sb3buf.storage._writer import Writer
 from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
+from sb3buf.storage.references import count_all, refer, slots_to_move
 from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
 _HISTORY_STEPS, _HISTORY_ENVS, _HISTORY_BYTES = 8, 4, 2 << 20
+_FEW_ROWS = 64
+_GROWTH_TO_COMPACT = 17 / 16
 _MOST_PIPELINES = 16  # a batch takes one pass for each; beyond this many, no new table is started
 
 
 class Staged:
     """A row whose frames are stored already. It passes through SB3's ``array[pos] = np.array(row)``."""
 
-    __slots__ = ("references",)
+    __slots__ = ("ends", "envs", "newest")
 
-    def __init__(self, references: np.ndarray) -> None:
-        self.references = references
+    def __init__(self, envs: np.ndarray, ends: np.ndarray, newest: bool) -> None:
+        self.envs, self.ends, self.newest = envs, ends, newest
 
 
 class Store:
@@ -61,14 +65,17 @@ class Store:
         self._pipelines: dict[int, Pipeline] = {}
         self._pipeline: Pipeline | None = None
         self._writer: Writer | None = None
-        self._writes = self._next_chore = self._next_sweep = 0
+        self._every_env = np.arange(self.envs)
+        self._writes = self._next_chore = self._replaced = self._recent_column = 0
+        self._sweep_at = self.envs * self.columns * max(self.rows // SEGMENTS_PER_STREAM, 4)  # replaced references
+        self._least_bytes = 0  # in blocks, since the last look for sparse segments
         self._recent: deque[int] = deque(maxlen=2 * TICK)
         budget.enrol(self)
 
     @property
     def nbytes(self) -> int:
         tables = {table for pipeline in self._pipelines.values() for table in pipeline.transforms}
-        held = self._index.nbytes + self.streams.nbytes + sum(table.nbytes for table in tables)
+        held = self._index.nbytes + self._every_env.nbytes + self.streams.nbytes + sum(it.nbytes for it in tables)
         return held + (self._writer.nbytes if self._writer else 0)
 
     @property
@@ -84,69 +91,92 @@ class Store:
         """The pipeline in use."""
         return str(self._pipeline or self._selector.codec.name)
 
+    def join(self, budget: Budget) -> None:
+        """Count towards another budget from now on."""
+        with self.lock:
+            self._stop_writing()
+            self.budget.release(self)
+            self.budget, self.streams.claim = budget, budget.claim
+            budget.enrol(self)
+
     # Writing
 
-    def stage(self, *rows: np.ndarray) -> list[Staged]:
-        """Store the frames of each (envs, *item_shape) in turn. The results go to :meth:`commit`."""
+    def stage(self, *rows: np.ndarray, envs: np.ndarray | None = None) -> list[Staged]:
+        """Store the frames of each (envs, *item_shape) in turn. The results go to :meth:`commit`.
+
+        :param envs: those that the rows have, if not all.
+        """
+        envs = self._every_env if envs is None else envs
         with self.lock:
             try:
-                return self._stage(rows)
+                return self._stage(rows, envs)
             except MemoryLimitError:
                 held = self.nbytes
                 self._sweep()
                 if self.nbytes >= held:
                     raise
-            return self._stage(rows)
+            return self._stage(rows, envs)
 
     def commit(self, row: int, column: int, staged: Staged) -> None:
-        self._index[row, :, column] = staged.references
-        if column == self.columns - 1:
-            self._recent.append(row)
+        if not 0 <= row < self.rows:
+            row = range(self.rows)[row]
+        with self.lock:
+            self._refer(row, column, staged)
+            if staged.newest:
+                self._recent.append(row)
+                self._recent_column = column
 
     def put(self, slots: np.ndarray, items: np.ndarray, column: int) -> None:
         """Write (n, *item_shape) to any slots, in order."""
         rows, envs = np.divmod(slots, self.envs)
-        for run in np.split(np.arange(len(slots)), np.flatnonzero(np.diff(rows)) + 1) if len(slots) else ():
-            row, given = int(rows[run[0]]), items[run[0] : run[-1] + 1]
-            if not np.array_equal(envs[run], np.arange(self.envs)):
-                whole = self.read(row * self.envs + np.arange(self.envs), column=column)[0]
-                whole[envs[run]] = given
-                given = whole
-            self.commit(row, column, self.stage(given)[0])
+        starts = np.flatnonzero((rows[1:] != rows[:-1]) | (envs[1:] <= envs[:-1])) + 1
+        with self.lock:
+            for first, end in pairwise([0, *starts.tolist(), len(slots)] if len(slots) else ()):
+                self.commit(int(rows[first]), column, self.stage(items[first:end], envs=envs[first:end])[0])
 
     def clear(self) -> None:
-        """Forget every item, but not what was learned about them."""
+        """Forget every item, but not what was learned about them. The store will be cleared again before it wraps."""
         with self.lock:
-            self._index[...] = 0
-            self._recent.clear()
-            self.streams.seal()
             if self._writer:
                 self._writer.forget()
+            self._index[...] = 0
+            self._recent.clear()
+            self.streams.drop_all()
+            self.streams.rows_left = self.rows
             self._sweep()
 
-    def _stage(self, rows: Sequence[np.ndarray]) -> list[Staged]:
+    def _stage(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Staged]:
         try:
             if self._writes >= self._next_chore:
                 self._do_chores(rows)
-            references = self._write(rows)
+            staged = self._write(rows, envs)
         except BaseException:
             self._stop_writing()
             raise
         self._writes += 1
-        return references
+        if self.streams.rows_left:
+            self.streams.rows_left -= 1
+        return staged
 
-    def _write(self, rows: Sequence[np.ndarray]) -> list[Staged]:
-        streams, references = self.streams, []
+    def _write(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Staged]:
+        streams = self.streams
+        staged: list[Staged] = []
         for items in rows:
             while True:
                 try:
-                    (self._writer or self._start_writing()).write(items, streams)
+                    (self._writer or self._start_writing()).write(items, envs, streams)
                     break
                 except TableFull as full:
                     assert self._pipeline
                     self._adopt(self._pipeline.before(full.args[0]))
-            references.append(Staged(streams.heads.copy()))
-        return references
+            staged.append(Staged(envs, streams.heads.copy(), len(staged) == len(rows) - 1))
+        return staged
+
+    def _refer(self, row: int, column: int, staged: Staged) -> None:
+        streams = self.streams
+        self._replaced += refer(self._index, row, column, staged.envs, staged.ends, streams.segments, streams.counts)
+        if self._replaced >= self._sweep_at:
+            self._next_chore = 0
 
     def _start_writing(self) -> Writer:
         pipeline = self._pipeline
@@ -156,7 +186,9 @@ class Store:
         self.budget.claim(sum(table.nbytes for table in pipeline.transforms))
         self.streams.seal()
         self._pipelines = others | {number: pipeline}
-        self._writer = Writer(pipeline, number, self.envs, self.budget.claim)
+        self._writer = Writer(
+            pipeline, number, self.envs, self.columns == 1 and self.rows < _FEW_ROWS, self.budget.claim
+        )
         return self._writer
 
     def _stop_writing(self) -> None:
@@ -177,15 +209,16 @@ class Store:
         if self._index.dtype == np.uint32 and self.streams.heads.max() > (1 << 32) - (1 << 24):
             self.budget.claim(self._index.nbytes)
             self._set_index(self._index.astype(np.uint64))
-        if writes >= max(self._next_sweep, self.rows):
+        if self._replaced >= self._sweep_at:
             self._sweep()
+            if self.streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
+                self._compact()
+            self._least_bytes = min(self._least_bytes, self.streams.blocks.nbytes)
         if writes >= TICK and writes & (writes - 1) == 0:
             self.budget.watch(self, writes, self.rows)
         if self._selector.due(writes, self._tally()):
             self._review(rows)
         self._next_chore = min(self._selector.next, (writes // TICK + 1) * TICK)
-        if writes + TICK > self.rows:
-            self._next_chore = min(self._next_chore, max(self._next_sweep, self.rows))
 
     def _tally(self) -> Tally:
         return Tally(int(self.streams.heads.sum()), self.streams.record_bytes, self.streams.context_bytes)
@@ -198,29 +231,44 @@ class Store:
         count = min(self.envs, _HISTORY_ENVS, max(room // _HISTORY_STEPS, 1))
         envs = (np.arange(count) + self._writes // TICK) % self.envs
         recent = list(dict.fromkeys(reversed(self._recent)))[: min(_HISTORY_STEPS, room) - len(rows)][::-1]
-        (past,) = self.read((envs[:, None] + self.envs * np.array(recent, np.int64)).ravel(), column=self.columns - 1)
+        (past,) = self.read(
+            (envs[:, None] + self.envs * np.array(recent, np.int64)).ravel(), column=self._recent_column
+        )
         past = past.reshape(count, len(recent), *self.item_shape)
-        history = np.ascontiguousarray(np.concatenate([past, *(items[envs, None] for items in rows)], axis=1))
+        history = np.ascontiguousarray(
+            np.concatenate([past, *(items[envs % len(items), None] for items in rows)], axis=1)
+        )
         fresh = len(self._pipelines) < _MOST_PIPELINES
         chosen = self._selector.review(history, self._pipeline, fresh, self._writes, self._tally())
         if self._pipeline is None or chosen.parts != self._pipeline.parts:
             self._adopt(chosen)
             if 0 < self._writes == len(self._recent):
-                self._rewrite(sorted(set(self._recent), key=list(self._recent).index))
+                # These few were stored before there was much to go on.
+                self._rewrite((row, self._every_env) for row in dict.fromkeys(self._recent))
 
-    def _rewrite(self, rows: list[int]) -> None:
-        """Move the first few rows, stored before there was much to go on, into the pipeline chosen since."""
-        for row in rows:
-            items = self.read(*[row * self.envs + np.arange(self.envs)] * self.columns)
-            written = self._index[row].any(axis=0)
-            for column, staged in enumerate(self._write(items)):
-                self._index[row, :, column] = staged.references * written[column]
-        self._sweep()
+    def _compact(self) -> None:
+        """Move items out of segments that are mostly dead, as writing out of order leaves them."""
+        moving = slots_to_move(self._index, self.streams)
+        try:
+            self._rewrite((row, np.flatnonzero(moving[row])) for row in np.flatnonzero(moving.any(axis=1)).tolist())
+        except MemoryLimitError:  # the write that was asked for may still fit
+            self._stop_writing()
+            self._sweep()
+        self._least_bytes = self.streams.blocks.nbytes
+
+    def _rewrite(self, places: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Store some envs of some rows afresh."""
+        for row, envs in places:
+            items = self.read(*[row * self.envs + envs] * self.columns)
+            for column, staged in enumerate(self._write(items, envs)):
+                staged.ends *= self._index[row, :, column] > 0
+                self._refer(row, column, staged)
+        if self._replaced:
+            self._sweep()
 
     def _sweep(self) -> None:
-        self._next_sweep = self._writes + max(self.rows // SEGMENTS_PER_STREAM, 4)
-        if self._pipelines:
-            self.streams.drop_unused(self._index, max(it.layout.stack for it in self._pipelines.values()))
+        self._replaced = 0
+        self.streams.drop_unused(writing=self._writer is not None)
         if len(self._pipelines) > 1:
             used = self.streams.pipelines()
             self._pipelines = {n: it for n, it in self._pipelines.items() if n in used or it is self._pipeline}
@@ -231,7 +279,7 @@ class Store:
     # Reading
 
     def read(self, *slots: np.ndarray, column: int = 0, reuse: bool = False) -> list[np.ndarray]:
-        """Decode int64 slots (row × envs + env, in range), each array from the next column, as (n, *item_shape).
+        """Decode int64 slots (row × envs + env), each array from the next column, as (n, *item_shape).
 
         :param reuse: take the output from the pool, as batches should.
         """
@@ -267,11 +315,11 @@ class Store:
         store._pipelines = {int(it["number"]): Pipeline.from_state(it, shape, dtype) for it in state["formats"]}
         if not all(0 <= number < 1 << 60 for number in store._pipelines):
             raise FormatError("a pipeline's number is out of range")
-        store.streams.restore(state, set(store._pipelines))
+        store.streams.restore(state, {number: it.layout.stack for number, it in store._pipelines.items()})
         if (index.max(axis=(0, 2)) > store.streams.heads).any():
             raise FormatError("a slot refers to a frame beyond the last one stored")
+        count_all(index, store.streams.segments, store.streams.counts)
         store._pipeline = next(reversed(store._pipelines.values()), None)
-        # Count the rows that are there as written, so that sweeps start when the ring wraps.
         store._writes = store._next_chore = int(index[..., -1].any(axis=1).sum())
         store._selector.changed(store._writes, store._tally())
         store._selector.next = store._writes + (_HISTORY_STEPS if store._pipeline else 0)

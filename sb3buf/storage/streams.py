@@ -1,8 +1,6 @@
-"""The frames of a store. Each env has a *stream* of them, numbered from 0: sealed segments, and one open tail.
+"""The frames of a store. Each env has a *stream* of them, numbered from 0: sealed segments, and one open tail."""
 
-A *reference* to an item is the number of the frame after its last; 0 means never written.
-"""
-
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +18,7 @@ from sb3buf._kernels.tables import (
     JOB_KIND,
     JOB_STREAM,
     KEYFRAME,
+    NEEDS,
     OFFSET_BITS,
     OFFSET_MASK,
     PADDING,
@@ -28,16 +27,17 @@ from sb3buf._kernels.tables import (
     SEAL_AT,
     SEGMENT_COLUMNS,
     SIZE,
+    STACK,
     USED,
     block,
-    find_segment,
 )
 from sb3buf._kernels.words import copy, store32
 from sb3buf.codecs.contract import Context, FormatError
 from sb3buf.io.states import frozen, stored_array
 from sb3buf.storage.blocks import Blocks
 
-_SMALLEST_SEAL, _LARGEST_SEAL = 16 << 10, 64 << 20
+_SMALLEST_TAIL, _USUAL_SEAL, _LARGEST_SEAL = 1 << 10, 16 << 10, 64 << 20
+_SEGMENT_OVERHEAD = 256  # its array, and its rows in the tables
 SEGMENTS_PER_STREAM = 256  # so that the open tail and the half-dead oldest segment are each 0.4% of a stream
 
 
@@ -52,17 +52,21 @@ class Streams:
         self.record_bytes = self.context_bytes = 0  # ever written
         self._context: Context | None = None
         self._context_block = self._context_used = 0
-        self._fewest_records = min(rows // SEGMENTS_PER_STREAM, 32)
-        self._claim = claim
+        self.claim = claim
+        self.rows_left: int | None = None  # before everything is dropped; None for streams that go round
+        self._rows = rows
+        self._lap_start, self._lap_row_bytes = 0, 0.0
 
     @property
     def nbytes(self) -> int:
         return self.blocks.nbytes + self.segments.nbytes + self.counts.nbytes + self.heads.nbytes
 
     def pipelines(self) -> set[int]:
-        return set(self.segments[self._in_use(), PIPELINE].tolist())
+        return set(self.segments[self.in_use(), PIPELINE].tolist())
 
-    def append(self, jobs: np.ndarray, frames: np.ndarray, size: int, payload: np.ndarray, pipeline: int) -> None:
+    def append(
+        self, jobs: np.ndarray, frames: np.ndarray, size: int, payload: np.ndarray, pipeline: int, stack: int
+    ) -> None:
         """Add the records of encoded jobs. A raw one comes from ``frames``, which take ``size`` bytes each."""
         job = 0
         while True:
@@ -72,7 +76,7 @@ class Streams:
             self.record_bytes += written
             if job == len(jobs):
                 return
-            self._make_room(int(jobs[job, JOB_STREAM]), wanted, jobs[job, JOB_KIND] in (KEYFRAME, RAW), pipeline)
+            self._make_room(jobs[job:], wanted, size, pipeline, stack)
 
     def use(self, context: Context | None) -> None:
         """Say what the next records refer to. Call it again when the context has grown."""
@@ -82,7 +86,7 @@ class Streams:
             if number:
                 blocks.move(number, blocks.arrays[number][: self._context_used].copy())
                 blocks.table[number, SEAL_AT] = 0
-            number = blocks.add(context.data, 0, _LARGEST_SEAL) if context else 0
+            number = blocks.add([context.data], 0, _LARGEST_SEAL)[0] if context else 0
             self._context, self._context_block, self._context_used = context, number, 0
         if context and (context.used != self._context_used or context.data is not blocks.arrays[number]):
             if context.data is not blocks.arrays[number]:
@@ -95,23 +99,32 @@ class Streams:
         for stream in np.flatnonzero(self.blocks.table[self._tails(), SEAL_AT]).tolist():
             self._seal(self.segments[stream, self.counts[stream] - 1])
 
-    def drop_unused(self, references: np.ndarray, stack: int) -> None:
-        """Free each segment that neither a reference nor the next item can need."""
-        live = self.blocks.table[self.segments[..., BLOCK], SEAL_AT] > 0
-        if live.any():
-            _mark_live(self.heads.astype(references.dtype).reshape(1, -1, 1), self.segments, self.counts, stack, live)
-        _mark_live(references, self.segments, self.counts, stack, live)
-        for stream in np.flatnonzero((self._in_use() & ~live).any(axis=1)).tolist():
-            kept, rows = self.segments[stream, live[stream]], np.zeros_like(self.segments[stream])
-            rows[: len(kept)] = kept
-            self.segments[stream], self.counts[stream] = rows, len(kept)
-        self.blocks.keep_only(np.append(self.segments[..., BLOCK : CONTEXT + 1], self._context_block))
+    def drop_unused(self, writing: bool) -> None:
+        """Free each segment that no reference needs, nor, while ``writing``, the next item."""
+        segments, in_use = self.segments, self.in_use()
+        live = segments[..., NEEDS] > 0
+        if writing:
+            ends = segments[..., FIRST] + segments[..., COUNT] + segments[..., STACK]
+            live |= in_use & (ends > self.heads[:, None])
+        streams = np.flatnonzero((in_use & ~live).any(axis=1))
+        if len(streams):
+            order = streams[:, None], np.argsort(~live[streams], axis=1, kind="stable")
+            segments[streams], self.counts[streams] = (
+                segments[order] * live[order][..., None],
+                live[streams].sum(axis=1),
+            )
+        self.blocks.keep_only(np.append(segments[..., BLOCK : CONTEXT + 1], self._context_block))
+
+    def drop_all(self) -> None:
+        self._lap_row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * self._rows)
+        self._lap_start, self.segments[...], self.counts[...] = self.record_bytes, 0, 0
+        self.drop_unused(writing=False)
 
     def state(self) -> dict[str, Any]:
-        blocks, rows = self.blocks, self.segments[self._in_use()]
+        blocks, rows = self.blocks, self.segments[self.in_use()]
         contexts = np.setdiff1d(rows[:, CONTEXT], 0)
         numbers = np.where(rows[:, CONTEXT], np.searchsorted(contexts, rows[:, CONTEXT]), -1)
-        table = np.column_stack([np.nonzero(self._in_use())[0], rows[:, [FIRST, COUNT, PIPELINE]], numbers])
+        table = np.column_stack([np.nonzero(self.in_use())[0], rows[:, [FIRST, COUNT, PIPELINE]], numbers])
         segments = (self._copy(it) if blocks.table[it[BLOCK], SEAL_AT] else blocks.arrays[it[BLOCK]] for it in rows)
         return {
             "table": np.ascontiguousarray(table, np.int64),
@@ -119,10 +132,10 @@ class Streams:
             "contexts": [frozen(blocks.arrays[number][: blocks.table[number, USED]]) for number in contexts],
         }
 
-    def restore(self, state: dict[str, Any], pipelines: set[int]) -> None:
-        """Take over the segments of a state. What is inside them is checked when it is read."""
+    def restore(self, state: dict[str, Any], stacks: dict[int, int]) -> None:
+        """Take over the segments of a state, given each pipeline's stack. What is inside is checked when it is read."""
         stored = (stored_array(data, np.uint8, (None,), "context", writable=False) for data in state["contexts"])
-        contexts = [*(self.blocks.add(data, data.size, 0) for data in stored), 0]
+        contexts = [*(self.blocks.add([data], data.size, 0)[0] for data in stored), 0]
         rows = stored_array(state["table"], np.int64, (len(state["segments"]), 5), "segment table")
         if len(rows) and not 0 <= rows[:, 0].min() <= rows[:, 0].max() < len(self.counts):
             raise FormatError("a segment belongs to an env that does not exist")
@@ -134,38 +147,61 @@ class Streams:
             segment = stored_array(data, np.uint8, (None,), "segment", writable=False)
             if not (self.heads[stream] <= first < 1 << 60 and 0 <= count <= (segment.size - PADDING) // ENTRY):
                 raise FormatError(f"a segment of {segment.size} bytes cannot hold {count} frames from frame {first}")
-            if pipeline not in pipelines or not -1 <= context < len(contexts) - 1:
+            if pipeline not in stacks or not -1 <= context < len(contexts) - 1:
                 raise FormatError("a segment names a pipeline or a context that does not exist")
-            number = self.blocks.add(segment, min(segment.size - PADDING - ENTRY * count, OFFSET_MASK), 0)
-            self.segments[stream, self.counts[stream]] = first, count, number, contexts[context], pipeline
+            (number,) = self.blocks.add([segment], min(segment.size - PADDING - ENTRY * count, OFFSET_MASK), 0)
+            row = first, count, number, contexts[context], pipeline, stacks[pipeline]
+            self.segments[stream, self.counts[stream], :NEEDS] = row
             self.counts[stream], self.heads[stream] = self.counts[stream] + 1, first + count
 
-    def _in_use(self) -> np.ndarray:
+    def in_use(self) -> np.ndarray:
         return np.arange(self.segments.shape[1]) < self.counts[:, None]
 
     def _tails(self) -> np.ndarray:
         """The block of each stream's last segment, or 0."""
         return self.segments[np.arange(len(self.counts)), self.counts - 1, BLOCK]
 
-    def _make_room(self, stream: int, size: int, independent: bool, pipeline: int) -> None:
-        blocks, count = self.blocks, int(self.counts[stream])
-        row, needed = self.segments[stream, count - 1], size + ENTRY + PADDING
-        _, capacity, used, seal_at, _ = blocks.table[row[BLOCK]].tolist()
+    def _make_room(self, jobs: np.ndarray, size: int, frame_bytes: int, pipeline: int, stack: int) -> None:
+        """Make room for the first job's record, of ``size`` bytes: in a larger tail, or in a new one."""
+        blocks, (stream, _, kind, _) = self.blocks, jobs[0].tolist()
+        row, needed = self.segments[stream, self.counts[stream] - 1], size + ENTRY + PADDING
+        _, capacity, used, is_open, _ = blocks.table[row[BLOCK]].tolist()
         filled = used + ENTRY * int(row[COUNT])
-        if seal_at and not (independent and filled >= seal_at):
-            larger = max(filled + needed, min(2 * capacity, max(seal_at, capacity) * 9 // 8))
-            self._claim(larger - capacity)
+        if is_open and not (kind in (KEYFRAME, RAW) and filled >= is_open):
+            larger = max(filled + needed, min(2 * capacity, max(is_open, capacity) * 9 // 8))
+            self.claim(larger - capacity)
             blocks.move(row[BLOCK], self._copy(row, larger))
             return
-        more = count // 4 + 1 if count == self.segments.shape[1] else 0
-        self._claim(blocks.cost(filled + PADDING if seal_at else max(needed, 1024)) + more * self.segments[:, 0].nbytes)
-        tail = self._seal(row) if seal_at else np.empty(max(needed, 1024), np.uint8)
+        if is_open:
+            streams = np.array([stream])
+        else:  # with thousands of envs, it pays to open all their tails at once
+            streams = np.intersect1d(jobs[:, JOB_STREAM], np.flatnonzero(blocks.table[self._tails(), SEAL_AT] == 0))
+        seal_at, rest = self._tail_sizes(size, frame_bytes)
+        fresh, longest = max(rest or _SMALLEST_TAIL, needed), self.segments.shape[1]
+        more = longest // 4 + 1 if longest in self.counts[streams].tolist() else 0
+        recycled = is_open and not rest
+        growth = filled + PADDING if recycled else fresh
+        self.claim(blocks.cost(growth, len(streams)) + more * self.segments[:, 0].nbytes)
+        roomy = [self._seal(row)] if is_open else []
         if more:
             self.segments = np.pad(self.segments, ((0, 0), (0, more), (0, 0)))
-        share = max(blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM, self._fewest_records * size)
-        number = blocks.add(tail, 0, min(max(share, _SMALLEST_SEAL), _LARGEST_SEAL))
-        row = self.heads[stream], 0, number, self._context_block, pipeline
-        self.segments[stream, count], self.counts[stream] = row, count + 1
+        tails = roomy if recycled else [np.empty(fresh, np.uint8) for _ in range(len(streams))]
+        numbers = np.array(blocks.add(tails, 0, seal_at))
+        _start_segments(streams, numbers, self._context_block, pipeline, stack, self.segments, self.counts, self.heads)
+
+    def _tail_sizes(self, size: int, frame_bytes: int) -> tuple[int, int]:
+        """When to seal a tail that starts with such a record; and its size, if it can be the last, or else 0."""
+        share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
+        seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), _LARGEST_SEAL)
+        if self.rows_left is None:  # a short ring loses least where its tail weighs as much as its segments' overhead
+            balanced = math.isqrt(_SEGMENT_OVERHEAD * self._rows * size)
+            return max(seal_at, _SMALLEST_TAIL, min(balanced, _USUAL_SEAL)), 0
+        # Records that barely shrink are all alike. Of others, only the last lap tells anything.
+        alike = size + ENTRY + (size < frame_bytes) * size / 32
+        rest = int(self.rows_left * (alike if 2 * size > frame_bytes else 1.25 * self._lap_row_bytes))
+        if 0 < rest <= 2 * max(seal_at, _USUAL_SEAL):
+            return 2 * max(seal_at, _USUAL_SEAL), rest + PADDING
+        return max(seal_at, _USUAL_SEAL), 0
 
     def _seal(self, row: np.ndarray) -> np.ndarray:
         """Shrink a tail to its content. Returns its former memory, which is as roomy as the next one needs."""
@@ -213,18 +249,12 @@ def _append(
 
 
 @kernel
-def _mark_live(references: np.ndarray, segments: np.ndarray, counts: np.ndarray, stack: int, live: np.ndarray) -> None:
-    """Mark each segment that holds one of the ``stack`` frames before a reference in (rows, streams, columns)."""
-    for stream in range(len(counts)):
-        low, high = 0, 0  # references within these need only a segment that is already marked
-        for slot in range(len(references) if counts[stream] else 0):
-            for column in range(references.shape[2]):
-                end = np.int64(references[slot, stream, column])
-                if low <= end <= high or end == 0:
-                    continue
-                row = find_segment(segments, stream, counts[stream], end - 1)
-                first = segments[stream, row, FIRST]
-                low, high = first + stack, first + segments[stream, row, COUNT]
-                while row >= 0 and segments[stream, row, FIRST] + segments[stream, row, COUNT] > end - stack:
-                    live[stream, row] = True
-                    row -= 1
+def _start_segments(
+    streams: np.ndarray, numbers: np.ndarray, context: int, pipeline: int, stack: int,
+    segments: np.ndarray, counts: np.ndarray, heads: np.ndarray,
+) -> None:  # fmt: skip
+    for i in range(len(streams)):
+        stream, row = streams[i], counts[streams[i]]
+        segments[stream, row, FIRST], segments[stream, row, BLOCK] = heads[stream], numbers[i]
+        segments[stream, row, CONTEXT], segments[stream, row, PIPELINE] = context, pipeline
+        segments[stream, row, STACK], counts[stream] = stack, row + 1

@@ -1,0 +1,78 @@
+"""Which segments the slots need.
+
+A slot's *reference* is the number of the frame after its item's last, or 0 if it was never written. Each segment
+counts the references that need it, so finding the dead ones does not take a pass over the slots.
+"""
+
+import numpy as np
+
+from sb3buf._kernels.jit import helper, kernel
+from sb3buf._kernels.tables import BLOCK, COUNT, EVER, FIRST, NEEDS, SEAL_AT, SIZE, STACK, find_segment
+from sb3buf.storage.streams import Streams
+
+# Together these keep a store within about 1.5 times what its live items take.
+_SPARSE_SHARE, _TOLERATED_WASTE = 3 / 4, 1 / 8
+
+
+@helper
+def _last_segment(segments: np.ndarray, stream: int, count: int, end: int, guess: int) -> int:
+    if 0 < end - segments[stream, guess, FIRST] <= segments[stream, guess, COUNT]:
+        return guess
+    return find_segment(segments, stream, count, end - 1)
+
+
+@helper
+def _count(segments: np.ndarray, stream: int, row: int, end: int, change: int) -> None:
+    start = end - segments[stream, row, STACK]
+    while end and row >= 0 and segments[stream, row, FIRST] + segments[stream, row, COUNT] > start:
+        segments[stream, row, NEEDS] += change
+        segments[stream, row, EVER] += change > 0
+        row -= 1
+
+
+@kernel
+def refer(
+    index: np.ndarray, row: int, column: int, envs: np.ndarray, ends: np.ndarray,
+    segments: np.ndarray, counts: np.ndarray,
+) -> int:  # fmt: skip
+    """Give some envs of a row their stream's reference in ``ends``. Returns how many had one before."""
+    replaced = 0
+    for env in envs:
+        old, index[row, env, column] = np.int64(index[row, env, column]), ends[env]
+        _count(
+            segments, env, _last_segment(segments, env, counts[env], ends[env], max(counts[env] - 1, 0)), ends[env], 1
+        )
+        if old:
+            _count(segments, env, _last_segment(segments, env, counts[env], old, np.int64(0)), old, -1)
+            replaced += 1
+    return replaced
+
+
+@kernel
+def count_all(index: np.ndarray, segments: np.ndarray, counts: np.ndarray) -> None:
+    for env in range(index.shape[1]):
+        found = np.int64(0)
+        for row in range(len(index) if counts[env] else 0):
+            for column in range(index.shape[2]):
+                end = np.int64(index[row, env, column])
+                if end:
+                    found = _last_segment(segments, env, counts[env], end, found)
+                    _count(segments, env, found, end, 1)
+
+
+def slots_to_move(index: np.ndarray, streams: Streams) -> np.ndarray:
+    """The (rows, envs) mask of slots that keep mostly dead segments alive; empty while those waste little."""
+    segments = streams.segments
+    blocks = streams.blocks.table[segments[..., BLOCK]]
+    items = np.maximum(segments[..., EVER], segments[..., COUNT] // np.maximum(segments[..., STACK], 1))
+    share = segments[..., NEEDS] / np.maximum(items, 1)
+    sparse = (share < _SPARSE_SHARE) & (blocks[..., SEAL_AT] == 0) & (segments[..., NEEDS] > 0)
+    sparse[:, 0] = False  # in a ring, the oldest is always on its way out
+    if (blocks[..., SIZE] * (1 - share))[sparse].sum() <= _TOLERATED_WASTE * streams.blocks.nbytes:
+        return np.zeros((0, index.shape[1]), np.bool_)
+    moving = np.zeros(index.shape[:2], np.bool_)
+    for env in np.flatnonzero(sparse.any(axis=1)).tolist():
+        rows = segments[env, sparse[env]]
+        before = np.searchsorted(rows[:, FIRST], ends := index[:, env].astype(np.int64)) - 1
+        moving[:, env] = ((before >= 0) & (ends < rows[:, [FIRST, COUNT, STACK]].sum(axis=1)[before])).any(axis=1)
+    return moving
