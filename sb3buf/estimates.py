@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from sb3buf.codecs.options import resolve
+from sb3buf.codecs.options import resolve_keys
 from sb3buf.storage.budget import available_memory, format_bytes
 from sb3buf.storage.fields import Fields
 
@@ -91,7 +91,7 @@ def _fields(
     decompression_kwargs: Any = None,
     **options: Any,
 ) -> Fields:
-    return Fields(items, slots, resolve(**options), max_bytes)
+    return Fields(items, slots, resolve_keys(**options), max_bytes)
 
 
 def _make(env_id: str, seed: int) -> Any:

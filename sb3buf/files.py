@@ -25,7 +25,7 @@ def save(obj: Any, path: Place) -> None:
         raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
     container.write(state_of(obj), path)
     # Last, so that the file is there even where warnings are errors.
-    if names := list(getattr(obj, "_added_attributes", dict)()):
+    if names := list(obj._added_attributes()):
         warnings.warn(
             f"{name_of(path)} loads as a {obj._kind}, without these attributes of this {type(obj).__name__}: "
             f"{', '.join(names)}. A pickle keeps them",

@@ -268,7 +268,7 @@ def read_file(path):
             return _from_bytes(archive.read(str(node["$array"])), node["shape"], node["dtype"])
 
         state = json.loads(archive.read("sb3buf.json"), object_hook=resolve)
-    _require(state["version"] == 1, "the version is 1")
+    _require(state["version"] in (1, 2), "the version is 1 or 2")
     return state
 
 

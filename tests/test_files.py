@@ -99,7 +99,7 @@ REPLAY = samples.FIXTURES / "replay.sb3buf"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state.update(version=2), "format version 2.*upgrade sb3buf"),
+        (lambda state: state.update(version=99), "format version 99.*upgrade sb3buf"),
         (lambda state: state.update(kind="os.system"), "does not know"),
         (lambda state: state["rewards"].update(shape=[10**9, 10**6]), "fits neither the manifest nor the file"),
         (lambda state: state["rewards"].update(dtype="object"), "not a dtype"),
@@ -138,7 +138,7 @@ def test_damaged_and_foreign_files_name_their_fault(mmap, tmp_path):
 def test_a_newer_pickle_is_refused():
     array = sb3buf.CompressedArray.__new__(sb3buf.CompressedArray)
     with pytest.raises(FormatError, match="upgrade"):
-        array.__setstate__({**samples.build("array-none").__getstate__(), "version": 2})
+        array.__setstate__({**samples.build("array-none").__getstate__(), "version": 99})
 
 
 def test_what_cannot_be_saved_leaves_no_file(tmp_path):

@@ -256,8 +256,6 @@ def test_what_a_subclass_changes_takes_effect_and_survives_a_pickle():
     assert type(loaded) is Prioritized and loaded.priorities.tolist() == [0.5] * 5 and loaded.actions.dtype == np.uint8
     loaded.add(*transition(counter(0), counter(1), 1))
     assert loaded.sample(1).observations.dtype == th.float64
-    with pytest.raises(AttributeError, match="cannot be replaced"):
-        loaded.observations = np.zeros(loaded.observations.shape)
 
 
 @pytest.mark.gpu

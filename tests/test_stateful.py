@@ -1,4 +1,4 @@
-"""Any order of adding, sampling, resetting, pickling and saving agrees with stock SB3."""
+"""Any order of adding, sampling, editing, copying and saving agrees with stock SB3, or raises and changes nothing."""
 
 import copy
 import pickle
@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -21,6 +22,7 @@ FRAMES = st.tuples(
     st.integers(1, 4),
     st.sampled_from([0, -1]),
 )
+COLUMNS = st.sampled_from(["observations", "next_observations"])
 
 
 class Camera:
@@ -57,7 +59,7 @@ class Buffers(RuleBasedStateMachine):
         frames=st.lists(FRAMES, min_size=1, max_size=2),
         n_envs=st.integers(1, 3),
         size=st.integers(1, 120),
-        method=st.sampled_from(["auto", "auto", "auto", *sb3buf.codecs.names()]),
+        method=st.sampled_from(["auto", "auto", "auto", "plain", *sb3buf.codecs.names()]),
         n_steps=st.sampled_from([1, 1, 3]),
         seed=st.integers(0, 99),
     )
@@ -97,8 +99,12 @@ class Buffers(RuleBasedStateMachine):
                     camera.advance(env, content)
             cut = done & (self.random.random(self.n_envs) < 0.5)
             arguments = transition(obs, self.observe(), self.n_envs, done, cut, self.random.random())
-            for buffer in (self.ours, self.stock):
-                buffer.add(*arguments)
+            if self.stock.pos < len(self.stock.rewards):
+                for buffer in (self.ours, self.stock):
+                    buffer.add(*arguments)
+            else:  # buffer_size was put where the position never meets it
+                with pytest.raises(IndexError):
+                    self.ours.add(*arguments)
             for buffer in self.rollouts:
                 buffer.add(*step(obs, self.n_envs))
             if self.rollouts[1].full:
@@ -109,7 +115,7 @@ class Buffers(RuleBasedStateMachine):
                 for env in np.flatnonzero(done):
                     camera.restart(env, repeat)
 
-    @precondition(lambda self: self.stock.size())
+    @precondition(lambda self: 0 < self.stock.size() <= len(self.stock.rewards))
     @rule(batch_size=st.integers(1, 40), seed=st.integers(0, 99))
     def sample(self, batch_size, seed):
         assert_same_samples(self.ours, self.stock, batch_size, seed)
@@ -118,6 +124,42 @@ class Buffers(RuleBasedStateMachine):
     def reset(self):
         self.ours.reset()
         self.stock.reset()
+
+    @rule(share=st.sampled_from([0.3, 0.7, 1.0]), steps=st.integers(1, 30))
+    def resize(self, share, steps):
+        size = max(int(share * len(self.stock.rewards)), 1)
+        if self.stock.pos < len(self.stock.rewards):
+            self.ours.buffer_size = self.stock.buffer_size = size
+        for buffer in self.rollouts:
+            buffer.buffer_size = steps
+            buffer.reset()
+
+    def places(self, name):
+        """For each replay buffer, the mapping and the key at which its first array of that name lies."""
+        keyed = len(self.cameras) > 1
+        return [(getattr(it, name), "key0") if keyed else (vars(it), name) for it in (self.ours, self.stock)]
+
+    @rule(name=COLUMNS, edit=st.sampled_from([np.array, np.flipud, copy.deepcopy, np.zeros_like]))
+    def replace(self, name, edit):
+        for holder, key in self.places(name):
+            holder[key] = edit(holder[key]) if edit is copy.deepcopy else np.array(edit(holder[key][:]))
+
+    @rule(name=COLUMNS, count=st.integers(1, 60))
+    def overwrite(self, name, count):
+        (mine, key), (theirs, _) = self.places(name)
+        rows, envs = self.random.integers(theirs[key].shape[:2], size=(count, 2)).T
+        for row, env in zip(rows, envs, strict=True):
+            mine[key][row, env] = theirs[key][row, env] = noise(self.random, theirs[key].shape[2:], theirs[key].dtype)
+
+    @rule(name=COLUMNS)
+    def replace_by_too_many_rows(self, name):
+        (holder, key), _ = self.places(name)
+        before, obs = holder[key], self.observe()
+        holder[key] = np.concatenate([before[:], before[:]])
+        for use in (lambda: self.ours.add(*transition(obs, obs, self.n_envs)), lambda: pickle.dumps(self.ours)):
+            with pytest.raises(ValueError, match="rows, envs"):
+                use()
+        holder[key] = before
 
     @rule(how=st.sampled_from(["pickle", "deepcopy", "file", "mmap"]))
     def reload(self, how):
@@ -132,6 +174,7 @@ class Buffers(RuleBasedStateMachine):
     @invariant()
     def every_slot_agrees(self):
         assert_same_slots(self.ours, self.stock)
+        assert self.ours.buffer_size == self.stock.buffer_size
 
 
 TestBuffers = Buffers.TestCase
@@ -140,6 +183,6 @@ TestBuffers.settings = settings(
     deadline=None,
     database=None,
     max_examples=120,
-    stateful_step_count=16,
+    stateful_step_count=24,
     suppress_health_check=list(HealthCheck),
 )

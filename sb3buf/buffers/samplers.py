@@ -5,9 +5,9 @@ import numpy as np
 _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
 
 
-def uniform_slots(rows: np.ndarray, envs: int) -> np.ndarray:
-    """An env for each of the rows that SB3 drew, from NumPy's global generator, exactly as SB3 goes on."""
-    slots = np.random.randint(0, envs, size=len(rows))
+def uniform_slots(rows: np.ndarray, among: int, envs: int) -> np.ndarray:
+    """For each row that SB3 drew, one of the first ``among`` envs: from NumPy's global generator, as SB3 goes on."""
+    slots = np.random.randint(0, among, size=len(rows))
     slots += np.multiply(rows, envs, dtype=np.int64)
     return slots
 

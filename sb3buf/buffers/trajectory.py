@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.samplers import Ring, WindowSampler
 from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state, space_state
-from sb3buf.codecs.options import Dtypes, Method, resolve
+from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.fields import Fields, HoldsFields, subscripts
@@ -40,6 +40,7 @@ class TrajectoryBuffer(HoldsFields):
     """
 
     _kind = "TrajectoryBuffer"
+    _own_attributes = "space", "_fields", "_ring", "_sampler"
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class TrajectoryBuffer(HoldsFields):
     ) -> None:
         _check_positive(batch_size=batch_size, max_length=max_length)
         self.space: spaces.Space = space_from_example(spec)
-        items, options = items_of(self.space), resolve(compression_method, compression_kwargs, dtypes, auto_slice)
+        items, options = items_of(self.space), resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         space_state(self.space)  # refuse now a key that could not be saved later
         self._fields = Fields(items, (int(max_length), int(batch_size), 1), options, max_bytes)
         self._ring, self._sampler = Ring(np.zeros((max_length, batch_size), np.bool_)), WindowSampler(seed)
@@ -77,7 +78,7 @@ class TrajectoryBuffer(HoldsFields):
 
     @property
     def nbytes(self) -> int:
-        return self._fields.budget.held + self._ring.ends.nbytes
+        return self._fields.nbytes + self._ring.ends.nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each field."""
@@ -97,8 +98,9 @@ class TrajectoryBuffer(HoldsFields):
             ends = np.any([row[key].ravel() for key in _END_FIELDS if key in row and row[key].size == ring.envs], 0)
         else:
             ends = fit_batch(as_numbers(done, "done"), self.batch_size, (), "done")
-        self._fields.write(ring.added % ring.rows, row)
-        ring.ends[ring.added % ring.rows], ring.added = ends, ring.added + 1
+        with self._fields.lock:
+            self._fields.write(ring.added % ring.rows, row)
+            ring.ends[ring.added % ring.rows], ring.added = ends, ring.added + 1
 
     def add(self, step: Any, done: bool | None = None) -> None:
         """Add one step, without a batch axis, to a buffer of one env."""
@@ -113,17 +115,19 @@ class TrajectoryBuffer(HoldsFields):
 
     def end_episodes(self) -> None:
         """Make the newest step of every env the last of its episode, as when the envs are reset early."""
-        if len(self):
-            self._ring.ends[self._ring.row(len(self) - 1)] = True
+        with self._fields.lock:
+            if len(self):
+                self._ring.ends[self._ring.row(len(self) - 1)] = True
 
     def __getitem__(self, key: Any) -> Any:
         """``buffer[steps, envs]``, where step 0 is the oldest held: a nest of decoded arrays."""
         if isinstance(key, str):
             raise TypeError(f"index by steps and envs; for one field, use buffer.fields[{key!r}]")
-        selection = select(key, (len(self), self.batch_size), 0)
-        if selection is None:
-            raise IndexError("a TrajectoryBuffer is indexed by steps and then envs")
-        return self._read(selection[0])
+        with self._fields.lock:
+            selection = select(key, (len(self), self.batch_size), 0)
+            if selection is None:
+                raise IndexError("a TrajectoryBuffer is indexed by steps and then envs")
+            return self._read(selection[0])
 
     def sample(self, batch_size: int, num_steps: int | None = None) -> Any:
         """Windows of (batch_size, num_steps, ...), drawn evenly from all that lie within one episode.
@@ -132,7 +136,8 @@ class TrajectoryBuffer(HoldsFields):
         """
         length = 1 if num_steps is None else num_steps
         _check_positive(batch_size=batch_size, num_steps=length)
-        return self._read(self._sampler.draw(self._ring, batch_size, length), num_steps)
+        with self._fields.lock:
+            return self._read(self._sampler.draw(self._ring, batch_size, length), num_steps)
 
     def episodes(self, whole_only: bool = False) -> Iterator[Any]:
         """Each episode as (steps, ...), in the order in which they began, and by env where they began together.
@@ -145,10 +150,11 @@ class TrajectoryBuffer(HoldsFields):
             cuts = [0, *(np.flatnonzero(ends[:-1, env]) + 1).tolist(), len(self)]
             spans += [(start, env, stop) for start, stop in pairwise(cuts) if start < stop]
         for start, env, stop in sorted(spans):
-            if self._ring.added != added:
-                raise RuntimeError("the buffer was added to while its episodes were being walked")
             if not whole_only or (ends[stop - 1, env] and (start or added <= self.max_length)):
-                yield self._read(np.arange(start, stop) * self.batch_size + env)
+                episode = self._read(np.arange(start, stop) * self.batch_size + env)
+                if self._ring.added != added:
+                    raise RuntimeError("the buffer was added to while its episodes were being walked")
+                yield episode
 
     def as_dataset(self, num_steps: int | None = None) -> "Dataset[Any]":
         """A torch dataset of every window that :meth:`sample` could give."""
@@ -158,14 +164,16 @@ class TrajectoryBuffer(HoldsFields):
         return Windows(self, num_steps)
 
     def _read(self, places: np.ndarray, length: int | None = None) -> Any:
-        slots = self._ring.slots(places, length)
-        (row,) = self._fields.gather(slots.ravel())
+        with self._fields.lock:
+            slots = self._ring.slots(places, length)
+            (row,) = self._fields.gather(slots.ravel())
         return unflatten({key: it.reshape(slots.shape + it.shape[1:]) for key, it in row.items()}, self.space)
 
     def _state(self) -> dict[str, Any]:
-        position = {"ends": self._ring.ends, "added": self._ring.added}
-        random = self._sampler.random.bit_generator.state
-        return {"space": space_state(self.space), **position, "random": random, "fields": self._fields.state()}
+        with self._fields.lock:
+            position = {"ends": self._ring.ends.copy(), "added": self._ring.added}
+            random = self._sampler.random.bit_generator.state
+            return {"space": space_state(self.space), **position, "random": random, "fields": self._fields.state()}
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.space = space_from_state(state["space"])

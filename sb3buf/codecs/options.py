@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,28 +12,62 @@ from numpy.typing import DTypeLike
 from sb3buf.codecs.auto import Auto
 from sb3buf.codecs.casting import numeric_dtype
 from sb3buf.codecs.contract import Codec
-from sb3buf.codecs.registry import get
+from sb3buf.codecs.registry import get, names
 from sb3buf.codecs.rle import Rle
 
 Method = str | Mapping[str, Any] | Codec | None
 Dtypes = Mapping[str, DTypeLike | None] | DTypeLike | None
 
+PLAIN = "plain"
 _TYPE_NAMES = ("elem_type", "len_type", "runs_type", "pos_type")
 
 
-class Options(NamedTuple):
+class Storage(NamedTuple):
     codec: Codec
     elem_type: np.dtype | None  # to store elements in; None for their own
+
+
+class Options(NamedTuple):
+    """How to store a buffer's keys: those in ``keys`` as they say, and the others like this."""
+
+    codec: Codec | None  # None for a NumPy array
+    elem_type: np.dtype | None
+    keys: Mapping[str, "Options"] = MappingProxyType({})
 
     @property
     def automatic(self) -> bool:
         return isinstance(self.codec, Auto)
 
+    def arguments(self) -> dict[str, Any]:
+        """JSON for which :func:`resolve_keys` gives these options again."""
+        methods = {key: it.arguments()["compression_method"] for key, it in self.keys.items()}
+        name = None if self.elem_type is None else self.elem_type.name
+        method = methods or (self.codec.get_config() if self.codec else PLAIN)
+        return {"compression_method": method, "dtypes": {"elem_type": name}}
+
+
+def resolve_keys(
+    compression_method: Method = "auto", compression_kwargs: Mapping[str, Any] | None = None, dtypes: Dtypes = None,
+    auto_slice: bool = False,
+) -> Options:  # fmt: skip
+    """Like :func:`resolve`, where the method may also be ``"plain"``, or a mapping from keys to methods."""
+    method = compression_method
+    if isinstance(method, Mapping) and method and "id" not in method:
+        if compression_kwargs:
+            raise ValueError("with a method for each key, give each its arguments as a config, not compression_kwargs")
+        keys = {str(name): resolve_keys(it, None, dtypes, auto_slice) for name, it in method.items()}
+        if nested := [name for name, it in keys.items() if it.keys]:
+            raise ValueError(f"the method for {nested[0]!r} has no 'id'; name a key of a deeper nest as 'outer/inner'")
+        return Options(Auto(), resolve("auto", None, dtypes).elem_type, keys)
+    if isinstance(method, str) and method == PLAIN and PLAIN not in names():
+        return Options(None, None)
+    return Options(*resolve(method, compression_kwargs, dtypes, auto_slice))
+
 
 def resolve(
     compression_method: Method = "auto", compression_kwargs: Mapping[str, Any] | None = None, dtypes: Dtypes = None,
     auto_slice: bool = False,
-) -> Options:  # fmt: skip
+) -> Storage:  # fmt: skip
     if dtypes is None or isinstance(dtypes, Mapping):
         types = dict(dtypes or {})
     else:
@@ -55,7 +90,7 @@ def resolve(
         codec = get({**codec.get_config(), **given, "auto_slice": auto_slice or codec.auto_slice})
     _check_rebuilds(codec)
     elem_type = codec.elem_type if isinstance(codec, Rle) else run_types.elem_type
-    return Options(codec, None if elem_type is None else np.dtype(elem_type))
+    return Storage(codec, None if elem_type is None else np.dtype(elem_type))
 
 
 def _check_rebuilds(codec: Codec) -> None:

@@ -6,7 +6,7 @@ A state is a tree of dicts, lists, JSON scalars and NumPy arrays. docs/format.md
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
@@ -27,6 +27,7 @@ class Stateful(ABC):
     """Something whose files and pickles hold its state."""
 
     _kind: ClassVar[str]
+    _own_attributes: Collection[str]
 
     @abstractmethod
     def _state(self) -> dict[str, Any]:
@@ -36,11 +37,15 @@ class Stateful(ABC):
     def _restore(self, state: dict[str, Any]) -> None:
         """Become what an upgraded state describes, on an object that ``__init__`` has not touched."""
 
+    def _added_attributes(self) -> dict[str, Any]:
+        """Those of a user's subclass, which a pickle keeps and a file does not."""
+        return {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+
     def __getstate__(self) -> dict[str, Any]:
-        return state_of(self)
+        return {**state_of(self), "attributes": self._added_attributes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        restore(self, state)
+        vars(restore(self, state)).update(state.get("attributes", {}))
 
     def __copy__(self) -> Any:
         return copy.deepcopy(self)  # two stores must never write to one index

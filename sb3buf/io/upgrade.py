@@ -5,9 +5,24 @@ from typing import Any
 
 from sb3buf.codecs.contract import FormatError
 
-VERSION = 1
+VERSION = 2
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, one codec served every key, and a buffer's size was that of its arrays."""
+    if "fields" not in state:
+        return state
+    fields = dict(state["fields"])
+    fields["compression_method"], fields["dtypes"] = fields.pop("codec"), {"elem_type": fields.pop("elem_type")}
+    if "rewards" in state:
+        state = {**state, **dict(zip(("buffer_size", "n_envs"), state["rewards"].shape, strict=True))}
+    elif state["kind"] == "CompressedRolloutBuffer":
+        state = {**state, "shape": [state["attributes"][name] for name in ("buffer_size", "n_envs")]}
+    return {**state, "fields": fields}
+
+
 # For each earlier version, what turns its states into those of the next. A step leaves its argument as it was.
-_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}
 
 
 def check_version(state: Any) -> None:

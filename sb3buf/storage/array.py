@@ -39,6 +39,7 @@ class CompressedArray(ActsAsArray, Stateful):
     """
 
     _kind = "CompressedArray"
+    _own_attributes = "_store", "_dtype", "_column", "_flat", "_axes", "_swapped"
     _store: Store
     _dtype: np.dtype
     _column: int
@@ -304,8 +305,8 @@ def env_after_env(array: CompressedArray) -> CompressedArray:
 
 
 def rows_and_envs(array: CompressedArray) -> CompressedArray:
-    """What :func:`env_after_env` was given."""
-    return CompressedArray._over(array._store, array.dtype, array._column)
+    """What :func:`env_after_env` was given. Any other array is returned as it is."""
+    return CompressedArray._over(array._store, array.dtype, array._column) if array._flat and not array._axes else array
 
 
 def store_behind(array: CompressedArray) -> tuple[Store, int] | None:

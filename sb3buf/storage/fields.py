@@ -1,21 +1,20 @@
 """Named arrays that are written a step at a time, all or nothing. Every buffer keeps its frames in these."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sb3buf.codecs import get
 from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.contract import FormatError
-from sb3buf.codecs.options import Options
-from sb3buf.io.states import LARGEST_ITEM, Stateful, stored_array, stored_dtype
-from sb3buf.storage.array import CompressedArray
+from sb3buf.codecs.options import Options, resolve_keys
+from sb3buf.io.states import LARGEST_ITEM, Stateful, restore, state_of, stored_array, stored_dtype
+from sb3buf.storage.array import CompressedArray, store_behind
 from sb3buf.storage.budget import Budget
 from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
 from sb3buf.storage.report import MemoryReport
-from sb3buf.storage.store import Store
+from sb3buf.storage.store import Staged, Store
 
 Item = tuple[tuple[int, ...], np.dtype]  # the shape and dtype of what one env gives in one step
 Row = dict[Any, Any]  # by key, the items of every env
@@ -26,7 +25,7 @@ _SCALAR_BYTES = 8  # the same, where a codec was asked for and there is nothing 
 
 
 class Fields:
-    """For each key, ``columns`` arrays of (rows, envs, *item): compressed together, or plain where short.
+    """For each key, ``columns`` arrays of (rows, envs, *item): compressed together, plain, or whatever is adopted.
 
     A key is None for a lone array, a name, or a tuple of names that leads into a deeper nest.
     """
@@ -38,132 +37,205 @@ class Fields:
         self.items, self.options, (self.rows, self.envs, self.columns) = dict(items), options, slots
         self.budget = Budget(max_bytes if stored is None else None)
         self.lock = self.budget.lock
-        self.stores: dict[Any, Store] = {}
-        self.arrays: list[Row] = [{} for _ in range(self.columns)]
         self.item_bytes = sum(map(_nbytes, items.values()))
         if self.item_bytes > LARGEST_ITEM:
             raise ValueError(f"one step of one env takes {self.item_bytes:,} bytes; the limit is {LARGEST_ITEM:,}")
-        for key, state in zip(items, [None] * len(items) if stored is None else stored, strict=True):
-            self._set(key, self._create(key) if stored is None else self._restore(key, state))
-        self.budget.max_bytes = max_bytes
+        if unknown := options.keys.keys() - set(map(label, items)):
+            raise ValueError(f"compression_method names {sorted(unknown)}, but the keys are {list(map(label, items))}")
         if stored is None:
+            self._hold({key: self._create(key) for key in items})
             self.budget.expect(self.budget.plain_bytes)
+        else:
+            self._hold({key: self._restore(key, state) for key, state in zip(items, stored, strict=True)})
+            if (self.rows, self.envs, self.columns) != slots:
+                raise FormatError("the stored arrays do not fit the buffer's size")
+        self.budget.max_bytes = max_bytes
 
-    def conform(self, row: Mapping[Any, Any], field: str, like_sb3: bool = False) -> Row:
+    @property
+    def nbytes(self) -> int:
+        return self.budget.plain_bytes + sum(store.nbytes for store in self._members)
+
+    def adopt(self, columns: Sequence[Row]) -> None:
+        """Use these arrays, just as they are, in place of the present ones; or raise and change nothing."""
+        for key, array in (pair for column in columns for pair in column.items()):
+            numbers = isinstance(array, np.ndarray) and array.dtype.kind in "biufc" and array.ndim > 1
+            if not (numbers or (isinstance(array, CompressedArray) and store_behind(array))):
+                raise TypeError(
+                    f"the array of {label(key)} must be a NumPy array or a CompressedArray of (rows, envs, ...) "
+                    f"numbers, not {array!r:.80}"
+                )
+        if len(sizes := {array.shape[:2] for column in columns for array in column.values()}) > 1:
+            raise ValueError(f"the arrays of a buffer must all have the same (rows, envs), not {sorted(sizes)}")
+        with self.lock:
+            self.rows, self.envs = sizes.pop() if sizes else (self.rows, self.envs)
+            self.arrays = [{key: column[key] for key in self.items} for column in columns]
+            self._places: list[dict[Any, Any]] = [
+                {key: store_behind(it) for key, it in column.items() if isinstance(it, CompressedArray)}
+                for column in self.arrays
+            ]
+            self._members: dict[Store, list[tuple[int, Any]]] = {}
+            for column, places in enumerate(self._places):
+                for key, (store, _) in places.items():
+                    self._members.setdefault(store, []).append((column, key))
+            self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
+            self._account()
+
+    def conform(self, row: Mapping[Any, Any], field: str, like_sb3: bool = False, column: int = 0) -> Row:
         """Each value as (envs, *item) in the dtype it is stored in, or an error that says why not."""
-        conformed, elem_type = {}, self.options.elem_type
-        for key, (shape, dtype) in self.items.items():
+        conformed = {}
+        for key, (shape, dtype, narrow) in self._wanted[column].items():
             values = row[key]
-            if type(values) is not np.ndarray or values.dtype != dtype or values.shape != (self.envs, *shape):
+            if type(values) is not np.ndarray or values.dtype != dtype or values.shape != shape:
                 name = field + subscripts(key)
-                values = fit_dtype(fit_batch(as_numbers(values, name), self.envs, shape, name), dtype, name, like_sb3)
-            if elem_type is not None and (key in self.stores or key is None):
+                values = fit_batch(as_numbers(values, name), self.envs, shape[1:], name)
+                values = fit_dtype(values, dtype, name, like_sb3)
+            if narrow is not None:
                 try:
-                    narrowed = cast_exactly(values, elem_type)
+                    narrowed = cast_exactly(values, narrow)
                 except ValueError as error:
                     raise ValueError(f"{field}{subscripts(key)}: {error}") from None
-                values = narrowed if key in self.stores else values
+                values = narrowed if key in self._places[column] else values
             conformed[key] = values
         return conformed
 
     def stage(self, *rows: Row) -> tuple[Row, ...]:
         """Store the frames of conformed rows, one for each column, and put ``Staged`` in their place."""
-        for key, store in self.stores.items():
-            for column, staged in enumerate(store.stage(*[row[key] for row in rows])):
+        for store, members in self._members.items():
+            for (column, key), staged in zip(members, store.stage(*[rows[n][key] for n, key in members]), strict=True):
                 rows[column][key] = staged
         return rows
 
     def write(self, position: int, *rows: Row) -> None:
-        """Put conformed rows, one for each column, at a position; or raise and change nothing."""
-        with self.lock:
-            stores = self.stores
-            for column, row in enumerate(self.stage(*rows) if stores else rows):
-                for key, value in row.items():
-                    if key in stores:
-                        stores[key].commit(position, column, value)
-                    else:
-                        self.arrays[column][key][position] = value
+        """Put conformed rows, one for each column, at a position; or raise and change nothing. Hold the lock."""
+        if position >= self.rows:
+            raise IndexError(f"position {position} is out of bounds for arrays of {self.rows} rows")
+        for column, row in enumerate(self.stage(*rows) if self._members else rows):
+            for key, value in row.items():
+                if type(value) is Staged:
+                    store, part = self._places[column][key]
+                    store.commit(position, part, value)
+                else:
+                    self.arrays[column][key][position] = value
 
     def gather(self, *slots: np.ndarray) -> list[Row]:
-        """Each column at its own flat slots, which the caller has checked. Shared frames are decoded once."""
+        """Each column at its own flat slots. Shared frames are decoded once."""
         rows: list[Row] = [{}] if len(slots) == 1 else [{}, {}]
         with self.lock:
-            for key, (shape, dtype) in self.items.items():
+            for key, (_, dtype) in self.items.items():
                 if store := self.stores.get(key):
                     for column, items in enumerate(store.read(*slots, reuse=True)):
-                        rows[column][key] = items if self.options.elem_type is None else cast(items, dtype)
+                        rows[column][key] = items if store.dtype == dtype else cast(items, dtype)
                 else:
                     for column, wanted in enumerate(slots):
-                        flat = self.arrays[column][key].reshape(self.rows * self.envs, *shape)
-                        rows[column][key] = flat.take(wanted, 0)
+                        rows[column][key] = take_slots(self.arrays[column][key], wanted)
         return rows
 
     def clear(self) -> None:
-        """Start again from zeros, in (rows, envs) order. Arrays that someone has kept stay as they were."""
+        """Start again from zeros, to be filled once. Arrays that someone has kept stay as they were."""
         with self.lock:
-            self.arrays, self.budget.plain_bytes = [{} for _ in self.arrays], 0
-            for key in self.items:
-                store = self.stores.get(key)
-                if store and store.views:
-                    self.budget.release(store)
-                    store.budget = Budget()
-                elif store:
-                    store.clear()  # rather than a new store, which would have to learn its pipeline again
-                self._set(key, store if store and not store.views else self._create(key))
+            self.arrays, self.budget.plain_bytes = [], 0
+            # A store that is used again need not learn its pipeline again.
+            kept = {key: store for key, store in self.stores.items() if not store.views}
+            for store in self._members.keys() - kept.values():
+                store.join(Budget())
+            self._hold({key: self._views(key, kept[key]) if key in kept else self._create(key) for key in self.items})
+            for store in self._members:
+                store.clear()
 
     def report(self, filled_rows: int) -> MemoryReport:
         keys = {}
-        for key, item in self.items.items():
-            name, row_bytes = label(key), self.envs * self.columns * _nbytes(item)
-            if store := self.stores.get(key):
-                keys[name] = MemoryReport(store.nbytes, filled_rows * row_bytes, store.describe(), store.decoder.nbytes)
-            else:
-                keys[name] = MemoryReport(self.rows * row_bytes, self.rows * row_bytes, "plain")
+        for key in self.items:
+            arrays = [column[key] for column in self.arrays]
+            stores = list(dict.fromkeys(places[key][0] for places in self._places if key in places))
+            dense = sum(array.size * array.dtype.itemsize for array in arrays)
+            stored = sum(it.nbytes for it in (*stores, *arrays) if not isinstance(it, CompressedArray))
+            codec = ", ".join(dict.fromkeys(getattr(array, "codec", "plain") for array in arrays))
+            filled = dense // self.rows * filled_rows if stores else dense
+            keys[label(key)] = MemoryReport(stored, filled, codec, sum(it.decoder.nbytes for it in stores))
         stored, plain, batches = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
         return MemoryReport(stored, plain, ", ".join(dict.fromkeys(it.codec for it in keys.values())), batches, keys)
 
     def state(self) -> dict[str, Any]:
-        codec, elem_type = self.options
+        """A snapshot. Sealed segments never change, so those alone are not copied."""
         with self.lock:
-            arrays = [
-                self.stores[key].state() if key in self.stores else [arrays[key] for arrays in self.arrays]
-                for key in self.items
-            ]
-        name = None if elem_type is None else elem_type.name
-        return {"codec": codec.get_config(), "elem_type": name, "max_bytes": self.budget.max_bytes, "arrays": arrays}
+            arrays = list(map(self._state, self.items))
+        return {**self.options.arguments(), "max_bytes": self.budget.max_bytes, "arrays": arrays}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], items: Mapping[Any, Item], slots: tuple[int, int, int]) -> "Fields":
-        options = Options(get(state["codec"]), None if state["elem_type"] is None else stored_dtype(state["elem_type"]))
+        if (elem_type := state["dtypes"]["elem_type"]) is not None:
+            elem_type = stored_dtype(elem_type)
+        options = resolve_keys(state["compression_method"], None, {"elem_type": elem_type})
         return cls(items, slots, options, state["max_bytes"], list(state["arrays"]))
 
-    def _create(self, key: Any) -> Store | list[np.ndarray]:
-        (shape, dtype), (codec, elem_type) = self.items[key], self.options
-        longest_plain = _SHORT_BYTES if self.options.automatic or len(self.items) > 1 else _SCALAR_BYTES
-        if _nbytes(self.items[key]) > longest_plain:
-            slots = self.rows, self.envs, self.columns
-            return Store(slots, shape, elem_type or dtype, codec, elem_type is None, self.budget)
-        self.budget.claim(self.rows * self.envs * self.columns * _nbytes(self.items[key]))
-        return [np.zeros((self.rows, self.envs, *shape), dtype) for _ in self.arrays]
+    def _options(self, key: Any) -> Options:
+        return self.options.keys.get(label(key), self.options)
 
-    def _restore(self, key: Any, state: Any) -> Store | list[np.ndarray]:
-        shape, dtype = self.items[key]
+    def _create(self, key: Any) -> list[Any]:
+        (shape, dtype), options = self.items[key], self._options(key)
+        named = not options.automatic and (len(self.items) == 1 or options is not self.options)
+        if options.codec and _nbytes(self.items[key]) > (_SCALAR_BYTES if named else _SHORT_BYTES):
+            slots, narrow = (self.rows, self.envs, self.columns), options.elem_type is None
+            return self._views(key, Store(slots, shape, options.elem_type or dtype, options.codec, narrow, self.budget))
+        self.budget.claim(size := self.rows * self.envs * self.columns * _nbytes(self.items[key]))
+        self.budget.plain_bytes += size
+        return [np.zeros((self.rows, self.envs, *shape), dtype) for _ in range(self.columns)]
+
+    def _views(self, key: Any, store: Store) -> list[Any]:
+        return [CompressedArray._over(store, self.items[key][1], column) for column in range(self.columns)]
+
+    def _hold(self, arrays: Mapping[Any, list[Any]]) -> None:
+        self.adopt([{key: it[column] for key, it in arrays.items()} for column in range(self.columns)])
+
+    def _fits(self, key: Any) -> bool:
+        return all((it[key].shape[2:], it[key].dtype) == self.items[key] for it in self.arrays)
+
+    def _whole_store(self, key: Any) -> Store | None:
+        """The store whose columns are the key's, if it is one that :meth:`_create` could have made."""
+        store, _ = self._places[0].get(key, (None, 0))
+        if not store or [it.get(key) for it in self._places] != [(store, n) for n in range(store.columns)]:
+            return None
+        return (
+            store if self._fits(key) and store.dtype == (self._options(key).elem_type or self.items[key][1]) else None
+        )
+
+    def _account(self) -> None:
+        enrolled: set[Any] = set(self.budget.stores)
+        for store in self._members.keys() ^ enrolled:
+            store.join(self.budget if store in self._members else Budget())
+        plain = [it for column in self.arrays for it in column.values() if isinstance(it, np.ndarray)]
+        self.budget.plain_bytes = sum(array.nbytes for array in plain)
+        self._wanted: list[dict[Any, tuple[tuple[int, ...], np.dtype, np.dtype | None]]] = []
+        for arrays, places in zip(self.arrays, self._places, strict=True):
+            narrow = {key: store.dtype for key, (store, _) in places.items() if store.dtype != arrays[key].dtype}
+            if None not in places:  # a lone array is held to its elem_type even where it stays plain
+                narrow[None] = self.options.elem_type
+            self._wanted.append({key: (it.shape[1:], it.dtype, narrow.get(key)) for key, it in arrays.items()})
+        self.narrows = any(narrow is not None for wanted in self._wanted for _, _, narrow in wanted.values())
+
+    def _state(self, key: Any) -> Any:
+        if key in self.stores:
+            return self.stores[key].state()
+        held = (column[key] for column in self.arrays)
+        arrays = [state_of(it) if isinstance(it, CompressedArray) else np.array(it) for it in held]
+        return arrays if self._fits(key) and not any(key in it for it in self._places) else {"replaced": arrays}
+
+    def _restore(self, key: Any, state: Any) -> list[Any]:
+        (shape, dtype), what = self.items[key], f"array of {key!r}"
         if isinstance(state, list):
-            return [stored_array(array, dtype, (self.rows, self.envs, *shape), f"array of {key!r}") for array in state]
+            return [stored_array(array, dtype, (self.rows, self.envs, *shape), what) for array in state]
+        if "replaced" in state:
+            return [
+                restore(CompressedArray.__new__(CompressedArray), it)
+                if isinstance(it, dict)
+                else stored_array(it, it.dtype, it.shape, what)
+                for it in state["replaced"]
+            ]
         store = Store.from_state(state, self.budget)
         found = store.rows, store.envs, store.columns, store.item_shape, store.dtype
-        if found != (self.rows, self.envs, self.columns, shape, self.options.elem_type or dtype):
+        if found != (self.rows, self.envs, self.columns, shape, self._options(key).elem_type or dtype):
             raise FormatError(f"the frames stored for {key!r} do not fit the buffer's size and space")
-        return store
-
-    def _set(self, key: Any, held: Store | list[Any]) -> None:
-        if isinstance(held, Store):
-            self.stores[key] = held
-            held = [CompressedArray._over(held, self.items[key][1], column) for column in range(self.columns)]
-        else:
-            self.budget.plain_bytes += sum(array.nbytes for array in held)
-        for column, array in zip(self.arrays, held, strict=True):
-            column[key] = array
+        return self._views(key, store)
 
 
 class HoldsFields(Stateful):
@@ -177,6 +249,14 @@ class HoldsFields(Stateful):
     @max_bytes.setter
     def max_bytes(self, limit: int | None) -> None:
         self._fields.budget.max_bytes = limit
+
+
+def take_slots(array: Any, slots: np.ndarray) -> np.ndarray:
+    """The items of a (rows, envs, ...) array at flat slots."""
+    if type(array) is np.ndarray and array.flags.c_contiguous:
+        shape = array.shape
+        return array.reshape(shape[0] * shape[1], *shape[2:]).take(slots, 0)
+    return np.asarray(array[np.divmod(slots, array.shape[1])])
 
 
 def path(key: Any) -> tuple[Any, ...]:

@@ -7,17 +7,20 @@ import numpy as np
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3buf.storage.fields import take_slots
+
 
 def one_step(buffer: ReplayBuffer, slots: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, ...]:
     column = slots[:, None]
     rewards = buffer._normalize_reward(buffer.rewards.take(column), env)  # first, for it also checks the slots
     dones = buffer.dones.take(column) * (1 - buffer.timeouts.take(column))
-    return slots, buffer.actions.reshape(-1, buffer.action_dim).take(slots, 0), dones, rewards
+    return slots, take_slots(buffer.actions, slots), dones, rewards
 
 
 def n_step(buffer: Any, slots: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, ...]:
     """SB3's own code, run on a stand-in. That has one env, so nothing is drawn, and rows for observations."""
-    rows, envs = np.divmod(slots, buffer.n_envs)
+    width = buffer.rewards.shape[1]
+    rows, envs = np.divmod(slots, width)
     arrays = {name: _ChosenEnvs(getattr(buffer, name), envs) for name in ("actions", "rewards", "dones", "timeouts")}
     stand_in: Any = SimpleNamespace(
         **arrays, n_envs=1, pos=buffer.pos, buffer_size=buffer.buffer_size, n_steps=buffer.n_steps, gamma=buffer.gamma,
@@ -25,7 +28,7 @@ def n_step(buffer: Any, slots: np.ndarray, env: VecNormalize | None) -> tuple[np
         _normalize_obs=lambda rows, _: rows, _normalize_reward=buffer._normalize_reward,
     )  # fmt: skip
     batch: Any = NStepReplayBuffer._get_samples(stand_in, rows, env)
-    return batch.next_observations * buffer.n_envs + envs, batch.actions, *batch[3:]
+    return batch.next_observations * width + envs, batch.actions, *batch[3:]
 
 
 class _Rows:

@@ -1,5 +1,7 @@
 """What the compressed rollout and replay buffers share."""
 
+import operator
+from abc import ABCMeta
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,8 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3buf.buffers.nests import check_names
-from sb3buf.storage.array import CompressedArray, env_after_env
-from sb3buf.storage.fields import HoldsFields
+from sb3buf.storage.array import CompressedArray, env_after_env, store_behind
+from sb3buf.storage.fields import Fields, HoldsFields
 from sb3buf.storage.inputs import as_numbers
 from sb3buf.storage.pool import is_decoded
 from sb3buf.storage.report import MemoryReport
@@ -23,13 +25,35 @@ else:
 _CPU = th.device("cpu")
 
 
-class CompressedBuffer(HoldsFields, _Base):
+def is_stock(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("stable_baselines3", "sb3_contrib")
+
+
+class _Layered(ABCMeta):
+    """Keeps a base that is marked ``_next_to_stock`` right before SB3's classes, whatever else is derived from.
+
+    Such a base hands SB3's code stand-ins for spaces and observations, which a user's class must never see.
+    """
+
+    def mro(cls) -> list[type]:
+        order = super().mro()
+        inner = [it for it in order if "_next_to_stock" in vars(it)]
+        others = [it for it in order if it not in inner]
+        at = next((at for at, it in enumerate(others) if is_stock(it)), None)
+        return order if at is None else [*others[:at], *inner, *others[at:]]
+
+
+class CompressedBuffer(HoldsFields, _Base, metaclass=_Layered):
     """Goes before an SB3 buffer among a class's bases, and puts CompressedArrays under its code."""
 
     _takes_dict: ClassVar[bool] = False
     _dict_class: ClassVar[Any]  # what the class itself, but not a subclass, builds for a Dict space
 
+    _columns: ClassVar[tuple[str, ...]]  # the attributes that hold observations
+
     normalize_images: bool
+    _exposed: list[Any]  # the arrays that those attributes held when the fields last looked
+    _copying = True
 
     def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
         keyed = isinstance(observation_space, spaces.Dict)
@@ -46,18 +70,31 @@ class CompressedBuffer(HoldsFields, _Base):
     @property
     def observation_nbytes(self) -> int:
         """All bytes held for observations: records, indexes, dictionaries, open tails and slack."""
-        return self._fields.budget.held
+        return self._follow().nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each observation key."""
-        return self._fields.report(self.size())
+        return self._follow().report(self.size())
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
-        if is_decoded(array):
+        if isinstance(array, CompressedArray):
+            return self._uploader()(np.asarray(array))
+        if not isinstance(array, np.ndarray):
+            return super().to_torch(array, copy)
+        if not self._copying and is_decoded(array):
             return self._uploader()(array)
         if copy and array.ndim == 1 and self.device == _CPU:  # quicker; a matrix keeps torch's alignment for BLAS
             return th.from_numpy(array.copy())
         return super().to_torch(array, copy)
+
+    def _without_copies(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call SB3's code for a batch. It drops each array that it hands to ``to_torch``, so none needs copying."""
+        with self._fields.lock:
+            self._copying = False
+            try:
+                return gather(*args, **kwargs)
+            finally:
+                del self._copying
 
     def _uploader(self) -> Callable[[np.ndarray], th.Tensor]:
         """How to make a tensor of an array that nothing else will use."""
@@ -70,15 +107,36 @@ class CompressedBuffer(HoldsFields, _Base):
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
-        return env_after_env(arr) if isinstance(arr, CompressedArray) else BaseBuffer.swap_and_flatten(arr)
+        whole = isinstance(arr, CompressedArray) and store_behind(arr)
+        return env_after_env(arr) if whole else BaseBuffer.swap_and_flatten(arr)
 
-    def _keyed(self, observation: Any, field: str) -> dict[Any, np.ndarray]:
+    def _expose(self) -> None:
+        for name, arrays in zip(self._columns, self._fields.arrays, strict=True):
+            setattr(self, name, self._unkeyed(dict(arrays)))
+        self._exposed = [array for arrays in self._fields.arrays for array in arrays.values()]
+
+    def _follow(self) -> Fields:
+        """The fields, holding whichever arrays the buffer's attributes hold now."""
+        nests = [getattr(self, name) for name in self._columns]
+        columns = nests if self._takes_dict else [{None: array} for array in nests]
+        arrays = [array for column in columns if isinstance(column, dict) for array in column.values()]
+        if len(arrays) != len(self._exposed) or not all(map(operator.is_, arrays, self._exposed)):
+            for name, column in zip(self._columns, columns, strict=True):
+                check_names(column, self._fields.items, name)
+            self._adopt(columns)
+            self._exposed = arrays
+        return self._fields
+
+    def _adopt(self, columns: list[dict[Any, Any]]) -> None:
+        self._fields.adopt(columns)
+
+    def _keyed(self, observation: Any, field: str, column: int = 0) -> dict[Any, np.ndarray]:
         """An observation, checked, by key."""
         if not self._takes_dict:
-            return self._fields.conform({None: observation}, field, like_sb3=True)
+            return self._fields.conform({None: observation}, field, True, column)
         if not isinstance(observation, dict) or not observation.keys() >= self._fields.items.keys():
             check_names(observation, self._fields.items, field)  # SB3 ignores spare keys, so they alone pass
-        return self._fields.conform(observation, field, like_sb3=True)
+        return self._fields.conform(observation, field, True, column)
 
     def _unkeyed(self, values: dict[Any, Any]) -> Any:
         return values if self._takes_dict else values[None]

@@ -7,10 +7,12 @@ import numpy as np
 from stable_baselines3.common import buffers as stock
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.sb3 import rollout
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+from sb3buf.buffers.spaces import observation_items
 
 STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer, HerReplayBuffer)
 OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer)
@@ -31,17 +33,12 @@ def refusal(buffer_class: type) -> TypeError:
     )
 
 
-def codec_options(buffer: Any) -> dict[str, Any]:
-    codec, elem_type = buffer._fields.options
-    name = None if elem_type is None else elem_type.name
-    return {"compression_method": codec.get_config(), "dtypes": {"elem_type": name}}
-
-
 def options_of(buffer: Any) -> dict[str, Any]:
     """The compression arguments that would build this buffer again, as JSON; none for one of SB3's."""
     if not isinstance(buffer, CompressedBuffer):
         return {}
-    return codec_options(buffer) | {name: getattr(buffer, name) for name in ATTRIBUTE_OPTIONS if hasattr(buffer, name)}
+    codec: dict[str, Any] = buffer._fields.options.arguments()
+    return codec | {name: getattr(buffer, name) for name in ATTRIBUTE_OPTIONS if hasattr(buffer, name)}
 
 
 def overridden(earlier: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +95,10 @@ def _rows(old: Any) -> int:
     """The length of a buffer's arrays, which is more than its ``buffer_size`` once someone has lowered that."""
     arrays = [old.actions, old.rewards, old.dones, old.timeouts]
     for held in [old.observations] if old.optimize_memory_usage else [old.observations, old.next_observations]:
-        arrays += held.values() if isinstance(held, dict) else [held]
+        keyed = flatten(held)
+        if {key: (it.shape[2:], it.dtype) for key, it in keyed.items()} != observation_items(old.observation_space):
+            raise ValueError(f"cannot compress a buffer whose observations do not fit {old.observation_space}")
+        arrays += keyed.values()
     rows, shapes = len(old.rewards), {tuple(array.shape[:2]) for array in arrays}
     resized = rows != old.buffer_size
     if shapes != {(rows, old.n_envs)} or rows < old.buffer_size or (resized and old.optimize_memory_usage):

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer
-from sb3buf.codecs.options import Dtypes, Method, resolve
+from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stamp, stored_array, stored_dtype
 from sb3buf.storage import FormatError
 
@@ -48,7 +48,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
         auto_slice: bool = False,
         max_bytes: int | None = None,
     ) -> None:
-        options = resolve(compression_method, compression_kwargs, dtypes, auto_slice)
+        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         self._set_up(
             self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes),
             observation_space, action_space, device, 1, 1.0, normalize_images, output_dtype, handle_timeout_termination,
@@ -64,13 +64,24 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
             raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
         super().add(obs, next_obs, action, reward, done, infos)
 
+    def truncate_last_trajectory(self) -> None:
+        with self._fields.lock:
+            super().truncate_last_trajectory()
+
+    def _get_real_samples(self, *args: Any, **kwargs: Any) -> Any:
+        return self._without_copies(super()._get_real_samples, *args, **kwargs)
+
+    def _get_virtual_samples(self, *args: Any, **kwargs: Any) -> Any:
+        return self._without_copies(super()._get_virtual_samples, *args, **kwargs)
+
     def _state(self, pickling: bool = False) -> dict[str, Any]:
-        infos = self.infos.reshape(-1).tolist() if self.copy_info_dict else None
+        with self._fields.lock:
+            infos = self.infos.reshape(-1).tolist() if self.copy_info_dict else None
+            state = {**super()._state(), "current_ep_start": self._current_ep_start.copy()}
         return {
-            **super()._state(),
+            **state,
             "n_sampled_goal": int(self.n_sampled_goal),
             "goal_selection_strategy": self.goal_selection_strategy.name,
-            "current_ep_start": self._current_ep_start,
             "infos": infos and [["any", info] if pickling else _encode(info) for info in infos],
         }
 
@@ -80,9 +91,11 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
     def _restore(self, state: dict[str, Any], **parents: Any) -> None:
         her = {name: state[name] for name in ("n_sampled_goal", "goal_selection_strategy")}
         super()._restore(state, env=None, copy_info_dict=state["infos"] is not None, **her)
-        self._current_ep_start = stored_array(state["current_ep_start"], np.int64, (self.n_envs,), "episode starts")
+        self._current_ep_start = stored_array(
+            state["current_ep_start"], np.int64, self.rewards.shape[1:], "episode starts"
+        )
         for counts in (self._current_ep_start, self.ep_start, self.ep_length):
-            if not 0 <= counts.min() <= counts.max() <= self.buffer_size:
+            if not 0 <= counts.min() <= counts.max() <= len(self.rewards):
                 raise FormatError("an episode lies outside the buffer")
         if state["infos"] is not None:
             if len(state["infos"]) != self.infos.size:

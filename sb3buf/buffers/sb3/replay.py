@@ -1,9 +1,11 @@
 """Replay buffers, for DQN, SAC, TD3 and the like."""
 
 import operator
+import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from numbers import Integral
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch as th
@@ -17,107 +19,50 @@ from sb3buf.buffers.samplers import uniform_slots
 from sb3buf.buffers.sb3._returns import n_step, one_step
 from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items, space_from_state, space_state
-from sb3buf.codecs.options import Dtypes, Method, Options, resolve
-from sb3buf.io.states import state_of, stored_array
+from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
+from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.fields import Fields
 
 _CUT = "TimeLimit.truncated"
 _FLAGS = frozenset((bool, np.bool_))
+_DEFAULT_GAMMA = float("0.99")  # not the same object as a 0.99 that is given
+_STOCK_ATTRIBUTES = (
+    "observation_space",
+    "action_space",
+    "obs_shape",
+    "action_dim",
+    "full",
+    "device",
+    "optimize_memory_usage",
+)
+_COUNTERS = "buffer_size", "n_envs", "pos"
 _SETTINGS = "n_steps", "gamma", "normalize_images", "output_dtype", "handle_timeout_termination"
 
 
-class _SetOnce:
-    """Sampling and saving go to the store, so they would silently ignore an array put in its place."""
+if TYPE_CHECKING:
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    class _Base(CompressedBuffer, ReplayBuffer): ...
 
-    def __set__(self, buffer: Any, value: Any) -> None:
-        if "_fields" in vars(buffer):
-            raise AttributeError(f"{self._name} cannot be replaced; assign to its rows instead")
-        vars(buffer)[self._name] = value
+else:
+    _Base = object
 
 
-class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
-    """SB3's ``ReplayBuffer``, ``DictReplayBuffer`` or ``NStepReplayBuffer``, with each frame stored once.
+class _Direct(_Base):
+    """The part of a compressed replay buffer that deals with SB3's code, or takes its place."""
 
-    It takes the arguments of SB3 and of :class:`CompressedRolloutBuffer`, and:
-
-    :param optimize_memory_usage: accepted and without effect, since ``next_obs`` is shared anyway.
-    :param n_steps: steps of return. SB3 passes neither this nor ``gamma`` to a custom class, so give both
-        in ``replay_buffer_kwargs``, or use :func:`compress`.
-    :param output_dtype: ``"raw"`` for the space's dtype, as SB3 gives, or ``"float"`` for float32.
-    """
-
-    _kind: ClassVar[str] = "CompressedReplayBuffer"
-    _arrays: ClassVar[tuple[str, ...]] = ("actions", "rewards", "dones", "timeouts")
-
-    observations: Any = _SetOnce()
-    next_observations: Any = _SetOnce()
-    n_steps: int
-    output_dtype: str
+    _next_to_stock = True
+    _arrays: ClassVar[tuple[str, ...]]
     _own_attributes: set[str]
+    n_steps: int
+    _checked_step: tuple[Any, ...]
 
-    def __init__(
-        self,
-        buffer_size: int,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        device: th.device | str = "auto",
-        n_envs: int = 1,
-        optimize_memory_usage: bool = False,
-        handle_timeout_termination: bool = True,
-        *,
-        n_steps: int = 1,
-        gamma: float = 0.99,
-        normalize_images: bool = False,
-        output_dtype: Literal["raw", "float"] = "raw",
-        compression_method: Method = "auto",
-        compression_kwargs: Mapping[str, Any] | None = None,
-        decompression_kwargs: Mapping[str, Any] | None = None,
-        dtypes: Dtypes = None,
-        auto_slice: bool = False,
-        max_bytes: int | None = None,
-    ) -> None:
-        options = resolve(compression_method, compression_kwargs, dtypes, auto_slice)
-        fields = self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes)
-        settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
-        self._set_up(fields, observation_space, action_space, device, *settings)
-
-    @staticmethod
-    def _make_fields(size: int, space: spaces.Space, envs: int, options: Options, max_bytes: int | None) -> Fields:
-        return Fields(observation_items(space), (max(size // envs, 1), envs, 2), options, max_bytes)
-
-    def _set_up(
-        self, fields: Fields, observation_space: spaces.Space, action_space: spaces.Space, device: th.device | str,
-        n_steps: int, gamma: float, normalize_images: bool, output_dtype: str, handle_timeout_termination: bool,
-        **parents: Any,
-    ) -> None:  # fmt: skip
-        if not isinstance(n_steps, Integral) or n_steps < 1:
-            raise ValueError(f"n_steps must be a positive integer, not {n_steps!r}")
-        if output_dtype not in ("raw", "float"):
-            raise ValueError(f"output_dtype must be 'raw' or 'float', not {output_dtype!r}")
+    def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         before = set(vars(self))
-        super().__init__(
-            fields.rows * fields.envs,
-            without_elements(observation_space),
-            action_space,
-            device=device,
-            n_envs=fields.envs,
-            handle_timeout_termination=bool(handle_timeout_termination),
-            **parents,
-        )
-        self.observation_space = observation_space
-        self.obs_shape = get_obs_shape(observation_space)
-        self.observations, self.next_observations = map(self._unkeyed, fields.arrays)
-        self.n_steps, self.gamma = int(n_steps), float(gamma)
-        self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
-        self._fields = fields
-        self._checked_step: tuple[Any, ...] = ()
-        self._parent_adds: bool = super().add.__module__ != ReplayBuffer.__module__
-        self._parent_samples: bool = super()._get_samples.__module__ != ReplayBuffer.__module__
-        self._own_attributes = {*vars(self), "_own_attributes"} - before
+        super().__init__(buffer_size, without_elements(observation_space), *args, **kwargs)
+        self.observation_space, self.obs_shape = observation_space, get_obs_shape(observation_space)  # type: ignore[assignment]
+        self._own_attributes = {*self._own_attributes, *vars(self).keys() - before}
+        self._expose()
 
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
@@ -127,32 +72,43 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
             cuts = [info.get(_CUT, False) for info in infos]
             step = (
                 obs.shape, obs.dtype, next_obs.shape, next_obs.dtype, action.shape, action.dtype,
-                reward.shape, reward.dtype, done.shape, done.dtype, len(cuts),
+                reward.shape, reward.dtype, done.shape, done.dtype, len(cuts), self.n_envs,
             )  # fmt: skip
         except (AttributeError, TypeError):
             step = None
-        # The checks cost as much as the add, so a step that is shaped like the last to pass is spared them.
-        if step == self._checked_step and _FLAGS.issuperset(map(type, cuts)):
-            rows = {None: obs}, {None: next_obs}
-        else:
-            given = obs, next_obs, action, reward, done
-            rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs")
-            action = self._per_env(action, "action", self.action_dim)
-            reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
-            cuts = self._time_limits(infos)
-            unchanged = all(map(operator.is_, given, (*map(self._unkeyed, rows), action, reward, done)))
-            if step and unchanged and self._fields.options.elem_type is None:
-                self._checked_step = step
-        if self._parent_adds:  # HER, or a user's class. It ends in SB3's add, which assigns the staged rows.
-            super().add(*map(self._unkeyed, self._fields.stage(*rows)), action, reward, done, infos)  # type: ignore[call-arg]
-            return
-        pos = self.pos
-        self._fields.write(pos, *rows)
-        self.actions[pos], self.rewards[pos], self.dones[pos] = action.reshape(self.n_envs, -1), reward, done
-        if self.handle_timeout_termination:
-            self.timeouts[pos] = cuts
-        self.pos = (pos + 1) % self.buffer_size
-        self.full = self.full or not self.pos
+        fields, exposed = self._fields, self._exposed
+        with fields.lock:
+            if self.observations is not exposed[0] or self.next_observations is not exposed[-1]:
+                self._follow()
+            # The checks cost as much as the add, so a step that is shaped like the last to pass is spared them.
+            if step == self._checked_step and _FLAGS.issuperset(map(type, cuts)):
+                rows = {None: obs}, {None: next_obs}
+            else:
+                given = obs, next_obs, action, reward, done
+                rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs", 1)
+                action = self._per_env(action, "action", self.action_dim)
+                reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
+                cuts = self._time_limits(infos)
+                self._check_arrays(exact_envs=True)
+                unchanged = all(map(operator.is_, given, (*map(self._unkeyed, rows), action, reward, done)))
+                if step and unchanged and not fields.narrows:
+                    self._checked_step = step
+            if self._parent_adds:  # HER's ends in SB3's add, which assigns the staged rows
+                super().add(*map(self._unkeyed, fields.stage(*rows)), action, reward, done, infos)  # type: ignore[call-arg]
+                return
+            pos = self.pos
+            fields.write(pos, *rows)
+            self.actions[pos], self.rewards[pos], self.dones[pos] = action.reshape(self.n_envs, -1), reward, done
+            if self.handle_timeout_termination:
+                self.timeouts[pos] = cuts
+            if pos + 1 == self.buffer_size:
+                self.full, self.pos = True, 0
+            else:
+                self.pos = pos + 1
+
+    @cached_property
+    def _parent_adds(self) -> bool:
+        return super().add.__module__ != ReplayBuffer.__module__
 
     def _time_limits(self, infos: Any) -> list[Any]:
         if not self.handle_timeout_termination:
@@ -160,26 +116,32 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
         if not (
             hasattr(infos, "__len__")
             and len(infos) in (1, self.n_envs)
-            and all(hasattr(it, "get") and not np.ndim(it.get(_CUT)) for it in infos)
+            and all(hasattr(it, "get") and np.size(it.get(_CUT)) == 1 for it in infos)
         ):
             raise ValueError(
                 f"infos must be a list of {self.n_envs} dicts, with at most one {_CUT} each, not {infos!r:.80}"
             )
-        return [info.get(_CUT, False) for info in infos]
+        return [np.asarray(info.get(_CUT, False)).item() for info in infos]
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        if not self.full and not self.pos:
-            raise ValueError("cannot sample from an empty replay buffer")
-        batch = super().sample(batch_size, env)
-        if self.normalize_images or self.output_dtype == "float":
-            names, as_float = ("observations", "next_observations"), self.output_dtype == "float"
-            return batch._replace(**{it: self._scaled(getattr(batch, it), as_float) for it in names})
-        return batch
+    def _adopt(self, columns: list[dict[Any, Any]]) -> None:
+        self._checked_step = ()
+        self._fields.adopt(columns)
+
+    def _check_arrays(self, exact_envs: bool = False) -> None:
+        """Slots are numbered across rows and envs, so every array must have the same of each."""
+        size = self._fields.rows, self._fields.envs
+        for name in self._arrays:
+            if getattr(self, name).shape[:2] != size:
+                raise ValueError(f"{name} has shape {getattr(self, name).shape}, but the observations have {size}")
+        if self.n_envs > size[1] or (exact_envs and self.n_envs < size[1]):
+            raise ValueError(f"n_envs is {self.n_envs}, but the buffer's arrays are for {size[1]} envs")
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        if self._parent_samples and self.n_steps == 1:  # a user's class, between this one and SB3's
-            return super()._get_samples(batch_inds, env)
-        return self._gather(uniform_slots(batch_inds, self.n_envs), env)
+        with self._fields.lock:
+            if self.observations is not self._exposed[0] or self.next_observations is not self._exposed[-1]:
+                self._follow()
+            self._check_arrays()
+            return self._gather(uniform_slots(batch_inds, self.n_envs, self._fields.envs), env)
 
     def _gather(self, slots: np.ndarray, env: VecNormalize | None) -> Any:
         """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice."""
@@ -195,25 +157,130 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
             return DictReplayBufferSamples(obs, actions, next_obs, *rest)
         return ReplayBufferSamples(convert(obs), actions, convert(next_obs), *rest)
 
-    def _state(self) -> dict[str, Any]:
-        return {
-            "observation_space": space_state(self.observation_space),
-            "action_space": space_state(self.action_space),
-            "device": str(self.device),
-            "pos": int(self.pos),
-            "full": bool(self.full),
-            **{name: getattr(self, name) for name in _SETTINGS + self._arrays},
-            "fields": self._fields.state(),
+
+class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
+    """SB3's ``ReplayBuffer``, ``DictReplayBuffer`` or ``NStepReplayBuffer``, with each frame stored once.
+
+    It takes the arguments of SB3 and of :class:`CompressedRolloutBuffer`, and:
+
+    :param optimize_memory_usage: accepted and without effect, since ``next_obs`` is shared anyway.
+    :param n_steps: steps of return. SB3 passes neither this nor ``gamma`` to a custom class, so give both
+        in ``replay_buffer_kwargs``, or use :func:`compress`.
+    :param output_dtype: ``"raw"`` for the space's dtype, as SB3 gives, or ``"float"`` for float32.
+    """
+
+    _kind: ClassVar[str] = "CompressedReplayBuffer"
+    _arrays: ClassVar[tuple[str, ...]] = ("actions", "rewards", "dones", "timeouts")
+    _columns = "observations", "next_observations"
+
+    observations: Any = None
+    next_observations: Any = None
+    gamma: float
+    output_dtype: str
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float = _DEFAULT_GAMMA,
+        normalize_images: bool = False,
+        output_dtype: Literal["raw", "float"] = "raw",
+        compression_method: Method = "auto",
+        compression_kwargs: Mapping[str, Any] | None = None,
+        decompression_kwargs: Mapping[str, Any] | None = None,
+        dtypes: Dtypes = None,
+        auto_slice: bool = False,
+        max_bytes: int | None = None,
+    ) -> None:
+        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
+        fields = self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes)
+        settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
+        self._set_up(fields, observation_space, action_space, device, *settings)
+        if self.n_steps > 1 and gamma is _DEFAULT_GAMMA:
+            warnings.warn(
+                f"n_steps={n_steps} was given without gamma, so returns are discounted by {gamma}, whatever the "
+                "model's gamma is. Add gamma to replay_buffer_kwargs, or use sb3buf.compressed.",
+                stacklevel=2,
+            )
+
+    @staticmethod
+    def _make_fields(size: int, space: spaces.Space, envs: int, options: Options, max_bytes: int | None) -> Fields:
+        return Fields(observation_items(space), (max(size // envs, 1), envs, 2), options, max_bytes)
+
+    def _set_up(
+        self, fields: Fields, observation_space: spaces.Space, action_space: spaces.Space, device: th.device | str,
+        n_steps: int, gamma: float, normalize_images: bool, output_dtype: str, handle_timeout_termination: bool,
+        **parents: Any,
+    ) -> None:  # fmt: skip
+        if not isinstance(n_steps, Integral) or n_steps < 1:
+            raise ValueError(f"n_steps must be a positive integer, not {n_steps!r}")
+        if output_dtype not in ("raw", "float"):
+            raise ValueError(f"output_dtype must be 'raw' or 'float', not {output_dtype!r}")
+        before = set(vars(self))
+        self.n_steps, self.gamma = int(n_steps), float(gamma)
+        self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
+        self._fields, self._checked_step, self._exposed = fields, (), []
+        self._own_attributes = {*vars(self).keys() - before, "_own_attributes", "_parent_adds"}
+        parents |= {
+            "device": device,
+            "n_envs": fields.envs,
+            "handle_timeout_termination": bool(handle_timeout_termination),
         }
+        super().__init__(fields.rows * fields.envs, observation_space, action_space, **parents)
+        if not self._exposed:  # a parent has called SB3's by name
+            self._own_attributes |= {*self._columns, *self._arrays, *_COUNTERS, *_SETTINGS, *_STOCK_ATTRIBUTES}
+            self._expose()
+        self.n_steps, self.gamma = int(n_steps), float(gamma)  # whatever a parent's defaults are
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        with self._fields.lock:
+            if not self.full and not self.pos:
+                raise ValueError("cannot sample from an empty replay buffer")
+            batch = super().sample(batch_size, env)
+        if self.normalize_images or self.output_dtype == "float":
+            names, as_float = ("observations", "next_observations"), self.output_dtype == "float"
+            return batch._replace(**{it: self._scaled(getattr(batch, it), as_float) for it in names})
+        return batch
+
+    def reset(self) -> None:
+        with self._fields.lock:
+            super().reset()
+
+    def _state(self) -> dict[str, Any]:
+        with self._fields.lock:
+            fields = self._follow()
+            self._check_arrays()
+            state = {
+                "observation_space": space_state(self.observation_space),
+                "action_space": space_state(self.action_space),
+                "device": str(self.device),
+                **{name: int(getattr(self, name)) for name in (*_COUNTERS, "n_steps")},
+                **{
+                    name: bool(getattr(self, name))
+                    for name in ("full", "normalize_images", "handle_timeout_termination")
+                },
+                "gamma": float(self.gamma),
+                "output_dtype": self.output_dtype,
+                **{name: np.array(getattr(self, name)) for name in self._arrays},
+                "fields": fields.state(),
+            }
+        if observation_items(self.observation_space) != fields.items:
+            raise ValueError(f"the buffer was not made for its present observation space, {self.observation_space}")
+        _check_sizes(state, self.action_space, ValueError)
+        return state
 
     def _restore(self, state: dict[str, Any], **parents: Any) -> None:
         # SB3's constructor allocates by these sizes, so arrays that are really there must vouch for them.
         rows, envs = state["rewards"].shape
         observation_space, action_space = (space_from_state(state[f"{it}_space"]) for it in ("observation", "action"))
-        if state["actions"].shape != (rows, envs, get_action_dim(action_space)):
-            raise FormatError(f"actions of shape {state['actions'].shape} do not fit {action_space}")
-        if type(state["pos"]) is not int or not 0 <= state["pos"] < rows or not envs:
-            raise FormatError(f"position {state['pos']} is outside a buffer of {rows} rows and {envs} envs")
+        _check_sizes(state, action_space, FormatError)
         if isinstance(observation_space, spaces.Dict) != self._takes_dict:
             raise FormatError(f"a {self._kind} cannot have the space {observation_space}")
         fields = Fields.from_state(state["fields"], observation_items(observation_space), (rows, envs, 2))
@@ -222,18 +289,7 @@ class CompressedReplayBuffer(CompressedBuffer, ReplayBuffer):
         for name in self._arrays:
             dtype = state[name].dtype  # a user may have narrowed it
             setattr(self, name, stored_array(state[name], dtype, getattr(self, name).shape, f"array of {name}"))
-        self.pos, self.full = state["pos"], bool(state["full"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**state_of(self), "attributes": self._added_attributes()}
-
-    def _added_attributes(self) -> dict[str, Any]:
-        """Those of a user's subclass, which a pickle keeps and a file does not."""
-        return {name: value for name, value in vars(self).items() if name not in self._own_attributes}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        vars(self).update(state["attributes"])
+        vars(self).update({name: state[name] for name in _COUNTERS}, full=bool(state["full"]))
 
 
 class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):
@@ -244,6 +300,19 @@ class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):
 
 
 CompressedReplayBuffer._dict_class = CompressedDictReplayBuffer
+
+
+def _check_sizes(state: dict[str, Any], action_space: spaces.Space, error: type[ValueError]) -> None:
+    """What a state must keep to. It is checked on the way out as well, so whatever saves also loads."""
+    (rows, envs), (size, n_envs, pos) = state["rewards"].shape, (state[name] for name in _COUNTERS)
+    if state["actions"].shape != (rows, envs, get_action_dim(action_space)):
+        raise error(f"actions of shape {state['actions'].shape} do not fit {action_space}")
+    if not state["dones"].shape == state["timeouts"].shape == (rows, envs):
+        raise error(f"dones and timeouts must have the shape of the rewards, {(rows, envs)}")
+    if any(type(it) is not int for it in (size, n_envs, pos)) or not (0 < size < 1 << 40 and 0 < n_envs <= envs):
+        raise error(f"buffer_size {size} and n_envs {n_envs} do not fit arrays of {rows} rows and {envs} envs")
+    if not 0 <= pos <= rows - (size == rows):
+        raise error(f"position {pos} is outside a buffer of {rows} rows and {envs} envs")
 
 
 def _present(device: th.device) -> th.device | str:

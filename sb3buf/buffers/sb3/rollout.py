@@ -1,9 +1,11 @@
 """Rollout buffers, for PPO, A2C and TRPO."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
@@ -12,21 +14,69 @@ from stable_baselines3.common.utils import get_device
 
 from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items
-from sb3buf.codecs.options import Dtypes, Method, resolve
+from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stamp
 from sb3buf.storage import CompressedArray
+from sb3buf.storage.array import rows_and_envs
 from sb3buf.storage.fields import Fields
 
 if TYPE_CHECKING:
-    _Base = RolloutBuffer
+
+    class _Base(CompressedBuffer, RolloutBuffer): ...
+
 else:
     _Base = object
 
 
-class CompressedRollout(CompressedBuffer, _Base):
+class _Staging(_Base):
+    """The part of a compressed rollout buffer that deals with SB3's code."""
+
+    _next_to_stock = True
+    _renew: Callable[[], None]
+
+    def reset(self) -> None:
+        shape: Any = self.obs_shape
+        self.obs_shape = get_obs_shape(without_elements(self.observation_space))  # type: ignore[assignment]
+        try:
+            super().reset()
+        finally:
+            self.obs_shape = shape
+        self._renew()
+
+    def add(
+        self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any, *args: Any,
+        **kwargs: Any,
+    ) -> None:  # fmt: skip
+        """Add one step of every env, or raise and change nothing."""
+        with self._fields.lock:
+            if self.pos >= self.buffer_size or (self.generator_ready and self.n_envs > 1):
+                raise IndexError(f"the rollout buffer is full after {self.buffer_size} steps; call reset() first")
+            fields = self._fields if self.observations is self._exposed[0] else self._follow()
+            row = self._keyed(obs, "obs")
+            action = self._per_env(action, "action", self.action_dim)
+            reward, episode_start = self._per_env(reward, "reward"), self._per_env(episode_start, "episode_start")
+            for field, tensor in (("value", value), ("log_prob", log_prob)):
+                if not isinstance(tensor, th.Tensor) or tensor.numel() not in (1, self.n_envs):
+                    found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, th.Tensor) else type(tensor).__name__
+                    raise ValueError(f"{field} must be a tensor of shape {(self.n_envs,)}, not {found}")
+            if self.n_envs != fields.envs:
+                raise ValueError(f"n_envs is {self.n_envs}, but the arrays are for {fields.envs}; call reset() first")
+            staged = self._unkeyed(fields.stage(row)[0])
+            super().add(staged, action, reward, episode_start, value, log_prob, *args, **kwargs)
+
+    def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if self.observations is not self._exposed[0]:
+            with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has replaced by flat ones
+                self._follow()
+        return self._without_copies(super()._get_samples, *args, **kwargs)
+
+
+class CompressedRollout(_Staging, CompressedBuffer):
     """Goes before any of SB3's and sb3-contrib's rollout buffers."""
 
     _kind = "CompressedRolloutBuffer"
+    _columns = ("observations",)
+    _own_attributes = "_fields", "_unbuilt", "_exposed", "observations"
     observations: Any
 
     def __init__(
@@ -44,9 +94,9 @@ class CompressedRollout(CompressedBuffer, _Base):
         normalize_images: bool = False,
         **kwargs: Any,
     ) -> None:
-        options = resolve(compression_method, compression_kwargs, dtypes, auto_slice)
+        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         self.normalize_images = normalize_images
-        self._unbuilt: Any = observation_items(observation_space), options, max_bytes  # until reset() knows n_envs
+        self._unbuilt: Any = options, max_bytes  # until reset() knows n_envs
         super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
 
     def __init_subclass__(cls) -> None:
@@ -59,37 +109,33 @@ class CompressedRollout(CompressedBuffer, _Base):
         cls.__signature__ = signature if cls.__init__ is CompressedRollout.__init__ else None  # type: ignore[attr-defined]
 
     def reset(self) -> None:
-        shape: Any = self.obs_shape
-        self.obs_shape = get_obs_shape(without_elements(self.observation_space))  # type: ignore[assignment]
-        try:
-            super().reset()
-        finally:
-            self.obs_shape = shape
-        if self._unbuilt:
-            self._fields = Fields(self._unbuilt[0], (self.buffer_size, self.n_envs, 1), *self._unbuilt[1:])
-            self._unbuilt = None
-        else:
-            self._fields.clear()
-        self.observations = self._unkeyed(self._fields.arrays[0])
+        self._exposed = []
+        super().reset()
+        if not self._exposed:  # a parent has called SB3's by name
+            self._renew()
 
-    def add(
-        self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any, **kwargs: Any
-    ) -> None:
-        """Add one step of every env, or raise and change nothing."""
-        if self.pos >= self.buffer_size:
-            raise IndexError(f"the rollout buffer is full after {self.buffer_size} steps; call reset() first")
-        row = self._keyed(obs, "obs")
-        action = self._per_env(action, "action", self.action_dim)
-        reward, episode_start = self._per_env(reward, "reward"), self._per_env(episode_start, "episode_start")
-        for field, tensor in (("value", value), ("log_prob", log_prob)):
-            if not isinstance(tensor, th.Tensor) or tensor.numel() not in (1, self.n_envs):
-                found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, th.Tensor) else type(tensor).__name__
-                raise ValueError(f"{field} must be a tensor of shape {(self.n_envs,)}, not {found}")
-        super().add(self._unkeyed(self._fields.stage(row)[0]), action, reward, episode_start, value, log_prob, **kwargs)
+    def _renew(self) -> None:
+        items, slots = observation_items(self.observation_space), (self.buffer_size, self.n_envs, 1)
+        self.observations, self._exposed = None, []
+        if self._unbuilt or (items, slots) != (self._fields.items, (self._fields.rows, self._fields.envs, 1)):
+            self._fields = Fields(items, slots, *(self._unbuilt or (self._fields.options, self.max_bytes)))
+            self._unbuilt = None
+        self._fields.clear()
+        self._expose()
+
+    def _adopt(self, columns: list[dict[Any, Any]]) -> None:
+        super()._adopt([{key: self._unflattened(key, it) for key, it in columns[0].items()}])
+
+    def _unflattened(self, key: Any, array: Any) -> Any:
+        fields = self._fields
+        if not self.generator_ready:
+            return array
+        if isinstance(array, CompressedArray):
+            return rows_and_envs(array)
+        shape = array.shape[1:] if fields.items[key][0] else ()  # SB3 gives a scalar an axis
+        return array.reshape(fields.envs, fields.rows, *shape).swapaxes(0, 1)
 
     def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._takes_dict:  # SB3 has put a flattened copy in a plain array's place
-            self._fields.arrays[0][None] = self.observations
         batch = super()._get_samples(*args, **kwargs)
         return batch._replace(observations=self._scaled(batch.observations)) if self.normalize_images else batch
 
@@ -98,24 +144,24 @@ class CompressedRollout(CompressedBuffer, _Base):
 
     def __getstate__(self) -> dict[str, Any]:
         # SB3's own attributes go as SB3 pickles them; ours go as a versioned state.
-        private = ("_fields", "_unbuilt", "observations")
-        attributes = {name: value for name, value in vars(self).items() if name not in private}
-        fields = self._fields.state()
-        current = self.observations if self._takes_dict else {None: self.observations}
-        for number, (key, (shape, _)) in enumerate(self._fields.items.items()):
-            if self.generator_ready and not isinstance(current[key], CompressedArray):
-                fields["arrays"][number] = [current[key].reshape(self.n_envs, self.buffer_size, *shape).swapaxes(0, 1)]
-        return stamp(self._kind, attributes=attributes, fields=fields)
+        with self._fields.lock:
+            fields, added = self._follow(), self._added_attributes()
+            attributes = {name: it.copy() if isinstance(it, np.ndarray) else it for name, it in added.items()}
+            return stamp(self._kind, attributes=attributes, shape=[fields.rows, fields.envs], fields=fields.state())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.device = get_device(self.device)
 
     def _restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["attributes"])
-        self.device, self._unbuilt = get_device(self.device), None
-        items = observation_items(self.observation_space)
-        self._fields = Fields.from_state(state["fields"], items, (self.buffer_size, self.n_envs, 1))
-        arrays = self._fields.arrays[0]
+        vars(self).update(state["attributes"], _unbuilt=None)
+        rows, envs = state["shape"]
+        self._fields = Fields.from_state(state["fields"], observation_items(self.observation_space), (rows, envs, 1))
+        self._expose()
         if self.generator_ready:
-            arrays.update({key: self.swap_and_flatten(array) for key, array in arrays.items()})
-        self.observations = self._unkeyed(arrays)
+            flat = {key: self.swap_and_flatten(array) for key, array in self._fields.arrays[0].items()}
+            self.observations = self._unkeyed(flat)
+            self._follow()
 
 
 class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
@@ -123,7 +169,8 @@ class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
 
     It takes SB3's arguments and these, all by keyword (see docs/buffers.md):
 
-    :param compression_method: ``"auto"``, a name such as ``"zstd3"``, a codec's config, or a codec.
+    :param compression_method: ``"auto"``, a name such as ``"zstd3"``, a codec's config, or a codec;
+        ``"plain"`` for a NumPy array; or a mapping from a Dict space's keys to any of those.
     :param compression_kwargs: arguments for the codec, such as ``compresslevel``.
     :param decompression_kwargs: accepted for sb3-extra-buffers' sake; no decoder needs any.
     :param dtypes: ``elem_type`` to store values in, and ``len_type`` and ``pos_type`` for ``rle``.

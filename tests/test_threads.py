@@ -1,0 +1,123 @@
+"""One thread adds while another samples, saves or forks."""
+
+import multiprocessing
+import pickle
+import sys
+import threading
+from contextlib import contextmanager
+from itertools import count
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from oracle import ACTIONS, box, transition
+
+import sb3buf
+from sb3buf.io import container
+
+SPACE = spaces.Dict({"image": box((1, 30, 30), np.int32), "count": box((1,), np.int32)})
+
+
+def numbered(number):
+    return {key: np.full((2, *it.shape), number, np.int32) for key, it in SPACE.items()}
+
+
+@contextmanager
+def meanwhile(work):
+    """Call ``work(1)``, ``work(2)`` and so on in another thread, which takes turns with this one very often."""
+    stop, interval = threading.Event(), sys.getswitchinterval()
+
+    def loop():
+        for number in count(2):
+            if stop.is_set():
+                return
+            work(number)
+
+    work(1)
+    thread = threading.Thread(target=loop)
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+def replay():
+    buffer = sb3buf.CompressedReplayBuffer(16, SPACE, ACTIONS, "cpu", 2)
+    return buffer, lambda number: buffer.add(*transition(numbered(number), numbered(number + 1), 2, reward=number))
+
+
+def assert_whole(batch):
+    for key in SPACE:
+        assert (batch.observations[key].flatten(1) == batch.rewards).all()
+        assert (batch.next_observations[key].flatten(1) == batch.rewards + 1).all()
+
+
+def test_samples_hold_whole_transitions():
+    buffer, add = replay()
+    with meanwhile(add):
+        for _ in range(400):
+            assert_whole(buffer.sample(16))
+
+
+def test_windows_are_whole():
+    buffer = sb3buf.TrajectoryBuffer(SPACE, 2, 8)
+    for number in range(-7, 1):
+        buffer.add_batch(numbered(number))
+    with meanwhile(lambda number: buffer.add_batch(numbered(number))):
+        for _ in range(200):
+            for windows in (buffer.sample(8, 5), pickle.loads(pickle.dumps(buffer)).sample(8, 5)):
+                assert (np.diff(windows["count"], axis=1) == 1).all()
+                assert (windows["image"][..., 0, 0] == windows["count"]).all()
+
+
+@pytest.mark.parametrize("how", ["file", "pickle"])
+def test_what_is_saved_is_a_snapshot(how, tmp_path):
+    buffer, add = replay()
+    with meanwhile(add):
+        for _ in range(40):
+            if how == "file":
+                sb3buf.save(buffer, tmp_path / "buffer")
+            saved = sb3buf.load(tmp_path / "buffer") if how == "file" else pickle.loads(pickle.dumps(buffer))
+            assert_whole(saved.sample(64))
+            assert saved.rewards[saved.pos - 1, 0] == saved.rewards.max()
+
+
+def test_adding_goes_on_while_the_file_is_written(tmp_path, monkeypatch):
+    (buffer, add), write = replay(), container.write
+
+    def write_after_another_thread_adds(*args):
+        thread = threading.Thread(target=add, args=(2,), daemon=True)
+        thread.start()
+        thread.join(60)
+        write(*args)
+
+    add(1)
+    monkeypatch.setattr(container, "write", write_after_another_thread_adds)
+    sb3buf.save(buffer, tmp_path / "buffer")
+    saved = sb3buf.load(tmp_path / "buffer")
+    assert (buffer.pos, saved.pos) == (2, 1) and not saved.rewards[1].any() and not saved.observations["count"][1].any()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_forked_child_reads_and_adds():
+    buffer, add = replay()
+
+    def child():
+        add(5)
+        assert_whole(buffer.sample(16))
+
+    def add_and_sample(number):
+        add(number)
+        buffer.sample(16)
+
+    with meanwhile(add_and_sample):
+        for _ in range(8):
+            process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+            process.start()
+            process.join(60)
+            assert process.exitcode == 0
