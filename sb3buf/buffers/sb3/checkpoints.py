@@ -59,7 +59,7 @@ def load_buffer(path: Any, like: Any) -> Any:
         found = f"{type(buffer).__name__} of observations {getattr(buffer, 'obs_shape', None)}"
         needed = f"{type(like).__name__} of {like.obs_shape}"
         raise ValueError(f"{name_of(path)} holds a {found}, but the model needs a {needed}")
-    if not isinstance(buffer, CompressedBuffer) or conversion.codec_options(buffer) != conversion.codec_options(like):
+    if not isinstance(buffer, CompressedBuffer) or buffer._fields.options != like._fields.options:
         buffer = conversion.replay_like(buffer, conversion.replay_arguments(buffer) | conversion.options_of(like))
     for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, "device"):
         if hasattr(like, name):
