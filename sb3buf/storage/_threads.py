@@ -81,15 +81,16 @@ def new_lock() -> threading.RLock:
 
 
 def _take_every_lock() -> None:
-    held = _held_for_fork.locks = []
+    held: set[threading.RLock] = set()
+    _held_for_fork.locks = held
     while busy := [lock for it in _locks.copy() if (lock := it()) and lock not in held and not _take(lock, held)]:
         _release_every_lock()  # a thread with one lock may be waiting for another
         _take(busy[0], held, wait=True)
 
 
-def _take(lock: threading.RLock, held: list[threading.RLock], wait: bool = False) -> bool:
+def _take(lock: threading.RLock, held: set[threading.RLock], wait: bool = False) -> bool:
     if taken := lock.acquire(wait):
-        held.append(lock)
+        held.add(lock)
     return taken
 
 
