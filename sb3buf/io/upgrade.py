@@ -18,6 +18,8 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         state = {**state, **dict(zip(("buffer_size", "n_envs"), state["rewards"].shape, strict=True))}
     elif state["kind"] == "CompressedRolloutBuffer":
         state = {**state, "shape": [state["attributes"][name] for name in ("buffer_size", "n_envs")]}
+    if "n_sampled_goal" in state:
+        state = {**state, "her_ratio": 1 - 1.0 / (state["n_sampled_goal"] + 1)}
     return {**state, "fields": fields}
 
 

@@ -129,5 +129,7 @@ def _carry_over(old: Any, new: Any, rows: int) -> None:
         setattr(new, name, getattr(old, name)[sources])
     if isinstance(old, HerReplayBuffer):
         new.infos, new._current_ep_start = old.infos.copy(), old._current_ep_start.copy()
+        if new.n_sampled_goal == old.n_sampled_goal:  # SB3 samples by the ratio, which a user may have set
+            new.her_ratio = old.her_ratio
     new.buffer_size, new.pos, new.full = old.buffer_size, old.pos, old.full
     vars(new).update({name: value for name, value in vars(old).items() if not hasattr(new, name)})  # a user's own

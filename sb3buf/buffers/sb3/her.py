@@ -12,7 +12,7 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.io.states import stamp, stored_array, stored_dtype
+from sb3buf.io.states import stamp, stored_dtype
 from sb3buf.storage import FormatError
 
 
@@ -78,12 +78,14 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
         with self._fields.lock:
             infos = self.infos.reshape(-1).tolist() if self.copy_info_dict else None
             state = {**super()._state(), "current_ep_start": self._current_ep_start.copy()}
-        return {
-            **state,
+        state |= {
             "n_sampled_goal": int(self.n_sampled_goal),
+            "her_ratio": float(self.her_ratio),
             "goal_selection_strategy": self.goal_selection_strategy.name,
             "infos": infos and [["any", info] if pickling else _encode(info) for info in infos],
         }
+        _check_episodes(state, ValueError)
+        return state
 
     def __getstate__(self) -> dict[str, Any]:
         return stamp(self._kind, **self._state(pickling=True), attributes=self._added_attributes())
@@ -91,16 +93,21 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
     def _restore(self, state: dict[str, Any], **parents: Any) -> None:
         her = {name: state[name] for name in ("n_sampled_goal", "goal_selection_strategy")}
         super()._restore(state, env=None, copy_info_dict=state["infos"] is not None, **her)
-        self._current_ep_start = stored_array(
-            state["current_ep_start"], np.int64, self.rewards.shape[1:], "episode starts"
-        )
-        for counts in (self._current_ep_start, self.ep_start, self.ep_length):
-            if not 0 <= counts.min() <= counts.max() <= len(self.rewards):
-                raise FormatError("an episode lies outside the buffer")
+        _check_episodes(state, FormatError)
+        self.her_ratio, self._current_ep_start = float(state["her_ratio"]), np.array(state["current_ep_start"])
         if state["infos"] is not None:
-            if len(state["infos"]) != self.infos.size:
-                raise FormatError(f"there are {len(state['infos'])} infos for {self.infos.size} transitions")
             self.infos.reshape(-1)[:] = [_decode(info) for info in state["infos"]]
+
+
+def _check_episodes(state: dict[str, Any], error: type[ValueError]) -> None:
+    """Checked on the way out as well, so whatever saves also loads."""
+    (rows, envs), starts = state["rewards"].shape, state["current_ep_start"]
+    if starts.shape != (envs,) or starts.dtype.kind not in "iu":
+        raise error(f"the episode starts should be {envs} integers, not {starts.dtype} {starts.shape}")
+    if not all(0 <= it.min() <= it.max() <= rows for it in (starts, state["ep_start"], state["ep_length"])):
+        raise error("an episode lies outside the buffer")
+    if state["infos"] is not None and len(state["infos"]) != rows * envs:
+        raise error(f"there are {len(state['infos'])} infos for {rows * envs} transitions")
 
 
 def _encode(value: Any) -> Any:
