@@ -26,6 +26,17 @@ def test_writes_that_favour_a_few_slots_level_off(envs):
     assert largest < 2 * dense.nbytes
 
 
+def test_lone_items_do_not_each_keep_a_dictionary():
+    random, dense = np.random.default_rng(0), np.zeros((24, 1, 128, 128), np.uint8)
+    array, largest = sb3buf.CompressedArray(dense.shape, compression_method="tiles"), 0
+    for row in range(len(dense)):
+        for slot in (row, *[0] * 70):  # 64 such frames fill a dictionary of 1 MiB
+            dense[slot] = array[slot] = noise(random, (1, 128, 128))
+        largest = max(largest, array.nbytes)
+    assert_same(array[:], dense)
+    assert largest < 2 * dense.nbytes + (4 << 20)  # the oldest dictionary, the newest, and those in passing
+
+
 def test_moved_stacks_keep_both_columns():
     random, space = np.random.default_rng(0), box((3, 16, 16))
     ours, stock = (it(400, space, ACTIONS, "cpu", 2) for it in (sb3buf.CompressedReplayBuffer, ReplayBuffer))

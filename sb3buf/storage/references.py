@@ -7,7 +7,7 @@ counts the references that need it, so finding the dead ones does not take a pas
 import numpy as np
 
 from sb3buf._kernels.jit import helper, kernel
-from sb3buf._kernels.tables import BLOCK, COUNT, EVER, FIRST, NEEDS, SEAL_AT, SIZE, STACK, find_segment
+from sb3buf._kernels.tables import BLOCK, CONTEXT, COUNT, EVER, FIRST, NEEDS, SEAL_AT, SIZE, STACK, find_segment
 from sb3buf.storage.streams import Streams
 
 # Together these keep a store within about 1.5 times what its live items take.
@@ -60,19 +60,32 @@ def count_all(index: np.ndarray, segments: np.ndarray, counts: np.ndarray) -> No
                     _count(segments, env, found, end, 1)
 
 
-def slots_to_move(index: np.ndarray, streams: Streams) -> np.ndarray:
-    """The (rows, envs) mask of slots that keep mostly dead segments alive; empty while those waste little."""
+def slots_to_move(index: np.ndarray, streams: Streams, item_bytes: int) -> np.ndarray:
+    """The (rows, envs) mask of slots that keep mostly dead segments or contexts; empty while those waste little."""
     segments = streams.segments
     blocks = streams.blocks.table[segments[..., BLOCK]]
     items = np.maximum(segments[..., EVER], segments[..., COUNT] // np.maximum(segments[..., STACK], 1))
     share = segments[..., NEEDS] / np.maximum(items, 1)
     sparse = (share < _SPARSE_SHARE) & (blocks[..., SEAL_AT] == 0) & (segments[..., NEEDS] > 0)
     sparse[:, 0] = False  # in a ring, the oldest is always on its way out
-    if (blocks[..., SIZE] * (1 - share))[sparse].sum() <= _TOLERATED_WASTE * streams.blocks.nbytes:
+    spare = _spare_context_bytes(streams, item_bytes)
+    if (blocks[..., SIZE] * (1 - share))[sparse].sum() + spare.sum() <= _TOLERATED_WASTE * streams.blocks.nbytes:
         return np.zeros((0, index.shape[1]), np.bool_)
+    sparse |= spare[segments[..., CONTEXT]] > 0
     moving = np.zeros(index.shape[:2], np.bool_)
     for env in np.flatnonzero(sparse.any(axis=1)).tolist():
         rows = segments[env, sparse[env]]
         before = np.searchsorted(rows[:, FIRST], ends := index[:, env].astype(np.int64)) - 1
         moving[:, env] = ((before >= 0) & (ends < rows[:, [FIRST, COUNT, STACK]].sum(axis=1)[before])).any(axis=1)
     return moving
+
+
+def _spare_context_bytes(streams: Streams, item_bytes: int) -> np.ndarray:
+    """By block, how far a context outweighs the uncompressed items that need it, where that is far."""
+    contexts, sizes = streams.segments[..., CONTEXT], streams.blocks.table[:, SIZE]
+    needed = np.bincount(contexts.ravel(), streams.segments[..., NEEDS].ravel(), len(sizes)) * item_bytes
+    spare = np.where((needed > 0) & (needed < _SPARSE_SHARE * sizes), sizes - needed, 0)
+    spare[streams.context_block] = 0
+    if streams.counts.any():  # in a ring, the oldest is on its way out
+        spare[contexts[streams.counts.argmax(), 0]] = 0
+    return spare

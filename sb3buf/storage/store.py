@@ -248,7 +248,7 @@ class Store:
 
     def _compact(self) -> None:
         """Move items out of segments that are mostly dead, as writing out of order leaves them."""
-        moving = slots_to_move(self._index, self.streams)
+        moving = slots_to_move(self._index, self.streams, self.item_bytes)
         try:
             self._rewrite((row, np.flatnonzero(moving[row])) for row in np.flatnonzero(moving.any(axis=1)).tolist())
         except MemoryLimitError:  # the write that was asked for may still fit

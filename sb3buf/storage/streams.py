@@ -51,7 +51,7 @@ class Streams:
         self.heads = np.zeros(streams, np.int64)  # and of its frames
         self.record_bytes = self.context_bytes = 0  # ever written
         self._context: Context | None = None
-        self._context_block = self._context_used = 0
+        self.context_block = self._context_used = 0
         self.claim = claim
         self.rows_left: int | None = None  # before everything is dropped; None for streams that go round
         self._rows = rows
@@ -80,14 +80,14 @@ class Streams:
 
     def use(self, context: Context | None) -> None:
         """Say what the next records refer to. Call it again when the context has grown."""
-        blocks, number = self.blocks, self._context_block
+        blocks, number = self.blocks, self.context_block
         if context is not self._context:
             self.seal()
             if number:
                 blocks.move(number, blocks.arrays[number][: self._context_used].copy())
                 blocks.table[number, SEAL_AT] = 0
             number = blocks.add([context.data], 0, _LARGEST_SEAL)[0] if context else 0
-            self._context, self._context_block, self._context_used = context, number, 0
+            self._context, self.context_block, self._context_used = context, number, 0
         if context and (context.used != self._context_used or context.data is not blocks.arrays[number]):
             if context.data is not blocks.arrays[number]:
                 blocks.move(number, stored_array(context.data, np.uint8, (None,), "context", writable=False))
@@ -113,7 +113,7 @@ class Streams:
                 segments[order] * live[order][..., None],
                 live[streams].sum(axis=1),
             )
-        self.blocks.keep_only(np.append(segments[..., BLOCK : CONTEXT + 1], self._context_block))
+        self.blocks.keep_only(np.append(segments[..., BLOCK : CONTEXT + 1], self.context_block))
 
     def drop_all(self) -> None:
         self._lap_row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * self._rows)
@@ -187,7 +187,7 @@ class Streams:
             self.segments = np.pad(self.segments, ((0, 0), (0, more), (0, 0)))
         tails = roomy if recycled else [np.empty(fresh, np.uint8) for _ in range(len(streams))]
         numbers = np.array(blocks.add(tails, 0, seal_at))
-        _start_segments(streams, numbers, self._context_block, pipeline, stack, self.segments, self.counts, self.heads)
+        _start_segments(streams, numbers, self.context_block, pipeline, stack, self.segments, self.counts, self.heads)
 
     def _tail_sizes(self, size: int, frame_bytes: int) -> tuple[int, int]:
         """When to seal a tail that starts with such a record; and its size, if it can be the last, or else 0."""
