@@ -7,9 +7,9 @@ from benchmarks import results, tables
 from benchmarks.contenders import CONTENDERS
 from benchmarks.report import PAGE, report
 from benchmarks.sections import SECTIONS, TRAINING_TURNS, Run
-from benchmarks.workloads import GAMES, MAIN, OTHER
+from benchmarks.workloads import GAMES, LOOPED, MAIN, OTHER, RENDERED, UNTUNED
 
-_WORKLOADS = ["atari", *(workload.name for workload in MAIN + OTHER), *TRAINING_TURNS]
+_WORKLOADS = ["atari", *(one.name for one in (*MAIN, *RENDERED, *UNTUNED, *OTHER, LOOPED)), *TRAINING_TURNS]
 
 
 def main() -> None:
@@ -24,8 +24,9 @@ def main() -> None:
                 print(f"\n{section}: {name}\n\n{_show(section, name, entry)}", flush=True)
                 if not quick:
                     results.store(section, name, entry)
-            if section == "peers" and (atari := results.comparisons(entries).get("atari")):
-                print(f"\n{section}: {results.TITLES['atari']}\n\n{tables.contenders(atari)}")
+            for games in results.MEANS.values():
+                if section in ("peers", "rendered") and (played := {it: entries[it] for it in games if it in entries}):
+                    print(f"\n{tables.peers(played)}")
             if entries:
                 print(f"\n{section} took {perf_counter() - start:.0f} s", flush=True)
     if not quick and (stored := results.load()):
@@ -67,8 +68,8 @@ def _parse() -> argparse.Namespace:
 
         if not torch.cuda.is_available():
             parser.error("--device cuda needs a GPU and a CUDA build of torch")
-        if {"training", "startup"} & set(args.sections):
-            parser.error("--device applies to sampling, not to the training and startup sections")
+        if {"laps", "stall", "training", "startup"} & set(args.sections):
+            parser.error("--device applies to sampling, not to the laps, stall, training and startup sections")
     args.sections = args.sections or (["peers"] if args.only or args.device != "cpu" else list(SECTIONS))
     if args.workloads and "atari" in args.workloads:
         args.workloads += GAMES

@@ -1,6 +1,7 @@
 """One interface over every contender, and the adapters for stock SB3 and sb3buf."""
 
 import importlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 
 from benchmarks.contenders import Contender
-from benchmarks.recording import N_ENVS, Step
+from benchmarks.recording import Step
+from benchmarks.venvs import RELEASE
 from benchmarks.workloads import Workload
 
 
@@ -34,8 +36,9 @@ class Adapter(ABC):
         self.workload, self.header, self.device = workload, workload.header, device
 
     def steps(self) -> Iterator[Step]:
+        n_envs = self.workload.n_envs
         for row, step in enumerate(self.workload.replay()):
-            yield step._replace(reward=np.arange(row * N_ENVS, (row + 1) * N_ENVS, dtype=np.float32))
+            yield step._replace(reward=np.arange(row * n_envs, (row + 1) * n_envs, dtype=np.float32))
 
     @abstractmethod
     def calls(self) -> Iterator[tuple[Any, ...]]:
@@ -69,17 +72,17 @@ def build(contender: Contender, workload: Workload, device: str) -> Adapter:
 class SB3Adapter(Adapter):
     """Any buffer with SB3's interface."""
 
-    def __init__(self, workload: Workload, device: str, buffer_class: Any, **options: Any) -> None:
+    def __init__(self, workload: Workload, device: str, buffer_class: Any, slots: int = 0, **options: Any) -> None:
         super().__init__(workload, device)
         header = self.header
         low = -header.high if np.isinf(header.high) else 0
         space = spaces.Box(low, header.high, header.shape, np.dtype(header.dtype).type)
         actions = (spaces.Discrete if isinstance(header.actions, int) else spaces.MultiDiscrete)(header.actions)
-        size = workload.steps if workload.rollout else workload.transitions
-        self.buffer = buffer_class(size, space, actions, device=device, n_envs=N_ENVS, **options)
+        size = workload.steps if workload.rollout else slots or workload.transitions
+        self.buffer = buffer_class(size, space, actions, device=device, n_envs=workload.n_envs, **options)
 
     def calls(self) -> Iterator[tuple[Any, ...]]:
-        starts, log_prob = np.ones(N_ENVS, bool), torch.zeros(N_ENVS)
+        starts, log_prob = np.ones(self.workload.n_envs, bool), torch.zeros(self.workload.n_envs)
         for step in self.steps():
             if self.workload.rollout:
                 yield step.obs, step.action, step.reward, starts, torch.from_numpy(step.reward), log_prob
@@ -119,12 +122,20 @@ class Stock(SB3Adapter):
 
 
 class Ours(SB3Adapter):
-    def __init__(self, workload: Workload, device: str) -> None:
+    def __init__(self, workload: Workload, device: str, slots: int = 0) -> None:
         import sb3buf  # not in the peers' venv, and it reads SB3BUF_THREADS when imported
 
         buffer_class = sb3buf.CompressedRolloutBuffer if workload.rollout else sb3buf.CompressedReplayBuffer
-        super().__init__(workload, device, buffer_class)
+        super().__init__(workload, device, buffer_class, slots)
 
     def sizes(self) -> dict[str, Any]:
         report = self.buffer.memory_report()
         return {"reported": self.buffer.observation_nbytes, "batch_bytes": report.batch_bytes, "codec": report.codec}
+
+
+class Release(Ours):
+    def __init__(self, workload: Workload, device: str, slots: int = 0) -> None:
+        sys.path.insert(0, str(RELEASE))
+        super().__init__(workload, device, slots)
+        if not sys.modules["sb3buf"].__file__.startswith(str(RELEASE)):
+            raise RuntimeError(f"sb3buf was not imported from {RELEASE}")

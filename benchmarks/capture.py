@@ -1,8 +1,11 @@
 """Plays the games, once, into the cache."""
 
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -11,19 +14,35 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage
 from tqdm import tqdm
 
-from benchmarks import recording
+from benchmarks import derived, recording
 from benchmarks.recording import N_ENVS, Header, Step
-from benchmarks.workloads import Workload
+from benchmarks.venvs import venv_python
+from benchmarks.workloads import MASKS, RGB, ROOT, Workload
 from sb3buf import envs, hub
 from sb3buf.envs.play import play
 
 SEED = 0
+_STACKS = {"control": 3, "gymnasium": 4}
 
 
 def capture(workload: Workload) -> None:
-    """Record ``vectors``, ``MiniGrid-<task>``, ``<agent>-<scenario>`` or any source of ``sb3buf.envs.workload``."""
+    """Record a source, unless it is in the cache.
+
+    The sources are ``<family>.<game>`` of ``games``, ``grey``, ``small-masks-x<envs>``, ``vectors``,
+    ``MiniGrid-<task>``, ``<agent>-<scenario>`` and those of ``sb3buf.envs.workload``.
+    """
+    if workload.path.exists():
+        return
     kind, _, task = workload.source.partition("-")
-    if kind == "vectors":
+    if "." in kind:
+        _capture_game(workload)
+    elif kind == "grey":
+        capture(RGB.first(workload.steps))
+        _write(workload, *derived.grey(RGB.first(workload.steps)))
+    elif kind == "small":
+        capture(MASKS)
+        _write(workload, *derived.small(MASKS, workload))
+    elif kind == "vectors":
         _capture_env(workload, DummyVecEnv([lambda: gym.wrappers.TimeLimit(_Vectors(), 1000)] * N_ENVS))
     elif kind == "MiniGrid":
         _capture_env(workload, VecTransposeImage(DummyVecEnv([partial(_minigrid, task)] * N_ENVS)), transposed=True)
@@ -35,6 +54,20 @@ def capture(workload: Workload) -> None:
         source = envs.workload(kind, workload.steps, SEED)
         stacked = source.observation_space.shape == (4, 84, 84)
         _write(workload, _header(source, stacked, transposed=stacked or kind == "rgb"), map(Step._make, source))
+
+
+def _capture_game(workload: Workload) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path, python = Path(folder, "frames.npz"), venv_python("games", "--no-deps")
+        command = [python, "-m", "benchmarks.games", workload.source, str(workload.steps), path]
+        subprocess.run(command, cwd=ROOT, check=True)
+        _convert(workload, path)
+
+
+def _convert(workload: Workload, path: Path) -> None:
+    with np.load(path) as played:
+        stack = _STACKS.get(workload.source.partition(".")[0], 1)
+        _write(workload, *derived.rendered(played["frames"], played["first"], stack))
 
 
 def _capture_env(

@@ -23,6 +23,7 @@ def _extra(name: str, method: str) -> Contender:
 CONTENDERS = {
     "ours": Contender("sb3buf", "adapters.Ours"),
     "ours-1": Contender("sb3buf, one thread", "adapters.Ours", environment={"SB3BUF_THREADS": "1"}),
+    "release": Contender("sb3buf 0.1", "adapters.Release"),
     "stock": Contender("stock SB3", "adapters.Stock"),
     "stock-optimized": Contender("SB3 optimize_memory_usage", "adapters.Stock", {"optimize": True}, replay_only=True),
     "extra-zstd": _extra("zstd-3", "zstd3"),

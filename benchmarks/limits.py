@@ -1,14 +1,18 @@
 """What general-purpose compressors make of a workload's frames. It is slow and never changes, so it is cached."""
 
 import gzip
+import io
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
+from statistics import mean
+from typing import Any
 
 import numpy as np
 import zstandard
+from PIL import Image
 
-from benchmarks.recording import N_ENVS
 from benchmarks.workloads import CACHE, Workload
 
 _BLOCK_FRAMES, _BLOCK_BYTES = 1024, 16 << 20
@@ -28,15 +32,15 @@ def _distinct(workload: Workload) -> float:
     """One frame for each transition, and one more for each episode."""
     header = workload.header
     ends = sum(int(step.done.sum()) for step in workload.first(workload.steps - 1).replay())
-    return header.record["frame"].itemsize * (1 + (N_ENVS + ends) / workload.transitions)
+    return header.record["frame"].itemsize * (1 + (workload.n_envs + ends) / workload.transitions)
 
 
 def _layouts(workload: Workload) -> Iterator[Iterator[np.ndarray]]:
     """Each step's new frames. RGB comes interleaved and then planar, and a compressor gets the better of the two."""
     header = workload.header
     yield (header.newest(step.obs) for step in workload.replay())
-    if header.transposed and not header.stacked:
-        yield (step.obs for step in workload.replay())
+    if header.transposed and header.frame_shape[-1] > 1:
+        yield (header.newest(step.obs).transpose(0, 3, 1, 2) for step in workload.replay())
 
 
 def _per_frame(workload: Workload, compress: Callable[[bytes], bytes]) -> float:
@@ -44,10 +48,20 @@ def _per_frame(workload: Workload, compress: Callable[[bytes], bytes]) -> float:
     return min(totals) / workload.transitions
 
 
+def _image_files(workload: Workload, every: int, **options: Any) -> float:
+    """The mean size of the files that Pillow makes of the new frames, at one step in ``every``."""
+
+    def size(frame: np.ndarray) -> int:
+        Image.fromarray(frame.squeeze()).save(file := io.BytesIO(), **options)
+        return file.tell()
+
+    return mean(size(frame) for row in islice(next(_layouts(workload)), 0, None, every) for frame in row)
+
+
 def _solid(workload: Workload) -> float:
     """Four blocks of consecutive frames, each from another env and another part of the run."""
     length = min(_BLOCK_FRAMES, _BLOCK_BYTES // workload.header.record["frame"].itemsize, workload.steps)
-    starts = np.linspace(0, workload.steps - length, N_ENVS).astype(int)
+    starts = np.linspace(0, workload.steps - length, workload.n_envs).astype(int)
     totals = []
     for rows in _layouts(workload):
         blocks = [bytearray() for _ in starts]
@@ -55,12 +69,14 @@ def _solid(workload: Workload) -> float:
             for env in np.flatnonzero((starts <= number) & (number < starts + length)):
                 blocks[env] += row[env].tobytes()
         totals.append(sum(len(zstandard.compress(block, 19)) for block in blocks))
-    return min(totals) / (length * N_ENVS)
+    return min(totals) / (length * workload.n_envs)
 
 
 METHODS: dict[str, Callable[[Workload], float]] = {
     "distinct": _distinct,
     "gzip-9": lambda workload: _per_frame(workload, lambda frame: gzip.compress(frame, 9)),
     "zstd-3": lambda workload: _per_frame(workload, zstandard.ZstdCompressor(3).compress),
+    "png": lambda workload: _image_files(workload, 1, format="PNG"),
+    "webp": lambda workload: _image_files(workload, 10, format="WEBP", lossless=True),
     "solid": _solid,
 }

@@ -5,13 +5,12 @@ from typing import Any
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.markdown import microseconds, number, table, times
-from benchmarks.results import TITLES, Entry, comparisons
+from benchmarks.results import MEANS, TITLES, Entry, all_comparisons
 
 
 def losses(results: dict[str, Any]) -> str:
     """For each workload and measure that we do not lead, the contender that does."""
-    entries = comparisons(results.get("peers", {})) | comparisons(results.get("other", {}))
-    entries.pop("atari", None)  # its games are listed one by one
+    entries = {name: entry for name, entry in all_comparisons(results).items() if name not in MEANS}
     lines = [[TITLES.get(name, name), *loss] for name, entry in entries.items() for loss in _losses(entry)]
     if not lines:
         return "No contender is smaller or faster on any workload that was run."

@@ -14,9 +14,8 @@ import numpy as np
 
 from benchmarks.adapters import Adapter, build
 from benchmarks.contenders import Contender
-from benchmarks.recording import N_ENVS
 from benchmarks.timing import ballast, resident_bytes, seconds_per_call
-from benchmarks.workloads import CACHE, FEWEST_STEPS, Workload
+from benchmarks.workloads import CACHE, Workload
 
 _FILLS, _REFILL_SECONDS = 2, 0.5
 _CHECKED_BATCHES = 8
@@ -29,10 +28,11 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
     :param files: also save and load the buffer.
     """
     np.random.seed(0)
-    _warm_up(contender, workload.first(FEWEST_STEPS), device)
+    warm_up(contender, workload, device)
     if contender.is_peer:
-        step_seconds = fill(build(contender, workload.first(FEWEST_STEPS), device)) / FEWEST_STEPS
-        while workload.steps * step_seconds > patience and workload.steps >= 2 * FEWEST_STEPS:
+        fewest = workload.fewest_steps
+        step_seconds = fill(build(contender, workload.first(fewest), device)) / fewest
+        while workload.steps * step_seconds > patience and workload.steps >= 2 * fewest:
             workload = workload.first(workload.steps // 2)
 
     resident_bytes()  # collects the warm-up's garbage
@@ -80,9 +80,9 @@ def draw(adapter: Adapter, size: int) -> Any:
     return next(adapter.epoch(size)) if adapter.workload.rollout else adapter.sample(size)
 
 
-def _warm_up(contender: Contender, workload: Workload, device: str) -> None:
+def warm_up(contender: Contender, workload: Workload, device: str) -> None:
     """Load libraries and compile kernels, which neither the clock nor the memory gauge should see."""
-    adapter = build(contender, workload, device)
+    adapter = build(contender, workload.first(workload.fewest_steps), device)
     fill(adapter)
     for size in workload.batch_sizes:
         draw(adapter, size)
@@ -104,7 +104,7 @@ def _share_exact(adapter: Adapter) -> float:
     for batch in islice(batches, _CHECKED_BATCHES):
         numbers, *parts = (part.cpu().numpy() for part in adapter.read(batch) if part is not None)
         for number, *frames in zip(numbers.ravel().astype(int).tolist(), *parts, strict=True):
-            claims[number // N_ENVS].append((number % N_ENVS, [_digest(frame) for frame in frames]))
+            claims[number // workload.n_envs].append((number % workload.n_envs, [_digest(frame) for frame in frames]))
 
     source = replace(workload, float32=False)  # converting only the frames that were drawn is much quicker
     high, right = np.float32(source.header.high), 0

@@ -13,7 +13,6 @@ import zstandard
 from sb3_extra_buffers import compressed
 
 from benchmarks.adapters import OPTIMIZED, Adapter, Batch, SB3Adapter
-from benchmarks.recording import N_ENVS
 from benchmarks.workloads import Workload
 
 
@@ -51,7 +50,10 @@ class Cpprb(_ArrayAdapter):
         super().__init__(workload, device)
         header = self.header
         fields = {
-            "obs": {"shape": (*header.shape[1:], 4) if header.stacked else header.shape, "dtype": header.dtype},
+            "obs": {
+                "shape": (*header.frame_shape, header.stack) if header.stacked else header.shape,
+                "dtype": header.dtype,
+            },
             "act": {"shape": np.size(header.actions), "dtype": np.int64},
             "rew": {},
             "done": {},
@@ -61,11 +63,12 @@ class Cpprb(_ArrayAdapter):
         self.buffer = cpprb.ReplayBuffer(workload.transitions + 1, fields, **sharing)
 
     def calls(self) -> Iterator[tuple[Any, ...]]:
-        for env in range(N_ENVS):
+        for env in range(self.workload.n_envs):
             for row, step in enumerate(self.steps(), 1):
                 fields = {"obs": step.obs[env]} | ({} if self.workload.rollout else {"next_obs": step.next_obs[env]})
-                if self.header.stacked:  # it wants the stack on the last axis, where the env has it
-                    fields = {name: stack.transpose(1, 2, 0) for name, stack in fields.items()}
+                if self.header.stacked:  # it wants the stack on the last axis
+                    split = self.header.stack, -1, *self.header.shape[1:]
+                    fields = {name: obs.reshape(split).transpose(2, 3, 1, 0) for name, obs in fields.items()}
                 fields |= {"act": step.action[env], "rew": step.reward[env], "done": step.done[env]}
                 yield fields, step.done[env] or row == self.workload.steps
 
@@ -80,7 +83,7 @@ class Cpprb(_ArrayAdapter):
     def read(self, batch: dict[str, torch.Tensor]) -> Batch:
         numbers, obs, next_obs = super().read(batch)
         if self.header.stacked:
-            obs, next_obs = obs.permute(0, 3, 1, 2), next_obs.permute(0, 3, 1, 2)
+            obs, next_obs = (part.permute(0, 4, 3, 1, 2).flatten(1, 2) for part in (obs, next_obs))
         return Batch(numbers, obs, next_obs)
 
 
@@ -118,7 +121,7 @@ class TorchRL(_ArrayAdapter):
             yield frames, {"act": step.action, "rew": step.reward, "done": step.done}
 
     def add(self, frames: list[np.ndarray], scalars: dict[str, np.ndarray]) -> None:
-        items = np.empty((N_ENVS, len(frames), *self.header.shape), self.header.dtype)
+        items = np.empty((self.workload.n_envs, len(frames), *self.header.shape), self.header.dtype)
         slots = self.buffer.extend(list(torch.from_numpy(np.stack(frames, 1, out=items)))).numpy()
         for name, values in scalars.items():
             self.scalars[name][slots] = values
@@ -138,14 +141,19 @@ class Tianshou(_ArrayAdapter):
 
     def __init__(self, workload: Workload, device: str) -> None:
         super().__init__(workload, device)
-        stacks = {"stack_num": 4, "save_only_last_obs": True} if self.header.stacked else {}
-        self.buffer = tianshou.data.VectorReplayBuffer(workload.transitions, N_ENVS, ignore_obs_next=True, **stacks)
+        stacks = {"stack_num": self.header.stack, "save_only_last_obs": True} if self.header.stacked else {}
+        self.buffer = tianshou.data.VectorReplayBuffer(
+            workload.transitions, self.workload.n_envs, ignore_obs_next=True, **stacks
+        )
 
     def calls(self) -> Iterator[tuple[Any, ...]]:
         for step in self.steps():
             truncated = np.array([info["TimeLimit.truncated"] for info in step.infos])
             ends = {"terminated": step.done & ~truncated, "truncated": truncated}
-            yield (tianshou.data.Batch(obs=step.obs, act=step.action, rew=step.reward, **ends),)
+            obs = step.obs
+            if self.header.stacked:  # it wants the stack on an axis of its own
+                obs = obs.reshape(len(obs), self.header.stack, -1, *obs.shape[2:])
+            yield (tianshou.data.Batch(obs=obs, act=step.action, rew=step.reward, **ends),)
 
     def add(self, batch: tianshou.data.Batch) -> None:
         self.buffer.add(batch)
@@ -159,8 +167,14 @@ class Tianshou(_ArrayAdapter):
             {name: batch[name] for name in ("obs", "act", "rew", "done")} | {"next_obs": batch.obs_next}
         )
 
+    def read(self, batch: dict[str, torch.Tensor]) -> Batch:
+        numbers, obs, next_obs = super().read(batch)
+        if self.header.stacked:
+            obs, next_obs = obs.flatten(1, 2), next_obs.flatten(1, 2)
+        return Batch(numbers, obs, next_obs)
+
     def sizes(self) -> dict[str, Any]:
         return {"reported": self.buffer.obs.nbytes}
 
 
-tianshou.data.VectorReplayBuffer(N_ENVS, N_ENVS)  # compiles its kernels here, once, and not in every forked job
+tianshou.data.VectorReplayBuffer(4, 4)  # compiles its kernels here, once, and not in every forked job

@@ -14,6 +14,7 @@ from benchmarks.results import TITLES, Entry, speedup
 _STYLES: dict[str, dict[str, Any]] = {
     "ours": {"marker": "*", "color": "#D55E00", "markersize": 17, "zorder": 4},
     "ours-1": {"marker": "*", "color": "#D55E00", "markersize": 14, "fillstyle": "none", "zorder": 4},
+    "release": {"marker": "*", "color": "#999999", "markersize": 12},
     "stock": {"marker": "o", "color": "#000000"},
     "stock-optimized": {"marker": "o", "color": "#000000", "fillstyle": "none"},
     "extra-zstd": {"marker": "^", "color": "#0072B2"},
@@ -50,7 +51,8 @@ def _panel(axes: Axes, entry: Entry) -> None:
         axes.plot(row["resident"], speedup(entry, 256, name), label=CONTENDERS[name].label, **style)
     fill = entry["rows"]["stock"]["sample"]["256"] / entry["plain_fill"]["256"]
     axes.axhline(fill, color="0.45", linestyle="--", linewidth=1, label="limit: plain fill of the output")
-    axes.axvline(entry["limits"]["solid"], color="0.45", linestyle=":", linewidth=1.3, label="limit: solid zstd-19")
+    if solid := entry["limits"].get("solid"):
+        axes.axvline(solid, color="0.45", linestyle=":", linewidth=1.3, label="limit: solid zstd-19")
     axes.set(xscale="log", yscale="log", xlabel="resident bytes per transition", ylabel="speed (× stock SB3)")
     axes.margins(0.1)
     axes.grid(color="0.92")

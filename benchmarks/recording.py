@@ -34,16 +34,17 @@ class Header(NamedTuple):
     shape: tuple[int, ...]  # as the buffer sees one observation
     dtype: str
     high: float
-    stacked: bool  # four grey frames from VecFrameStack
+    stacked: bool  # by VecFrameStack
     transposed: bool  # a channels-first view of channels-last memory
     actions: int | list[int]  # Discrete or MultiDiscrete
+    n_envs: int = N_ENVS
+    stack: int = 4  # frames in an observation, if it is stacked
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
         """The new pixels of one observation, in the env's own memory order."""
-        if self.stacked:
-            return tuple(self.shape[1:])
-        return (*self.shape[1:], self.shape[0]) if self.transposed else tuple(self.shape)
+        *sides, channels = (*self.shape[1:], self.shape[0]) if self.transposed else self.shape
+        return (*sides, channels // self.stack if self.stacked else channels)
 
     @property
     def record(self) -> np.dtype:
@@ -52,20 +53,18 @@ class Header(NamedTuple):
 
     def newest(self, obs: np.ndarray) -> np.ndarray:
         """The frames that a batch of observations adds to the batch before it."""
-        if self.stacked:
-            return obs[:, -1]
-        return obs.transpose(0, 2, 3, 1) if self.transposed else obs
+        return (obs.transpose(0, 2, 3, 1) if self.transposed else obs)[..., -self.frame_shape[-1] :]
 
 
 def write(path: Path, header: Header, steps: Iterable[Step]) -> None:
     """Record ``steps``, checking that each will be replayed exactly. The file appears only when it is whole."""
     partial = path.with_suffix(f".{os.getpid()}.partial")
-    player = _Player(header)
+    player = Player(header)
     with zstandard.open(partial, "wb") as file:
         file.write(json.dumps(header).encode() + b"\n")
         for step in steps:
             first = header.newest(step.obs)[player.starting]
-            record = np.empty(N_ENVS, header.record)
+            record = np.empty(header.n_envs, header.record)
             record["frame"], record["action"] = header.newest(step.next_obs), step.action
             record["reward"], record["done"] = step.reward, step.done
             record["truncated"] = [info.get("TimeLimit.truncated", False) for info in step.infos]
@@ -85,12 +84,12 @@ def replay(path: Path, steps: int, float32: bool = False) -> Iterator[Step]:
     """The first ``steps`` steps, in new arrays laid out as an SB3 algorithm hands them over."""
     with _open(path) as file:
         header = _header(file)
-        player, record = _Player(header), header.record
+        player, record = Player(header), header.record
         frame = np.dtype((header.dtype, header.frame_shape))
         high = np.float32(header.high)
         for _ in range(steps):
             first = np.frombuffer(file.read(frame.itemsize * int(player.starting.sum())), frame)
-            step = player.step(first, np.frombuffer(file.read(record.itemsize * N_ENVS), record))
+            step = player.step(first, np.frombuffer(file.read(record.itemsize * header.n_envs), record))
             yield step._replace(obs=step.obs / high, next_obs=step.next_obs / high) if float32 else step
 
 
@@ -103,29 +102,27 @@ def _header(file: IO[bytes]) -> Header:
     return Header(tuple(shape), *rest)
 
 
-class _Player:
+class Player:
     """Rebuilds observations from frames, as ``VecFrameStack`` and ``VecTransposeImage`` do."""
 
     def __init__(self, header: Header) -> None:
         self.header = header
-        self.starting = np.ones(N_ENVS, bool)
-        # A stack's pixel is four bytes, newest last, so one shift of a word moves the whole stack along.
-        self.last = np.zeros((N_ENVS, *header.frame_shape), "<u4" if header.stacked else header.dtype)
+        self.starting = np.ones(header.n_envs, bool)
+        *sides, self.channels = header.frame_shape
+        depth = self.channels * (header.stack if header.stacked else 1)
+        self.last = np.zeros((header.n_envs, *sides, depth), header.dtype)
 
     def step(self, first: np.ndarray, record: np.ndarray) -> Step:
-        obs = self.last.copy()
-        if self.header.stacked:
-            obs[self.starting] = first.astype("<u4") << 24
-            self.last = obs >> 8 | record["frame"].astype("<u4") << 24
-        else:
-            obs[self.starting] = first
-            self.last = record["frame"].copy()
+        obs, self.last, new = self.last.copy(), np.empty_like(self.last), self.channels
+        obs[self.starting] = 0
+        obs[self.starting, ..., -new:] = first
+        if self.header.stacked:  # a pixel's frames are adjacent, newest last, so one copy moves every stack along
+            self.last.ravel()[:-new] = obs.ravel()[new:]
+        self.last[..., -new:] = record["frame"]
         self.starting = record["done"].copy()
         infos = [{"TimeLimit.truncated": truncated} for truncated in record["truncated"].tolist()]
         action, reward = record["action"].copy(), record["reward"].copy()
         return Step(self._view(obs), self._view(self.last), action, reward, self.starting.copy(), infos)
 
     def _view(self, obs: np.ndarray) -> np.ndarray:
-        if self.header.stacked:
-            obs = obs.view(np.uint8).reshape(*obs.shape, 4)
         return obs.transpose(0, 3, 1, 2) if self.header.transposed else obs

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.losses import losses
 from benchmarks.markdown import table
-from benchmarks.results import comparisons
+from benchmarks.results import TITLES, all_comparisons
 from benchmarks.tables import TABLES
 from benchmarks.targets import Verdict, verdicts
 from benchmarks.workloads import ROOT
@@ -18,14 +18,16 @@ _HEAD = "Data", "Measure", "Target", "Measured", "Outcome"
 
 
 def report(results: dict[str, Any]) -> None:
-    """A block that the results have nothing for stays as it is, so a fresh clone can re-run one section."""
+    """A section's block stays as it is when the results have nothing for it, so a fresh clone can re-run one."""
     blocks = {name: render(results[name]) for name, render in TABLES.items() if name in results}
-    if "peers" in results:
+    blocks |= {"machine": results["machine"], **_targets(list(verdicts(results)))}
+    if entries := all_comparisons(results):
+        blocks["losses"] = losses(results)
+    if entries.keys() & TITLES:
         from benchmarks.plot import plot  # matplotlib is slow to import, and a quick run needs none of it
 
-        plot(comparisons(results["peers"]), PAGE.parent / _IMAGE)
+        plot(entries, PAGE.parent / _IMAGE)
         blocks["plot"] = f"![Resident memory against sampling speed, for each contender and workload]({_IMAGE})"
-        blocks |= {"losses": losses(results), "machine": results["machine"], **_targets(list(verdicts(results)))}
 
     def rewrite(match: re.Match[str]) -> str:
         return f"{match[1]}\n{blocks[match[2]]}\n\n{match[3]}" if match[2] in blocks else match[0]

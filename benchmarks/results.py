@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.workloads import CACHE, GAMES
+from benchmarks.workloads import CACHE, GAMES, RENDERED
 
 PATH = CACHE / "results.json"
 Entry = dict[str, Any]
@@ -21,12 +21,14 @@ Entry = dict[str, Any]
 TITLES = {
     "masks": "Doom masks",
     "atari": "Atari, geometric mean of five games",
+    "rendered": "Rendered frames, geometric mean of six games",
     "float-masks": "Doom masks as float32",
     "float-MsPacman": "MsPacman as float32",
     "rgb": "Doom RGB",
     "noise": "Noise",
     "vectors": "17-float vectors",
 }
+MEANS = {"atari": GAMES, "rendered": tuple(game.name for game in RENDERED)}
 _SIZES = "resident", "resident_sampled", "reported"
 
 
@@ -57,11 +59,17 @@ def comparison(entry: Entry) -> Entry:
 
 
 def comparisons(section: dict[str, Entry]) -> dict[str, Entry]:
-    """Each workload's comparison, and under ``"atari"`` the games' geometric mean."""
+    """Each workload's comparison, and the geometric mean of each group in ``MEANS`` that is complete."""
     entries = {name: comparison(entry) for name, entry in section.items()}
-    if all(game in entries for game in GAMES):
-        entries["atari"] = _combine([entries[game] for game in GAMES])
+    for group, games in MEANS.items():
+        if all(game in entries for game in games):
+            entries[group] = _combine([entries[game] for game in games])
     return entries
+
+
+def all_comparisons(results: dict[str, Any]) -> dict[str, Entry]:
+    sections = (results.get(name, {}) for name in ("peers", "rendered", "untuned", "other"))
+    return comparisons({name: entry for section in sections for name, entry in section.items()})
 
 
 def speedup(entry: Entry, size: int, name: str = "ours", against: str = "stock") -> float:

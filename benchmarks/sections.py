@@ -11,16 +11,33 @@ from statistics import median
 from typing import Any
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.limits import METHODS, size_limit
-from benchmarks.peers_venv import peers_python
+from benchmarks.limits import size_limit
+from benchmarks.venvs import unpack_release, venv_python
 from benchmarks.worker import JobError, Worker
-from benchmarks.workloads import ATARI, FEWEST_STEPS, LONG_GAME, MAIN, MASKS, MILLION, OTHER, RGB, Workload
+from benchmarks.workloads import (
+    ATARI,
+    CROWD,
+    LONG_GAME,
+    LOOPED,
+    MAIN,
+    MASKS,
+    MILLION,
+    OTHER,
+    RENDERED,
+    RGB,
+    UNTUNED,
+    Workload,
+)
 
 Results = Iterator[tuple[str, dict[str, Any]]]
 
 TRAINING_TURNS = {"ppo-masks": 10, "dqn-atari": 40}
 _WARM_STARTS = 3
 _NEVER_CUT = {("extra-zstd", RGB.name), *(("cpprb", game) for game in ATARI)}  # targets are set against these
+# Like sb3buf and stock SB3, these have speeds that decide a target.
+_TIMED_TWICE = {("ours-1", MASKS.name), ("ours-1", RGB.name), *(("release", game.name) for game in UNTUNED)}
+_OURS_AND_STOCK = "ours", "release", "stock"
+_LAPS, _STALL_SLOTS = 5, 10_000_000
 
 
 @dataclass
@@ -40,19 +57,23 @@ class Run:
 
     @cached_property
     def peers_worker(self) -> Worker:
-        return self.resources.enter_context(closing(Worker(peers_python(), "benchmarks.peers")))
+        return self.resources.enter_context(closing(Worker(venv_python("peers"), "benchmarks.peers")))
 
     def wants(self, name: str) -> bool:
         return not self.workloads or name in self.workloads
 
     def recorded(self, workload: Workload) -> Workload:
-        workload = workload.first(max(workload.steps // self.shrink, FEWEST_STEPS))
+        workload = workload.first(max(workload.steps // self.shrink, workload.fewest_steps))
         if not workload.path.exists():
             self.worker.run("capture.capture", workload)
         return workload
 
     def chosen(self, workloads: Iterable[Workload]) -> Iterator[Workload]:
         return (self.recorded(workload) for workload in workloads if self.wants(workload.name))
+
+    def entrants(self, names: Iterable[str]) -> list[str]:
+        names = [name for name in names if not self.only or name in self.only]
+        return [name for name in names if name != "release" or unpack_release()]
 
     def measure(self, name: str, workload: Workload, files: bool = False) -> dict[str, Any]:
         contender = CONTENDERS[name]
@@ -65,8 +86,7 @@ class Run:
         return row
 
     def compare(self, workload: Workload, names: Iterable[str], methods: Iterable[str]) -> dict[str, Any]:
-        names = [name for name in names if not self.only or name in self.only]
-        names = [name for name in names if not (workload.rollout and CONTENDERS[name].replay_only)]
+        names = [name for name in self.entrants(names) if not (workload.rollout and CONTENDERS[name].replay_only)]
         rows, failures = {}, {}
         for name in names:
             try:
@@ -75,8 +95,9 @@ class Run:
                 if not CONTENDERS[name].is_peer:
                     raise
                 failures[name] = error.summary
-        for name in (name for name in ("ours", "stock") if name in rows):
-            rows[name] = _faster(rows[name], self.measure(name, workload))
+        for name, row in rows.items():
+            if name in ("ours", "stock") or (name, workload.name) in _TIMED_TWICE:
+                rows[name] = _faster(row, self.measure(name, workload))
         return {
             "transitions": workload.transitions,
             "rows": rows,
@@ -98,15 +119,46 @@ def _growth(run: Run, small: Workload, large: Workload, files: bool = False) -> 
 
 
 def peers(run: Run) -> Results:
-    """every contender on every workload"""
+    """every contender on masks, Atari, floats, Doom's screen, noise and vectors"""
     for workload in run.chosen(MAIN):
-        yield workload.name, run.compare(workload, CONTENDERS, METHODS)
+        yield workload.name, run.compare(workload, CONTENDERS, ["distinct", "gzip-9", "zstd-3", "solid"])
+
+
+def rendered(run: Run) -> Results:
+    """every contender on DeepMind Control, Procgen, Crafter and CarRacing"""
+    for workload in run.chosen(RENDERED):
+        yield workload.name, run.compare(workload, CONTENDERS, ["distinct", "png", "webp", "zstd-3"])
+
+
+def untuned(run: Run) -> Results:
+    """rendered games that no codec was tuned on"""
+    for workload in run.chosen(UNTUNED):
+        methods = ["png", "zstd-3"] if workload.header.dtype == "uint8" else ["zstd-3"]
+        yield workload.name, run.compare(workload, _OURS_AND_STOCK, methods)
 
 
 def other(run: Run) -> Results:
     """games, maps and policies outside the workloads"""
     for workload in run.chosen(OTHER):
-        yield workload.name, run.compare(workload, ["ours", "stock"], ["zstd-3"])
+        yield workload.name, run.compare(workload, _OURS_AND_STOCK, ["zstd-3"])
+
+
+def laps(run: Run) -> Results:
+    """refilling a rollout buffer of 4,096 envs"""
+    if run.wants(CROWD.name):
+        steps = max(CROWD.steps // run.shrink, 1)
+        workload = replace(CROWD, steps=_LAPS * steps)
+        run.worker.run("capture.capture", workload)
+        names = run.entrants(_OURS_AND_STOCK)
+        yield CROWD.name, {name: run.worker.run("refills.laps", CONTENDERS[name], workload, steps) for name in names}
+
+
+def stall(run: Run) -> Results:
+    """the longest add to a full buffer of ten million slots"""
+    for workload in run.chosen([LOOPED]):
+        args = workload, max(_STALL_SLOTS // run.shrink, 4 * workload.n_envs)
+        names = run.entrants(["ours", "release"])
+        yield workload.name, {name: run.worker.run("refills.stall", CONTENDERS[name], *args) for name in names}
 
 
 def million(run: Run) -> Results:
@@ -130,7 +182,7 @@ def training(run: Run) -> Results:
 
 def startup(run: Run) -> Results:
     """compile time, and the time to a first batch"""
-    for workload in run.chosen([MASKS, ATARI["MsPacman"], RGB]):
+    for workload in run.chosen([MASKS, ATARI["MsPacman"], RGB, *RENDERED[::3]]):
         with tempfile.TemporaryDirectory() as folder:
             cold, *warm = (
                 run.worker.run("startup.first_use", workload.first(2560), environment={"NUMBA_CACHE_DIR": folder})
@@ -143,5 +195,6 @@ def startup(run: Run) -> Results:
 
 # The million comes before ten times the workload, which can then use the start of its recording.
 SECTIONS: dict[str, Callable[[Run], Results]] = {
-    section.__name__: section for section in (peers, other, million, tenfold, training, startup)
+    section.__name__: section
+    for section in (peers, rendered, untuned, other, laps, stall, million, tenfold, training, startup)
 }

@@ -5,14 +5,14 @@ from time import perf_counter
 
 from benchmarks.adapters import Ours
 from benchmarks.measure import draw, fill
-from benchmarks.workloads import FEWEST_STEPS, Workload
+from benchmarks.workloads import Workload
 
 
 def first_use(workload: Workload) -> dict[str, float]:
     """Seconds to the first batch, and with the whole workload after it, in case some kernel is only needed later."""
     if "numba" in sys.modules:
         raise RuntimeError("numba is already imported, so its import would not be timed")
-    first = _use(workload.first(FEWEST_STEPS))
+    first = _use(workload.first(workload.fewest_steps))
     return {"first_batch": first, "whole": first + _use(workload)}
 
 

@@ -1,12 +1,13 @@
 """Each section's results as tables."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import product
 from statistics import harmonic_mean
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.markdown import MISSING, megabytes, microseconds, number, table, times
-from benchmarks.results import TITLES, Entry, comparison, comparisons, per_transition, speedup
-from benchmarks.workloads import GAMES
+from benchmarks.results import MEANS, TITLES, Entry, comparison, comparisons, per_transition, speedup
 
 Section = dict[str, Entry]
 
@@ -14,6 +15,8 @@ _LIMITS = {
     "distinct": "distinct frames",
     "gzip-9": "per-frame gzip-9",
     "zstd-3": "per-frame zstd-3",
+    "png": "PNG",
+    "webp": "lossless WebP",
     "solid": "solid zstd-19",
 }
 _RUNS = {"ppo-masks": "PPO on masks", "dqn-atari": "DQN on MsPacman"}
@@ -44,31 +47,71 @@ def contenders(entry: Entry) -> str:
     if "ours" in rows:
         ours = rows["ours"]
         notes += f" sb3buf's codec: `{ours['codec']}`; its reusable batch memory: {megabytes(ours['batch_bytes'])}."
+        if stock:
+            stored, whole = (rows["stock"][key] / ours[key] for key in ("reported", "resident_sampled"))
+            notes += f" It is {times(stored)} smaller than stock as stored, and {times(whole)} resident with batches."
     for name, error in entry["failures"].items():
         notes += f" {CONTENDERS[name].label} fails here: `{error}`."
     return f"{table(head, lines)}\n\n{notes}"
 
 
 def peers(section: Section) -> str:
+    """The workloads that have a title, with a row for each game after a mean."""
     entries = comparisons(section)
     parts = []
-    for name in filter(entries.get, TITLES):
-        parts += [f"### {TITLES[name]}", contenders(entries[name])]
-        if name == "atari":
-            parts += ["sb3buf on each game:", other({game: section[game] for game in GAMES})]
+    for name, title in TITLES.items():
+        games = {game: section[game] for game in MEANS.get(name, ()) if game in section}
+        if name in entries or games:
+            parts.append(f"### {title}")
+        if name in entries:
+            parts.append(contenders(entries[name]))
+        if games:
+            parts += ["sb3buf on each game:", other(games)]
     return "\n\n".join(parts)
 
 
+_COLUMNS: dict[str, Callable[[Entry], str]] = {
+    "Codec": lambda entry: entry["rows"]["ours"]["codec"],
+    "Stock, B": lambda entry: number(entry["rows"]["stock"]["reported"]),
+    "Per-frame zstd-3, B": lambda entry: number(entry["limits"]["zstd-3"]),
+    "PNG, B": lambda entry: number(entry["limits"]["png"]),
+    "WebP, B": lambda entry: number(entry["limits"]["webp"]),
+    "sb3buf 0.1, B": lambda entry: number(entry["rows"]["release"]["reported"]),
+    "sb3buf, B": lambda entry: number(entry["rows"]["ours"]["reported"]),
+    "Size ÷ PNG": lambda entry: times(entry["rows"]["ours"]["reported"] / entry["limits"]["png"]),
+    "Resident, B": lambda entry: number(entry["rows"]["ours"]["resident"]),
+    "Add time ÷ stock's": lambda entry: times(entry["rows"]["ours"]["add"] / entry["rows"]["stock"]["add"]),
+    "Speed at 32 ÷ stock's": lambda entry: times(speedup(entry, 32)),
+    "Speed at 256 ÷ stock's": lambda entry: times(speedup(entry, 256)),
+    "Speed at 256 ÷ 0.1's": lambda entry: times(speedup(entry, 256, against="release")),
+}
+
+
 def other(section: Section) -> str:
-    head = ["Data", "Codec", "Stock, B", "Per-frame zstd-3, B", "sb3buf, B", "Resident, B"]
-    head += ["Add time ÷ stock's", "Speed at 32 ÷ stock's", "Speed at 256 ÷ stock's"]
-    lines = []
-    for name, entry in ((name, comparison(entry)) for name, entry in section.items()):
-        ours, stock = entry["rows"]["ours"], entry["rows"]["stock"]
-        sizes = stock["reported"], entry["limits"]["zstd-3"], ours["reported"], ours["resident"]
-        speeds = [times(speedup(entry, size)) if str(size) in ours["sample"] else MISSING for size in (32, 256)]
-        lines.append([name, ours["codec"], *map(number, sizes), times(ours["add"] / stock["add"]), *speeds])
-    return table(head, lines, text_columns=2)
+    """A row for each workload, in the columns that any of them has a figure for."""
+    cells: dict[str, dict[str, str]] = {name: {} for name in section}
+    for (name, entry), (label, show) in product(section.items(), _COLUMNS.items()):
+        with suppress(KeyError):
+            cells[name][label] = show(comparison(entry))
+    head = [label for label in _COLUMNS if any(label in row for row in cells.values())]
+    lines = [[name, *(row.get(label, MISSING) for label in head)] for name, row in cells.items()]
+    return table(["Data", *head], lines, text_columns=2)
+
+
+def laps(section: Section) -> str:
+    [rows] = section.values()
+    lines = [[CONTENDERS[name].label, *map(microseconds, seconds)] for name, seconds in rows.items()]
+    count = max(map(len, rows.values()), default=0)
+    return table(["Contender", *(f"Lap {lap + 1}, µs" for lap in range(count))], lines)
+
+
+def stall(section: Section) -> str:
+    [rows] = section.values()
+    lines = [
+        [CONTENDERS[name].label, f"{row['slots']:,}", microseconds(row["median"]), microseconds(row["longest"])]
+        for name, row in rows.items()
+    ]
+    return table(["Contender", "Slots", "Median add, µs", "Longest add, µs"], lines)
 
 
 def scaling(section: Section) -> str:
@@ -128,7 +171,11 @@ def startup(section: Section) -> str:
 
 TABLES: dict[str, Callable[[Section], str]] = {
     "peers": peers,
+    "rendered": peers,
+    "untuned": other,
     "other": other,
+    "laps": laps,
+    "stall": stall,
     "million": million,
     "tenfold": scaling,
     "training": training,

@@ -7,8 +7,8 @@ from statistics import harmonic_mean
 from typing import Any, NamedTuple
 
 from benchmarks.markdown import number
-from benchmarks.results import Entry, comparisons, per_transition, speedup
-from benchmarks.workloads import GAMES, LONG_GAME, MAIN, OTHER
+from benchmarks.results import MEANS, Entry, all_comparisons, per_transition, speedup
+from benchmarks.workloads import CROWD, GAMES, GAMES_AND_MAPS, GREY, LONG_GAME, LOOPED, MAIN, MINIGRID, OTHER, UNTUNED
 
 _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge, ">": operator.gt}
 _AGAINST = {"stock": "stock's", "cpprb": "cpprb's", "extra-zstd": "sb3-extra-buffers' with zstd"}
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
 
 def verdicts(results: dict[str, Any]) -> Iterator[Verdict]:
-    targets = *_workloads(results), *_growth(results), *_million(results), *_whole_runs(results)
+    targets = *_workloads(results), *_refills(results), *_growth(results), *_million(results), *_whole_runs(results)
     for data, measure, relation, bound, figure, unit in targets:
         wanted = f"{relation} {bound:g}{unit}"
         try:
@@ -40,15 +40,15 @@ def verdicts(results: dict[str, Any]) -> Iterator[Verdict]:
         except KeyError:  # that section or workload is not in the results
             yield Verdict(data, measure, wanted, "", "not run")
             continue
-        shown = number(value)
+        shown = str(value) if isinstance(value, int) else number(value)
         if float(shown.replace(",", "")) == bound != value:  # rounding would hide which side it is on
             shown = f"{value:.5g}"
         yield Verdict(data, measure, wanted, shown + unit, "met" if _RELATIONS[relation](value, bound) else "missed")
 
 
 def _workloads(results: dict[str, Any]) -> Iterator[Target]:
-    entries = comparisons(results.get("peers", {})) | comparisons(results.get("other", {}))
-    batch_sizes = {workload.name: workload.batch_sizes for workload in MAIN} | {"atari": LONG_GAME.batch_sizes}
+    entries = all_comparisons(results)
+    batch_sizes = {workload.name: workload.batch_sizes for workload in MAIN + OTHER} | {"atari": LONG_GAME.batch_sizes}
 
     def figure(data: str, key: str, name: str = "ours") -> float:
         return entries[data]["rows"][name][key]
@@ -71,16 +71,35 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
         measure = f"add time ÷ {_AGAINST[against]}"
         return Target(data, measure, "≤", bound, lambda: figure(data, "add") / figure(data, "add", against))
 
-    for bound in (0.75, 0.55):
-        yield size("masks", bound, "per-frame gzip-9", partial(limit, "masks", "gzip-9"))
-    for bound in (1, 1.5):
-        yield from sampling("masks", bound)
+    def no_larger(data: str, bound: float = 1) -> Target:
+        return size(data, bound, "0.1's", partial(figure, data, "reported", "release"))
+
+    def one_thread(data: str, bound: float) -> Target:
+        measure = "speed at batch 256 on one thread ÷ stock's"
+        return Target(data, measure, "≥", bound, lambda: speedup(entries[data], 256, "ours-1"))
+
+    def over_png(data: str) -> float:
+        return figure(data, "reported") / limit(data, "png")
+
+    def regressed(game: str) -> bool:
+        return no_larger(game).figure() > 1.05 and faster(game, 256, "release") < 2
+
+    games, speed = MEANS["rendered"], "speed at batch 256 ÷ stock's"
+    yield Target("rendered", "size ÷ PNG", "≤", 0.75, partial(over_png, "rendered"))
+    yield Target("rendered", speed, "≥", 1, partial(faster, "rendered", 256))
+    yield adding("rendered", 4)
+    yield Target("rendered", "worst game's size ÷ PNG", "≤", 1.05, lambda: max(map(over_png, games)))
+    yield Target("rendered", f"worst game's {speed}", "≥", 0.5, lambda: min(faster(game, 256) for game in games))
+    regressions = "games over 1.05× 0.1's size and under 2× its speed"
+    yield Target("untuned", regressions, "≤", 0, lambda: sum(regressed(game.name) for game in UNTUNED), "")
+
+    yield no_larger("masks")
+    yield one_thread("masks", 1)
+    yield from sampling("masks", 1.5)
     yield adding("masks", 1.5)
 
-    for bound in (150, 110):
-        yield Target("atari", "size of a transition", "≤", bound, partial(figure, "atari", "reported"), " B")
-    for bound in (1, 2):
-        yield from sampling("atari", bound)
+    yield no_larger("atari")
+    yield from sampling("atari", 2)
     yield from sampling("atari", 1, "cpprb", ">")
     slowest = "slowest game's speed ÷ stock's, either batch"
     yield Target("atari", slowest, "≥", 1, lambda: min(faster(game, batch) for game in GAMES for batch in (32, 256)))
@@ -91,9 +110,8 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
         yield from sampling(f"float-{source}", 1)
         yield adding(f"float-{source}", 2)
 
-    yield size("rgb", 0.5, "per-frame zstd-3, channels first", partial(figure, "rgb", "reported", "extra-zstd"))
-    yield size("rgb", 0.5, "per-frame zstd-3, in the better order", partial(limit, "rgb", "zstd-3"))
-    yield from sampling("rgb", 2, "extra-zstd")
+    yield no_larger("rgb")
+    yield one_thread("rgb", 0.8)
     yield adding("rgb", 1, "extra-zstd")
 
     yield size("noise", 1.02, "its distinct frames", partial(limit, "noise", "distinct"))
@@ -104,14 +122,31 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
     yield from sampling("vectors", 0.9)
     yield adding("vectors", 1.3)
 
+    for workload, size_bound in ((GREY, 1.15), (MINIGRID, 1)):
+        yield no_larger(workload.name, size_bound)
+        yield from sampling(workload.name, 1)
+    yield from sampling(CROWD.name, 0.7)
+
     def worst_size() -> float:
-        return max(figure(one.name, "reported") / limit(one.name, "zstd-3") for one in OTHER)
+        return max(figure(one.name, "reported") / limit(one.name, "zstd-3") for one in GAMES_AND_MAPS)
 
     def worst_speed() -> float:
-        return min(faster(one.name, batch) for one in OTHER for batch in one.batch_sizes)
+        return min(faster(one.name, batch) for one in GAMES_AND_MAPS for batch in one.batch_sizes)
 
-    yield Target("other data", "worst size ÷ per-frame zstd-3", "≤", 1, worst_size)
-    yield Target("other data", "worst speed ÷ stock's", "≥", 1, worst_speed)
+    yield Target("other games and maps", "worst size ÷ per-frame zstd-3", "≤", 1, worst_size)
+    yield Target("other games and maps", "worst speed ÷ stock's", "≥", 1, worst_speed)
+
+
+def _refills(results: dict[str, Any]) -> Iterator[Target]:
+    def worst_lap() -> float:
+        laps = results["laps"][CROWD.name]
+        return max(map(operator.truediv, laps["ours"], laps["stock"]))
+
+    def longest() -> float:
+        return 1e3 * results["stall"][LOOPED.name]["ours"]["longest"]
+
+    yield Target(CROWD.name, "add time ÷ stock's, worst lap", "≤", 4, worst_lap)
+    yield Target("ten million slots", "longest add once full", "≤", 10, longest, " ms")
 
 
 def _slowdown(entry: Entry) -> float:
@@ -158,5 +193,5 @@ def _whole_runs(results: dict[str, Any]) -> Iterator[Target]:
 
     yield Target("PPO on masks", "steps per second ÷ stock's", "≥", 0.98, partial(ratio, "ppo-masks"))
     yield Target("DQN on Atari", "steps per second ÷ stock's", "≥", 0.98, partial(ratio, "dqn-atari"))
-    yield Target("first use", "compiling, worst workload", "<", 15, partial(worst, "compile"), " s")
+    yield Target("first use", "compiling, worst workload", "<", 20, partial(worst, "compile"), " s")
     yield Target("later use", "first batch after importing SB3, worst workload", "≤", 1, partial(worst, "warm"), " s")

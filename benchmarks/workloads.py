@@ -1,5 +1,6 @@
 """Which data the benchmark runs on, and where its recordings are cached."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,6 @@ from benchmarks import recording
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = ROOT / ".bench_cache"
 RECORDINGS = CACHE / "recordings"
-FEWEST_STEPS = 64  # one batch of 256
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Workload:
     steps: int
     rollout: bool = False
     float32: bool = False
+    n_envs: int = recording.N_ENVS
 
     @property
     def name(self) -> str:
@@ -27,7 +28,12 @@ class Workload:
 
     @property
     def transitions(self) -> int:
-        return self.steps * recording.N_ENVS
+        return self.steps * self.n_envs
+
+    @property
+    def fewest_steps(self) -> int:
+        """Enough for one batch of 256."""
+        return math.ceil(256 / self.n_envs)
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -70,7 +76,7 @@ MAIN = (
 LONG_GAME = ATARI["Seaquest"]
 MILLION = replace(LONG_GAME, steps=250_000)
 
-OTHER = (
+GAMES_AND_MAPS = (
     Workload("Enduro", 5000),
     Workload("RoadRunner", 5000),
     Workload("SpaceInvaders", 5000),
@@ -79,5 +85,36 @@ OTHER = (
     Workload("my_way_home", 2048, rollout=True),
     Workload("dqn-defend_the_center", 2048, rollout=True),
     Workload("dqn-health_gathering", 2048, rollout=True),
-    Workload("MiniGrid-DoorKey-8x8", 2048, rollout=True),
+)
+MINIGRID = Workload("MiniGrid-DoorKey-8x8", 2048, rollout=True)
+GREY = Workload("grey", RGB.steps)
+CROWD = Workload("small-masks-x4096", 32, rollout=True, n_envs=4096)
+LOOPED = Workload("small-masks-x100", 1000, n_envs=100)
+
+
+def _rendered(*games: str) -> tuple[Workload, ...]:
+    return tuple(Workload(game, 3000, n_envs=1) for game in games)
+
+
+OTHER = (*GAMES_AND_MAPS, MINIGRID, GREY, CROWD, *_rendered("minatar.breakout"))
+
+RENDERED = _rendered(
+    "control.walker-walk",
+    "control.cheetah-run",
+    "procgen.starpilot",
+    "procgen.coinrun",
+    "crafter.Crafter",
+    "gymnasium.CarRacing-v3",
+)
+# These show whether gains carry over, so no codec may be tuned on them.
+UNTUNED = _rendered(
+    "control.cartpole-swingup",
+    "control.finger-spin",
+    "procgen.bigfish",
+    "procgen.fruitbot",
+    "procgen.maze",
+    "procgen.ninja",
+    "arm.rgb",
+    "arm.depth",
+    "arm.segmentation",
 )

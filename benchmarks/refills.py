@@ -1,0 +1,41 @@
+"""What adding costs once a buffer has been full."""
+
+from dataclasses import replace
+from itertools import cycle, islice
+from time import perf_counter
+
+import numpy as np
+
+from benchmarks.adapters import build
+from benchmarks.contenders import Contender
+from benchmarks.measure import draw, warm_up
+from benchmarks.workloads import Workload
+
+
+def laps(contender: Contender, workload: Workload, steps: int) -> list[float]:
+    """Seconds a step, with its share of ``reset``, in each lap of a rollout buffer of ``steps`` steps."""
+    warm_up(contender, workload, "cpu")
+    adapter = build(contender, workload.first(steps), "cpu")
+    adapter.workload = workload
+    calls, seconds = adapter.calls(), []
+    while lap := list(islice(calls, steps)):
+        start = perf_counter()
+        adapter.buffer.reset()
+        for args in lap:
+            adapter.add(*args)
+        seconds.append((perf_counter() - start) / steps)
+        draw(adapter, 256)
+    return seconds
+
+
+def stall(contender: Contender, workload: Workload, slots: int) -> dict[str, float]:
+    """Single adds as the looped workload overwrites the first quarter of a full replay buffer, in seconds."""
+    warm_up(contender, workload, "cpu")
+    adapter = build(replace(contender, options={"slots": slots}), workload, "cpu")
+    calls, steps = cycle(list(adapter.calls())), slots // workload.n_envs
+    seconds = np.empty(steps + steps // 4)
+    for step in range(len(seconds)):
+        args, start = next(calls), perf_counter()
+        adapter.add(*args)
+        seconds[step] = perf_counter() - start
+    return {"slots": slots, "median": float(np.median(seconds[steps:])), "longest": float(seconds[steps:].max())}
