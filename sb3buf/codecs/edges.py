@@ -5,7 +5,18 @@ from collections.abc import Callable
 import numpy as np
 
 from sb3buf._kernels.jit import helper, kernel
-from sb3buf._kernels.tables import JOB_END, JOB_FRAME, JOB_KIND, KEYFRAME, RAW, STEP_TARGET, carry_out_plain, step_bytes
+from sb3buf._kernels.tables import (
+    JOB_END,
+    JOB_FRAME,
+    JOB_KIND,
+    KEYFRAME,
+    RAW,
+    STEP_START,
+    STEP_STOP,
+    STEP_TARGET,
+    carry_out_plain,
+    step_bytes,
+)
 from sb3buf._kernels.words import (
     bit_length,
     copy,
@@ -37,10 +48,16 @@ SYMBOLS = [
 ]
 _CODE_BITS = 11
 _REACH = 16  # the furthest MOVE
-_BRUSH = 128  # writing too much and painting over it is cheaper than a loop of unpredictable length
+
+# Writing too much and painting over it is cheaper than a loop of unpredictable length.
+_NARROW_BRUSH, _BRUSH, _LINE = 32, 256, 64
 
 # A row's runs lie in a flat scratch array, three numbers each.
 _END, _VALUE, _SHIFT, _RUN = range(4)
+
+# MOVE, SLOPE and FINISH are read from a table of their own, so that no branch tells them apart. _BITS is 0 for other
+# tokens, and the last two columns are masks.
+_BITS, _NUMBER, _SLOPED, _FINISHES, _COMMON_COLUMNS = range(5)
 
 
 def _build_tables() -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +77,16 @@ def _build_tables() -> tuple[np.ndarray, np.ndarray]:
     return writing, reading
 
 
+def _build_common(reading: np.ndarray) -> np.ndarray:
+    operation, bits, extra = reading & 15, reading >> 4 & 15, reading >> 8 & 255
+    number = (reading >> 16) + (np.arange(len(reading)) >> bits & (1 << extra) - 1)
+    common = np.isin(operation, (MOVE, SLOPE, FINISH))
+    columns = bits + extra, number, -1 * (operation == SLOPE), -1 * (operation == FINISH)
+    return (np.column_stack(columns) * common[:, None]).astype(np.int8).ravel()
+
+
 _WRITING, _READING = _build_tables()
+_COMMON = _build_common(_READING)
 
 
 class Edges(KernelCodec):
@@ -75,7 +101,11 @@ class Edges(KernelCodec):
         return _EdgeEncoder(self, frame)
 
     def decode_batch(self, batch: Batch) -> None:
-        if not batch.run(_decode_all, batch.frame.height, batch.frame.width, _two_rows(batch.frame)):
+        frame, longest = batch.frame, int((batch.plan[:, STEP_STOP] - batch.plan[:, STEP_START]).max(initial=0))
+        runs = np.empty(_RUN * (min(4 * longest, frame.nbytes) + 1), np.int32)  # a token takes at least two bits
+        if not batch.run(
+            _decode_all, frame.height, frame.width, runs, _COMMON, np.empty(frame.nbytes + _BRUSH, np.uint8)
+        ):
             raise FormatError("damaged edges data: its runs do not make up the frame")
 
 
@@ -83,12 +113,8 @@ class _EdgeEncoder(Encoder):
     def run(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
         frame = self.frame
         payload = np.empty(len(jobs) * frame.nbytes + 32, np.uint8)
-        _encode_all(frames, jobs, frame.height, frame.width, _two_rows(frame), payload)
+        _encode_all(frames, jobs, frame.height, frame.width, np.empty(2 * _RUN * frame.width, np.int32), payload)
         return payload, len(jobs)
-
-
-def _two_rows(frame: FrameType) -> np.ndarray:
-    return np.empty(2 * _RUN * frame.width, np.int32)
 
 
 @helper
@@ -124,21 +150,33 @@ def _write(out: np.ndarray, bit: int, pending: int, token: tuple[int, int]) -> t
 
 
 @helper
+def _differences(frames: np.ndarray, at: int, back: int, count: int) -> int:
+    """Bit n is set where byte ``at + n`` differs from the one ``back`` before it, for up to 32 bytes."""
+    if at + 32 <= len(frames):
+        return differences(frames, at, frames, at - back) & (1 << count) - 1
+    found = 0
+    for n in range(count):
+        found |= int(load8(frames, at + n) != load8(frames, at + n - back)) << n
+    return found
+
+
+@helper
+def _repeats(frames: np.ndarray, row: int, width: int) -> bool:
+    return (
+        not _differences(frames, row, width, width) if width <= 32 else equal(frames, row, frames, row - width, width)
+    )
+
+
+@helper
 def _find_runs(frames: np.ndarray, row: int, width: int, runs: np.ndarray, run: int) -> int:
     """List a row's runs from ``run`` on, and return the last."""
-    x = 0
-    while x < width - 1:
-        if width > 32:
-            start = min(x, width - 33)
-            changes, step = differences(frames, row + start, frames, row + start + 1) >> (x - start), 32
-        else:
-            changes, step = int(load8(frames, row + x) != load8(frames, row + x + 1)), 1
+    for x in range(0, width - 1, 32):
+        changes = _differences(frames, row + x + 1, 1, min(width - 1 - x, 32))
         while changes:
             last = x + lowest_bit(changes)
             _put(runs, run, last + 1, load8(frames, row + last), 0)
             run += _RUN
             changes &= changes - 1
-        x += step
     _put(runs, run, width, load8(frames, row + width - 1), 0)
     return run
 
@@ -151,7 +189,7 @@ def _encode(frames: np.ndarray, start: int, height: int, width: int, runs: np.nd
     _put(runs, above, width, 0, 0)
     for y in range(height):
         row = start + y * width
-        same = y > 0 and equal(frames, row, frames, row - width, width)
+        same = y > 0 and _repeats(frames, row, width)
         repeats += same
         if repeats and (not same or repeats == 255 or y == height - 1):
             bit, pending = _write(out, bit, pending, _counted_token(SAME, repeats))
@@ -221,87 +259,137 @@ def _encode_all(
 
 
 @helper
-def _paint(out: np.ndarray, start: int, stop: int, value: int, limit: int) -> None:
-    if stop + _BRUSH > limit:
-        fill(out, start, value, stop - start)
+def _paint(out: np.ndarray, start: int, stop: int, value: int, narrow: bool) -> None:
+    if narrow:
+        fill(out, start, value, _NARROW_BRUSH)
         return
-    while start < stop:
-        fill(out, start, value, _BRUSH)
-        start += _BRUSH
+    fill(out, start, value, _LINE)
+    start += _LINE - (np.int64(out.ctypes.data) + start & _LINE - 1)  # a store across two cache lines costs double
+    fill(out, start, value, _BRUSH - _LINE)  # outside the loop, which LLVM turns into a call
+    for at in range(start + _BRUSH - _LINE, stop, _BRUSH):
+        fill(out, at, value, _BRUSH)
 
 
 @helper
-def _decode(data: np.ndarray, height: int, width: int, runs: np.ndarray, out: np.ndarray, row: int) -> bool:
+def _repeat(out: np.ndarray, row: int, stop: int, width: int, narrow: bool) -> None:
+    """Fill the rows from ``row`` to ``stop`` with the one before."""
+    if narrow:
+        for n in range(4):
+            copy(out, row + n * width, out, row - width, _NARROW_BRUSH)
+        for at in range(row + 4 * width, stop, width):
+            copy(out, at, out, row - width, _NARROW_BRUSH)
+        return
+    for at in range(row, stop, width):
+        for x in range(0, width, 2 * _LINE):
+            copy(out, at + x, out, row - width + x, _LINE)
+            copy(out, at + x + _LINE, out, row - width + x + _LINE, _LINE)
+
+
+@helper
+def _choose(mask: int, chosen: int, otherwise: int) -> int:
+    """A choice by a mask of all ones or all zeros, which the compiler does not turn into a branch."""
+    return otherwise + (chosen - otherwise & mask)
+
+
+@helper
+def _decode(
+    data: np.ndarray, height: int, width: int, runs: np.ndarray, common: np.ndarray, out: np.ndarray, row: int,
+    ahead: int, narrow: bool,
+) -> bool:  # fmt: skip
+    """Paint a frame from ``row`` on, and up to _BRUSH bytes beyond it. Meanwhile, fetch the memory at ``ahead``.
+
+    The runs of all rows form one list, so the run after the ``last`` of the row above is the first of this row.
+    """
     bit, bits, top, limit = 0, 8 * (len(data) - 8), row, row + height * width
-    above, last_above, cursor, latest, earlier = 0, 0, 0, 1, 2
-    run, x = _RUN * width, 0
-    _put(runs, above, width, 0, 0)
+    cursor, last, run, x, latest, earlier = 0, 0, _RUN, 0, 1, 2
+    _put(runs, 0, width, 0, 0)
+    word = load64(data, 0)
     while row < limit:
         if bit >= bits:
             return False
-        word = load64(data, bit >> 3) >> (bit & 7)
-        entry = _READING[np.uint64(word & ((1 << _CODE_BITS) - 1))]
-        operation, length, extra = entry & 15, entry >> 4 & 15, entry >> 8 & 255
-        number = (entry >> 16) + (word >> length & ((1 << extra) - 1))
-        bit += length + extra
-        shift = 0
-        if operation <= SLOPE:
-            shift = number + _get(runs, cursor + _SHIFT) * operation
-            end, value = _get(runs, cursor + _END) + shift, _get(runs, cursor + _VALUE)
-            cursor = min(cursor + _RUN, last_above)
-        elif operation == FINISH:
-            end, value = width, _get(runs, last_above + _VALUE)
-        elif operation == PASS:
-            cursor = min(cursor + number * _RUN, last_above)
-            continue
-        elif operation == SAME:
-            if x or row == top or row + number * width > limit:
+        code = word & (1 << _CODE_BITS) - 1  # from the bits at hand, so that the look-up does not wait for the load
+        word, token = load64(data, bit >> 3) >> (bit & 7), code * _COMMON_COLUMNS
+        length = np.int64(_get(common, token + _BITS))
+        if length:
+            word, bit, finishes = word >> length, bit + length, np.int64(_get(common, token + _FINISHES))
+            cursor = np.int64(min(np.uint64(cursor | finishes), np.uint64(last)))
+            shift = _get(common, token + _NUMBER) + (_get(runs, cursor + _SHIFT) & _get(common, token + _SLOPED))
+            end, value = _get(runs, cursor + _END) + shift, np.int64(_get(runs, cursor + _VALUE))
+            cursor += _RUN
+            if end <= x:
                 return False
-            for _ in range(number):
-                if above == last_above:
-                    _paint(out, row, row + width, _get(runs, above + _VALUE), limit)
-                else:
-                    copy(out, row, out, row - width, width)
-                row += width
-            continue
-        elif operation == _INVALID:
-            return False
+            if end + finishes >= width:  # the format lets a MOVE end a row, though the encoder writes none that does
+                if end > width:
+                    return False
+                finishes, cursor = -1, last + _RUN
         else:
+            entry = _get(_READING, code)
+            operation, length, extra = entry & 15, entry >> 4 & 15, entry >> 8 & 255
+            number = (entry >> 16) + (word >> length & (1 << extra) - 1)
+            word, bit = word >> length + extra, bit + length + extra
+            if operation == PASS:
+                cursor += number * _RUN
+                continue
+            if operation == SAME:
+                if x or row == top or row + number * width > limit:
+                    return False
+                _repeat(out, row, row + number * width, width, narrow)
+                row += number * width
+                continue
+            end, shift, cursor = _choose(-np.int64(number == 0), width, x + number), 0, min(cursor, last)
+            if operation == _INVALID or end > width:
+                return False
             while _get(runs, cursor + _END) <= x:
                 cursor += _RUN
-            if operation == NEW_ABOVE:
-                value = _get(runs, cursor + _VALUE)
-            else:
-                if operation == NEW_LITERAL:
-                    earlier = word >> (length + extra) & 255
-                    bit += 8
-                if operation != NEW_LATEST:
-                    latest, earlier = earlier, latest
-                value = latest
-            end = x + number if number else width
-            while cursor < last_above and _get(runs, cursor + _END) <= end:
+            literal, swaps = -np.int64(operation == NEW_LITERAL), -np.int64(operation >= NEW_EARLIER)
+            earlier, bit = _choose(literal, word & 255, earlier), bit + (8 & literal)
+            latest, earlier = _choose(swaps, earlier, latest), _choose(swaps, latest, earlier)
+            value = _choose(-np.int64(operation == NEW_ABOVE), _get(runs, cursor + _VALUE), latest)
+            finishes = -np.int64(end == width)
+            cursor += _RUN * (_get(runs, cursor + _END) <= end & ~finishes)  # so that the loop seldom runs
+            while _get(runs, cursor + _END) <= end & ~finishes:
                 cursor += _RUN
-        if not x < end <= width:
-            return False
-        _paint(out, row + x, row + end, value, limit)
+            cursor, word = _choose(finishes, last + _RUN, cursor), load64(data, min(bit, bits) >> 3) >> (bit & 7)
+        if not narrow:
+            prefetch(ahead)
+            prefetch(ahead + _LINE)
+            ahead += 2 * _LINE
+        _paint(out, row + x, row + end, value, narrow)
         _put(runs, run, end, value, shift)
-        if end < width:
-            run, x = run + _RUN, end
-        else:
-            above, last_above, run = _RUN * width - above, run, above
-            cursor, x, row = above, 0, row + width
+        last, run, row, x = _choose(finishes, run, last), run + _RUN, row + (width & finishes), end & ~finishes
     return bits - 8 < bit <= bits
+
+
+@helper
+def _painted_later(plan: np.ndarray, step: int, target: int) -> bool:
+    for later in range(step + 1, min(step + 10, len(plan))):  # noqa: SIM110
+        if plan[later, STEP_TARGET] == target:
+            return True
+    return False
 
 
 @kernel
 def _decode_all(
-    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, runs: np.ndarray
-) -> bool:
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, runs: np.ndarray,
+    common: np.ndarray, spare: np.ndarray,
+) -> bool:  # fmt: skip
+    area = height * width
     for step in range(len(plan)):
-        for line in range(0, 256, 64):
-            prefetch(step_bytes(plan, min(step + 1, len(plan) - 1), blocks)[0] + line)
-        if not carry_out_plain(plan, step, blocks, out):
-            source, size = step_bytes(plan, step, blocks)
-            if not _decode(view(source, size + 8), height, width, runs, out, plan[step, STEP_TARGET]):
-                return False
+        following = min(step + 1, len(plan) - 1)
+        for line in range(0, 256, _LINE):
+            prefetch(step_bytes(plan, following, blocks)[0] + line)
+        if carry_out_plain(plan, step, blocks, out):
+            continue
+        (source, size), target = step_bytes(plan, step, blocks), plan[step, STEP_TARGET]
+        data, ahead = view(source, size + 8), np.int64(out.ctypes.data) + plan[following, STEP_TARGET]
+        direct = area >= _BRUSH and _painted_later(plan, step, target + area)  # else the brush would do damage
+        canvas, top = (out, target) if direct else (spare, 0)
+        if width <= _NARROW_BRUSH:  # as a constant, it takes no register
+            whole = _decode(data, height, width, runs, common, canvas, top, ahead, np.bool_(True))
+        else:
+            whole = _decode(data, height, width, runs, common, canvas, top, ahead, np.bool_(False))
+        if not whole:
+            return False
+        if not direct:
+            copy(out, target, spare, 0, area)
     return True
