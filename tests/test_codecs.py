@@ -182,8 +182,8 @@ def test_a_value_table_numbers_256_patterns_and_no_more(dtype):
         palette.apply(np.array([2], dtype))
 
 
-@pytest.mark.parametrize("area", [31, 32, 3001])
-@pytest.mark.parametrize("colours", [31, 32, 95, 96, 255])
+@pytest.mark.parametrize("area", [31, 32, 64, 3001])
+@pytest.mark.parametrize("colours", [31, 32, 63, 64, 95, 96, 255])
 @pytest.mark.parametrize("planes", [2, 3, 4])
 def test_a_colour_table_holds_whole_pixels(planes, colours, area):
     random, table = np.random.default_rng(0), ColourTable(codecs.FrameType((planes, 1, area), np.dtype(np.uint8)))

@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from sb3buf._kernels.jit import helper
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _BYTES = types.Array(types.uint8, 1, "C")
+
+# How many bytes one shuffle can pick from. LLVM would pick one at a time from a wider vector.
+_FEATURES = getattr(config, "CPU_FEATURES", None)
+SHUFFLE = 64 if "+avx512vbmi" in (get_host_cpu_features() if _FEATURES is None else _FEATURES).split(",") else 32
 
 
 class _Code:
@@ -202,17 +207,27 @@ def look_up_planes(code: _Code, planes: Any, to: Any, area: Any, count: Any, tab
         to = build.add(to, area)
 
 
-@_operation(types.none)
-def look_up_bytes(code: _Code, target: Any, to: Any, table: Any, first: Any, numbers: Any, at: Any) -> None:
-    """Look 32 numbers up in the 32 bytes from ``first`` of some 256-byte tables. Lower numbers change nothing."""
-    build, kind = code.builder, ir.VectorType(_I8, 32)
-    wanted, part, found = code.load(numbers, at, kind), code.load(table, first, kind), ir.Constant(kind, None)
-    within = build.and_(wanted, ir.Constant(kind, [31] * 32))
-    for n in map(_I32, range(32)):  # LLVM makes a byte shuffle of this
-        found = build.insert_element(found, build.extract_element(part, build.extract_element(within, n)), n)
-    lowest = build.insert_element(found, build.trunc(first, _I8), _I32(0))
-    lower = build.icmp_unsigned("<", wanted, code.shuffle(lowest, lowest, [0] * 32))
-    code.store(target, to, build.select(lower, code.load(target, to, kind), found))
+def _shuffles(count: int) -> Any:
+    """Look SHUFFLE numbers up in the ``count`` × SHUFFLE bytes from ``first`` of some tables."""
+
+    def look_up(code: _Code, target: Any, to: Any, tables: Any, first: Any, numbers: Any, at: Any) -> None:
+        build, kind = code.builder, ir.VectorType(_I8, SHUFFLE)
+        wanted, result = code.load(numbers, at, kind), ir.Constant(kind, None)
+        within = build.and_(wanted, ir.Constant(kind, [SHUFFLE - 1] * SHUFFLE))
+        for lowest in range(0, count * SHUFFLE, SHUFFLE):
+            part, found = code.load(tables, build.add(first, _I64(lowest)), kind), ir.Constant(kind, None)
+            for n in map(_I32, range(SHUFFLE)):  # LLVM makes a byte shuffle of this
+                found = build.insert_element(found, build.extract_element(part, build.extract_element(within, n)), n)
+            result = build.select(
+                build.icmp_unsigned("<", wanted, ir.Constant(kind, [lowest] * SHUFFLE)), result, found
+            )
+        code.store(target, to, result)
+
+    return _operation(types.none)(look_up)
+
+
+MOST_SHUFFLED = 256 if SHUFFLE == 64 else 96  # in a longer table, look_up_planes is faster
+look_up_in_one, look_up_in_several = _shuffles(1), _shuffles(MOST_SHUFFLED // SHUFFLE)
 
 
 @helper

@@ -7,14 +7,13 @@ from typing import ClassVar
 import numpy as np
 
 from sb3buf._kernels.jit import kernel
-from sb3buf._kernels.words import look_up_bytes, look_up_planes
+from sb3buf._kernels.words import MOST_SHUFFLED, SHUFFLE, look_up_in_one, look_up_in_several, look_up_planes
 from sb3buf.codecs.contract import FormatError, FrameType
 from sb3buf.codecs.layout import as_pixels
 
 BYTE = np.dtype(np.uint8)
 _HASH_BITS = 13
 _BLOCK = 32  # pixels in one look-up; a frame's last block overlaps the one before
-_FEW_COLOURS = 96
 
 
 class TableFull(Exception):
@@ -125,9 +124,9 @@ class ColourTable(ValueTable):
     def undo(self, data: np.ndarray, out: np.ndarray) -> None:
         area, pixels = math.prod(self.source.shape[-2:]), self._table.view(np.uint8).reshape(256, 4)
         planes = self.source.nbytes // area
-        if area < _BLOCK:
+        if area < SHUFFLE:
             out.reshape(-1, planes, area)[...] = pixels[data.reshape(-1, area), :planes].swapaxes(1, 2)
-        elif self._count <= _FEW_COLOURS:
+        elif self._count <= MOST_SHUFFLED:
             _widen_few(data, pixels.T.ravel(), self._count, planes, area, out)
         else:
             _widen_many(data, pixels.ravel(), planes, area, out)
@@ -175,11 +174,15 @@ def _widen_many(numbers: np.ndarray, table: np.ndarray, planes: int, area: int, 
 
 @kernel
 def _widen_few(numbers: np.ndarray, tables: np.ndarray, count: int, planes: int, area: int, out: np.ndarray) -> None:
-    """A pass for every 32 colours, each with its part of a plane's table in one register."""
+    """With a plane's table in a few registers."""
     for start in range(0, len(numbers), area):
         for plane in range(planes):
             to = start * planes + plane * area
-            for first in range(256 * plane, 256 * plane + count, _BLOCK):
-                for i in range(0, area, _BLOCK):
-                    at = min(i, area - _BLOCK)
-                    look_up_bytes(out, to + at, tables, first, numbers, start + at)
+            if count <= SHUFFLE:
+                for i in range(0, area, SHUFFLE):
+                    at = min(i, area - SHUFFLE)
+                    look_up_in_one(out, to + at, tables, 256 * plane, numbers, start + at)
+            else:
+                for i in range(0, area, SHUFFLE):
+                    at = min(i, area - SHUFFLE)
+                    look_up_in_several(out, to + at, tables, 256 * plane, numbers, start + at)
