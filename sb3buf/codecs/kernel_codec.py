@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_KIND, KEYFRAME, RAW
-from sb3buf.codecs.contract import BYTE_TRAITS, Batch, Codec, FormatError, FrameType, as_bytes, output_bytes
+from sb3buf.codecs.contract import BYTE_TRAITS, Batch, Codec, Encoder, FormatError, FrameType, as_bytes, output_bytes
 
 KERNEL_TRAITS = BYTE_TRAITS._replace(releases_gil=True)
 
@@ -17,12 +17,15 @@ class KernelCodec(Codec):
         frame = np.asarray(frame)
         data, kind, jobs = as_bytes(frame), FrameType(frame.shape, frame.dtype), np.zeros((1, JOB_COLUMNS), np.int64)
         if data.size and self.suits(kind):
-            encoder = self.start_encoding(kind, 1, lambda _: None)
+            encoder = self._start_alone(kind)
             payload, _ = encoder.run(data, jobs)
             context, record = encoder.context_bytes().tobytes(), payload[: jobs[0, JOB_END]].tobytes()
             if jobs[0, JOB_KIND] == KEYFRAME and len(context) + len(record) + 4 < data.size:
                 return struct.pack("<BI", KEYFRAME, len(context)) + context + record
         return bytes([RAW]) + data.tobytes()
+
+    def _start_alone(self, frame: FrameType) -> Encoder:
+        return self.start_encoding(frame, 1, lambda _: None)
 
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
         target = output_bytes(out)

@@ -1,0 +1,297 @@
+"""Encodes ``matches`` records. A frame is laid out as pixels just past the dictionary, so one distance reaches both."""
+
+import numpy as np
+
+from sb3buf._kernels.jit import helper, kernel
+from sb3buf._kernels.tables import BLANK, JOB_END, JOB_FRAME, JOB_KIND, JOB_STREAM, KEYFRAME, RAW
+from sb3buf._kernels.words import (
+    copy,
+    differences,
+    fill,
+    interleave3,
+    load8,
+    load16,
+    load32,
+    load64,
+    lowest_bit,
+    store8,
+    store16,
+    store32,
+)
+from sb3buf.codecs._matches_format import (
+    FROM_PALETTE,
+    HEADER,
+    LONG_MATCH,
+    MANY_LITERALS,
+    MARGIN,
+    NEIGHBOURS,
+    NEW_SOURCE,
+    PALETTE_BITS,
+    PALETTE_SIZE,
+    PLAIN_LITERALS,
+    RECENT_COLOURS,
+    REMEMBERED,
+    WHOLE_COLOUR,
+)
+
+# What is kept between calls. A frame or a palette joins the dictionary once doing without has cost several times
+# its size, which bounds the loss where it then turns out useless.
+USED_BYTES, SPENT, PALETTE, MISSED, NEWEST_KEY, STATE_SIZE = range(6)
+KEY_PRICE, _PALETTE_PRICE = 12, 2
+
+WAYS = 4  # places that the dictionary's hash table keeps for each hash
+_NEAR_BITS, _LONGEST = 11, 0xFFFF
+
+# The candidates for a match, as distances: the neighbours, the latest that were used, the last one used in this
+# column, and those that the two hash tables suggest.
+_LATEST, _COLUMN = NEIGHBOURS, NEIGHBOURS + 6
+_HASHED = _COLUMN + 1
+_CANDIDATES = _HASHED + 1 + WAYS
+
+
+def scratch(width: int, area: int) -> tuple[np.ndarray, ...]:
+    """The arrays that ``encode_all`` works in: candidates, columns, a hash table, words, literals and a list."""
+    sizes = 4 * _CANDIDATES, 4 * width + 64, 4 << _NEAR_BITS, 4 * area + 16, 4 * area + 64, 4 * area + 1024
+    return tuple(np.empty(size, np.uint8) for size in sizes)
+
+
+def room(depth: int, area: int) -> int:
+    """How many bytes past the dictionary one frame may need: it twice, and a palette."""
+    return (2 * area + PALETTE_SIZE * (depth > 1) + 3 * MARGIN) * depth
+
+
+@helper
+def _mix(word: int, bits: int) -> int:
+    return word * 0x5851F42D4C957F2D >> 64 - bits & (1 << bits) - 1
+
+
+@helper
+def _bucket(pixels: np.ndarray, at: int, depth: int, table: np.ndarray) -> int:
+    """Where the table lists places that start with these eight pixels."""
+    mixed = load64(pixels, at) * 0x2545F4914F6CDD1D + load64(pixels, at + 4 * depth - 4) * 0x14057B7EF767814F
+    mixed = (mixed ^ mixed >> 31) + load64(pixels, at + 8 * depth - 8)
+    return _mix(mixed, 24) * 4 * WAYS & len(table) - 1
+
+
+@helper
+def _lay_out(frames: np.ndarray, start: int, depth: int, area: int, pixels: np.ndarray, base: int) -> None:
+    """Write a frame's planes as pixels, and zeros as a margin."""
+    whole = area // 32 * 32 if depth == 3 else area * (depth == 1)
+    if depth == 1:
+        copy(pixels, base, frames, start, area)
+    else:
+        for at in range(0, whole, 32):
+            interleave3(pixels, base + 3 * at, frames, start + at, area)
+    at = whole
+    while at < area:
+        word = 0
+        for plane in range(4):
+            word |= load8(frames, start + min(plane, depth - 1) * area + at) << 8 * plane
+        store32(pixels, base + at * depth, word)
+        at += 1
+    fill(pixels, base + area * depth, 0, MARGIN * depth)
+
+
+@helper
+def _index(pixels: np.ndarray, base: int, depth: int, area: int, table: np.ndarray) -> None:
+    """List a new frame of the dictionary in the hash table, apart from the insides of its runs."""
+    for at in range(base + depth, base + (area - 8) * depth, depth):
+        if (load64(pixels, at - depth) ^ load64(pixels, at)) << 64 - 16 * depth:
+            bucket = _bucket(pixels, at, depth, table)
+            copy(table, bucket + 4, table, bucket, 4 * WAYS - 4)
+            store32(table, bucket, at)
+
+
+@helper
+def _common(pixels: np.ndarray, first: int, second: int, limit: int) -> int:
+    """How many bytes are the same from two places on."""
+    size = 0
+    while True:
+        unequal = differences(pixels, first + size, pixels, second + size)
+        unequal |= differences(pixels, first + size + 32, pixels, second + size + 32) << 32
+        size += lowest_bit(unequal)
+        if unequal or size >= limit:
+            return min(size, limit)
+
+
+@helper
+def _source_code(shifts: np.ndarray, known: int, shift: int) -> int:
+    """The code that names a displacement without a word, or NEW_SOURCE."""
+    found = 0
+    for code in range(NEIGHBOURS):
+        found |= (load32(shifts, 4 * code) == shift & 0xFFFFFFFF) << code
+    for code in range(REMEMBERED):
+        found |= (load32(shifts, 4 * (known - 1 - code)) == shift & 0xFFFFFFFF) << code + NEIGHBOURS
+    return lowest_bit(found | 1 << NEW_SOURCE)
+
+
+@helper
+def _parse(
+    pixels: np.ndarray, base: int, depth: int, width: int, area: int, key: int, table: np.ndarray,
+    candidates: np.ndarray, columns: np.ndarray, near: np.ndarray, shifts: np.ndarray,
+    words: np.ndarray, literals: np.ndarray, payload: np.ndarray, first_token: int,
+) -> tuple[int, int, int]:  # fmt: skip
+    """Greedily write a frame's tokens, words and plain literals. Returns the bytes of each."""
+    for number, distance in enumerate((width, 1, width - 1, width + 1, 2 * width)):
+        store32(candidates, 4 * number, distance * depth)
+        store32(shifts, 4 * number, -distance * depth)
+    for number in range(_LATEST, _COLUMN):
+        store32(candidates, 4 * number, base - key)
+    fill(shifts, 4 * NEIGHBOURS, 0, 4 * REMEMBERED)
+    fill(columns, 0, 0, 4 * width)
+    fill(near, 0, 0, 4 << _NEAR_BITS)
+    end, per_pixel, shortest = base + area * depth, (1 << 32) // depth + 1, max(2 * depth, 3)
+    at, waiting, column, known, latest = base, base, 0, NEIGHBOURS + REMEMBERED, 0
+    token, word, literal = first_token, 0, 0
+    while waiting < end:
+        gain, size, back, distance = 0, 0, 0, width * depth
+        if at < end and at - waiting < _LONGEST * depth:
+            here, bucket = load64(pixels, at), _bucket(pixels, at, depth, table)
+            slot = 4 * _mix(here, _NEAR_BITS)
+            store32(candidates, 4 * _COLUMN, load32(columns, 4 * column))
+            store32(candidates, 4 * _HASHED, at - load32(near, slot))
+            store32(near, slot, at)
+            for way in range(WAYS):
+                store32(candidates, 4 * (_HASHED + 1 + way), at - load32(table, bucket + 4 * way))
+            promising = 0
+            for number in range(_CANDIDATES):
+                start = max(at - load32(candidates, 4 * number), 0)
+                promising |= ((load64(pixels, start) ^ here) << 64 - 8 * shortest == 0) << number
+            while promising:
+                number, promising = lowest_bit(promising), promising & promising - 1
+                start = at - load32(candidates, 4 * number)
+                limit = min(end - at, _LONGEST * depth, base - MARGIN - start if start < base else end)
+                if not 0 <= start < at or limit < shortest:
+                    continue
+                common, before = _common(pixels, start, at, limit), 0
+                if number >= _HASHED:
+                    most = min(at - waiting, start - base if start >= base else start, _LONGEST * depth - common)
+                    while before < most and load8(pixels, start - before - 1) == load8(pixels, at - before - 1):
+                        before += 1
+                common, before = common * per_pixel >> 32, before * per_pixel >> 32
+                saved = (4 + (depth > 1)) * (common + before) - 8 - 8 * (number >= _HASHED)
+                if saved > gain:
+                    gain, size, back, distance = saved, common, before, at - start
+            if not gain:
+                at, column = at + depth, (column + 1) * (column + 1 < width)
+                continue
+
+        at, size = at - back * depth, size + back
+        count, start = (at - waiting) * per_pixel >> 32, at - distance
+        for done in range(0, at - waiting + 1, 32):
+            copy(literals, literal + done, pixels, waiting + done, 32)
+        literal += at - waiting
+        store16(words, word, count)
+        word += 2 * (count >= MANY_LITERALS)
+        place = start - base if start >= base or not size else start + area * depth
+        code = _source_code(shifts, known, place - (at - base))
+        if code == NEW_SOURCE:
+            store32(shifts, 4 * known, place - (at - base))
+            place = place * per_pixel >> 32
+            store16(words, word, place)
+            known, word, code = known + 1, word + 2, code | place >> 16
+        store16(words, word, size)
+        word += 2 * (size >= LONG_MATCH)
+        store16(payload, token, min(count, MANY_LITERALS) | code << 3 | min(size, LONG_MATCH) << 9)
+        token += 2
+
+        if code >= NEIGHBOURS:
+            listed = False
+            for number in range(_LATEST, _COLUMN):
+                listed |= load32(candidates, 4 * number) == distance
+            if not listed:
+                store32(candidates, 4 * (_LATEST + latest), distance)
+                latest = (latest + 1) % (_COLUMN - _LATEST)
+            for x in range(max(column - back, 0), min(column - back + size, width)):
+                store32(columns, 4 * x, distance)
+        at = waiting = at + size * depth
+        column = np.int64(np.uint32(column + size - back) % np.uint32(width))
+    return token - first_token, word, literal
+
+
+@helper
+def _code_literals(
+    literals: np.ndarray, count: int, depth: int, dictionary: np.ndarray, state: np.ndarray, seen: np.ndarray,
+    recent: np.ndarray, colours: np.ndarray, payload: np.ndarray, codes: int,
+) -> int:  # fmt: skip
+    """Write each literal's code, then the bytes that go with them. Returns where those end."""
+    fill(recent, 0, 0, 4 << _NEAR_BITS)
+    store32(colours, 0, 0)
+    extra, known, previous, mask, palette = codes + count, 1, 0, (1 << 8 * depth) - 1, state[PALETTE] * depth
+    for number in range(count):
+        colour = load32(literals, number * depth) & mask
+        slot = _mix(colour, PALETTE_BITS)
+        link = 4 * (slot >> PALETTE_BITS - _NEAR_BITS)
+        entry = load32(recent, link)
+        if known - entry <= RECENT_COLOURS and load32(colours, 4 * entry) == colour:
+            code = WHOLE_COLOUR + known - entry
+        else:
+            store32(recent, link, known)
+            store32(colours, 4 * known, colour)
+            known += 1
+            green = (colour >> 8) - (previous >> 8) + 32 & 63
+            rest = colour - previous - (green - 32) * 0x010101 + 0x080008 & mask
+            if not rest & ~0x0F000F:
+                code, word, size = green, rest | rest >> 12, 1
+            elif palette < len(dictionary) and load32(dictionary, palette + slot * depth) & mask == colour:
+                code, word, size = FROM_PALETTE + (slot >> 8), slot, 1
+            else:
+                code, word, size = WHOLE_COLOUR, colour, depth
+                state[MISSED] += (depth - 1) * (load32(seen, 4 * slot) == colour)
+            store32(seen, 4 * slot, colour)
+            store32(payload, extra, word)
+            extra += size
+        store8(payload, codes + number, code)
+        previous = colour
+    return extra
+
+
+@kernel
+def encode_all(
+    frames: np.ndarray, jobs: np.ndarray, depth: int, width: int, area: int, last_start: int, dictionary: np.ndarray,
+    state: np.ndarray, keys: np.ndarray, table: np.ndarray, seen: np.ndarray, payload: np.ndarray,
+    candidates: np.ndarray, columns: np.ndarray, near: np.ndarray, words: np.ndarray, literals: np.ndarray,
+    listed: np.ndarray,
+) -> int:  # fmt: skip
+    """Encode jobs while the dictionary's size is at most ``last_start``. Returns how many."""
+    size, total = 0, depth * area
+    margin = (MARGIN + depth - 1) // depth * depth
+    for job in range(len(jobs)):
+        if jobs[job, JOB_KIND] != BLANK:
+            base, stream = state[USED_BYTES], jobs[job, JOB_STREAM]
+            if base > last_start:
+                return job
+            if state[MISSED] > _PALETTE_PRICE * PALETTE_SIZE * depth:
+                for slot in range(PALETTE_SIZE):
+                    store32(dictionary, base + slot * depth, load32(seen, 4 * slot))
+                fill(dictionary, base + PALETTE_SIZE * depth, 0, margin)
+                state[PALETTE], state[MISSED], base = base // depth, 0, base + PALETTE_SIZE * depth + margin
+            while True:
+                _lay_out(frames, jobs[job, JOB_FRAME] * total, depth, area, dictionary, base)
+                if state[SPENT] < KEY_PRICE * total:
+                    break
+                _index(dictionary, base, depth, area, table)
+                keys[stream], state[NEWEST_KEY], state[SPENT], base = base, base, 0, base + total + margin
+            state[USED_BYTES] = base
+
+            key = keys[stream] if keys[stream] >= 0 else state[NEWEST_KEY]
+            token_bytes, word_bytes, literal_bytes = _parse(
+                dictionary, base, depth, width, area, key, table, candidates, columns, near, listed, words, literals,
+                payload, size + HEADER,
+            )  # fmt: skip
+            codes, count, palette = size + HEADER + token_bytes + word_bytes, literal_bytes // depth, state[PALETTE]
+            copy(payload, codes - word_bytes, words, 0, word_bytes)
+            end = codes + literal_bytes
+            if depth > 1:
+                end = _code_literals(literals, count, depth, dictionary, state, seen, near, listed, payload, codes)
+            if end >= codes + literal_bytes:
+                copy(payload, codes, literals, 0, literal_bytes)
+                end, palette = codes + literal_bytes, PLAIN_LITERALS
+            store32(payload, size, token_bytes // 2)
+            store32(payload, size + 3, word_bytes // 2)
+            store32(payload, size + 6, count)
+            store32(payload, size + 9, palette | load16(payload, size + HEADER) << 24)
+            state[SPENT] += min(end - size, total)
+            jobs[job, JOB_KIND], size = (KEYFRAME, end) if end - size < total else (RAW, size)
+        jobs[job, JOB_END] = size
+    return len(jobs)

@@ -1,0 +1,107 @@
+"""The codec for drawn frames: runs of whole pixels are copied from earlier in the frame, or from a dictionary.
+
+The dictionary holds a few whole frames, so no record needs another. docs/format.md has the layout.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sb3buf.codecs import _matches_decoding as decoding
+from sb3buf.codecs import _matches_encoding as encoding
+from sb3buf.codecs._matches_format import NO_PALETTE, PALETTE_SIZE
+from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, FrameType
+from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
+
+_FEWEST_PIXELS, _MOST_PIXELS = 32, 1 << 19
+_PLACES = 1 << 21  # pixels that a token can name, in the frame and the dictionary together
+_KEYS = 24  # frames in a full dictionary, besides two for each stream; the hash table has forgotten older ones
+
+
+def _geometry(frame: FrameType) -> tuple[int, int, int]:
+    """The bytes of a pixel, the pixels of a row, and those of the frame."""
+    planes = math.prod(frame.shape[:-2])
+    depth = planes if 1 <= planes <= 4 else 1
+    return depth, frame.width, frame.nbytes // depth
+
+
+class Matches(KernelCodec):
+    """For sprites, flat colours and scrolling scenes, in which the same pixels come again."""
+
+    name, traits = "matches", KERNEL_TRAITS._replace(learns=True)
+
+    def suits(self, frame: FrameType) -> bool:
+        return _FEWEST_PIXELS <= _geometry(frame)[2] <= _MOST_PIXELS
+
+    def decoding_time(self, frame: FrameType, size: float) -> float:
+        return 0.05 * frame.nbytes + 1.5 * size
+
+    def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
+        return _MatchEncoder(self, frame, streams, claim)
+
+    def _start_alone(self, frame: FrameType) -> Encoder:
+        encoder = _MatchEncoder(self, frame, 1, lambda _: None)
+        encoder.state[encoding.SPENT] = 0  # no later frame would repay a place in the dictionary
+        return encoder
+
+    def decode_batch(self, batch: Batch) -> None:
+        if not self.suits(batch.frame):
+            raise FormatError(f"damaged matches data: frames of shape {batch.frame.shape} are never stored so")
+        depth, width, area = _geometry(batch.frame)
+        if not batch.run(decoding.decode_all, depth, width, area, *decoding.scratch(depth, area)):
+            raise FormatError("damaged matches data: a record does not make up a frame")
+
+
+class _MatchEncoder(Encoder):
+    context: Context
+
+    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Callable[[int], None]) -> None:
+        super().__init__(codec, frame)
+        self._claim, self._geometry = claim, _geometry(frame)
+        depth, _, area = self._geometry
+        self._room = encoding.room(depth, area)
+        self._largest = min((_KEYS + 2 * streams) * area + 2 * PALETTE_SIZE, _PLACES - area) * depth
+        places = 1 << min(max((4 * area).bit_length(), 10), 15)
+        claim(4 * (places + PALETTE_SIZE + streams) + self._room)
+        self._table = np.zeros(4 * places, np.uint8)
+        self._seen = np.zeros(4 * PALETTE_SIZE * (depth > 1), np.uint8)  # the colours of the next palette
+        self._keys = np.empty(streams, np.int32)  # where each stream's latest frame in the dictionary starts
+        self.state = np.zeros(encoding.STATE_SIZE, np.int64)
+        self._start_dictionary()
+
+    @property
+    def nbytes(self) -> int:
+        return self._table.nbytes + self._seen.nbytes + self._keys.nbytes + self.state.nbytes
+
+    def run(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
+        depth, width, area = self._geometry
+        payload = np.empty(len(jobs) * self.frame.nbytes + 8 * area + 64, np.uint8)
+        while True:
+            context = self.context
+            done = encoding.encode_all(
+                frames, jobs, depth, width, area, context.data.size - self._room, context.data, self.state,
+                self._keys, self._table, self._seen, payload, *encoding.scratch(width, area),
+            )  # fmt: skip
+            context.used = int(self.state[encoding.USED_BYTES])
+            if done:
+                return payload, done
+            if context.used + self._room > self._largest:
+                self._claim(self._room)
+                self._start_dictionary()
+            else:
+                self._grow()
+
+    def _start_dictionary(self) -> None:
+        """Leave a full dictionary to its records; it goes when they do. The next frame opens the new one."""
+        self.context = Context(np.zeros(self._room, np.uint8), 0)
+        self._table[:], self._keys[:], self.state[:] = 0, -1, 0
+        self.state[encoding.SPENT], self.state[encoding.PALETTE] = encoding.KEY_PRICE * self.frame.nbytes, NO_PALETTE
+
+    def _grow(self) -> None:
+        context = self.context
+        size = min(context.used + context.used // 32 + self._room, self._largest)
+        self._claim(size - context.data.size)
+        data = np.zeros(size, np.uint8)
+        data[: context.used] = context.data[: context.used]
+        context.data = data
