@@ -70,7 +70,7 @@ def read_all(path, mmap):
 
 def files(random, rounds, path):
     for name in samples.FILES:
-        original = samples.FIXTURES / f"{name}.sb3buf"
+        original = samples.fixture(f"{name}.sb3buf")
         with zipfile.ZipFile(original) as archive:
             members = {member: archive.read(member) for member in archive.namelist()}
         for _ in range(rounds):

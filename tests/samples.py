@@ -16,6 +16,11 @@ FIXTURES = Path(__file__).parent / "fixtures" / "v1"
 SETTINGS = {name: name for name in sb3buf.codecs.names()} | {"rle-sliced": {"id": "rle", "pos_type": "uint8"}}
 
 
+def fixture(name):
+    """A fixture lies in the folder of the format that was current when it was added."""
+    return FIXTURES / name if (FIXTURES / name).exists() else FIXTURES.with_name("v2") / name
+
+
 def picture(time, env=0):
     """From arithmetic alone, so that no library's random stream is part of a fixture."""
     y, x = np.indices((24, 40))
@@ -28,12 +33,22 @@ def stack(time, depth=3):
     return np.array([[picture(t, env) * (t >= 0) for t in range(time - depth + 1, time + 1)] for env in range(2)])
 
 
+def scroller(count):
+    """RGB frames of a scrolling wall, with a band of shading and a band of confetti in 900 colours."""
+    time, y, x = np.indices((count, 24, 40))
+    wall = (x + time) % 7 * 0x1F0B05 + y % 5 * 0x000A11
+    confetti = ((time * 960 + y * 40 + x) ** 2 * 2654435761 >> 13) % 900 * 2654435761
+    colours = np.select([y < 2, y < 14], [(x * x + time) * 0x010101, confetti], wall)
+    return np.stack([colours >> shift & 255 for shift in (0, 8, 16)], axis=1).astype(np.uint8)
+
+
 def arrays():
     """{name: (dense, options)}"""
     stacks = np.array([stack(time) for time in range(36)])
     colours = (np.arange(30).reshape(10, 3) * 37 % 256).astype(np.uint8)
     return {
         **{name: (stacks[: 36 if name == "tiles" else 3], {"compression_method": it}) for name, it in SETTINGS.items()},
+        "matches-rgb": (scroller(44).reshape(22, 2, 3, 24, 40), {"compression_method": "matches"}),
         "float-rgb": (colours[stacks[:9, :, -1]] / np.float32(255), {}),
         "channels-last": (np.moveaxis(stacks[:9], 2, -1), {}),
         "side-by-side": (np.moveaxis(stacks[:9], 2, 3).reshape(9, 2, 24, 120), {}),
@@ -117,15 +132,15 @@ MODELS = ["ppo", "dqn"]
 if __name__ == "__main__":
     from safetensors.torch import save_file
 
-    FIXTURES.mkdir(parents=True, exist_ok=True)
+    FIXTURES.with_name("v2").mkdir(exist_ok=True)
     for name in FILES:
-        if not (path := FIXTURES / f"{name}.sb3buf").exists():
+        if not (path := fixture(f"{name}.sb3buf")).exists():
             sb3buf.save(build(name), path)
     for name in PICKLES:
         if not (path := FIXTURES / f"{name}.pkl").exists():
             path.write_bytes(pickle.dumps(build(name), protocol=4))
     for name, setting in SETTINGS.items():
-        if not (path := FIXTURES / f"{name}.frame").exists():
+        if not (path := fixture(f"{name}.frame")).exists():
             path.write_bytes(sb3buf.codecs.get(setting).encode(np.tile(picture(3), (3, 3))))
     for name in MODELS:
         if not (path := FIXTURES / f"model-{name}.zip").exists():

@@ -89,7 +89,7 @@ def places(node):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", samples.FILES)
 def test_no_number_or_shape_in_a_manifest_decides_what_load_allocates(name):
-    file = saved(sb3buf.load(samples.FIXTURES / f"{name}.sb3buf"))
+    file = saved(sb3buf.load(samples.fixture(f"{name}.sb3buf")))
     sb3buf.load(file)
     manifest = manifest_of(file)
     numbers = [(node, key) for node, key in places(manifest) if type(node[key]) is int and key != "$array"]

@@ -30,8 +30,8 @@ def contents(stored):
 
 
 @pytest.mark.parametrize("name", samples.FILES)
-def test_files_of_format_1_open(name):
-    loaded, expected = sb3buf.load(samples.FIXTURES / f"{name}.sb3buf"), samples.build(name)
+def test_stored_files_open(name):
+    loaded, expected = sb3buf.load(samples.fixture(f"{name}.sb3buf")), samples.build(name)
     assert type(loaded) is type(expected)
     dense = samples.arrays().get(name.removeprefix("array-"))
     assert_same(contents(loaded), dense[0] if dense else contents(expected))
@@ -48,8 +48,8 @@ def test_pickles_of_format_1_open(name):
 
 
 @pytest.mark.parametrize("name", samples.SETTINGS)
-def test_frames_of_format_1_decode(name):
-    frame, data = np.tile(samples.picture(3), (3, 3)), (samples.FIXTURES / f"{name}.frame").read_bytes()
+def test_stored_frames_decode(name):
+    frame, data = np.tile(samples.picture(3), (3, 3)), (samples.fixture(f"{name}.frame")).read_bytes()
     assert_same(sb3buf.codecs.get(samples.SETTINGS[name]).decode(data, np.empty_like(frame)), frame)
 
 

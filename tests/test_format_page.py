@@ -52,16 +52,16 @@ def test_the_reference_loads_nothing_of_the_library():
     assert result.stdout.strip() == "[]", result.stderr
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in samples.FIXTURES.glob("*.frame")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in samples.FIXTURES.parent.glob("v*/*.frame")))
 def test_the_reference_decodes_the_stored_frames(name):
-    frame, data = np.tile(samples.picture(3), (3, 3)), (samples.FIXTURES / f"{name}.frame").read_bytes()
+    frame, data = np.tile(samples.picture(3), (3, 3)), (samples.fixture(f"{name}.frame")).read_bytes()
     assert_same(reference.decode_frame(samples.SETTINGS[name], data, frame.shape, frame.dtype), frame)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in samples.FIXTURES.glob("array-*.sb3buf")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in samples.FIXTURES.parent.glob("v*/array-*.sb3buf")))
 def test_the_reference_reads_the_stored_arrays(name):
     dense, _ = samples.arrays()[name.removeprefix("array-")]
-    assert_same(reference.read_array(reference.read_file(samples.FIXTURES / f"{name}.sb3buf")), dense)
+    assert_same(reference.read_array(reference.read_file(samples.fixture(f"{name}.sb3buf"))), dense)
 
 
 RLE_OPTIONS = [

@@ -1,5 +1,7 @@
 """Decodes ``matches`` records: first the literals, then the tokens into whole pixels, then those into planes."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from sb3buf._kernels.jit import helper, kernel
@@ -19,6 +21,7 @@ from sb3buf._kernels.words import (
     load8,
     load16,
     load32,
+    load64,
     prefetch,
     separate3,
     separate4,
@@ -34,7 +37,6 @@ from sb3buf.codecs._matches_format import (
     MANY_LITERALS,
     MARGIN,
     NEIGHBOURS,
-    NO_PALETTE,
     PALETTE_SIZE,
     PLAIN_LITERALS,
     RECENT_COLOURS,
@@ -42,36 +44,63 @@ from sb3buf.codecs._matches_format import (
     WHOLE_COLOUR,
 )
 
-_LISTS = 2048  # room in the list of colours, or of displacements, for more than one entry a pixel
+_LISTS = 2048  # room in the list of colours, or of displacements, beyond one entry for each pixel
+
+# No branch on a literal's code could be predicted, so a table says what to add up. A colour is the sum of a word in
+# memory, of the literal before, of the extra bytes and of a constant, each of which the table may mask away.
+_SCALE, _RECENT, _BEFORE, _WHOLE, _CONSTANT, _EXTRA, _JOINS, _RECIPE_ROWS = range(8)
+_STEPS = np.array([(x & 15) + (x >> 4 << 16) - 0x080008 for x in range(256)] + [0], np.int32)
 
 
-def scratch(depth: int, area: int) -> tuple[np.ndarray, ...]:
-    """The arrays that ``decode_all`` works in: pixels, literals, and a list."""
-    return tuple(np.empty(size, np.uint8) for size in (depth * area + MARGIN, depth * area + MARGIN, 4 * area + _LISTS))
+@lru_cache(maxsize=4)
+def _recipes(depth: int) -> np.ndarray:
+    table = np.zeros((_RECIPE_ROWS, 256), np.int32)
+    step, listed, recent = slice(FROM_PALETTE), slice(FROM_PALETTE, WHOLE_COLOUR), slice(WHOLE_COLOUR + 1, None)
+    table[_SCALE, step], table[_BEFORE, step] = 4, -1
+    table[_CONSTANT, step] = (np.arange(FROM_PALETTE) - 32) * 0x010101
+    table[_SCALE, listed], table[_WHOLE, WHOLE_COLOUR], table[_RECENT, recent] = depth, -1, -1
+    table[_EXTRA, :WHOLE_COLOUR], table[_EXTRA, WHOLE_COLOUR], table[_JOINS, : WHOLE_COLOUR + 1] = 1, depth, 4
+    return table.ravel().view(np.uint8)
+
+
+def workspace(depth: int, area: int) -> tuple[np.ndarray, ...]:
+    """The last arguments of ``decode_all``: two tables, and room for addresses, pixels, literals and a list."""
+    sizes = 8 * 256, depth * area + MARGIN, depth * area + MARGIN, 4 * area + _LISTS
+    return _recipes(depth), _STEPS, *(np.empty(size, np.uint8) for size in sizes)
+
+
+@helper
+def _recipe(recipes: np.ndarray, row: int, code: int) -> int:
+    return np.int64(np.int32(load32(recipes, 1024 * row + 4 * code)))
 
 
 @helper
 def _read_literals(
-    data: np.ndarray, codes: int, count: int, size: int, palette: np.ndarray, has_palette: bool, depth: int,
+    data: np.ndarray, codes: int, count: int, depth: int, recipes: np.ndarray, addresses: np.ndarray,
     colours: np.ndarray, literals: np.ndarray,
-) -> bool:  # fmt: skip
-    """Masks choose among the four kinds of code, since no branch could be predicted."""
+) -> None:  # fmt: skip
     fill(colours, 0, 0, 4 * RECENT_COLOURS)
-    extra, known, colour, used_palette = codes + count, 4 * RECENT_COLOURS, 0, 0
-    slot_size = depth * has_palette
+    extra, known, colour = codes + count, 4 * RECENT_COLOURS, 0
     for number in range(count):
-        code, word = load8(data, codes + number), load32(data, min(extra, size))
-        stepped, short, new = code - FROM_PALETTE >> 8, code - WHOLE_COLOUR >> 8, code - WHOLE_COLOUR - 1 >> 8
-        step = (code - 32) * 0x010101 + (word & 15) + ((word & 240) << 12) - 0x080008
-        listed = load32(palette, ((code & 15) << 8 | word & 255) * slot_size)
-        recent = load32(colours, known + 4 * (WHOLE_COLOUR - code))
-        other = listed & (short ^ stepped) | word & (new ^ short) | recent & ~new
-        colour = (colour + step) & stepped | other
+        code, word = load8(data, codes + number), load32(data, extra)
+        offset = (word & 255) * _recipe(recipes, _SCALE, code) + (known & _recipe(recipes, _RECENT, code))
+        found = load32(view(load64(addresses, 8 * code) + offset, 4), 0)
+        found += (word & _recipe(recipes, _WHOLE, code)) + _recipe(recipes, _CONSTANT, code)
+        colour = found + (colour & _recipe(recipes, _BEFORE, code))
         store32(colours, known, colour)
         store32(literals, number * depth, colour)
-        extra, known = extra - short + (depth & (new ^ short)), known + (4 & new)
-        used_palette |= short ^ stepped
-    return extra == size and (has_palette or not used_palette)
+        extra, known = extra + _recipe(recipes, _EXTRA, code), known + _recipe(recipes, _JOINS, code)
+
+
+@helper
+def _count_codes(data: np.ndarray, codes: int, count: int) -> tuple[int, int, int]:
+    """How many literals are steps, how many come from the palette, and how many are whole colours."""
+    steps = short = new = np.int32(0)
+    for number in range(count):
+        code = load8(data, codes + number)
+        steps, short = np.int32(steps + (code < FROM_PALETTE)), np.int32(short + (code < WHOLE_COLOUR))
+        new = np.int32(new + (code == WHOLE_COLOUR))
+    return steps, short - steps, new
 
 
 @helper
@@ -167,8 +196,14 @@ def _separate(pixels: np.ndarray, depth: int, area: int, out: np.ndarray, target
 @kernel
 def decode_all(
     plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, depth: int, width: int, area: int,
-    pixels: np.ndarray, literals: np.ndarray, listed: np.ndarray,
+    recipes: np.ndarray, steps: np.ndarray, addresses: np.ndarray, pixels: np.ndarray, literals: np.ndarray,
+    listed: np.ndarray,
 ) -> bool:  # fmt: skip
+    total = depth * area
+    for code in range(256):  # where each code's word lies. That of a whole colour is the zero after the steps.
+        recent = np.int64(listed.ctypes.data) + 4 * (WHOLE_COLOUR - code)
+        fixed = np.int64(steps.ctypes.data) + 1024 * (code == WHOLE_COLOUR)
+        store64(addresses, 8 * code, recent if code > WHOLE_COLOUR else fixed)
     for step in range(len(plan)):
         if carry_out_plain(plan, step, blocks, out):
             continue
@@ -192,16 +227,16 @@ def decode_all(
                 return False
             copy(literals, 0, data, codes, count * depth)
         else:
-            has_palette = palette != NO_PALETTE
-            if has_palette and (palette + PALETTE_SIZE) * depth + MARGIN > len(dictionary):
+            stepped, looked_up, whole = _count_codes(data, codes, count)
+            if codes + count + stepped + looked_up + whole * depth != size:
                 return False
-            address = np.int64(dictionary.ctypes.data) + palette * depth if has_palette else source
-            table = view(address, PALETTE_SIZE * depth * has_palette + 4)
-            if not _read_literals(data, codes, count, size, table, has_palette, depth, listed, literals):
+            if looked_up and (palette + PALETTE_SIZE) * depth + MARGIN > len(dictionary):
                 return False
-        if not _paint(
-            data, tokens, words, dictionary, literals, count * depth, depth, width, depth * area, listed, pixels
-        ):
+            for page in range(WHOLE_COLOUR - FROM_PALETTE):
+                first = np.int64(dictionary.ctypes.data) + (palette + 256 * page) * depth
+                store64(addresses, 8 * (FROM_PALETTE + page), first)
+            _read_literals(data, codes, count, depth, recipes, addresses, listed, literals)
+        if not _paint(data, tokens, words, dictionary, literals, count * depth, depth, width, total, listed, pixels):
             return False
         _separate(pixels, depth, area, out, plan[step, STEP_TARGET])
     return True

@@ -49,7 +49,7 @@ class Matches(KernelCodec):
         if not self.suits(batch.frame):
             raise FormatError(f"damaged matches data: frames of shape {batch.frame.shape} are never stored so")
         depth, width, area = _geometry(batch.frame)
-        if not batch.run(decoding.decode_all, depth, width, area, *decoding.scratch(depth, area)):
+        if not batch.run(decoding.decode_all, depth, width, area, *decoding.workspace(depth, area)):
             raise FormatError("damaged matches data: a record does not make up a frame")
 
 
