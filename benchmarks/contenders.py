@@ -15,6 +15,10 @@ class Contender:
     def is_peer(self) -> bool:
         return self.adapter.startswith("peers.")
 
+    @property
+    def is_ours(self) -> bool:
+        return self.adapter in ("adapters.Ours", "adapters.Release")
+
 
 def _extra(name: str, method: str) -> Contender:
     return Contender(f"sb3-extra-buffers {name}", "peers.ExtraBuffers", {"method": method})

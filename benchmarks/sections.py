@@ -81,7 +81,7 @@ class Run:
         patience = math.inf if (name, workload.name) in _NEVER_CUT else self.patience
         args = contender, workload, self.device, patience, files
         row = worker.run("measure.measure", *args, environment=contender.environment)
-        if contender.adapter == "adapters.Ours" and row["exact"] < 1:
+        if contender.is_ours and row["exact"] < 1:
             raise RuntimeError(f"{contender.label} returned wrong observations for {workload}")
         return row
 

@@ -1,6 +1,5 @@
 """Which data the benchmark runs on, and where its recordings are cached."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,8 +31,8 @@ class Workload:
 
     @property
     def fewest_steps(self) -> int:
-        """Enough for one batch of 256."""
-        return math.ceil(256 / self.n_envs)
+        """Enough for one batch of 256, and for ``auto`` to have settled on a codec among many envs."""
+        return max(256 // self.n_envs, 64)
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
