@@ -61,12 +61,10 @@ def peers(section: Section) -> str:
     parts = []
     for name, title in TITLES.items():
         games = {game: section[game] for game in MEANS.get(name, ()) if game in section}
-        if name in entries or games:
-            parts.append(f"### {title}")
         if name in entries:
-            parts.append(contenders(entries[name]))
+            parts += [f"### {title}", contenders(entries[name])]
         if games:
-            parts += ["sb3buf on each game:", other(games)]
+            parts += [f"sb3buf on each {name} game:", other(games)]
     return "\n\n".join(parts)
 
 
