@@ -10,7 +10,7 @@ import psutil
 import torch
 
 _FEWEST_ROUNDS = 3
-_ROUND_SECONDS, _TOTAL_SECONDS = 0.02, 0.7
+_ROUND_SECONDS, _TOTAL_SECONDS = 0.02, 0.4
 
 
 def seconds_per_call(call: Callable[[], Any]) -> float:
