@@ -29,12 +29,15 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
     :param files: also save and load the buffer.
     """
     np.random.seed(0)
-    warm_up(contender, workload, device)
     if contender.is_peer:
+        # Held, or sb3-extra-buffers' cache would let go of it while we sample, and so hide as much growth.
+        _warm = warm_up(contender, workload, device)
         fewest = workload.fewest_steps
         step_seconds = fill(build(contender, workload.first(fewest), device)) / fewest
         while workload.steps * step_seconds > patience and workload.steps >= 2 * fewest:
             workload = workload.first(workload.steps // 2)
+    else:
+        warm_up(contender, workload, device)
 
     resident_bytes()  # collects the warm-up's garbage
     _ballast, before = ballast(), resident_bytes()
@@ -81,7 +84,7 @@ def draw(adapter: Adapter, size: int) -> Any:
     return next(adapter.epoch(size)) if adapter.workload.rollout else adapter.sample(size)
 
 
-def warm_up(contender: Contender, workload: Workload, device: str) -> None:
+def warm_up(contender: Contender, workload: Workload, device: str) -> Adapter:
     """Load libraries and compile kernels, which neither the clock nor the memory gauge should see."""
     steps = workload.fewest_steps
     if contender.is_ours:  # some kernels are first needed when a segment is full
@@ -90,6 +93,7 @@ def warm_up(contender: Contender, workload: Workload, device: str) -> None:
     fill(adapter)
     for size in workload.batch_sizes:
         draw(adapter, size)
+    return adapter
 
 
 def _sample_seconds(adapter: Adapter, size: int) -> float:
