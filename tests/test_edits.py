@@ -135,6 +135,7 @@ EDITS = {
     "inverted": lambda obs, next_obs: (255 - np.asarray(obs), next_obs),
     "floats": lambda obs, next_obs: (obs, np.asarray(next_obs) / np.float32(255)),
     "swapped": lambda obs, next_obs: (next_obs, obs),
+    "shared": lambda obs, next_obs: (obs, obs),
     "copied": lambda obs, next_obs: (copy.deepcopy(obs), copy.deepcopy(next_obs)),
     "strided": lambda obs, next_obs: (np.asarray(obs)[::-1], np.asarray(next_obs)[::-1]),
 }
@@ -189,6 +190,7 @@ def test_another_buffers_arrays_stay_compressed_and_obey_the_limit():
         (lambda it: it.observations.update(image=it.observations["image"][:9]), ValueError, r"same \(rows, envs\)"),
         (lambda it: it.observations.pop("mask"), ValueError, r"observations lacks \['mask'\]"),
         (lambda it: setattr(it, "rewards", it.rewards[:, :1]), ValueError, "rewards has shape"),
+        (lambda it: setattr(it, "rewards", np.zeros((40, 2, 2))), ValueError, "rewards has shape"),
         (lambda it: setattr(it, "n_envs", 3), ValueError, "n_envs is 3|made for 2"),
     ],
 )

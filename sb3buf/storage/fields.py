@@ -21,6 +21,7 @@ Row = dict[Any, Any]  # by key, the items of every env
 
 _SUMMED = "stored", "uncompressed", "batch_bytes"
 _SHORT_BYTES = 512  # items this short stay plain: an index and a codec would gain little
+_SHORT_GRID_BYTES = 128  # the same for flags and grids of integers, which unlike vectors nearly always shrink
 _SCALAR_BYTES = 8  # the same, where a codec was asked for and there is nothing else that it could be meant for
 
 
@@ -174,7 +175,9 @@ class Fields:
     def _create(self, key: Any) -> list[Any]:
         (shape, dtype), options = self.items[key], self._options(key)
         named = not options.automatic and (len(self.items) == 1 or options is not self.options)
-        if options.codec and _nbytes(self.items[key]) > (_SCALAR_BYTES if named else _SHORT_BYTES):
+        grid = dtype.kind == "b" or (dtype.kind in "iu" and len(shape) > 1)
+        longest_plain = _SCALAR_BYTES if named else _SHORT_GRID_BYTES if grid else _SHORT_BYTES
+        if options.codec and _nbytes(self.items[key]) > longest_plain:
             slots, narrow = (self.rows, self.envs, self.columns), options.elem_type is None
             return self._views(key, Store(slots, shape, options.elem_type or dtype, options.codec, narrow, self.budget))
         self.budget.claim(size := self.rows * self.envs * self.columns * _nbytes(self.items[key]))
@@ -211,26 +214,29 @@ class Fields:
             if None not in places:  # a lone array is held to its elem_type even where it stays plain
                 narrow[None] = self.options.elem_type
             self._wanted.append({key: (it.shape[1:], it.dtype, narrow.get(key)) for key, it in arrays.items()})
+        self.all_plain = not self._members
         self.narrows = any(narrow is not None for wanted in self._wanted for _, _, narrow in wanted.values())
 
     def _state(self, key: Any) -> Any:
         if key in self.stores:
             return self.stores[key].state()
-        held = (column[key] for column in self.arrays)
+        held = list({id(column[key]): column[key] for column in self.arrays}.values())  # one may be in both columns
         arrays = [state_of(it) if isinstance(it, CompressedArray) else np.array(it) for it in held]
-        return arrays if self._fits(key) and not any(key in it for it in self._places) else {"replaced": arrays}
+        plain = len(held) == self.columns and self._fits(key) and not any(key in it for it in self._places)
+        return arrays if plain else {"replaced": arrays}
 
     def _restore(self, key: Any, state: Any) -> list[Any]:
         (shape, dtype), what = self.items[key], f"array of {key!r}"
         if isinstance(state, list):
             return [stored_array(array, dtype, (self.rows, self.envs, *shape), what) for array in state]
         if "replaced" in state:
-            return [
+            arrays = [
                 restore(CompressedArray.__new__(CompressedArray), it)
                 if isinstance(it, dict)
                 else stored_array(it, it.dtype, it.shape, what)
                 for it in state["replaced"]
             ]
+            return arrays * self.columns if len(arrays) == 1 else arrays
         store = Store.from_state(state, self.budget)
         found = store.rows, store.envs, store.columns, store.item_shape, store.dtype
         if found != (self.rows, self.envs, self.columns, shape, self._options(key).elem_type or dtype):

@@ -80,9 +80,10 @@ class _Direct(_Base):
         with fields.lock:
             if self.observations is not exposed[0] or self.next_observations is not exposed[-1]:
                 self._follow()
+            rows: tuple[dict[Any, Any], ...]
             # The checks cost as much as the add, so a step that is shaped like the last to pass is spared them.
             if step == self._checked_step and _FLAGS.issuperset(map(type, cuts)):
-                rows = {None: obs}, {None: next_obs}
+                rows = () if fields.all_plain else ({None: obs}, {None: next_obs})
             else:
                 given = obs, next_obs, action, reward, done
                 rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs", 1)
@@ -97,7 +98,10 @@ class _Direct(_Base):
                 super().add(*map(self._unkeyed, fields.stage(*rows)), action, reward, done, infos)  # type: ignore[call-arg]
                 return
             pos = self.pos
-            fields.write(pos, *rows)
+            if rows:
+                fields.write(pos, *rows)
+            else:
+                self.observations[pos], self.next_observations[pos] = obs, next_obs
             self.actions[pos], self.rewards[pos], self.dones[pos] = action.reshape(self.n_envs, -1), reward, done
             if self.handle_timeout_termination:
                 self.timeouts[pos] = cuts
@@ -130,9 +134,9 @@ class _Direct(_Base):
     def _check_arrays(self, exact_envs: bool = False) -> None:
         """Slots are numbered across rows and envs, so every array must have the same of each."""
         size = self._fields.rows, self._fields.envs
-        for name in self._arrays:
-            if getattr(self, name).shape[:2] != size:
-                raise ValueError(f"{name} has shape {getattr(self, name).shape}, but the observations have {size}")
+        if not size == self.rewards.shape == self.dones.shape == self.timeouts.shape == self.actions.shape[:2]:
+            shapes = ", ".join(f"{name} has shape {getattr(self, name).shape}" for name in self._arrays)
+            raise ValueError(f"the observations have (rows, envs) of {size}, but {shapes}")
         if self.n_envs > size[1] or (exact_envs and self.n_envs < size[1]):
             raise ValueError(f"n_envs is {self.n_envs}, but the buffer's arrays are for {size[1]} envs")
 
@@ -273,6 +277,8 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
             }
         if observation_items(self.observation_space) != fields.items:
             raise ValueError(f"the buffer was not made for its present observation space, {self.observation_space}")
+        if odd := [name for name in self._arrays if state[name].shape[:2] != state["rewards"].shape]:
+            raise ValueError(f"{odd[0]} has shape {state[odd[0]].shape}, but the rewards have {state['rewards'].shape}")
         _check_sizes(state, self.action_space, ValueError)
         return state
 
@@ -307,8 +313,6 @@ def _check_sizes(state: dict[str, Any], action_space: spaces.Space, error: type[
     (rows, envs), (size, n_envs, pos) = state["rewards"].shape, (state[name] for name in _COUNTERS)
     if state["actions"].shape != (rows, envs, get_action_dim(action_space)):
         raise error(f"actions of shape {state['actions'].shape} do not fit {action_space}")
-    if not state["dones"].shape == state["timeouts"].shape == (rows, envs):
-        raise error(f"dones and timeouts must have the shape of the rewards, {(rows, envs)}")
     if any(type(it) is not int for it in (size, n_envs, pos)) or not (0 < size < 1 << 40 and 0 < n_envs <= envs):
         raise error(f"buffer_size {size} and n_envs {n_envs} do not fit arrays of {rows} rows and {envs} envs")
     if not 0 <= pos <= rows - (size == rows):
