@@ -246,7 +246,12 @@ def read_item(store, row, env, column=0):
     frame_shape = (planar[0] // stack, *planar[1:])
     numbered = values is not None or colours is not None
     coded = frame_shape if colours is None else frame_shape[-2:], np.dtype(np.uint8) if numbered else dtype
+    interleaved = pipeline.get("interleaved") is not None
+    if interleaved:
+        coded = (*frame_shape[-2:], math.prod(frame_shape[:-2])), coded[1]
     frames = [_read_frame(store, env, frame, *coded) for frame in range(end - stack, end)]
+    if interleaved:
+        frames = [np.moveaxis(frame, -1, 0) for frame in frames]
     if colours is not None:
         planes = range(math.prod(frame_shape[:-2]))
         frames = [[(colours[frame] >> 8 * plane).astype(np.uint8) for plane in planes] for frame in frames]

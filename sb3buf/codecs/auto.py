@@ -11,7 +11,7 @@ from sb3buf.codecs.edges import Edges
 from sb3buf.codecs.libraries import Zstd
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.tiles import Tiles
-from sb3buf.codecs.transforms import TRANSFORMS, TableFull, Transform, ValueTable
+from sb3buf.codecs.transforms import ColourTable, Interleave, TableFull, Transform, ValueTable
 
 
 class Candidate(NamedTuple):
@@ -19,18 +19,29 @@ class Candidate(NamedTuple):
 
     transforms: tuple[type[Transform], ...]
     codec: Codec
+    good_enough: float = 0.0  # it is not tried once a frame has shrunk to this share, nor are its kernels compiled
 
 
-CANDIDATES = [Candidate(TRANSFORMS, codec) for codec in (Zstd(3), Edges(), Tiles())]
+_TABLES = ValueTable, ColourTable
+CANDIDATES = [
+    Candidate((ValueTable,), Raw()),
+    Candidate(_TABLES, Edges()),
+    Candidate(_TABLES, Tiles()),
+    Candidate(_TABLES, Zstd(3)),
+    Candidate((ValueTable, Interleave), Zstd(3), 1 / 32),
+]
+
+
+def candidates_for(codec: Codec) -> list[Candidate]:
+    if isinstance(codec, Auto):
+        return CANDIDATES
+    orders = [(), (Interleave,)] if codec.traits.any_order else [()]
+    return [Candidate((ValueTable, *order), codec) for order in orders]
+
 
 _NUMBERED: tuple[Codec, ...] = (Raw(), Edges(), Zstd(3))  # those that a frame on its own can name
 _NARROWED = 0x80
 _PLAIN_SHARE = 1 / 64  # once a frame is this small, a slower codec cannot gain enough
-
-
-def cost(codec: Codec, frame: FrameType, size: float) -> float:
-    """What candidates are ranked by: their size, weighed by how slowly they decode."""
-    return size * codec.decoding_cost(frame, size)
 
 
 class Auto(Codec):
@@ -49,8 +60,7 @@ class Auto(Codec):
         records: Mapping[int, bytes] = {1: _NUMBERED[1].encode(rows)}
         if len(records[1]) > _PLAIN_SHARE * frame.nbytes:
             records = {**records, **{number: _NUMBERED[number].encode(rows) for number in (0, 2)}}
-        kind = FrameType(rows.shape, rows.dtype)
-        best = min(records, key=lambda number: cost(_NUMBERED[number], kind, len(records[number])))
+        best = min(records, key=lambda number: len(records[number]))
         return bytes([flag | best]) + table + records[best]
 
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:

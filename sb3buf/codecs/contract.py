@@ -41,6 +41,7 @@ class Traits(NamedTuple):
 
     lossless: bool = False  # so frames are not decoded and compared as they are written
     any_values: bool = False  # it is blind to what values mean, so it may be given a table's numbers instead
+    any_order: bool = False  # it is blind to where bytes lie, so it may be given interleaved pixels instead of planes
     thread_safe: bool = False  # so several threads may decode at once
     releases_gil: bool = False  # for a whole batch, so that threads pay even on short records
     learns: bool = False  # records shrink as its context grows, so a short trial does not show its real size
@@ -75,9 +76,9 @@ class Codec(ABC):
         """Whether it can encode such frames. A store keeps others raw."""
         return True
 
-    def decoding_cost(self, frame: FrameType, size: float) -> float:
-        """What ``auto`` multiplies a record of ``size`` bytes by, for being slow to decode."""
-        return 1.0
+    def decoding_time(self, frame: FrameType, size: float) -> float:
+        """About how many nanoseconds a record of ``size`` bytes takes. Declared, so that choices are repeatable."""
+        return 2000 + 0.2 * frame.nbytes + 2.5 * size
 
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> "Encoder":
         """An encoder for ``streams`` sequences of frames. It calls ``claim(n)`` before holding n more bytes."""
@@ -122,6 +123,11 @@ class Batch:
                 shared = self.arrays[context][: self.blocks[context, USED]] if context else self.arrays[0]
                 out = np.ndarray(self.frame.shape, self.frame.dtype, self.out, target)
                 yield self.arrays[segment][start:stop].tobytes(), shared, out
+
+    def spans(self) -> list[tuple[int, memoryview]]:
+        """Each record, not copied, with the place of its frame in ``out``; in the order of those places."""
+        steps = sorted((it[-1], *it[1:4]) for it in self.plan.tolist() if it[0] == DECODE)
+        return [(target, self.arrays[segment].data[start:stop]) for target, segment, start, stop in steps]
 
     def run(self, kernel: Callable[..., bool], *arguments: Any) -> bool:
         """Call a kernel that carries out the whole plan. It copies each frame while that is still cached."""

@@ -94,8 +94,8 @@ class Edges(KernelCodec):
 
     name, traits = "edges", KERNEL_TRAITS
 
-    def decoding_cost(self, frame: FrameType, size: float) -> float:
-        return 1.7 if 16 * size > frame.nbytes else 1.0  # the time grows with the record, and here passes zstd's
+    def decoding_time(self, frame: FrameType, size: float) -> float:
+        return 0.05 * frame.nbytes + 12 * size
 
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
         return _EdgeEncoder(self, frame)

@@ -11,6 +11,7 @@ from sb3buf._kernels.words import interleave3, interleave4, load8, separate3, se
 from sb3buf.codecs.contract import FormatError, as_bytes
 
 _DEEPEST_STACK = 64
+_GROUPS = {9: 3, 12: 3, 16: 4}  # vectors move three or four channels, so stacks of colour frames take two passes
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,13 @@ class Layout:
         if items.itemsize > 1 or items.flags.c_contiguous or (pixels := as_pixels(items)) is None:
             return as_bytes(items)
         planes = np.empty(items.size, np.uint8)
-        _separate(as_bytes(pixels), planes, items.shape[-3], items.shape[-2] * items.shape[-1])
+        separate(as_bytes(pixels), planes, items.shape[-3], items.shape[-2] * items.shape[-1])
         return planes
 
     def from_planar(self, planes: np.ndarray, out: np.ndarray) -> None:
         if self.order == "last" and out.itemsize == 1:
             *_, height, width, channels = self.shape
-            _interleave(planes.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8), channels, height * width)
+            interleave(planes.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8), channels, height * width)
         else:
             self._planar_view(out)[...] = planes.reshape(len(out), *self.planar_shape)
 
@@ -136,29 +137,49 @@ def detect(history: np.ndarray, current: Layout) -> Layout:
     return Layout.unstacked(current.shape) if len(moving) >= 7 and not scores[best] else current
 
 
-@kernel
-def _separate(pixels: np.ndarray, planes: np.ndarray, channels: int, area: int) -> None:
-    whole = area // 32 * 32 if channels in (3, 4) else 0
-    for start in range(0, len(pixels), channels * area):
-        for i in range(0, whole, 32):
-            if channels == 3:
-                separate3(planes, start + i, area, pixels, start + 3 * i)
-            else:
-                separate4(planes, start + i, area, pixels, start + 4 * i)
-        for channel in range(channels):
-            for i in range(whole, area):
-                store8(planes, start + channel * area + i, load8(pixels, start + i * channels + channel))
+def separate(pixels: np.ndarray, planes: np.ndarray, channels: int, area: int) -> None:
+    """From flat bytes of (n, area, channels) to those of (n, channels, area)."""
+    groups = _GROUPS.get(channels, 1)
+    if groups > 1:
+        source, pixels = pixels, np.empty_like(planes)
+        _separate(source, pixels, groups, area * channels // groups, 1)
+    _separate(pixels, planes, channels // groups, area, groups)
+
+
+def interleave(planes: np.ndarray, pixels: np.ndarray, channels: int, area: int) -> None:
+    groups = _GROUPS.get(channels, 1)
+    halfway = np.empty_like(pixels) if groups > 1 else pixels
+    _interleave(planes, halfway, channels // groups, area, groups)
+    if groups > 1:
+        _interleave(halfway, pixels, groups, area * channels // groups, 1)
 
 
 @kernel
-def _interleave(planes: np.ndarray, pixels: np.ndarray, channels: int, area: int) -> None:
-    whole = area // 32 * 32 if channels in (3, 4) else 0
-    for start in range(0, len(pixels), channels * area):
+def _separate(pixels: np.ndarray, planes: np.ndarray, channels: int, area: int, groups: int) -> None:
+    """The planes of ``groups`` images in a row alternate in the result."""
+    whole, apart = area // 32 * 32 if channels in (3, 4) else 0, groups * area
+    for image in range(len(pixels) // (channels * area)):
+        start, to = image * channels * area, image // groups * channels * apart + image % groups * area
         for i in range(0, whole, 32):
             if channels == 3:
-                interleave3(pixels, start + 3 * i, planes, start + i, area)
+                separate3(planes, to + i, apart, pixels, start + 3 * i)
             else:
-                interleave4(pixels, start + 4 * i, planes, start + i, area)
+                separate4(planes, to + i, apart, pixels, start + 4 * i)
         for channel in range(channels):
             for i in range(whole, area):
-                store8(pixels, start + i * channels + channel, load8(planes, start + channel * area + i))
+                store8(planes, to + channel * apart + i, load8(pixels, start + i * channels + channel))
+
+
+@kernel
+def _interleave(planes: np.ndarray, pixels: np.ndarray, channels: int, area: int, groups: int) -> None:
+    whole, apart = area // 32 * 32 if channels in (3, 4) else 0, groups * area
+    for image in range(len(pixels) // (channels * area)):
+        to, start = image * channels * area, image // groups * channels * apart + image % groups * area
+        for i in range(0, whole, 32):
+            if channels == 3:
+                interleave3(pixels, to + 3 * i, planes, start + i, apart)
+            else:
+                interleave4(pixels, to + 4 * i, planes, start + i, apart)
+        for channel in range(channels):
+            for i in range(whole, area):
+                store8(pixels, to + i * channels + channel, load8(planes, start + channel * apart + i))

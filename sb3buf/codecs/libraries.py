@@ -11,9 +11,10 @@ import lz4.frame
 import numpy as np
 import zstandard
 
-from sb3buf.codecs.contract import BYTE_TRAITS, Codec, FormatError, FrameType, as_bytes
+from sb3buf.codecs.contract import BYTE_TRAITS, Batch, Codec, FormatError, as_bytes
 from sb3buf.codecs.raw import fill_frame
 
+_TRAITS = BYTE_TRAITS._replace(any_order=True)
 _GZIP_FRAMING = 31
 _ERRORS: Any = (zlib.error, zstandard.ZstdError, lz4.block.LZ4BlockError, RuntimeError)
 
@@ -23,6 +24,11 @@ class _Library(Codec):
     _default_level: ClassVar[int]
     _clamps: ClassVar[bool] = False  # a level above the highest means the highest, as in sb3-extra-buffers
     level: int
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.decode is not _Library.decode and cls.decode_batch is _Library.decode_batch:
+            cls.decode_batch = Codec.decode_batch  # type: ignore[method-assign]  # a user's decode must be called
 
     def __init__(self, level: int | None = None) -> None:
         level = self._default_level if level is None else level
@@ -39,6 +45,16 @@ class _Library(Codec):
             raise FormatError(f"damaged {self.name} data: {error}") from error
         return fill_frame(self, out, decoded)
 
+    def decode_batch(self, batch: Batch) -> None:
+        try:
+            self._fill(batch.spans(), batch.frame.nbytes, batch.out.data)
+        except (*_ERRORS, ValueError) as error:
+            raise FormatError(f"damaged {self.name} data: {error}") from error
+
+    def _fill(self, records: list[tuple[int, Any]], size: int, out: memoryview) -> None:
+        for target, record in records:
+            out[target : target + size] = self._decompress(record, size)  # a ValueError for any other size
+
     @abstractmethod
     def _decompress(self, data: bytes, size: int) -> bytes:
         """Never produces much more than ``size`` bytes, whatever the data claims."""
@@ -52,7 +68,7 @@ def _drain(stream: Any, data: bytes, size: int) -> bytes:
 
 
 class Gzip(_Library):
-    name, traits, _levels, _default_level = "gzip", BYTE_TRAITS, range(10), 9
+    name, traits, _levels, _default_level = "gzip", _TRAITS, range(10), 9
 
     @property
     def _zlib(self) -> Any:
@@ -67,7 +83,7 @@ class Gzip(_Library):
 
 
 class IGzip(Gzip):
-    name, traits, _levels, _default_level = "igzip", BYTE_TRAITS, range(4), 1
+    name, traits, _levels, _default_level = "igzip", _TRAITS, range(4), 1
     _clamps = True
 
     @property
@@ -93,11 +109,8 @@ class _ZstdContexts(threading.local):
 
 
 class Zstd(_Library):
-    name, traits, _levels, _default_level = "zstd", BYTE_TRAITS, range(-100, 23), 3
+    name, traits, _levels, _default_level = "zstd", _TRAITS, range(-100, 23), 3
     _contexts = _ZstdContexts()
-
-    def decoding_cost(self, frame: FrameType, size: float) -> float:
-        return 1.3
 
     def encode(self, frame: np.ndarray) -> bytes:
         contexts = self._contexts
@@ -110,9 +123,20 @@ class Zstd(_Library):
             raise RuntimeError(f"its header does not give the frame's {size} bytes")
         return self._contexts.decompressor.decompress(data)
 
+    def _fill(self, records: list[tuple[int, Any]], size: int, out: memoryview) -> None:
+        """As one stream, so the library writes each stretch of adjacent frames in place, in one call."""
+        if any(zstandard.frame_content_size(record) != size for _, record in records):
+            raise RuntimeError(f"a header does not give the frame's {size} bytes")
+        joined, targets = b"".join(record for _, record in records), {target for target, _ in records}
+        reader = self._contexts.decompressor.stream_reader(joined, len(joined), read_across_frames=True)
+        starts, lasts = (sorted(it for it in targets if it + step not in targets) for step in (-size, size))
+        for start, last in zip(starts, lasts, strict=True):
+            if reader.readinto(out[start : last + size]) != last + size - start:
+                raise RuntimeError("a record ends before its frame does")
+
 
 class Lz4Frame(_Library):
-    name, traits, _levels, _default_level = "lz4-frame", BYTE_TRAITS, range(-100, 17), 0
+    name, traits, _levels, _default_level = "lz4-frame", _TRAITS, range(-100, 17), 0
     _clamps = True
 
     def encode(self, frame: np.ndarray) -> bytes:
@@ -125,7 +149,7 @@ class Lz4Frame(_Library):
 class Lz4Block(_Library):
     """Positive levels compress harder, and negative ones faster."""
 
-    name, traits, _levels, _default_level = "lz4-block", BYTE_TRAITS, range(-100, 13), 0
+    name, traits, _levels, _default_level = "lz4-block", _TRAITS, range(-100, 13), 0
     _clamps = True
 
     def encode(self, frame: np.ndarray) -> bytes:

@@ -1,5 +1,6 @@
 """The steps between an item and its records: a layout, transforms, then a codec."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from sb3buf.codecs.layout import Layout
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.registry import get
 from sb3buf.codecs.transforms import BYTE, TRANSFORMS, Transform, ValueTable
+
+# What a frame costs under any pipeline: bytes, nanoseconds, and nanoseconds for each of its bytes.
+_INDEX_BYTES, _FIXED_TIME, _OUTPUT_TIME = 12, 100, 0.1
 
 
 class Pipeline:
@@ -45,6 +49,16 @@ class Pipeline:
         name = f"{self.codec.name}{'/' if '-' in self.codec.name and level != '' else ''}{level}"
         text = " + ".join([*(transform.name for transform in self.transforms), name])
         return f"{text}, stacks of {self.layout.stack}" if self.layout.stack > 1 else text
+
+    def cost(self, size: float) -> float:
+        """What candidates are ranked by, given the bytes of a record.
+
+        Twice the time must save a sixth of the size, and five times the time a third.
+        """
+        plain = math.prod(self.layout.frame_shape) * self.dtype.itemsize
+        undoing = sum(it.undoing_time * it.source.nbytes for it in self.transforms)
+        time = _FIXED_TIME + _OUTPUT_TIME * plain + undoing + self.codec.decoding_time(self.coded, size)
+        return float((size + _INDEX_BYTES) * time**0.25)
 
     def before(self, transform: Transform) -> "Pipeline":
         """The same, without this transform and those that follow it."""
@@ -86,6 +100,6 @@ class Pipeline:
         layout.check()
         pipeline = cls(layout, dtype, (), codec)
         for kind in TRANSFORMS:
-            if (entries := state[kind.field]) is not None:
+            if (entries := state.get(kind.field)) is not None:
                 pipeline = cls(layout, dtype, (*pipeline.transforms, kind(pipeline.coded, entries)), codec)
         return pipeline

@@ -18,6 +18,9 @@ class Raw(Codec):
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
         return fill_frame(self, out, data)
 
+    def decoding_time(self, frame: FrameType, size: float) -> float:
+        return 0.1 * frame.nbytes
+
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
         return _RawEncoder(self, frame)
 

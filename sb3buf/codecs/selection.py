@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_FRAME, JOB_KIND, JOB_STREAM, RAW
-from sb3buf.codecs.auto import CANDIDATES, Auto, Candidate, cost
+from sb3buf.codecs.auto import Candidate, candidates_for
 from sb3buf.codecs.contract import Codec, as_bytes
 from sb3buf.codecs.layout import Layout, detect
 from sb3buf.codecs.pipeline import Pipeline
@@ -15,8 +15,7 @@ from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.transforms import TableFull, Transform, ValueTable
 
 TICK = 32  # writes between a store's rounds of housekeeping
-_INCUMBENT_WEIGHT = 0.7  # changing has a cost too
-_WORTHWHILE = 0.9  # of the raw size; a codec that learns, whose trial is optimistic, must reach a quarter of this
+_INCUMBENT_WEIGHT = 0.8  # changing has a cost too
 _NEW_CONTEXT_SHARE = 0.25  # a trial starts with an empty context; a real one already has most of what it needs
 _SAMPLE_FRAMES = 4
 
@@ -45,12 +44,13 @@ class Selector:
     def __init__(self, codec: Codec, narrow: bool, rows: int) -> None:
         self.codec, self.narrow = codec, narrow and codec.traits.any_values
         self.next = 0  # the write at which a review is due
-        self._candidates = CANDIDATES if isinstance(codec, Auto) else [Candidate((ValueTable,), codec)]
+        self._candidates = candidates_for(codec)
         self._measured: float | None = None  # bytes a frame under a codec that learns, while it is in use
-        self._optimism = 1.0  # how far its trial fell short of that
+        self._optimism: dict[Codec, float] = {}  # how far such a codec's trial fell short of that
         self._gap, self._longest_gap = 1, min(max(rows // 4, 128), 2048)
         self._last, self._patience, self._expected = 0, TICK, math.inf
         self._at_tick = self._at_measure = Tally()
+        self._new_tables_from, self._table_patience = 0, TICK
 
     def due(self, writes: int, tally: Tally) -> bool:
         lately, self._at_tick = tally.since(self._at_tick), tally
@@ -62,46 +62,49 @@ class Selector:
         return False
 
     def changed(self, writes: int, tally: Tally) -> None:
-        self._gap, self._patience = min(self._gap, TICK // 4), TICK
-        self.next, self._at_measure = writes + self._gap, tally
+        self._gap, self._patience = min(self._gap, max(TICK // 4, writes // 8), 4 * TICK), TICK
+        self.next, self._at_measure, self._measured = writes + self._gap, tally, None
+
+    def overflowed(self, writes: int) -> None:
+        """A few frames may well fit a table that a game does not, so wait ever longer before starting another."""
+        self._new_tables_from, self._table_patience = writes + self._table_patience, 8 * self._table_patience
 
     def review(self, history: np.ndarray, current: Pipeline | None, fresh: bool, writes: int, tally: Tally) -> Pipeline:
         """The pipeline for items like (streams, steps, *shape). ``fresh`` allows tables besides the current ones."""
         lately = tally.since(self._at_measure)
+        for codec, factor in self._optimism.items():
+            self._optimism[codec] = max(0.9 * factor, 1.0)  # it gets another chance in time
         if not (current and current.codec.traits.learns):
-            self._measured, self._optimism = None, max(0.9 * self._optimism, 1.0)  # it gets another chance in time
+            self._measured = None
         elif lately.frames >= 4096 or lately.context_bytes >= 1 << 19:
             self._measured, self._at_measure = lately.frame_bytes, tally
+        fresh = fresh and writes >= self._new_tables_from
         pipeline, self._expected = self._choose(_Trial(history, current, self.narrow, fresh), current)
         self._last, self.next, self._gap = writes, writes + self._gap, min(4 * self._gap, self._longest_gap)
         return pipeline
 
     def _choose(self, trial: "_Trial", current: Pipeline | None) -> tuple[Pipeline, float]:
         """The best candidate, and the bytes that it should take for each frame."""
-        first = self._candidates[0]
-        if len(self._candidates) == 1:
-            return trial.build(first)[0], math.inf
-        if not len(trial.jobs):
-            return trial.build(first._replace(codec=current.codec) if current else first)[0], 0.0
-        sizes = {}
-        for pipeline, frames in map(trial.build, self._candidates):
-            size, limit = trial.size(pipeline, frames), _WORTHWHILE * pipeline.coded.nbytes
+        if len(self._candidates) == 1 or not len(trial.jobs):
+            untried = Candidate(tuple(map(type, current.transforms)), current.codec) if current else None
+            lone = len(self._candidates) == 1
+            return trial.build(untried if untried and not lone else self._candidates[0])[0], math.inf if lone else 0.0
+        tried: dict[Any, tuple[float, float, Pipeline]] = {}
+        for candidate in self._candidates:
+            if any(size < candidate.good_enough * it.shared.nbytes for _, size, it in tried.values()):
+                continue
+            pipeline, frames = trial.build(candidate)
+            if pipeline.parts in tried:
+                continue
+            size, incumbent = trial.size(pipeline, frames), current and pipeline.parts == current.parts
             if pipeline.codec.traits.learns and size < math.inf:  # a trial cannot show whether its context will settle
-                if self._measured is not None:
-                    self._optimism = max(self._measured / max(size, 1.0), 1.0)
-                size, limit = max(size, 1.0) * self._optimism, limit / 4
-            if size < limit:
-                sizes[pipeline] = size
-        if not sizes:
-            plain = trial.build(first._replace(codec=Raw()))[0]
-            return plain, plain.coded.nbytes
-
-        def rank(pipeline: Pipeline) -> float:
-            weight = _INCUMBENT_WEIGHT if current and pipeline.codec == current.codec else 1.0
-            return weight * cost(pipeline.codec, pipeline.coded, sizes[pipeline])
-
-        best = min(sizes, key=rank)
-        return best, sizes[best]
+                size = max(size, 1.0)
+                if incumbent and self._measured is not None:
+                    self._optimism[pipeline.codec] = self._measured / size
+                size *= self._optimism.get(pipeline.codec, 1.0)
+            tried[pipeline.parts] = pipeline.cost(size) * (_INCUMBENT_WEIGHT if incumbent else 1.0), size, pipeline
+        _, size, best = min(tried.values(), key=lambda it: it[0])
+        return best, size
 
 
 class _Trial:
@@ -134,14 +137,16 @@ class _Trial:
             return math.inf
         encoder = codec.start_encoding(frame, self._streams, lambda _: None)
         for part in parts:
-            size = 0.0
+            size, learned = 0, 0
             while len(part):
                 context, before = encoder.context, encoder.context_bytes().size
                 _, done = encoder.run(frames, part)
                 size += int(part[done - 1, JOB_END] + frame.nbytes * (part[:done, JOB_KIND] == RAW).sum())
-                size += _NEW_CONTEXT_SHARE * (encoder.context_bytes().size - before * (encoder.context is context))
+                learned += encoder.context_bytes().size - before * (encoder.context is context)
                 part = part[done:]
-        return size / len(parts[-1])
+        # The more of each frame is new, the less likely the context is to settle.
+        share = min(_NEW_CONTEXT_SHARE + 1.5 * learned / (len(parts[-1]) * frame.nbytes), 1.0)
+        return (size + share * learned) / len(parts[-1])
 
     def _transformed(self, kinds: tuple[type[Transform], ...]) -> tuple[Pipeline, np.ndarray]:
         if kinds not in self._built:

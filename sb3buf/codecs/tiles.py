@@ -75,6 +75,9 @@ class Tiles(KernelCodec):
     def suits(self, frame: FrameType) -> bool:
         return _fits(frame.height, frame.width)
 
+    def decoding_time(self, frame: FrameType, size: float) -> float:
+        return 0.1 * frame.nbytes + 6 * size  # half of a keyframe's deltas are replayed, on average
+
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
         return _TileEncoder(self, frame, streams, claim)
 

@@ -1,4 +1,4 @@
-"""Reversible steps before a codec: tables of up to 256 bit patterns, so that a wide value or a colour is one byte."""
+"""Reversible steps before a codec: tables that make one byte of a wide value or a colour, and the order of planes."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ import numpy as np
 from sb3buf._kernels.jit import kernel
 from sb3buf._kernels.words import MOST_SHUFFLED, SHUFFLE, look_up_in_one, look_up_in_several, look_up_planes
 from sb3buf.codecs.contract import FormatError, FrameType
-from sb3buf.codecs.layout import as_pixels
+from sb3buf.codecs.layout import as_pixels, interleave, separate
 
 BYTE = np.dtype(np.uint8)
 _HASH_BITS = 13
@@ -25,6 +25,7 @@ class Transform(ABC):
 
     name: ClassVar[str]  # in words
     field: ClassVar[str]  # in a stored pipeline
+    undoing_time: ClassVar[float] = 0.06  # nanoseconds for each byte of the source
 
     def __init__(self, source: FrameType, entries: np.ndarray | None = None) -> None:
         self.source = source
@@ -132,7 +133,30 @@ class ColourTable(ValueTable):
             _widen_many(data, pixels.ravel(), planes, area, out)
 
 
-TRANSFORMS: tuple[type[Transform], ...] = (ValueTable, ColourTable)  # in the order in which they apply
+class Interleave(Transform):
+    """Puts the channels of each pixel side by side, where a general-purpose codec finds longer matches."""
+
+    name, field, undoing_time = "interleaved", "interleaved", 0.03
+
+    @staticmethod
+    def result(source: FrameType) -> FrameType | None:
+        planes = math.prod(source.shape[:-2])
+        return FrameType((*source.shape[-2:], planes), BYTE) if source.dtype == BYTE and 2 <= planes <= 4 else None
+
+    @property
+    def entries(self) -> np.ndarray:
+        return np.zeros(0, BYTE)
+
+    def apply(self, frames: np.ndarray) -> np.ndarray:
+        pixels = np.empty(frames.size, BYTE)
+        interleave(frames.ravel(), pixels, math.prod(self.source.shape[:-2]), math.prod(self.source.shape[-2:]))
+        return pixels
+
+    def undo(self, data: np.ndarray, out: np.ndarray) -> None:
+        separate(data, out, math.prod(self.source.shape[:-2]), math.prod(self.source.shape[-2:]))
+
+
+TRANSFORMS: tuple[type[Transform], ...] = (ValueTable, ColourTable, Interleave)  # in the order in which they apply
 
 
 @kernel

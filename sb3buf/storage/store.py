@@ -168,6 +168,7 @@ class Store:
                     break
                 except TableFull as full:
                     assert self._pipeline
+                    self._selector.overflowed(self._writes)
                     self._adopt(self._pipeline.before(full.args[0]))
             staged.append(Staged(envs, streams.heads.copy(), len(staged) == len(rows) - 1))
         return staged

@@ -1,0 +1,64 @@
+"""What a store chooses for which frames."""
+
+import numpy as np
+import pytest
+import reference
+import zstandard
+from oracle import ACTIONS, assert_same, assert_same_samples, box, noise, sprites, transition
+from stable_baselines3.common.buffers import ReplayBuffer
+
+import sb3buf
+
+
+@pytest.mark.parametrize("method", ["zstd", "gzip", "lz4-block"])
+def test_a_library_gets_pixels_or_planes_whichever_is_smaller(method):
+    random = np.random.default_rng(0)
+    words = noise(random, (300, 4, 3))  # runs of four pixels that recur, which are too short to match in a plane
+    pixels = words[random.integers(30, size=(12, 1, 32, 8))].reshape(12, 1, 32, 32, 3).transpose(0, 1, 4, 2, 3)
+    planes = pixels.copy()
+    planes[:, :, 0], planes[:, :, 1:] = noise(random, (12, 1, 32, 32)), 7
+    for dense, interleaved in ((pixels, True), (planes, False)):
+        array = sb3buf.CompressedArray.from_array(dense, compression_method=method)
+        assert ("interleaved" in array.codec) == interleaved
+        assert_same(array[:], dense)
+        assert_same(reference.read_item(array.__getstate__()["store"], 11, 0), dense[11, 0])
+
+
+@pytest.mark.parametrize("fault", ["shorter", "longer", "cut"])
+def test_a_batch_of_zstd_records_must_each_fill_a_frame(fault):
+    record = zstandard.compress(bytes(range(100)) * {"shorter": 5, "longer": 7, "cut": 6}[fault])
+    batch = sb3buf.codecs.Batch.of_record(
+        record[: -9 if fault == "cut" else None], np.zeros(0, np.uint8), np.zeros(600, np.uint8)
+    )
+    with pytest.raises(sb3buf.FormatError, match="damaged zstd"):
+        sb3buf.codecs.get("zstd").decode_batch(batch)
+
+
+@pytest.mark.parametrize("channels", [6, 9, 12, 16])
+def test_channels_last_stacks_of_colour_frames(channels):
+    dense = noise(np.random.default_rng(0), (3, 2, 19, 23, channels))
+    for given in (dense, dense.transpose(0, 1, 4, 2, 3)):
+        array = sb3buf.CompressedArray.from_array(given, compression_method="none")
+        assert_same(array[:], given)
+        assert_same(reference.read_item(array.__getstate__()["store"], 2, 1), given[2, 1])
+
+
+def test_a_slow_codec_must_save_more_than_a_little():
+    frames = np.random.default_rng(0).integers(128, size=(20, 1, 4096), dtype=np.uint8)
+    assert len(zstandard.compress(frames[0].tobytes())) < 0.9 * 4096
+    assert sb3buf.CompressedArray.from_array(frames).codec == "none"
+    assert sb3buf.CompressedArray.from_array(frames // 32).codec != "none"
+
+
+def test_small_grids_are_compressed_and_vectors_stay_plain():
+    video = sprites(np.random.default_rng(0), 2001, (10, 10))[..., None] == np.array([1, 60, 61, 121])
+    ours, stock = (
+        it(2000, box((10, 10, 4), bool), ACTIONS, "cpu") for it in (sb3buf.CompressedReplayBuffer, ReplayBuffer)
+    )
+    for buffer in (ours, stock):
+        for step in range(2000):
+            buffer.add(*transition(video[step, None], video[step + 1, None], 1))
+    assert_same_samples(ours, stock)
+    assert ours.memory_report().ratio > 8
+    for space in (box((400,)), box((10, 10), np.float32)):
+        assert type(sb3buf.CompressedReplayBuffer(9, space, ACTIONS).observations) is np.ndarray
