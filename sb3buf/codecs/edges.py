@@ -161,22 +161,45 @@ def _differences(frames: np.ndarray, at: int, back: int, count: int) -> int:
 
 
 @helper
-def _repeats(frames: np.ndarray, row: int, width: int) -> bool:
-    return (
-        not _differences(frames, row, width, width) if width <= 32 else equal(frames, row, frames, row - width, width)
-    )
+def _next_fresh_row(frames: np.ndarray, start: int, y: int, height: int, width: int, fresh: int) -> tuple[int, int]:
+    """The first row after ``y`` that is no repeat, or ``height``; and ``fresh`` for the next call.
+
+    Narrow rows are compared many at a time, without a branch. Bit n of ``fresh`` is set if row y + n is no repeat,
+    and the highest bit is the first row that has not been compared.
+    """
+    if width > 32:
+        y += 1
+        while y < height and equal(frames, start + y * width, frames, start + (y - 1) * width, width):
+            y += 1
+        return y, 0
+    while True:
+        if fresh <= 1:
+            count = min(height - y, 62)
+            fresh = 1 << count
+            for n in range(1, count):
+                fresh |= int(_differences(frames, start + (y + n) * width, width, width) != 0) << n
+        skipped = lowest_bit(fresh >> 1) + 1
+        y, fresh = y + skipped, fresh >> skipped
+        if fresh > 1 or y == height or _differences(frames, start + y * width, width, width):
+            return y, fresh
 
 
 @helper
 def _find_runs(frames: np.ndarray, row: int, width: int, runs: np.ndarray, run: int) -> int:
     """List a row's runs from ``run`` on, and return the last."""
-    for x in range(0, width - 1, 32):
-        changes = _differences(frames, row + x + 1, 1, min(width - 1 - x, 32))
+    x = 0
+    while x < width - 1:
+        if width > 32:
+            start = min(x, width - 33)
+            changes = differences(frames, row + start, frames, row + start + 1) >> (x - start)
+        else:
+            changes = _differences(frames, row + 1, 1, width - 1)
         while changes:
             last = x + lowest_bit(changes)
             _put(runs, run, last + 1, load8(frames, row + last), 0)
             run += _RUN
             changes &= changes - 1
+        x += 32
     _put(runs, run, width, load8(frames, row + width - 1), 0)
     return run
 
@@ -185,22 +208,22 @@ def _find_runs(frames: np.ndarray, row: int, width: int, runs: np.ndarray, run: 
 def _encode(frames: np.ndarray, start: int, height: int, width: int, runs: np.ndarray, out: np.ndarray, at: int) -> int:
     """Write one frame from byte ``at``. Returns where it ends, or -1 if raw bytes are smaller."""
     bit, pending, limit = 8 * at, 0, 8 * (at + height * width - 1)
-    above, last_above, latest, earlier, repeats = 0, 0, 1, 2, 0
+    above, last_above, latest, earlier = 0, 0, 1, 2
     _put(runs, above, width, 0, 0)
-    for y in range(height):
+    y, fresh = 0, 0
+    while y < height:
         row = start + y * width
-        same = y > 0 and _repeats(frames, row, width)
-        repeats += same
-        if repeats and (not same or repeats == 255 or y == height - 1):
-            bit, pending = _write(out, bit, pending, _counted_token(SAME, repeats))
-            repeats = 0
-        if same:
-            continue
         first = _RUN * width - above
         last = _find_runs(frames, row, width, runs, first)
         cursor, x = above, 0
         for run in range(first, last + 1, _RUN):
             end, value = _get(runs, run + _END), _get(runs, run + _VALUE)
+            if end == _get(runs, cursor + _END) and value == _get(runs, cursor + _VALUE):  # by far the most common
+                bit, pending = _write(out, bit, pending, _small_token(FINISH if run == last else MOVE, 0))
+                cursor, x = cursor + _RUN, end
+                if bit > limit:
+                    return -1
+                continue
             match, best = -1, _REACH + 1
             for candidate in range(cursor, min(cursor + 3 * _RUN, last_above) if run < last else 0, _RUN):
                 shift = end - _get(runs, candidate + _END)
@@ -239,7 +262,11 @@ def _encode(frames: np.ndarray, start: int, height: int, width: int, runs: np.nd
             if bit > limit:
                 return -1
             x = end
-        above, last_above = first, last
+        following, fresh = _next_fresh_row(frames, start, y, height, width, fresh)
+        above, last_above, repeats, y = first, last, following - y - 1, following
+        while repeats > 0 and bit <= limit:
+            bit, pending = _write(out, bit, pending, _counted_token(SAME, min(repeats, 255)))
+            repeats -= 255
     return (bit + 7) >> 3 if bit <= limit else -1
 
 

@@ -1,11 +1,12 @@
-"""The edges decoder paints beyond each run, which must never show in a batch."""
+"""The shortcuts of the edges kernels, such as painting beyond each run, must never show."""
 
 import numpy as np
 import pytest
+import reference
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3buf import CompressedReplayBuffer
+from sb3buf import CompressedReplayBuffer, codecs
 
 
 @pytest.mark.parametrize("stack", [1, 3])
@@ -30,3 +31,11 @@ def test_frames_leave_their_neighbours_in_a_batch_alone(stack, height, width):
             batches.append(buffer.sample(size))
         assert batches[1].observations.equal(batches[0].observations)
         assert batches[1].next_observations.equal(batches[0].next_observations)
+
+
+@pytest.mark.parametrize("width", [1, 32, 33])
+@pytest.mark.parametrize("repeats", [61, 62, 63, 124, 255, 256, 700])
+def test_long_stretches_of_equal_rows_come_back(width, repeats):
+    frame = np.repeat(np.array([3, 5, 0, 5], np.uint8), [1, repeats, repeats + 1, 2])[:, None].repeat(width, 1)
+    data = codecs.get("edges").encode(frame)
+    assert np.array_equal(reference.edges_decode(data[5:], *frame.shape), frame)
