@@ -285,9 +285,15 @@ def _paint_frame(
 
 
 @helper
-def _replay(data: np.ndarray, size: int, token: int, position_bits: int, ids: np.ndarray) -> int:
+def _replay(data: np.ndarray, size: int, token: int, position_bits: int, ids: np.ndarray, entries: int) -> int:
     """Apply the tokens after a keyframe's first to the map, and return the page they end on."""
     page, mask = 0, (1 << position_bits) - 1
+    if token == 3 and entries <= 1 << 15:  # half the work, unless a token turns the page after all
+        store16(ids, 2 * mask, 1 << 15)
+        for number in range(1, size // token):
+            store16(ids, 2 * (load16(data, 3 * number) & mask), load16(data, 3 * number + 1) >> 1)
+        if load16(ids, 2 * mask) == 1 << 15:
+            return page
     for number in range(1, size // token):
         word = load32(data, number * token) & (1 << 8 * token) - 1
         position, tile = word & mask, word >> position_bits
@@ -346,7 +352,7 @@ def _decode(
             if size < token or backdrop + 2 * count > len(dictionary):
                 return False
             copy(ids, 0, dictionary, backdrop, 2 * count)
-            page = _replay(data, size, token, position_bits, ids)
+            page = _replay(data, size, token, position_bits, ids, entries)
             _fetch_ahead(plan, step, blocks, token, position_bits, page)
             highest = np.uint16(0)
             for position in range(count):
