@@ -15,6 +15,7 @@ from sb3buf.storage.plan import Request
 from sb3buf.storage.pool import ALIGNMENT, Pool, allocate
 
 _THREADED_BYTES = 4 << 20
+_ITEM_BYTES = 4096  # however small an item is, it takes about as long as this much more output
 _LONG_RECORD = 2048
 _CALL_BYTES = 32 << 10  # copying this much takes about as long as a call of join
 _PIECE_BYTES = 1 << 20  # what is decoded before the transforms are undone, so that it is still cached
@@ -39,18 +40,19 @@ class HostDecoder:
         size, shape = request.columns * stride, (request.count, *self._shape)
         out = self._pool.take(size) if reuse else allocate(size)
         for number, pipeline in request.pipelines.items():
-            threaded = _threads.THREADS > 1 and self._worth_threads(pipeline, request.blocks, size)
+            threaded = _threads.THREADS > 1 and self._worth_threads(pipeline, request, size)
             if pipeline.decodes_in_place:
                 _fill_in_place(request, number, out, stride, threaded)
             else:
                 self._fill_in_pieces(request, number, out, stride, threaded)
         return [np.ndarray(shape, self._dtype, out, part * stride) for part in range(request.columns)]
 
-    def _worth_threads(self, pipeline: Pipeline, blocks: Blocks, output_bytes: int) -> bool:
+    def _worth_threads(self, pipeline: Pipeline, request: Request, output_bytes: int) -> bool:
         if pipeline.codec.traits.releases_gil:
-            return output_bytes >= _THREADED_BYTES and pipeline.codec.traits.thread_safe
+            work = output_bytes + _ITEM_BYTES * request.columns * request.count
+            return work >= _THREADED_BYTES and pipeline.codec.traits.thread_safe
         # Threads that make a short call for each frame only queue for the GIL.
-        heavy = 8 * output_bytes >= _THREADED_BYTES and blocks.nbytes >= _LONG_RECORD * self._slots
+        heavy = 8 * output_bytes >= _THREADED_BYTES and request.blocks.nbytes >= _LONG_RECORD * self._slots
         return heavy and pipeline.codec.traits.thread_safe
 
     def _fill_in_pieces(self, request: Request, number: int, out: np.ndarray, stride: int, threaded: bool) -> None:
