@@ -83,8 +83,10 @@ class CompressedBuffer(HoldsFields, _Base, metaclass=_Layered):
             return super().to_torch(array, copy)
         if not self._copying and is_decoded(array):
             return self._uploader()(array)
-        if copy and array.ndim == 1 and self.device == _CPU:  # quicker; a matrix keeps torch's alignment for BLAS
+        if copy and array.ndim == 1 and self.device == _CPU:  # these two are quicker than SB3's way
             return th.from_numpy(array.copy())
+        if copy and array.ndim == 2 and array.flags.carray and self.device == _CPU:
+            return th.from_numpy(array).clone()  # a matrix keeps torch's alignment for BLAS
         return super().to_torch(array, copy)
 
     def _without_copies(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
