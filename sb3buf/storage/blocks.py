@@ -46,10 +46,14 @@ class Blocks:
             self.table, self.arrays = np.pad(self.table, ((0, more), (0, 0))), self.arrays + [_NOTHING] * more
             self._free[:0] = range(count + more - 1, count - 1, -1)
         numbers = [self._free.pop() for _ in arrays]
-        for number, data in zip(numbers, arrays, strict=True):
-            self._serial += 1
-            self.table[number], self.arrays[number] = (data.ctypes.data, data.size, used, seal_at, self._serial), data
-            self._held += data.size + ARRAY_OVERHEAD
+        sizes, serials = [data.size for data in arrays], range(self._serial + 1, self._serial + 1 + len(arrays))
+        rows = np.empty((len(arrays), BLOCK_COLUMNS), np.int64)
+        rows[:, ADDRESS], rows[:, SIZE], rows[:, SERIAL] = [data.ctypes.data for data in arrays], sizes, serials
+        rows[:, USED], rows[:, SEAL_AT] = used, seal_at
+        for number, data in zip(numbers, arrays, strict=True):  # first, for an array without an address does no harm
+            self.arrays[number] = data
+        held = self._held + sum(sizes) + ARRAY_OVERHEAD * len(arrays)
+        self.table[numbers], self._serial, self._held = rows, serials.stop - 1, held
         return numbers
 
     def _ids_to_add(self, count: int) -> int:

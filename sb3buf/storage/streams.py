@@ -212,7 +212,8 @@ class Streams:
 
     def _copy(self, row: np.ndarray, capacity: int = 0) -> np.ndarray:
         """A segment's block in another size, by default as small as it can be."""
-        old, used, entries = self.blocks.arrays[row[BLOCK]], self.blocks.table[row[BLOCK], USED], ENTRY * row[COUNT]
+        number, entries = row.item(BLOCK), ENTRY * row.item(COUNT)
+        old, used = self.blocks.arrays[number], self.blocks.table.item(number, USED)
         new = np.empty(capacity or used + PADDING + entries, np.uint8)
         new[:used], new[used : used + PADDING], new[new.size - entries :] = old[:used], 0, old[old.size - entries :]
         return new
