@@ -16,6 +16,7 @@ import lz4.frame
 import numpy as np
 import zstandard
 from reference_matches import matches_decode
+from reference_planes import planes_decode
 
 PAGE = Path(__file__).parents[1] / "docs" / "format.md"
 KEYFRAME, DELTA, BLANK, RAW = range(4)
@@ -175,6 +176,7 @@ def _decode_record(config, record, context, shape, dtype):
         "edges": lambda: edges_decode(record, height, width).tobytes(),
         "tiles": lambda: tiles_decode(record, context, height, width).tobytes(),
         "matches": lambda: matches_decode(record, context, shape, dtype),
+        "planes": lambda: planes_decode(record, context, shape, dtype),
     }
     return _from_bytes(decoders[config["id"]](), shape, dtype)
 
@@ -197,7 +199,7 @@ def decode_frame(config, data, shape, dtype):
     config, shape, dtype = {"id": config} if isinstance(config, str) else config, tuple(shape), np.dtype(dtype)
     if config["id"] == "auto":
         return _auto_decode(data, shape, dtype)
-    if config["id"] not in ("edges", "tiles", "matches"):
+    if config["id"] not in ("edges", "tiles", "matches", "planes"):
         return _decode_record(config, data, b"", shape, dtype)
     if data[0] == RAW:
         return _from_bytes(data[1:], shape, dtype)

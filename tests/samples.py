@@ -42,6 +42,15 @@ def scroller(count):
     return np.stack([colours >> shift & 255 for shift in (0, 8, 16)], axis=1).astype(np.uint8)
 
 
+def landscape(count, height=21, width=75):
+    """RGB frames of a ball that crosses a scrolling, grainy slope, above a floor whose rows each have one shade."""
+    time, channel, y, x = np.indices((count, 3, height, width))
+    slope = 2 * y + (x + time) * (1 + channel) // 2 + ((y * 997 + x + time) ** 2 * 2654435761 >> 17) % 5
+    ball = (y - 8) ** 2 + (x - 7 * time % width) ** 2
+    floor, flicker = np.minimum(y, 19) ** 2 * (time + channel), (y < 1) * (time > 0) * (1 + x % 2)
+    return np.select([y > 15, ball < 30], [floor, 250 - ball * channel], slope + flicker).astype(np.uint8)
+
+
 def arrays():
     """{name: (dense, options)}"""
     stacks = np.array([stack(time) for time in range(36)])
@@ -49,6 +58,9 @@ def arrays():
     return {
         **{name: (stacks[: 36 if name == "tiles" else 3], {"compression_method": it}) for name, it in SETTINGS.items()},
         "matches-rgb": (scroller(44).reshape(22, 2, 3, 24, 40), {"compression_method": "matches"}),
+        "planes-rgb": (landscape(12).reshape(6, 2, 3, 21, 75), {"compression_method": "planes"}),
+        "planes-uint16": (landscape(6)[:, None, 1:2] * np.uint16(201), {"compression_method": "planes"}),
+        "planes-float32": (landscape(6)[:, None, 1:2] + np.float32(3e5), {"compression_method": "planes"}),
         "float-rgb": (colours[stacks[:9, :, -1]] / np.float32(255), {}),
         "channels-last": (np.moveaxis(stacks[:9], 2, -1), {}),
         "side-by-side": (np.moveaxis(stacks[:9], 2, 3).reshape(9, 2, 24, 120), {}),

@@ -10,7 +10,20 @@ from PIL import Image
 
 from sb3buf import hub, lab
 
-BUILT_IN = ["auto", "none", "rle", "edges", "tiles", "matches", "gzip", "igzip", "zstd", "lz4-frame", "lz4-block"]
+BUILT_IN = [
+    "auto",
+    "none",
+    "rle",
+    "edges",
+    "tiles",
+    "matches",
+    "planes",
+    "gzip",
+    "igzip",
+    "zstd",
+    "lz4-frame",
+    "lz4-block",
+]
 
 
 def extremes(control):

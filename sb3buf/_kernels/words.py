@@ -61,6 +61,8 @@ def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
             arguments = [
                 context.make_array(kind)(context, builder, value)
                 if isinstance(kind, types.Array)
+                else value
+                if isinstance(value.type, ir.VectorType)
                 else context.cast(builder, value, kind, types.int64)
                 for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
             ]
@@ -113,7 +115,7 @@ def prefetch(code: _Code, address: Any) -> None:
 
 
 @_operation(types.none)
-def _memmove(code: _Code, target: Any, to: Any, source: Any, start: Any, size: Any) -> None:
+def move(code: _Code, target: Any, to: Any, source: Any, start: Any, size: Any) -> None:
     pointers = code.pointer(target, to, size), code.pointer(source, start, size)
     cgutils.raw_memmove(code.builder, *pointers, size, 1)
 
@@ -127,7 +129,7 @@ def _copy128(code: _Code, target: Any, to: Any, source: Any, start: Any) -> None
 def copy(target: Any, to: int, source: Any, start: int, size: int) -> None:
     """Copy between ranges that do not overlap. At some alignments, libc's is ten times slower on AMD processors."""
     if size < 128:
-        _memmove(target, to, source, start, size)
+        move(target, to, source, start, size)
         return
     _copy128(target, to, source, start)
     for done in range(128 - (np.int64(target.ctypes.data) + to & 63), size - 128, 128):
@@ -188,6 +190,7 @@ def _channels(count: int) -> tuple[Any, Any]:
     return _operation(types.none)(separate), _operation(types.none)(interleave)
 
 
+separate2, interleave2 = _channels(2)
 separate3, interleave3 = _channels(3)
 separate4, interleave4 = _channels(4)
 

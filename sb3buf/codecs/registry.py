@@ -12,13 +12,14 @@ from sb3buf.codecs.contract import Codec
 from sb3buf.codecs.edges import Edges
 from sb3buf.codecs.libraries import Gzip, IGzip, Lz4Block, Lz4Frame, Zstd
 from sb3buf.codecs.matches import Matches
+from sb3buf.codecs.planes import Planes
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.rle import Rle
 from sb3buf.codecs.tiles import Tiles
 
 CodecClass = TypeVar("CodecClass", bound=type[Codec])
 
-_BUILT_IN: list[type[Codec]] = [Auto, Raw, Rle, Edges, Tiles, Matches, Gzip, IGzip, Zstd, Lz4Frame, Lz4Block]
+_BUILT_IN: list[type[Codec]] = [Auto, Raw, Rle, Edges, Tiles, Matches, Planes, Gzip, IGzip, Zstd, Lz4Frame, Lz4Block]
 _CLASSES = {codec.name: codec for codec in _BUILT_IN}
 _ALIASES = {"rle-jit": "rle", "rle-old": "rle", "lz4": "lz4-frame"}
 

@@ -1,0 +1,163 @@
+"""How `planes` reads records, in passes that each run over the whole frame. A *chunk* is 64 pixels."""
+
+import numpy as np
+
+from sb3buf._kernels import lanes
+from sb3buf._kernels.jit import helper, kernel
+from sb3buf._kernels.lanes import EACH_BYTE, LANES, RANKS, WIDENED, count_bits
+from sb3buf._kernels.tables import (
+    DECODE,
+    PADDING,
+    STEP_CONTEXT,
+    STEP_OPERATION,
+    STEP_TARGET,
+    USED,
+    block,
+    carry_out_plain,
+    step_bytes,
+)
+from sb3buf._kernels.words import copy, fill, interleave2, interleave4, load8, load32, load64, prefetch, store64, view
+
+# A chunk's note: the mask of its listed pixels, then the flags of its groups.
+_NOTE, _MASKED, _FULL = 16, 1, 2
+_ALL_KEY = 255
+
+
+@helper
+def _read_masks(data: np.ndarray, size: int, chunks: int, notes: np.ndarray) -> tuple[int, int]:
+    """Fill the notes in. Returns where the widths start, and how many pixels are listed."""
+    flags = at = 4 + ((chunks + 7) >> 3)
+    if at > size:
+        return at, 0
+    for first in range(0, chunks, 64):
+        at += 3 * count_bits(load64(data, 4 + (first >> 3)) << (64 - chunks + first if first + 64 > chunks else 0))
+    count = 0
+    for chunk in range(chunks):
+        if at > size:
+            break
+        listed, word = 0, _ALL_KEY
+        if load8(data, 4 + (chunk >> 3)) >> (chunk & 7) & 1:
+            word, masked = load32(data, flags) & 0xFFFFFF, load8(data, flags + _MASKED)
+            masks = lanes.permute_word(load64(data, at), load64(RANKS, 8 * masked)) & load64(WIDENED, 8 * masked)
+            listed = masks | load64(WIDENED, 8 * (word >> 8 * _FULL & ~masked))
+            if load64(WIDENED, 8 * (word >> 8 * _FULL)) & ~listed & EACH_BYTE:  # no error to repeat
+                return size + 1, 0
+            flags, at, count = flags + 3, at + count_bits(masked), count + count_bits(listed)
+        store64(notes, _NOTE * chunk, listed)
+        store64(notes, _NOTE * chunk + 8, word)
+    return at, count
+
+
+@helper
+def _unpack(data: np.ndarray, size: int, at: int, runs: int, errors: np.ndarray) -> bool:
+    """Read runs of 64 errors, and say whether they end where the record does."""
+    end = at + 4 * runs
+    if end > size:
+        return False
+    for run in range(runs):
+        nibbles = load32(data, at + 4 * run)
+        widths = (nibbles | nibbles << 28) & 15 * EACH_BYTE
+        length = widths * EACH_BYTE >> 56
+        if end + length > size or widths + 7 * EACH_BYTE & 16 * EACH_BYTE:  # a width of over 8
+            return False
+        lanes.store(errors, run * LANES, lanes.unzigzag(lanes.load_bit_planes(data, end, widths)))
+        end += length
+    return end == size
+
+
+@helper
+def _spread(
+    errors: np.ndarray, room: int, notes: np.ndarray, chunks: int, planes: int, area: int, canvas: np.ndarray,
+    lead: int, stride: int, key_address: int, ahead: int,
+) -> None:  # fmt: skip
+    """Move each error to its pixel. Meanwhile fetch this frame's key, and the next record."""
+    count, order = 0, len(notes) - LANES
+    for chunk in range(chunks):
+        listed, pixel = load64(notes, _NOTE * chunk), chunk * LANES
+        prefetch(ahead + pixel)
+        for plane in range(planes):
+            prefetch(key_address + plane * area + pixel)
+        if listed:
+            lanes.store(notes, order, lanes.spreading(listed))
+            for plane in range(planes):
+                lanes.spread(canvas, lead + plane * stride + pixel, errors, plane * room + count, listed, notes, order)
+            count += count_bits(listed)
+
+
+@helper
+def _add_predictions(
+    notes: np.ndarray, chunks: int, planes: int, area: int, width: int, colour: int, canvas: np.ndarray, lead: int,
+    stride: int, keys: np.ndarray, key: int, target_address: int,
+) -> None:  # fmt: skip
+    has_key, zeros = -(key != 0), lanes.zeros()
+    for chunk in range(chunks):
+        word, pixel = load64(notes, _NOTE * chunk + 8), chunk * LANES
+        if word == _ALL_KEY:
+            for plane in range(planes):
+                prefetch(target_address + plane * area + pixel)
+                lanes.store(
+                    canvas, lead + plane * stride + pixel, lanes.load(keys, key + plane * area + pixel & has_key)
+                )
+            continue
+        keyed = load64(WIDENED, 8 * (word & 255))
+        wrong = load64(notes, _NOTE * chunk) | load64(WIDENED, 8 * (word >> 8 * _FULL))
+        green = lanes.load(canvas, lead + stride + pixel) if colour else zeros
+        for plane in range(planes):
+            prefetch(target_address + plane * area + pixel)
+            here, guess = lead + plane * stride + pixel, lanes.load(keys, key + plane * area + pixel & has_key)
+            error = lanes.choose(wrong, lanes.add(lanes.load(canvas, here), zeros if plane & ~2 else green), zeros)
+            settled = 0
+            while True:  # each round settles one more of the rows that share a chunk
+                lanes.store(
+                    canvas, here, lanes.add(lanes.choose(keyed, guess, lanes.load(canvas, here - width)), error)
+                )
+                settled += width
+                if settled >= LANES:
+                    break
+
+
+@helper
+def _interleave(
+    canvas: np.ndarray, lead: int, stride: int, planes: int, area: int, itemsize: int, out: np.ndarray, start: int
+) -> None:
+    for plane in range(planes):
+        source, target = lead + plane * stride, start + plane * area
+        if itemsize == 1:
+            copy(out, target, canvas, source, area)
+        elif not plane & itemsize - 1:
+            for first in range(0, area, 32):
+                i = first if first + 32 <= area else area - 32
+                if itemsize == 2:
+                    interleave2(out, target + 2 * i, canvas, source + i, stride)
+                else:
+                    interleave4(out, target + 4 * i, canvas, source + i, stride)
+
+
+@kernel
+def decode_all(
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, planes: int, area: int, width: int, itemsize: int,
+    colour: int, lead: int, stride: int, canvas: np.ndarray, errors: np.ndarray, notes: np.ndarray,
+) -> bool:  # fmt: skip
+    chunks = (area + LANES - 1) >> 6
+    for plane in range(planes):
+        fill(canvas, plane * stride, 0, lead)
+    for step in range(len(plan)):
+        if carry_out_plain(plan, step, blocks, out):
+            continue
+        (source, size), target = step_bytes(plan, step, blocks), plan[step, STEP_TARGET]
+        data, ahead = view(source, size + PADDING), source
+        key = load32(data, 0)
+        keys = block(blocks, plan[step, STEP_CONTEXT], USED) if key else canvas  # which starts with zeros
+        for following in range(step + 1, min(step + 3, len(plan))):
+            if plan[following, STEP_OPERATION] == DECODE:
+                ahead = step_bytes(plan, following, blocks)[0]
+                break
+        at, count = _read_masks(data, size, chunks, notes)
+        runs = (count + LANES - 1) >> 6
+        if not _unpack(data, size, at, planes * runs, errors) or (key and key + planes * area + LANES > len(keys)):
+            return False
+        key_address, target_address = np.int64(keys.ctypes.data) + key, np.int64(out.ctypes.data) + target
+        _spread(errors, runs * LANES, notes, chunks, planes, area, canvas, lead, stride, key_address, ahead)
+        _add_predictions(notes, chunks, planes, area, width, colour, canvas, lead, stride, keys, key, target_address)
+        _interleave(canvas, lead, stride, planes, area, itemsize, out, target)
+    return True
