@@ -10,13 +10,14 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from sb3buf.buffers.decoding import ChoosesDecoder, DecodeOn
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.samplers import Ring, WindowSampler
 from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
-from sb3buf.storage.fields import Fields, HoldsFields, subscripts
+from sb3buf.storage.fields import Fields, subscripts
 from sb3buf.storage.indexing import select
 from sb3buf.storage.inputs import as_numbers, fit_batch
 from sb3buf.storage.report import MemoryReport
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 _END_FIELDS = "done", "terminated", "truncated"
 
 
-class TrajectoryBuffer(HoldsFields):
+class TrajectoryBuffer(ChoosesDecoder):
     """The last ``max_length`` steps of each of ``batch_size`` envs.
 
     A step is an array, or a nest of dicts and tuples of arrays. It ends an episode when ``done`` is passed
@@ -55,6 +56,7 @@ class TrajectoryBuffer(HoldsFields):
         dtypes: Dtypes = None,
         auto_slice: bool = False,
         max_bytes: int | None = None,
+        decode_on: DecodeOn = "cpu",
     ) -> None:
         _check_positive(batch_size=batch_size, max_length=max_length)
         self.space: spaces.Space = space_from_example(spec)
@@ -62,6 +64,7 @@ class TrajectoryBuffer(HoldsFields):
         space_state(self.space)  # refuse now a key that could not be saved later
         self._fields = Fields(items, (int(max_length), int(batch_size), 1), options, max_bytes)
         self._ring, self._sampler = Ring(np.zeros((max_length, batch_size), np.bool_)), WindowSampler(seed)
+        self.decode_on = decode_on
 
     @property
     def batch_size(self) -> int:

@@ -10,9 +10,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 
+from sb3buf.buffers.decoding import ChoosesDecoder
 from sb3buf.buffers.nests import check_names
 from sb3buf.storage.array import CompressedArray, env_after_env, store_behind
-from sb3buf.storage.fields import Fields, HoldsFields
+from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
 from sb3buf.storage.pool import is_decoded
 from sb3buf.storage.report import MemoryReport
@@ -43,7 +44,7 @@ class _Layered(ABCMeta):
         return order if at is None else [*others[:at], *inner, *others[at:]]
 
 
-class CompressedBuffer(HoldsFields, _Base, metaclass=_Layered):
+class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
     """Goes before an SB3 buffer among a class's bases, and puts CompressedArrays under its code."""
 
     _takes_dict: ClassVar[bool] = False

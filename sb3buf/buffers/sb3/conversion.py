@@ -18,7 +18,7 @@ STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuf
 OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer)
 
 CODEC_OPTIONS = frozenset(("compression_method", "compression_kwargs", "decompression_kwargs", "dtypes", "auto_slice"))
-ATTRIBUTE_OPTIONS = ("normalize_images", "output_dtype", "max_bytes")
+ATTRIBUTE_OPTIONS = ("normalize_images", "output_dtype", "max_bytes", "decode_on")
 OPTIONS = CODEC_OPTIONS.union(ATTRIBUTE_OPTIONS)
 
 
@@ -38,7 +38,10 @@ def options_of(buffer: Any) -> dict[str, Any]:
     if not isinstance(buffer, CompressedBuffer):
         return {}
     codec: dict[str, Any] = buffer._fields.options.arguments()
-    return codec | {name: getattr(buffer, name) for name in ATTRIBUTE_OPTIONS if hasattr(buffer, name)}
+    options = codec | {name: getattr(buffer, name) for name in ATTRIBUTE_OPTIONS if hasattr(buffer, name)}
+    if buffer.decode_on == "cpu":  # so that the saved model also opens in a release that lacks the argument
+        del options["decode_on"]
+    return options
 
 
 def overridden(earlier: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

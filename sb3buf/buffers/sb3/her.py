@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
+from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stamp, stored_dtype
@@ -47,6 +48,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
         dtypes: Dtypes = None,
         auto_slice: bool = False,
         max_bytes: int | None = None,
+        decode_on: DecodeOn = "cpu",
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         self._set_up(
@@ -55,6 +57,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
             env=env, n_sampled_goal=n_sampled_goal, goal_selection_strategy=goal_selection_strategy,
             copy_info_dict=copy_info_dict,
         )  # fmt: skip
+        self.decode_on = decode_on
 
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]

@@ -15,6 +15,7 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.samplers import uniform_slots
 from sb3buf.buffers.sb3._returns import n_step, one_step
 from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
@@ -202,11 +203,13 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         dtypes: Dtypes = None,
         auto_slice: bool = False,
         max_bytes: int | None = None,
+        decode_on: DecodeOn = "cpu",
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         fields = self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes)
         settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
         self._set_up(fields, observation_space, action_space, device, *settings)
+        self.decode_on = decode_on
         if self.n_steps > 1 and gamma is _DEFAULT_GAMMA:
             warnings.warn(
                 f"n_steps={n_steps} was given without gamma, so returns are discounted by {gamma}, whatever the "

@@ -12,6 +12,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.utils import get_device
 
+from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
@@ -91,6 +92,7 @@ class CompressedRollout(_Staging, CompressedBuffer):
         dtypes: Dtypes = None,
         auto_slice: bool = False,
         max_bytes: int | None = None,
+        decode_on: DecodeOn = "cpu",
         normalize_images: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -98,6 +100,7 @@ class CompressedRollout(_Staging, CompressedBuffer):
         self.normalize_images = normalize_images
         self._unbuilt: Any = options, max_bytes  # until reset() knows n_envs
         super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
+        self.decode_on = decode_on
 
     def __init_subclass__(cls) -> None:
         """Show the arguments that ``*args`` and ``**kwargs`` hand on, which differ from one parent to another."""
