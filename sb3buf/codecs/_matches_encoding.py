@@ -10,7 +10,6 @@ from sb3buf._kernels.words import (
     fill,
     interleave3,
     load8,
-    load16,
     load32,
     load64,
     lowest_bit,
@@ -40,7 +39,12 @@ USED_BYTES, SPENT, PALETTE, MISSED, NEWEST_KEY, STATE_SIZE = range(6)
 KEY_PRICE, _PALETTE_PRICE = 12, 2
 
 WAYS = 4  # places that the dictionary's hash table keeps for each hash
-_NEAR_BITS, _LONGEST = 11, 0xFFFF
+_LONGEST, _WIDEST_STRIDE = 0xFFFF, 4
+
+# One array holds two hash tables: of places in the frame, and of entries in the list of displacements.
+_NEAR_BITS, _LINK_BITS = 11, 8
+_LINKS = 4 << _NEAR_BITS
+_NEAR_SIZE = _LINKS + (4 << _LINK_BITS)
 
 # The candidates for a match, as distances: the neighbours, the latest that were used, the last one used in this
 # column, and those that the two hash tables suggest.
@@ -51,7 +55,7 @@ _CANDIDATES = _HASHED + 1 + WAYS
 
 def scratch(width: int, area: int) -> tuple[np.ndarray, ...]:
     """The arrays that ``encode_all`` works in: candidates, columns, a hash table, words, literals and a list."""
-    sizes = 4 * _CANDIDATES, 4 * width + 64, 4 << _NEAR_BITS, 4 * area + 16, 4 * area + 64, 4 * area + 1024
+    sizes = 4 * _CANDIDATES, width + 64, _NEAR_SIZE, 4 * area + 16, 4 * area + 64, 4 * area + 1024
     return tuple(np.empty(size, np.uint8) for size in sizes)
 
 
@@ -103,26 +107,31 @@ def _index(pixels: np.ndarray, base: int, depth: int, area: int, table: np.ndarr
 
 
 @helper
-def _common(pixels: np.ndarray, first: int, second: int, limit: int) -> int:
-    """How many bytes are the same from two places on."""
-    size = 0
-    while True:
-        unequal = differences(pixels, first + size, pixels, second + size)
-        unequal |= differences(pixels, first + size + 32, pixels, second + size + 32) << 32
-        size += lowest_bit(unequal)
-        if unequal or size >= limit:
-            return min(size, limit)
+def _common(pixels: np.ndarray, first: int, second: int) -> int:
+    """How many of the 64 bytes from two places on are the same before any differ."""
+    low, high = differences(pixels, first, pixels, second), differences(pixels, first + 32, pixels, second + 32)
+    return lowest_bit(low | high << 32)
 
 
 @helper
-def _source_code(shifts: np.ndarray, known: int, shift: int) -> int:
-    """The code that names a displacement without a word, or NEW_SOURCE."""
-    found = 0
-    for code in range(NEIGHBOURS):
-        found |= (load32(shifts, 4 * code) == shift & 0xFFFFFFFF) << code
-    for code in range(REMEMBERED):
-        found |= (load32(shifts, 4 * (known - 1 - code)) == shift & 0xFFFFFFFF) << code + NEIGHBOURS
-    return lowest_bit(found | 1 << NEW_SOURCE)
+def _best_match(pixels: np.ndarray, at: int, limit: int, depth: int, candidates: np.ndarray) -> tuple[int, int]:
+    """The candidate that saves most, and its bytes. Those from a hash table would cost a word more."""
+    best, unfinished = 0, 0
+    for number in range(_CANDIDATES):
+        size = _common(pixels, max(at - load32(candidates, 4 * number), 0), at)
+        best = max(best, (size + 2 * depth * (number < _HASHED)) * 32 + 31 - number)
+        unfinished |= size >> 6 << number
+    done = 64
+    while unfinished and done < limit:  # in rounds, which takes fewer unforeseen branches than one at a time
+        left = unfinished
+        while left:
+            number, left = lowest_bit(left), left & left - 1
+            size = _common(pixels, max(at - load32(candidates, 4 * number), 0) + done, at + done)
+            best = max(best, (done + size + 2 * depth * (number < _HASHED)) * 32 + 31 - number)
+            unfinished ^= (1 - (size >> 6)) << number
+        done += 64
+    number = 31 - (best & 31)
+    return number, min((best >> 5) - 2 * depth * (number < _HASHED), limit)
 
 
 @helper
@@ -136,44 +145,37 @@ def _parse(
         store32(candidates, 4 * number, distance * depth)
         store32(shifts, 4 * number, -distance * depth)
     for number in range(_LATEST, _COLUMN):
-        store32(candidates, 4 * number, base - key)
+        store32(candidates, 4 * number, base - key + depth * (base == key))
     fill(shifts, 4 * NEIGHBOURS, 0, 4 * REMEMBERED)
-    fill(columns, 0, 0, 4 * width)
-    fill(near, 0, 0, 4 << _NEAR_BITS)
-    end, per_pixel, shortest = base + area * depth, (1 << 32) // depth + 1, max(2 * depth, 3)
+    for cell in range(0, width, 4):
+        store32(columns, cell, base - key + depth * (base == key))
+    fill(near, 0, 0, _NEAR_SIZE)
+    end, per_pixel, shortest = base + area * depth, (1 << 32) // depth + 1, 2 + (depth == 1)
     at, waiting, column, known, latest = base, base, 0, NEIGHBOURS + REMEMBERED, 0
     token, word, literal = first_token, 0, 0
     while waiting < end:
-        gain, size, back, distance = 0, 0, 0, width * depth
+        number, size, back, distance = 0, 0, 0, width * depth
         if at < end and at - waiting < _LONGEST * depth:
             here, bucket = load64(pixels, at), _bucket(pixels, at, depth, table)
             slot = 4 * _mix(here, _NEAR_BITS)
-            store32(candidates, 4 * _COLUMN, load32(columns, 4 * column))
+            store32(candidates, 4 * _COLUMN, load32(columns, column & -4))
             store32(candidates, 4 * _HASHED, at - load32(near, slot))
             store32(near, slot, at)
             for way in range(WAYS):
                 store32(candidates, 4 * (_HASHED + 1 + way), at - load32(table, bucket + 4 * way))
-            promising = 0
-            for number in range(_CANDIDATES):
-                start = max(at - load32(candidates, 4 * number), 0)
-                promising |= ((load64(pixels, start) ^ here) << 64 - 8 * shortest == 0) << number
-            while promising:
-                number, promising = lowest_bit(promising), promising & promising - 1
-                start = at - load32(candidates, 4 * number)
-                limit = min(end - at, _LONGEST * depth, base - MARGIN - start if start < base else end)
-                if not 0 <= start < at or limit < shortest:
-                    continue
-                common, before = _common(pixels, start, at, limit), 0
-                if number >= _HASHED:
-                    most = min(at - waiting, start - base if start >= base else start, _LONGEST * depth - common)
-                    while before < most and load8(pixels, start - before - 1) == load8(pixels, at - before - 1):
-                        before += 1
-                common, before = common * per_pixel >> 32, before * per_pixel >> 32
-                saved = (4 + (depth > 1)) * (common + before) - 8 - 8 * (number >= _HASHED)
-                if saved > gain:
-                    gain, size, back, distance = saved, common, before, at - start
-            if not gain:
-                at, column = at + depth, (column + 1) * (column + 1 < width)
+            number, size = _best_match(pixels, at, min(end - at, _LONGEST * depth), depth, candidates)
+            start = max(at - load32(candidates, 4 * number), 0)
+            if start < base:
+                size = min(size, base - MARGIN - start)
+            if size >= 2 * depth and start < at:
+                most = min(at - waiting, start - base if start >= base else start, _LONGEST * depth - size)
+                while back < most and load8(pixels, start - back - 1) == load8(pixels, at - back - 1):
+                    back += 1
+            size, back, distance = size * per_pixel >> 32, back * per_pixel >> 32, at - start
+            if size + back < shortest + 2 * (number >= _HASHED) or not distance:
+                stride = min(1 + ((at - waiting) * per_pixel >> 32 + 3), _WIDEST_STRIDE)  # hurry through noise
+                at, column = min(at + stride * depth, end, waiting + _LONGEST * depth), column + stride
+                column *= column < width
                 continue
 
         at, size = at - back * depth, size + back
@@ -184,28 +186,30 @@ def _parse(
         store16(words, word, count)
         word += 2 * (count >= MANY_LITERALS)
         place = start - base if start >= base or not size else start + area * depth
-        code = _source_code(shifts, known, place - (at - base))
-        if code == NEW_SOURCE:
-            store32(shifts, 4 * known, place - (at - base))
+        shift = place - (at - base) & 0xFFFFFFFF
+        link = _LINKS + 4 * _mix(shift, _LINK_BITS)
+        neighbour = load32(shifts, 4 * min(number, NEIGHBOURS - 1)) == shift
+        entry = load32(near, link)
+        code = min(number, NEIGHBOURS - 1) if neighbour else known + NEIGHBOURS - 1 - entry
+        if not neighbour | (code < NEW_SOURCE) & (load32(shifts, 4 * entry) == shift):
+            store32(near, link, known)
+            store32(shifts, 4 * known, shift)
             place = place * per_pixel >> 32
             store16(words, word, place)
-            known, word, code = known + 1, word + 2, code | place >> 16
+            known, word, code = known + 1, word + 2, NEW_SOURCE | place >> 16
         store16(words, word, size)
         word += 2 * (size >= LONG_MATCH)
         store16(payload, token, min(count, MANY_LITERALS) | code << 3 | min(size, LONG_MATCH) << 9)
         token += 2
 
-        if code >= NEIGHBOURS:
-            listed = False
-            for number in range(_LATEST, _COLUMN):
-                listed |= load32(candidates, 4 * number) == distance
-            if not listed:
-                store32(candidates, 4 * (_LATEST + latest), distance)
-                latest = (latest + 1) % (_COLUMN - _LATEST)
-            for x in range(max(column - back, 0), min(column - back + size, width)):
-                store32(columns, 4 * x, distance)
+        if number >= _COLUMN:
+            store32(candidates, 4 * (_LATEST + latest), distance)
+            latest = (latest + 1) * (latest + 1 < _COLUMN - _LATEST)
+        cell = column & -4 if number >= _LATEST else width + 8
+        store32(columns, cell, distance)
+        store32(columns, cell + 4 * (size >= 8), distance)
         at = waiting = at + size * depth
-        column = np.int64(np.uint32(column + size - back) % np.uint32(width))
+        column = np.int64(np.uint32((at - base) * per_pixel >> 32) % np.uint32(width))
     return token - first_token, word, literal
 
 
@@ -246,6 +250,15 @@ def _code_literals(
     return extra
 
 
+@helper
+def _add_palette(dictionary: np.ndarray, depth: int, margin: int, seen: np.ndarray, state: np.ndarray) -> None:
+    base = state[USED_BYTES]
+    for slot in range(PALETTE_SIZE):
+        store32(dictionary, base + slot * depth, load32(seen, 4 * slot))
+    fill(dictionary, base + PALETTE_SIZE * depth, 0, margin)
+    state[PALETTE], state[MISSED], state[USED_BYTES] = base // depth, 0, base + PALETTE_SIZE * depth + margin
+
+
 @kernel
 def encode_all(
     frames: np.ndarray, jobs: np.ndarray, depth: int, width: int, area: int, last_start: int, dictionary: np.ndarray,
@@ -257,23 +270,21 @@ def encode_all(
     size, total = 0, depth * area
     margin = (MARGIN + depth - 1) // depth * depth
     for job in range(len(jobs)):
-        if jobs[job, JOB_KIND] != BLANK:
-            base, stream = state[USED_BYTES], jobs[job, JOB_STREAM]
-            if base > last_start:
-                return job
-            if state[MISSED] > _PALETTE_PRICE * PALETTE_SIZE * depth:
-                for slot in range(PALETTE_SIZE):
-                    store32(dictionary, base + slot * depth, load32(seen, 4 * slot))
-                fill(dictionary, base + PALETTE_SIZE * depth, 0, margin)
-                state[PALETTE], state[MISSED], base = base // depth, 0, base + PALETTE_SIZE * depth + margin
-            while True:
-                _lay_out(frames, jobs[job, JOB_FRAME] * total, depth, area, dictionary, base)
-                if state[SPENT] < KEY_PRICE * total:
-                    break
-                _index(dictionary, base, depth, area, table)
-                keys[stream], state[NEWEST_KEY], state[SPENT], base = base, base, 0, base + total + margin
-            state[USED_BYTES] = base
+        jobs[job, JOB_END], stream, end = size, jobs[job, JOB_STREAM], size
+        if jobs[job, JOB_KIND] == BLANK:
+            continue
+        if state[USED_BYTES] > last_start:
+            return job
+        if state[MISSED] > _PALETTE_PRICE * PALETTE_SIZE * depth:
+            _add_palette(dictionary, depth, margin, seen, state)
 
+        while True:  # The frame that reaches the price joins the dictionary, and is encoded again.
+            base = state[USED_BYTES]
+            _lay_out(frames, jobs[job, JOB_FRAME] * total, depth, area, dictionary, base)
+            if state[SPENT] >= KEY_PRICE * total:
+                _index(dictionary, base, depth, area, table)
+                keys[stream], state[NEWEST_KEY], state[SPENT], state[USED_BYTES] = base, base, 0, base + total + margin
+                continue
             key = keys[stream] if keys[stream] >= 0 else state[NEWEST_KEY]
             token_bytes, word_bytes, literal_bytes = _parse(
                 dictionary, base, depth, width, area, key, table, candidates, columns, near, listed, words, literals,
@@ -290,8 +301,11 @@ def encode_all(
             store32(payload, size, token_bytes // 2)
             store32(payload, size + 3, word_bytes // 2)
             store32(payload, size + 6, count)
-            store32(payload, size + 9, palette | load16(payload, size + HEADER) << 24)
+            store32(payload, size + 9, palette | load8(payload, size + HEADER) << 24)
             state[SPENT] += min(end - size, total)
-            jobs[job, JOB_KIND], size = (KEYFRAME, end) if end - size < total else (RAW, size)
+            if state[SPENT] < KEY_PRICE * total:
+                break
+
+        jobs[job, JOB_KIND], size = (KEYFRAME, end) if end - size < total else (RAW, size)
         jobs[job, JOB_END] = size
     return len(jobs)
