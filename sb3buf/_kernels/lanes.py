@@ -14,7 +14,6 @@ from numba.extending import models, register_model
 from sb3buf._kernels.words import _I8, _I32, _I64, _Code, _operation
 
 _BYTES, _GROUPS, _QUARTER = ir.VectorType(_I8, 64), ir.VectorType(_I64, 8), ir.VectorType(_I8, 16)
-_MASK = ir.VectorType(ir.IntType(1), 64)
 LANES, EACH_BYTE = 64, 0x0101010101010101
 
 # For each mask of one group: its bits as bytes, how many bits lie below each, and where the set ones are.
@@ -69,8 +68,16 @@ def _permute(code: _Code, source: Any, order: Any) -> Any:
     """LLVM makes one byte shuffle of this only if all three vectors are in memory, and none is constant in a loop."""
     build = code.builder
     within = build.and_(order, _all(_QUARTER, 15))
-    picked = _vector(code, [build.extract_element(source, build.extract_element(within, _I32(n))) for n in range(16)])
-    return build.select(build.icmp_signed("<", order, _all(_QUARTER, 0)), _all(_QUARTER, 0), picked)
+    return _vector(code, [build.extract_element(source, build.extract_element(within, _I32(n))) for n in range(16)])
+
+
+def _truths(code: _Code, mask: Any) -> Any:
+    """A mask as lanes. LLVM takes a plain cast apart bit by bit, unless the processor has mask registers."""
+    build = code.builder
+    words = build.bitcast(_vector(code, [mask] * 8), _BYTES)
+    spread = code.shuffle(words, words, [n // 16 * 16 + n // 8 for n in range(64)])
+    bits = ir.Constant(_BYTES, [1 << n % 8 for n in range(64)])
+    return build.icmp_unsigned("==", build.and_(spread, bits), bits)
 
 
 def _smaller(code: _Code, first: Any, second: Any) -> Any:
@@ -121,7 +128,7 @@ def changes(code: _Code, lanes: Any) -> Any:
 
 @_gives_lanes
 def choose(code: _Code, mask: Any, where_set: Any, elsewhere: Any) -> Any:
-    return code.builder.select(code.builder.bitcast(mask, _MASK), where_set, elsewhere)
+    return code.builder.select(_truths(code, mask), where_set, elsewhere)
 
 
 @_gives_word
@@ -168,7 +175,7 @@ def permute_word(code: _Code, word: Any, order: Any) -> Any:
 def spreading(code: _Code, mask: Any) -> Any:
     """The order for `spread`: for each lane, the rank in its quarter of the mask's latest lane so far."""
     build = code.builder
-    sums = build.bitcast(build.zext(build.bitcast(mask, _MASK), _BYTES), _GROUPS)
+    sums = build.bitcast(build.zext(_truths(code, mask), _BYTES), _GROUPS)
     for shift in (8, 16, 32):
         sums = build.add(sums, build.shl(sums, _all(_GROUPS, shift)))
     sums = build.bitcast(sums, _BYTES)
