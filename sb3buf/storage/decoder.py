@@ -18,7 +18,7 @@ _THREADED_BYTES = 4 << 20
 _ITEM_BYTES = 4096  # however small an item is, it takes about as long as this much more output
 _LONG_RECORD = 2048
 _CALL_BYTES = 32 << 10  # copying this much takes about as long as a call of join
-_PIECE_BYTES = 1 << 20  # what is decoded before the transforms are undone, so that it is still cached
+_PIECE_BYTES = 1 << 19  # what is decoded before the transforms are undone, so that it is still cached
 
 
 class HostDecoder:
