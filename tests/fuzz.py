@@ -51,7 +51,8 @@ def mutate_tree(random, node):
 def frames(random, rounds):
     for setting in samples.SETTINGS.values():
         codec = sb3buf.codecs.get(setting)
-        for frame in (blobs(random, (40, 70)), blobs(random, (130, 300)), blobs(random, (30, 31)) / np.float32(9)):
+        masks = blobs(random, (40, 70)), blobs(random, (130, 300)), blobs(random, (30, 31)) / np.float32(9)
+        for frame in (*masks, samples.scroller(1)[0]):
             data = codec.encode(frame)
             for _ in range(rounds):
                 mutant = mutate(random, data)[: random.choice([len(data)] * 4 + [random.integers(len(data))])]
