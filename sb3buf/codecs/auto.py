@@ -9,6 +9,7 @@ import numpy as np
 from sb3buf.codecs.contract import BYTE_TRAITS, Codec, FormatError, FrameType, output_bytes
 from sb3buf.codecs.edges import Edges
 from sb3buf.codecs.libraries import Zstd
+from sb3buf.codecs.matches import Matches
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.tiles import Tiles
 from sb3buf.codecs.transforms import ColourTable, Interleave, TableFull, Transform, ValueTable
@@ -27,6 +28,7 @@ CANDIDATES = [
     Candidate((ValueTable,), Raw()),
     Candidate(_TABLES, Edges()),
     Candidate(_TABLES, Tiles()),
+    Candidate((ValueTable,), Matches(), 1 / 64),
     Candidate(_TABLES, Zstd(3)),
     Candidate((ValueTable, Interleave), Zstd(3), 1 / 32),
 ]
