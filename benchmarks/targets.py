@@ -111,6 +111,7 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
         yield adding(f"float-{source}", 2)
 
     yield no_larger("rgb")
+    yield size("rgb", 0.5, "per-frame zstd-3, in the better order", partial(limit, "rgb", "zstd-3"))
     yield one_thread("rgb", 0.8)
     yield adding("rgb", 1, "extra-zstd")
 
