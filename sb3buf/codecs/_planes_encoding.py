@@ -182,7 +182,7 @@ def encode_all(
                 canvas, planes, area, width, colour, lead, stride, source, key, errors, notes, payload, end
             )  # fmt: skip
             written = _pack(errors, planes, stride, count, payload, at) - end
-            state[_SAVING] = saved if renew else (7 * state[_SAVING] + saved) >> 3
+            state[_SAVING] = (7 * state[_SAVING] + saved + 4) >> 3 if state[_AGE] else saved
             state[_AGE] += 1
             state[_SAVED] += saved
             state[_WRITTEN] += written
