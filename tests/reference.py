@@ -175,8 +175,8 @@ def _decode_record(config, record, context, shape, dtype):
         "lz4-block": lambda: lz4.block.decompress(record, uncompressed_size=height * width),
         "edges": lambda: edges_decode(record, height, width).tobytes(),
         "tiles": lambda: tiles_decode(record, context, height, width).tobytes(),
-        "matches": lambda: matches_decode(record, context, shape, dtype),
-        "planes": lambda: planes_decode(record, context, shape, dtype),
+        "sb3buf:matches": lambda: matches_decode(record, context, shape, dtype),
+        "sb3buf:planes": lambda: planes_decode(record, context, shape, dtype),
     }
     return _from_bytes(decoders[config["id"]](), shape, dtype)
 
@@ -196,10 +196,12 @@ def _auto_decode(data, shape, dtype):
 
 def decode_frame(config, data, shape, dtype):
     """A stand-alone frame of any built-in codec. ``config`` is a codec's config, or only its id."""
-    config, shape, dtype = {"id": config} if isinstance(config, str) else config, tuple(shape), np.dtype(dtype)
+    if isinstance(config, str):
+        config = {"id": f"sb3buf:{config}" if config in ("matches", "planes") else config}
+    shape, dtype = tuple(shape), np.dtype(dtype)
     if config["id"] == "auto":
         return _auto_decode(data, shape, dtype)
-    if config["id"] not in ("edges", "tiles", "matches", "planes"):
+    if config["id"] not in ("edges", "tiles", "sb3buf:matches", "sb3buf:planes"):
         return _decode_record(config, data, b"", shape, dtype)
     if data[0] == RAW:
         return _from_bytes(data[1:], shape, dtype)

@@ -110,6 +110,21 @@ def test_a_name_may_end_in_a_digit():
     assert codecs.get("edges2").get_config() == {"id": "edges2"}
 
 
+@pytest.mark.parametrize("name", ["planes", "matches"])
+def test_a_users_codec_may_keep_a_name_that_a_built_in_one_took_later(name, monkeypatch, tmp_path):
+    dense = sprites(np.random.default_rng(0), 20, (60, 60))[:, None]
+    built_in = pickle.dumps(sb3buf.CompressedArray.from_array(dense, compression_method=name))
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
+        mine = codecs.register(type("Mine", (Sparse,), {"name": name}))
+        assert type(codecs.get(name)) is mine
+        sb3buf.save(sb3buf.CompressedArray.from_array(dense, compression_method=name), tmp_path / "mine")
+        assert_same(sb3buf.load(tmp_path / "mine")[:], dense)
+        assert_same(pickle.loads(built_in)[:], dense)
+    with pytest.raises(sb3buf.FormatError, match="register your codec"):
+        sb3buf.load(tmp_path / "mine")
+
+
 class MirrorDecoder(HostDecoder):
     """Keeps its own copy of the blocks from their reports alone, and compares it at each read."""
 
@@ -132,7 +147,7 @@ class MirrorDecoder(HostDecoder):
                 if segment:
                     assert mirror.get(segment, b"")[start:stop] == blocks.arrays[segment][start:stop].tobytes()
                     assert blocks.arrays[context].tobytes().startswith(mirror.get(context, b""))
-                    assert bool(context) == (pipeline.codec.name == "tiles") == (context in mirror)
+                    assert bool(context) == pipeline.codec.traits.learns == (context in mirror)
         return super().read(request, reuse)
 
 

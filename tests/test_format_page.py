@@ -75,7 +75,8 @@ RLE_OPTIONS = [
 
 @pytest.mark.parametrize(
     "config",
-    [{"id": name} for name in samples.SETTINGS if name != "rle-sliced"] + [{"id": "rle", **it} for it in RLE_OPTIONS],
+    [sb3buf.codecs.get(name).get_config() for name in sb3buf.codecs.names()]
+    + [{"id": "rle", **it} for it in RLE_OPTIONS],
     ids=lambda config: "-".join(map(str, config.values())),
 )
 def test_the_reference_decodes_what_the_stored_frames_leave_out(config):

@@ -5,6 +5,7 @@ The dictionary holds a few whole frames, so no record needs another. docs/format
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,9 @@ class Matches(KernelCodec):
     """For sprites, flat colours and scrolling scenes, in which the same pixels come again."""
 
     name, traits = "matches", KERNEL_TRAITS._replace(learns=True)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"id": "sb3buf:matches"}
 
     def suits(self, frame: FrameType) -> bool:
         return _FEWEST_PIXELS <= _geometry(frame)[2] <= _MOST_PIXELS

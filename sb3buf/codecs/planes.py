@@ -5,7 +5,7 @@ Keys lie uncompressed in the context, so every record decodes alone. docs/format
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,6 +61,9 @@ class Planes(KernelCodec):
     """For rendered scenes, photographs and depth."""
 
     name, traits = "planes", KERNEL_TRAITS._replace(any_values=False)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"id": "sb3buf:planes"}
 
     def suits(self, frame: FrameType) -> bool:
         return _fits(frame)

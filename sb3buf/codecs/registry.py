@@ -21,6 +21,8 @@ CodecClass = TypeVar("CodecClass", bound=type[Codec])
 
 _BUILT_IN: list[type[Codec]] = [Auto, Raw, Rle, Edges, Tiles, Matches, Planes, Gzip, IGzip, Zstd, Lz4Frame, Lz4Block]
 _CLASSES = {codec.name: codec for codec in _BUILT_IN}
+# Users' codecs may have had these names first. So they stay free, and a config names these two by another id.
+_LATECOMERS: dict[str, type[Codec]] = {codec().get_config()["id"]: codec for codec in (Matches, Planes)}
 _ALIASES = {"rle-jit": "rle", "rle-old": "rle", "lz4": "lz4-frame"}
 
 
@@ -37,7 +39,8 @@ def register(codec_class: CodecClass) -> CodecClass:
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]*", name):
         raise ValueError(f"a codec's name is lower-case letters, digits and '_.-', not {name!r}")
     taken = _lookup(name)
-    if taken and taken[0] in _BUILT_IN and (taken[0] is not Raw or taken[1] is None):  # "none1" may be registered
+    free = not taken or taken[0] in _LATECOMERS.values() or (taken[0] is Raw and taken[1] is not None)  # as "none1"
+    if taken and not free and taken[0] in _BUILT_IN:
         raise ValueError(f"the name {name!r} belongs to the built-in codec {taken[0].name!r}")
     _CLASSES[name] = codec_class
     return codec_class
@@ -55,6 +58,11 @@ def get(codec: str | Mapping[str, Any] | Codec, **options: Any) -> Codec:
     if isinstance(codec, Mapping):
         options = {**codec, **options}
         codec = options.pop("id", None)
+        if _CLASSES.get(str(codec)) in _LATECOMERS.values():
+            raise ValueError(
+                f"unknown codec id {codec!r}: register your codec of that name with sb3buf.codecs.register. "
+                f"The built-in one has the id 'sb3buf:{codec}'"
+            )
     if not isinstance(codec, str):
         raise TypeError(f"a codec is given by its name, its config or itself, not by {codec!r}")
     spelling = codec.strip().lower()
@@ -86,6 +94,8 @@ for _class in _BUILT_IN:  # a pickle holds the config, so that the class is free
 
 def _lookup(spelling: str) -> tuple[type[Codec], int | None] | None:
     """A whole name comes first. Digits are a level only after the name of a codec that can take one."""
+    if spelling in _LATECOMERS:
+        return _LATECOMERS[spelling], None
     for name in sorted([*_CLASSES, *_ALIASES], key=len, reverse=True):
         if match := re.fullmatch(rf"{re.escape(name)}(?:/?(-?\d{{1,9}}))?", spelling):
             codec_class = _CLASSES[_ALIASES.get(name, name)]
