@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -239,3 +240,28 @@ def test_the_network_looks_each_class_up():
 def test_the_network_refuses_what_is_not_a_mask(high, shape):
     with pytest.raises(ValueError, match=r"masks|stride"):
         MaskCNN(gym.spaces.Box(0, high, shape, np.uint8))
+
+
+PLAYS_ON = """
+from sb3buf.envs import DoomEnv
+with DoomEnv("defend_the_center") as env:
+    for _ in range(5):
+        try:
+            print(env.reset(seed=0)[0].sum(), env.step(1)[0].sum(), flush=True)
+            while True:
+                if env.step(0)[2]:
+                    env.reset()
+        except KeyboardInterrupt:
+            pass
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there are no process groups")
+def test_an_env_plays_on_after_an_interrupt_to_the_whole_process_group():
+    with subprocess.Popen([sys.executable, "-c", PLAYS_ON], stdout=subprocess.PIPE, start_new_session=True) as python:
+        starts = []
+        for line in python.stdout:
+            starts.append(line)
+            time.sleep(0.1)
+            os.killpg(python.pid, signal.SIGINT)  # as Jupyter's stop button and a terminal's Ctrl-C do
+    assert python.returncode == 0 and starts == starts[:1] * 5

@@ -1,12 +1,15 @@
-"""The ViZDoom engine process, kept out of the working folder and stopped with its owner."""
+"""The ViZDoom engine process, kept out of the working folder, deaf to interrupts, and stopped with its owner."""
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -29,12 +32,27 @@ class Engine:
         janitors: list[subprocess.Popen[bytes]] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), game, folder, janitors)
         try:
-            _start_in(folder, game)
+            with _interrupts_blocked():
+                _start_in(folder, game)
             if sys.platform == "linux":
                 janitors += _start_janitors(game.get_instance_id(), folder)
         except BaseException:
             self.close()
             raise
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """Ctrl-C and Jupyter's stop button signal the whole process group. A new engine inherits the block."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start_in(folder: str, game: Any) -> None:
