@@ -1,11 +1,13 @@
 """The Ray that RayVecEnv starts by itself."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
 import ray
 from distributed_games import Blocks
+from ray._private import services
 from ray_support import assert_ended, assert_on_loopback, ray_folder, started_by
 
 from sb3buf.distributed import RayVecEnv
@@ -33,6 +35,20 @@ def test_default_ray_stays_on_loopback_and_ends_with_its_last_env():
             second.close()
         assert not ray.is_initialized()
         assert_ended(processes)
+
+
+def test_an_interrupt_while_ray_starts_leaves_nothing_running(monkeypatch):
+    def interrupted(*args, start=services.start_raylet, **kwargs):
+        signal.raise_signal(signal.SIGINT)  # Ray's first processes are up by now
+        return start(*args, **kwargs)
+
+    monkeypatch.setattr(services, "start_raylet", interrupted)
+    with ray_folder() as folder:
+        with pytest.raises(KeyboardInterrupt):
+            RayVecEnv([Blocks])
+        assert not ray.is_initialized()
+        assert_ended(started_by(folder))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize(

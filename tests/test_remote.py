@@ -341,3 +341,28 @@ def test_doom_in_another_process_trains_ppo():
     assert 0 < figures["sent a frame, bytes"] < 240 * 320
     assert figures["client loaded"] == "neither torch, SB3 nor Ray"
     assert figures["frames exact"] == 128 and figures["weights changed"]
+
+
+def test_a_dropped_server_lets_its_client_go(pool):
+    server = PolicyServer(SPACE, spaces.Discrete(3), port=0, wait_timeout=PATIENCE)
+    asked = pool.submit(ask, server.address, FRAME)
+    server.reset()
+    with closing(server._listener):
+        del server
+        assert isinstance(asked.exception(PATIENCE), ConnectionError)
+
+
+def test_a_port_in_use_says_what_to_do(serve):
+    with pytest.raises(OSError, match=r"in use; close\(\) the earlier PolicyServer"):
+        serve(port=int(serve().address.rpartition(":")[2]))
+
+
+def test_a_server_goes_on_after_an_interrupted_step(serve, pool):
+    server = serve()
+    asked = pool.submit(ask, server.address, FRAME, 2 * FRAME, 3 * FRAME)
+    server.reset()
+    server.step_async(np.array([1]))  # and step_wait never returned
+    assert np.array_equal(server.reset()[0], 2 * FRAME)
+    assert np.array_equal(server.step(np.array([2]))[0][0], 3 * FRAME)
+    server.step_async(np.array([0]))
+    assert asked.result(PATIENCE) == [1, 2, 0]

@@ -1,5 +1,6 @@
 """The network side of PolicyServer: a thread for each client turns its messages into episodes."""
 
+import errno
 import hmac
 import ipaddress
 import json
@@ -78,7 +79,7 @@ class Listener:
         self._lock = threading.Condition()
         self.closed = False
 
-        sock = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        sock = _listen(host, port)
         self.address = f"ws://{f'[{host}]' if ':' in host else host}:{sock.getsockname()[1]}"
         self._server = serve(
             self._serve,
@@ -197,6 +198,16 @@ class Listener:
             episode.replies.put(message)
             if message.type == "end":
                 return
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        advice = "close() the earlier PolicyServer, if there is one, or give port=0 to take a free port"
+        raise OSError(error.errno, f"port {port} of {host} is in use; {advice}") from None
 
 
 def _cut(connection: ServerConnection) -> None:

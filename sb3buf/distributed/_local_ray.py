@@ -2,9 +2,11 @@
 
 import logging
 import os
+import signal
+import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -30,20 +32,39 @@ def local_ray(**options: Any) -> Iterator[None]:
 
     :param options: arguments for ``ray.init``, such as ``num_cpus``, if Ray has to be started.
     """
-    if not ray.is_initialized():
-        with loopback_settings():
-            ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
-    elif not _users[_node()]:
+    with ExitStack() as stack:
+        with _interrupt_postponed():
+            started = not ray.is_initialized()
+            if started:
+                with loopback_settings():
+                    ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
+            node = _node()
+            if started or _users[node]:
+                _users[node] += 1
+                stack.callback(_leave, node)
         yield
-        return
-    node = _node()
-    _users[node] += 1
-    try:
-        yield
-    finally:
+
+
+def _leave(node: str) -> None:
+    with _interrupt_postponed():
         _users[node] -= 1
         if not _users[node] and ray.is_initialized() and _node() == node:  # the user may have started another
             ray.shutdown()
+
+
+@contextmanager
+def _interrupt_postponed() -> Iterator[None]:
+    """A Ray that is half started or half stopped leaves its processes behind. A second interrupt does not wait."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
+    try:
+        yield
+    finally:
+        if signal.signal(signal.SIGINT, handler) is handler:  # the first interrupt has put it back
+            signal.raise_signal(signal.SIGINT)
 
 
 def _node() -> str:

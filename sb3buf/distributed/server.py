@@ -1,6 +1,9 @@
 """PolicyServer: a VecEnv whose games run elsewhere."""
 
+import os
+import threading
 import warnings
+import weakref
 from typing import Any
 
 import gymnasium as gym
@@ -14,7 +17,7 @@ from sb3buf.distributed._observations import batch, interrupted, subspaces
 
 
 class PolicyServer(VecEnv):
-    """A VecEnv fed by :class:`PolicyClient` s. It listens from construction until ``close()``.
+    """A VecEnv fed by :class:`PolicyClient` s. It listens from construction until ``close()``, or until collected.
 
     Each env plays the next episode that any client begins. A step waits for all ``n_envs`` of them.
 
@@ -55,6 +58,7 @@ class PolicyServer(VecEnv):
         self._episodes: dict[int, Episode] = {}
         self._asked: set[int] = set()  # envs whose action has gone out, and whose reply has not been read
         self._listener = Listener(observation_space, action_space, n_envs, host, port, token, step_timeout)
+        weakref.finalize(self, _close_dropped, os.getpid(), self._listener).atexit = False
         self.address = self._listener.address
         """What a client connects to."""
 
@@ -127,3 +131,9 @@ class PolicyServer(VecEnv):
                 self._episodes[env] = self._listener.next_episode(self._wait_timeout)
                 self.reset_infos[env] = self._episodes[env].info
         return batch(self.observation_space, [self._episodes[env].observation for env in range(self.num_envs)])
+
+
+def _close_dropped(owner: int, listener: Listener) -> None:
+    """The collector may call this on one of the listener's own threads, which closing waits for."""
+    if os.getpid() == owner and not listener.closed:  # a forked child shares its parent's sockets
+        threading.Thread(target=listener.close, daemon=True).start()
