@@ -11,7 +11,8 @@ from sb3buf.storage import CompressedArray, FormatError
 
 # A file picks its class from this list, and can name nothing else.
 _KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "CompressedDictReplayBuffer",
-          "CompressedHerReplayBuffer")  # fmt: skip
+          "CompressedHerReplayBuffer", "CompressedPrioritizedReplayBuffer",
+          "CompressedPrioritizedDictReplayBuffer")  # fmt: skip
 
 
 def save(obj: Any, path: Place) -> None:

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from sb3buf.buffers.sb3.algorithms import compressed
     from sb3buf.buffers.sb3.callback import MemoryCallback
     from sb3buf.buffers.sb3.compress import compress
+    from sb3buf.buffers.sb3.dqn import PrioritizedDQN
     from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
+    from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer, CompressedPrioritizedReplayBuffer
     from sb3buf.buffers.sb3.recorder import VecRecorder
     from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
     from sb3buf.buffers.sb3.rollout import CompressedDictRolloutBuffer, CompressedRolloutBuffer
@@ -21,7 +23,9 @@ _NAMES = {
     "sb3.callback": ["MemoryCallback"],
     "sb3.compress": ["compress"],
     "sb3.contrib": [f"Compressed{a}{b}RolloutBuffer" for a in ("Maskable", "Recurrent") for b in ("", "Dict")],
+    "sb3.dqn": ["PrioritizedDQN"],
     "sb3.her": ["CompressedHerReplayBuffer"],
+    "sb3.prioritized": ["CompressedPrioritizedReplayBuffer", "CompressedPrioritizedDictReplayBuffer"],
     "sb3.recorder": ["VecRecorder"],
     "sb3.replay": ["CompressedReplayBuffer", "CompressedDictReplayBuffer"],
     "sb3.rollout": ["CompressedRolloutBuffer", "CompressedDictRolloutBuffer"],
@@ -35,10 +39,13 @@ __all__ = [
     "CompressedDictReplayBuffer",
     "CompressedDictRolloutBuffer",
     "CompressedHerReplayBuffer",
+    "CompressedPrioritizedDictReplayBuffer",
+    "CompressedPrioritizedReplayBuffer",
     "CompressedReplayBuffer",
     "CompressedRolloutBuffer",
     "MemoryCallback",
     "MemoryReport",
+    "PrioritizedDQN",
     "TrajectoryBuffer",
     "VecRecorder",
     "compress",

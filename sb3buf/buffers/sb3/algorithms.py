@@ -21,6 +21,7 @@ from sb3buf.buffers.sb3 import checkpoints, conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.compress import compress
 from sb3buf.buffers.sb3.conversion import OPTIONS, is_library_class, options_of, overridden
+from sb3buf.buffers.sb3.prioritized import DEFAULT_ALPHA
 from sb3buf.io.places import is_path, writing
 
 if TYPE_CHECKING:
@@ -51,7 +52,10 @@ def compressed(algorithm: type[Model], **options: Any) -> type[Model]:
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"compressed takes {', '.join(sorted(OPTIONS))}, not {', '.join(sorted(unknown))}")
     made: Any = algorithm if issubclass(algorithm, _TakesOptions) else _layered(algorithm)
-    return _derive(made.__name__, made, _options=overridden(made._options, options)) if options else made
+    if not options:
+        return made
+    named = made._algorithm if made.__module__ == __name__ else made  # what a pickle can find by its name
+    return _derive(made.__name__, made, _algorithm=named, _options=overridden(made._options, options))
 
 
 @cache
@@ -177,6 +181,8 @@ class _BuildsReplay(_Builds, _Off):
                 kwargs = {"n_steps": self.n_steps, "gamma": self.gamma} | kwargs
             returns: dict[str, Any] = {name: kwargs.pop(name) for name in ("n_steps", "gamma") if name in kwargs}
             self._compression = _split(self._compression)[0]
+            if chosen in conversion.PRIORITIZED:  # SB3 alone will draw uniformly
+                self._compression["alpha"] = kwargs.pop("alpha", DEFAULT_ALPHA)
             if isinstance(self.observation_space, spaces.Dict):  # SB3 has no n-step buffer for these
                 self.replay_buffer_class = stock.DictReplayBuffer
                 self._compression |= returns
@@ -186,14 +192,14 @@ class _BuildsReplay(_Builds, _Off):
                 self.replay_buffer_class = stock.ReplayBuffer
             self.replay_buffer_kwargs = kwargs
 
-    def _new_buffer(self) -> Any:
+    def _new_buffer(self, **more: Any) -> Any:
         chosen: Any = self.replay_buffer_class
-        kwargs = self.replay_buffer_kwargs | self._compression
+        kwargs = self.replay_buffer_kwargs | self._compression | more
         if issubclass(chosen, HerReplayBuffer):
             if self.env is None:
                 raise ValueError("a model with a HER buffer needs its env")
             kwargs["env"] = self.env
-        buffer_class = chosen if issubclass(chosen, CompressedBuffer) else conversion.replay_class(chosen)
+        buffer_class = chosen if issubclass(chosen, CompressedBuffer) else conversion.replay_class(chosen, kwargs)
         sizes = self.buffer_size, self.observation_space, self.action_space
         return buffer_class(*sizes, device=self.device, n_envs=self.n_envs, optimize_memory_usage=False, **kwargs)
 

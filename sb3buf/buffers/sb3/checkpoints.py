@@ -17,7 +17,7 @@ from sb3buf.io.places import is_path, name_of, writing
 from sb3buf.io.states import restore, state_of
 from sb3buf.storage import FormatError
 
-_SAMPLING = "n_steps", "gamma", "n_sampled_goal", "her_ratio", "goal_selection_strategy"
+_SAMPLING = "n_steps", "gamma", "alpha", "n_sampled_goal", "her_ratio", "goal_selection_strategy"
 
 
 def named(path: Any, suffix: str) -> Any:
@@ -59,8 +59,15 @@ def load_buffer(path: Any, like: Any) -> Any:
         found = f"{type(buffer).__name__} of observations {getattr(buffer, 'obs_shape', None)}"
         needed = f"{type(like).__name__} of {like.obs_shape}"
         raise ValueError(f"{name_of(path)} holds a {found}, but the model needs a {needed}")
-    if not isinstance(buffer, CompressedBuffer) or buffer._fields.options != like._fields.options:
-        buffer = conversion.replay_like(buffer, conversion.replay_arguments(buffer) | conversion.options_of(like))
+    prioritized = isinstance(like, conversion.PRIORITIZED)
+    if (
+        not isinstance(buffer, CompressedBuffer)
+        or buffer._fields.options != like._fields.options
+        or isinstance(buffer, conversion.PRIORITIZED) != prioritized
+    ):
+        kwargs = conversion.replay_arguments(buffer) | conversion.options_of(like)
+        kwargs.pop("alpha", None)
+        buffer = conversion.replay_like(buffer, kwargs | ({"alpha": like.alpha} if prioritized else {}))
     for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, "device"):
         if hasattr(like, name):
             setattr(buffer, name, getattr(like, name))

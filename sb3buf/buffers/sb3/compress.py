@@ -10,6 +10,7 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.conversion import options_of, overridden
+from sb3buf.buffers.sb3.prioritized import DEFAULT_ALPHA
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
@@ -52,6 +53,8 @@ def _compress_replay(model: OffPolicyAlgorithm, options: dict[str, Any]) -> None
             raise ValueError(f"the model asks for a {chosen.__name__}, but holds a {type(old).__name__}")
         recorded = {name: kwargs[name] for name in ("handle_timeout_termination", "copy_info_dict") if name in kwargs}
         kwargs = overridden(asked, model.replay_buffer_kwargs) | recorded
+        if chosen in conversion.PRIORITIZED:
+            kwargs.setdefault("alpha", DEFAULT_ALPHA)
     if was_compressed and "n_steps" not in kwargs and not isinstance(old, HerReplayBuffer):
         returns = {"n_steps": model.n_steps, "gamma": model.gamma}  # SB3 did not pass them on
         returns |= {name: value for name, value in model.replay_buffer_kwargs.items() if name in returns}
@@ -60,5 +63,5 @@ def _compress_replay(model: OffPolicyAlgorithm, options: dict[str, Any]) -> None
     if "n_steps" in options:
         kwargs.setdefault("gamma", model.gamma)
     model.replay_buffer = conversion.replay_like(old, kwargs)
-    model.replay_buffer_class, model.replay_buffer_kwargs = buffer_class, kwargs
+    model.replay_buffer_class, model.replay_buffer_kwargs = conversion.replay_class(type(old), kwargs), kwargs
     model.optimize_memory_usage = False  # or SB3 would end an episode early at each call of learn()

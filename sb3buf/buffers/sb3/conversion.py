@@ -1,5 +1,6 @@
 """Making the compressed buffer that takes another buffer's place."""
 
+from collections.abc import Collection
 from importlib import import_module
 from typing import Any
 
@@ -11,11 +12,14 @@ from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.sb3 import rollout
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
+from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer, CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 from sb3buf.buffers.spaces import observation_items
 
-STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer, HerReplayBuffer)
-OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer)
+UNIFORM_STOCK = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer)
+STOCK_REPLAY = (*UNIFORM_STOCK, HerReplayBuffer)
+PRIORITIZED = (CompressedPrioritizedReplayBuffer, CompressedPrioritizedDictReplayBuffer)
+OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer, *PRIORITIZED)
 
 CODEC_OPTIONS = frozenset(("compression_method", "compression_kwargs", "decompression_kwargs", "dtypes", "auto_slice"))
 ATTRIBUTE_OPTIONS = ("normalize_images", "output_dtype", "max_bytes", "decode_on")
@@ -67,26 +71,29 @@ def rollout_class(old: Any) -> Any:
     return getattr(rollout, name, None) or getattr(import_module("sb3buf.buffers.sb3.contrib"), name)
 
 
-def replay_class(old_class: type) -> Any:
+def replay_class(old_class: type, arguments: Collection[str] = ()) -> Any:
+    """The class that takes the place of ``old_class``. It has priorities if ``alpha`` is among its arguments."""
     if old_class not in STOCK_REPLAY + OUR_REPLAY:
         raise refusal(old_class)
-    return CompressedHerReplayBuffer if issubclass(old_class, HerReplayBuffer) else CompressedReplayBuffer
+    if issubclass(old_class, HerReplayBuffer):
+        return CompressedHerReplayBuffer
+    return CompressedPrioritizedReplayBuffer if "alpha" in arguments else CompressedReplayBuffer
 
 
 def replay_arguments(old: Any) -> dict[str, Any]:
-    """Those of SB3's own arguments that decide what a replay buffer records and samples."""
+    """The arguments, other than those of compression, that decide what a replay buffer records and samples."""
     kwargs: dict[str, Any] = {"handle_timeout_termination": old.handle_timeout_termination}
     if isinstance(old, HerReplayBuffer):
         kwargs |= {"n_sampled_goal": old.n_sampled_goal, "copy_info_dict": old.copy_info_dict}
         kwargs["goal_selection_strategy"] = old.goal_selection_strategy.name.lower()
     elif getattr(old, "n_steps", 1) > 1:
         kwargs |= {"n_steps": old.n_steps, "gamma": old.gamma}
-    return kwargs
+    return kwargs | ({"alpha": old.alpha} if isinstance(old, PRIORITIZED) else {})
 
 
 def replay_like(old: Any, kwargs: dict[str, Any]) -> Any:
     """A buffer that is built with ``kwargs``, and holds what ``old`` holds."""
-    buffer_class, rows = replay_class(type(old)), _rows(old)
+    buffer_class, rows = replay_class(type(old), kwargs), _rows(old)
     env = {"env": old.env} if isinstance(old, HerReplayBuffer) else {}
     spaces = old.observation_space, old.action_space
     new = buffer_class(rows * old.n_envs, *spaces, device=old.device, n_envs=old.n_envs, **env, **kwargs)
@@ -135,4 +142,7 @@ def _carry_over(old: Any, new: Any, rows: int) -> None:
         if new.n_sampled_goal == old.n_sampled_goal:  # SB3 samples by the ratio, which a user may have set
             new.her_ratio = old.her_ratio
     new.buffer_size, new.pos, new.full = old.buffer_size, old.pos, old.full
-    vars(new).update({name: value for name, value in vars(old).items() if not hasattr(new, name)})  # a user's own
+    if isinstance(old, PRIORITIZED) and isinstance(new, PRIORITIZED):
+        new._take_priorities(old._follow_tree().state() | {"alpha": new.alpha})
+    added = old._added_attributes() if isinstance(old, CompressedBuffer) else vars(old)
+    vars(new).update({name: value for name, value in added.items() if not hasattr(new, name)})  # a user's own

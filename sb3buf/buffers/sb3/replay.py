@@ -24,10 +24,11 @@ from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.fields import Fields
+from sb3buf.storage.inputs import as_numbers
 
 _CUT = "TimeLimit.truncated"
 _FLAGS = frozenset((bool, np.bool_))
-_DEFAULT_GAMMA = float("0.99")  # not the same object as a 0.99 that is given
+DEFAULT_GAMMA = float("0.99")  # not the same object as a 0.99 that is given
 _STOCK_ATTRIBUTES = (
     "observation_space",
     "action_space",
@@ -194,7 +195,7 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = _DEFAULT_GAMMA,
+        gamma: float = DEFAULT_GAMMA,
         normalize_images: bool = False,
         output_dtype: Literal["raw", "float"] = "raw",
         compression_method: Method = "auto",
@@ -210,7 +211,7 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
         self._set_up(fields, observation_space, action_space, device, *settings)
         self.decode_on = decode_on
-        if self.n_steps > 1 and gamma is _DEFAULT_GAMMA:
+        if self.n_steps > 1 and gamma is DEFAULT_GAMMA:
             warnings.warn(
                 f"n_steps={n_steps} was given without gamma, so returns are discounted by {gamma}, whatever the "
                 "model's gamma is. Add gamma to replay_buffer_kwargs, or use sb3buf.compressed.",
@@ -251,6 +252,38 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
             if not self.full and not self.pos:
                 raise ValueError("cannot sample from an empty replay buffer")
             batch = super().sample(batch_size, env)
+        return self._finished(batch)
+
+    def gather(self, indices: Any, env: VecNormalize | None = None) -> Any:
+        """The batch that ``sample`` would give had it drawn these transitions. HER's keep their own goals.
+
+        :param indices: an array, a tensor or a list of ``row * n_envs + env``, each below ``size() * n_envs``.
+        """
+        with self._fields.lock:
+            batch = self._gather_indices(self._checked_indices(indices), env)
+        return self._finished(batch)
+
+    def _held(self) -> int:
+        """How many transitions there are to draw from. They have the lowest indices."""
+        return min(self.size(), len(self.rewards)) * self.n_envs
+
+    def _checked_indices(self, indices: Any) -> np.ndarray:
+        given = as_numbers(indices, "indices")
+        if not given.ndim or given.shape[1:] not in ((), (1,)) or (given.size and given.dtype.kind not in "iu"):
+            raise ValueError(f"indices must be a sequence of integers, not {given.dtype} of shape {given.shape}")
+        checked, held = given.astype(np.int64).reshape(-1), self._held()
+        if len(checked) and (unsigned := checked.view(np.uint64)).max() >= held:  # a negative one becomes huge
+            raise IndexError(f"index {given.flat[unsigned.argmax()]} is not among the buffer's {held} transitions")
+        return checked
+
+    def _gather_indices(self, indices: np.ndarray, env: VecNormalize | None) -> Any:
+        if self.observations is not self._exposed[0] or self.next_observations is not self._exposed[-1]:
+            self._follow()
+        self._check_arrays()
+        spare = self._fields.envs - self.n_envs  # where someone has lowered n_envs
+        return self._gather(indices + indices // self.n_envs * spare if spare else indices, env)
+
+    def _finished(self, batch: Any) -> Any:
         if self.normalize_images or self.output_dtype == "float":
             names, as_float = ("observations", "next_observations"), self.output_dtype == "float"
             return batch._replace(**{it: self._scaled(getattr(batch, it), as_float) for it in names})

@@ -1,0 +1,199 @@
+"""A replay buffer that draws by priority."""
+
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3buf.buffers.decoding import DecodeOn
+from sb3buf.buffers.priorities import SumTree, exponent
+from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer
+from sb3buf.codecs.options import Dtypes, Method
+from sb3buf.storage.fields import Fields
+from sb3buf.storage.inputs import as_numbers
+
+DEFAULT_ALPHA = 0.6
+_PATIENCE = 10  # batches that may be drawn before any update, as a prefetching loader does
+
+
+class PrioritizedSamples(NamedTuple):
+    """SB3's fields, then the ``indices`` for ``update_priorities``, and ``weights`` shaped like the rewards."""
+
+    observations: Any
+    actions: th.Tensor
+    next_observations: Any
+    dones: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor | None
+    indices: np.ndarray
+    weights: th.Tensor
+
+
+class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
+    """A :class:`CompressedReplayBuffer` that draws each transition in proportion to ``priority ** alpha``.
+
+    A new transition gets the largest priority so far, which starts at 1. SB3's own algorithms neither weigh their loss
+    nor update priorities, so use :class:`PrioritizedDQN` or a loop of your own.
+
+    :param alpha: how much priorities count. With 0, draws are uniform.
+    """
+
+    _kind = "CompressedPrioritizedReplayBuffer"
+
+    _tree: SumTree  # over the indices that ``gather`` takes
+    _tree_shape: tuple[int, int]  # the rows and envs that those indices number
+    _patience: int  # batches until the warning that nothing updates priorities; 0 for never
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        alpha: float = DEFAULT_ALPHA,
+        n_steps: int = 1,
+        gamma: float = DEFAULT_GAMMA,
+        normalize_images: bool = False,
+        output_dtype: Literal["raw", "float"] = "raw",
+        compression_method: Method = "auto",
+        compression_kwargs: Mapping[str, Any] | None = None,
+        decompression_kwargs: Mapping[str, Any] | None = None,
+        dtypes: Dtypes = None,
+        auto_slice: bool = False,
+        max_bytes: int | None = None,
+        decode_on: DecodeOn = "cpu",
+    ) -> None:
+        super().__init__(
+            buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
+            handle_timeout_termination, n_steps=n_steps, gamma=gamma, normalize_images=normalize_images,
+            output_dtype=output_dtype, compression_method=compression_method, compression_kwargs=compression_kwargs,
+            decompression_kwargs=decompression_kwargs, dtypes=dtypes, auto_slice=auto_slice, max_bytes=max_bytes,
+            decode_on=decode_on,
+        )  # fmt: skip
+        self.alpha = alpha
+
+    def _set_up(self, fields: Fields, *settings: Any, **parents: Any) -> None:
+        self._tree, self._tree_shape = SumTree(fields.rows * fields.envs, DEFAULT_ALPHA), (fields.rows, fields.envs)
+        self._patience = _PATIENCE
+        super()._set_up(fields, *settings, **parents)
+        self._own_attributes |= {"_tree", "_tree_shape", "_patience"}
+
+    @property
+    def alpha(self) -> float:
+        """How much priorities count. Assigning to it builds the tree again, from the same priorities."""
+        return self._tree.alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        with self._fields.lock:
+            if exponent(alpha, "alpha") != self.alpha:
+                self._take_priorities(self._follow_tree().state() | {"alpha": alpha})
+
+    @property
+    def priorities(self) -> np.ndarray:
+        """A read-only copy of the priority of each transition that is held, by index."""
+        with self._fields.lock:
+            priorities = self._follow_tree().state()["priorities"]
+        priorities.flags.writeable = False
+        return priorities
+
+    def add(
+        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
+    ) -> None:
+        with self._fields.lock:
+            held, first = self._follow_tree().held, self.pos * self.n_envs
+            super().add(obs, next_obs, action, reward, done, infos)
+            tree = self._follow_tree()
+            if first < held:
+                tree.renew(first, first + self.n_envs)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None, *, beta: float = 0.4) -> PrioritizedSamples:
+        """Draw by priority, independently and with replacement, from NumPy's global generator.
+
+        :param beta: how far the weights undo the bias of priorities, from 0 for not at all to 1 for wholly. They are
+            divided by the largest weight in the buffer.
+        """
+        if env is not None and isinstance(env, Real):
+            raise TypeError(f"the second argument is SB3's env; to give beta, write sample({batch_size}, beta={env})")
+        beta = exponent(beta, "beta")
+        with self._fields.lock:
+            tree = self._follow_tree()
+            if not tree.held:
+                raise ValueError("cannot sample from an empty replay buffer")
+            indices = tree.draw(np.random.random(batch_size))
+            weights = tree.weights(indices, beta).astype(np.float32)[:, None]
+            batch = self._gather_indices(indices, env)
+            neglected, self._patience = self._patience == 1, max(self._patience - 1, 0)
+        if neglected and self.alpha:
+            warnings.warn(
+                f"{_PATIENCE} batches have been drawn from this prioritized buffer, and update_priorities has never "
+                "been called. SB3's own algorithms neither call it nor use the weights: use sb3buf.PrioritizedDQN, "
+                "or do both in your training loop.",
+                stacklevel=2,
+            )
+        return PrioritizedSamples._make((*self._finished(batch), indices, self._uploader()(weights)))
+
+    def update_priorities(self, indices: Any, priorities: Any) -> None:
+        """Give each index its priority, or raise and change nothing. Both are arrays, tensors or lists.
+
+        A priority must be finite and not negative. A transition with priority 0 is not drawn, unless ``alpha`` is 0.
+        """
+        if isinstance(priorities, th.Tensor) and priorities.dtype == th.bfloat16:  # NumPy has no such dtype
+            priorities = priorities.float()
+        values = as_numbers(priorities, "priorities")
+        with self._fields.lock:
+            tree, indices = self._follow_tree(), self._checked_indices(indices)
+            if values.shape not in (indices.shape, (*indices.shape, 1)) or values.dtype.kind == "c":
+                raise ValueError(
+                    f"priorities must be {len(indices)} real numbers, one for each index, not {values.dtype} of shape "
+                    f"{values.shape}"
+                )
+            tree.update(indices, values.astype(np.float64).reshape(-1))
+            self._patience = 0
+
+    def reset(self) -> None:
+        with self._fields.lock:
+            super().reset()
+            self._follow_tree().largest = 1.0
+
+    def _follow_tree(self) -> SumTree:
+        """The tree, holding the transitions that SB3's attributes say are there, for those may have been edited."""
+        if (shape := (len(self.rewards), self.n_envs)) != self._tree_shape:
+            state = self._tree.state()
+            kept = state["priorities"].reshape(-1, self._tree_shape[1])[: shape[0], : shape[1]]
+            priorities = np.pad(kept, [(0, 0), (0, shape[1] - kept.shape[1])], constant_values=self._tree.largest)
+            state["priorities"] = priorities.ravel()
+            self._tree = SumTree.from_state(state, shape[0] * shape[1], priorities.size)
+            self._tree_shape = shape
+        self._tree.hold(self._held())
+        return self._tree
+
+    def _take_priorities(self, state: dict[str, Any]) -> None:
+        shape = len(self.rewards), self.n_envs
+        self._tree, self._tree_shape = SumTree.from_state(state, shape[0] * shape[1], self._held()), shape
+
+    def _state(self) -> dict[str, Any]:
+        with self._fields.lock:
+            return super()._state() | self._follow_tree().state()
+
+    def _restore(self, state: dict[str, Any], **parents: Any) -> None:
+        super()._restore(state, **parents)
+        self._take_priorities(state)
+
+
+class CompressedPrioritizedDictReplayBuffer(CompressedPrioritizedReplayBuffer, CompressedDictReplayBuffer):
+    """What :class:`CompressedPrioritizedReplayBuffer` becomes for a Dict space."""
+
+    _kind = "CompressedPrioritizedDictReplayBuffer"
+
+
+CompressedPrioritizedReplayBuffer._dict_class = CompressedPrioritizedDictReplayBuffer
