@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,13 @@ class Fields:
     """For each key, ``columns`` arrays of (rows, envs, *item): compressed together, plain, or whatever is adopted.
 
     A key is None for a lone array, a name, or a tuple of names that leads into a deeper nest.
+
+    :param leaders: where there is one column, for some keys the key whose frames they should share.
     """
 
     def __init__(
         self, items: Mapping[Any, Item], slots: tuple[int, int, int], options: Options, max_bytes: int | None,
-        stored: list[Any] | None = None,
+        stored: list[Any] | None = None, leaders: Mapping[Any, Any] | None = None,
     ) -> None:  # fmt: skip
         self.items, self.options, (self.rows, self.envs, self.columns) = dict(items), options, slots
         self.budget = Budget(max_bytes if stored is None else None)
@@ -44,10 +47,13 @@ class Fields:
         if unknown := options.keys.keys() - set(map(label, items)):
             raise ValueError(f"compression_method names {sorted(unknown)}, but the keys are {list(map(label, items))}")
         if stored is None:
-            self._hold({key: self._create(key) for key in items})
+            self._leaders = {key: it for key, it in (leaders or {}).items() if self._can_share(key, it)}
+            self._hold({key: self._create(key) for key in items if key not in self._leaders})
             self.budget.expect(self.budget.plain_bytes)
         else:
-            self._hold({key: self._restore(key, state) for key, state in zip(items, stored, strict=True)})
+            states = dict(zip(items, stored, strict=True))
+            self._leaders = self._stored_leaders(states)
+            self._hold({key: self._restore(key, state) for key, state in states.items() if key not in self._leaders})
             if (self.rows, self.envs, self.columns) != slots:
                 raise FormatError("the stored arrays do not fit the buffer's size")
         self.budget.max_bytes = max_bytes
@@ -76,7 +82,7 @@ class Fields:
             ]
             self._members: dict[Store, list[tuple[int, Any]]] = {}
             for column, places in enumerate(self._places):
-                for key, (store, _) in places.items():
+                for key, (store, _) in sorted(places.items(), key=lambda it: it[0] in self._leaders):
                     self._members.setdefault(store, []).append((column, key))
             self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
             self._account()
@@ -90,13 +96,25 @@ class Fields:
                 name = field + subscripts(key)
                 values = fit_batch(as_numbers(values, name), self.envs, shape[1:], name)
                 values = fit_dtype(values, dtype, name, like_sb3)
-            if narrow is not None:
-                try:
-                    narrowed = cast_exactly(values, narrow)
-                except ValueError as error:
-                    raise ValueError(f"{field}{subscripts(key)}: {error}") from None
-                values = narrowed if key in self._places[column] else values
-            conformed[key] = values
+            conformed[key] = values if narrow is None else self._narrowed(values, narrow, field, column, key)
+        return conformed
+
+    def conform_items(self, items: Mapping[Any, Any], lead: tuple[int, ...], field: str) -> Row:
+        """Values of (*lead, *item) for some keys, as (n, *item) for :meth:`put`; or an error that says why not."""
+        conformed, wanted = {}, self._wanted[0]
+        for key, values in items.items():
+            if key not in wanted:
+                raise ValueError(f"{field}{subscripts(key)} is none of the fields {list(map(label, wanted))}")
+            shape, dtype, narrow = wanted[key]
+            if type(values) is not np.ndarray or values.dtype != dtype:
+                name = field + subscripts(key)
+                values = fit_dtype(as_numbers(values, name), dtype, name)
+            if values.shape != lead + shape[1:]:
+                raise ValueError(
+                    f"{field}{subscripts(key)} has shape {values.shape}, but {lead + shape[1:]} is expected"
+                )
+            values = values.reshape(math.prod(lead), *shape[1:])
+            conformed[key] = values if narrow is None else self._narrowed(values, narrow, field, 0, key)
         return conformed
 
     def stage(self, *rows: Row) -> tuple[Row, ...]:
@@ -117,6 +135,25 @@ class Fields:
                     store.commit(position, part, value)
                 else:
                     self.arrays[column][key][position] = value
+
+    def put(self, slots: np.ndarray, items: Row) -> None:
+        """Write conformed (n, *item) of some keys at any flat slots of the first column. Hold the lock.
+
+        Slots whose envs ascend are written all or nothing. After an error, each slot is whole: old or new.
+        """
+        places = self._places[0]
+        if places.keys().isdisjoint(items):
+            self._put_plain(slots, items)
+            return
+        rows, envs = np.divmod(slots, self.envs)
+        starts, written = np.flatnonzero(envs[1:] <= envs[:-1]) + 1, 0
+        try:
+            for first, end in pairwise([0, *starts.tolist(), len(slots)] if len(slots) else ()):
+                run = {key: it[first:end] for key, it in items.items() if key in places}
+                self._put_frames(rows[first:end], envs[first:end], run)
+                written = end
+        finally:
+            self._put_plain(slots[:written], {key: it[:written] for key, it in items.items() if key not in places})
 
     def gather(self, *slots: np.ndarray) -> list[Row]:
         """Each column at its own flat slots. Shared frames are decoded once."""
@@ -149,10 +186,12 @@ class Fields:
             arrays = [column[key] for column in self.arrays]
             stores = list(dict.fromkeys(places[key][0] for places in self._places if key in places))
             dense = sum(array.size * array.dtype.itemsize for array in arrays)
-            stored = sum(it.nbytes for it in (*stores, *arrays) if not isinstance(it, CompressedArray))
+            holders = [*stores, *(it for it in arrays if not isinstance(it, CompressedArray))]
+            stored = sum(it.nbytes for it in (arrays if self._shares(key) else holders))
             codec = ", ".join(dict.fromkeys(getattr(array, "codec", "plain") for array in arrays))
             filled = dense // self.rows * filled_rows if stores else dense
-            keys[label(key)] = MemoryReport(stored, filled, codec, sum(it.decoder.nbytes for it in stores))
+            batches = sum(it.decoder.nbytes for it in stores if key not in self._leaders)
+            keys[label(key)] = MemoryReport(stored, filled, codec, batches)
         stored, plain, batches = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
         return MemoryReport(stored, plain, ", ".join(dict.fromkeys(it.codec for it in keys.values())), batches, keys)
 
@@ -172,22 +211,70 @@ class Fields:
     def _options(self, key: Any) -> Options:
         return self.options.keys.get(label(key), self.options)
 
-    def _create(self, key: Any) -> list[Any]:
+    def _narrowed(self, values: np.ndarray, narrow: np.dtype, field: str, column: int, key: Any) -> np.ndarray:
+        try:
+            narrowed = cast_exactly(values, narrow)
+        except ValueError as error:
+            raise ValueError(f"{field}{subscripts(key)}: {error}") from None
+        return narrowed if key in self._places[column] else values
+
+    def _put_plain(self, slots: np.ndarray, items: Row) -> None:
+        for key, values in items.items():
+            self.arrays[0][key].reshape(self.rows * self.envs, *values.shape[1:])[slots] = values
+
+    def _put_frames(self, rows: np.ndarray, envs: np.ndarray, items: Row) -> None:
+        """Write one item for each of some envs, each at its own row; or raise and change nothing."""
+        staged: dict[Any, Staged] = {}
+        for store, members in self._members.items():
+            if keys := [key for _, key in members if key in items]:
+                staged.update(zip(keys, store.stage(*map(items.__getitem__, keys), envs=envs), strict=True))
+        for order, row in enumerate(sorted(set(rows.tolist()))):
+            for key, frames in staged.items():
+                store, part = self._places[0][key]
+                # A store learns from its newest rows, and only the lowest has been reached by every env.
+                store.commit(row, part, Staged(envs[rows == row], frames.ends, frames.newest and not order))
+
+    def _can_share(self, key: Any, leader: Any) -> bool:
+        same_options = label(key) not in self.options.keys or self._options(key) == self._options(leader)
+        return same_options and self.items[key] == self.items[leader] and self._compresses(leader)
+
+    def _shares(self, key: Any) -> bool:
+        return key in self._leaders or key in self._leaders.values()
+
+    def _store_columns(self, key: Any) -> int:
+        return 2 if self._shares(key) else self.columns
+
+    def _stored_leaders(self, states: Mapping[Any, Any]) -> dict[Any, Any]:
+        keys = dict(enumerate(states))
+        leaders = {key: keys[it["follows"]] for key, it in states.items() if isinstance(it, dict) and "follows" in it}
+        for key, leader in leaders.items():
+            alone = self.columns == 1 and list(leaders.values()).count(leader) == 1
+            is_store = isinstance(states[leader], dict) and not states[leader].keys() & {"follows", "replaced"}
+            if not (alone and is_store and self.items[key] == self.items[leader]):
+                raise FormatError(f"{key!r} cannot share the frames of {leader!r}")
+        return leaders
+
+    def _compresses(self, key: Any) -> bool:
         (shape, dtype), options = self.items[key], self._options(key)
         named = not options.automatic and (len(self.items) == 1 or options is not self.options)
         grid = dtype.kind == "b" or (dtype.kind in "iu" and len(shape) > 1)
         longest_plain = _SCALAR_BYTES if named else _SHORT_GRID_BYTES if grid else _SHORT_BYTES
-        if options.codec and _nbytes(self.items[key]) > longest_plain:
-            slots, narrow = (self.rows, self.envs, self.columns), options.elem_type is None
+        return options.codec is not None and _nbytes(self.items[key]) > longest_plain
+
+    def _create(self, key: Any) -> list[Any]:
+        (shape, dtype), options = self.items[key], self._options(key)
+        if options.codec and self._compresses(key):
+            slots, narrow = (self.rows, self.envs, self._store_columns(key)), options.elem_type is None
             return self._views(key, Store(slots, shape, options.elem_type or dtype, options.codec, narrow, self.budget))
         self.budget.claim(size := self.rows * self.envs * self.columns * _nbytes(self.items[key]))
         self.budget.plain_bytes += size
         return [np.zeros((self.rows, self.envs, *shape), dtype) for _ in range(self.columns)]
 
     def _views(self, key: Any, store: Store) -> list[Any]:
-        return [CompressedArray._over(store, self.items[key][1], column) for column in range(self.columns)]
+        return [CompressedArray._over(store, self.items[key][1], column) for column in range(store.columns)]
 
-    def _hold(self, arrays: Mapping[Any, list[Any]]) -> None:
+    def _hold(self, arrays: dict[Any, list[Any]]) -> None:
+        arrays |= {key: arrays[leader][1:] for key, leader in self._leaders.items()}
         self.adopt([{key: it[column] for key, it in arrays.items()} for column in range(self.columns)])
 
     def _fits(self, key: Any) -> bool:
@@ -218,8 +305,10 @@ class Fields:
         self.narrows = any(narrow is not None for wanted in self._wanted for _, _, narrow in wanted.values())
 
     def _state(self, key: Any) -> Any:
-        if key in self.stores:
-            return self.stores[key].state()
+        if key in self._leaders:
+            return {"follows": list(self.items).index(self._leaders[key])}
+        if key in self.stores or self._shares(key):
+            return self._places[0][key][0].state()
         held = list({id(column[key]): column[key] for column in self.arrays}.values())  # one may be in both columns
         arrays = [state_of(it) if isinstance(it, CompressedArray) else np.array(it) for it in held]
         plain = len(held) == self.columns and self._fits(key) and not any(key in it for it in self._places)
@@ -239,7 +328,7 @@ class Fields:
             return arrays * self.columns if len(arrays) == 1 else arrays
         store = Store.from_state(state, self.budget)
         found = store.rows, store.envs, store.columns, store.item_shape, store.dtype
-        if found != (self.rows, self.envs, self.columns, shape, self._options(key).elem_type or dtype):
+        if found != (self.rows, self.envs, self._store_columns(key), shape, self._options(key).elem_type or dtype):
             raise FormatError(f"the frames stored for {key!r} do not fit the buffer's size and space")
         return self._views(key, store)
 
