@@ -13,49 +13,124 @@ def uniform_slots(rows: np.ndarray, among: int, envs: int) -> np.ndarray:
 
 
 class Ring:
-    """A write position that goes round, and where episodes end. Step 0 is the oldest that is held."""
+    """Write positions that go round, one for each env, and where episodes end.
 
-    def __init__(self, ends: np.ndarray, added: int = 0) -> None:
+    A *place* is ``step × envs + env``, where step 0 is the oldest that the env holds. An *index* is the same with
+    step 0 the first ever added, so it means one step for good. Its remainder by the ring's size is the slot.
+    """
+
+    def __init__(self, ends: np.ndarray, added: np.ndarray) -> None:
         self.ends, self.added, (self.rows, self.envs) = ends, added, ends.shape
+        self._fewest, self._most = int(added.min()), int(added.max())
+        self.changes = 0  # for those that keep something worked out from the ring
 
     def __len__(self) -> int:
-        return min(self.added, self.rows)
+        """The steps that every env holds."""
+        return min(self._fewest, self.rows)
+
+    @property
+    def longest(self) -> int:
+        return min(self._most, self.rows)
+
+    @property
+    def held(self) -> np.ndarray:
+        return np.minimum(self.added, self.rows)
+
+    @property
+    def next_row(self) -> int | None:
+        """Where the next step goes, if that is the same for every env."""
+        return self._most % self.rows if self._fewest == self._most else None
+
+    def next_slots(self, present: np.ndarray) -> np.ndarray:
+        """Where the steps go that are marked in (steps, envs), in that array's order."""
+        numbers = self.added + present.cumsum(axis=0) - 1
+        return self.slots((numbers * self.envs + np.arange(self.envs))[present])
+
+    def advance(self, counts: np.ndarray | int) -> None:
+        self.added += counts
+        self.changes += 1
+        if isinstance(counts, int):
+            self._fewest, self._most = self._fewest + counts, self._most + counts
+        else:
+            self._fewest, self._most = int(self.added.min()), int(self.added.max())
+
+    def end_newest(self, mask: np.ndarray) -> None:
+        envs = np.flatnonzero(mask & (self.added > 0))
+        self.ends[(self.added[envs] - 1) % self.rows, envs] = True
+        self.changes += 1
 
     def row(self, steps: np.ndarray | int) -> np.ndarray:
-        return (np.asarray(steps) + (self.added - len(self))) % self.rows
+        return (np.asarray(steps) + (self._fewest - len(self))) % self.rows
 
-    def slots(self, places: np.ndarray, length: int | None = None) -> np.ndarray:
-        """The slots at ``step × envs + env``; with ``length``, of the windows that start there."""
-        places = places if length is None else places[..., None] + self.envs * np.arange(length)
-        return np.asarray((places + (self.added - len(self)) * self.envs) % self.ends.size, np.int64)
+    def indices(self, places: np.ndarray, length: int | None = None) -> np.ndarray:
+        """Those of some places; with ``length``, of the windows that start there."""
+        even = self._fewest == self._most
+        lost = self._most - self.longest if even else (self.added - self.held)[places % self.envs]
+        starts = np.asarray(places + lost * self.envs, np.int64)
+        return starts if length is None else starts[..., None] + self.envs * np.arange(length)
 
-    def ends_in_order(self) -> np.ndarray:
-        return self.ends[self.row(np.arange(len(self)))]
+    def slots(self, indices: np.ndarray) -> np.ndarray:
+        return np.asarray(indices % self.ends.size)
+
+    def still_held(self, indices: np.ndarray) -> np.ndarray:
+        numbers = indices // self.envs
+        added = self._most if self._fewest == self._most else self.added[indices % self.envs]
+        ages = added - numbers
+        if ages.size and (ages.min() < 1 or numbers.min() < 0):
+            raise IndexError(f"no step has had the index {indices[(ages < 1) | (numbers < 0)][0]}")
+        return ages <= self.rows
+
+    def are_first(self, indices: np.ndarray) -> np.ndarray:
+        """Whether each step follows an episode's end, or is the oldest that its env holds."""
+        oldest = indices // self.envs == (self.added - self.held)[indices % self.envs]
+        return oldest | self.ends.take(self.slots(indices - self.envs))
+
+    def in_order(self, array: np.ndarray) -> np.ndarray:
+        """A (rows, envs) array by step instead of by row. Beyond the steps that an env holds, it means nothing."""
+        rows = (np.arange(self.longest)[:, None] + (self.added - self.held)) % self.rows
+        return np.take_along_axis(array, rows, 0)
+
+    def episodes(self, whole_only: bool) -> np.ndarray:
+        """The first place and the length of each episode, as (episodes, 2) in the order of those places."""
+        steps, ends = np.arange(self.longest)[:, None], self.in_order(self.ends)
+        envs, lasts = np.nonzero(((ends & (steps < self.held)) | (steps == self.held - 1)).T)
+        firsts = np.where(np.diff(envs, prepend=-1), 0, np.roll(lasts, 1) + 1)
+        spans = np.column_stack([firsts * self.envs + envs, lasts + 1 - firsts])
+        if whole_only:
+            spans = spans[ends[lasts, envs] & ((firsts > 0) | (self.added[envs] <= self.rows))]
+        return spans[np.argsort(spans[:, 0])]
 
 
 class WindowSampler:
-    """Draws evenly from the windows that lie within one episode, as the places at which they start."""
+    """Draws evenly from windows of consecutive steps of one env, as the places at which they start."""
 
     def __init__(self, seed: int | None) -> None:
         self.random = np.random.Generator(np.random.PCG64(seed))
 
     @staticmethod
-    def every(ring: Ring, length: int) -> np.ndarray:
-        if length > len(ring):
+    def every(ring: Ring, length: int, cross_episodes: bool = False) -> np.ndarray:
+        if length > ring.longest:
             return np.zeros(0, np.int64)
-        ends = ring.ends_in_order()
-        episode = np.cumsum(ends, axis=0) - ends
-        return np.flatnonzero(episode[length - 1 :] == episode[: len(ring) - length + 1])
+        fits = np.arange(length, ring.longest + 1)[:, None] <= ring.held
+        if not cross_episodes:
+            ends = ring.in_order(ring.ends)
+            episode = np.cumsum(ends, axis=0) - ends
+            fits &= episode[length - 1 :] == episode[: len(fits)]
+        return np.flatnonzero(fits)
 
-    def draw(self, ring: Ring, count: int, length: int) -> np.ndarray:
+    def draw(self, ring: Ring, count: int, length: int, cross_episodes: bool = False) -> np.ndarray:
         drawn = np.zeros(0, np.int64)
-        for _ in range(_GUESSES if length <= len(ring) else 0):
-            guesses = self.random.integers((len(ring) - length + 1) * ring.envs, size=2 * count)
-            crossing = ring.ends.take(ring.slots(guesses, length - 1)).any(axis=1)
-            drawn = np.concatenate([drawn, guesses[~crossing]])[:count]
+        for _ in range(_GUESSES if length <= ring.longest else 0):
+            guesses = self.random.integers((ring.longest - length + 1) * ring.envs, size=2 * count)
+            if len(ring) < ring.longest:
+                guesses = guesses[guesses // ring.envs + length <= ring.held[guesses % ring.envs]]
+            if not cross_episodes:
+                guesses = guesses[~ring.ends.take(ring.slots(ring.indices(guesses, length - 1))).any(axis=1)]
+            drawn = np.concatenate([drawn, guesses])[:count]
             if len(drawn) == count:
                 return drawn
-        windows = self.every(ring, length)
+        windows = self.every(ring, length, cross_episodes)
         if not len(windows):
-            raise ValueError(f"no episode in the buffer has {length} steps; it holds {len(ring)} for each env")
+            unit = "env" if cross_episodes else "episode"
+            raise ValueError(f"no {unit} in the buffer has {length} steps; it holds {len(ring)} for each env")
         return np.concatenate([drawn, self.random.choice(windows, count - len(drawn))])

@@ -1,8 +1,7 @@
 """TrajectoryBuffer: the store for any nest of named arrays, without SB3."""
 
 import operator
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +10,14 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3buf.buffers.decoding import ChoosesDecoder, DecodeOn
+from sb3buf.buffers.names import EndFields, next_step_keys
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.samplers import Ring, WindowSampler
 from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
-from sb3buf.storage.fields import Fields, subscripts
+from sb3buf.storage.fields import Fields, Row, subscripts
 from sb3buf.storage.indexing import select
 from sb3buf.storage.inputs import as_numbers, fit_batch
 from sb3buf.storage.report import MemoryReport
@@ -25,23 +25,24 @@ from sb3buf.storage.report import MemoryReport
 if TYPE_CHECKING:
     from torch.utils.data import Dataset
 
-_END_FIELDS = "done", "terminated", "truncated"
-
 
 class TrajectoryBuffer(ChoosesDecoder):
     """The last ``max_length`` steps of each of ``batch_size`` envs.
 
     A step is an array, or a nest of dicts and tuples of arrays. It ends an episode when ``done`` is passed
-    with it, or else when one of its own scalar fields ``done``, ``terminated`` or ``truncated`` is true.
+    with it, or else when one of its end fields is true. Fields named like ``obs`` and ``next_obs`` share their frames.
 
     :param spec: a Gymnasium space, or one example step without a batch axis.
     :param seed: for :meth:`sample`, which uses no other generator.
+    :param end_fields: the names of the scalar fields that end an episode, with ``"outer/inner"`` for a nested one.
+        By default, those of ``done``, ``terminated`` and ``truncated`` that a step has.
 
     The other arguments are those of :class:`CompressedArray`.
     """
 
     _kind = "TrajectoryBuffer"
-    _own_attributes = "space", "_fields", "_ring", "_sampler"
+    _own_attributes = "space", "_fields", "_ring", "_sampler", "_end_fields", "_listed"
+    _listed: tuple[Any, Any] = (None, None)  # what the episodes were last listed for, and that list
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         max_length: int = 1000,
         *,
         seed: int | None = None,
+        end_fields: str | Sequence[str] | None = None,
         compression_method: Method = "auto",
         compression_kwargs: Mapping[str, Any] | None = None,
         decompression_kwargs: Mapping[str, Any] | None = None,
@@ -62,8 +64,10 @@ class TrajectoryBuffer(ChoosesDecoder):
         self.space: spaces.Space = space_from_example(spec)
         items, options = items_of(self.space), resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         space_state(self.space)  # refuse now a key that could not be saved later
-        self._fields = Fields(items, (int(max_length), int(batch_size), 1), options, max_bytes)
-        self._ring, self._sampler = Ring(np.zeros((max_length, batch_size), np.bool_)), WindowSampler(seed)
+        self._end_fields, slots = EndFields(items, end_fields), (int(max_length), int(batch_size), 1)
+        self._fields = Fields(items, slots, options, max_bytes, leaders=next_step_keys(items))
+        self._ring = Ring(np.zeros((max_length, batch_size), np.bool_), np.zeros(batch_size, np.int64))
+        self._sampler = WindowSampler(seed)
         self.decode_on = decode_on
 
     @property
@@ -88,22 +92,29 @@ class TrajectoryBuffer(ChoosesDecoder):
         return self._fields.report(len(self))
 
     def __len__(self) -> int:
-        """The steps held for each env."""
+        """The steps held for each env; where envs have been left out of steps, the fewest that one holds."""
         return len(self._ring)
 
     def __repr__(self) -> str:
         return f"<TrajectoryBuffer of {self.batch_size} envs × {len(self):,} of {self.max_length:,} steps>"
 
-    def add_batch(self, step: Any, done: ArrayLike | None = None) -> None:
-        """Add one step of every env, each array with a leading axis of ``batch_size``; or raise and add nothing."""
+    def add_batch(self, step: Any, done: ArrayLike | None = None, *, mask: ArrayLike | None = None) -> None:
+        """Add one step of every env, each array with a leading axis of ``batch_size``; or raise and add nothing.
+
+        :param mask: a flag for each env. Those that are false are left out of this step, and get no gap for it.
+        """
         row, ring = self._fields.conform(flatten(step, self.space), "step"), self._ring
-        if done is None:
-            ends = np.any([row[key].ravel() for key in _END_FIELDS if key in row and row[key].size == ring.envs], 0)
-        else:
-            ends = fit_batch(as_numbers(done, "done"), self.batch_size, (), "done")
+        ends = self._end_fields.of(row, ring.envs) if done is None else self._flags(done, "done")
+        present = None if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
-            self._fields.write(ring.added % ring.rows, row)
-            ring.ends[ring.added % ring.rows], ring.added = ends, ring.added + 1
+            if (position := ring.next_row) is not None and (present is None or present.all()):
+                self._fields.write(position, row)
+                ring.ends[position] = ends
+                ring.advance(1)
+            elif present is None:
+                self._append(np.ones((1, ring.envs), np.bool_), row, ends)
+            else:
+                self._append(present[None], {key: it[present] for key, it in row.items()}, ends[present])
 
     def add(self, step: Any, done: bool | None = None) -> None:
         """Add one step, without a batch axis, to a buffer of one env."""
@@ -116,11 +127,11 @@ class TrajectoryBuffer(ChoosesDecoder):
             )
         self.add_batch(step, done)
 
-    def end_episodes(self) -> None:
-        """Make the newest step of every env the last of its episode, as when the envs are reset early."""
+    def end_episodes(self, mask: ArrayLike | None = None) -> None:
+        """Make the newest step of every env, or of those in ``mask``, the last of its episode, as at an early reset."""
+        ending = np.ones(self.batch_size, np.bool_) if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
-            if len(self):
-                self._ring.ends[self._ring.row(len(self) - 1)] = True
+            self._ring.end_newest(ending)
 
     def __getitem__(self, key: Any) -> Any:
         """``buffer[steps, envs]``, where step 0 is the oldest held: a nest of decoded arrays."""
@@ -132,32 +143,72 @@ class TrajectoryBuffer(ChoosesDecoder):
                 raise IndexError("a TrajectoryBuffer is indexed by steps and then envs")
             return self._read(selection[0])
 
-    def sample(self, batch_size: int, num_steps: int | None = None) -> Any:
+    def sample(
+        self, batch_size: int, num_steps: int | None = None, *, cross_episodes: bool = False, return_info: bool = False
+    ) -> Any:
         """Windows of (batch_size, num_steps, ...), drawn evenly from all that lie within one episode.
 
         Without ``num_steps``, single steps of (batch_size, ...).
+
+        :param cross_episodes: draw also from the windows that run on from one episode into the env's next.
+        :param return_info: give ``(batch, info)``. For each step, ``info["indices"]`` is what :meth:`update` takes,
+            and ``info["is_first"]`` and ``info["is_last"]`` say whether it begins or ends an episode.
         """
-        length = 1 if num_steps is None else num_steps
+        length, ring = 1 if num_steps is None else num_steps, self._ring
         _check_positive(batch_size=batch_size, num_steps=length)
         with self._fields.lock:
-            return self._read(self._sampler.draw(self._ring, batch_size, length), num_steps)
+            places = self._sampler.draw(ring, batch_size, length, cross_episodes)
+            batch = self._read(places, num_steps)
+            if not return_info:
+                return batch
+            indices = ring.indices(places, num_steps)
+            is_first, is_last = ring.are_first(indices), ring.ends.take(ring.slots(indices))
+        return batch, {"indices": indices, "is_first": is_first, "is_last": is_last}
+
+    def update(self, indices: ArrayLike, values: Any) -> np.ndarray:
+        """Write some fields back to sampled steps, and return which of those steps were still held.
+
+        The others have been overwritten since, and are skipped. Episodes keep their ends.
+
+        :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
+        :param values: a nest of the fields to change, whose arrays have the shape of ``indices`` and then their own.
+        """
+        indices = as_numbers(indices, "indices")
+        if indices.dtype.kind not in "iu":
+            raise ValueError(f"indices must be integers, not {indices.dtype}")
+        items, ring = self._fields.conform_items(flatten(values), indices.shape, "values"), self._ring
+        flat = indices.ravel().astype(np.int64, copy=False)
+        with self._fields.lock:
+            held = ring.still_held(flat)
+            if not held.all():
+                flat, items = flat[held], {key: it[held] for key, it in items.items()}
+            self._fields.put(ring.slots(flat), items)
+        return held.reshape(indices.shape)
 
     def episodes(self, whole_only: bool = False) -> Iterator[Any]:
         """Each episode as (steps, ...), in the order in which they began, and by env where they began together.
 
         :param whole_only: leave out those still running, and those whose start may have been overwritten.
         """
-        added, ends = self._ring.added, self._ring.ends_in_order()
-        spans = []
-        for env in range(self.batch_size):
-            cuts = [0, *(np.flatnonzero(ends[:-1, env]) + 1).tolist(), len(self)]
-            spans += [(start, env, stop) for start, stop in pairwise(cuts) if start < stop]
-        for start, env, stop in sorted(spans):
-            if not whole_only or (ends[stop - 1, env] and (start or added <= self.max_length)):
-                episode = self._read(np.arange(start, stop) * self.batch_size + env)
-                if self._ring.added != added:
-                    raise RuntimeError("the buffer was added to while its episodes were being walked")
-                yield episode
+        with self._fields.lock:
+            added, spans = self._ring.added.sum(), self._spans(whole_only)
+        for place, length in spans:
+            episode = self._read(place, length)
+            if self._ring.added.sum() != added:
+                raise RuntimeError("the buffer was added to while its episodes were being walked")
+            yield episode
+
+    def count_episodes(self, whole_only: bool = False) -> int:
+        """How many :meth:`episodes` would give. Nothing is decoded."""
+        return len(self._spans(whole_only))
+
+    def episode(self, number: int, whole_only: bool = False) -> Any:
+        """One of those that :meth:`episodes` would give, counting from 0, or back from -1."""
+        with self._fields.lock:
+            spans = self._spans(whole_only)
+            if not -len(spans) <= operator.index(number) < len(spans):
+                raise IndexError(f"there is no episode {number} among {len(spans)}")
+            return self._read(*spans[number])
 
     def as_dataset(self, num_steps: int | None = None) -> "Dataset[Any]":
         """A torch dataset of every window that :meth:`sample` could give."""
@@ -166,26 +217,43 @@ class TrajectoryBuffer(ChoosesDecoder):
         _check_positive(num_steps=1 if num_steps is None else num_steps)
         return Windows(self, num_steps)
 
+    def _flags(self, flags: ArrayLike, name: str) -> np.ndarray:
+        return fit_batch(as_numbers(flags, name), self.batch_size, (), name).astype(np.bool_)
+
+    def _append(self, present: np.ndarray, items: Row, ends: np.ndarray) -> None:
+        """Add the steps that are marked in (steps, envs), whose conformed items come in that order. Hold the lock."""
+        slots = self._ring.next_slots(present)
+        self._fields.put(slots, items)
+        self._ring.ends.put(slots, ends)
+        self._ring.advance(present.sum(axis=0))
+
+    def _spans(self, whole_only: bool) -> np.ndarray:
+        with self._fields.lock:
+            if self._listed[0] != (wanted := (self._ring.changes, whole_only)):
+                self._listed = wanted, self._ring.episodes(whole_only)
+            return self._listed[1]
+
     def _read(self, places: np.ndarray, length: int | None = None) -> Any:
         with self._fields.lock:
-            slots = self._ring.slots(places, length)
+            slots = self._ring.slots(self._ring.indices(places, length))
             (row,) = self._fields.gather(slots.ravel())
         return unflatten({key: it.reshape(slots.shape + it.shape[1:]) for key, it in row.items()}, self.space)
 
     def _state(self) -> dict[str, Any]:
         with self._fields.lock:
-            position = {"ends": self._ring.ends.copy(), "added": self._ring.added}
-            random = self._sampler.random.bit_generator.state
-            return {"space": space_state(self.space), **position, "random": random, "fields": self._fields.state()}
+            position = {"ends": self._ring.ends.copy(), "added": self._ring.added.copy()}
+            settings = {"random": self._sampler.random.bit_generator.state, "end_fields": self._end_fields.names}
+            return {"space": space_state(self.space), **position, **settings, "fields": self._fields.state()}
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.space = space_from_state(state["space"])
         ends = stored_array(state["ends"], np.bool_, (None, None), "array of episode ends")
-        ring = self._ring = Ring(ends, operator.index(state["added"]))
-        if not ends.size or not 0 <= ring.added * ring.envs < 1 << 62:
-            raise FormatError(f"{ring.added} steps cannot have been added to a buffer of shape {ends.shape}")
-        self._fields = Fields.from_state(state["fields"], items_of(self.space), (ring.rows, ring.envs, 1))
-        self._sampler = WindowSampler(None)
+        added = stored_array(state["added"], np.int64, ends.shape[1:], "count of added steps")
+        if not ends.size or not 0 <= added.min() <= added.max() < (1 << 62) // len(added):
+            raise FormatError(f"{added} steps cannot have been added to a buffer of shape {ends.shape}")
+        self._ring, self._sampler = Ring(ends, added), WindowSampler(None)
+        self._fields = Fields.from_state(state["fields"], items_of(self.space), (*ends.shape, 1))
+        self._end_fields = EndFields(self._fields.items, state["end_fields"])
         self._sampler.random.bit_generator.state = state["random"]
 
 

@@ -1,7 +1,10 @@
 """Bringing a stored state up to the present format version. Every file and every pickle passes through here."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from sb3buf.codecs.contract import FormatError
 
@@ -9,7 +12,7 @@ VERSION = 2
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """In version 1, one codec served every key, and a buffer's size was that of its arrays."""
+    """In version 1, one codec served every key, a buffer's size was that of its arrays, and envs kept in step."""
     if "fields" not in state:
         return state
     fields = dict(state["fields"])
@@ -18,6 +21,9 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         state = {**state, **dict(zip(("buffer_size", "n_envs"), state["rewards"].shape, strict=True))}
     elif state["kind"] == "CompressedRolloutBuffer":
         state = {**state, "shape": [state["attributes"][name] for name in ("buffer_size", "n_envs")]}
+    elif state["kind"] == "TrajectoryBuffer":
+        added = np.full(state["ends"].shape[1], operator.index(state["added"]), np.int64)
+        state = {**state, "added": added, "end_fields": None}
     if "n_sampled_goal" in state:
         state = {**state, "her_ratio": 1 - 1.0 / (state["n_sampled_goal"] + 1)}
     return {**state, "fields": fields}

@@ -1,0 +1,65 @@
+"""What the names of a step's fields mean, by the customs of Gymnasium, SB3, Minari, D4RL, RLDS and others."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sb3buf.storage.fields import Item, Row, label, path
+
+# For each part of a transition, the names that it goes by.
+ROLES = {
+    "observation": ("observation", "observations", "obs"),
+    "next_observation": ("next_observation", "next_observations", "next_obs"),
+    "terminal_observation": ("terminal_observation", "terminal_observations"),
+    "action": ("action", "actions"),
+    "reward": ("reward", "rewards"),
+    "terminated": ("terminated", "termination", "terminations", "terminal", "terminals"),
+    "truncated": ("truncated", "truncation", "truncations", "timeout", "timeouts"),
+    "done": ("done", "dones"),
+}
+
+_DEFAULT_ENDS = "done", "terminated", "truncated"
+_LIKELY_ENDS = frozenset((*ROLES["terminated"], *ROLES["truncated"], *ROLES["done"], "is_last", "is_terminal"))
+
+
+class EndFields:
+    """The fields that end an episode: those named, or else the default ones."""
+
+    def __init__(self, items: Mapping[Any, Item], names: str | Sequence[str] | None) -> None:
+        flags = {label(key): key for key, (shape, _) in items.items() if key is not None and math.prod(shape) == 1}
+        self.names = None if names is None else [names] if isinstance(names, str) else list(map(str, names))
+        if unknown := [name for name in self.names or () if name not in flags]:
+            raise ValueError(f"end_fields names {unknown}, but the fields of one number each are {list(flags)}")
+        self._keys = [flags[name] for name in (_DEFAULT_ENDS if self.names is None else self.names) if name in flags]
+        likely = [key for key in flags.values() if path(key)[-1] in _LIKELY_ENDS and key not in self._keys]
+        self._suspects = likely if names is None else []
+
+    def of(self, items: Row, count: int) -> np.ndarray:
+        """Which of ``count`` steps end an episode. It warns once, when a field that looks like an end is ignored."""
+        ends = np.zeros(count, np.bool_)
+        for key in self._keys:
+            np.logical_or(ends, items[key].ravel(), out=ends)
+        if ignored := [label(key) for key in self._suspects if items[key].ravel()[~ends].any()]:
+            likely = list(map(label, self._keys + self._suspects))
+            warnings.warn(
+                f"{ignored[0]!r} is true in a step that does not end its episode, because only {_DEFAULT_ENDS} do so "
+                f"by default. Name the fields that end episodes, as in end_fields={likely}",
+                stacklevel=3,
+            )
+            self._suspects = []
+        return ends
+
+
+def next_step_keys(items: Mapping[Any, Item]) -> dict[Any, Any]:
+    """For each key like ``next_obs``, ``obs_next`` or ``next/obs``, the key ``obs`` that it is the next step of."""
+    keys, leaders = {path(key): key for key in items}, {}
+    for names, key in sorted(keys.items(), key=lambda pair: len(label(pair[1]))):
+        for at, name in enumerate(map(str, names)):
+            stem = () if name == "next" else (name.removeprefix("next_").removesuffix("_next"),)
+            leader = keys.get((*names[:at], *stem, *names[at + 1 :]), key)
+            if leader != key and leader not in leaders and leader not in leaders.values():
+                leaders[key] = leader
+    return leaders
