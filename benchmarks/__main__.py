@@ -68,8 +68,10 @@ def _parse() -> argparse.Namespace:
 
         if not torch.cuda.is_available():
             parser.error("--device cuda needs a GPU and a CUDA build of torch")
-        if {"laps", "stall", "training", "startup"} & set(args.sections):
-            parser.error("--device applies to sampling, not to the laps, stall, training and startup sections")
+        if {"laps", "stall", "priorities", "training", "startup"} & set(args.sections):
+            parser.error(
+                "--device applies to sampling, not to the laps, stall, priorities, training and startup sections"
+            )
     args.sections = args.sections or (["peers"] if args.only or args.device != "cpu" else list(SECTIONS))
     if args.workloads and "atari" in args.workloads:
         args.workloads += GAMES

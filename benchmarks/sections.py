@@ -38,6 +38,7 @@ _NEVER_CUT = {("extra-zstd", RGB.name), *(("cpprb", game) for game in ATARI)}  #
 _TIMED_TWICE = {("ours-1", MASKS.name), ("ours-1", RGB.name), *(("release", game.name) for game in UNTUNED)}
 _OURS_AND_STOCK = "ours", "release", "stock"
 _LAPS, _STALL_SLOTS = 5, 10_000_000
+_PRIORITY_THOUSANDS, _PRIORITY_TURNS = 1000, 3
 
 
 @dataclass
@@ -174,6 +175,23 @@ def tenfold(run: Run) -> Results:
             yield large.name, _growth(run, base, large)
 
 
+def priorities(run: Run) -> Results:
+    """drawing and updating 256 priorities in a million, against cpprb"""
+
+    def best(name: str, prioritized: bool) -> dict[str, float]:
+        worker = run.peers_worker if CONTENDERS[name].is_peer else run.worker
+        rows = [worker.run("priorities.measure", name, slots, prioritized) for _ in range(_PRIORITY_TURNS)]
+        return min(rows, key=lambda row: row["seconds"])
+
+    slots, entry = 1000 * max(_PRIORITY_THOUSANDS // run.shrink, 1), {}
+    for name in run.entrants(["ours", "cpprb"]) if run.wants("vectors") else ():
+        uniform, prioritized = best(name, False), best(name, True)
+        slot_bytes = (prioritized["resident"] - uniform["resident"]) / slots
+        entry[name] = {"uniform": uniform["seconds"], "prioritized": prioritized["seconds"], "slot_bytes": slot_bytes}
+    if entry:
+        yield "vectors", entry
+
+
 def training(run: Run) -> Results:
     """whole PPO and DQN runs against stock SB3"""
     for name in filter(run.wants, TRAINING_TURNS):
@@ -196,5 +214,5 @@ def startup(run: Run) -> Results:
 # The million comes before ten times the workload, which can then use the start of its recording.
 SECTIONS: dict[str, Callable[[Run], Results]] = {
     section.__name__: section
-    for section in (peers, rendered, untuned, other, laps, stall, million, tenfold, training, startup)
+    for section in (peers, rendered, untuned, other, laps, stall, million, tenfold, priorities, training, startup)
 }

@@ -144,6 +144,21 @@ def million(section: Section) -> str:
     return scaling(section) + "\n\n" + table([f"At {large['transitions']:,} transitions", "Measured"], lines)
 
 
+def priorities(section: Section) -> str:
+    [rows] = section.values()
+    head = ["Contender", "Uniform batch, µs", "Prioritized batch and update, µs", "Priorities, B a slot"]
+    lines = [
+        [
+            CONTENDERS[name].label,
+            microseconds(row["uniform"]),
+            microseconds(row["prioritized"]),
+            number(row["slot_bytes"]),
+        ]
+        for name, row in rows.items()
+    ]
+    return table(head, lines)
+
+
 def training(section: Section) -> str:
     def spread(speeds: list[float]) -> str:
         return f"{number(harmonic_mean(speeds))} ({number(min(speeds))}–{number(max(speeds))})"
@@ -176,6 +191,7 @@ TABLES: dict[str, Callable[[Section], str]] = {
     "stall": stall,
     "million": million,
     "tenfold": scaling,
+    "priorities": priorities,
     "training": training,
     "startup": startup,
 }

@@ -32,7 +32,8 @@ class Verdict(NamedTuple):
 
 
 def verdicts(results: dict[str, Any]) -> Iterator[Verdict]:
-    targets = *_workloads(results), *_refills(results), *_growth(results), *_million(results), *_whole_runs(results)
+    groups = _workloads, _refills, _growth, _million, _priorities, _whole_runs
+    targets = [target for group in groups for target in group(results)]
     for data, measure, relation, bound, figure, unit in targets:
         wanted = f"{relation} {bound:g}{unit}"
         try:
@@ -183,6 +184,15 @@ def _million(results: dict[str, Any]) -> Iterator[Target]:
     yield target("file ÷ observations and SB3's arrays", "≤", 1.1, lambda: large("file_bytes") / in_memory())
     for action in ("save", "load"):
         yield target(action, "<", 5, partial(large, action), " s")
+
+
+def _priorities(results: dict[str, Any]) -> Iterator[Target]:
+    def figure(name: str, key: str = "prioritized") -> float:
+        return results["priorities"]["vectors"][name][key]
+
+    target = partial(Target, "a million priorities")
+    yield target("speed of drawing and updating 256 ÷ cpprb's", "≥", 1, lambda: figure("cpprb") / figure("ours"))
+    yield target("resident size of a slot's", "≤", 24, partial(figure, "ours", "slot_bytes"), " B")
 
 
 def _whole_runs(results: dict[str, Any]) -> Iterator[Target]:

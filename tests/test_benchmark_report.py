@@ -34,10 +34,16 @@ def test_many_envs_are_judged_by_their_worst_lap():
     assert outcomes({"laps": {CROWD.name: {"ours": [2, 5, 3], "stock": [1, 1, 1]}}}) == [("5.00×", "missed")]
 
 
+def test_priorities_are_judged_by_cpprbs_speed_and_by_their_size():
+    rows = {"ours": {"prioritized": 4, "slot_bytes": 18.3}, "cpprb": {"prioritized": 3, "slot_bytes": 99}}
+    assert outcomes({"priorities": {"vectors": rows}}) == [("0.75×", "missed"), ("18.3 B", "met")]
+
+
 @pytest.mark.parametrize(
     ("section", "entries", "shown"),
     [
         ("stall", {LOOPED.name: {"ours": {"slots": 5, "median": 0.001, "longest": 0.077}}}, "77,000"),
+        ("priorities", {"vectors": {"ours": {"uniform": 1, "prioritized": 0.043, "slot_bytes": 3}}}, "43,000"),
         ("untuned", {UNTUNED[0].name: entry(4321)}, "4,321"),
         ("rendered", {RENDERED[0].name: entry(4321)}, "43.2×"),
     ],
