@@ -74,23 +74,28 @@ def replay(kind, steps=range(14), buffer=None):
         spaces.Dict(observation=image, achieved_goal=goal, desired_goal=goal),
         spaces.MultiDiscrete([3, 99]),
     )
+    prioritized = sb3buf.CompressedPrioritizedReplayBuffer
     buffer = (
         buffer
         or {
             "replay": lambda: sb3buf.CompressedReplayBuffer(20, image, actions, "cpu", 2, n_steps=2, gamma=0.5),
             "dict-replay": lambda: sb3buf.CompressedReplayBuffer(20, keyed, actions, "cpu", 2),
             "her": lambda: sb3buf.CompressedHerReplayBuffer(20, keyed, actions, None, "cpu", 2, copy_info_dict=True),
+            "prioritized": lambda: prioritized(20, image, actions, "cpu", 2, alpha=0.5, n_steps=2, gamma=0.5),
+            "prioritized-dict": lambda: prioritized(20, keyed, actions, "cpu", 2, alpha=0.5),
         }[kind]()
     )
 
     def observe(time):
         goals = {"achieved_goal": np.full((2, 2), time * 1.0), "desired_goal": np.ones((2, 2))}
-        return stack(time) if kind == "replay" else {"observation": stack(time), **goals}
+        return stack(time) if kind in ("replay", "prioritized") else {"observation": stack(time), **goals}
 
     for time in steps:
         infos = [{"TimeLimit.truncated": time == 8, "kept": (np.float32(time), [np.arange(2), None], {3: "x"})}] * 2
         done = np.array([time % 3 == 2, time % 5 == 4])
         buffer.add(observe(time), observe(time + 1), np.full((2, 2), time), np.array([time, -time]), done, infos)
+        if isinstance(buffer, prioritized):
+            buffer.update_priorities([time % 10 * 2 + 1], [time / 4])
     return buffer
 
 
@@ -136,9 +141,10 @@ def build(name):
     return {"trajectory": trajectory, "rollout": rollout}.get(name, lambda: replay(name))()
 
 
-BUFFERS = ["trajectory", "replay", "dict-replay", "her"]
+PRIORITIZED = ["prioritized", "prioritized-dict"]
+BUFFERS = ["trajectory", "replay", "dict-replay", "her", *PRIORITIZED]
 FILES = [*(f"array-{name}" for name in arrays()), *BUFFERS]
-PICKLES = ["array-tiles", *BUFFERS, "rollout"]
+PICKLES = ["array-tiles", "trajectory", "replay", "dict-replay", "her", "rollout"]  # those of format 1
 MODELS = ["ppo", "dqn"]
 
 if __name__ == "__main__":
@@ -148,8 +154,8 @@ if __name__ == "__main__":
     for name in FILES:
         if not (path := fixture(f"{name}.sb3buf")).exists():
             sb3buf.save(build(name), path)
-    for name in PICKLES:
-        if not (path := FIXTURES / f"{name}.pkl").exists():
+    for name in PICKLES + PRIORITIZED:
+        if not (path := fixture(f"{name}.pkl")).exists():
             path.write_bytes(pickle.dumps(build(name), protocol=4))
     for name, setting in SETTINGS.items():
         if not (path := fixture(f"{name}.frame")).exists():

@@ -25,6 +25,7 @@ def contents(stored):
     frames = [stored.observations, stored.next_observations]
     frames = [{key: it[:] for key, it in each.items()} if isinstance(each, dict) else each[:] for each in frames]
     names = "actions", "rewards", "dones", "timeouts", "pos", "full", "n_steps", "gamma", "ep_start", "ep_length"
+    names += "alpha", "priorities"
     described = repr((stored.observation_space, stored.action_space, getattr(stored, "infos", None))).encode()
     return frames, [getattr(stored, name, None) for name in names], described
 
