@@ -62,3 +62,33 @@ def test_small_grids_are_compressed_and_vectors_stay_plain():
     assert ours.memory_report().ratio > 8
     for space in (box((400,)), box((10, 10), np.float32)):
         assert type(sb3buf.CompressedReplayBuffer(9, space, ACTIONS).observations) is np.ndarray
+
+
+def shaded(random, count):
+    """Smooth colour with a fresh grain in each frame, so that no run of pixels comes again."""
+    y, x = np.indices((48, 64))
+    smooth = np.array([[y + x + time, 2 * y + time, 3 * x - time] for time in range(count)])
+    return (smooth + random.integers(4, size=(count, 1, 48, 64))).astype(np.uint8)
+
+
+def drawn(random, count):
+    """A textured wall of many colours, which slides by."""
+    wall = np.tile(noise(random, (3, 24, 37)), (1, 2, 3))
+    return np.array([np.roll(wall, (5 * time, 9 * time), (1, 2))[:, :48, :64] for time in range(count)])
+
+
+@pytest.mark.parametrize(("scene", "codec"), [(shaded, "planes"), (drawn, "matches")])
+def test_auto_tells_shaded_frames_from_drawn_ones(scene, codec):
+    dense = scene(np.random.default_rng(0), 100)[:, None]
+    array = sb3buf.CompressedArray.from_array(dense)
+    assert array.codec == codec
+    assert_same(array[:], dense)
+
+
+def test_auto_settles_when_two_scenes_alternate():
+    random, array, codecs = np.random.default_rng(0), sb3buf.CompressedArray((3000, 1, 3, 48, 64)), []
+    day, night = drawn(random, 200), shaded(random, 100)
+    for row, frame in enumerate(np.concatenate([day, night] * 10)):
+        array[row] = frame[None]
+        codecs.append(array.codec)
+    assert len(set(codecs[:1500])) > 1 and len(set(codecs[1500:])) == 1

@@ -10,6 +10,7 @@ from sb3buf.codecs.contract import BYTE_TRAITS, Codec, FormatError, FrameType, o
 from sb3buf.codecs.edges import Edges
 from sb3buf.codecs.libraries import Zstd
 from sb3buf.codecs.matches import Matches
+from sb3buf.codecs.planes import Planes
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.tiles import Tiles
 from sb3buf.codecs.transforms import ColourTable, Interleave, TableFull, Transform, ValueTable
@@ -28,9 +29,11 @@ CANDIDATES = [
     Candidate((ValueTable,), Raw()),
     Candidate(_TABLES, Edges()),
     Candidate(_TABLES, Tiles()),
-    Candidate((ValueTable,), Matches(), 1 / 64),
+    Candidate((ValueTable,), Matches(), 1 / 32),
     Candidate(_TABLES, Zstd(3)),
-    Candidate((ValueTable, Interleave), Zstd(3), 1 / 32),
+    Candidate((ValueTable, Interleave), Zstd(3), 1 / 8),
+    Candidate((ValueTable,), Planes(), 1 / 16),
+    Candidate((), Planes(), 1 / 16),
 ]
 
 

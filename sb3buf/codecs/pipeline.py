@@ -14,6 +14,7 @@ from sb3buf.codecs.transforms import BYTE, TRANSFORMS, Transform, ValueTable
 
 # What a frame costs under any pipeline: bytes, nanoseconds, and nanoseconds for each of its bytes.
 _INDEX_BYTES, _FIXED_TIME, _OUTPUT_TIME = 12, 100, 0.1
+_STOCK_TIME, _BROKEN_PROMISE = 2.5, 1.5  # stock SB3's time, in such costs; and the handicap for losing to it
 
 
 class Pipeline:
@@ -53,12 +54,15 @@ class Pipeline:
     def cost(self, size: float) -> float:
         """What candidates are ranked by, given the bytes of a record.
 
-        Twice the time must save a sixth of the size, and five times the time a third.
+        Twice the time must save a sixth of the size, and five times the time a third. A pipeline that is slower than
+        stock SB3, or no smaller, has a handicap besides.
         """
         plain = math.prod(self.layout.frame_shape) * self.dtype.itemsize
         undoing = sum(it.undoing_time * it.source.nbytes for it in self.transforms)
-        time = _FIXED_TIME + _OUTPUT_TIME * plain + undoing + self.codec.decoding_time(self.coded, size)
-        return float((size + _INDEX_BYTES) * time**0.25)
+        least = _FIXED_TIME + _OUTPUT_TIME * plain
+        time = least + undoing + self.codec.decoding_time(self.coded, size)
+        handicap = math.sqrt(max(time / (_STOCK_TIME * least), 1)) if size < plain else math.inf
+        return float((size + _INDEX_BYTES) * time**0.25 * min(handicap, _BROKEN_PROMISE))
 
     def before(self, transform: Transform) -> "Pipeline":
         """The same, without this transform and those that follow it."""

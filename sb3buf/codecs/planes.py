@@ -60,7 +60,7 @@ def _geometry(frame: FrameType) -> _Geometry:
 class Planes(KernelCodec):
     """For rendered scenes, photographs and depth."""
 
-    name, traits = "planes", KERNEL_TRAITS._replace(any_values=False)
+    name, traits = "planes", KERNEL_TRAITS._replace(any_values=False, learns=True)
 
     def get_config(self) -> dict[str, Any]:
         return {"id": "sb3buf:planes"}
@@ -69,7 +69,7 @@ class Planes(KernelCodec):
         return _fits(frame)
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
-        return 0.06 * frame.nbytes + 0.35 * size
+        return 0.04 * frame.nbytes + 0.25 * size
 
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
         # A key can be shifted as far as the margins around it reach.

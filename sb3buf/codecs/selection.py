@@ -16,6 +16,7 @@ from sb3buf.codecs.transforms import TableFull, Transform, ValueTable
 
 TICK = 32  # writes between a store's rounds of housekeeping
 _INCUMBENT_WEIGHT = 0.8  # changing has a cost too
+_FLAP_WEIGHT, _FORGETTING_WRITES = 0.4, 8192  # going back to a codec scales that weight, until it has doubled again
 _NEW_CONTEXT_SHARE = 0.25  # a trial starts with an empty context; a real one already has most of what it needs
 _SAMPLE_FRAMES = 4
 
@@ -47,10 +48,13 @@ class Selector:
         self._candidates = candidates_for(codec)
         self._measured: float | None = None  # bytes a frame under a codec that learns, while it is in use
         self._optimism: dict[Codec, float] = {}  # how far such a codec's trial fell short of that
+        self._last_trial = 0.0  # of the pipeline in use
         self._gap, self._longest_gap = 1, min(max(rows // 4, 128), 2048)
         self._last, self._patience, self._expected = 0, TICK, math.inf
         self._at_tick = self._at_measure = Tally()
         self._new_tables_from, self._table_patience = 0, TICK
+        self._weight = _INCUMBENT_WEIGHT
+        self._left: set[Codec] = set()
 
     def due(self, writes: int, tally: Tally) -> bool:
         lately, self._at_tick = tally.since(self._at_tick), tally
@@ -63,7 +67,7 @@ class Selector:
 
     def changed(self, writes: int, tally: Tally) -> None:
         self._gap, self._patience = min(self._gap, max(TICK // 4, writes // 8), 4 * TICK), TICK
-        self.next, self._at_measure, self._measured = writes + self._gap, tally, None
+        self.next, self._at_measure, self._measured, self._last_trial = writes + self._gap, tally, None, 0.0
 
     def overflowed(self, writes: int) -> None:
         """A few frames may well fit a table that a game does not, so wait ever longer before starting another."""
@@ -80,8 +84,17 @@ class Selector:
             self._measured, self._at_measure = lately.frame_bytes, tally
         fresh = fresh and writes >= self._new_tables_from
         pipeline, self._expected = self._choose(_Trial(history, current, self.narrow, fresh), current)
+        if current and writes > 2 * TICK:
+            self._resist_flapping(current.codec, pipeline.codec, writes - self._last)
         self._last, self.next, self._gap = writes, writes + self._gap, min(4 * self._gap, self._longest_gap)
         return pipeline
+
+    def _resist_flapping(self, old: Codec, new: Codec, writes: int) -> None:
+        """Where scenes alternate, as day and night do, settle on the codec that loses least in the other's scene."""
+        self._weight = min(self._weight * 2 ** min(writes / _FORGETTING_WRITES, 8), _INCUMBENT_WEIGHT)
+        if new != old:
+            self._weight *= _FLAP_WEIGHT if new in self._left else 1.0
+            self._left.add(old)
 
     def _choose(self, trial: "_Trial", current: Pipeline | None) -> tuple[Pipeline, float]:
         """The best candidate, and the bytes that it should take for each frame."""
@@ -91,19 +104,26 @@ class Selector:
             return trial.build(untried if untried and not lone else self._candidates[0])[0], math.inf if lone else 0.0
         tried: dict[Any, tuple[float, float, Pipeline]] = {}
         for candidate in self._candidates:
-            if any(size < candidate.good_enough * it.shared.nbytes for _, size, it in tried.values()):
+            enough = any(size < candidate.good_enough * it.shared.nbytes for _, size, it in tried.values())
+            if enough and not (current and current.codec == candidate.codec):
                 continue
             pipeline, frames = trial.build(candidate)
             if pipeline.parts in tried:
                 continue
             size, incumbent = trial.size(pipeline, frames), current and pipeline.parts == current.parts
-            if pipeline.codec.traits.learns and size < math.inf:  # a trial cannot show whether its context will settle
-                size = max(size, 1.0)
-                if incumbent and self._measured is not None:
-                    self._optimism[pipeline.codec] = self._measured / size
-                size *= self._optimism.get(pipeline.codec, 1.0)
-            tried[pipeline.parts] = pipeline.cost(size) * (_INCUMBENT_WEIGHT if incumbent else 1.0), size, pipeline
-        _, size, best = min(tried.values(), key=lambda it: it[0])
+            if incumbent and size < math.inf:
+                if self._measured is not None:  # of two trials, one may have met an unusually easy scene
+                    self._optimism[pipeline.codec] = self._measured / max(size, self._last_trial, 1.0)
+                self._last_trial = size
+            tried[pipeline.parts] = self._weight if incumbent else 1.0, size, pipeline
+
+        # A trial cannot show whether a context will settle. Where one has not, another may not either.
+        usual = max(self._optimism.get(current.codec, 1.0), 1.0) if current else 1.0
+        ranked = []
+        for weight, size, pipeline in tried.values():
+            size *= self._optimism.get(pipeline.codec, usual) if pipeline.codec.traits.learns else 1.0
+            ranked.append((weight * pipeline.cost(size), size, pipeline))
+        _, size, best = min(ranked, key=lambda it: it[0])
         return best, size
 
 
