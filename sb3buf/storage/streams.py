@@ -194,11 +194,15 @@ class Streams:
         share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
         seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), _LARGEST_SEAL)
         if self.rows_left is None:  # a short ring loses least where its tail weighs as much as its segments' overhead
-            balanced = math.isqrt(_SEGMENT_OVERHEAD * self._rows * size)
+            usual = self.record_bytes // int(self.heads.sum()) if self.record_bytes else size
+            balanced = math.isqrt(_SEGMENT_OVERHEAD * self._rows * min(size, usual))
             return max(seal_at, _SMALLEST_TAIL, min(balanced, _USUAL_SEAL)), 0
-        # Records that barely shrink are all alike. Of others, only the last lap tells anything.
+        # Records that barely shrink are all alike. Of others, only earlier rows tell anything.
         alike = size + ENTRY + (size < frame_bytes) * size / 32
-        rest = int(self.rows_left * (alike if 2 * size > frame_bytes else 1.25 * self._lap_row_bytes))
+        done, row_bytes = self._rows - self.rows_left, self._lap_row_bytes
+        if done > self.rows_left:
+            row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * done)
+        rest = int(self.rows_left * (alike if 2 * size > frame_bytes else 1.25 * row_bytes))
         if 0 < rest <= 2 * max(seal_at, _USUAL_SEAL):
             return 2 * max(seal_at, _USUAL_SEAL), rest + PADDING
         return max(seal_at, _USUAL_SEAL), 0
