@@ -135,7 +135,7 @@ class _TileEncoder(Encoder):
 
     def _grow(self, needed: int) -> None:
         context = self.context
-        size = min(needed + max(needed // 16, 4096) // _ENTRY * _ENTRY, _LARGEST_DICTIONARY)
+        size = min(needed + max(needed // 64, 4096) // _ENTRY * _ENTRY, _LARGEST_DICTIONARY)
         slots = 1 << (size // _ENTRY * 5 // 4).bit_length()
         self._claim(size - context.data.size + 2 * (slots - self._lookup.size))
         data = np.zeros(size, np.uint8)
