@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import sb3buf
 from sb3buf import lab
+from sb3buf.lab.counts import parse_count
 
 _FILE = "a .npy or .npz file, a folder of PNG files, or a file that sb3buf.save wrote"
 
@@ -103,10 +104,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _whole(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        plain = text.replace(",", "").replace("_", "")
-        if not (match := re.fullmatch(r"([0-9]+)(?:e([0-9]{1,2}))?", plain)) or float(plain) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
-        return int(match[1]) * 10 ** int(match[2] or 0)
+        try:
+            return parse_count(text, least)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
     return parse
 
