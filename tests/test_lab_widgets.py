@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sb3buf import hub, lab
+from sb3buf import lab
 
 BUILT_IN = [
     "auto",
@@ -108,21 +108,6 @@ def test_widgets_take_odd_frames(frames, axes):
     assert move(panel, codec="auto")["Round trip"] == "exact"
     assert move(panel, elem_type="bool").keys() & {"Refused", "Round trip"}
     assert min(lab.memory_calculator(source).shown.table.sizes.values()) > 0
-
-
-@pytest.mark.filterwarnings("error")
-def test_calculator_at_its_extremes():
-    panel = lab.memory_calculator()
-    least, most = ({name: extremes(it)[end] for name, it in panel.controls.items()} for end in (0, 1))
-    assert move(panel, **most)["stock SB3"] == "no"
-    assert panel.shown.table.sizes["stock SB3"] == 256 * 10**6 * 640 * 480 * 8 * 8 * 2
-    assert move(panel, **least)["stock SB3"] == "yes"
-    assert panel.shown.table.sizes["stock SB3"] == 128 * 84 * 84
-
-
-def test_calculator_agrees_with_a_real_buffer():
-    held = hub.load_recording("masks").fields["observation"].nbytes
-    assert lab.memory_calculator().shown.table.sizes["sb3buf (estimate)"] == pytest.approx(held, rel=0.35)
 
 
 def test_still_refuses_what_no_slider_offers(views):

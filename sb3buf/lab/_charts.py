@@ -1,7 +1,7 @@
 """Charts of sizes, speeds, memory and learning."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from sb3buf.lab._style import Chart, byte_ticks, styled
 from sb3buf.lab._table import Table
 from sb3buf.lab._trace import MemoryTrace
 from sb3buf.storage.budget import format_bytes
+from sb3buf.storage.report import MemoryReport
 
 _DASHES = ["-", "--", "-.", ":"]
 _LABEL_PLACES = [(7, 0, "left"), (-7, 0, "right"), (0, 11, "center"), (0, -11, "center")]
@@ -18,20 +19,39 @@ _LABEL_PLACES += [(x, y, side) for x, side in ((4, "left"), (-4, "right")) for y
 
 
 @styled
-def plot_sizes(sizes: Table | Mapping[str, float], label: str = "Memory held") -> Chart:
-    """A bar for each size in bytes, on a logarithmic axis."""
+def plot_sizes(sizes: Table | MemoryReport | Mapping[str, float], label: str = "Memory held") -> Chart:
+    """A bar for each size in bytes, on a logarithmic axis. A memory report has two for each key."""
+    stored = None
+    if isinstance(sizes, MemoryReport):
+        sizes, stored = _report_bars(sizes)
     sizes = sizes.sizes if isinstance(sizes, Table) else sizes
     if not sizes or min(sizes.values()) < 1:
         raise ValueError(f"sizes must name at least one size, each of a byte or more, not {sizes!r:.80}")
     chart = Chart(8.5, 0.9 + 0.34 * len(sizes))
-    draw_bars(chart.subplots(), sizes, label)
+    draw_bars(chart.subplots(), sizes, label, blue=stored)
     return chart
 
 
-def draw_bars(axes: Any, sizes: Mapping[str, float], label: str, limit: float | None = None) -> None:
-    """The smallest in blue; ``limit`` is drawn as a line."""
+def _report_bars(report: MemoryReport) -> tuple[dict[str, float], set[str]]:
+    """The sizes by name, and the names of those that are stored."""
+    parts = [*report.keys.items(), *([] if len(report.keys) == 1 else [("total", report)])]
+    sizes: dict[str, float] = {}
+    stored = set()
+    for name, part in parts:
+        if part.uncompressed and part.codec != "plain":
+            sizes[f"{name}, uncompressed"] = part.uncompressed
+        stored.add(name := f"{name}, {'stored' if part.keys else part.codec}")
+        sizes[name] = part.stored
+    return sizes, stored
+
+
+def draw_bars(
+    axes: Any, sizes: Mapping[str, float], label: str, limit: float | None = None, blue: Collection[str] | None = None
+) -> None:
+    """``limit`` is drawn as a line. The bars named in ``blue`` stand out, or else the smallest."""
     values = [float(size) for size in sizes.values()]
-    bars = axes.barh(range(len(values)), values, color=[BLUE if it == min(values) else GREY for it in values])
+    blue = [name for name, size in sizes.items() if size == min(values)] if blue is None else blue
+    bars = axes.barh(range(len(values)), values, color=[BLUE if name in blue else GREY for name in sizes])
     box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     axes.bar_label(bars, [format_bytes(size) for size in values], padding=4, bbox=box)
     axes.set_yticks(range(len(values)), list(sizes))

@@ -1,10 +1,14 @@
-"""Frames as RGB pixels, in colours that colour-blind readers can tell apart."""
+"""Frames as RGB pixels. The commonest classes get colours that colour-blind readers can tell apart."""
+
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
+from sb3buf.codecs.layout import Layout
 from sb3buf.envs import CLASS_NAMES
 
-# Okabe and Ito's palette, and four more from Paul Tol's for the classes.
+# Okabe and Ito's palette, and more from Paul Tol's for the classes.
 BLUE, ORANGE, GREEN, RED, SKY, PINK, YELLOW = "#0072B2 #E69F00 #009E73 #D55E00 #56B4E9 #CC79A7 #F0E442".split()  # noqa: SIM905
 GREY, INK = "#8C8C8C", "#222222"
 _OBJECTS = {
@@ -21,17 +25,37 @@ _OBJECTS = {
     "SFX": "#AAFFEE",
 }
 _MOST_CLASSES = 64
+_VOID = 255  # segmentation data sets mark unlabelled pixels so
+_SPECIAL = {"infinity": (np.isposinf, SKY), "minus infinity": (np.isneginf, ORANGE), "NaN": (np.isnan, PINK)}
+
+Legend = dict[str, np.ndarray]
 
 
 def rgb(colour: str) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(colour[1:]), np.uint8)
 
 
-_CYCLE = list(_OBJECTS.values())
-LABEL_COLOURS = np.array([rgb(it) for it in ["#E4E4E4", "#A8A8A8", *(_CYCLE * 24)[:254]]])
-CLASS_COLOURS = LABEL_COLOURS.copy()
-for _name, _colour in _OBJECTS.items():
-    CLASS_COLOURS[CLASS_NAMES.index(_name)] = rgb(_colour)
+def _label_colours() -> np.ndarray:
+    """256 colours. After the chosen ones, each is as far as it can be from all before it."""
+    colours = [rgb(it) for it in ("#FFFFFF", INK, "#E4E4E4", "#A8A8A8", *_OBJECTS.values())]
+    grid = np.array(list(itertools.product(range(30, 256, 25), repeat=3)))
+    weights = np.array([3, 4, 2])  # the eye is keenest on green
+    nearest = np.min([(grid - it) ** 2 @ weights for it in colours], axis=0)
+    while len(colours) < _VOID + 2:
+        colours.append(grid[nearest.argmax()])
+        nearest = np.minimum(nearest, (grid - colours[-1]) ** 2 @ weights)
+    return np.array([*colours[2:], rgb("#505050")], np.uint8)
+
+
+def _class_colours() -> np.ndarray:
+    """The same colours, with each of Doom's common objects in its own."""
+    chosen = {CLASS_NAMES.index(name): place for place, name in enumerate(_OBJECTS, 2)}
+    others = (place for place in range(256) if place not in chosen.values())
+    return LABEL_COLOURS[[chosen[value] if value in chosen else next(others) for value in range(256)]]
+
+
+LABEL_COLOURS = _label_colours()
+CLASS_COLOURS = _class_colours()
 
 
 def as_planes(frame: np.ndarray) -> np.ndarray:
@@ -42,21 +66,89 @@ def as_planes(frame: np.ndarray) -> np.ndarray:
     return frame.reshape(-1, *frame.shape[-2:])
 
 
-def to_rgb(frame: np.ndarray) -> np.ndarray:
-    """(height, width, 3) uint8. Three planes are colours, and of a stack the newest is shown.
+class Painter:
+    """Draws frames like ``samples`` all in one way, so that a value keeps its colour from frame to frame.
 
-    Small integers are taken for classes, and anything else for shades of grey.
+    Small integers are classes, three planes are colours, and anything else is grey. Of a stack, it draws the newest.
+
+    :param layout: how the frames are stacked, where that is known.
+    :param names: of the classes.
     """
-    planes = as_planes(frame)
-    planes = planes if len(planes) == 3 else planes[-1:]
-    if len(planes) == 1 and planes.dtype.kind in "biu" and planes.min() >= 0 and planes.max() < _MOST_CLASSES:
-        return CLASS_COLOURS[planes[0].astype(np.uint8)]
-    if planes.dtype != np.uint8:
-        values = np.nan_to_num(planes.real.astype(np.float64), posinf=0, neginf=0) / 2  # so that the span is finite
-        planes = ((values - values.min()) / (np.ptp(values) or 1) * 255).astype(np.uint8)
-    return np.ascontiguousarray(np.broadcast_to(planes, (3, *planes.shape[1:])).transpose(1, 2, 0))
+
+    def __init__(self, samples: Sequence[np.ndarray], layout: Layout | None = None, names: Sequence[str] = ()) -> None:
+        self._layout, self._names = layout, names
+        planes = np.stack([self._newest(it) for it in samples], axis=1)
+        rgba = len(planes) == 4 and _looks_like_alpha(planes)
+        self._shown = slice(3) if rgba else slice(-1 if len(planes) % 3 else -3, None)
+        self._opaque = float(planes[3].real.max()) if rgba else 0.0
+        values = planes[self._shown].real
+        self._classes = len(values) == 1 and values.dtype.kind in "biu" and _looks_like_classes(values)
+        self._range = _finite_range(values)
+
+    def __call__(self, frame: np.ndarray) -> np.ndarray:
+        """(height, width, 3) uint8."""
+        planes = self._newest(frame).real
+        values = planes[self._shown]
+        if self._classes:
+            return CLASS_COLOURS[values[0].astype(np.uint8)]
+        shades = values
+        if values.dtype != np.uint8:  # halved, so that the span is finite
+            low, high = _finite_range(np.array([*self._range, *_finite_range(values)]))
+            halves = np.clip(np.nan_to_num(values.astype(np.float64)), low, high) / 2
+            shades = np.nan_to_num((halves - low / 2) / (high / 2 - low / 2 or 1)) * 255
+        if self._opaque > 0:  # over grey, on which both black and white show
+            alpha = np.clip(np.nan_to_num(planes[3] / self._opaque), 0, 1)
+            shades = np.rint(alpha * shades + (1 - alpha) * rgb(GREY)[0])
+        pixels = np.broadcast_to(shades, (3, *shades.shape[1:])).transpose(1, 2, 0).astype(np.uint8, order="C")
+        for is_special, colour in _SPECIAL.values() if values.dtype.kind == "f" else ():
+            pixels[is_special(values).any(axis=0)] = rgb(colour)
+        return pixels
+
+    def legend(self, frame: np.ndarray) -> Legend:
+        """The colours in a frame that stand for something."""
+        values = self._newest(frame)[self._shown].real
+        if self._classes:
+            return class_legend(values, self._names)
+        return {name: rgb(colour) for name, (is_special, colour) in _SPECIAL.items() if is_special(values).any()}
+
+    def _newest(self, frame: np.ndarray) -> np.ndarray:
+        if self._layout is None or self._layout.stack == 1:
+            return as_planes(frame)
+        newest = np.atleast_2d(self._layout.frames(frame[None])[0, -1])
+        return newest.reshape(-1, *newest.shape[-2:])
+
+
+def to_rgb(frame: np.ndarray) -> np.ndarray:
+    """A frame on its own, as :class:`Painter` draws it."""
+    return Painter([frame])(frame)
+
+
+def class_legend(mask: np.ndarray, names: Sequence[str] = ()) -> Legend:
+    def name(value: int) -> str:
+        return f"{value} {names[value]}" if 0 <= value < len(names) else f"class {value}"
+
+    return {name(value): CLASS_COLOURS[value % 256] for value in map(int, np.unique(mask))}
 
 
 def faded(pixels: np.ndarray) -> np.ndarray:
     """A pale copy, to draw on."""
     return 255 - (255 - pixels) // 3
+
+
+def _finite_range(values: np.ndarray) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    return (float(finite.min()), float(finite.max())) if finite.size else (np.nan, np.nan)
+
+
+def _looks_like_classes(values: np.ndarray) -> bool:
+    return all(-1 <= it < _MOST_CLASSES or it in (_VOID, 65535) for it in np.unique(values).tolist())
+
+
+def _looks_like_alpha(planes: np.ndarray) -> bool:
+    """Alpha is mostly opaque or clear, and the colours are less so. The planes of a stack are all alike."""
+    opaque = planes[3].real.max()
+    if not opaque >= planes[:3].real.max() > 0:
+        return bool(opaque > 0 and (planes[3] == opaque).all())
+    extreme = ((planes == opaque) | (planes == 0)).reshape(4, -1).mean(axis=1)
+    full_scale = opaque in (255, 65535) or (planes.dtype.kind == "f" and opaque == 1)
+    return bool((planes[3] == opaque).all() or (full_scale and extreme[3] > max(extreme[:3].mean() + 0.02, 0.5)))

@@ -11,8 +11,9 @@ from sb3buf import codecs
 from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.rle import Rle
 from sb3buf.lab._colours import INK, as_planes, faded, rgb, to_rgb
+from sb3buf.lab._controls import Choice, number
 from sb3buf.lab._frames import Frames
-from sb3buf.lab._panel import Panel, View, choice, number
+from sb3buf.lab._panel import Panel, View
 from sb3buf.lab._sheet import Cell, sheet
 from sb3buf.lab._sources import open_frames
 from sb3buf.lab._table import Table, format_ratio, format_time
@@ -33,13 +34,13 @@ def codec_explorer(datasets: Mapping[str, Any] | None = None) -> Panel:
     sources = _shipped() if datasets is None else {name: open_frames(it) for name, it in datasets.items()}
     first = next(iter(sources.values()))
     controls = {
-        "dataset": choice("dataset", list(sources)),
+        "dataset": Choice("dataset", list(sources)),
         "frame": number("frame", len(first) - 1),
-        "codec": choice("codec", codecs.names(), "rle"),
+        "codec": Choice("codec", codecs.names(), "rle"),
         "level": number("level", 0),
-        "elem_type": choice("element dtype", _ELEMENT_TYPES),
-        "len_type": choice("length dtype", _LENGTH_TYPES, "uint16"),
-        "auto_slice": choice("auto-slice", [False, True]),
+        "elem_type": Choice("element dtype", _ELEMENT_TYPES),
+        "len_type": Choice("length dtype", _LENGTH_TYPES, "uint16"),
+        "auto_slice": Choice("auto-slice", [False, True]),
     }
 
     def fit_controls(change: Any = None) -> None:

@@ -19,6 +19,8 @@ class Frames:
     envs: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    note: str = ""  # what the source holds besides these frames
+    class_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return self.steps * self.envs
@@ -29,7 +31,8 @@ class Frames:
 
     def __repr__(self) -> str:
         envs = f"{self.envs} envs × " if self.envs > 1 else ""
-        return f"{envs}{self.steps:,} frame{'s' * (self.steps != 1)} of {self.shape} {self.dtype}"
+        note = f" ({self.note})" if self.note else ""
+        return f"{envs}{self.steps:,} frame{'s' * (self.steps != 1)} of {self.shape} {self.dtype}{note}"
 
     @property
     def frame_bytes(self) -> int:

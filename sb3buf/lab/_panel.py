@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sb3buf.extras import require
+from sb3buf.lab._controls import Choice, widgets
 from sb3buf.lab._table import Table
-
-widgets = require("ipywidgets", "notebooks")
 
 
 class View(NamedTuple):
@@ -33,7 +31,9 @@ class Panel:
         self._picture = widgets.Image(layout={"max_width": "min(100%, 1040px)", "align_self": "flex-start"})
         self._facts = widgets.HTML(layout={"max_width": "1040px"})
         self._facts.add_class("jp-RenderedHTMLCommon")
-        sliders = widgets.HBox([*extras, *controls.values()], layout={"flex_flow": "row wrap"})
+        self._values: dict[str, Any] | None = None  # those that ``shown`` answers
+        boxes = [it.box if isinstance(it, Choice) else it for it in controls.values()]
+        sliders = widgets.HBox([*extras, *boxes], layout={"flex_flow": "row wrap"})
         self.widget = widgets.VBox([sliders, self._picture, self._facts])
         self._refresh()
         for control in controls.values():
@@ -41,20 +41,28 @@ class Panel:
 
     def still(self, **values: Any) -> View:
         """The view as plain output, which shows without a kernel. ``values`` stand in for the controls'."""
+        return self._view(**self._chosen(values))
+
+    def _chosen(self, values: dict[str, Any]) -> dict[str, Any]:
         if unknown := set(values) - set(self.controls):
             raise ValueError(f"there is no control {min(unknown)!r}, only {', '.join(self.controls)}")
         for name, value in values.items():
             if value not in (options := getattr(self.controls[name], "options", [value])):
                 raise ValueError(f"{name} must be one of {options}, not {value!r}")
-        return self._view(**{name: control.value for name, control in self.controls.items()} | values)
+        return {name: control.value for name, control in self.controls.items()} | values
 
     def _refresh(self, change: Any = None) -> None:
+        values = {name: control.value for name, control in self.controls.items()}
+        if self._values and all(values[name] is it for name, it in self._values.items()):
+            return  # one control has moved another, whose turn came first
+        self._values = None
         try:
             self.shown = self.still()
         except Exception as error:  # Jupyter would only log it, and leave the old answer on the page
             self._facts.value = Table(["Error"], [[f"{type(error).__name__}: {error}"]])._repr_html_()
+            self._picture.layout.visibility = "hidden"
             raise
-        self._picture.value = self.shown.picture
+        self._values, self._picture.value, self._picture.layout.visibility = values, self.shown.picture, None
         self._facts.value = self.shown.table._repr_html_() if self.shown.table else ""
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
@@ -62,15 +70,3 @@ class Panel:
 
     def __repr__(self) -> str:
         return f"Run this cell for sliders: {', '.join(self.controls)}"
-
-
-def choice(label: str, options: Sequence[Any], value: Any = None) -> Any:
-    return widgets.SelectionSlider(options=list(options), value=options[0] if value is None else value, **_look(label))
-
-
-def number(label: str, largest: int) -> Any:
-    return widgets.IntSlider(max=largest, **_look(label))
-
-
-def _look(label: str) -> dict[str, Any]:
-    return {"description": label, "style": {"description_width": "100px"}, "layout": {"width": "400px"}}

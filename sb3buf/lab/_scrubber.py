@@ -5,18 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from sb3buf.envs import CLASS_NAMES, DoomView
-from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS
-from sb3buf.lab._panel import Panel, View, number, widgets
-from sb3buf.lab._sheet import Cell, sheet
+from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, class_legend
+from sb3buf.lab._controls import number, player
+from sb3buf.lab._panel import Panel, View
+from sb3buf.lab._sheet import Cell, lines_for, sheet
 
-_LEGEND_LINES = 4
-_FRAME_MILLISECONDS = 150
+_FEWEST_LINES = 4
 
 
 def scrubber(views: Sequence[DoomView]) -> Panel:
     """A time slider and a play button over what :func:`capture` or ``DoomEnv.view`` gave."""
     if not len(views) or not all(isinstance(view, DoomView) for view in views):
         raise ValueError("views must be a list of at least one DoomView, such as capture() gives")
+    lines = max(_FEWEST_LINES, *(lines_for(np.count_nonzero(np.bincount(it.mask.ravel()))) for it in views))
 
     def view(step: int) -> View:
         if not 0 <= step < len(views):
@@ -24,15 +25,12 @@ def scrubber(views: Sequence[DoomView]) -> Panel:
         screen, labels, mask, objects = views[step]
         names = dict(enumerate(CLASS_NAMES[:2])) | objects
         raw = {f"{value} {names.get(value, '?')}": LABEL_COLOURS[value] for value in np.unique(labels).tolist()}
-        classes = {f"{value} {CLASS_NAMES[value]}": CLASS_COLOURS[value] for value in np.unique(mask).tolist()}
         cells = [
             Cell(f"Screen at step {step}", screen),
             Cell("Raw labels", LABEL_COLOURS[labels], raw),
-            Cell("Class mask", CLASS_COLOURS[mask], classes),
+            Cell("Class mask", CLASS_COLOURS[mask], class_legend(mask, CLASS_NAMES)),
         ]
-        return View(sheet(cells, _LEGEND_LINES))
+        return View(sheet(cells, lines))
 
     step = number("step", len(views) - 1)
-    play = widgets.Play(max=step.max, interval=_FRAME_MILLISECONDS)
-    widgets.jslink((play, "value"), (step, "value"))
-    return Panel(view, {"step": step}, [play])
+    return Panel(view, {"step": step}, [player(step)])

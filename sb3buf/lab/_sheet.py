@@ -1,5 +1,6 @@
 """Captioned frames side by side. Drawn with Pillow, which is quick enough to follow a slider."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from sb3buf.lab._colours import INK
 from sb3buf.lab._style import matplotlib, png
 
-_WIDTH, _HEIGHT, _GAP, _LINE = 512, 384, 16, 32
+_WIDTH, _HEIGHT, _GAP, _LINE = 512, 320, 16, 32
 
 
 class Cell(NamedTuple):
@@ -22,28 +23,38 @@ class Cell(NamedTuple):
 
 def sheet(cells: Sequence[Cell], legend_lines: int = 0) -> bytes:
     """A PNG whose size does not depend on the legends, so that the page stays still under a slider."""
+    return png(draw_cells(cells, legend_lines))
+
+
+def draw_cells(cells: Sequence[Cell], legend_lines: int = 0, legend_cells: int = 1) -> Image.Image:
+    """:param legend_cells: how many cells wide a legend is."""
     rows, columns = cells[0].pixels.shape[:2]
     height = int(np.clip(_WIDTH * rows / columns, _LINE, _HEIGHT))
     width = int(np.clip(_HEIGHT * columns / rows, _LINE, _WIDTH))
-    bottom = _LINE + height + 8
+    bottom, across = _LINE + height + 8, 2 * legend_cells
     image = Image.new("RGB", (len(cells) * (_WIDTH + _GAP) - _GAP, bottom + legend_lines * _LINE), "white")
     pen = ImageDraw.Draw(image)
     for number, (caption, pixels, legend) in enumerate(cells):
         left = number * (_WIDTH + _GAP)
-        pen.text((left, 0), caption, INK, _font(22))
+        pen.text((left, 0), _shortened(caption, _WIDTH, 22), INK, _font(22))
         image.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST), (left, _LINE))
-        entries, room = list(legend.items()), 2 * legend_lines
-        if len(entries) > room:
+        entries, room = list(legend.items()), across * legend_lines
+        if len(entries) > room > 0:
             entries[room - 1 :] = [(f"and {len(entries) - room + 1} more", np.full(3, 255))]
-        for place, (name, colour) in enumerate(entries):
-            x, y = left + place % 2 * _WIDTH // 2, bottom + place // 2 * _LINE
+        for place, (name, colour) in enumerate(entries[:room]):
+            x, y = left + place % across * (_WIDTH + _GAP) // 2, bottom + place // across * _LINE
             pen.rectangle((x, y + 2, x + 20, y + 22), tuple(colour.tolist()))
-            pen.text((x + 28, y), _shortened(name, _WIDTH // 2 - 32), INK, _font(20))
-    return png(image)
+            pen.text((x + 28, y), _shortened(name, _WIDTH // 2 - 32, 20), INK, _font(20))
+    return image
 
 
-def _shortened(text: str, width: int) -> str:
-    while _font(20).getlength(text) > width:
+def lines_for(entries: int, legend_cells: int = 1) -> int:
+    return math.ceil(entries / (2 * legend_cells))
+
+
+def _shortened(text: str, width: int, size: int) -> str:
+    text = text[:width]
+    while _font(size).getlength(text) > width:
         text = text[:-2] + "…"
     return text
 

@@ -1,19 +1,17 @@
 """Finding the frames in an array, a buffer, a file or a folder."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import sb3buf
-from sb3buf.buffers.nests import flatten
 from sb3buf.io.container import is_ours
+from sb3buf.lab._buffers import Contents, contents_of, contents_of_nest, is_buffer
 from sb3buf.lab._frames import Frames, from_array
 from sb3buf.lab._numpy_files import list_arrays, read_array
 from sb3buf.lab._pngs import from_pngs
 from sb3buf.storage import CompressedArray
-from sb3buf.storage.fields import label
 from sb3buf.storage.inputs import as_numbers
 
 
@@ -27,9 +25,10 @@ def open_frames(
 ) -> Frames:
     """Frames that every function of the lab takes. Files are read as they are needed, where their format allows.
 
-    :param source: an array, a CompressedArray, a TrajectoryBuffer or a compressed replay buffer; or the path
-        of a file that holds one, of a .npy or .npz file, or of a folder of PNG files.
+    :param source: an array, a CompressedArray, any buffer, or a dict of a buffer's arrays; or the path of a file
+        from ``sb3buf.save``, of a .npy or .npz file, of a PNG or JPEG file, or of a folder with a file for each frame.
     :param key: which array of a .npz file, or which field of a buffer, such as ``"observation/mask"``.
+        A buffer's largest image is the default.
     :param axes: a letter for each axis of a NumPy array: T time, E envs, C channels, H height, W width.
     :param size: keep only the PNG files of this (width, height).
     :param match: keep only the PNG files whose names match this pattern, such as ``"mask_*"``.
@@ -46,12 +45,15 @@ def open_frames(
         if kind == "numpy":
             _refuse("a NumPy file", size=size, match=match)
             headers = list_arrays(path)
-            name = _choose({name: shape for name, (shape, _) in headers.items()}, key, 3)
+            name = _choose({name: shape for name, (shape, _) in headers.items()}, key)
             return from_array(read_array(path, name, headers[name]), axes)
         source = sb3buf.load(path, mmap=True)
-    if isinstance(source, CompressedArray) or hasattr(source, "memory_report"):
-        _refuse("sb3buf's own data", axes=axes, size=size, match=match)
-        return _from_ours(source, key)
+    if isinstance(source, CompressedArray):
+        _refuse("a CompressedArray", key=key, axes=axes, size=size, match=match)
+        return _from_ours(source)
+    if is_buffer(source) or isinstance(source, Mapping):
+        _refuse("a buffer", axes=axes, size=size, match=match)
+        return _from_contents(contents_of(source) if is_buffer(source) else contents_of_nest(source), key)
     _refuse("an array", key=key, size=size, match=match)
     return from_array(as_numbers(source, "frames"), axes)
 
@@ -73,35 +75,22 @@ def file_kind(path: Path) -> str:
     raise ValueError(f"{path} is {'not a .npy, .npz, PNG or sb3buf file' if head else 'empty'}")
 
 
-def named_arrays(ours: Any) -> tuple[dict[str, Any], np.ndarray]:
-    """A buffer's (rows, envs, ...) arrays by name, and the rows that are filled, the oldest first."""
-    if isinstance(ours, sb3buf.TrajectoryBuffer):
-        return _by_label(ours.fields), ours._ring.row(np.arange(len(ours)))
-    if not hasattr(ours, "next_observations"):
-        raise TypeError(f"a {type(ours).__name__} lasts for one update; pass its .observations instead")
-    rows = np.arange(ours.size())
-    return _by_label(ours.observations), np.roll(rows, -ours.pos) if ours.full else rows
+def _from_ours(ours: CompressedArray) -> Frames:
+    if ours._flat:
+        return Frames(lambda steps: ours[steps][:, None], len(ours), 1, ours.shape[1:], ours.dtype)
+    return Frames(ours.__getitem__, len(ours), ours.shape[1], ours.shape[2:], ours.dtype)
 
 
-def _by_label(nest: Any) -> dict[str, Any]:
-    return {label(key): array for key, array in flatten(nest).items()}
+def _from_contents(contents: Contents, key: str | None) -> Frames:
+    if key is not None:
+        return contents.frames(_choose({name: array.shape for name, array in contents.arrays.items()}, key))
+    name, *others = contents.pictures()
+    if not others:
+        return contents.frames(name)
+    return contents.frames(name, f"{name!r} alone; --key, or key= in Python, chooses {' or '.join(map(repr, others))}")
 
 
-def _from_ours(ours: Any, key: str | None) -> Frames:
-    if isinstance(ours, CompressedArray):
-        _refuse("a lone array", key=key)
-        if ours._flat:
-            return Frames(lambda steps: ours[steps][:, None], len(ours), 1, ours.shape[1:], ours.dtype)
-        array, rows = ours, np.arange(len(ours))
-    else:
-        arrays, rows = named_arrays(ours)
-        array = arrays[_choose({name: array.shape for name, array in arrays.items()}, key, 4)]
-    if not len(rows):
-        raise ValueError("the buffer is empty")
-    return Frames(lambda steps: array[rows[steps]], len(rows), array.shape[1], array.shape[2:], array.dtype)
-
-
-def _choose(shapes: dict[str, tuple[int, ...]], key: str | None, image_axes: int) -> str:
+def _choose(shapes: dict[str, tuple[int, ...]], key: str | None) -> str:
     """The array asked for, or else the only one that can be meant."""
     listed = ", ".join(f"{name!r} {shape}" for name, shape in shapes.items())
     if key is not None:
@@ -110,7 +99,7 @@ def _choose(shapes: dict[str, tuple[int, ...]], key: str | None, image_axes: int
         if key not in shapes:
             raise ValueError(f"there is no array {key!r}, only {listed}")
         return key
-    images = [name for name, shape in shapes.items() if len(shape) >= image_axes]
+    images = [name for name, shape in shapes.items() if len(shape) >= 3]
     for candidates in (list(shapes), images, [name for name in shapes if name == "observation"]):
         if len(candidates) == 1:
             return candidates[0]

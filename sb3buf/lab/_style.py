@@ -55,10 +55,13 @@ class Chart(Figure):
         super().__init__((width, height), layout=layout)
 
     @styled
-    def _repr_png_(self) -> bytes:
+    def _image(self) -> Image.Image:
         file = io.BytesIO()
         self.savefig(file, format="rgba", dpi=self.dpi)
-        return png(Image.frombytes("RGBA", (int(self.bbox.width), int(self.bbox.height)), file.getvalue()))
+        return Image.frombytes("RGBA", (int(self.bbox.width), int(self.bbox.height)), file.getvalue()).convert("RGB")
+
+    def _repr_png_(self) -> bytes:
+        return png(self._image())
 
 
 def png(image: Image.Image) -> bytes:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import sb3buf
+from sb3buf.lab._buffers import contents_of
 from sb3buf.lab._numpy_files import list_arrays
 from sb3buf.lab._pngs import list_pngs
-from sb3buf.lab._sources import file_kind, named_arrays
+from sb3buf.lab._sources import file_kind
 from sb3buf.lab._table import Table, format_ratio, printable
 from sb3buf.storage.budget import format_bytes
 
@@ -36,7 +37,7 @@ def _ours(loaded: Any) -> tuple[str, Table]:
     if isinstance(loaded, sb3buf.CompressedArray):
         fields = [("–", loaded, loaded.nbytes, loaded.size * loaded.dtype.itemsize, loaded.codec)]
     else:
-        arrays, filled = named_arrays(loaded)
+        arrays, _, filled, *_ = contents_of(loaded)
         rows, envs = next(iter(arrays.values())).shape[:2]
         what += f" with {len(filled):,} of {rows:,} steps of {envs} env{'s' * (envs > 1)}"
         parts = loaded.memory_report().keys.items()
