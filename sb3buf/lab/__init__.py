@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sb3buf.lab._browser import browse
     from sb3buf.lab._calculator import memory_calculator
     from sb3buf.lab._capture import capture
     from sb3buf.lab._charts import plot_curves, plot_memory, plot_sizes, plot_tradeoff
@@ -27,6 +28,7 @@ _MODULES = {
     "MemoryTrace": "_trace",
     "Panel": "_panel",
     "Table": "_table",
+    "browse": "_browser",
     "capture": "_capture",
     "codec_explorer": "_explorer",
     "compare": "_compare",
@@ -50,6 +52,7 @@ __all__ = [
     "MemoryTrace",
     "Panel",
     "Table",
+    "browse",
     "capture",
     "codec_explorer",
     "compare",

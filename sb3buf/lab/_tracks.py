@@ -1,0 +1,86 @@
+"""What the buffer browser shows of a source: frames, numbers, episodes and bytes, by step and env."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from sb3buf.lab._buffers import contents_of, is_buffer
+from sb3buf.lab._sources import open_frames
+from sb3buf.lab._stacks import painter_of
+from sb3buf.storage import CompressedArray
+from sb3buf.storage.usage import row_bytes
+
+_SERIES = {"action": ("action", "actions", "act", "acts"), "reward": ("reward", "rewards", "rew", "rews")}
+
+
+class Tracks:
+    """Step 0 is the oldest that is held. ``sizes`` has the bytes of each key."""
+
+    def __init__(self, source: Any) -> None:
+        self.kind = type(source).__name__ if is_buffer(source) or isinstance(source, CompressedArray) else "Frames"
+        if is_buffer(source):
+            contents = contents_of(source)
+            self.frames = {name: contents.frames(name) for name in contents.pictures()}
+            self._arrays, self._rows, self.ends = contents.arrays, contents.rows, contents.ends
+            self._numbers = contents.arrays | contents.beside
+            self._copies = 1 + (getattr(source, "next_observations", None) is not None)
+            self.sizes = _sizes(source, contents.arrays, self._copies)
+        else:
+            frames = open_frames(source)
+            self.frames, self._arrays, self._numbers, self._copies = {"frames": frames}, {"frames": source}, {}, 1
+            self._rows, self.ends = np.arange(frames.steps), np.zeros((frames.steps, frames.envs), bool)
+            compressed = isinstance(source, CompressedArray)
+            self.sizes = {"frames": source._store.nbytes if compressed else len(frames) * frames.frame_bytes}
+        self.envs = self.ends.shape[1]
+        self.cuts, self.step_bytes = cache(self._cuts), cache(self._step_bytes)
+        self.painter = cache(lambda key: painter_of(self.frames[key]))
+
+    def span(self, env: int, episode: int) -> range:
+        """The steps of an episode, as far as they are held."""
+        if not 0 <= env < self.envs:
+            raise ValueError(f"env must be from 0 to {self.envs - 1}, not {env}")
+        if not 0 <= episode < len(cuts := self.cuts(env)) - 1:
+            raise ValueError(f"episode must be from 0 to {len(cuts) - 2} in env {env}, not {episode}")
+        return range(cuts[episode], cuts[episode + 1])
+
+    def item(self, key: str, step: int, env: int) -> np.ndarray:
+        if key in self._numbers:  # without decoding the other envs
+            return np.asarray(self._arrays[key][self._rows[step], env])
+        return self.frames[key].read(np.array([step]))[0, env]
+
+    def numbers(self, step: int, env: int, longest: int) -> dict[str, np.ndarray]:
+        """The values of a step that are few enough to list."""
+        short = {name: it for name, it in self._numbers.items() if math.prod(it.shape[2:]) <= longest}
+        return {name: np.asarray(array[self._rows[step], env]) for name, array in short.items()}
+
+    def series(self, span: range, env: int) -> dict[str, np.ndarray]:
+        """The actions and the rewards, where the source has them, as (steps, numbers)."""
+        rows, found = self._rows[span.start : span.stop], {}
+        for title, spellings in _SERIES.items():
+            parts = [array for name, array in self._numbers.items() if name.split("/")[0] in spellings]
+            if parts:
+                found[title] = np.hstack([np.reshape(array[rows, env], (len(rows), -1)) for array in parts])
+        return found
+
+    def _cuts(self, env: int) -> list[int]:
+        return [0, *(np.flatnonzero(self.ends[:-1, env]) + 1).tolist(), len(self.ends)]
+
+    def _step_bytes(self, key: str, env: int) -> np.ndarray:
+        array = self._arrays[key]
+        if not isinstance(array, CompressedArray):
+            return np.full(len(self._rows), self._copies * self.frames[key].frame_bytes)
+        store = array._store
+        if array._flat or array.shape[:2] != (store.rows, store.envs):  # a view that goes env after env
+            return np.concatenate([row_bytes(store, each) for each in range(store.envs)])[self._rows]
+        return row_bytes(store, env)[self._rows]
+
+
+def _sizes(buffer: Any, arrays: dict[str, Any], copies: int) -> dict[str, int]:
+    if hasattr(buffer, "memory_report"):
+        sizes = {name: part.stored for name, part in buffer.memory_report().keys.items()}
+    else:
+        sizes = {name: copies * array.nbytes for name, array in arrays.items()}
+    others = {name: it for name, it in vars(buffer).items() if not name.endswith("observations")}
+    return {name: it.nbytes for name, it in others.items() if isinstance(it, np.ndarray) and name[0] != "_"} | sizes

@@ -1,0 +1,161 @@
+"""lab.browse on every kind of buffer. Each step's frame, action and reward hold its number."""
+
+import gzip
+import io
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from PIL import Image, ImageSequence
+from stable_baselines3.common import buffers as stock
+
+import sb3buf
+from sb3buf import lab
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+IMAGE, ACTIONS = spaces.Box(0, 255, (1, 32, 32), np.uint8), spaces.Discrete(200)
+KEYED = spaces.Dict({"eye": IMAGE, "speed": spaces.Box(0, 255, (2,), np.float32)})
+ENDS = {103, 108, 155}  # env 0 counts from 100, and env 1 from 150
+
+
+def observation(space, numbers):
+    if isinstance(space, spaces.Dict):
+        return {key: observation(part, numbers) for key, part in space.items()}
+    return np.stack([np.full(space.shape, number, space.dtype) for number in numbers])
+
+
+def played(steps):
+    for step in range(steps):
+        numbers = np.array([100, 150]) + step
+        yield numbers, np.isin(numbers, list(ENDS)), np.isin(numbers - 1, list(ENDS))
+
+
+def replay(kind, space, **options):
+    buffer = kind(20 + 2 * bool(options), space, ACTIONS, "cpu", 2, **options)
+    for numbers, done, _ in played(12):
+        buffer.add(observation(space, numbers), observation(space, numbers + 1), numbers, -numbers, done, [{}, {}])
+    return buffer
+
+
+def rollout(kind, space, used=False):
+    buffer = kind(10 if used else 16, space, ACTIONS, "cpu", n_envs=2)
+    for numbers, _, starts in list(played(12))[2:]:
+        buffer.add(observation(space, numbers), numbers, -numbers, starts, torch.zeros(2), torch.zeros(2))
+    if used:
+        next(buffer.get())
+    return buffer
+
+
+def recording(space):
+    buffer = sb3buf.TrajectoryBuffer({"observation": space, "action": 0, "reward": 0.0}, 2, 10)
+    for numbers, done, _ in played(12):
+        buffer.add_batch({"observation": observation(space, numbers), "action": numbers, "reward": -numbers}, done)
+    return buffer
+
+
+# Each holds steps 2 to 11.
+BUFFERS = {
+    "replay": lambda: replay(sb3buf.CompressedReplayBuffer, IMAGE),
+    "dict replay": lambda: replay(sb3buf.CompressedReplayBuffer, KEYED),
+    "stock replay": lambda: replay(stock.ReplayBuffer, IMAGE),
+    "stock dict replay": lambda: replay(stock.DictReplayBuffer, KEYED),
+    "stock lean replay": lambda: replay(
+        stock.ReplayBuffer, IMAGE, optimize_memory_usage=True, handle_timeout_termination=False
+    ),
+    "rollout": lambda: rollout(sb3buf.CompressedRolloutBuffer, IMAGE),
+    "used rollout": lambda: rollout(sb3buf.CompressedRolloutBuffer, IMAGE, True),
+    "used dict rollout": lambda: rollout(sb3buf.CompressedRolloutBuffer, KEYED, True),
+    "used stock rollout": lambda: rollout(stock.RolloutBuffer, IMAGE, True),
+    "recording": lambda: recording(IMAGE),
+    "dict recording": lambda: recording(KEYED),
+}
+
+
+def facts(view):
+    return dict(zip(view.table.header, view.table.rows[0], strict=True))
+
+
+def shades(file):
+    return [int(np.asarray(it.convert("RGB"))[0, 0, 0]) for it in ImageSequence.Iterator(Image.open(file))]
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_each_step_shows_its_own_frame_action_and_reward(kind):
+    browser = lab.browse(BUFFERS[kind]())
+    controls = browser.controls
+    assert (controls["env"].max, controls["episode"].max, controls["step"].max) == (1, 2, 1)
+    controls["episode"].value = 1
+    controls["step"].value = controls["step"].max
+    shown = facts(browser.shown)
+    assert (shown["action"], shown["reward"], shown["episode ends"]) == ("108", "-108", "yes")
+    assert Image.open(io.BytesIO(browser.shown.picture)).getpixel((100, 100)) == (108, 108, 108)
+    controls["env"].value = 1
+    assert controls["episode"].max == 1 and facts(browser.shown)["action"] == "156"
+    browser.save_gif(file := io.BytesIO())
+    assert shades(file) == list(range(156, 162))
+
+
+def test_a_file_is_browsed_and_its_bytes_add_up(tmp_path):
+    frames = np.random.default_rng(0).integers(4, size=(700, 32, 32), dtype=np.uint8)
+    frames *= np.arange(32, dtype=np.uint8) < np.arange(700)[:, None, None] % 30 + 2
+    stacks = np.stack([frames[:-1], frames[1:]], axis=1)
+    space = spaces.Box(0, 255, (2, 32, 32), np.uint8)
+    buffer = sb3buf.CompressedReplayBuffer(500, space, ACTIONS, "cpu", compression_method="gzip6")
+    for step in range(698):
+        buffer.add(stacks[step], stacks[step + 1], np.zeros(1), np.zeros(1), np.zeros(1), [{}])
+    sb3buf.save(buffer, tmp_path / "run")
+    browser = lab.browse(tmp_path / "run")
+    for step in (1, 301, 303, 499):  # each brings one frame, and its 4-byte entry
+        assert facts(browser.still(step=step))["bytes"] == str(len(gzip.compress(frames[step + 200], 6)) + 4)
+    sizes = browser.shown.table.sizes
+    assert sizes["observation"] == sb3buf.load(tmp_path / "run").observation_nbytes and sizes["actions"] == 500 * 8
+
+
+def test_stock_bytes_count_next_observations():
+    buffer = BUFFERS["stock dict replay"]()
+    shown = lab.browse(buffer).shown
+    assert shown.table.sizes["eye"] == buffer.observations["eye"].nbytes + buffer.next_observations["eye"].nbytes
+    assert facts(shown)["bytes"] == "2,048" and facts(shown)["speed"] == "102 102"
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(200), spaces.Box(0, 255, (3,), np.float32)], ids=str)
+def test_observations_that_are_no_images(space):
+    assert facts(lab.browse(recording(space)).still(env=1, step=2))["observation"].startswith("154")
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda it: sb3buf.CompressedArray.from_array(it, env_axis=False)])
+def test_frames_alone_are_one_episode_whose_values_keep_their_shade(wrap):
+    frames = np.linspace(0, 1, 4, dtype=np.float32)[:, None, None] + np.zeros((16, 16), np.float32)
+    frames[0, 1, 1] = 1
+    lab.browse(wrap(frames)).save_gif(file := io.BytesIO())
+    assert shades(file) == [0, 85, 170, 255]
+
+
+def test_the_button_saves_but_replaces_no_file(tmp_path):
+    name, button, outcome = lab.browse(recording(IMAGE)).widget.children[-1].children
+    name.value = str(tmp_path / "<b>.gif")
+    button.click()
+    assert shades(name.value) == [102, 103] and "Saved" in outcome.value and "<b>" not in outcome.value
+    button.click()
+    assert "exists already" in outcome.value
+
+
+def test_what_is_not_there_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="empty"):
+        lab.browse(sb3buf.CompressedReplayBuffer(10, IMAGE, ACTIONS, "cpu"))
+    browser = lab.browse(recording(IMAGE))
+    for values, cause in [({"episode": 3}, "from 0 to 2"), ({"env": 2}, "from 0 to 1"), ({"fps": 0}, "a second")]:
+        with pytest.raises(ValueError, match=cause):
+            browser.save_gif(tmp_path / "a.gif", **values)
+    assert not list(tmp_path.iterdir())
+
+
+def test_plot_sizes_takes_a_memory_report():
+    buffer = BUFFERS["dict replay"]()
+    axes = lab.plot_sizes(buffer.memory_report()).axes[0]
+    bars = {name.get_text(): bar.get_width() for name, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)}
+    assert bars["eye, uncompressed"] == 2 * 20 * 1024 and bars["speed, plain"] == 2 * 20 * 8
+    assert bars["total, stored"] == buffer.observation_nbytes and len(bars) == 5
+    assert len(lab.plot_sizes(sb3buf.CompressedReplayBuffer(9, IMAGE, ACTIONS).memory_report()).axes[0].patches) == 1
