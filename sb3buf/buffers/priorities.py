@@ -92,7 +92,7 @@ class SumTree:
 
 
 def exponent(value: Any, name: str) -> float:
-    if not (type(value) is float or isinstance(value, Real)) or not 0 <= value < math.inf:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number that is not negative, not {value!r:.40}")
     return float(value)
 

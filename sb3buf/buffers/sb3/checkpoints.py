@@ -17,7 +17,7 @@ from sb3buf.io.places import is_path, name_of, writing
 from sb3buf.io.states import restore, state_of
 from sb3buf.storage import FormatError
 
-_SAMPLING = "n_steps", "gamma", "alpha", "n_sampled_goal", "her_ratio", "goal_selection_strategy"
+_SAMPLING = "n_steps", "gamma", "n_sampled_goal", "her_ratio", "goal_selection_strategy"
 
 
 def named(path: Any, suffix: str) -> Any:
@@ -68,7 +68,7 @@ def load_buffer(path: Any, like: Any) -> Any:
         kwargs = conversion.replay_arguments(buffer) | conversion.options_of(like)
         kwargs.pop("alpha", None)
         buffer = conversion.replay_like(buffer, kwargs | ({"alpha": like.alpha} if prioritized else {}))
-    for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, "device"):
+    for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, "device", *(["alpha"] if prioritized else [])):
         if hasattr(like, name):
             setattr(buffer, name, getattr(like, name))
     return buffer

@@ -116,8 +116,10 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             if first < held:
                 tree.renew(first, first + self.n_envs)
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None, *, beta: float = 0.4) -> PrioritizedSamples:
+    def sample(self, batch_size: int, env: VecNormalize | None = None, *, beta: float = 0.4) -> Any:
         """Draw by priority, independently and with replacement, from NumPy's global generator.
+
+        It returns :class:`PrioritizedSamples`.
 
         :param beta: how far the weights undo the bias of priorities, from 0 for not at all to 1 for wholly. They are
             divided by the largest weight in the buffer.

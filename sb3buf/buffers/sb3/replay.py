@@ -297,7 +297,7 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         with self._fields.lock:
             fields = self._follow()
             self._check_arrays()
-            state = {
+            state: dict[str, Any] = {
                 "observation_space": space_state(self.observation_space),
                 "action_space": space_state(self.action_space),
                 "device": str(self.device),
