@@ -90,3 +90,11 @@ def test_each_idea_saves_memory():
 def test_bad_input_names_its_cause(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+def test_a_live_curve_starts_again_with_its_model():
+    model, curve = PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1, seed=0, device="cpu"), lab.LiveCurve()
+    model.set_logger(Logger(None, []))
+    model.learn(64, curve).learn(64, curve).learn(64, curve, reset_num_timesteps=False)
+    assert curve.returns == [episode["r"] for episode in model.ep_info_buffer]
+    assert curve.steps == sorted(curve.steps) and curve.steps[0] <= 64 < curve.steps[-1]

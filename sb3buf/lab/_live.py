@@ -17,7 +17,8 @@ _REDRAW_SECONDS = 3.0
 class LiveCurve(BaseCallback):
     """Plots each episode's return in the notebook. The envs need SB3's ``Monitor``.
 
-    ``returns[i]`` is the return of the episode that ended at ``steps[i]``.
+    ``returns[i]`` is the return of the episode that ended at ``steps[i]``. A ``learn`` that counts its steps
+    from zero again starts a new curve.
     """
 
     def __init__(self) -> None:
@@ -41,6 +42,8 @@ class LiveCurve(BaseCallback):
         return chart
 
     def _on_training_start(self) -> None:
+        if not self.num_timesteps:
+            self.steps, self.returns = [], []
         if require("IPython", "notebooks").get_ipython():
             self._output = require("IPython.display", "notebooks").display(self.figure(), display_id=True)
             self._drawn = time.monotonic()

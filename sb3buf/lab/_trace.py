@@ -1,6 +1,8 @@
 """The process's resident memory over time."""
 
+import ctypes
 import gc
+import platform
 import threading
 import time
 
@@ -18,6 +20,8 @@ class MemoryTrace:
 
     def __enter__(self) -> "MemoryTrace":
         gc.collect()  # or earlier garbage, freed on the way, would hide growth
+        if platform.libc_ver()[0] == "glibc":  # and so would memory that was freed earlier but is still resident
+            ctypes.CDLL(None).malloc_trim(0)
         self._process, self._stop = psutil.Process(), threading.Event()
         self._start, self._base = time.perf_counter(), self._process.memory_info().rss
         self.seconds, self.grown = [0.0], [0]
