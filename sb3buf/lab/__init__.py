@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sb3buf.lab._animation import animate
     from sb3buf.lab._browser import browse
     from sb3buf.lab._calculator import memory_calculator
     from sb3buf.lab._capture import capture
@@ -14,9 +15,11 @@ if TYPE_CHECKING:
     from sb3buf.lab._compare import compare
     from sb3buf.lab._drawings import draw_changes, draw_row_above, draw_runs
     from sb3buf.lab._explorer import codec_explorer
+    from sb3buf.lab._lines import plot_lines
     from sb3buf.lab._live import LiveCurve
     from sb3buf.lab._masks import masks_table
     from sb3buf.lab._panel import Panel
+    from sb3buf.lab._pictures import draw_errors, draw_frames, draw_tiles
     from sb3buf.lab._replay import replay_savings, replay_table
     from sb3buf.lab._scrubber import scrubber
     from sb3buf.lab._sources import open_frames
@@ -29,16 +32,21 @@ _MODULES = {
     "Panel": "_panel",
     "Table": "_table",
     "browse": "_browser",
+    "animate": "_animation",
     "capture": "_capture",
     "codec_explorer": "_explorer",
     "compare": "_compare",
     "draw_changes": "_drawings",
+    "draw_errors": "_pictures",
+    "draw_frames": "_pictures",
     "draw_row_above": "_drawings",
     "draw_runs": "_drawings",
+    "draw_tiles": "_pictures",
     "masks_table": "_masks",
     "memory_calculator": "_calculator",
     "open_frames": "_sources",
     "plot_curves": "_charts",
+    "plot_lines": "_lines",
     "plot_memory": "_charts",
     "plot_sizes": "_charts",
     "plot_tradeoff": "_charts",
@@ -52,17 +60,22 @@ __all__ = [
     "MemoryTrace",
     "Panel",
     "Table",
+    "animate",
     "browse",
     "capture",
     "codec_explorer",
     "compare",
     "draw_changes",
+    "draw_errors",
+    "draw_frames",
     "draw_row_above",
     "draw_runs",
+    "draw_tiles",
     "masks_table",
     "memory_calculator",
     "open_frames",
     "plot_curves",
+    "plot_lines",
     "plot_memory",
     "plot_sizes",
     "plot_tradeoff",

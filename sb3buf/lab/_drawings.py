@@ -25,6 +25,8 @@ def draw_runs(frame: ArrayLike, row: int | None = None) -> Chart:
     chart = Chart(10, 3.4)
     left, right = chart.subplots(1, 2, width_ratios=[6, 5])
     pixels = to_rgb(plane)
+    if pixels.mean() < 128:  # black marks would not show
+        pixels = faded(pixels)
     pixels[starts] = rgb(INK)
     show(left, pixels, f"{starts.sum():,} runs in {plane.size:,} pixels (starts in black)")
     left.axhline(row, color=BLUE, linestyle="--", linewidth=1)
