@@ -10,7 +10,7 @@ import torch as th
 from oracle import assert_same, noise
 
 from sb3buf import CompressedArray
-from sb3buf.storage import array as array_module
+from sb3buf.storage import inputs
 
 VIEWS = {
     "itself": lambda it: it,
@@ -52,7 +52,7 @@ def random_index(random, shape):
 @pytest.mark.parametrize("piece_bytes", [50, 1 << 20])
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_index_reads_and_writes_as_numpy_does(view, piece_bytes, monkeypatch):
-    monkeypatch.setattr(array_module, "_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", piece_bytes)
     random = np.random.default_rng([piece_bytes, list(VIEWS).index(view)])
     dense = noise(random, (4, 3, 3, 4, 2))
     array = CompressedArray.from_array(dense, compression_method="none")
@@ -78,7 +78,7 @@ def test_any_index_reads_and_writes_as_numpy_does(view, piece_bytes, monkeypatch
 
 
 def test_a_bad_value_in_the_last_piece_changes_nothing(monkeypatch):
-    monkeypatch.setattr(array_module, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 1)
     array, values = CompressedArray((5, 2, 3), np.int32, dtypes={"elem_type": np.uint8}), np.ones((5, 2, 3), np.int32)
     values[-1, -1, 0] = 256
     for key in np.s_[:, (..., 0)]:
@@ -114,7 +114,7 @@ ROWS, ENVS, LARGE = np.arange(64) * 2, np.arange(64) % 4, (128, 4, 4, 84, 84)  #
     ],
 )
 def test_an_index_takes_memory_in_proportion_to_its_result(key, monkeypatch):
-    monkeypatch.setattr(array_module, "_PIECE_BYTES", 256 << 10)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 256 << 10)
     array = CompressedArray(LARGE, compression_method="zstd1")
     array[:] = 1
     assert array[key].all()
@@ -126,7 +126,7 @@ def test_an_index_takes_memory_in_proportion_to_its_result(key, monkeypatch):
 
 @pytest.mark.parametrize("value", [0, np.eye(84), np.broadcast_to(3, LARGE)])
 def test_a_broadcast_value_is_never_laid_out_whole(value, monkeypatch):
-    monkeypatch.setattr(array_module, "_PIECE_BYTES", 256 << 10)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 256 << 10)
     array = CompressedArray(LARGE, compression_method="zstd1")
     array[:] = 1
     assert peak_bytes(lambda: array.__setitem__(slice(None), value)) < array.size / 3
@@ -134,7 +134,7 @@ def test_a_broadcast_value_is_never_laid_out_whole(value, monkeypatch):
 
 
 def test_from_array_streams_an_h5py_dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(array_module, "_PIECE_BYTES", 256 << 10)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 256 << 10)
     dense, made = np.broadcast_to(np.arange(255, dtype=">u2")[:, None, None, None], (255, 4, 84, 84)), []
     CompressedArray.from_array(dense[:40], compression_method="zstd1")  # loads the kernels
     with h5py.File(tmp_path / "frames.h5", "w") as file:
@@ -146,7 +146,7 @@ def test_from_array_streams_an_h5py_dataset(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("action", ["array[..., 0]", "array[..., 0] = 1", "array[:] = 1", "array += 1"])
 def test_other_threads_are_kept_out_between_pieces(action, monkeypatch):
-    monkeypatch.setattr(array_module, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 1)
     array, got_in = CompressedArray((4, 1, 3), compression_method="none"), []
     store = array._store
 

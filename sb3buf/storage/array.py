@@ -16,11 +16,9 @@ from sb3buf.codecs.options import Dtypes, Method, resolve
 from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype, stored_shape
 from sb3buf.storage.budget import Budget, format_bytes
 from sb3buf.storage.indexing import Selection, Shape, in_bounds, selection_of
-from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, without_repeats
+from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, piece_length, without_repeats
 from sb3buf.storage.protocols import ActsAsArray, apply
 from sb3buf.storage.store import Staged, Store
-
-_PIECE_BYTES = 8 << 20
 
 
 class CompressedArray(ActsAsArray, Stateful):
@@ -234,7 +232,7 @@ class CompressedArray(ActsAsArray, Stateful):
     @property
     def _piece_items(self) -> int:
         """How many items to read at a time."""
-        return max(_PIECE_BYTES // (math.prod(self._item) * self._dtype.itemsize), 1)
+        return piece_length(math.prod(self._item) * self._dtype.itemsize)
 
     @property
     def _piece_rows(self) -> int:

@@ -7,6 +7,8 @@ import numpy as np
 
 from sb3buf.codecs.casting import cast
 
+_PIECE_BYTES = 8 << 20
+
 
 def as_numbers(value: Any, field: str) -> np.ndarray:
     if type(value) is not np.ndarray:
@@ -27,6 +29,11 @@ def as_sliceable(value: Any, field: str) -> Any:
     dtype = getattr(value, "dtype", None)
     numeric = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
     return value if numeric and hasattr(value, "shape") and hasattr(value, "__getitem__") else as_numbers(value, field)
+
+
+def piece_length(size: int) -> int:
+    """How many things of ``size`` bytes to hold at a time, where there may be too many to hold at once."""
+    return max(_PIECE_BYTES // max(size, 1), 1)
 
 
 def without_repeats(values: np.ndarray) -> np.ndarray:
