@@ -1,8 +1,9 @@
-"""``compress(model)``."""
+"""``compress(model)`` and ``compress(replay_buffer)``."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.her import HerReplayBuffer
@@ -11,27 +12,42 @@ from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.conversion import options_of, overridden
 from sb3buf.buffers.sb3.prioritized import DEFAULT_ALPHA
+from sb3buf.buffers.sb3.replay import CompressedReplayBuffer
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
 
-def compress(model: Model, **options: Any) -> Model:
+@overload
+def compress(model: Model, *, buffer_size: int | None = None, **options: Any) -> Model: ...
+@overload
+def compress(model: ReplayBuffer, *, buffer_size: int | None = None, **options: Any) -> CompressedReplayBuffer: ...
+def compress(model: Any, *, buffer_size: int | None = None, **options: Any) -> Any:
     """Give a built model the compressed buffer that suits it, and return the model.
 
     A replay buffer keeps its transitions. The choice lasts through ``model.save`` and ``load``, except for
     RecurrentPPO, which always builds its own buffer: compress that again after loading.
 
+    :param model: or a replay buffer alone, SB3's or ours. That is left as it is, and a compressed copy is returned.
+    :param buffer_size: another size for the replay buffer, in transitions. It keeps the newest that fit.
     :param options: the buffer's compression arguments.
     """
+    if isinstance(model, ReplayBuffer):
+        kwargs = overridden(conversion.replay_arguments(model) | options_of(model), options)
+        return conversion.replay_like(model, kwargs, buffer_size)
     if isinstance(model, OffPolicyAlgorithm) and model.replay_buffer is not None:
-        _compress_replay(model, options)
+        _compress_replay(model, options, buffer_size)
     elif isinstance(model, OnPolicyAlgorithm) and hasattr(model, "rollout_buffer"):
+        if buffer_size is not None:
+            raise ValueError("buffer_size is for a replay buffer; a rollout buffer's size is the model's n_steps")
         old = model.rollout_buffer
         options = overridden(options_of(old) or _asked(model), options)
         model.rollout_buffer = conversion.rollout_like(old, old.buffer_size, options)
         model.rollout_buffer_class, model.rollout_buffer_kwargs = conversion.rollout_class(old), options
     else:
-        raise TypeError(f"compress takes a built SB3 model that has a buffer; this {type(model).__name__} has none")
+        raise TypeError(
+            f"compress takes a replay buffer, or a built SB3 model that has a buffer; this {type(model).__name__} "
+            "has none"
+        )
     return model
 
 
@@ -40,7 +56,7 @@ def _asked(model: BaseAlgorithm) -> dict[str, Any]:
     return getattr(model, "_compression", {})
 
 
-def _compress_replay(model: OffPolicyAlgorithm, options: dict[str, Any]) -> None:
+def _compress_replay(model: OffPolicyAlgorithm, options: dict[str, Any], buffer_size: int | None) -> None:
     old: Any = model.replay_buffer
     chosen: Any = model.replay_buffer_class
     buffer_class, kwargs = conversion.replay_class(type(old)), conversion.replay_arguments(old)
@@ -62,6 +78,7 @@ def _compress_replay(model: OffPolicyAlgorithm, options: dict[str, Any]) -> None
     kwargs = overridden(kwargs, options)
     if "n_steps" in options:
         kwargs.setdefault("gamma", model.gamma)
-    model.replay_buffer = conversion.replay_like(old, kwargs)
+    model.replay_buffer = conversion.replay_like(old, kwargs, buffer_size)
+    model.buffer_size = int(buffer_size or model.buffer_size)
     model.replay_buffer_class, model.replay_buffer_kwargs = conversion.replay_class(type(old), kwargs), kwargs
     model.optimize_memory_usage = False  # or SB3 would end an episode early at each call of learn()

@@ -1,7 +1,9 @@
 """Making the compressed buffer that takes another buffer's place."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from importlib import import_module
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -91,13 +93,20 @@ def replay_arguments(old: Any) -> dict[str, Any]:
     return kwargs | ({"alpha": old.alpha} if isinstance(old, PRIORITIZED) else {})
 
 
-def replay_like(old: Any, kwargs: dict[str, Any]) -> Any:
-    """A buffer that is built with ``kwargs``, and holds what ``old`` holds."""
+def replay_like(old: Any, kwargs: dict[str, Any], buffer_size: int | None = None) -> Any:
+    """A buffer that is built with ``kwargs``, and holds what ``old`` holds; in another size, the newest that fit."""
     buffer_class, rows = replay_class(type(old), kwargs), _rows(old)
+    if buffer_size is not None and (not isinstance(buffer_size, Integral) or buffer_size < 1):
+        raise ValueError(f"buffer_size must be a positive integer, not {buffer_size!r}")
+    size = buffer_size or rows * old.n_envs
     env = {"env": old.env} if isinstance(old, HerReplayBuffer) else {}
     spaces = old.observation_space, old.action_space
-    new = buffer_class(rows * old.n_envs, *spaces, device=old.device, n_envs=old.n_envs, **env, **kwargs)
-    _carry_over(old, new, rows)
+    new = buffer_class(size, *spaces, device=old.device, n_envs=old.n_envs, **env, **kwargs)
+    with old._fields.lock if isinstance(old, CompressedBuffer) else nullcontext():
+        if buffer_size is None:
+            _carry_over(old, new, rows)
+        else:
+            _carry_newest(old, new)
     return new
 
 
@@ -120,29 +129,58 @@ def _rows(old: Any) -> int:
 
 
 def _carry_over(old: Any, new: Any, rows: int) -> None:
-    def row(arrays: Any, position: int) -> Any:
-        return {key: array[position] for key, array in arrays.items()} if isinstance(arrays, dict) else arrays[position]
-
+    """Put each transition in the row that it had."""
     sources = np.arange(rows)
     if old.optimize_memory_usage and old.full:
         # The oldest row has lost its obs to the newest next_obs. Its neighbour stands in until the next add.
         sources[old.pos] = (old.pos + 1) % rows
     filled = old.size() if rows == old.buffer_size else rows
-    for position in np.roll(np.arange(filled), -old.pos).tolist():
+    new.buffer_size, new.pos, new.full = old.buffer_size, old.pos, old.full
+    _copy_rows(old, new, sources, np.roll(np.arange(filled), -old.pos))
+    if isinstance(old, HerReplayBuffer):
+        new._current_ep_start = old._current_ep_start.copy()
+
+
+def _carry_newest(old: Any, new: Any) -> None:
+    """Put as many of the newest transitions as fit in the first rows, the oldest first."""
+    held = np.roll(np.arange(old.size()), -old.pos)[int(old.optimize_memory_usage and old.full) :]
+    sources = held[-new.buffer_size :]
+    count = len(sources)
+    new.pos, new.full = count % new.buffer_size, count == new.buffer_size
+    _copy_rows(old, new, sources, np.arange(count))
+    if isinstance(old, HerReplayBuffer):
+        # As when SB3 overwrites it, an episode that has lost its start is no longer drawn from.
+        starts = np.arange(count)[:, None] - (sources[:, None] - old.ep_start[sources]) % old.buffer_size
+        new.ep_start[:count] = np.maximum(starts, 0)
+        new.ep_length[:count] *= starts >= 0
+        running = (old.pos - old._current_ep_start) % old.buffer_size
+        new._current_ep_start = (count - np.minimum(running, count)) % new.buffer_size
+
+
+def _copy_rows(old: Any, new: Any, sources: np.ndarray, order: np.ndarray) -> None:
+    """Give the first rows of ``new`` the ``sources`` rows of ``old``. Frames are shared best in time ``order``."""
+
+    def row(arrays: Any, position: int) -> Any:
+        return {key: array[position] for key, array in arrays.items()} if isinstance(arrays, dict) else arrays[position]
+
+    for position in order.tolist():
         source = int(sources[position])
         if old.optimize_memory_usage:
-            following = old.observations[(source + 1) % rows]
+            following = old.observations[(source + 1) % old.buffer_size]
         else:
             following = row(old.next_observations, source)
         new._fields.write(position, new._keyed(row(old.observations, source), "obs"), new._keyed(following, "next_obs"))
     for name in new._arrays:
-        setattr(new, name, getattr(old, name)[sources])
+        array = getattr(old, name)
+        setattr(new, name, np.zeros((new._fields.rows, *array.shape[1:]), array.dtype))
+        getattr(new, name)[: len(sources)] = array[sources]
     if isinstance(old, HerReplayBuffer):
-        new.infos, new._current_ep_start = old.infos.copy(), old._current_ep_start.copy()
+        new.infos[: len(sources)] = old.infos[sources]
         if new.n_sampled_goal == old.n_sampled_goal:  # SB3 samples by the ratio, which a user may have set
             new.her_ratio = old.her_ratio
-    new.buffer_size, new.pos, new.full = old.buffer_size, old.pos, old.full
     if isinstance(old, PRIORITIZED) and isinstance(new, PRIORITIZED):
-        new._take_priorities(old._follow_tree().state() | {"alpha": new.alpha})
+        state = old._follow_tree().state()
+        priorities = state["priorities"].reshape(-1, old.n_envs)[sources[: new.size()]].ravel()
+        new._take_priorities(state | {"priorities": priorities, "alpha": new.alpha})
     added = old._added_attributes() if isinstance(old, CompressedBuffer) else vars(old)
     vars(new).update({name: value for name, value in added.items() if not hasattr(new, name)})  # a user's own
