@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from sb3buf.storage.report import MemoryReport
 
 if TYPE_CHECKING:
+    from sb3buf.buffers.recording import VectorRecorder
     from sb3buf.buffers.sb3.algorithms import compressed
     from sb3buf.buffers.sb3.callback import MemoryCallback
     from sb3buf.buffers.sb3.compress import compress
     from sb3buf.buffers.sb3.dqn import PrioritizedDQN
+    from sb3buf.buffers.sb3.filling import fill_replay
     from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
     from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer, CompressedPrioritizedReplayBuffer
     from sb3buf.buffers.sb3.recorder import VecRecorder
@@ -19,11 +21,13 @@ if TYPE_CHECKING:
     from sb3buf.buffers.trajectory import TrajectoryBuffer
 
 _NAMES = {
+    "recording": ["VectorRecorder"],
     "sb3.algorithms": ["compressed"],
     "sb3.callback": ["MemoryCallback"],
     "sb3.compress": ["compress"],
     "sb3.contrib": [f"Compressed{a}{b}RolloutBuffer" for a in ("Maskable", "Recurrent") for b in ("", "Dict")],
     "sb3.dqn": ["PrioritizedDQN"],
+    "sb3.filling": ["fill_replay"],
     "sb3.her": ["CompressedHerReplayBuffer"],
     "sb3.prioritized": ["CompressedPrioritizedReplayBuffer", "CompressedPrioritizedDictReplayBuffer"],
     "sb3.recorder": ["VecRecorder"],
@@ -48,8 +52,10 @@ __all__ = [
     "PrioritizedDQN",
     "TrajectoryBuffer",
     "VecRecorder",
+    "VectorRecorder",
     "compress",
     "compressed",
+    "fill_replay",
     "space_from_example",
 ]
 

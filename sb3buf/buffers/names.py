@@ -37,7 +37,7 @@ class EndFields:
         likely = [key for key in flags.values() if path(key)[-1] in _LIKELY_ENDS and key not in self._keys]
         self._suspects = likely if names is None else []
 
-    def of(self, items: Row, count: int) -> np.ndarray:
+    def of(self, items: Row, count: int, stacklevel: int = 3) -> np.ndarray:
         """Which of ``count`` steps end an episode. It warns once, when a field that looks like an end is ignored."""
         ends = np.zeros(count, np.bool_)
         for key in self._keys:
@@ -47,7 +47,7 @@ class EndFields:
             warnings.warn(
                 f"{ignored[0]!r} is true in a step that does not end its episode, because only {_DEFAULT_ENDS} do so "
                 f"by default. Name the fields that end episodes, as in end_fields={likely}",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
             self._suspects = []
         return ends

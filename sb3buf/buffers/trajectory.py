@@ -1,7 +1,8 @@
 """TrajectoryBuffer: the store for any nest of named arrays, without SB3."""
 
+import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,12 @@ from sb3buf.buffers.decoding import ChoosesDecoder, DecodeOn
 from sb3buf.buffers.names import EndFields, next_step_keys
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.samplers import Ring, WindowSampler
+from sb3buf.buffers.sources import Arrays, Piece, recorded_pieces
 from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
-from sb3buf.storage.fields import Fields, Row, subscripts
+from sb3buf.storage.fields import Fields, Row, label, subscripts
 from sb3buf.storage.indexing import select
 from sb3buf.storage.inputs import as_numbers, fit_batch
 from sb3buf.storage.report import MemoryReport
@@ -69,6 +71,54 @@ class TrajectoryBuffer(ChoosesDecoder):
         self._ring = Ring(np.zeros((max_length, batch_size), np.bool_), np.zeros(batch_size, np.int64))
         self._sampler = WindowSampler(seed)
         self.decode_on = decode_on
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Any, done: ArrayLike | None = None, *, env_axis: bool = True, max_length: int | None = None,
+        **options: Any,
+    ) -> "TrajectoryBuffer":  # fmt: skip
+        """Compress a nest of (steps, envs, ...) arrays, a few steps at a time if they are memmaps, h5py's or the like.
+
+        :param done: (steps, envs) flags that end episodes, in place of the end fields.
+        :param env_axis: False for arrays of (steps, ...), which become one env.
+        :param max_length: the steps to keep for each env; by default, just as many as there are.
+        :param options: the constructor's.
+        """
+        source = Arrays(arrays, env_axis, done)
+        buffer = cls(source.example, source.envs, source.steps if max_length is None else max_length, **options)
+        buffer._extend(source.pieces(buffer._fields))
+        return buffer
+
+    @classmethod
+    def join(
+        cls, recordings: Iterable["TrajectoryBuffer"], *, max_length: int | None = None, **options: Any
+    ) -> "TrajectoryBuffer":
+        """A new buffer with the steps of each recording in turn. No episode runs on from one into the next.
+
+        Its ``batch_size`` is the largest that divides theirs; the further envs of a recording follow its first ones.
+
+        :param max_length: the steps to keep for each env; by default, just as many as there are.
+        :param options: the constructor's. By default, the codec and the end fields are the first recording's.
+        """
+        parts = list(recordings)
+        if not parts or not all(isinstance(it, TrajectoryBuffer) for it in parts):
+            raise ValueError(f"join takes one or more TrajectoryBuffers, not {parts!r:.80}")
+        items, envs = parts[0]._fields.items, math.gcd(*(it.batch_size for it in parts))
+        for number, other in enumerate(it._fields.items for it in parts):
+            if odd := sorted(label(key) for key in {**items, **other} if items.get(key) != other.get(key)):
+                raise ValueError(f"recordings 0 and {number} differ in the presence, shape or dtype of {odd}")
+        steps = np.concatenate([it._ring.held for it in parts]).reshape(-1, envs).sum(axis=0).max()
+        codec = {} if "compression_method" in options else parts[0]._fields.options.arguments()
+        options = {**codec, "end_fields": parts[0]._end_fields.names, **options}
+        joined = cls(parts[0].space, envs, max(int(steps), 1) if max_length is None else max_length, **options)
+        for part in parts:
+            with part._fields.lock:
+                for first in range(0, part.batch_size, envs):
+                    joined.end_episodes()
+                    joined._extend(
+                        recorded_pieces(part._fields, part._ring, range(first, first + envs), joined._fields)
+                    )
+        return joined
 
     @property
     def batch_size(self) -> int:
@@ -226,6 +276,13 @@ class TrajectoryBuffer(ChoosesDecoder):
         self._fields.put(slots, items)
         self._ring.ends.put(slots, ends)
         self._ring.advance(present.sum(axis=0))
+
+    def _extend(self, pieces: Iterable[Piece]) -> None:
+        for present, values, ends in pieces:
+            count = int(present.sum())
+            items = self._fields.conform_items(values, (count,), "step")
+            with self._fields.lock:
+                self._append(present, items, self._end_fields.of(items, count, 4) if ends is None else ends)
 
     def _spans(self, whole_only: bool) -> np.ndarray:
         with self._fields.lock:

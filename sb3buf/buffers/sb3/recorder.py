@@ -1,15 +1,14 @@
-"""Recording play."""
+"""Recording the play of SB3's VecEnv."""
 
 import copy
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3buf.buffers.nests import flatten, unflatten
-from sb3buf.buffers.spaces import items_of, space_from_example
+from sb3buf.buffers.recording import recording_for, terminal_batch
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 
 
@@ -24,22 +23,10 @@ class VecRecorder(VecEnvWrapper):
     """
 
     def __init__(self, venv: VecEnv, buffer: int | TrajectoryBuffer, **options: Any) -> None:
+        if isinstance(venv, VectorEnv):
+            raise TypeError("VecRecorder takes SB3's VecEnv; for a Gymnasium vector env, use VectorRecorder")
         super().__init__(venv)
-        space = space_from_example(
-            {
-                "observation": venv.observation_space,
-                "action": venv.action_space,
-                "reward": np.float64(0),  # SubprocVecEnv gives float64
-                "terminated": False,
-                "truncated": False,
-                "terminal_observation": venv.observation_space,
-            }
-        )
-        if not isinstance(buffer, TrajectoryBuffer):
-            buffer = TrajectoryBuffer(space, venv.num_envs, buffer, **options)
-        elif options or buffer.batch_size != venv.num_envs or items_of(buffer.space) != items_of(space):
-            raise ValueError(f"to go on with a buffer, give no options, {buffer.batch_size} envs and its own spaces")
-        self.buffer = buffer
+        self.buffer = recording_for(venv.observation_space, venv.action_space, venv.num_envs, buffer, options)
         self._observation: Any = None
         self._actions: Any = None
 
@@ -62,18 +49,11 @@ class VecRecorder(VecEnvWrapper):
         step = {"observation": before, "action": self._actions, "reward": rewards}
         step |= {"terminated": dones & ~truncated, "truncated": truncated}
         try:
-            self.buffer.add_batch(
-                {**step, "terminal_observation": self._terminal(self.observation_space, dones, infos)}
-            )
+            finals = {env: infos[env].get("terminal_observation") for env in np.flatnonzero(dones).tolist()}
+            finals = {env: final for env, final in finals.items() if final is not None}
+            step["terminal_observation"] = terminal_batch(self.observation_space, self.num_envs, finals)
+            self.buffer.add_batch(step)
         except BaseException:
             self.buffer.end_episodes()  # no window may bridge the missing step
             raise
         return observation, rewards, dones, infos
-
-    def _terminal(self, space: spaces.Space, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
-        arrays = {key: np.zeros((self.num_envs, *shape), dtype) for key, (shape, dtype) in items_of(space).items()}
-        for env in np.flatnonzero(dones):
-            if (last := infos[env].get("terminal_observation")) is not None:
-                for key, value in flatten(last, space).items():
-                    arrays[key][env] = value
-        return unflatten(arrays, space)

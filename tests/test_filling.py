@@ -1,0 +1,251 @@
+"""Replay buffers from recordings and from other buffers. The oracle is a stock buffer that was given the same play."""
+
+import copy
+import pickle
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+from oracle import ACTIONS, assert_same, assert_same_samples, assert_same_slots, box
+from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from toys import Pixels, Reach, transitions
+
+import sb3buf
+from sb3buf import CompressedReplayBuffer, TrajectoryBuffer, fill_replay
+
+COLOUR = partial(Pixels, shape=(24, 28, 3))
+SMALL = {"buffer_size": 300, "learning_starts": 999, "seed": 0, "device": "cpu"}
+
+
+def like(stock, cls=CompressedReplayBuffer, n_envs=None, **options):
+    size, envs = stock.buffer_size * stock.n_envs, n_envs or stock.n_envs
+    return cls(size, stock.observation_space, stock.action_space, device="cpu", n_envs=envs, **options)
+
+
+def rows_of(buffer):
+    """Each transition as something that can be compared, with its done flag as learning sees it."""
+    return [
+        (*(np.asarray(getattr(buffer, it)[row, env]).tobytes() for it in ("observations", "next_observations")),
+         buffer.actions[row, env].item(), buffer.rewards[row, env], buffer.dones[row, env] > buffer.timeouts[row, env])
+        for env in range(buffer.n_envs) for row in range(buffer.size())
+    ]  # fmt: skip
+
+
+def learnt(algorithm, venv, steps, policy="MlpPolicy", **options):
+    """The buffer that stock SB3 fills, and a recording of the env as it is, without SB3's own wrappers."""
+    recorder = sb3buf.VecRecorder(venv, 200)
+    model = algorithm(policy, recorder, **SMALL, train_freq=1, **options).learn(steps * venv.num_envs)
+    stock = copy.deepcopy(model.replay_buffer)
+    model.learn(venv.num_envs, reset_num_timesteps=False)  # this records the observation that came next
+    return stock, recorder.buffer
+
+
+@pytest.mark.parametrize("cls", [CompressedReplayBuffer, NStepReplayBuffer])
+def test_terminal_frames_time_limits_and_channels_are_as_stock_stores_them(cls):
+    stock, recording = learnt(DQN, VecFrameStack(DummyVecEnv([COLOUR] * 3), 2), 60, n_steps=3)
+    assert stock.obs_shape == (6, 24, 28) and recording.space["observation"].shape == (24, 28, 6)
+    assert stock.timeouts.any() and (stock.dones > stock.timeouts).any()
+    ours = like(stock, cls, n_steps=3, gamma=0.99)
+    assert fill_replay(ours, recording) == 180
+    assert_same_slots(ours, stock)
+    for name in ("actions", "rewards", "dones", "timeouts"):
+        assert_same(getattr(ours, name)[:59], getattr(stock, name)[:59], name)
+    assert_same_samples(ours, stock, 2000)
+
+
+@pytest.mark.parametrize("handle", [True, False])
+def test_a_dict_space_with_and_without_time_limits(handle):
+    kwargs = {"handle_timeout_termination": handle}
+    venv = DummyVecEnv([partial(Pixels, shape=(36, 40, 3), keyed=True)] * 2)
+    stock, recording = learnt(DQN, venv, 40, "MultiInputPolicy", replay_buffer_kwargs=kwargs)
+    fill_replay(ours := like(stock, **kwargs), recording)
+    assert_same_slots(ours, stock)
+    assert_same_samples(ours, stock, 500)
+
+
+def test_actions_are_scaled_as_stock_scales_them():
+    stock, recording = learnt(SAC, DummyVecEnv([lambda: gym.make("Pendulum-v1")]), 40)
+    scaled, unscaled = like(stock), like(stock)
+    fill_replay(scaled, recording), fill_replay(unscaled, recording, scale_actions=False)
+    np.testing.assert_allclose(scaled.actions, stock.actions, atol=1e-6)
+    assert_same(unscaled.actions[:40], recording[:40]["action"])
+    assert np.abs(unscaled.actions).max() > 1.5
+
+
+@pytest.mark.parametrize("envs", [1, 2, 7])
+def test_another_number_of_envs_gets_the_same_transitions_and_no_return_runs_on(envs):
+    stock, recording = learnt(DQN, DummyVecEnv([Pixels] * 3), 60)
+    ours = like(stock, n_envs=envs, n_steps=2, gamma=0.5)
+    before = np.zeros((envs, 1, 24, 28), np.uint8)
+    ours.add(before, before, np.zeros(envs), np.zeros(envs), np.zeros(envs), [{}] * envs)
+    added = fill_replay(ours, recording)
+    assert 180 - envs < added == (ours.size() - 1) * envs
+    assert len(set(rows_of(ours)) & set(rows_of(stock))) > 180 - envs
+    # Rewards are all different, so they tell which transition came after which.
+    runs_on = stock.dones[:59] == 0
+    follower = dict(zip(stock.rewards[:59][runs_on], stock.rewards[1:60][runs_on], strict=True))
+    for row, env in zip(*np.nonzero(ours.dones[: ours.size()] == 0), strict=True):
+        assert (
+            ours.rewards[row, env] in stock.rewards[59]
+            or follower[ours.rewards[row, env]] == ours.rewards[row + 1, env]
+        )
+    assert (ours.dones[: ours.size()] == 0).sum() > 120
+
+
+def test_a_vector_env_that_resets_on_the_next_step_gives_the_transitions_of_a_vec_env():
+    makers = [partial(Pixels, longest=longest) for longest in (2, 9)]
+    env, venv = sb3buf.VectorRecorder(SyncVectorEnv(makers), 100), DummyVecEnv(makers)
+    venv.action_space = gym.spaces.Discrete(1)
+    stock = ReplayBuffer(200, venv.observation_space, ACTIONS, "cpu", 2)
+    for step in transitions(venv, 60):
+        stock.add(*step)
+    env.reset(seed=0)
+    for _ in range(60):
+        env.step(np.zeros(2, int))
+    added = fill_replay(ours := like(stock), env.buffer)
+    assert len(set(rows_of(ours)) & set(rows_of(stock))) == added >= env.buffer.fields["reward"].astype(bool).sum() - 3
+
+
+def test_episodes_that_were_cut_short_lose_only_the_step_whose_outcome_is_unknown():
+    numbers = np.arange(8.0)
+    nest = {"obs": numbers[:, None], "action": np.zeros(8, int), "reward": numbers, "done": numbers % 5 == 2}
+    part = TrajectoryBuffer.from_arrays({key: it[:5] for key, it in nest.items()}, env_axis=False)
+    rest = TrajectoryBuffer.from_arrays({key: it[5:] for key, it in nest.items()}, env_axis=False)
+    buffer = ReplayBuffer(7, box((1,), np.float32), ACTIONS, "cpu")
+    assert fill_replay(buffer, TrajectoryBuffer.join([part, rest])) == 7
+    assert buffer.observations.ravel().tolist() == buffer.rewards.ravel().tolist() == [0, 1, 2, 3, 5, 6, 7]
+    assert buffer.next_observations.ravel().tolist() == [1, 2, 2, 4, 6, 7, 7]
+    assert (buffer.dones + buffer.timeouts).ravel().tolist() == [0, 0, 1, 2, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "names"),
+    [
+        (["observations", "next_observations", "actions", "rewards", "terminals", "timeouts"], None),
+        (["obs", "next_obs", "action", "reward", "dones", "truncated"], None),
+        (["s", "s2", "a", "r", "over", "late"],
+         ["observation", "next_observation", "action", "reward", "done", "truncated"]),
+    ],
+)  # fmt: skip
+def test_other_layouts_with_their_own_next_observations(fields, names):
+    stock, _ = learnt(DQN, DummyVecEnv([COLOUR]), 50)
+    ends = stock.dones - stock.timeouts * ("terminals" in fields)
+    parts = stock.observations, stock.next_observations, stock.actions, stock.rewards, ends, stock.timeouts
+    nest = {name: part[:50] for name, part in zip(fields, parts, strict=True)}
+    recording = TrajectoryBuffer.from_arrays(nest, end_fields=fields[-2:])
+    fill_replay(ours := like(stock), recording, names=names and dict(zip(names, fields, strict=True)))
+    assert_same_slots(ours, stock)
+    assert_same_samples(ours, stock, 500)
+    channels_last = CompressedReplayBuffer(50, box((24, 28, 3)), ACTIONS)
+    fill_replay(channels_last, recording, names=names and dict(zip(names, fields, strict=True)))
+    assert_same(channels_last.observations[:], np.moveaxis(stock.observations[:50], 2, -1))
+
+
+def test_her_gets_whole_episodes():
+    venv = DummyVecEnv([Reach] * 2)
+    recorder = sb3buf.VecRecorder(venv, 100)
+    stock = HerReplayBuffer(200, venv.observation_space, ACTIONS, venv, "cpu", 2)
+    for step in list(transitions(recorder, 41))[:40]:
+        stock.add(*step)
+    with pytest.warns(UserWarning, match="last trajectory"):
+        stock.truncate_last_trajectory()
+    fill_replay(ours := like(stock, sb3buf.CompressedHerReplayBuffer, env=venv), recorder.buffer)
+    assert_same_samples(ours, stock, 500)
+
+
+@pytest.mark.parametrize(
+    ("change", "names", "message"),
+    [
+        ({"obs": np.zeros((4, 5, 6))}, {}, r"observation is float64, which the buffer's uint8"),
+        ({"obs": np.zeros((4, 6, 6), np.uint8)}, {}, r"has shape \(6, 6\), but the buffer's has \(5, 6\)"),
+        ({"obs": {"eye": np.zeros((4, 5, 6), np.uint8)}}, {}, r"needs one array.*has the keys \['eye'\]"),
+        ({"action": np.zeros((4, 2), int)}, {}, r"action has shape \(2,\)"),
+        ({"action": np.zeros(4)}, {}, "actions are float64"),
+        ({}, {"reward": "score"}, r"none of \['score'\]"),
+        ({}, {"prize": "reward"}, r"not \['prize'\]"),
+        ({}, {"reward": "done"}, "no field that says why an episode ended"),
+    ],
+)
+def test_a_recording_that_does_not_suit_adds_nothing(change, names, message):
+    nest = {"obs": np.zeros((4, 5, 6), np.uint8), "action": np.zeros(4, int), "reward": np.ones(4), "done": np.ones(4)}
+    buffer = CompressedReplayBuffer(9, box((5, 6)), ACTIONS)
+    with pytest.raises(ValueError, match=message):
+        fill_replay(buffer, TrajectoryBuffer.from_arrays(nest | change, env_axis=False), names=names)
+    assert not buffer.size()
+
+
+STOCK = {
+    "plain": (Pixels, ReplayBuffer),
+    "n-step": (Pixels, partial(NStepReplayBuffer, n_steps=3, gamma=0.9)),
+    "dict": (partial(Pixels, keyed=True), DictReplayBuffer),
+    "her": (Reach, partial(HerReplayBuffer, copy_info_dict=True)),
+}
+
+
+def stock_of(kind, rows, steps):
+    venv = DummyVecEnv([STOCK[kind][0]] * 2)
+    env = {"env": venv} if kind == "her" else {}
+    buffer = STOCK[kind][1](2 * rows, venv.observation_space, ACTIONS, device="cpu", n_envs=2, **env)
+    played = list(transitions(venv, 90))
+    for step in played[steps]:
+        buffer.add(*step)
+    return buffer, played
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_a_stock_buffer_is_copied_and_left_alone(kind):
+    stock, _ = stock_of(kind, 30, slice(47))
+    before = pickle.dumps(stock)
+    ours = sb3buf.compress(stock, compression_method="zstd")
+    assert isinstance(ours, CompressedReplayBuffer) and "zstd" in ours.memory_report().codec
+    assert pickle.dumps(stock) == before
+    assert_same_samples(ours, stock, 200)
+
+
+@pytest.mark.parametrize(("added", "rows", "kept"), [(47, 12, 12), (47, 30, 30), (47, 50, 30), (20, 25, 20), (0, 9, 0)])
+@pytest.mark.parametrize("kind", STOCK)
+def test_a_resized_buffer_is_one_that_was_given_the_newest_transitions(kind, added, rows, kept):
+    old, played = stock_of(kind, 30, slice(added))
+    ours = sb3buf.compress(sb3buf.compress(old) if rows % 10 else old, buffer_size=2 * rows)
+    stock, _ = stock_of(kind, rows, slice(added - kept, added))
+    for env in range(2 if kind == "her" and kept < added else 0):
+        if not played[added - kept - 1][4][env]:  # the first episode has lost its start, so HER never draws it
+            stock.ep_length[: stock.ep_length[0, env], env] = 0
+    assert_same_slots(ours, stock)
+    for step in played[added : added + 40]:
+        ours.add(*step), stock.add(*step)
+        if kind != "her" or stock.ep_length.any():
+            assert_same_samples(ours, stock, 50)
+
+
+def test_resizing_drops_the_row_that_an_optimized_buffer_has_half_overwritten():
+    options = {"optimize_memory_usage": True, "handle_timeout_termination": False}
+    old = ReplayBuffer(5, box((1,)), ACTIONS, **options)
+    for time in range(8):
+        old.add(np.array([[time]]), np.array([[time + 1]]), np.zeros(1), time, False, [{}])
+    new = sb3buf.compress(old, buffer_size=9)
+    assert new.size() == 4 and new.observations[:4].ravel().tolist() == new.rewards[:4].ravel().tolist() == [4, 5, 6, 7]
+    assert new.next_observations[:4].ravel().tolist() == [5, 6, 7, 8]
+
+
+def test_resizing_keeps_each_transition_with_its_priority():
+    old = sb3buf.compress(stock_of("plain", 30, slice(47))[0], alpha=0.5)
+    old.update_priorities(np.arange(60), old.rewards.ravel())
+    new = sb3buf.compress(old, buffer_size=40)
+    assert new.alpha == 0.5 and new.priorities.tolist() == new.rewards.ravel().tolist()
+
+
+def test_a_model_keeps_its_new_size(tmp_path):
+    model = DQN("MlpPolicy", Pixels(), **SMALL).learn(40)
+    newest = model.replay_buffer.observations[15:40]
+    assert_same(sb3buf.compress(model, buffer_size=25).replay_buffer.observations[:], newest)
+    model.save(tmp_path / "model")
+    assert DQN.load(tmp_path / "model").replay_buffer.buffer_size == 25
+    with pytest.raises(ValueError, match="positive integer"):
+        sb3buf.compress(model, buffer_size=0)
+    with pytest.raises(ValueError, match="n_steps"):
+        sb3buf.compress(PPO("MlpPolicy", Pixels()), buffer_size=25)
