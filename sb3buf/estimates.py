@@ -1,6 +1,7 @@
 """Will it fit? Play briefly, and extrapolate."""
 
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from numbers import Integral
@@ -45,16 +46,18 @@ def estimate(
 ) -> Estimate:
     """Play random actions, and work out what a full buffer would hold for observations.
 
-    :param env: a VecEnv or a Gymnasium env, which is reset and left open; or an id. An Atari id gets SB3's
-        usual preprocessing and a stack of four.
+    :param env: a VecEnv, or a Gymnasium env or vector env, which is reset and left open; or an id. An Atari id gets
+        SB3's usual preprocessing and a stack of four.
     :param buffer_size: transitions in all, which for a rollout buffer is ``n_steps × n_envs``.
     :param rollout: estimate a rollout buffer, which has no ``next_obs``, instead of a replay buffer.
     :param transitions: how many to play.
     :param options: the buffer's compression arguments.
     """
+    from gymnasium.vector import VectorEnv
     from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
     from sb3buf.buffers.spaces import observation_items
+    from sb3buf.envs.play import play, play_vector
 
     for name, count in (("buffer_size", buffer_size), ("transitions", transitions)):
         if not isinstance(count, Integral) or count < 1:
@@ -62,15 +65,17 @@ def estimate(
     with ExitStack() as cleanup:
         if isinstance(env, str):
             env = cleanup.enter_context(closing(_make(env, seed)))
-        venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+        venv: Any = env if isinstance(env, VecEnv | VectorEnv) else DummyVecEnv([lambda: env])
         if normalizer := unwrap_vec_normalize(venv):
             # A replay buffer holds raw observations; and random play must not shift the user's statistics.
             cleanup.callback(vars(normalizer).update, training=normalizer.training, norm_obs=normalizer.norm_obs)
             normalizer.training, normalizer.norm_obs = False, normalizer.norm_obs and rollout
         envs, columns = venv.num_envs, 1 if rollout else 2
         steps = max(transitions // envs, 64)
-        fields = _fields(observation_items(venv.observation_space), (steps, envs, columns), **options)
-        written = _play(venv, fields, steps, seed)
+        of_gymnasium = isinstance(venv, VectorEnv)
+        space = venv.single_observation_space if of_gymnasium else venv.observation_space
+        fields = _fields(observation_items(space), (steps, envs, columns), **options)
+        written = _store(play_vector(venv, steps, seed) if of_gymnasium else play(venv, steps, seed), fields)
 
     rows = max(buffer_size // envs, 1)
     uncompressed = rows * envs * columns * fields.item_bytes
@@ -107,13 +112,12 @@ def _make(env_id: str, seed: int) -> Any:
         raise ValueError(f"unknown env {env_id!r}: {error} An Atari id looks like PongNoFrameskip-v4.") from None
 
 
-def _play(venv: Any, fields: Any, steps: int, seed: int) -> list[int]:
+def _store(steps: Iterable[tuple[Any, ...]], fields: Fields) -> list[int]:
     """The bytes written up to each step."""
     from sb3buf.buffers.nests import flatten
-    from sb3buf.envs.play import play
 
     written = []
-    for position, step in enumerate(play(venv, steps, seed)):
+    for position, step in enumerate(steps):
         fields.write(position, *(fields.conform(flatten(it), "obs", like_sb3=True) for it in step[: fields.columns]))
         written.append(sum(store.written for store in fields.stores.values()))
     return written

@@ -1,12 +1,14 @@
-"""Playing a VecEnv, and seeing what an off-policy algorithm would hand to its buffer."""
+"""Playing a VecEnv or a Gymnasium vector env, and seeing what an off-policy algorithm would hand to its buffer."""
 
 import copy
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from sb3buf.buffers.nests import flatten
+from sb3buf.buffers.recording import autoreset_mode, final_observations
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -32,10 +34,31 @@ def play(env: "VecEnv", steps: int, seed: int, act: Callable[[Any], np.ndarray] 
     for _ in range(steps):
         action = act(obs) if act else np.array([actions.sample() for _ in range(env.num_envs)])
         following, reward, done, infos = env.step(action)
-        next_obs: Any = copy.deepcopy(following)
-        for at in np.flatnonzero(done):
-            if (last := infos[at].get("terminal_observation")) is not None:
-                for key, item in flatten(last, env.observation_space).items():
-                    flatten(next_obs)[key][at] = item
+        finals = {at: infos[at].get("terminal_observation") for at in np.flatnonzero(done).tolist()}
+        next_obs = _with_finals(following, finals, env.observation_space)
         earlier, obs = obs, copy.deepcopy(following)
         yield Transition(earlier, next_obs, action, reward, done, infos)
+
+
+def play_vector(env: VectorEnv, steps: int, seed: int) -> Iterator[tuple[Any, Any]]:
+    """Reset ``env`` and step it at random, for each ``obs`` and ``next_obs``. A step may be only an env's reset."""
+    actions = copy.deepcopy(env.action_space)
+    actions.seed(seed)
+    obs = copy.deepcopy(env.reset(seed=seed)[0])
+    for _ in range(steps):
+        following: Any
+        following, _, terminated, truncated, infos = env.step(actions.sample())
+        ended = np.logical_or(terminated, truncated)
+        finals = final_observations(env, following, ended, infos)
+        yield obs, _with_finals(following, finals, env.single_observation_space)
+        if autoreset_mode(env) == "Disabled" and ended.any():
+            following = env.reset(options={"reset_mask": ended})[0]
+        obs = copy.deepcopy(following)
+
+
+def _with_finals(batch: Any, finals: dict[int, Any], space: Any) -> Any:
+    batch = copy.deepcopy(batch)
+    for env, final in finals.items():
+        for key, item in flatten(final, space).items() if final is not None else ():
+            flatten(batch)[key][env] = item
+    return batch

@@ -1,0 +1,139 @@
+"""Recording Gymnasium's vector envs. The oracle is each env played alone, with the same seed and actions."""
+
+import pickle
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
+from oracle import assert_same
+from stable_baselines3.common.vec_env import DummyVecEnv
+from toys import Pixels
+
+import sb3buf
+from sb3buf.buffers.nests import flatten
+
+HAS_MODES = hasattr(gym.vector, "AutoresetMode")  # from Gymnasium 1.1
+MODES = ["NextStep", "SameStep", "Disabled"] if HAS_MODES else ["NextStep"]
+LONGEST = 1, 4, 30  # so that the envs spend very different shares of their steps on resets
+
+
+def vector(mode, keyed=False, kind=SyncVectorEnv):
+    makers = [partial(Pixels, keyed=keyed, longest=longest) for longest in LONGEST]
+    return kind(makers, copy=False, **({"autoreset_mode": mode} if HAS_MODES else {}))
+
+
+def act(obs):
+    """The same for the same observation, so that it does not matter which steps were resets."""
+    image = obs["image"] if isinstance(obs, dict) else obs
+    return image.sum(axis=(-3, -2, -1), dtype=np.int64) % 5
+
+
+def record(env, mode, steps, seed=7):
+    obs, _ = env.reset(seed=seed)
+    for _ in range(steps):
+        obs, _, terminated, truncated, _ = env.step(act(obs))
+        if mode == "Disabled" and (terminated | truncated).any():
+            obs, _ = env.reset(options={"reset_mask": terminated | truncated})
+    return env.buffer
+
+
+def alone(env, seed, calls, resets_take_a_call):
+    """The episodes of one env, each as arrays by key."""
+    episodes, (obs, _) = [[]], env.reset(seed=seed)
+    while calls > 0:
+        following, reward, terminated, truncated, _ = env.step(act(obs))
+        ended = terminated or truncated
+        final = {key: it * ended for key, it in following.items()} if env.keyed else following * ended
+        step = {"observation": obs, "action": act(obs), "reward": reward, "terminated": terminated}
+        episodes[-1].append(flatten(step | {"truncated": truncated, "terminal_observation": final}))
+        obs, calls = env.reset()[0] if ended else following, calls - 1 - (ended and resets_take_a_call)
+        episodes += [[]] * ended
+    return [{key: np.stack([step[key] for step in steps]) for key in steps[0]} for steps in episodes if steps]
+
+
+def assert_holds(buffer, expected):
+    def order(episode):
+        return episode["reward"].tolist()
+
+    def plain(episode):  # adding 0 drops the sign that a product gave to some zeros
+        return {key: array + np.zeros((), array.dtype) for key, array in episode.items()}
+
+    found = sorted((plain(flatten(it)) for it in buffer.episodes()), key=order)
+    assert_same(found, sorted(map(plain, expected), key=order))
+
+
+def played_alone(mode, steps, keyed=False, seed=7):
+    envs = [Pixels(keyed=keyed, longest=longest) for longest in LONGEST]
+    return [it for at, env in enumerate(envs) for it in alone(env, seed + at, steps, mode == "NextStep")]
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_every_autoreset_mode_records_what_each_env_does_alone(mode, keyed):
+    env = sb3buf.VectorRecorder(vector(mode, keyed), 100)
+    vector(MODES[MODES.index(mode) - 1])  # this overwrites the metadata that they share
+    assert_holds(record(env, mode, 61), played_alone(mode, 61, keyed))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_envs_in_processes_and_infos_in_a_list(mode):
+    env = sb3buf.VectorRecorder(DictInfoToList(vector(mode, kind=AsyncVectorEnv)), 100)
+    try:
+        assert_holds(record(env, mode, 30), played_alone(mode, 30))
+    finally:
+        env.close()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_reset_ends_the_running_episodes_and_a_loaded_recording_goes_on(mode):
+    first = record(sb3buf.VectorRecorder(vector(mode), 100), mode, 21)
+    env = sb3buf.VectorRecorder(vector(mode), pickle.loads(pickle.dumps(first)))
+    record(env, mode, 13, seed=20)
+    expected = played_alone(mode, 21) + played_alone(mode, 13, seed=20) + played_alone(mode, 9, seed=30)
+    assert_holds(record(env, mode, 9, seed=30), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_MODES, reason="ALE's vector env needs Gymnasium 1.1")
+def test_the_vector_env_of_ale_records_the_same_in_both_its_modes():
+    from ale_py.vector_env import AtariVectorEnv
+
+    episodes = []
+    for mode in MODES[:2]:
+        game = AtariVectorEnv("breakout", 2, max_num_frames_per_episode=120, noop_max=0, autoreset_mode=mode)
+        env = sb3buf.VectorRecorder(game, 100)
+        env.reset(seed=0)
+        for _ in range(70):
+            env.step(np.ones(2, np.int64))
+        episodes.append([env.buffer.episode(at, whole_only=True) for at in range(4)])
+    assert_same(*episodes)
+    for episode in episodes[0]:
+        assert episode["truncated"][-1]
+        assert_same(episode["terminal_observation"][-1, :-1], episode["observation"][-1, 1:])
+
+
+def test_a_step_in_which_every_env_resets_adds_nothing():
+    env = sb3buf.VectorRecorder(SyncVectorEnv([Pixels]), 100)
+    assert_holds(record(env, "NextStep", 40), alone(Pixels(), 7, 40, True))
+
+
+def test_each_recorder_names_the_other():
+    with pytest.raises(TypeError, match="use VectorRecorder"):
+        sb3buf.VecRecorder(vector("NextStep"), 10)
+    with pytest.raises(TypeError, match="use VecRecorder"):
+        sb3buf.VectorRecorder(DummyVecEnv([Pixels]), 10)
+    with pytest.raises(RuntimeError, match="call reset"):
+        sb3buf.VectorRecorder(vector("NextStep"), 10).step(np.zeros(3, int))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_estimate_takes_a_vector_env(mode):
+    makers = [partial(Pixels, noisy=True, longest=99)] * 2
+    theirs = sb3buf.estimate(DummyVecEnv(makers), 50_000, transitions=600)
+    env = SyncVectorEnv(makers, **({"autoreset_mode": mode} if HAS_MODES else {}))
+    ours = sb3buf.estimate(env, 50_000, transitions=600)
+    assert ours.uncompressed == theirs.uncompressed == 50_000 * 2 * 24 * 28
+    assert ours.expected == pytest.approx(theirs.expected, rel=0.15 if mode == "NextStep" else 0.01)
