@@ -3,14 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST ?= .venv-oldest
+SBX ?= .venv-sbx
 # The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
 OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
-	$(patsubst %,--ignore tests/test_%.py,browser cli doom hub interface readme rllib workloads)
+	$(patsubst %,--ignore tests/test_%.py,browser cli doom hub interface readme recipes rllib workloads)
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-quick test-oldest lint test-browser notebooks bench
+.PHONY: demo lab test test-quick test-oldest test-sbx lint test-browser notebooks bench
 
 demo: $(VENV)/.has-doom
 	$(BIN)/sb3buf demo
@@ -28,6 +29,9 @@ test-quick: $(VENV)/.has-dev
 test-oldest: $(OLDEST)/.installed
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(OLDEST_TESTS)
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OLDEST))/sb3-2.7.0 $(OLDEST)/bin/pytest tests/test_training.py
+
+test-sbx: $(SBX)/.installed
+	$(SBX)/bin/python recipes/sbx_sac.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -57,4 +61,9 @@ $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 		hatchling hypothesis pytest pytest-xdist rl_zoo3
 	$(OLDEST)/bin/python -m pip install --no-compile --no-deps --upgrade --target $(OLDEST)/sb3-2.7.0 \
 		stable-baselines3==2.7.0 sb3-contrib==2.7.0
+	touch $@
+
+$(SBX)/.installed: pyproject.toml constraints.txt recipes/sbx.txt
+	$(PYTHON) -m venv --upgrade-deps $(SBX)
+	$(SBX)/bin/python -m pip install --no-compile -c constraints.txt -e . -r recipes/sbx.txt
 	touch $@
