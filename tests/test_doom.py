@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -141,6 +142,64 @@ def test_a_users_config_may_name_its_wad_by_an_absolute_path(config):
     path = config(BASIC.replace("my map.wad", str(Path(vizdoom.scenarios_path, "basic.wad"))))
     with DoomEnv(path.parent / ".." / path.parent.name / path.name) as env:
         assert (env.reset(seed=0)[0] == MONSTER).any()
+
+
+def test_a_config_as_windows_saves_it(config):
+    path = config("")
+    text = "# Größe\n" + BASIC.replace("my map", "..\\my maps\\my map")
+    for encoding in ("utf-8-sig", "cp1252"):
+        path.write_text(text, encoding, newline="\r\n")
+        with DoomEnv(path) as env:
+            assert env.buttons == ("TURN_LEFT", "ATTACK") and (env.reset(seed=0)[0] == MONSTER).any()
+
+
+def room(config, things):
+    """A .cfg whose map is a square room with these (type, x, y). The player faces east."""
+    corners = [(-64, 900), (1500, 900), (1500, -900), (-64, -900)]
+    text = 'namespace="zdoom"; sector{texturefloor="FLAT4"; textureceiling="FLAT4"; heightceiling=200;} // type=1;\n'
+    for n, (x, y) in enumerate(corners):
+        text += f'vertex{{x={x}.0; y={y}.0;}} sidedef{{sector=0; texturemiddle="BRICK9";}}'
+        text += f"linedef{{v1={n}; v2={(n + 1) % 4}; sidefront={n}; blocking=true;}}"
+    flags = "single=true; dm=true;" + "".join(f"skill{n}=true;" for n in range(1, 6))
+    data = (text + "".join(f"thing{{type={kind}; x={x}.0; y={y}.0; {flags}}}" for kind, x, y in things)).encode()
+    lumps = [(12, 0, b"MAP01"), (12, len(data), b"TEXTMAP"), (12, 0, b"ENDMAP")]
+    path = config(BASIC.replace("my map", "room"))
+    directory = b"".join(struct.pack("<II8s", *lump) for lump in lumps)
+    path.with_name("room.wad").write_bytes(struct.pack("<4sII", b"PWAD", 3, 12 + len(data)) + data + directory)
+    return path
+
+
+def test_maps_without_a_single_player_start_run_or_are_refused(config):
+    """In a process of its own, since the engine's failure is a segmentation fault."""
+    script = """
+import sys
+from sb3buf.envs import DoomEnv
+for path in sys.argv[1:]:
+    with DoomEnv(path) as env:
+        print(len({env.reset(seed=0)[0].tobytes(), env.step(2)[0].tobytes(), env.step(2)[0].tobytes()}) > 1)
+"""
+    paths = [Path(vizdoom.scenarios_path, name) for name in ("cig.cfg", "multi_duel.cfg")] + [room(config, [])]
+    result = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True)
+    assert result.stdout.split() == ["True", "True"] and result.returncode == 1
+    assert "room.wad has no place for the player to start" in result.stderr
+
+
+def test_a_map_in_doom_s_binary_format_has_its_start_found(config):
+    with DoomEnv(config("doom_map = map02\navailable_buttons = { ATTACK }")) as env:
+        assert "-deathmatch" not in env._game.get_game_args()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("pickups", [100, 130])
+def test_a_warning_when_labels_collide(config, pickups):
+    tree, stimpack = 54, 2011
+    things = [(1, 0, 0), (tree, 1200, 0)] + [(stimpack, 300 + n // 10 * 40, n % 10 * 40 - 180) for n in range(pickups)]
+    with DoomEnv(room(config, things)) as env:
+        if pickups > 127:
+            with pytest.warns(RuntimeWarning, match="labels collide"):
+                env.reset(seed=0)
+        else:
+            assert CLASS_NAMES.index("Vegetation") in env.reset(seed=0)[0]
 
 
 @pytest.mark.parametrize(

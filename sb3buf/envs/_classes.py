@@ -1,5 +1,6 @@
 """ViZDoom's per-object labels turned into classes that mean the same in every frame."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,12 +43,21 @@ CLASS_NAMES: tuple[str, ...] = (
 )
 _CLASS_OF = {name: value for value, name in enumerate(CLASS_NAMES)}
 _UNKNOWN = _CLASS_OF["Unknown"]
+_COLLISION = (
+    "so many objects are in view that ViZDoom's labels collide, and the mask gives some of them the class of a wall, "
+    "the floor or another object. Keep fewer than 127 objects in view, or observe the screen"
+)
 
 
 def class_mask(labels_buffer: np.ndarray, labels: Iterable[Any]) -> np.ndarray:
     """The class of each pixel, given one frame's labels buffer and the labels that explain it."""
-    table = np.full(256, _UNKNOWN, np.uint8)
+    classes = {0: 0, 1: 1}  # ViZDoom reserves these for walls and for floor and ceiling
     for label in labels:
-        table[label.value] = _CLASS_OF.get(label.object_category, _UNKNOWN)
-    table[:2] = 0, 1  # ViZDoom reserves these for walls and for floor and ceiling
+        own = _CLASS_OF.get(label.object_category, _UNKNOWN)
+        if classes.get(label.value, own) != own:
+            warnings.warn(_COLLISION, RuntimeWarning, stacklevel=2)
+        if label.value > 1:
+            classes[label.value] = own
+    table = np.full(256, _UNKNOWN, np.uint8)
+    table[list(classes)] = list(classes.values())
     return table.take(labels_buffer)

@@ -163,8 +163,9 @@ def _configure(config: Path, resolution: tuple[int, int], buttons: Sequence[str]
     """A ``DoomGame`` that is ready to start: the scenario's settings, then the ones we depend on."""
     vizdoom = require("vizdoom", "doom")
     game = vizdoom.DoomGame()
-    if not game.load_config(str(config)):
-        raise ValueError(f"{config} is not a valid ViZDoom configuration; ViZDoom names the lines on stderr")
+    # ViZDoom's own reader takes a byte-order mark for a syntax error.
+    if not game.set_config(config.read_text("utf-8-sig", "replace")):
+        raise ValueError(f"{config} is not a valid ViZDoom configuration in UTF-8; ViZDoom names the lines on stderr")
     prepare_wads(game, Path(vizdoom.root_path), config.parent)
 
     offered = {
