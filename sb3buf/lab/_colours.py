@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,11 @@ _OBJECTS = {
 }
 _MOST_CLASSES = 64
 _VOID = 255  # segmentation data sets mark unlabelled pixels so
-_SPECIAL = {"infinity": (np.isposinf, SKY), "minus infinity": (np.isneginf, ORANGE), "NaN": (np.isnan, PINK)}
+_SPECIAL: dict[str, tuple[Any, str]] = {
+    "infinity": (np.isposinf, SKY),
+    "minus infinity": (np.isneginf, ORANGE),
+    "NaN": (np.isnan, PINK),
+}
 
 Legend = dict[str, np.ndarray]
 
@@ -76,7 +81,7 @@ class Painter:
     """
 
     def __init__(self, samples: Sequence[np.ndarray], layout: Layout | None = None, names: Sequence[str] = ()) -> None:
-        self._layout, self._names = layout, names
+        self.layout, self._names = layout or Layout.unstacked(samples[0].shape), names
         planes = np.stack([self._newest(it) for it in samples], axis=1)
         rgba = len(planes) == 4 and _looks_like_alpha(planes)
         self._shown = slice(3) if rgba else slice(-1 if len(planes) % 3 else -3, None)
@@ -112,9 +117,7 @@ class Painter:
         return {name: rgb(colour) for name, (is_special, colour) in _SPECIAL.items() if is_special(values).any()}
 
     def _newest(self, frame: np.ndarray) -> np.ndarray:
-        if self._layout is None or self._layout.stack == 1:
-            return as_planes(frame)
-        newest = np.atleast_2d(self._layout.frames(frame[None])[0, -1])
+        newest = np.atleast_2d(self.layout.frames(frame[None])[0, -1])
         return newest.reshape(-1, *newest.shape[-2:])
 
 

@@ -1,75 +1,95 @@
 """One frame through one codec, under sliders."""
 
-import timeit
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from sb3buf import codecs
-from sb3buf.codecs.casting import cast, cast_exactly
-from sb3buf.codecs.rle import Rle
-from sb3buf.lab._colours import INK, as_planes, faded, rgb, to_rgb
-from sb3buf.lab._controls import Choice, number
+from sb3buf.lab._controls import Choice, number, switch
 from sb3buf.lab._frames import Frames
 from sb3buf.lab._panel import Panel, View
-from sb3buf.lab._sheet import Cell, sheet
+from sb3buf.lab._round_trip import round_trip
 from sb3buf.lab._sources import open_frames
-from sb3buf.lab._table import Table, format_ratio, format_time
+from sb3buf.lab._stacks import painter_of
 
 _ELEMENT_TYPES = ["own", "bool", "int8", "uint8", "uint16", "float16", "float32"]
 _LENGTH_TYPES = ["uint8", "uint16", "uint32"]
 _LOWEST_LEVEL, _HIGHEST_LEVEL = -5, 15  # higher ones are too slow to follow a slider
-_RUNS_LISTED, _BYTES_LISTED = 6, 24
 
 
 def codec_explorer(datasets: Mapping[str, Any] | None = None) -> Panel:
-    """Sliders for the codec, its options and the frame; shows the runs, bytes, speed and round trip.
+    """Sliders for the codec, its options and the frame; shows the ratio, round trip, runs, bytes and speed.
+
+    The frame goes through a real store, after those before it, so it costs what it would in a buffer.
 
     :param datasets: by name, anything that :func:`open_frames` takes or gives. By default, shipped recordings.
     """
     if datasets is not None and not (isinstance(datasets, Mapping) and datasets):
         raise ValueError("datasets must be a dict of at least one name and its frames, such as {'mine': frames}")
-    sources = _shipped() if datasets is None else {name: open_frames(it) for name, it in datasets.items()}
-    first = next(iter(sources.values()))
-    controls = {
-        "dataset": Choice("dataset", list(sources)),
-        "frame": number("frame", len(first) - 1),
-        "codec": Choice("codec", codecs.names(), "rle"),
-        "level": number("level", 0),
-        "elem_type": Choice("element dtype", _ELEMENT_TYPES),
-        "len_type": Choice("length dtype", _LENGTH_TYPES, "uint16"),
-        "auto_slice": Choice("auto-slice", [False, True]),
-    }
+    return _Explorer(_shipped() if datasets is None else {name: open_frames(it) for name, it in datasets.items()})
 
-    def fit_controls(change: Any = None) -> None:
-        """Grey out what the codec ignores, and keep the numbers in range."""
-        controls["frame"].max = len(sources[controls["dataset"].value]) - 1
-        name, levels = controls["codec"].value, _levels(controls["codec"].value)
-        controls["level"].disabled = not levels
+
+class _Explorer(Panel):
+    def __init__(self, sources: dict[str, Frames]) -> None:
+        self._sources = sources
+        self._painter = cache(lambda dataset: painter_of(sources[dataset]))
+        self.controls = {
+            "dataset": Choice("dataset", list(sources)),
+            "frame": number("frame", 0),
+            "codec": Choice("codec", codecs.names(), "rle"),
+            "level": number("level", 0, 360),
+            "elem_type": Choice("element dtype", _ELEMENT_TYPES),
+            "len_type": Choice("length dtype", _LENGTH_TYPES, "uint16"),
+            "auto_slice": switch("auto-slice"),
+        }
+        for name in ("frame", "level"):
+            self.controls[name].continuous_update = False
+        for name, fit in {"dataset": self._fit_dataset, "codec": self._fit_codec, "auto_slice": self._fit_rle}.items():
+            fit()
+            self.controls[name].observe(fit, "value")
+        super().__init__(self._show, self.controls)
+
+    def still(self, **values: Any) -> View:
+        if (codec := self._chosen(values)["codec"]) != self.controls["codec"].value:
+            values = {"level": _levels(codec)[1]} | values
+        return super().still(**values)
+
+    def _fit_dataset(self, change: Any = None) -> None:
+        dataset = self.controls["dataset"].value
+        source = self._sources[dataset]
+        self.controls["frame"].max = len(source) - 1
+        frame = codecs.FrameType(self._painter(dataset).layout.frame_shape, source.dtype)
+        self.controls["codec"].offer([name for name in codecs.names() if _suits(name, frame)])
+
+    def _fit_codec(self, change: Any = None) -> None:
+        level, (levels, default) = self.controls["level"], _levels(self.controls["codec"].value)
+        level.disabled = not levels
         if levels:
-            with controls["level"].hold_trait_notifications():
-                controls["level"].min, controls["level"].max = levels[0], levels[-1]
-        controls["auto_slice"].disabled = name != "rle"
-        controls["len_type"].disabled = name != "rle" or controls["auto_slice"].value
+            with level.hold_trait_notifications():
+                level.min, level.max, level.value = levels[0], levels[-1], default
+        self._fit_rle()
 
-    def view(dataset: str, frame: int, codec: str, level: int, elem_type: str, len_type: str, auto_slice: bool) -> View:
-        options: dict[str, Any] = {"len_type": len_type, "auto_slice": auto_slice} if codec == "rle" else {}
-        if levels := _levels(codec):
+    def _fit_rle(self, change: Any = None) -> None:
+        """Grey out what the codec ignores."""
+        other = self.controls["auto_slice"].disabled = self.controls["codec"].value != "rle"
+        self.controls["len_type"].disabled = other or self.controls["auto_slice"].value
+
+    def _show(
+        self, dataset: str, frame: int, codec: str, level: int, elem_type: str, len_type: str, auto_slice: bool
+    ) -> View:
+        source, dtype = self._sources[dataset], None if elem_type == "own" else elem_type
+        options: dict[str, Any] = {}
+        if codec == "rle":
+            options = {"elem_type": dtype, "len_type": "uint8" if auto_slice else len_type, "auto_slice": auto_slice}
+        if levels := _levels(codec)[0]:
             options["level"] = min(max(level, levels[0]), levels[-1])
-        original = sources[dataset][min(frame, len(sources[dataset]) - 1)]
-        dtype = original.dtype if elem_type == "own" else np.dtype(elem_type)
-        return _round_trip(original, codecs.get(codec, **options), dtype)
-
-    fit_controls()
-    for name in ("dataset", "codec", "auto_slice"):
-        controls[name].observe(fit_controls, "value")
-    for name in ("auto", "rle", "edges", "tiles"):  # load their kernels now, not at the first move
-        codec = codecs.get(name)
-        for sample in (np.zeros((32, 32), np.uint8), np.zeros((32, 32), np.float32)):
-            codec.decode(codec.encode(sample), sample)
-    return Panel(view, controls)
+        return round_trip(
+            source, min(frame, len(source) - 1), codecs.get(codec, **options), dtype, self._painter(dataset)
+        )
 
 
 def _shipped() -> dict[str, Frames]:
@@ -88,57 +108,14 @@ def _shipped() -> dict[str, Frames]:
     }
 
 
-def _levels(name: str) -> list[int]:
-    return [it for it in getattr(codecs.get(name), "_levels", ()) if _LOWEST_LEVEL <= it <= _HIGHEST_LEVEL]
+def _suits(name: str, frame: codecs.FrameType) -> bool:
+    with suppress(ValueError):  # a user's codec may need arguments
+        return codecs.get(name).suits(frame)
+    return False
 
 
-def _round_trip(frame: np.ndarray, codec: codecs.Codec, dtype: np.dtype) -> View:
-    facts = [("Frame", f"{frame.shape} {frame.dtype}, {frame.nbytes:,} bytes")]
-    original = Cell("The frame", to_rgb(frame))
-    try:
-        values = cast_exactly(frame, dtype)
-    except ValueError as refusal:
-        damaged = cast(cast(frame, dtype), frame.dtype)
-        lost = cast(frame, dtype) != frame
-        cells = [
-            original,
-            Cell("Values that would change (black)", _marked(frame, lost)),
-            Cell(f"What {dtype} would keep", to_rgb(damaged)),
-        ]
-        facts += [("Refused", str(refusal)), ("Would change", f"{lost.sum():,} of {frame.size:,} values")]
-        return View(sheet(cells), Table(["Codec", repr(codec)], facts))
-
-    data, out = codec.encode(values), np.empty(values.shape, dtype)
-    seconds = min(timeit.repeat(lambda: codec.decode(data, out), number=1, repeat=3))
-    returned = codec.decode(data, out)
-    decoded = cast(out if returned is None else returned, frame.dtype)
-    starts = _run_starts(values, codec, data)
-    lengths = np.diff(starts[: _RUNS_LISTED + 1], append=values.size)[: min(len(starts), _RUNS_LISTED)]
-    runs = ", ".join(f"{length:,} of {values.flat[at]!s}" for at, length in zip(starts, lengths, strict=False))
-    facts += [
-        ("Runs", f"{len(starts):,}: {runs}{', …' * (len(starts) > _RUNS_LISTED)}"),
-        ("Encoded", f"{len(data):,} bytes: {data[:_BYTES_LISTED].hex(' ')}{' …' * (len(data) > _BYTES_LISTED)}"),
-        ("Ratio", format_ratio(frame.nbytes / max(len(data), 1))),
-        ("Decode time", format_time(seconds)),
-        ("Round trip", "exact" if decoded.tobytes() == frame.tobytes() else "NOT EXACT"),
-    ]
-    marks = np.zeros(frame.size, bool)
-    marks[starts] = True
-    cells = [original, Cell("Where runs start (black)", _marked(frame, marks)), Cell("Decoded", to_rgb(decoded))]
-    return View(sheet(cells), Table(["Codec", repr(codec)], facts))
-
-
-def _run_starts(values: np.ndarray, codec: codecs.Codec, data: bytes) -> np.ndarray:
-    """The runs that ``rle`` wrote, splits included; for other codecs, those of the frame."""
-    if isinstance(codec, Rle):
-        record = np.dtype([("value", values.dtype), ("length", "uint8" if codec.auto_slice else codec.len_type)])
-        lengths = np.frombuffer(data, record)["length"].astype(np.int64)
-        return np.cumsum(lengths) - lengths
-    flat = values.reshape(-1)
-    return np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
-
-
-def _marked(frame: np.ndarray, marks: np.ndarray) -> np.ndarray:
-    pixels = faded(to_rgb(frame))
-    pixels[as_planes(marks.reshape(frame.shape))[-1]] = rgb(INK)
-    return pixels
+def _levels(name: str) -> tuple[list[int], int]:
+    """Those on offer, and the codec's default."""
+    codec = codecs.get(name)
+    levels = [it for it in getattr(codec, "_levels", ()) if _LOWEST_LEVEL <= it <= _HIGHEST_LEVEL]
+    return levels, getattr(codec, "level", 0) if levels else 0

@@ -15,7 +15,7 @@ def layout_of(frames: Frames) -> Layout:
 
 def painter_of(frames: Frames) -> Painter:
     # Rows that scroll can pass for a stack, and should still be drawn whole.
-    layout = layout_of(frames) if len(frames.shape) > 2 else None
+    layout = layout_of(frames) if len(frames.shape) > 2 else Layout.unstacked(frames.shape)
     return Painter([item for place in _glimpses(frames) for item in place], layout, frames.class_names)
 
 
