@@ -1,6 +1,8 @@
 """The ``sb3buf`` command. Each subcommand imports what it needs, so that ``--help`` loads no torch."""
 
 import argparse
+import codecs
+import io
 import os
 import re
 import sys
@@ -11,11 +13,16 @@ import sb3buf
 from sb3buf import lab
 from sb3buf.lab.counts import parse_count
 
-_FILE = "a .npy or .npz file, a folder of PNG files, or a file that sb3buf.save wrote"
+_FILE = "a .npy or .npz file, a folder of PNG, JPEG or .npy frames, or a file that sb3buf.save wrote"
+_PLAINER = str.maketrans({"×": "x", "µ": "u", "–": "-", "…": "..."})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 if it failed, 2 for wrong usage, 130 if interrupted."""
+    codecs.register_error("sb3buf-plainer", _plainer)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="sb3buf-plainer")
     try:
         args = _parser().parse_args(argv)
     except SystemExit as stop:
@@ -36,6 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(f"sb3buf {args.command}", str(error) if plain else f"{type(error).__name__}: {error}")
         return 1
     return 0
+
+
+def _plainer(error: Any) -> tuple[str, int]:
+    """What to print for letters that the output's encoding lacks."""
+    plainer = error.object[error.start : error.end].translate(_PLAINER)
+    return plainer.encode("ascii", "backslashreplace").decode(), error.end
 
 
 def _complain(program: str, message: str) -> None:
@@ -87,7 +100,9 @@ def _estimate(args: argparse.Namespace) -> None:
 
 def _compare(args: argparse.Namespace) -> None:
     frames = lab.open_frames(args.file, **_given(args, "key", "axes", "size", "match"))
-    print(lab.compare(frames, args.codec, args.max_frames, progress=True))
+    print(table := lab.compare(frames, args.codec, args.max_frames, progress=True))
+    if not table.sizes:
+        raise ValueError("every codec failed")
 
 
 def _info(args: argparse.Namespace) -> None:
@@ -161,12 +176,12 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("file", metavar="FILE", help=_FILE)
     compare.add_argument("--key", help="which array of a .npz file, or which field of a buffer")
     compare.add_argument("--axes", help="a letter for each axis: T time, E envs, C channels, H height, W width")
-    compare.add_argument("--size", type=_size, metavar="WIDTHxHEIGHT", help="use only the PNG files of this size")
-    compare.add_argument("--match", metavar="PATTERN", help="use only the PNG files named so, such as 'mask_*'")
+    compare.add_argument("--size", type=_size, metavar="WIDTHxHEIGHT", help="use only the images of this size")
+    compare.add_argument("--match", metavar="PATTERN", help="use only the files named so, such as 'mask_*'")
     compare.add_argument("--codec", action="append", metavar="NAME", help="try only this codec; may be repeated")
     compare.add_argument("--max-frames", **count, help="use the first N frames (default: the first 128 MiB)")
 
-    info = command("info", _info, "describe a file, and verify it if it is one of sb3buf's")
+    info = command("info", _info, "describe a file, and check that it is whole")
     info.add_argument("file", metavar="FILE", help=_FILE)
     return parser
 

@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -101,7 +102,17 @@ def test_a_cut_file_is_named(fail, tmp_path, name, kept):
     sb3buf.save(sb3buf.CompressedArray.from_array(FRAMES, env_axis=False), "a.sb3buf")
     data = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(data[: int(len(data) * kept)])
-    assert name in fail("compare", name)
+    assert name in fail("compare", name) and name in fail("info", name)
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "ascii"])
+def test_output_in_an_encoding_that_lacks_our_signs(encoding):
+    np.save("帧.npy", FRAMES)
+    script = (
+        "from sb3buf.cli import main; exit(main(['compare', '帧.npy', '--codec', 'rle']) + main(['info', '帧.npy']))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONIOENCODING": encoding})
+    assert rows(output.decode(encoding))["rle"][1].endswith("x") and rb"\u5e27.npy" in output
 
 
 @pytest.mark.parametrize(
@@ -151,7 +162,7 @@ def test_info_describes_each_kind_of_file(run, tmp_path):
     for number in (10, 2):
         Image.fromarray(FRAMES[0]).save(f"frame_{number}.png")
     output = run("info", ".")
-    assert "from frame_2.png to frame_10.png" in output and rows(output) == {"32x24": ["L", "2"]}
+    assert "from frame_2.png to frame_10.png" in output and rows(output) == {"32x24": ["L", "PNG", "2"]}
 
 
 def test_a_capture_gives_the_sizes_of_the_recording(run):

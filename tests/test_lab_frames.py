@@ -1,10 +1,16 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from PIL import Image
+from stable_baselines3.common.envs import FakeImageEnv
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3buf
 from sb3buf import lab
+from sb3buf.codecs import registry
 
 COUNTERS = np.arange(10, dtype=np.uint8)[:, None, None] + np.zeros((24, 32), np.uint8)
 
@@ -29,6 +35,51 @@ def test_palette_pngs_keep_their_ids_in_natural_order(tmp_path):
 def test_other_pngs_keep_their_bytes(tmp_path, frame):
     Image.fromarray(frame).save(tmp_path / "one.png")
     assert everything(tmp_path / "one.png").tobytes() == frame.tobytes()
+
+
+@pytest.mark.parametrize(("channels", "colour_type"), [(3, 2), (2, 4), (4, 6)])
+def test_a_png_with_channels_of_16_bits_is_refused(tmp_path, channels, colour_type):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    rows = (b"\0" + np.full(8 * channels, 199, ">u2").tobytes()) * 6
+    chunks = {b"IHDR": struct.pack(">IIBB3x", 8, 6, 16, colour_type), b"IDAT": zlib.compress(rows), b"IEND": b""}
+    (tmp_path / "ids.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks, chunks.values())))
+    with pytest.raises(ValueError, match=r"ids\.png has several channels of 16 bits"):
+        lab.open_frames(tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB"])
+def test_an_animated_png_is_read_whole(tmp_path, mode):
+    images = [Image.fromarray(it + np.tri(24, 32, dtype=np.uint8)) for it in COUNTERS[:5]]
+    for image in images if mode == "P" else ():
+        image.putpalette([it for it in range(256) for _ in range(3)])
+    first, *rest = images = [it.convert(mode) for it in images]
+    first.save(tmp_path / "1.png", save_all=True, append_images=rest[:-1])
+    rest[-1].save(tmp_path / "2.png")
+    assert np.array_equal(everything(tmp_path / "1.png")[:, 0], images[:4])
+    assert np.array_equal(everything(tmp_path)[:, 0], images)
+
+
+def test_a_folder_of_npy_frames(tmp_path):
+    for number, frame in enumerate(COUNTERS, 5):
+        np.save(tmp_path / f"{number}.npy", frame.astype(">f4"))
+    assert np.array_equal(everything(tmp_path)[:, 0], COUNTERS) and everything(tmp_path).dtype == np.float32
+    np.save(tmp_path / "rewards.npy", np.zeros(10))
+    with pytest.raises(ValueError, match=r"mixed sizes.*rewards\.npy.*--match"):
+        lab.open_frames(tmp_path)
+
+
+def test_jpegs_are_read_and_what_is_left_out_is_named(tmp_path):
+    for number in (1, 3):
+        Image.fromarray(COUNTERS[number]).save(tmp_path / f"{number}.{'jpg' if number == 1 else 'JPEG'}", quality=100)
+    assert everything(tmp_path)[:, 0, 0, 0].tolist() == [1, 3] and everything(tmp_path / "1.jpg").max() == 1
+    Image.fromarray(COUNTERS[2]).save(tmp_path / "2.png")
+    Image.new("RGB", (32, 24)).save(tmp_path / "photo.jpg")
+    Image.new("L", (32, 24)).save(tmp_path / "4.bmp")
+    (tmp_path / "more").mkdir()
+    assert everything(tmp_path)[:, 0, 0, 0].tolist() == [1, 2, 3]
+    assert "left out: 4.bmp, more/, photo.jpg" in lab.compare(tmp_path, ["rle"]).note
 
 
 @pytest.mark.parametrize(
@@ -85,6 +136,76 @@ def test_compare_reports_all_that_an_array_holds():
     held = {it: sb3buf.CompressedArray.from_array(frames, compression_method=it).nbytes for it in methods}
     sizes = lab.compare(frames, methods).sizes
     assert sizes == held and list(sizes.values()) == sorted(held.values())
+
+
+def test_compare_gives_the_payload_s_ratio_apart_from_fixed_costs():
+    masks = np.zeros((3, 375, 500), np.uint8)
+    for number, mask in enumerate(masks):
+        mask[100:200, 50 + number : 150] = 1
+    table = lab.compare(masks, ["rle"])
+    row = dict(zip(table.header, table.rows[0], strict=True))
+    payload = 3 * (4 + 3 * 202)  # an entry, and 201 runs, of which the last is too long for uint16
+    assert row["Ratio"] == "3.0×"
+    assert row["Payload ratio"] == f"{masks.nbytes / payload:.0f}×" and "fixed costs" in table.note
+
+
+def test_a_codec_that_fails_costs_only_its_own_row(monkeypatch):
+    class Careless(sb3buf.codecs.Codec):
+        name = "careless"
+
+        def encode(self, frame):
+            return b""
+
+        def decode(self, data, out):
+            return out
+
+    class Needy(Careless):
+        name = "needy"
+
+        def __init__(self, table):
+            self.table = table
+
+    monkeypatch.setattr(
+        registry, "_CLASSES", {"rle": type(sb3buf.codecs.get("rle")), "careless": Careless, "needy": Needy}
+    )
+    table = lab.compare(COUNTERS)
+    assert list(table.sizes) == ["rle"] and [row[0] for row in table.rows] == ["rle", "careless", "needy"]
+    assert "not lossless" in table.rows[1][-1] and "table" in table.rows[2][-1]
+    explorer = lab.codec_explorer({"mine": COUNTERS})
+    assert explorer.controls["codec"].options == ("rle", "careless")
+    assert "not lossless" in dict(explorer.still(codec="careless", frame=1).table.rows)["Failed"]
+
+
+def test_envs_that_were_left_out_of_steps_are_read_in_their_own_order():
+    buffer = sb3buf.TrajectoryBuffer(COUNTERS[0], 2, 4)
+    for step in range(7):
+        buffer.add_batch(COUNTERS[[step, step]], mask=[True, step % 3 == 0])
+    assert everything(buffer)[..., 0, 0].T.tolist() == [[3, 4, 5], [0, 3, 6]]
+    browser = lab.browse(buffer)
+    assert browser.controls["step"].max == 3
+    browser.controls["env"].value = 1
+    assert browser.controls["step"].max == 2
+
+
+def test_dict_and_float32_observations():
+    parts = {
+        "depth": spaces.Box(0, 1, (1, 40, 48)),
+        "map": spaces.Box(0, 9, (9, 9), np.uint8),
+        "goal": spaces.Discrete(3),
+    }
+    made = FakeImageEnv()
+    made.observation_space = spaces.Dict(parts)
+    env = sb3buf.VecRecorder(DummyVecEnv([lambda: made]), 12)
+    sizes = lab.replay_savings(env, 12).sizes
+    assert sizes["stock SB3"] == 2e6 * (4 * 40 * 48 + 81 + 8) > 1.5 * sizes["each frame once"]
+    for source in (env.buffer, env.buffer.fields["observation"]):
+        assert np.array_equal(everything(source), env.buffer.fields["observation"]["depth"])
+        assert "depth' alone" in lab.compare(source, ["auto"]).note
+        assert dict(lab.codec_explorer({"mine": source}).shown.table.rows)["Round trip"] == "exact"
+        assert lab.memory_calculator(source).shown.table.sizes["stock SB3"] == 4 * 4096 * 4 * 40 * 48
+    before, after = (env.buffer[step, 0]["observation"] for step in (0, 1))
+    assert lab.draw_changes(before, after).axes[2].get_title("left").startswith("120 of 120")
+    assert lab.browse(env.buffer).controls["key"].options == ("observation/depth", "observation/map")
 
 
 def test_a_table_keeps_text_as_text():

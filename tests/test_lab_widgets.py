@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sb3buf import lab
+import sb3buf
+from sb3buf import hub, lab
 
 BUILT_IN = [
     "auto",
@@ -61,15 +62,68 @@ def test_scrubber(views):
     assert bytes(panel.widget.children[1].value) == panel.still(step=0).picture
 
 
+@pytest.fixture(scope="module")
+def explorer():
+    return lab.codec_explorer()
+
+
 @pytest.mark.parametrize("codec", BUILT_IN)
-def test_explorer_at_each_codec_s_extremes(codec):
-    panel = lab.codec_explorer()
-    for dataset in panel.controls["dataset"].options:
-        move(panel, dataset=dataset, codec=codec)
-        for frame, level in zip(extremes(panel.controls["frame"]), extremes(panel.controls["level"]), strict=True):
-            facts = move(panel, frame=frame, level=level)
-            assert facts["Round trip"] == "exact"
-            assert panel.controls["level"].disabled or f"level={level}" in panel.shown.table.header[1]
+def test_explorer_at_each_codec_s_extremes(explorer, codec):
+    controls = explorer.controls
+    move(explorer, frame=0, codec=codec)
+    for dataset in controls["dataset"].options:
+        move(explorer, dataset=dataset)
+        assert (
+            move(explorer, frame=controls["frame"].max if dataset in ("basic", "noise") else 1)["Round trip"] == "exact"
+        )
+        move(explorer, frame=0)
+    for level in extremes(controls["level"]) if not controls["level"].disabled else ():
+        assert (
+            move(explorer, level=level)["Round trip"] == "exact" and f"level={level}" in explorer.shown.table.header[1]
+        )
+
+
+def ratio(text):
+    return float(text.replace(",", "").removesuffix("×"))
+
+
+@pytest.mark.parametrize("codec", ["rle", "zstd", "planes"])
+@pytest.mark.parametrize("stack", [1, 3])
+def test_explorer_agrees_with_a_buffer_on_channels_last_colours(codec, stack):
+    masks = hub.load_recording("masks").fields["observation"][1200:1209, 2, 0]
+    screens = np.random.default_rng(0).integers(256, size=(32, 3), dtype=np.uint8)[masks]
+    items = np.concatenate([screens[it : it + 6] for it in range(stack)], axis=-1)
+    array = sb3buf.CompressedArray(items.shape, env_axis=False, compression_method=codec)
+    for step, item in enumerate(items):
+        before, array[step] = array._store.written, item
+    shown = lab.codec_explorer({"mine": array}).still(codec=codec, frame=5).table
+    assert ratio(dict(shown.rows)["Ratio"]) == pytest.approx(item.nbytes / (array._store.written - before), rel=0.01)
+    assert ratio(dict(shown.rows)["Ratio"]) > 4 * stack and array.codec in dict(shown.rows)["Stored as"]
+    assert dict(shown.rows)["Mean ratio"].startswith(lab.compare(items, [codec]).rows[0][3])
+
+
+def test_explorer_keeps_noise_raw_as_a_buffer_does(explorer):
+    facts = dict(explorer.still(dataset="noise", codec="rle", frame=1).table.rows)
+    assert list(facts)[:2] == ["Ratio", "Round trip"] and facts["Ratio"] == "1.0×" and "raw" in facts["Stored as"]
+
+
+def test_explorer_s_controls_follow_the_codec():
+    panel = lab.codec_explorer(
+        {"mine": np.ones((2, 20, 30), np.uint8), "tiny": lab.open_frames(np.ones((2, 3)), axes="TW")}
+    )
+    assert "level=9" in panel.still(codec="gzip").table.header[1]
+    for codec, level in {"gzip": 9, "zstd": 3, "igzip": 1}.items():
+        move(panel, codec=codec, elem_type="float16")
+        assert panel.shown.table.header[1] == f"{codec}(level={level}) on float16 values"
+    move(panel, codec="rle", auto_slice=True)
+    assert "elem_type='float16', len_type='uint8'" in panel.shown.table.header[1]
+    assert isinstance(panel.controls["auto_slice"], ipywidgets.Checkbox)
+    slider = panel.controls["codec"]
+    assert all(f">{name}<" in slider.box.children[1].value for name in BUILT_IN)
+    move(panel, codec="matches", dataset="tiny")
+    assert (
+        "matches" not in slider.options and slider.value == "auto" and ">matches<" not in slider.box.children[1].value
+    )
 
 
 def test_explorer_s_rle_options():

@@ -100,7 +100,7 @@ class Browser(Panel):
         page.paste(self._buffer_timeline(key, env).at(span[step]), (0, _UPPER))
 
         facts = {name: _listed(value) for name, value in tracks.numbers(span[step], env, _LONGEST_LISTED).items()}
-        facts["episode ends"] = "yes" if tracks.ends[span[step], env] else "no"
+        facts["episode ends"] = "yes" if tracks.ends[env][span[step]] else "no"
         facts["bytes"] = f"{tracks.step_bytes(key, env)[span[step]]:,}"
         note = f"{tracks.kind}: {tracks.frames[key]}. A step's bytes are its new frames, without dictionaries."
         return View(png(page), Table(list(facts), [list(facts.values())], note, tracks.sizes))
@@ -110,7 +110,7 @@ class Browser(Panel):
 
     def _draw_buffer(self, key: str, env: int) -> Timeline:
         tracks = self._tracks
-        return buffer_timeline(key, tracks.step_bytes(key, env), tracks.ends[:, env], tracks.sizes, (_WIDTH, _LOWER))
+        return buffer_timeline(key, tracks.step_bytes(key, env), tracks.ends[env], tracks.sizes, (_WIDTH, _LOWER))
 
     def _saving(self) -> Any:
         name, button, outcome = text("GIF file", "episode.gif"), widgets.Button(description="Save"), widgets.HTML()

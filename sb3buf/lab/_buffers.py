@@ -7,12 +7,13 @@ import numpy as np
 from gymnasium import spaces
 
 import sb3buf
+from sb3buf.buffers.names import ROLES
 from sb3buf.buffers.nests import flatten
 from sb3buf.envs import CLASS_NAMES
 from sb3buf.lab._frames import Frames
 from sb3buf.storage.fields import label
 
-_FOLLOWING = "terminal_observation", "next_obs", "next_observation", "next_observations"
+_FOLLOWING = *ROLES["next_observation"], *ROLES["terminal_observation"], "next", "obs_next"
 
 
 class Contents(NamedTuple):
@@ -20,25 +21,27 @@ class Contents(NamedTuple):
 
     arrays: dict[str, Any]
     beside: dict[str, Any]
-    rows: np.ndarray  # those that are filled, the oldest first
-    ends: np.ndarray  # (len(rows), envs): the last step of an episode
+    rows: np.ndarray  # (steps, envs): the row of each step, the oldest first
+    held: np.ndarray  # how many of those steps each env has
+    ends: np.ndarray  # (steps, envs): the last step of an episode
     masks: set[str]  # the arrays that hold Doom's classes
 
     def frames(self, name: str, note: str = "") -> Frames:
-        array, rows = self.arrays[name], self.rows
-        if not len(rows):
-            raise ValueError("the buffer is empty")
-        names = CLASS_NAMES if name in self.masks else ()
-        return Frames(
-            lambda steps: array[rows[steps]], len(rows), array.shape[1], array.shape[2:], array.dtype, note, names
-        )
+        """As many steps as every env has."""
+        array, envs = self.arrays[name], np.arange(len(self.held))
+        if not self.held.all():
+            raise ValueError("the buffer is empty" + f" in env {self.held.argmin()}" * bool(self.held.any()))
+        size, names = (int(self.held.min()), len(envs)), CLASS_NAMES if name in self.masks else ()
+        return Frames(lambda steps: array[self.rows[steps], envs], *size, array.shape[2:], array.dtype, note, names)
 
     def pictures(self) -> list[str]:
         """The arrays that could be the frames, the likeliest first."""
         sizes = {name: array.size for name, array in self.arrays.items() if name.split("/")[0] not in _FOLLOWING}
         images = [name for name in sizes if self.arrays[name].ndim >= 4]
-        observations = [name for name in sizes if name.startswith("obs")]
-        return sorted(images or observations or sizes or self.arrays, key=lambda name: -sizes.get(name, 0))
+        observations = [name for name in sizes if name.split("/")[0] in ROLES["observation"]]
+        names = [name for name in images if name in observations] or images or observations or sizes or self.arrays
+        first = max(names, key=lambda name: self.arrays[name].size)
+        return list(dict.fromkeys([first, *(images or names)]))
 
 
 def is_buffer(source: Any) -> bool:
@@ -48,8 +51,9 @@ def is_buffer(source: Any) -> bool:
 def contents_of(buffer: Any) -> Contents:
     """Of a TrajectoryBuffer, or of a rollout or replay buffer, be it ours or stock."""
     if isinstance(buffer, sb3buf.TrajectoryBuffer):
-        rows = buffer._ring.row(np.arange(len(buffer)))
-        return Contents(by_label(buffer.fields), {}, rows, buffer._ring.ends[rows], _masks(buffer.space))
+        ring = buffer._ring
+        rows = ring.in_order(np.broadcast_to(np.arange(ring.rows)[:, None], ring.ends.shape))
+        return Contents(by_label(buffer.fields), {}, rows, ring.held, ring.in_order(ring.ends), _masks(buffer.space))
     arrays, beside = by_label(buffer.observations), {"action": buffer.actions, "reward": buffer.rewards}
     rows = np.arange(buffer.size())
     if hasattr(buffer, "episode_starts"):
@@ -65,7 +69,7 @@ def contents_of(buffer: Any) -> Contents:
         if buffer.full:  # optimize_memory_usage puts the newest next_obs over the oldest obs
             rows = np.roll(rows, -buffer.pos)[int(buffer.optimize_memory_usage) :]
         ends = buffer.dones[rows] != 0
-    return Contents(arrays, beside, rows, ends, _masks(buffer.observation_space))
+    return _in_step(arrays, beside, rows, ends, _masks(buffer.observation_space))
 
 
 def contents_of_nest(nest: Mapping[Any, Any]) -> Contents:
@@ -73,11 +77,20 @@ def contents_of_nest(nest: Mapping[Any, Any]) -> Contents:
     arrays = by_label(nest)
     if len(sizes := {np.shape(array)[:2] for array in arrays.values()}) != 1 or len(size := min(sizes)) < 2:
         raise ValueError("a dict of frames must hold arrays of the same (steps, envs); or else pass one of its arrays")
-    return Contents(arrays, {}, np.arange(size[0]), np.zeros(size, bool), set())
+    return _in_step(arrays, {}, np.arange(size[0]), np.zeros(size, bool), set())
 
 
 def by_label(nest: Any) -> dict[str, Any]:
     return {label(key): leaf for key, leaf in flatten(nest).items()}
+
+
+def _in_step(
+    arrays: dict[str, Any], beside: dict[str, Any], rows: np.ndarray, ends: np.ndarray, masks: set[str]
+) -> Contents:
+    """Where every env has the same rows."""
+    return Contents(
+        arrays, beside, np.broadcast_to(rows[:, None], ends.shape), np.full(ends.shape[1], len(rows)), ends, masks
+    )
 
 
 def _unflattened(array: Any, rows: int, envs: int) -> Any:

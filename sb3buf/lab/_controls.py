@@ -18,6 +18,8 @@ _FRAME_MILLISECONDS = 150
 class Choice(widgets.SelectionSlider):  # type: ignore[name-defined]
     """A slider over a few options. Its ``box`` shows them all, each under its place."""
 
+    value: Any
+
     def __init__(self, label: str, options: Sequence[Any], value: Any = None) -> None:
         value = options[0] if value is None else value
         super().__init__(options=list(options), value=value, readout=False, continuous_update=False, **_look(label))

@@ -1,11 +1,13 @@
 """The ideas behind the codecs, drawn on a frame."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, as_planes, faded, rgb, to_rgb
+from sb3buf.buffers.nests import flatten
+from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, Painter, as_planes, faded, rgb, to_rgb
 from sb3buf.lab._style import Chart, styled
 from sb3buf.storage.inputs import as_numbers
 
@@ -66,20 +68,21 @@ def draw_row_above(frame: ArrayLike) -> Chart:
 @styled
 def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
     """Two frames, and the 4×4 tiles (yellow) and pixels (black) in which they differ."""
-    before, after = as_planes(_image(previous)), as_planes(_image(frame))
+    before, after = as_planes(previous := _image(previous)), as_planes(frame := _image(frame))
     if before.shape != after.shape:
         raise ValueError(f"the frames must have one shape, not {np.shape(previous)} and {np.shape(frame)}")
-    changed = (before != after).any(axis=0)
+    changed = ((before != after) & ((before == before) | (after == after))).any(axis=0)  # NaN stays NaN
     tiles = changed
     for axis, length in enumerate(changed.shape):
         tiles = np.logical_or.reduceat(tiles, np.arange(0, length, _TILE), axis)
-    pixels = faded(to_rgb(after))
+    paint = Painter([previous, frame])
+    pixels = faded(paint(frame))
     pixels[tiles.repeat(_TILE, 0).repeat(_TILE, 1)[: len(changed), : changed.shape[1]]] = rgb(YELLOW)
     pixels[changed] = rgb(INK)
     chart = Chart(10.5, 2.7, layout="compressed")
     first, second, third = chart.subplots(1, 3, sharey=True)
-    show(first, to_rgb(before), "The previous frame")
-    show(second, to_rgb(after), "This frame")
+    show(first, paint(previous), "The previous frame")
+    show(second, paint(frame), "This frame")
     show(third, pixels, f"{tiles.sum():,} of {tiles.size:,} tiles changed")
     for axes in (second, third):
         axes.set_ylabel("")
@@ -92,14 +95,16 @@ def show(axes: Any, pixels: np.ndarray, title: str) -> None:
 
 
 def _image(frame: ArrayLike) -> np.ndarray:
-    values = as_numbers(frame, "frame")
+    """Of a Dict observation, the largest array."""
+    arrays = flatten(frame).values() if isinstance(frame, Mapping) and frame else [frame]
+    values = max((as_numbers(it, "frame") for it in arrays), key=np.size)
     if not values.size or not 2 <= values.ndim <= 3:
         raise ValueError(f"a frame is (height, width), with or without a channel axis, not shape {values.shape}")
     return values
 
 
 def _plane(frame: ArrayLike) -> np.ndarray:
-    planes = as_planes(_image(frame))
+    planes = as_planes(frame := _image(frame))
     if len(planes) > 1:
         raise ValueError(f"this draws one channel, and a frame of shape {np.shape(frame)} has {len(planes)}")
     return planes[0]

@@ -25,7 +25,7 @@ class Forecast(NamedTuple):
     shared: int  # tables and workspaces
     kept: int  # a frame of an env's newest item, which stays uncompressed
     slack: float  # of an env's open segment
-    index: int  # for one reference
+    reference: int  # an entry of the index
     codec: str
 
     def held(self, rows: int, envs: int, stack: int, columns: int) -> float:
@@ -35,7 +35,7 @@ class Forecast(NamedTuple):
         # The first third is left out of the rate, because dictionaries fill fastest at the start.
         rate = (self.written[-1] - self.written[steps // 3]) / (steps - steps // 3)
         records = float(np.interp(at_step, np.arange(steps + 1), self.written)) + rate * max(at_step - steps, 0)
-        for_each_env = stack * self.kept + min(self.slack, records / envs) + rows * columns * self.index
+        for_each_env = stack * self.kept + min(self.slack, records / envs) + rows * columns * self.reference
         return float(self.shared + records + envs * for_each_env)
 
 

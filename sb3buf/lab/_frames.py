@@ -7,7 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
-_MOST_CHANNELS = 4
+MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def from_array(array: np.ndarray, axes: str | None) -> Frames:
 def _guess_axes(shape: tuple[int, ...]) -> str:
     if not 2 <= len(shape) <= 5:
         raise ValueError(f"frames have 2 to 5 axes, such as (time, height, width), not shape {shape}")
-    channels_last = shape[-1] <= _MOST_CHANNELS
+    channels_last = shape[-1] <= MOST_CHANNELS
     frame = "HWC" if channels_last else "CHW"
     if len(shape) == 2:
         readings = {"HW": "one image", "TW": f"{shape[0]} vectors"}

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from sb3buf.lab._frames import Frames
 from sb3buf.storage import CompressedArray
+from sb3buf.storage.usage import payload_bytes
 
 BATCH = 256
 _CHUNK_BYTES = 8 << 20
@@ -22,6 +23,7 @@ class Measurement(NamedTuple):
     encode_seconds: float  # for one frame
     decode_seconds: float
     codec: str
+    payload: int  # the part of nbytes that grows with the frames
 
 
 def measure(frames: Frames, **options: Any) -> Measurement:
@@ -32,7 +34,8 @@ def measure(frames: Frames, **options: Any) -> Measurement:
     for step in np.unique(np.linspace(0, frames.steps - 1, 16, dtype=int)):
         if array[step].tobytes() != frames.read(np.array([step])).tobytes():
             raise RuntimeError(f"{array.codec} did not give back the bytes of step {step}")
-    return Measurement(nbytes, seconds / len(frames), _time_batches(array, frames.frame_bytes), array.codec)
+    decoding = _time_batches(array, frames.frame_bytes)
+    return Measurement(nbytes, seconds / len(frames), decoding, array.codec, payload_bytes(array._store))
 
 
 def measure_plain(frames: Frames, dtype: DTypeLike) -> Measurement:
@@ -41,7 +44,8 @@ def measure_plain(frames: Frames, dtype: DTypeLike) -> Measurement:
     part = frames.first(max(_PLAIN_BYTES // frame_bytes, 1))
     array = np.empty((part.steps, part.envs, *part.shape), dtype)
     seconds = _copy(part, array)
-    return Measurement(len(frames) * frame_bytes, seconds / len(part), _time_batches(array, frame_bytes), "plain")
+    nbytes = len(frames) * frame_bytes
+    return Measurement(nbytes, seconds / len(part), _time_batches(array, frame_bytes), "plain", nbytes)
 
 
 def _fill(frames: Frames, options: dict[str, Any]) -> tuple[CompressedArray, float]:

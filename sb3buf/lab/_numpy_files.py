@@ -1,5 +1,6 @@
 """Reading .npy and .npz files, never through pickle."""
 
+import math
 import tokenize
 import zipfile
 import zlib
@@ -20,10 +21,10 @@ def list_arrays(path: Path) -> dict[str, Header]:
     with _reading(path), open(path, "rb") as file:
         if file.read(2) != b"PK":
             file.seek(0)
-            return {"": _header(file)}
+            return {"": _header(file, path.stat().st_size)}
         with zipfile.ZipFile(file) as archive:
-            names = [name for name in archive.namelist() if name.endswith(".npy")]
-            headers = {name.removesuffix(".npy"): _header(archive.open(name)) for name in names}
+            members = [it for it in archive.infolist() if it.filename.endswith(".npy")]
+            headers = {it.filename.removesuffix(".npy"): _header(archive.open(it), it.file_size) for it in members}
     if not headers:
         raise ValueError(f"{path} is a ZIP archive without arrays: neither a .npz file nor one of sb3buf's")
     return headers
@@ -42,9 +43,19 @@ def read_array(path: Path, name: str, header: Header) -> np.ndarray:
             return np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
 
 
-def _header(file: IO[bytes]) -> Header:
+def verify_archive(path: Path) -> None:
+    """Check the checksums of a .npz file. A .npy file has none."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        if name := archive.testzip():
+            raise ValueError(f"{name} does not match its checksum")
+
+
+def _header(file: IO[bytes], size: int) -> Header:
     oldest = np.lib.format.read_magic(file) == (1, 0)
     shape, _, dtype = (np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0)(file)
+    needed, found = math.prod(shape) * dtype.itemsize, size - file.tell()
+    if found < needed and not dtype.hasobject:
+        raise ValueError(f"an array of shape {shape} and dtype {dtype} takes {needed:,} bytes, and {found:,} are there")
     return shape, dtype
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
 from sb3buf.buffers import CompressedReplayBuffer
+from sb3buf.buffers.nests import flatten
 from sb3buf.envs import ATARI_GAMES, workload
 from sb3buf.envs.play import play
 from sb3buf.lab._frames import check_positive
@@ -43,11 +44,11 @@ def replay_table(games: Sequence[str] = ATARI_GAMES, steps: int | None = None, p
 def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0) -> Table:
     """Play at random, and measure what each idea saves. ``sizes`` has the bytes for a million transitions.
 
-    :param env: a VecEnv with Box observations, which is reset and left open.
+    :param env: a VecEnv with Box or Dict observations, which is reset and left open.
     :param steps: for each env.
     """
-    if not isinstance(env, VecEnv) or not isinstance(env.observation_space, spaces.Box):
-        raise ValueError(f"env must be a VecEnv with Box observations, not {env!r:.80}")
+    if not isinstance(env, VecEnv) or not isinstance(env.observation_space, spaces.Box | spaces.Dict):
+        raise ValueError(f"env must be a VecEnv with Box or Dict observations, not {env!r:.80}")
     check_positive(steps=steps)
     count = steps * env.num_envs
     arguments = count, env.observation_space, env.action_space, "cpu", env.num_envs
@@ -57,8 +58,12 @@ def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0) -> Table:
             buffer.add(*transition)
 
     stock = _stock_bytes(env)
-    shared = _stock_bytes(env, optimize_memory_usage=True, handle_timeout_termination=False)
-    held: dict[str, tuple[float, str]] = {"stock SB3": (stock, "plain"), "next_obs shared": (shared, "plain")}
+    held: dict[str, tuple[float, str]] = {"stock SB3": (stock, "plain")}
+    if isinstance(env.observation_space, spaces.Box):  # stock SB3 cannot do this for a Dict
+        held["next_obs shared"] = (
+            _stock_bytes(env, optimize_memory_usage=True, handle_timeout_termination=False),
+            "plain",
+        )
     held |= {name: (it.observation_nbytes / count, it.memory_report().codec) for name, it in buffers.items()}
     return Table(
         ["Storage", "A transition", "A million", "Ratio", "Stored as"],
@@ -73,5 +78,7 @@ def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0) -> Table:
 
 def _stock_bytes(env: Any, **options: Any) -> int:
     """What SB3's own buffer allocates for the observations of one transition."""
-    buffer = ReplayBuffer(1, env.observation_space, env.action_space, "cpu", **options)
-    return buffer.observations.nbytes + (0 if buffer.optimize_memory_usage else buffer.next_observations.nbytes)
+    kind: Any = DictReplayBuffer if isinstance(env.observation_space, spaces.Dict) else ReplayBuffer
+    buffer = kind(1, env.observation_space, env.action_space, "cpu", **options)
+    columns = [buffer.observations] if buffer.optimize_memory_usage else [buffer.observations, buffer.next_observations]
+    return sum(array.nbytes for column in columns for array in flatten(column).values())

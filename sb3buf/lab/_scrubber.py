@@ -17,7 +17,7 @@ def scrubber(views: Sequence[DoomView]) -> Panel:
     """A time slider and a play button over what :func:`capture` or ``DoomEnv.view`` gave."""
     if not len(views) or not all(isinstance(view, DoomView) for view in views):
         raise ValueError("views must be a list of at least one DoomView, such as capture() gives")
-    lines = max(_FEWEST_LINES, *(lines_for(np.count_nonzero(np.bincount(it.mask.ravel()))) for it in views))
+    lines = max(_FEWEST_LINES, *(lines_for(len(np.unique(it.mask))) for it in views))
 
     def view(step: int) -> View:
         if not 0 <= step < len(views):

@@ -8,9 +8,9 @@ from typing import Any
 import sb3buf
 from sb3buf.io.container import is_ours
 from sb3buf.lab._buffers import Contents, contents_of, contents_of_nest, is_buffer
+from sb3buf.lab._folders import from_files
 from sb3buf.lab._frames import Frames, from_array
 from sb3buf.lab._numpy_files import list_arrays, read_array
-from sb3buf.lab._pngs import from_pngs
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.inputs import as_numbers
 
@@ -30,8 +30,8 @@ def open_frames(
     :param key: which array of a .npz file, or which field of a buffer, such as ``"observation/mask"``.
         A buffer's largest image is the default.
     :param axes: a letter for each axis of a NumPy array: T time, E envs, C channels, H height, W width.
-    :param size: keep only the PNG files of this (width, height).
-    :param match: keep only the PNG files whose names match this pattern, such as ``"mask_*"``.
+    :param size: keep only the images of this (width, height).
+    :param match: keep only the files whose names match this pattern, such as ``"mask_*"``.
     """
     if isinstance(source, Frames):
         _refuse("frames that are open already", key=key, axes=axes, size=size, match=match)
@@ -39,9 +39,9 @@ def open_frames(
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         kind = file_kind(path)
-        if kind == "png":
-            _refuse("PNG files", key=key, axes=axes)
-            return from_pngs(path, size, match)
+        if kind == "frames":
+            _refuse("images and folders", key=key, axes=axes)
+            return from_files(path, size, match)
         if kind == "numpy":
             _refuse("a NumPy file", size=size, match=match)
             headers = list_arrays(path)
@@ -59,20 +59,20 @@ def open_frames(
 
 
 def file_kind(path: Path) -> str:
-    """``"png"``, ``"numpy"`` or ``"sb3buf"``, by content and not by name."""
+    """``"frames"`` for an image or a folder, ``"numpy"`` or ``"sb3buf"``, by content and not by name."""
     if path.is_dir():
-        return "png"
+        return "frames"
     if not path.is_file():
         raise FileNotFoundError(f"there is no file or folder {path}")
     if is_ours(path):
         return "sb3buf"
     with open(path, "rb") as file:
         head = file.read(6)
-    if head.startswith(b"\x89PNG"):
-        return "png"
+    if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+        return "frames"
     if head.startswith((b"\x93NUMPY", b"PK")):
         return "numpy"
-    raise ValueError(f"{path} is {'not a .npy, .npz, PNG or sb3buf file' if head else 'empty'}")
+    raise ValueError(f"{path} is {'not a .npy, .npz, PNG, JPEG or sb3buf file' if head else 'empty'}")
 
 
 def _from_ours(ours: CompressedArray) -> Frames:

@@ -33,7 +33,7 @@ class Timeline(NamedTuple):
 def episode_timeline(series: Mapping[str, np.ndarray], steps: int, size: tuple[int, int]) -> Timeline:
     """:param series: each is (steps, numbers)."""
     chart = _chart(size)
-    plots = chart.subplots(len(series), sharex=True, squeeze=False)[:, 0] if series else []
+    plots: Any = chart.subplots(len(series), sharex=True, squeeze=False)[:, 0] if series else []
     chart.subplots_adjust(136 / size[0], 76 / size[1], 0.98, 1 - 12 / size[1], hspace=0.2)
     for axes, (name, values) in zip(plots, series.items(), strict=True):
         shown = values[:, :_MOST_ACTIONS].real.astype(float)

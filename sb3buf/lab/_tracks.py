@@ -6,34 +6,42 @@ from typing import Any
 
 import numpy as np
 
+from sb3buf.buffers.names import ROLES
 from sb3buf.lab._buffers import contents_of, is_buffer
 from sb3buf.lab._sources import open_frames
 from sb3buf.lab._stacks import painter_of
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.usage import row_bytes
 
-_SERIES = {"action": ("action", "actions", "act", "acts"), "reward": ("reward", "rewards", "rew", "rews")}
+_SERIES = {"action": (*ROLES["action"], "act"), "reward": (*ROLES["reward"], "rew")}
 
 
 class Tracks:
-    """Step 0 is the oldest that is held. ``sizes`` has the bytes of each key."""
+    """Step 0 is the oldest that is held. ``ends`` has flags for each env, and ``sizes`` the bytes of each key."""
 
     def __init__(self, source: Any) -> None:
         self.kind = type(source).__name__ if is_buffer(source) or isinstance(source, CompressedArray) else "Frames"
         if is_buffer(source):
             contents = contents_of(source)
             self.frames = {name: contents.frames(name) for name in contents.pictures()}
-            self._arrays, self._rows, self.ends = contents.arrays, contents.rows, contents.ends
+            self._arrays, self._rows = (
+                contents.arrays,
+                [it[:held] for it, held in zip(contents.rows.T, contents.held, strict=True)],
+            )
+            self.ends = [it[:held] for it, held in zip(contents.ends.T, contents.held, strict=True)]
             self._numbers = contents.arrays | contents.beside
             self._copies = 1 + (getattr(source, "next_observations", None) is not None)
             self.sizes = _sizes(source, contents.arrays, self._copies)
         else:
             frames = open_frames(source)
             self.frames, self._arrays, self._numbers, self._copies = {"frames": frames}, {"frames": source}, {}, 1
-            self._rows, self.ends = np.arange(frames.steps), np.zeros((frames.steps, frames.envs), bool)
+            self._rows, self.ends = (
+                [np.arange(frames.steps)] * frames.envs,
+                [np.zeros(frames.steps, bool)] * frames.envs,
+            )
             compressed = isinstance(source, CompressedArray)
             self.sizes = {"frames": source._store.nbytes if compressed else len(frames) * frames.frame_bytes}
-        self.envs = self.ends.shape[1]
+        self.envs = len(self.ends)
         self.cuts, self.step_bytes = cache(self._cuts), cache(self._step_bytes)
         self.painter = cache(lambda key: painter_of(self.frames[key]))
 
@@ -47,17 +55,17 @@ class Tracks:
 
     def item(self, key: str, step: int, env: int) -> np.ndarray:
         if key in self._numbers:  # without decoding the other envs
-            return np.asarray(self._arrays[key][self._rows[step], env])
+            return np.asarray(self._arrays[key][self._rows[env][step], env])
         return self.frames[key].read(np.array([step]))[0, env]
 
     def numbers(self, step: int, env: int, longest: int) -> dict[str, np.ndarray]:
         """The values of a step that are few enough to list."""
         short = {name: it for name, it in self._numbers.items() if math.prod(it.shape[2:]) <= longest}
-        return {name: np.asarray(array[self._rows[step], env]) for name, array in short.items()}
+        return {name: np.asarray(array[self._rows[env][step], env]) for name, array in short.items()}
 
     def series(self, span: range, env: int) -> dict[str, np.ndarray]:
         """The actions and the rewards, where the source has them, as (steps, numbers)."""
-        rows, found = self._rows[span.start : span.stop], {}
+        rows, found = self._rows[env][span.start : span.stop], {}
         for title, spellings in _SERIES.items():
             parts = [array for name, array in self._numbers.items() if name.split("/")[0] in spellings]
             if parts:
@@ -65,16 +73,16 @@ class Tracks:
         return found
 
     def _cuts(self, env: int) -> list[int]:
-        return [0, *(np.flatnonzero(self.ends[:-1, env]) + 1).tolist(), len(self.ends)]
+        return [0, *(np.flatnonzero(self.ends[env][:-1]) + 1).tolist(), len(self.ends[env])]
 
     def _step_bytes(self, key: str, env: int) -> np.ndarray:
         array = self._arrays[key]
         if not isinstance(array, CompressedArray):
-            return np.full(len(self._rows), self._copies * self.frames[key].frame_bytes)
+            return np.full(len(self._rows[env]), self._copies * self.frames[key].frame_bytes)
         store = array._store
         if array._flat or array.shape[:2] != (store.rows, store.envs):  # a view that goes env after env
-            return np.concatenate([row_bytes(store, each) for each in range(store.envs)])[self._rows]
-        return row_bytes(store, env)[self._rows]
+            return np.concatenate([row_bytes(store, each) for each in range(store.envs)])[self._rows[env]]
+        return row_bytes(store, env)[self._rows[env]]
 
 
 def _sizes(buffer: Any, arrays: dict[str, Any], copies: int) -> dict[str, int]:

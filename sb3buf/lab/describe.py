@@ -7,8 +7,8 @@ from typing import Any
 
 import sb3buf
 from sb3buf.lab._buffers import contents_of
-from sb3buf.lab._numpy_files import list_arrays
-from sb3buf.lab._pngs import list_pngs
+from sb3buf.lab._folders import list_files, names_of, verify
+from sb3buf.lab._numpy_files import list_arrays, verify_archive
 from sb3buf.lab._sources import file_kind
 from sb3buf.lab._table import Table, format_ratio, printable
 from sb3buf.storage.budget import format_bytes
@@ -17,15 +17,21 @@ from sb3buf.storage.budget import format_bytes
 def describe(file: str | os.PathLike[str]) -> str:
     path = Path(file).expanduser()
     kind, files = file_kind(path), [path]
-    if kind == "png":
-        headers = list_pngs(path)
-        files = list(headers)
-        what = f"PNG images, from {files[0].name} to {files[-1].name}"
-        counts = Counter(headers.values()).most_common()
-        table = Table(["Size", "Mode", "Files"], [(f"{w}x{h}", mode, n) for ((w, h), mode), n in counts])
+    if kind == "frames":
+        headers, others = list_files(path)
+        files, counts = list(headers), Counter[tuple[str, ...]]()
+        for each, header in headers.items():
+            counts[header.size, header.mode, header.format] += header.frames
+            if header.format != "NumPy":
+                verify(each)
+        what = f"{len(files):,} file{'s' * (len(files) > 1)}, from {files[0].name} to {files[-1].name}"
+        note = f"Left out: {names_of(others)}" if others else ""
+        table = Table(["Size", "Mode", "Format", "Frames"], [(*it, count) for it, count in counts.most_common()], note)
     elif kind == "numpy":
-        what = "NumPy file"
-        table = Table(["Array", "Shape", "Dtype"], [(name or "–", *it) for name, it in list_arrays(path).items()])
+        what, arrays = "NumPy file", list_arrays(path)
+        if "" not in arrays:
+            verify_archive(path)
+        table = Table(["Array", "Shape", "Dtype"], [(name or "–", *it) for name, it in arrays.items()])
     else:
         what, table = _ours(sb3buf.load(path, mmap=True))
     on_disk = format_bytes(sum(each.stat().st_size for each in files))

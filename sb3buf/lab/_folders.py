@@ -1,0 +1,156 @@
+"""Frames in files of their own: PNG, JPEG or .npy, alone or in a folder."""
+
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageSequence
+
+from sb3buf.lab._frames import MOST_CHANNELS, Frames
+from sb3buf.lab._numpy_files import list_arrays, read_array
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".npy": "NumPy"}  # a folder's frames are the first found
+_UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, Image.DecompressionBombError)
+_PNG_DEPTH = 24  # the byte of a PNG file that holds the bits of a channel
+
+
+class Header(NamedTuple):
+    format: str
+    size: str  # WIDTHxHEIGHT, or an array's shape
+    mode: str  # Pillow's, or an array's dtype
+    frames: int = 1
+    cut: bool = False  # Pillow would keep only the high byte of each value
+
+
+def natural_order(path: Path) -> tuple[list[Any], str]:
+    """``frame_2`` comes before ``frame_10``."""
+    parts = re.split(r"([0-9]+)", path.name.lower())
+    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], path.name
+
+
+def list_files(path: Path, match: str | None = None) -> tuple[dict[Path, Header], list[Path]]:
+    """In natural order: the files that may hold frames with their headers, and the others that are not hidden."""
+    entries = [it for it in path.iterdir() if it.name[0] != "."] if path.is_dir() else [path]
+    entries = sorted((it for it in entries if fnmatch.fnmatchcase(it.name, match or "*")), key=natural_order)
+    headers = {it: _header(it) for it in entries if it.is_file() and (it == path or it.suffix.lower() in _FORMATS)}
+    others = [it for it in entries if it not in headers]
+    if not headers:
+        found = f", only {names_of(others)}" if others else ""
+        raise ValueError(
+            f"{path} holds no PNG files, JPEG files or .npy files{f' that match {match!r}' * bool(match)}{found}"
+        )
+    return headers, others
+
+
+def from_files(path: Path, size: tuple[int, int] | None, match: str | None) -> Frames:
+    found, others = list_files(path, match)
+    if size is not None:
+        every, found = found, {file: it for file, it in found.items() if it.size == "{}x{}".format(*size)}
+        if not found:
+            raise ValueError(f"no image in {path} has the size asked for; there are {_census(every, 'size')}")
+    leading = next(name for name in _FORMATS.values() if any(it.format == name for it in found.values()))
+    kinds = {(it.size, it.mode) for it in found.values() if it.format == leading}
+    headers = {file: it for file, it in found.items() if (it.size, it.mode) in kinds}
+    _check_alike(headers, leading)
+    if leading == "NumPy" and _is_many(shape := list_arrays(file := next(iter(headers)))[""][0]):
+        raise ValueError(
+            f"{path} holds no PNG files or JPEG files, and {file.name} of shape {shape} looks like many frames, where "
+            "a folder has a file for each; give that file itself"
+        )
+
+    places = [(file, number) for file, header in headers.items() for number in range(header.frames)]
+    decoded = lru_cache(1)(lambda file: _pixels(file, headers[file]))  # an animation decodes from its start
+    left_out = sorted([*others, *(found.keys() - headers.keys())], key=natural_order)
+    note = f"left out: {names_of(left_out)}" if left_out else ""
+
+    def read(steps: np.ndarray) -> np.ndarray:
+        return np.stack([decoded(file)[number] for file, number in (places[step] for step in steps)])[:, None]
+
+    first = read(np.array([0]))
+    return Frames(read, len(places), 1, first.shape[2:], first.dtype, note)
+
+
+def verify(file: Path) -> None:
+    """Check an image to its end."""
+    with _opened(file) as image:
+        image.verify() if image.format == "PNG" else image.load()
+
+
+def names_of(files: list[Path]) -> str:
+    """A name for each suffix, and how many more there are like it."""
+    groups: dict[str, list[str]] = {}
+    for file in files:
+        suffix = "folders" if file.is_dir() else f"{file.suffix.lower()} files".strip()
+        groups.setdefault(suffix, []).append(file.name + "/" * file.is_dir())
+    return ", ".join(
+        ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1:,} more {suffix}"
+        for suffix, names in groups.items()
+    )
+
+
+def _is_many(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[-1]) > MOST_CHANNELS)
+
+
+def _check_alike(headers: dict[Path, Header], kind: str) -> None:
+    by_name = "choose files by name with --match PATTERN (match= in Python)"
+    if len({it.size for it in headers.values()}) > 1:
+        cure = by_name if kind == "NumPy" else "keep one with --size WIDTHxHEIGHT (size= in Python)"
+        raise ValueError(f"the {kind} files have mixed sizes: {_census(headers, 'size')}; {cure}")
+    if len({it.mode for it in headers.values()}) > 1:
+        what = "dtypes" if kind == "NumPy" else "colour modes"
+        raise ValueError(f"the {kind} files have mixed {what}: {_census(headers, 'mode')}; {by_name}")
+    if cut := [file for file, it in headers.items() if it.cut]:
+        raise ValueError(
+            f"{cut[0]} has several channels of 16 bits, and Pillow would drop the low 8 of each. Save the frames as "
+            ".npy instead; cv2.imread(file, cv2.IMREAD_UNCHANGED) reads them whole"
+        )
+
+
+def _header(file: Path) -> Header:
+    if file.suffix.lower() == ".npy" and (array := list_arrays(file).get("")):
+        return Header("NumPy", str(array[0]), array[1].name)
+    with _opened(file) as image:
+        size = "{}x{}".format(*image.size)
+        if image.format != "PNG":  # further pictures in a JPEG file are previews
+            return Header("JPEG", size, image.mode)
+        with open(file, "rb") as raw:
+            cut = raw.read(_PNG_DEPTH + 1)[-1] == 16 and len(image.getbands()) > 1
+        return Header("PNG", size, f"{image.mode};16" if cut else image.mode, getattr(image, "n_frames", 1), cut)
+
+
+def _pixels(file: Path, header: Header) -> list[np.ndarray]:
+    """Without conversion, so that a palette image gives its ids and not their colours."""
+    if header.format == "NumPy":
+        array = read_array(file, "", list_arrays(file)[""])
+        if array.dtype.kind not in "biufc" or not array.size:
+            raise ValueError(f"{file} holds no frame, but an array of shape {array.shape} and dtype {array.dtype}")
+        return [np.array(array, array.dtype.newbyteorder("="), order="C", ndmin=1)]
+    with _opened(file) as image:
+        frames = [np.asarray(it) for it in (ImageSequence.Iterator(image) if header.frames > 1 else [image])]
+        if len(frames) < header.frames:
+            raise EOFError(f"it has {len(frames)} of its {header.frames} frames")
+    return [it.view(np.uint8) != 0 if it.dtype == bool else it for it in frames]  # Pillow's true is the byte 255
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file, formats=["PNG", "JPEG"]) as image:
+            yield image
+    except _UNREADABLE as error:
+        raise ValueError(f"{file} is not a readable PNG or JPEG file: {error}") from None
+
+
+def _census(headers: dict[Path, Header], field: str) -> str:
+    kinds = {file: getattr(header, field) for file, header in headers.items()}
+    examples = {kind: file.name for file, kind in reversed(kinds.items())}
+    counts = Counter(kinds.values())
+    listed = ", ".join(f"{count} of {kind} (such as {examples[kind]})" for kind, count in counts.most_common(4))
+    return listed + (f" and {len(counts) - 4} more kinds" if len(counts) > 4 else "")
