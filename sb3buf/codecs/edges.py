@@ -85,8 +85,8 @@ def _build_common(reading: np.ndarray) -> np.ndarray:
     return (np.column_stack(columns) * common[:, None]).astype(np.int8).ravel()
 
 
-_WRITING, _READING = _build_tables()
-_COMMON = _build_common(_READING)
+_WRITING, READING = _build_tables()
+_COMMON = _build_common(READING)
 
 
 class Edges(KernelCodec):
@@ -350,7 +350,7 @@ def _decode(
                     return False
                 finishes, cursor = -1, last + _RUN
         else:
-            entry = _get(_READING, code)
+            entry = _get(READING, code)
             operation, length, extra = entry & 15, entry >> 4 & 15, entry >> 8 & 255
             number = (entry >> 16) + (word >> length & (1 << extra) - 1)
             word, bit = word >> length + extra, bit + length + extra

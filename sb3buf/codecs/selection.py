@@ -1,6 +1,7 @@
 """Choosing a pipeline by trying candidates on recent items, and knowing when to choose again."""
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -55,6 +56,14 @@ class Selector:
         self._new_tables_from, self._table_patience = 0, TICK
         self._weight = _INCUMBENT_WEIGHT
         self._left: set[Codec] = set()
+
+    def restrict(self, codecs: Collection[type[Codec]] | None, current: Pipeline | None) -> bool:
+        """Choose among these codecs, unless that leaves none. Says whether a review has become due."""
+        every = candidates_for(self.codec)
+        self._candidates = [it for it in every if codecs is None or type(it.codec) in codecs] or every
+        if barred := current is not None and all(it.codec != current.codec for it in self._candidates):
+            self.next = 0
+        return barred
 
     def due(self, writes: int, tally: Tally) -> bool:
         lately, self._at_tick = tally.since(self._at_tick), tally

@@ -302,6 +302,11 @@ def env_after_env(array: CompressedArray) -> CompressedArray:
     return CompressedArray._over(array._store, array.dtype, array._column, flat=True)
 
 
+def is_env_after_env(array: Any, store: Store) -> bool:
+    """Whether :func:`env_after_env` made this of a store."""
+    return isinstance(array, CompressedArray) and array._store is store and array._flat and not array._axes
+
+
 def rows_and_envs(array: CompressedArray) -> CompressedArray:
     """What :func:`env_after_env` was given. Any other array is returned as it is."""
     return CompressedArray._over(array._store, array.dtype, array._column) if array._flat and not array._axes else array

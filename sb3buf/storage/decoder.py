@@ -22,7 +22,7 @@ _PIECE_BYTES = 1 << 19  # what is decoded before the transforms are undone, so t
 
 
 class HostDecoder:
-    """A store's ``decoder``. Another one needs only a ``read`` that returns the same values."""
+    """A store's ``decoder``."""
 
     def __init__(self, item_shape: tuple[int, ...], dtype: np.dtype, slots: int) -> None:
         self._shape, self._dtype, self._slots = item_shape, dtype, slots
@@ -36,9 +36,16 @@ class HostDecoder:
 
     def read(self, request: Request, reuse: bool) -> list[np.ndarray]:
         """An array of (slots, *item_shape) for each column. ``reuse`` takes them from the pool."""
-        stride = -(-request.count * self._item_bytes // ALIGNMENT) * ALIGNMENT
-        size, shape = request.columns * stride, (request.count, *self._shape)
-        out = self._pool.take(size) if reuse else allocate(size)
+        size = self.output_bytes(request)
+        return self.read_into(request, self._pool.take(size) if reuse else allocate(size))
+
+    def output_bytes(self, request: Request) -> int:
+        """The memory that a read takes, in equal shares for its columns."""
+        return request.columns * -(-request.count * self._item_bytes // ALIGNMENT) * ALIGNMENT
+
+    def read_into(self, request: Request, out: np.ndarray) -> list[np.ndarray]:
+        size, shape = self.output_bytes(request), (request.count, *self._shape)
+        stride = size // request.columns
         for number, pipeline in request.pipelines.items():
             threaded = _threads.THREADS > 1 and self._worth_threads(pipeline, request, size)
             if pipeline.decodes_in_place:

@@ -1,14 +1,14 @@
 """Named arrays that are written a step at a time, all or nothing. Every buffer keeps its frames in these."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from sb3buf.codecs.casting import cast, cast_exactly
-from sb3buf.codecs.contract import FormatError
+from sb3buf.codecs.contract import Codec, FormatError
 from sb3buf.codecs.options import Options, resolve_keys
 from sb3buf.io.states import LARGEST_ITEM, Stateful, restore, state_of, stored_array, stored_dtype
 from sb3buf.storage.array import CompressedArray, store_behind
@@ -20,7 +20,7 @@ from sb3buf.storage.store import Staged, Store
 Item = tuple[tuple[int, ...], np.dtype]  # the shape and dtype of what one env gives in one step
 Row = dict[Any, Any]  # by key, the items of every env
 
-_SUMMED = "stored", "uncompressed", "batch_bytes"
+_SUMMED = "stored", "uncompressed", "batch_bytes", "device_bytes"
 _SHORT_BYTES = 512  # items this short stay plain: an index and a codec would gain little
 _SHORT_GRID_BYTES = 128  # the same for flags and grids of integers, which unlike vectors nearly always shrink
 _SCALAR_BYTES = 8  # the same, where a codec was asked for and there is nothing else that it could be meant for
@@ -33,6 +33,8 @@ class Fields:
 
     :param leaders: where there is one column, for some keys the key whose frames they should share.
     """
+
+    device_codecs: Collection[type[Codec]] | None = None  # see :meth:`suit_device`
 
     def __init__(
         self, items: Mapping[Any, Item], slots: tuple[int, int, int], options: Options, max_bytes: int | None,
@@ -86,6 +88,13 @@ class Fields:
                     self._members.setdefault(store, []).append((column, key))
             self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
             self._account()
+
+    def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
+        """Store frames for a device that decodes these codecs, or with None for the host."""
+        with self.lock:
+            self.device_codecs = codecs
+            for store in self._members:
+                store.suit_device(codecs)
 
     def conform(self, row: Mapping[Any, Any], field: str, like_sb3: bool = False, column: int = 0) -> Row:
         """Each value as (envs, *item) in the dtype it is stored in, or an error that says why not."""
@@ -155,18 +164,23 @@ class Fields:
         finally:
             self._put_plain(slots[:written], {key: it[:written] for key, it in items.items() if key not in places})
 
-    def gather(self, *slots: np.ndarray) -> list[Row]:
-        """Each column at its own flat slots. Shared frames are decoded once."""
+    def gather(self, *slots: np.ndarray, keys: Collection[Any] | None = None) -> list[Row]:
+        """Each column at its own flat slots, for all keys or for some. Shared frames are decoded once."""
         rows: list[Row] = [{}] if len(slots) == 1 else [{}, {}]
         with self.lock:
-            for key, (_, dtype) in self.items.items():
+            for key in self.items if keys is None else keys:
                 if store := self.stores.get(key):
+                    dtype = self.items[key][1]
                     for column, items in enumerate(store.read(*slots, reuse=True)):
                         rows[column][key] = items if store.dtype == dtype else cast(items, dtype)
                 else:
                     for column, wanted in enumerate(slots):
                         rows[column][key] = take_slots(self.arrays[column][key], wanted)
         return rows
+
+    def source(self, key: Any) -> tuple[Store, int] | None:
+        """The store that has all of a key's columns, and which of its columns is the first."""
+        return self._places[0][key] if key in self.stores or self._shares(key) else None
 
     def clear(self) -> None:
         """Start again from zeros, to be filled once. Arrays that someone has kept stay as they were."""
@@ -190,10 +204,13 @@ class Fields:
             stored = sum(it.nbytes for it in (arrays if self._shares(key) else holders))
             codec = ", ".join(dict.fromkeys(getattr(array, "codec", "plain") for array in arrays))
             filled = dense // self.rows * filled_rows if stores else dense
-            batches = sum(it.decoder.nbytes for it in stores if key not in self._leaders)
-            keys[label(key)] = MemoryReport(stored, filled, codec, batches)
-        stored, plain, batches = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
-        return MemoryReport(stored, plain, ", ".join(dict.fromkeys(it.codec for it in keys.values())), batches, keys)
+            own = [] if key in self._leaders else stores
+            batches = sum(it.decoder.nbytes for it in own)
+            device = sum(it.device_decoder.nbytes for it in own if it.device_decoder)
+            keys[label(key)] = MemoryReport(stored, filled, codec, batches, device_bytes=device)
+        stored, plain, batches, device = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
+        codecs = ", ".join(dict.fromkeys(it.codec for it in keys.values()))
+        return MemoryReport(stored, plain, codecs, batches, keys, device)
 
     def state(self) -> dict[str, Any]:
         """A snapshot. Sealed segments never change, so those alone are not copied."""
@@ -293,6 +310,9 @@ class Fields:
         enrolled: set[Any] = set(self.budget.stores)
         for store in self._members.keys() ^ enrolled:
             store.join(self.budget if store in self._members else Budget())
+            store.suit_device(None)
+        if self.device_codecs is not None:
+            self.suit_device(self.device_codecs)
         plain = [it for column in self.arrays for it in column.values() if isinstance(it, np.ndarray)]
         self.budget.plain_bytes = sum(array.nbytes for array in plain)
         self._wanted: list[dict[Any, tuple[tuple[int, ...], np.dtype, np.dtype | None]]] = []

@@ -10,7 +10,8 @@ from sb3buf.storage.budget import format_bytes
 class MemoryReport:
     """Bytes held, against what plain arrays take for the same steps. ``keys`` has a report for each key.
 
-    ``batch_bytes`` is not part of ``stored``: it is the memory of recent batches, kept for the next ones.
+    ``batch_bytes`` is not part of ``stored``: it is the memory of recent batches, kept for the next ones. Nor is
+    ``device_bytes``, the copy of the frames that ``decode_on="gpu"`` keeps on the device.
     """
 
     stored: int
@@ -18,6 +19,7 @@ class MemoryReport:
     codec: str
     batch_bytes: int = 0
     keys: dict[str, "MemoryReport"] = field(default_factory=dict)
+    device_bytes: int = 0
 
     @property
     def ratio(self) -> float:
@@ -38,7 +40,7 @@ class MemoryReport:
 
         head, *body = self._rows()
         table = f"<table><thead>{row(head, 'th')}</thead><tbody>{''.join(row(r, 'td') for r in body)}</tbody></table>"
-        return table + "".join(f"<small>{note}</small>" for note in self._note())
+        return table + " ".join(f"<small>{note}</small>" for note in self._note())
 
     def _rows(self) -> list[list[str]]:
         parts = [*self.keys.items(), *([] if len(self.keys) == 1 else [("total", self)])]
@@ -54,4 +56,5 @@ class MemoryReport:
         ]
 
     def _note(self) -> list[str]:
-        return [f"Decoded batches reuse another {format_bytes(self.batch_bytes)}."] if self.batch_bytes else []
+        notes = {"Decoded batches reuse another": self.batch_bytes, "The copy on the GPU takes": self.device_bytes}
+        return [f"{text} {format_bytes(size)}." for text, size in notes.items() if size]

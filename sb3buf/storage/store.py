@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -59,6 +59,7 @@ class Store:
         budget.claim(4 * math.prod(slots) + self.streams.nbytes)
         self._set_index(np.zeros(slots, np.uint32))
         self.decoder = HostDecoder(item_shape, dtype, self.rows * self.envs)
+        self.device_decoder: Any = None  # sb3buf.gpu keeps one here; it has ``nbytes``
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.lock = budget.lock  # kernels hold addresses that a concurrent write could free
         self._selector = Selector(codec, narrow, self.rows)
@@ -86,6 +87,17 @@ class Store:
     @property
     def index_bytes(self) -> int:
         return self._index.nbytes
+
+    @property
+    def pipelines(self) -> Mapping[int, Pipeline]:
+        return self._pipelines
+
+    def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
+        """Have ``auto`` choose among the codecs that a device decodes. None undoes that, and frees the device."""
+        if codecs is None:
+            self.device_decoder = None
+        if self._selector.restrict(codecs, self._pipeline):
+            self._next_chore = 0
 
     def describe(self) -> str:
         """The pipeline in use."""
@@ -285,9 +297,15 @@ class Store:
         :param reuse: take the output from the pool, as batches should.
         """
         with self.lock:
-            if not self._pipelines or not len(slots[0]):
-                return [np.zeros((len(each), *self.item_shape), self.dtype) for each in slots]
-            return self.decoder.read(Request(self.streams, self._pipelines, self._references, slots, column), reuse)
+            if request := self.request(*slots, column=column):
+                return self.decoder.read(request, reuse)
+            return [np.zeros((len(each), *self.item_shape), self.dtype) for each in slots]
+
+    def request(self, *slots: np.ndarray, column: int = 0) -> Request | None:
+        """What a decoder needs for such a read, or None if there is nothing to decode. Hold the lock."""
+        if not self._pipelines or not len(slots[0]):
+            return None
+        return Request(self.streams, self._pipelines, self._references, slots, column)
 
     # State
 
