@@ -38,12 +38,14 @@ class TrajectoryBuffer(ChoosesDecoder):
     :param seed: for :meth:`sample`, which uses no other generator.
     :param end_fields: the names of the scalar fields that end an episode, with ``"outer/inner"`` for a nested one.
         By default, those of ``done``, ``terminated`` and ``truncated`` that a step has.
+    :param decode_on: with ``"gpu"``, :meth:`sample` gives torch tensors on ``device``. See docs/gpu.md.
 
     The other arguments are those of :class:`CompressedArray`.
     """
 
     _kind = "TrajectoryBuffer"
     _own_attributes = "space", "_fields", "_ring", "_sampler", "_end_fields", "_listed"
+    device: Any = None  # for decode_on="gpu"; by default, the current CUDA device
     _listed: tuple[Any, Any] = (None, None)  # what the episodes were last listed for, and that list
 
     def __init__(
@@ -208,7 +210,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         _check_positive(batch_size=batch_size, num_steps=length)
         with self._fields.lock:
             places = self._sampler.draw(ring, batch_size, length, cross_episodes)
-            batch = self._read(places, num_steps)
+            batch = self._read(places, num_steps, as_tensors=self.decode_on == "gpu")
             if not return_info:
                 return batch
             indices = ring.indices(places, num_steps)
@@ -290,10 +292,10 @@ class TrajectoryBuffer(ChoosesDecoder):
                 self._listed = wanted, self._ring.episodes(whole_only)
             return self._listed[1]
 
-    def _read(self, places: np.ndarray, length: int | None = None) -> Any:
+    def _read(self, places: np.ndarray, length: int | None = None, as_tensors: bool = False) -> Any:
         with self._fields.lock:
             slots = self._ring.slots(self._ring.indices(places, length))
-            (row,) = self._fields.gather(slots.ravel())
+            row = self._gather_tensors(slots.ravel()) if as_tensors else self._fields.gather(slots.ravel())[0]
         return unflatten({key: it.reshape(slots.shape + it.shape[1:]) for key, it in row.items()}, self.space)
 
     def _state(self) -> dict[str, Any]:

@@ -2,16 +2,20 @@
 
 import operator
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3buf.buffers.decoding import ChoosesDecoder
 from sb3buf.buffers.nests import check_names
+from sb3buf.gpu import batches, pinned
 from sb3buf.storage.array import CompressedArray, env_after_env, store_behind
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
@@ -82,7 +86,7 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
             return self._uploader()(np.asarray(array))
         if not isinstance(array, np.ndarray):
             return super().to_torch(array, copy)
-        if not self._copying and is_decoded(array):
+        if not self._copying and (is_decoded(array) or (self._on_cuda and array.flags.carray)):
             return self._uploader()(array)
         if copy and array.ndim == 1 and self.device == _CPU:  # these two are quicker than SB3's way
             return th.from_numpy(array.copy())
@@ -101,12 +105,35 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
 
     def _uploader(self) -> Callable[[np.ndarray], th.Tensor]:
         """How to make a tensor of an array that nothing else will use."""
-        if self.device == _CPU:
-            return th.from_numpy
-        device = th.device(self.device)
-        if device.type == "cuda":  # torch keeps the pinned copy until the transfer is done
-            return lambda array: th.from_numpy(array).pin_memory().to(device, non_blocking=True)
-        return lambda array: th.from_numpy(array).to(device)
+        return th.from_numpy if self.device == _CPU else partial(pinned.upload, device=th.device(self.device))
+
+    @property
+    def _on_cuda(self) -> bool:
+        return self.device != _CPU and th.device(self.device).type == "cuda"
+
+    def _delivers(self, env: VecNormalize | None = None) -> bool:
+        """Whether observations go from the fields to the device directly, for no code on the host needs them."""
+        if not self._on_cuda and not batches.decodes_there(self._fields, self.device):
+            return False
+        unchanged = env is None or (type(env) is VecNormalize and not env.norm_obs)
+        return unchanged and type(self).to_torch is CompressedBuffer.to_torch
+
+    @contextmanager
+    def _hiding(self, keys: Collection[Any], slots: tuple[int, ...]) -> Iterator[None]:
+        """Show SB3's code arrays of (*slots, 0) for some keys, so that it decodes none of those. Hold the lock."""
+        held = {name: getattr(self, name) for name in (*self._columns, "obs_shape")}
+
+        def hidden(nest: Any, hide: Callable[[Any], Any]) -> Any:
+            return self._unkeyed({key: hide(it) if key in keys else it for key, it in self._as_dict(nest).items()})
+
+        try:
+            self.obs_shape = hidden(self.obs_shape, lambda _: (0,))
+            for name in self._columns:
+                setattr(self, name, hidden(held[name], lambda _: np.zeros((*slots, 0), np.uint8)))
+            yield
+        finally:
+            for name, value in held.items():
+                setattr(self, name, value)
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
@@ -140,6 +167,9 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
         if not isinstance(observation, dict) or not observation.keys() >= self._fields.items.keys():
             check_names(observation, self._fields.items, field)  # SB3 ignores spare keys, so they alone pass
         return self._fields.conform(observation, field, True, column)
+
+    def _as_dict(self, nest: Any) -> dict[Any, Any]:
+        return nest if self._takes_dict else {None: nest}
 
     def _unkeyed(self, values: dict[Any, Any]) -> Any:
         return values if self._takes_dict else values[None]

@@ -1,7 +1,7 @@
 """Hindsight experience replay."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -13,8 +13,11 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
+from sb3buf.gpu import batches
 from sb3buf.io.states import stamp, stored_dtype
 from sb3buf.storage import FormatError
+
+_GOALS = "achieved_goal", "desired_goal"
 
 
 class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
@@ -71,11 +74,26 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
         with self._fields.lock:
             super().truncate_last_trajectory()
 
-    def _get_real_samples(self, *args: Any, **kwargs: Any) -> Any:
-        return self._without_copies(super()._get_real_samples, *args, **kwargs)
+    def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
+        return self._through_sb3(super()._get_real_samples, batch_indices, env_indices, env)
 
-    def _get_virtual_samples(self, *args: Any, **kwargs: Any) -> Any:
-        return self._without_copies(super()._get_virtual_samples, *args, **kwargs)
+    def _get_virtual_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
+        return self._through_sb3(super()._get_virtual_samples, batch_indices, env_indices, env)
+
+    def _through_sb3(self, sample: Callable[..., Any], rows: np.ndarray, envs: np.ndarray, env: Any) -> Any:
+        """SB3's code needs the goals on the host. Other compressed keys can go straight to the device."""
+        with self._fields.lock:
+            # A subclass's own way of choosing goals might read any key.
+            if not self._delivers(env) or type(self)._sample_goals is not HerReplayBuffer._sample_goals:
+                return self._without_copies(sample, rows, envs, env)
+            fields = self._follow()
+            keys, slots = [it for it in fields.stores if it not in _GOALS], rows * fields.envs + envs
+            with self._hiding(keys, (fields.rows, fields.envs)):
+                batch = self._without_copies(sample, rows, envs, env)
+            (obs, next_obs), _ = batches.gather(fields, (slots, slots), th.device(self.device), keys=keys)
+        batch.observations.update(obs)
+        batch.next_observations.update(next_obs)
+        return batch
 
     def _state(self, pickling: bool = False) -> dict[str, Any]:
         with self._fields.lock:

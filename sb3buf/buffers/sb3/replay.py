@@ -21,6 +21,7 @@ from sb3buf.buffers.sb3._returns import n_step, one_step
 from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
+from sb3buf.gpu import batches
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.fields import Fields
@@ -152,6 +153,10 @@ class _Direct(_Base):
     def _gather(self, slots: np.ndarray, env: VecNormalize | None) -> Any:
         """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice."""
         last, *numbers = (n_step if self.n_steps > 1 else one_step)(self, slots, env)
+        if self._delivers(env):
+            rows, (actions, *rest) = batches.gather(self._fields, (slots, last), th.device(self.device), numbers)
+            samples: Any = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
+            return samples(self._unkeyed(rows[0]), actions, self._unkeyed(rows[1]), *rest)
         obs, next_obs = map(self._unkeyed, self._fields.gather(slots, last))
         if env is not None:
             obs, next_obs = self._normalize_obs(obs, env), self._normalize_obs(next_obs, env)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
+from sb3buf.gpu import batches
 from sb3buf.io.states import stamp
 from sb3buf.storage import CompressedArray
-from sb3buf.storage.array import rows_and_envs
+from sb3buf.storage.array import is_env_after_env, rows_and_envs
 from sb3buf.storage.fields import Fields
+from sb3buf.storage.indexing import in_bounds
 
 if TYPE_CHECKING:
 
@@ -65,11 +68,29 @@ class _Staging(_Base):
             staged = self._unkeyed(fields.stage(row)[0])
             super().add(staged, action, reward, episode_start, value, log_prob, *args, **kwargs)
 
-    def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         if self.observations is not self._exposed[0]:
             with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has replaced by flat ones
                 self._follow()
-        return self._without_copies(super()._get_samples, *args, **kwargs)
+        fields, sample = self._fields, partial(self._without_copies, super()._get_samples, batch_inds, *args, **kwargs)
+        if not self._delivers() or type(batch_inds) is not np.ndarray or batch_inds.dtype.kind != "i":
+            return sample()
+        with fields.lock:
+            keyed, size = self._as_dict(self.observations), fields.rows * fields.envs
+            keys = [key for key, store in fields.stores.items() if is_env_after_env(keyed.get(key), store)]
+            with self._hiding(keys, (size,)):
+                batch = sample()
+            envs, rows = np.divmod(in_bounds(batch_inds.reshape(-1), size, 0), fields.rows)
+            (decoded,), _ = batches.gather(fields, [rows * fields.envs + envs], th.device(self.device), keys=keys)
+        decoded = {key: self._as_sampled(it.reshape(batch_inds.shape + it.shape[1:])) for key, it in decoded.items()}
+        return batch._replace(observations=self._unkeyed(self._as_dict(batch.observations) | decoded))
+
+    def _as_sampled(self, observations: th.Tensor) -> th.Tensor:
+        """What SB3's code makes of the observations at a batch's indices."""
+        if not hasattr(self, "seq_start_indices"):
+            return observations
+        sequences = observations.tensor_split(self.seq_start_indices[1:].tolist())  # a recurrent buffer pads them
+        return th.nn.utils.rnn.pad_sequence(list(sequences), batch_first=True).flatten(0, 1)
 
 
 class CompressedRollout(_Staging, CompressedBuffer):
@@ -121,7 +142,9 @@ class CompressedRollout(_Staging, CompressedBuffer):
         items, slots = observation_items(self.observation_space), (self.buffer_size, self.n_envs, 1)
         self.observations, self._exposed = None, []
         if self._unbuilt or (items, slots) != (self._fields.items, (self._fields.rows, self._fields.envs, 1)):
+            codecs = None if self._unbuilt else self._fields.device_codecs
             self._fields = Fields(items, slots, *(self._unbuilt or (self._fields.options, self.max_bytes)))
+            self._fields.suit_device(codecs)
             self._unbuilt = None
         self._fields.clear()
         self._expose()
@@ -180,6 +203,7 @@ class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
     :param auto_slice: for ``rle``, cut frames so that lengths and positions fit uint8.
     :param normalize_images: give images as float32 in [0, 1]. SB3's policies do that themselves.
     :param max_bytes: raise :class:`MemoryLimitError` rather than hold more for observations.
+    :param decode_on: ``"gpu"`` keeps a copy of the frames on a CUDA device, and decodes them there (see docs/gpu.md).
     """
 
 

@@ -1,0 +1,88 @@
+"""Compiling and launching kernels, on a device or in numba's simulator.
+
+A kernel's arguments are all integers, and it reaches torch's memory by address. So a launch converts no arrays.
+"""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from inspect import signature
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3buf.extras import require
+from sb3buf.gpu.support import SIMULATED
+
+require("numba_cuda", "cuda")  # else numba would fall back on its own, older CUDA target
+
+import numba.cuda  # noqa: E402
+
+cuda: Any = numba.cuda  # the simulator finds it by this name, in each module that has kernels
+
+# Kernels widen whatever they load with this: NumPy and numba disagree on arithmetic in narrower types.
+wide: Any = np.int64
+
+THREADS = 3 if SIMULATED else 128  # in a block. The simulator runs a Python thread for each
+_MOST_BLOCKS = 2 if SIMULATED else 2048  # about as many as a large card runs at once. Each takes jobs in turn
+_GRID_STEP = 1 if SIMULATED else 128  # numba warns of smaller grids, and sets up anew for each size
+
+device_function: Callable[[Callable[..., Any]], Any] = cuda.jit(device=True)
+
+if SIMULATED:
+
+    def host_array(address: int, count: int, dtype: Any) -> np.ndarray:
+        interface = {"data": (int(address), False), "shape": (int(count),), "typestr": np.dtype(dtype).str}
+        return np.asarray(SimpleNamespace(__array_interface__=interface)) if count else np.zeros(0, dtype)
+
+    def view(address: int, count: int, dtype: Any) -> np.ndarray:
+        """The array of ``count`` elements at an address."""
+        return host_array(address, count, dtype)
+
+else:
+    from llvmlite import ir
+    from numba.cuda.extending import intrinsic
+    from numba.cuda.np.numpy_support import carray
+
+    def _type_pointer(typing_context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            in_global_memory = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer(1))
+            return builder.addrspacecast(in_global_memory, ir.IntType(8).as_pointer())
+
+        return cuda.types.voidptr(cuda.types.int64), generate
+
+    _pointer: Any = intrinsic(_type_pointer)
+
+    @cuda.jit(device=True, inline="always")
+    def view(address: int, count: int, dtype: Any) -> np.ndarray:
+        return carray(_pointer(address), count, dtype)
+
+
+def argument_types(kernel: Callable[..., None]) -> tuple[Any, ...]:
+    return (cuda.types.int64,) * len(signature(kernel).parameters)
+
+
+def grid(jobs: int) -> int:
+    """How many blocks to launch. Those beyond the jobs do nothing."""
+    return min(max(jobs + -jobs % _GRID_STEP, _GRID_STEP), _MOST_BLOCKS)
+
+
+def launch(kernel: Callable[..., None], device: th.device, blocks: int, *arguments: int) -> None:
+    """Queue a kernel on torch's current stream, without waiting."""
+    if SIMULATED:
+        cuda.jit(kernel)[blocks, THREADS](*arguments)
+        return
+    with th.cuda.device(device):  # numba works in whichever context is current
+        _configured(kernel, device.index, th.cuda.current_stream(device).cuda_stream, blocks)(*arguments)
+
+
+@lru_cache(maxsize=256)
+def _configured(kernel: Callable[..., None], index: int, stream: int, blocks: int) -> Any:
+    return _compiled(kernel, index)[blocks, THREADS, cuda.external_stream(stream) if stream else 0]
+
+
+@cache
+def _compiled(kernel: Callable[..., None], index: int) -> Any:
+    """Once for each device, since two may differ in compute capability."""
+    return cuda.jit(argument_types(kernel))(kernel)
