@@ -6,12 +6,15 @@ A leaf's key is None where there is no nest, its name one level down, and a tupl
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from sb3buf.storage.fields import path, subscripts
 
 
 def children(node: Any) -> Mapping[Any, Any] | None:
+    if type(node) is dict or type(node) is np.ndarray:  # the usual ones, without the slow checks against ABCs
+        return node if type(node) is dict else None
     if isinstance(node, tuple | spaces.Tuple):
         return dict(enumerate(node))
     return node if isinstance(node, Mapping) else None
@@ -26,12 +29,14 @@ def flatten(nest: Any, like: Any = None, field: str = "step", key: Any = None) -
     branches = children(nest if like is None else like)
     if branches is None:
         return {key: nest}
-    if not isinstance(nest if like is None else like, Mapping) and isinstance(nest, tuple | list | spaces.Tuple):
-        nest = dict(enumerate(nest))
-    check_names(nest, branches, field + subscripts(key))
+    if like is not None:
+        if not isinstance(like, Mapping) and isinstance(nest, tuple | list | spaces.Tuple):
+            nest = dict(enumerate(nest))
+        check_names(nest, branches, field + subscripts(key))
     leaves: dict[Any, Any] = {}
     for name, branch in branches.items():
-        leaves |= flatten(nest[name], None if like is None else branch, field, descend(key, name))
+        below = (branch, None) if like is None else (nest[name], branch)
+        leaves |= flatten(*below, field, descend(key, name))
     return leaves
 
 

@@ -70,15 +70,13 @@ class Ring:
         return starts if length is None else starts[..., None] + self.envs * np.arange(length)
 
     def slots(self, indices: np.ndarray) -> np.ndarray:
-        return np.asarray(indices % self.ends.size)
+        return np.asarray(indices - indices // self.ends.size * self.ends.size)  # NumPy's % is several times slower
 
     def still_held(self, indices: np.ndarray) -> np.ndarray:
-        numbers = indices // self.envs
-        added = self._most if self._fewest == self._most else self.added[indices % self.envs]
-        ages = added - numbers
-        if ages.size and (ages.min() < 1 or numbers.min() < 0):
-            raise IndexError(f"no step has had the index {indices[(ages < 1) | (numbers < 0)][0]}")
-        return ages <= self.rows
+        ends = self._most * self.envs if self._fewest == self._most else self.added[indices % self.envs] * self.envs
+        if np.count_nonzero(unknown := (indices < 0) | (indices >= ends)):
+            raise IndexError(f"no step has had the index {indices[unknown][0]}")
+        return indices >= ends - self.ends.size
 
     def are_first(self, indices: np.ndarray) -> np.ndarray:
         """Whether each step follows an episode's end, or is the oldest that its env holds."""

@@ -232,7 +232,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         flat = indices.ravel().astype(np.int64, copy=False)
         with self._fields.lock:
             held = ring.still_held(flat)
-            if not held.all():
+            if np.count_nonzero(held) < held.size:
                 flat, items = flat[held], {key: it[held] for key, it in items.items()}
             self._fields.put(ring.slots(flat), items)
         return held.reshape(indices.shape)
