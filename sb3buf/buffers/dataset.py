@@ -23,6 +23,6 @@ class Windows(Dataset[Any]):
 
     def _windows(self) -> np.ndarray:
         ring = self._buffer._ring
-        if self._listed_at != ring.changes:
-            self._listed_at, self._listed = ring.changes, WindowSampler.every(ring, self._num_steps or 1)
+        if self._listed_at != (added := int(ring.added.sum())):
+            self._listed_at, self._listed = added, WindowSampler.every(ring, self._num_steps or 1)
         return self._listed

@@ -55,7 +55,8 @@ class EndFields:
 
 def next_step_keys(items: Mapping[Any, Item]) -> dict[Any, Any]:
     """For each key like ``next_obs``, ``obs_next`` or ``next/obs``, the key ``obs`` that it is the next step of."""
-    keys, leaders = {path(key): key for key in items}, {}
+    keys = {path(key): key for key in items}
+    leaders: dict[Any, Any] = {}
     for names, key in sorted(keys.items(), key=lambda pair: len(label(pair[1]))):
         for at, name in enumerate(map(str, names)):
             stem = () if name == "next" else (name.removeprefix("next_").removesuffix("_next"),)

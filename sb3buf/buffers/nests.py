@@ -35,8 +35,8 @@ def flatten(nest: Any, like: Any = None, field: str = "step", key: Any = None) -
         check_names(nest, branches, field + subscripts(key))
     leaves: dict[Any, Any] = {}
     for name, branch in branches.items():
-        below = (branch, None) if like is None else (nest[name], branch)
-        leaves |= flatten(*below, field, descend(key, name))
+        value, model = (branch, None) if like is None else (nest[name], branch)
+        leaves |= flatten(value, model, field, descend(key, name))
     return leaves
 
 

@@ -311,7 +311,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         if not ends.size or not 0 <= added.min() <= added.max() < (1 << 62) // len(added):
             raise FormatError(f"{added} steps cannot have been added to a buffer of shape {ends.shape}")
         self._ring, self._sampler = Ring(ends, added), WindowSampler(None)
-        self._fields = Fields.from_state(state["fields"], items_of(self.space), (*ends.shape, 1))
+        self._fields = Fields.from_state(state["fields"], items_of(self.space), (len(ends), len(added), 1))
         self._end_fields = EndFields(self._fields.items, state["end_fields"])
         self._sampler.random.bit_generator.state = state["random"]
 
