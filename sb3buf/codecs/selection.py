@@ -174,7 +174,7 @@ class _Trial:
                 learned += encoder.context_bytes().size - before * (encoder.context is context)
                 part = part[done:]
         # The more of each frame is new, the less likely the context is to settle.
-        share = min(_NEW_CONTEXT_SHARE + 1.5 * learned / (len(parts[-1]) * frame.nbytes), 1.0)
+        share = min(_NEW_CONTEXT_SHARE + (1.5 * learned + size) / (len(parts[-1]) * frame.nbytes), 1.0)
         return (size + share * learned) / len(parts[-1])
 
     def _transformed(self, kinds: tuple[type[Transform], ...]) -> tuple[Pipeline, np.ndarray]:

@@ -70,7 +70,7 @@ class Store:
         self._writes = self._next_chore = self._replaced = self._recent_column = 0
         self._sweep_at = self.envs * self.columns * max(self.rows // SEGMENTS_PER_STREAM, 4)  # replaced references
         self._least_bytes = 0  # in blocks, since the last look for sparse segments
-        self._recent: deque[int] = deque(maxlen=4 * TICK)
+        self._recent: deque[int] = deque(maxlen=2 * TICK)
         budget.enrol(self)
 
     @property
