@@ -29,7 +29,7 @@ CANDIDATES = [
     Candidate((ValueTable,), Raw()),
     Candidate(_TABLES, Edges()),
     Candidate(_TABLES, Tiles()),
-    Candidate((ValueTable,), Matches(), 1 / 32),
+    Candidate((ValueTable,), Matches(), 1 / 16),
     Candidate(_TABLES, Zstd(3)),
     Candidate((ValueTable, Interleave), Zstd(3), 1 / 8),
     Candidate((ValueTable,), Planes(), 1 / 16),

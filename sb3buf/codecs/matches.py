@@ -39,7 +39,7 @@ class Matches(KernelCodec):
         return _FEWEST_PIXELS <= _geometry(frame)[2] <= _MOST_PIXELS
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
-        return 0.03 * frame.nbytes + 2.2 * size
+        return 0.03 * frame.nbytes + (4.5 if _geometry(frame)[0] == 1 else 2.2) * size  # grey records are all tokens
 
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
         return _MatchEncoder(self, frame, streams, claim)
