@@ -206,12 +206,15 @@ def test_a_warning_when_labels_collide(config, pickups):
     "text, error, message",
     [
         (BASIC + "no_such_key = 1", ValueError, "not a valid ViZDoom configuration"),
+        (BASIC + "\n# hard\ndoom_skill = 5 # harder", ValueError, "Line 6 .*'doom_skill = 5 # harder'"),
+        (BASIC + "available_buttons =\n  {\n  USE\n  }\nseed\xa0= 1", ValueError, r"Line 8 .*'seed\\xa0= 1'"),
+        (BASIC.replace("my map.wad", '"my map.wad"'), FileNotFoundError, "takes no quotes"),
         (BASIC + "doom_map = map77", ValueError, "'map77' is not in"),
         (BASIC.replace("my map", "gone"), FileNotFoundError, "gone.wad"),
         (BASIC.replace("my map", "cut"), ValueError, "cut.wad is not a WAD file"),
         ("doom_scenario_path = my map.wad", ValueError, "on/off buttons"),
     ],
-    ids=["key", "map", "missing wad", "damaged wad", "no buttons"],
+    ids=["key", "comment", "odd space", "quotes", "map", "missing wad", "damaged wad", "no buttons"],
 )
 def test_a_bad_config_is_refused(config, text, error, message):
     with pytest.raises(error, match=message):

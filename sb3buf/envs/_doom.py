@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from sb3buf.envs._classes import CLASS_NAMES, class_mask
 from sb3buf.envs._engine import Engine
-from sb3buf.envs._scenarios import find_config
+from sb3buf.envs._scenarios import apply_config, find_config
 from sb3buf.envs._wads import prepare_wads
 from sb3buf.extras import require
 
@@ -163,9 +163,7 @@ def _configure(config: Path, resolution: tuple[int, int], buttons: Sequence[str]
     """A ``DoomGame`` that is ready to start: the scenario's settings, then the ones we depend on."""
     vizdoom = require("vizdoom", "doom")
     game = vizdoom.DoomGame()
-    # ViZDoom's own reader takes a byte-order mark for a syntax error.
-    if not game.set_config(config.read_text("utf-8-sig", "replace")):
-        raise ValueError(f"{config} is not a valid ViZDoom configuration in UTF-8; ViZDoom names the lines on stderr")
+    apply_config(game, config)
     prepare_wads(game, Path(vizdoom.root_path), config.parent)
 
     offered = {

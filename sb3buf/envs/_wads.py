@@ -43,7 +43,8 @@ def prepare_wads(game: Any, install: Path, config_folder: Path) -> None:
         paths.append(Path(game.get_doom_scenario_path()))
     for path in paths:
         if not path.is_file():
-            raise FileNotFoundError(f"the scenario needs {path}, which does not exist")
+            hint = "; a .cfg takes no quotes, and no comment after a value" * bool(re.search("[#\"']", path.name))
+            raise FileNotFoundError(f"the scenario needs {str(path)!r}, which does not exist{hint}")
     if not any(zipfile.is_zipfile(path) for path in paths):  # a .pk3, whose maps only the engine can list
         _prepare_map(game, paths)
 
