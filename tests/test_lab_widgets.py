@@ -90,7 +90,7 @@ def ratio(text):
 @pytest.mark.parametrize("codec", ["rle", "zstd", "planes"])
 @pytest.mark.parametrize("stack", [1, 3])
 def test_explorer_agrees_with_a_buffer_on_channels_last_colours(codec, stack):
-    masks = hub.load_recording("masks").fields["observation"][1200:1209, 2, 0]
+    masks = hub.load_recording("masks").fields["observation"][1227:1236, 2, 0]
     screens = np.random.default_rng(0).integers(256, size=(32, 3), dtype=np.uint8)[masks]
     items = np.concatenate([screens[it : it + 6] for it in range(stack)], axis=-1)
     array = sb3buf.CompressedArray(items.shape, env_axis=False, compression_method=codec)
@@ -99,7 +99,7 @@ def test_explorer_agrees_with_a_buffer_on_channels_last_colours(codec, stack):
     shown = lab.codec_explorer({"mine": array}).still(codec=codec, frame=5).table
     assert ratio(dict(shown.rows)["Ratio"]) == pytest.approx(item.nbytes / (array._store.written - before), rel=0.01)
     assert ratio(dict(shown.rows)["Ratio"]) > 4 * stack and array.codec in dict(shown.rows)["Stored as"]
-    assert dict(shown.rows)["Mean ratio"].startswith(lab.compare(items, [codec]).rows[0][3])
+    assert dict(shown.rows)["Mean ratio"].startswith(lab.compare(array, [codec]).rows[0][3])
 
 
 def test_explorer_keeps_noise_raw_as_a_buffer_does(explorer):

@@ -26,7 +26,7 @@ class Choice(widgets.SelectionSlider):  # type: ignore[name-defined]
         self.layout.width, self.layout.height, self.layout.margin = "100%", "22px", "0"
         self._ticks = widgets.HTML(layout={"margin": f"0 {_HANDLE}px 0 {_LABEL + 2 * _HANDLE}px", "height": "20px"})
         self.box = widgets.VBox([self, self._ticks], layout={"max_width": "100%", "padding": f"0 {_OVERHANG}px 0 0"})
-        self.observe(self._draw_ticks, ["options", "index", "disabled"])
+        self.observe(self._draw_ticks, ["options", "value", "disabled"])  # before any view, which may raise
         self._draw_ticks()
 
     def offer(self, options: Sequence[Any]) -> None:
@@ -41,12 +41,12 @@ class Choice(widgets.SelectionSlider):  # type: ignore[name-defined]
         gaps = max(len(labels) - 1, 1)
         ticks = "".join(
             f'<span style="position:absolute;left:{100 * place / gaps:.2f}%;transform:translateX(-50%);'
-            f'font-weight:{700 if place == self.index else 400}">{html.escape(label)}</span>'
+            f'font-weight:{700 if self.options[place] == self.value else 400}">{html.escape(label)}</span>'
             for place, label in enumerate(labels)
         )
         look = f"font-size:11px;line-height:16px;white-space:nowrap;opacity:{0.4 if self.disabled else 1}"
         self._ticks.value = f'<div style="position:relative;{look}">{ticks}</div>'
-        gap = max(6 * max(map(len, labels), default=0) + 8, 30)
+        gap = max(8 * max(map(len, labels), default=0) + 4, 30)
         self.box.layout.width = f"{_LABEL + 3 * _HANDLE + _OVERHANG + gaps * gap}px"
 
 

@@ -79,7 +79,7 @@ def round_trip(source: Frames, index: int, codec: Codec, elem_type: str | None, 
     facts = [
         ("Ratio", ratio),
         ("Round trip", exact),
-        ("Mean ratio", f"{mean}, over the {len(array)} step{'s' * (len(array) > 1)} that end with this one"),
+        ("Mean ratio", f"{mean}, for this step" + f" and the {len(array) - 1} before it" * (len(array) > 1)),
         ("Stored as", f"{array.codec}{' (but raw, since it did not shrink)' * bool(raw)}; this step adds {cost}"),
         ("Runs", f"{len(starts):,}: {runs}{', …' * (len(starts) > _RUNS_LISTED)}"),
         ("Encoded", f"{len(record):,} bytes{listed}"),
