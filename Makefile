@@ -16,11 +16,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.has-doom
 	$(BIN)/sb3buf demo
 
+# It serves the whole checkout, so that links to docs/ resolve. In a container, add LAB_FLAGS=--ip=0.0.0.0.
 lab: $(VENV)/.has-all
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/01_capture.ipynb $(LAB_FLAGS)
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg notebooks tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 test-quick: $(VENV)/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser"

@@ -1,28 +1,85 @@
-"""Run notebooks and store their outputs: ``python notebooks/execute.py [NOTEBOOK ...]``, by default all."""
+"""Run notebooks and store their outputs: ``python notebooks/execute.py [NOTEBOOK ...]``."""
 
 import argparse
+import os
+import secrets
 import time
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_output
+
+NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
+PATIENCE = 1200  # seconds; a limit for a hang
+WIDGET = "application/vnd.jupyter.widget-view+json"
+STILL = "*This is a still picture. Run the cell to get its controls.*"
+WITHHELD = "*Run the cell to see this picture. Atari's frames are not ours to store here.*"
+
+
+class Runner(NotebookClient):
+    """A notebook and its kernel, which lives within ``with runner.setup_kernel():``."""
+
+    def __init__(self, path: Path) -> None:
+        self.notebook = nbformat.read(path, as_version=4)
+        self.cells = [cell for cell in self.notebook.cells if cell.cell_type == "code"]
+        super().__init__(
+            nbformat.v4.new_notebook(metadata=self.notebook.metadata),
+            resources={"metadata": {"path": str(path.parent)}},
+            record_timing=False,
+            store_widget_state=False,
+            coalesce_streams=True,
+            startup_timeout=PATIENCE,
+            iopub_timeout=PATIENCE,
+        )
+
+    def run(self, source: str) -> list[NotebookNode]:
+        """The outputs of some code. An exception in it raises CellExecutionError."""
+        self.nb.cells = [new_code_cell(source)]
+        return self.execute_cell(self.nb.cells[0], 0).outputs
+
+    def outputs_to_store(self, cell: NotebookNode) -> list[NotebookNode]:
+        """Run a cell. A widget dies with its kernel, so a still picture takes its place."""
+        stored = []
+        for output in self.run(cell.source):
+            data = output.get("data", {})
+            if WIDGET in data:
+                stored += self.run(f"display(Out[{output.execution_count}].still())")
+                stored.append(caption(STILL))
+            elif "image/png" in data and "atari-picture" in tags(cell):
+                stored.append(caption(WITHHELD))
+            else:
+                stored.append(output)
+        return stored
+
+
+def tags(cell: NotebookNode) -> list[str]:
+    return cell.metadata.get("tags", [])
+
+
+def caption(text: str) -> NotebookNode:
+    return new_output("display_data", {"text/markdown": text, "text/plain": text.strip("*")})
 
 
 def execute(path: Path) -> None:
-    notebook = nbformat.read(path, as_version=4)
-    options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
-    NotebookClient(notebook, resources={"metadata": {"path": str(path.parent)}}, **options).execute()
-    for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            # A widget lives in its kernel. Without this, a reopened notebook shows an error in its place.
-            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
-    nbformat.write(notebook, path)
+    runner = Runner(path)
+    with runner.setup_kernel():
+        for number, cell in enumerate(runner.cells, 1):
+            cell.outputs, cell.execution_count = runner.outputs_to_store(cell), number
+            for output in cell.outputs:
+                if output.output_type == "execute_result":
+                    output.execution_count = number
+    nbformat.write(runner.notebook, path)
 
 
 if __name__ == "__main__":
+    # Without a token, Ray's first start writes one to the home folder, and says so.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(Path(__file__).parent.glob("*.ipynb")))
+    parser.add_argument("notebooks", nargs="*", type=Path, default=NOTEBOOKS)
     for each in parser.parse_args().notebooks:
         start = time.perf_counter()
         execute(each)
-        print(f"{each.name}: {time.perf_counter() - start:.0f} s, {each.stat().st_size // 1000} kB", flush=True)
+        seconds, size = time.perf_counter() - start, each.stat().st_size
+        print(f"{each.name}: {seconds:.0f} s, {size // 1000} kB", flush=True)

@@ -1,4 +1,4 @@
-"""nbval never moves a slider, so these do. Setting a control's value runs its callback, and raises what it raises."""
+"""No notebook moves a slider, so these do. Setting a control's value runs its callback, and raises what it raises."""
 
 import io
 from itertools import product
