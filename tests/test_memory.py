@@ -60,3 +60,13 @@ def test_a_rollout_that_does_not_shrink_costs_little_more_than_stocks():
             buffer.add(*step(obs, 4096))
             assert buffer.observation_nbytes <= 1.05 * dense.nbytes
     assert_same(buffer.observations[:], dense)
+
+
+def test_a_rollout_buffer_holds_batch_memory_only_until_its_reset():
+    buffer = sb3buf.CompressedRolloutBuffer(8, box((1, 64, 64)), ACTIONS, "cpu")
+    buffer.observations[:], buffer.full = 3, True
+    last = list(buffer.get(4))[-1]
+    assert buffer.memory_report().batch_bytes >= 4 * 64 * 64
+    buffer.reset()
+    assert buffer.memory_report().batch_bytes == 0
+    assert last.observations.eq(3).all()

@@ -34,6 +34,9 @@ class HostDecoder:
         """The memory of recent batches, which is kept for the next ones."""
         return self._pool.nbytes
 
+    def free_batches(self) -> None:
+        self._pool = Pool()
+
     def read(self, request: Request, reuse: bool) -> list[np.ndarray]:
         """An array of (slots, *item_shape) for each column. ``reuse`` takes them from the pool."""
         size = self.output_bytes(request)

@@ -153,6 +153,7 @@ class Store:
                 self._writer.forget()
             self._index[...] = 0
             self._recent.clear()
+            self.decoder.free_batches()  # none is drawn until the store is full again
             self.streams.drop_all()
             self.streams.rows_left = self.rows
             self._sweep()
