@@ -59,9 +59,6 @@ class Ring:
         self.ends[(self.added[envs] - 1) % self.rows, envs] = True
         self.changes += 1
 
-    def row(self, steps: np.ndarray | int) -> np.ndarray:
-        return (np.asarray(steps) + (self._fewest - len(self))) % self.rows
-
     def indices(self, places: np.ndarray, length: int | None = None) -> np.ndarray:
         """Those of some places; with ``length``, of the windows that start there."""
         even = self._fewest == self._most
