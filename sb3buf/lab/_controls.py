@@ -19,6 +19,7 @@ class Choice(widgets.SelectionSlider):  # type: ignore[name-defined]
     """A slider over a few options. Its ``box`` shows them all, each under its place."""
 
     value: Any
+    options: Any
 
     def __init__(self, label: str, options: Sequence[Any], value: Any = None) -> None:
         value = options[0] if value is None else value

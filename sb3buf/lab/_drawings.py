@@ -1,5 +1,6 @@
 """The ideas behind the codecs, drawn on a frame."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3buf.buffers.nests import flatten
-from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, Painter, as_planes, faded, rgb, to_rgb
+from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, Legend, Painter, as_planes, faded, rgb, to_rgb
 from sb3buf.lab._style import Chart, styled
 from sb3buf.storage.inputs import as_numbers
 
 _NEAR = 2
 _TILE = 4
+_LEGEND_COLUMNS = 10
 
 
 @styled
@@ -34,6 +36,7 @@ def draw_runs(frame: ArrayLike, row: int | None = None) -> Chart:
     left.axhline(row, color=BLUE, linestyle="--", linewidth=1)
     right.stairs(plane[row].real.astype(float), baseline=None, linewidth=1.5)
     right.set(title=f"Row {row} (dashed): {_starts(plane)[row].sum() + 1} runs", xlabel="x (pixels)", ylabel="Value")
+    _add_legend(chart, Painter([plane]).legend(plane))
     return chart
 
 
@@ -86,12 +89,21 @@ def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
     show(third, pixels, f"{tiles.sum():,} of {tiles.size:,} tiles changed")
     for axes in (second, third):
         axes.set_ylabel("")
+    _add_legend(chart, paint.legend(previous) | paint.legend(frame))
     return chart
 
 
 def show(axes: Any, pixels: np.ndarray, title: str) -> None:
     axes.imshow(pixels)
     axes.set(title=title, xlabel="x (pixels)", ylabel="y (pixels)")
+
+
+def _add_legend(chart: Chart, legend: Legend) -> None:
+    if legend:
+        marks = [chart.axes[0].plot([], [], "s", color=colour / 255)[0] for colour in legend.values()]
+        look = {"ncols": _LEGEND_COLUMNS, "fontsize": 9, "handletextpad": 0, "columnspacing": 0.8}
+        chart.set_figheight(chart.get_figheight() + 0.25 * math.ceil(len(legend) / _LEGEND_COLUMNS))
+        chart.legend(marks, list(legend), loc="outside lower left", **look)
 
 
 def _image(frame: ArrayLike) -> np.ndarray:
