@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -102,8 +102,10 @@ def _add_legend(chart: Chart, legend: Legend) -> None:
     if legend:
         marks = [chart.axes[0].plot([], [], "s", color=colour / 255)[0] for colour in legend.values()]
         look = {"ncols": _LEGEND_COLUMNS, "fontsize": 9, "handletextpad": 0, "columnspacing": 0.8}
-        chart.set_figheight(chart.get_figheight() + 0.25 * math.ceil(len(legend) / _LEGEND_COLUMNS))
-        chart.legend(marks, list(legend), loc="outside lower left", **look)
+        above, engine = chart.get_figheight(), cast(Any, chart.get_layout_engine())
+        chart.set_figheight(height := round(above + 0.1 + 0.2 * math.ceil(len(legend) / _LEGEND_COLUMNS), 1))
+        engine.set(rect=(0, 1 - above / height, 1, above / height))
+        chart.legend(marks, list(legend), loc="lower left", **look)
 
 
 def _image(frame: ArrayLike) -> np.ndarray:
