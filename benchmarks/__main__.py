@@ -14,6 +14,11 @@ _WORKLOADS = ["atari", *(one.name for one in (*MAIN, *RENDERED, *UNTUNED, *OTHER
 
 def main() -> None:
     args = _parse()
+    if args.sections == ["gpu"]:
+        from benchmarks import gpu
+
+        print(gpu.run())
+        return
     quick = args.only or args.shrink > 1 or args.device != "cpu"
     run = Run(args.only, args.workloads, args.shrink, args.device, args.patience)
     with run.resources:
@@ -42,6 +47,7 @@ def _show(section: str, name: str, entry: results.Entry) -> str:
 
 def _parse() -> argparse.Namespace:
     sections = {**{name: section.__doc__ for name, section in SECTIONS.items()}, "report": "only rewrite the page"}
+    sections["gpu"] = "batches on a GPU, from stock SB3 and from both decoders; runs alone, and only prints"
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description="Measure, and write docs/benchmarks.md. A run with --only, --shrink or --device just prints.",
@@ -61,6 +67,8 @@ def _parse() -> argparse.Namespace:
     for given, known in ((args.sections, sections), (args.only, CONTENDERS), (args.workloads, _WORKLOADS)):
         if unknown := [name for name in given or () if name not in known]:
             parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
+    if "gpu" in args.sections and vars(args) != vars(parser.parse_args(["gpu"])):
+        parser.error("gpu runs alone, without other sections or options")
     if args.shrink < 1 or not args.patience > 0:
         parser.error("--shrink and --patience must be positive")
     if args.device == "cuda":

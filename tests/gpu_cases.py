@@ -473,6 +473,14 @@ def test_training_ends_on_the_same_weights(name, route):
     assert (getattr(ours, "replay_buffer", None) or ours.rollout_buffer).memory_report().device_bytes
 
 
+def test_a_model_keeps_the_option_when_it_loads_a_replay_buffer(tmp_path):
+    model = sb3buf.compressed(DQN, decode_on="gpu")("MlpPolicy", Pixels(), buffer_size=12, device=DEVICE).learn(8)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    model.replay_buffer.sample(1)
+    assert model.replay_buffer.memory_report().device_bytes
+
+
 @real_sizes
 @pytest.mark.parametrize("codec", ["auto", "none", "tiles", "edges", "planes"])
 @pytest.mark.parametrize(

@@ -62,6 +62,21 @@ def test_every_kernel_compiles_to_ptx_without_floats(monkeypatch):
         assert not re.search(r"\.f(32|64)", ptx), "numba has made a float of signed and unsigned integers"
 
 
+@needs_extra
+@pytest.mark.slow
+def test_the_benchmark_runs_without_the_other_extras():
+    code = """
+        import runpy, sys
+        sys.modules.update(dict.fromkeys(["ale_py", "cv2", "matplotlib", "pandas", "ray", "sb3_contrib", "vizdoom"]))
+        sys.path.insert(0, sys.argv[1])
+        sys.setswitchinterval(1e-4)  # the simulator polls its threads
+        sys.argv[1] = "gpu"
+        runpy.run_module("benchmarks", run_name="__main__")
+    """
+    printed = run_python(code, Path(__file__).parents[1], NUMBA_ENABLE_CUDASIM="1")
+    assert "Stock ÷ device" in printed and len(re.findall(r"\| +1 \|.*× \|$", printed, re.MULTILINE)) == 4
+
+
 def test_without_a_cuda_device_it_warns_and_the_host_decodes():
     with pytest.warns(RuntimeWarning, match="needs a CUDA device"):
         ours = sb3buf.CompressedReplayBuffer(8, box(FRAMES.shape[1:]), ACTIONS, "cpu", decode_on="gpu")
