@@ -286,6 +286,14 @@ def test_elem_type_is_widened(elem_type):
     assert_same_samples(*play(replays(items[0], dtypes=elem_type), items), 3)
 
 
+def test_a_first_batch_in_inference_mode():
+    items = masks(3)
+    buffers = play(replays(items[0]), items)
+    with th.inference_mode():
+        assert_same_samples(*buffers, 1)
+    assert_same_samples(*buffers, 1)
+
+
 def test_slots_that_were_never_written():
     items = stacks(masks(3)[..., None], 2, -1)
     ours, stock = play(replays(items[0]), items)
@@ -439,6 +447,11 @@ def test_trajectories_are_sampled_as_tensors(host_reads):
     assert times.shape == (2, 3) and (np.diff(times) == 1).all()
     assert_same([batch["obs"], batch["next_obs"]], [th.from_numpy(frames[times]), th.from_numpy(frames[times + 1])])
     assert_same(ours[:, 0]["obs"], frames[2:8])
+    batch, info = ours.sample(2, 2, cross_episodes=True, return_info=True)
+    ours.update(info["indices"], {"obs": th.ones_like(batch["obs"]) * 9})
+    batch, later = ours.sample(1, 6, return_info=True)
+    written = np.isin(later["indices"], info["indices"])[..., None, None]
+    assert_same(batch["obs"], th.from_numpy(np.where(written, np.uint8(9), frames[2:8])))
     assert 0 < (report := ours.memory_report()).device_bytes <= 1.3 * report.stored
 
 
@@ -471,6 +484,16 @@ def test_training_ends_on_the_same_weights(name, route):
         ours = sb3buf.compressed(algorithm, decode_on="gpu")(policy, env(), **settings).learn(16)
     assert_same(dict(ours.policy.state_dict()), dict(stock.policy.state_dict()))
     assert (getattr(ours, "replay_buffer", None) or ours.rollout_buffer).memory_report().device_bytes
+
+
+def test_prioritized_dqn_learns_as_it_does_on_the_host():
+    settings = {"buffer_size": 12, "learning_starts": 8, "batch_size": 3, "seed": 0, "device": DEVICE}
+    host, ours = (
+        sb3buf.PrioritizedDQN("MlpPolicy", Pixels((12, 16, 1)), decode_on=it, **settings).learn(16)
+        for it in ("cpu", "gpu")
+    )
+    assert_same(dict(ours.policy.state_dict()), dict(host.policy.state_dict()))
+    assert ours.replay_buffer.memory_report().device_bytes
 
 
 def test_a_model_keeps_the_option_when_it_loads_a_replay_buffer(tmp_path):

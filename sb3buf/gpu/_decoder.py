@@ -49,8 +49,9 @@ class DeviceDecoder:
         self._mirror = Mirror(device)
         self._routes: WeakKeyDictionary[Pipeline, _Route] = WeakKeyDictionary()
         self._trusted = True
-        self._damage = th.empty(1, dtype=th.uint8, device=device).zero_()  # kernels set this
-        self._damage_seen = pinned_bytes(1, device).zero_()  # and it is copied here behind them
+        with th.inference_mode(False):  # or they could not be written to outside it
+            self._damage = th.empty(1, dtype=th.uint8, device=device).zero_()  # kernels set this
+            self._damage_seen = pinned_bytes(1, device).zero_()  # and it is copied here behind them
 
     @property
     def nbytes(self) -> int:

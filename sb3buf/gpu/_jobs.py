@@ -49,11 +49,15 @@ class Arrangement:
             columns, channels, group_step, pixel_step, row_gap, span,
         ]  # fmt: skip
         self._tables = {type(it): it for it in pipeline.transforms}
+        self._settings = np.zeros(0, np.int64)
 
     def settings(self) -> np.ndarray:
         """With the tables as they are now, for they grow."""
         tables = [self._tables[it].entries if it in self._tables else () for it in (ValueTable, ColourTable)]
-        return np.concatenate([[*self._fixed, *map(len, tables)], *tables], dtype=np.int64, casting="unsafe")
+        if len(self._settings) != SETTINGS + sum(map(len, tables)):
+            parts = [*self._fixed, *map(len, tables)], *tables
+            self._settings = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+        return self._settings
 
 
 @kernel

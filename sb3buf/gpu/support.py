@@ -1,5 +1,7 @@
 """What can be decoded on a device, and on which. None of this needs numba-cuda."""
 
+from functools import cache
+
 import numba
 import numpy as np
 import torch as th
@@ -37,5 +39,6 @@ def has_kernel(pipeline: Pipeline) -> bool:
     )
 
 
+@cache
 def torch_dtype(dtype: np.dtype) -> th.dtype:
     return th.from_numpy(np.empty(0, dtype)).dtype

@@ -59,6 +59,7 @@ def load_buffer(path: Any, like: Any) -> Any:
         found = f"{type(buffer).__name__} of observations {getattr(buffer, 'obs_shape', None)}"
         needed = f"{type(like).__name__} of {like.obs_shape}"
         raise ValueError(f"{name_of(path)} holds a {found}, but the model needs a {needed}")
+    buffer.device = like.device  # first, for decode_on looks at it
     prioritized = isinstance(like, conversion.PRIORITIZED)
     if (
         not isinstance(buffer, CompressedBuffer)
@@ -68,7 +69,7 @@ def load_buffer(path: Any, like: Any) -> Any:
         kwargs = conversion.replay_arguments(buffer) | conversion.options_of(like)
         kwargs.pop("alpha", None)
         buffer = conversion.replay_like(buffer, kwargs | ({"alpha": like.alpha} if prioritized else {}))
-    for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, "device", *(["alpha"] if prioritized else [])):
+    for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, *(["alpha"] if prioritized else [])):
         if hasattr(like, name):
             setattr(buffer, name, getattr(like, name))
     return buffer
