@@ -204,13 +204,13 @@ def test_a_table_that_grows_is_sent_again(host_reads):
 
 
 def test_tiles_on_the_second_page_of_a_dictionary(host_reads):
-    frames = noise(np.random.default_rng(0), (140, 64, 64))
+    frames = noise(np.random.default_rng(0), (160, 64, 64))
     frames[:, :8] = frames[0, :8]  # so that each keyframe also names tiles of the first page
     frames[-6:-3, 8:] = frames[1:4, 8:]
     frames[-3:, :, :32] = frames[1:4, :, :32]
     frames[-3:, 32:] = noise(np.random.default_rng(1), (3, 32, 64))
     ours, stock = play(replays(frames[0], 3, compression_method="tiles"), frames)
-    assert ours.memory_report().stored > 16 << 15
+    assert ours._fields.stores[None].streams.context_bytes > 16 * (32768 + 1000)
     assert_decoded_on_device(ours, stock, host_reads, 2)
 
 
