@@ -82,6 +82,7 @@ def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert "sb3buf = sb3buf.cli:main" in next(tmp_path.glob("site/*.dist-info/entry_points.txt")).read_text()
+    assert (tmp_path / "site" / "sb3buf" / "py.typed").is_file()
     script = """
         import os, sys
         os.chdir(sys.argv[1])
