@@ -96,7 +96,7 @@ for name, path, custom_objects in json.loads(sys.argv[1]):
 
 @pytest.mark.slow
 def test_saved_models_open_where_sb3buf_cannot_be_imported(tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "buffers.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
     recipe = eval(re.search(r"^stock = (\{.*?\})$", page, re.MULTILINE | re.DOTALL)[1])
     zstd = {"compression_method": sb3buf.codecs.get("zstd"), "dtypes": np.uint8}
     by_class = {"replay_buffer_class": sb3buf.CompressedReplayBuffer, "replay_buffer_kwargs": zstd}
