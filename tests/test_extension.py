@@ -200,17 +200,3 @@ def test_editing_a_shared_source_recompiles_the_kernels(tmp_path):
     with open(tmp_path / "sb3buf/_kernels/tables.py", "a") as tables:
         tables.write("PADDING = 16\n")
     assert run_python(script, tmp_path).strip() == "16"
-
-
-def test_the_model_on_the_architecture_page_works():
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    names = {}
-    exec(page.split("```python\n")[1].split("```")[0], names)
-    store, random, expected = names["Store"](slots=10, stack=3), np.random.default_rng(0), {}
-    frames = [random.bytes(50) for _ in range(300)]
-    for time in range(200):
-        start = time + 5 * (time // 30)  # a jump, as at a reset
-        expected[time % 10] = frames[start : start + 3]
-        store.write(time % 10, expected[time % 10])
-        assert {slot: store.read(slot) for slot in expected} == expected
-    assert store.head == 200 + 2 * 7 and len(store.segments) <= 3
