@@ -55,13 +55,13 @@ class Pipeline:
         """What candidates are ranked by, given the bytes of a record.
 
         Twice the time must save a sixth of the size, and five times the time a third. A pipeline that is slower than
-        stock SB3, or no smaller, has a handicap besides.
+        stock SB3, or saves less than half, has a handicap besides.
         """
         plain = math.prod(self.layout.frame_shape) * self.dtype.itemsize
         undoing = sum(it.undoing_time * it.source.nbytes for it in self.transforms)
         least = _FIXED_TIME + _OUTPUT_TIME * plain
         time = least + undoing + self.codec.decoding_time(self.coded, size)
-        handicap = math.sqrt(max(time / (_STOCK_TIME * least), 1)) if size < plain else math.inf
+        handicap = max(math.sqrt(time / (_STOCK_TIME * least)), 2 * size / plain, 1)
         return float((size + _INDEX_BYTES) * time**0.25 * min(handicap, _BROKEN_PROMISE))
 
     def before(self, transform: Transform) -> "Pipeline":
