@@ -1,6 +1,7 @@
 """Decodes ``matches`` records: first the literals, then the tokens into whole pixels, then those into planes."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,7 @@ def workspace(depth: int, area: int) -> tuple[np.ndarray, ...]:
 
 @helper
 def _recipe(recipes: np.ndarray, row: int, code: int) -> int:
-    return np.int64(np.int32(load32(recipes, 1024 * row + 4 * code)))
+    return int(np.int64(np.int32(load32(recipes, 1024 * row + 4 * code))))
 
 
 @helper
@@ -93,7 +94,7 @@ def _read_literals(
 
 
 @helper
-def _count_codes(data: np.ndarray, codes: int, count: int) -> tuple[int, int, int]:
+def _count_codes(data: np.ndarray, codes: int, count: int) -> tuple[Any, Any, Any]:
     """How many literals are steps, how many come from the palette, and how many are whole colours."""
     steps = short = new = np.int32(0)
     for number in range(count):
@@ -144,7 +145,7 @@ def _paint(
         store32(shifts, 4 * known, ((code & 31) << 16 | load16(data, word)) * depth - at)
         repeated = ~(code - NEIGHBOURS >> 8)
         entry = code + (known + NEIGHBOURS - 1 - 2 * code & repeated) + (code - NEIGHBOURS + 1 & -new)
-        shift = np.int64(np.int32(load32(shifts, 4 * entry)))
+        shift = int(np.int64(np.int32(load32(shifts, 4 * entry))))
         known, word = known + new, word + 2 * new
         if length == LONG_MATCH:
             length, word = load16(data, word), word + 2

@@ -209,7 +209,7 @@ def _parse(
         store32(columns, cell, distance)
         store32(columns, cell + 4 * (size >= 8), distance)
         at = waiting = at + size * depth
-        column = np.int64(np.uint32((at - base) * per_pixel >> 32) % np.uint32(width))
+        column = int(np.int64(np.uint32((at - base) * per_pixel >> 32) % np.uint32(width)))
     return token - first_token, word, literal
 
 

@@ -291,7 +291,7 @@ def _paint(out: np.ndarray, start: int, stop: int, value: int, narrow: bool) -> 
         fill(out, start, value, _NARROW_BRUSH)
         return
     fill(out, start, value, _LINE)
-    start += _LINE - (np.int64(out.ctypes.data) + start & _LINE - 1)  # a store across two cache lines costs double
+    start += _LINE - (int(np.int64(out.ctypes.data)) + start & _LINE - 1)  # a store across two lines costs double
     fill(out, start, value, _BRUSH - _LINE)  # outside the loop, which LLVM turns into a call
     for at in range(start + _BRUSH - _LINE, stop, _BRUSH):
         fill(out, at, value, _BRUSH)
@@ -336,10 +336,10 @@ def _decode(
             return False
         code = word & (1 << _CODE_BITS) - 1  # from the bits at hand, so that the look-up does not wait for the load
         word, token = load64(data, bit >> 3) >> (bit & 7), code * _COMMON_COLUMNS
-        length = np.int64(_get(common, token + _BITS))
+        length = int(np.int64(_get(common, token + _BITS)))
         if length:
-            word, bit, finishes = word >> length, bit + length, np.int64(_get(common, token + _FINISHES))
-            cursor = np.int64(min(np.uint64(cursor | finishes), np.uint64(last)))
+            word, bit, finishes = word >> length, bit + length, int(np.int64(_get(common, token + _FINISHES)))
+            cursor = int(np.int64(min(np.uint64(cursor | finishes), np.uint64(last))))
             shift = _get(common, token + _NUMBER) + (_get(runs, cursor + _SHIFT) & _get(common, token + _SLOPED))
             end, value = _get(runs, cursor + _END) + shift, np.int64(_get(runs, cursor + _VALUE))
             cursor += _RUN
@@ -372,7 +372,7 @@ def _decode(
             earlier, bit = _choose(literal, word & 255, earlier), bit + (8 & literal)
             latest, earlier = _choose(swaps, earlier, latest), _choose(swaps, latest, earlier)
             value = _choose(-np.int64(operation == NEW_ABOVE), _get(runs, cursor + _VALUE), latest)
-            finishes = -np.int64(end == width)
+            finishes = -int(np.int64(end == width))
             cursor += _RUN * (_get(runs, cursor + _END) <= end & ~finishes)  # so that the loop seldom runs
             while _get(runs, cursor + _END) <= end & ~finishes:
                 cursor += _RUN
