@@ -14,16 +14,17 @@ from sb3buf.storage.fields import Fields
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes for the observations of a full buffer, ours and stock SB3's, and the memory available now."""
+    """What :func:`estimate` found for the observations of a full buffer. Print it for a summary."""
 
-    buffer_size: int
-    expected: int
-    uncompressed: int
-    available: int
-    codec: str
+    buffer_size: int  #: The transitions in the full buffer.
+    expected: int  #: The bytes that sb3buf's buffer is expected to take.
+    uncompressed: int  #: The bytes that SB3's buffer takes.
+    available: int  #: The bytes that this process can still get.
+    codec: str  #: How the frames were stored, in words.
 
     @property
     def fits(self) -> bool:
+        """Whether the expected size is within the available memory."""
         return self.expected <= self.available
 
     def __str__(self) -> str:
@@ -51,7 +52,9 @@ def estimate(
     :param buffer_size: transitions in all, which for a rollout buffer is ``n_steps × n_envs``.
     :param rollout: estimate a rollout buffer, which has no ``next_obs``, instead of a replay buffer.
     :param transitions: how many to play.
-    :param options: the buffer's compression arguments.
+    :param seed: for the env and the actions.
+    :param options: any of those in docs/arguments.md.
+    :return: an :class:`Estimate`.
     """
     from gymnasium.vector import VectorEnv
     from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize

@@ -18,6 +18,7 @@ _KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "Comp
 def save(obj: Any, path: Place) -> None:
     """Write a CompressedArray, a TrajectoryBuffer or a compressed replay buffer, still encoded.
 
+    :param obj: the array or buffer to save.
     :param path: a path, where an earlier file stays as it is until the new one is complete; or a binary file
         object, which is written to from its position and left open.
     :raises PermissionError: there is a file at ``path`` that you may not write to.

@@ -35,17 +35,19 @@ class TrajectoryBuffer(ChoosesDecoder):
     with it, or else when one of its end fields is true. Fields named like ``obs`` and ``next_obs`` share their frames.
 
     :param spec: a Gymnasium space, or one example step without a batch axis.
+    :param batch_size: the number of envs.
+    :param max_length: the steps to keep for each env. After that many, each new step overwrites the oldest.
     :param seed: for :meth:`sample`, which uses no other generator.
     :param end_fields: the names of the scalar fields that end an episode, with ``"outer/inner"`` for a nested one.
         By default, those of ``done``, ``terminated`` and ``truncated`` that a step has.
     :param decode_on: with ``"gpu"``, :meth:`sample` gives torch tensors on ``device``. See docs/gpu.md.
 
-    The other arguments are those of :class:`CompressedArray`.
+    The other arguments are those of docs/arguments.md.
     """
 
     _kind = "TrajectoryBuffer"
     _own_attributes = "space", "_fields", "_ring", "_sampler", "_end_fields", "_listed"
-    device: Any = None  # for decode_on="gpu"; by default, the current CUDA device
+    device: Any = None  #: Where ``decode_on="gpu"`` puts batches. None means the current CUDA device.
     _listed: tuple[Any, Any] = (None, None)  # what the episodes were last listed for, and that list
 
     def __init__(
@@ -65,7 +67,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         decode_on: DecodeOn = "cpu",
     ) -> None:
         _check_positive(batch_size=batch_size, max_length=max_length)
-        self.space: spaces.Space = space_from_example(spec)
+        self.space: spaces.Space = space_from_example(spec)  #: The space of one step of one env.
         items, options = items_of(self.space), resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         space_state(self.space)  # refuse now a key that could not be saved later
         self._end_fields, slots = EndFields(items, end_fields), (int(max_length), int(batch_size), 1)
@@ -124,10 +126,12 @@ class TrajectoryBuffer(ChoosesDecoder):
 
     @property
     def batch_size(self) -> int:
+        """The number of envs."""
         return self._fields.envs
 
     @property
     def max_length(self) -> int:
+        """The number of steps that are kept for each env."""
         return self._fields.rows
 
     @property
@@ -137,6 +141,7 @@ class TrajectoryBuffer(ChoosesDecoder):
 
     @property
     def nbytes(self) -> int:
+        """All the bytes that are held."""
         return self._fields.nbytes + self._ring.ends.nbytes
 
     def memory_report(self) -> MemoryReport:

@@ -28,7 +28,10 @@ def output_bytes(out: np.ndarray) -> np.ndarray:
 
 
 class FrameType:
-    """What every frame of a batch is. The image codecs see it as ``height`` rows of ``width`` bytes."""
+    """The ``shape``, ``dtype`` and ``nbytes`` that every frame of a batch has.
+
+    The image codecs see a frame as ``height`` rows of ``width`` bytes.
+    """
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape, self.dtype = shape, dtype
@@ -39,12 +42,12 @@ class FrameType:
 class Traits(NamedTuple):
     """What a codec promises. Each promise lets a store do less work, or do it faster."""
 
-    lossless: bool = False  # so frames are not decoded and compared as they are written
-    any_values: bool = False  # it is blind to what values mean, so it may be given a table's numbers instead
-    any_order: bool = False  # it is blind to where bytes lie, so it may be given interleaved pixels instead of planes
-    thread_safe: bool = False  # so several threads may decode at once
-    releases_gil: bool = False  # for a whole batch, so that threads pay even on short records
-    learns: bool = False  # records shrink as its context grows, so a short trial does not show its real size
+    lossless: bool = False  #: It changes no bit, so frames are not decoded and compared as they are written.
+    any_values: bool = False  #: It is blind to what values mean, so it may be given a table's numbers instead.
+    any_order: bool = False  #: It is blind to where bytes lie, so it may be given interleaved pixels instead of planes.
+    thread_safe: bool = False  #: Several threads may decode at once.
+    releases_gil: bool = False  #: It releases the GIL for a whole batch, so threads pay even on short records.
+    learns: bool = False  #: Records shrink as its context grows, so a short trial does not show its real size.
 
 
 BYTE_TRAITS = Traits(lossless=True, any_values=True, thread_safe=True)
@@ -57,8 +60,8 @@ class Codec(ABC):
     its constructor in a public attribute of the same name. Pass it to :func:`register`. The rest is optional.
     """
 
-    name: ClassVar[str]
-    traits: ClassVar[Traits] = Traits()
+    name: ClassVar[str]  #: What ``compression_method`` and files call it.
+    traits: ClassVar[Traits] = Traits()  #: Its promises. A subclass does not inherit them.
 
     @abstractmethod
     def encode(self, frame: np.ndarray) -> bytes:
@@ -107,7 +110,11 @@ class Codec(ABC):
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    """Frames to decode: a plan, the blocks that it names (as a table and as arrays), and the flat output."""
+    """What :meth:`Codec.decode_batch` is given: the records to decode, and the places for their frames.
+
+    Most codecs need only :meth:`records`. A compiled kernel reads the plan, the blocks that it names (as a table and as
+    arrays) and the flat output; see docs/architecture.md.
+    """
 
     frame: FrameType
     plan: np.ndarray
@@ -136,6 +143,7 @@ class Batch:
 
     @classmethod
     def of_record(cls, record: bytes, context: np.ndarray, out: np.ndarray) -> "Batch":
+        """A batch that decodes one record into ``out``."""
         arrays = context[:0], np.frombuffer(bytes(record) + bytes(PADDING), np.uint8), context
         blocks = np.array([(it.ctypes.data, it.size, it.size, 0, 0) for it in arrays], np.int64)
         plan = np.array([(DECODE, 1, 0, len(record), 2, 0)], np.int64)
@@ -156,7 +164,7 @@ class Context:
 class Encoder:
     """Encodes a store's frames, a batch at a time. It may keep a ``context``, which the store saves."""
 
-    context: Context | None = None
+    context: Context | None = None  #: The :class:`Context` that the newest records refer to, if any.
 
     def __init__(self, codec: Codec, frame: FrameType) -> None:
         self.codec, self.frame = codec, frame
@@ -193,6 +201,7 @@ class Encoder:
         return np.frombuffer(payload, np.uint8), len(jobs)
 
     def context_bytes(self) -> np.ndarray:
+        """The part of the context that is in use, which is empty if there is none."""
         return self.context.data[: self.context.used] if self.context else np.zeros(0, np.uint8)
 
     def _verify(self, record: bytes, frame: np.ndarray) -> None:

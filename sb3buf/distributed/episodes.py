@@ -182,7 +182,10 @@ class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
 
 
 class CompressedPrioritizedEpisodeReplayBuffer(CompressedEpisodeReplayBuffer, PrioritizedEpisodeReplayBuffer):
-    """The same for ``PrioritizedEpisodeReplayBuffer``, which is DQN's default."""
+    """RLlib's ``PrioritizedEpisodeReplayBuffer``, which is DQN's default, with observations compressed.
+
+    It takes RLlib's arguments, and those of :class:`CompressedEpisodeReplayBuffer`.
+    """
 
 
 def _references(episodes: Sequence[SingleAgentEpisode]) -> np.ndarray:

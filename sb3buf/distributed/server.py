@@ -17,7 +17,7 @@ from sb3buf.distributed._observations import batch, interrupted, subspaces
 
 
 class PolicyServer(VecEnv):
-    """A VecEnv fed by :class:`PolicyClient` s. It listens from construction until ``close()``, or until collected.
+    """A VecEnv that any :class:`PolicyClient` can feed. It listens until it is closed or collected.
 
     Each env plays the next episode that any client begins. A step waits for all ``n_envs`` of them.
 

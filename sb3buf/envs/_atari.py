@@ -25,7 +25,12 @@ def atari_id(game: str) -> str:
 
 
 def make_atari(game: str, n_envs: int = 1, seed: int | None = None) -> "VecEnv":
-    """SB3's ``make_atari_env`` and ``VecFrameStack(4)``: uint8 observations ``(n_envs, 84, 84, 4)``."""
+    """SB3's ``make_atari_env`` and ``VecFrameStack(4)``: uint8 observations ``(n_envs, 84, 84, 4)``.
+
+    :param game: a name such as ``"Pong"``, which is played as ``PongNoFrameskip-v4``.
+    :param n_envs: how many games play side by side.
+    :param seed: for the games.
+    """
     if n_envs < 1:
         raise ValueError(f"n_envs must be at least 1, not {n_envs!r}")
     env_id = atari_id(game)

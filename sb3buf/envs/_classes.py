@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 # Spelled out, not read from ViZDoom: recordings and trained policies depend on these positions.
+#: The class that each value of a mask stands for.
 CLASS_NAMES: tuple[str, ...] = (
     "Wall",
     "Floor/ceiling",

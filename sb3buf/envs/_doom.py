@@ -21,10 +21,10 @@ _TICS_PER_SECOND = 35
 class DoomView(NamedTuple):
     """One moment of the game, seen three ways."""
 
-    screen: np.ndarray  # (height, width, 3) RGB
-    labels: np.ndarray  # (height, width): ViZDoom's per-object values, valid for this frame only
-    mask: np.ndarray  # (height, width): indices into CLASS_NAMES
-    objects: dict[int, str]  # the object behind each value above 1 in ``labels``
+    screen: np.ndarray  #: The RGB screen, of (height, width, 3).
+    labels: np.ndarray  #: ViZDoom's value for each pixel's object, of (height, width), for this frame only.
+    mask: np.ndarray  #: Each pixel's index into ``CLASS_NAMES``, of (height, width).
+    objects: dict[int, str]  #: The name of the object behind each value above 1 in ``labels``.
 
 
 class DoomEnv(gym.Env[Any, Any]):

@@ -7,6 +7,7 @@ from typing import Any
 
 from sb3buf.extras import require
 
+#: The Doom scenarios that come with ViZDoom. Each has a Gymnasium id ``sb3buf/<name>-v0``.
 SCENARIOS: tuple[str, ...] = (
     "basic",
     "deadly_corridor",

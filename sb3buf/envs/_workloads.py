@@ -19,6 +19,7 @@ from sb3buf.envs.play import Transition, play
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
+#: The five games that the benchmarks measure.
 ATARI_GAMES: tuple[str, ...] = ("MsPacman", "Pong", "Breakout", "Seaquest", "Riverraid")
 
 _REDRAW = 0.4
@@ -34,12 +35,13 @@ _PRESS_OTHER = 0.1
 
 
 class Workload:
-    """Transitions as an SB3 off-policy algorithm hands them to its buffer. Made by ``workload``.
+    """Transitions as an SB3 off-policy algorithm hands them to its buffer. Made by :func:`workload`.
 
-    Each iteration starts its own envs, plays the same ``steps`` steps, and closes them.
+    Each iteration starts its own envs, yields a :class:`Transition` for each of the same ``steps`` steps, and closes
+    them. Its ``observation_space`` and ``action_space`` are those to build the buffer with.
     """
 
-    n_envs = 4
+    n_envs = 4  #: How many envs play side by side.
 
     def __init__(self, name: str | os.PathLike[str], steps: int | None, seed: int, float32: bool) -> None:
         if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):

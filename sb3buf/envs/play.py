@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 class Transition(NamedTuple):
     """One step of every env, in the order that ``ReplayBuffer.add`` takes."""
 
-    obs: np.ndarray
-    next_obs: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    done: np.ndarray
-    infos: list[dict[str, Any]]
+    obs: np.ndarray  #: What each env showed.
+    next_obs: np.ndarray  #: What it showed next, which is the terminal frame where an episode ended.
+    action: np.ndarray  #: What was done in between.
+    reward: np.ndarray  #: What that earned.
+    done: np.ndarray  #: Whether that ended the episode.
+    infos: list[dict[str, Any]]  #: The info of each env.
 
 
 def play(env: "VecEnv", steps: int, seed: int, act: Callable[[Any], np.ndarray] | None = None) -> Iterator[Transition]:

@@ -31,7 +31,12 @@ def pack_policy(policy: BasePolicy) -> tuple[bytes, dict[str, Any]]:
 def load_model(
     agent: str, env_id: str, seed: int = 0, device: torch.device | str = "cpu", folder: Folder = None
 ) -> BasePolicy:
-    """A trained SB3 policy, ready for ``predict``. The shipped ones are those of seed 0."""
+    """A trained SB3 policy, ready for ``predict``. The shipped ones are those of seed 0.
+
+    :param agent: ``"ppo"`` or ``"dqn"``.
+    :param env_id: the scenario that it was trained on, as ``"basic"`` or ``"sb3buf/basic-v0"``.
+    :param folder: where :func:`train` saved your own runs; by default the shipped ones.
+    """
     agent, root = agent_name(agent), data_folder(folder)
     if agent not in ALGORITHMS:
         raise ValueError(f"the {agent} agent has no model; choose from {', '.join(ALGORITHMS)}")

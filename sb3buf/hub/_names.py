@@ -4,7 +4,9 @@ import numpy as np
 
 from sb3buf.envs import SCENARIOS
 
+#: The agents that ``train`` takes.
 AGENTS: tuple[str, ...] = ("ppo", "dqn", "random")
+#: The scenarios for which runs are shipped.
 TASKS: tuple[str, ...] = ("basic", "defend_the_center", "health_gathering")
 
 

@@ -10,7 +10,7 @@ from sb3buf.buffers import TrajectoryBuffer
 from sb3buf.envs import Workload, workload
 from sb3buf.hub._files import Folder, data_folder, recording_path
 
-# Steps per env. No Atari: its frames are not ours to distribute.
+#: The shipped recordings, with their steps for each env. None is of Atari, whose frames are not ours to distribute.
 RECORDINGS: dict[str, int] = {
     "masks": 4096,
     "basic": 256,
@@ -23,7 +23,11 @@ RECORDINGS: dict[str, int] = {
 
 
 def load_recording(name: str, folder: Folder = None) -> TrajectoryBuffer:
-    """A recording: the fields ``observation``, ``action``, ``reward`` and ``done``, each (steps, envs, ...)."""
+    """A recording: the fields ``observation``, ``action``, ``reward`` and ``done``, each (steps, envs, ...).
+
+    :param name: a key of ``RECORDINGS``, or the name of a file in ``folder/recordings`` without its ``.sb3buf``.
+    :return: a :class:`TrajectoryBuffer`.
+    """
     path = recording_path(data_folder(folder), name)
     if not path.is_file():
         held = ", ".join(sorted(p.stem for p in path.parent.glob(f"*{path.suffix}"))) or "none"

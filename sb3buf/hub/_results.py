@@ -13,8 +13,8 @@ from sb3buf.hub._names import AGENTS, task_name
 class Curve(NamedTuple):
     """Mean episode returns in the course of training."""
 
-    steps: np.ndarray  # (points,)
-    returns: np.ndarray  # (runs, points), in the order of the seeds
+    steps: np.ndarray  #: The env steps at each point.
+    returns: np.ndarray  #: An array of (runs, points), in the order of the seeds.
 
 
 def load_scores(folder: Folder = None, tasks: Sequence[str] | None = None) -> dict[str, np.ndarray]:

@@ -34,16 +34,17 @@ _SCORE_SEED = 2_000
 class Run:
     """What ``train`` found. The random agent has no policy, steps or curves."""
 
-    agent: str
-    task: str
-    seed: int
-    steps: int
-    returns: np.ndarray  # of the final policy, one per episode
-    curves: dict[str, Curve]  # "train" and "eval", each with one row
-    policy: BasePolicy | None
+    agent: str  #: One of ``AGENTS``.
+    task: str  #: The Doom scenario.
+    seed: int  #: The seed that it was given.
+    steps: int  #: The env steps of training.
+    returns: np.ndarray  #: The final policy's return in each episode.
+    curves: dict[str, Curve]  #: ``"train"`` and ``"eval"``, each a :class:`Curve` with one row.
+    policy: BasePolicy | None  #: The final policy.
 
     @property
     def score(self) -> float:
+        """The mean of ``returns``."""
         return float(self.returns.mean())
 
     def __repr__(self) -> str:

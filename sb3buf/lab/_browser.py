@@ -31,6 +31,8 @@ def browse(source: Any) -> "Browser":
 
     :param source: a TrajectoryBuffer, a rollout or replay buffer (compressed or stock), or the path of a file
         from ``sb3buf.save``. Anything else that :func:`open_frames` takes is shown as one episode of frames.
+    :return: a :class:`Panel`. Its ``save_gif(path, fps=10)`` saves the episode that is shown, or the one that the
+        keywords ``env``, ``episode`` and ``key`` name.
     """
     if isinstance(source, str | os.PathLike) and file_kind(Path(source).expanduser()) == "sb3buf":
         source = sb3buf.load(source, mmap=True)

@@ -30,6 +30,7 @@ class LiveCurve(BaseCallback):
 
     @styled
     def figure(self) -> Chart:
+        """The curve so far, as a matplotlib figure."""
         chart = Chart(8.5, 3.6)
         axes = chart.subplots()
         means = [np.mean(self.returns[max(end - _WINDOW, 0) : end]) for end in range(1, len(self.returns) + 1)]

@@ -32,6 +32,8 @@ def open_frames(
     :param axes: a letter for each axis of a NumPy array: T time, E envs, C channels, H height, W width.
     :param size: keep only the images of this (width, height).
     :param match: keep only the files whose names match this pattern, such as ``"mask_*"``.
+    :return: a sequence of frames, env after env. It has ``steps``, ``envs``, and a frame's ``shape``, ``dtype`` and
+        ``frame_bytes``. ``first(count)`` gives its beginning, and ``read(steps)`` gives some steps of every env.
     """
     if isinstance(source, Frames):
         _refuse("frames that are open already", key=key, axes=axes, size=size, match=match)

@@ -22,13 +22,15 @@ from sb3buf.storage.store import Staged, Store
 
 
 class CompressedArray(ActsAsArray, Stateful):
-    """An array of (rows, envs, *item_shape) that holds each frame once, compressed. It starts as zeros.
+    """An array of ``(rows, envs, *item_shape)`` that holds each frame once, compressed. It starts as zeros.
 
     Reading follows NumPy's rules and gives a decoded copy. Writing is cheapest a whole row at a time, in
     order, since each env's item is compared with the one written before it. NumPy's methods, operators and
     functions work too, on a decoded copy of the whole array (see docs/arrays.md).
 
     :param shape: ``(rows, envs, *item_shape)``, or ``(rows, *item_shape)`` with ``env_axis=False``.
+    :param dtype: the type of the elements, which is any of NumPy's numeric types or bool.
+    :param env_axis: whether the second axis is for envs that play side by side.
     :param compression_method: a name such as ``"zstd3"``, a codec's config, or a codec.
     :param compression_kwargs: arguments for the codec.
     :param dtypes: ``elem_type`` to store values in, and ``len_type`` and ``pos_type`` for ``rle``.
@@ -90,18 +92,22 @@ class CompressedArray(ActsAsArray, Stateful):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._lead + self._item
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the elements that reading gives."""
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property

@@ -8,21 +8,18 @@ from sb3buf.storage.budget import format_bytes
 
 @dataclass(frozen=True, repr=False)
 class MemoryReport:
-    """Bytes held, against what plain arrays take for the same steps. ``keys`` has a report for each key.
+    """What a buffer holds for observations, as its ``memory_report()`` gives it. It prints as a table."""
 
-    ``batch_bytes`` is not part of ``stored``: it is the memory of recent batches, kept for the next ones. Nor is
-    ``device_bytes``, the copy of the frames that ``decode_on="gpu"`` keeps on the device.
-    """
-
-    stored: int
-    uncompressed: int
-    codec: str
-    batch_bytes: int = 0
-    keys: dict[str, "MemoryReport"] = field(default_factory=dict)
-    device_bytes: int = 0
+    stored: int  #: The bytes that are held.
+    uncompressed: int  #: The bytes that plain arrays take for the same steps.
+    codec: str  #: How new frames are being stored, in words.
+    batch_bytes: int = 0  #: The memory of recent batches, kept for the next ones. It is not part of ``stored``.
+    keys: dict[str, "MemoryReport"] = field(default_factory=dict)  #: A report for each key.
+    device_bytes: int = 0  #: The copy that ``decode_on="gpu"`` keeps on the device. It is not part of ``stored``.
 
     @property
     def ratio(self) -> float:
+        """``uncompressed`` divided by ``stored``."""
         return self.uncompressed / self.stored if self.stored else 1.0
 
     def __repr__(self) -> str:

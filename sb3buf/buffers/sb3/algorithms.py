@@ -37,12 +37,13 @@ Model = TypeVar("Model", bound=BaseAlgorithm)
 
 
 def compressed(algorithm: type[Model], **options: Any) -> type[Model]:
-    """The algorithm with a compressed buffer from the start: ``compressed(SAC)("CnnPolicy", env, n_steps=3)``.
+    """A subclass of an SB3 algorithm that builds a compressed buffer, and otherwise behaves like it.
 
-    It never allocates SB3's dense buffer, saves models that open without sb3buf, and saves replay buffers
-    atomically in the safe format.
+    Use it as ``compressed(SAC)("CnnPolicy", env, n_steps=3)``. It never allocates SB3's uncompressed buffer, it saves
+    models that open without sb3buf, and it saves replay buffers atomically, in the format of :func:`save`.
 
-    :param options: the buffer's compression arguments. The constructor and ``load`` take them too.
+    :param algorithm: a class such as ``PPO`` or ``SAC``, from SB3 or sb3-contrib, or your own subclass of one.
+    :param options: any of those in docs/arguments.md. The constructor and ``load`` take them too.
     """
     if not (isinstance(algorithm, type) and issubclass(algorithm, OffPolicyAlgorithm | OnPolicyAlgorithm)):
         raise TypeError(

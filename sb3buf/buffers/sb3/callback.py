@@ -6,7 +6,10 @@ from sb3buf.buffers.sb3.common import CompressedBuffer
 
 
 class MemoryCallback(BaseCallback):
-    """Logs ``buffer/stored_bytes`` and ``buffer/ratio`` through SB3's logger, after each rollout."""
+    """Logs ``buffer/stored_bytes`` and ``buffer/ratio`` through SB3's logger, after each rollout.
+
+    Use it as ``model.learn(steps, callback=MemoryCallback())``. The model's buffer must be a compressed one.
+    """
 
     def _init_callback(self) -> None:
         self._buffer()

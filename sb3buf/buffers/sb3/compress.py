@@ -27,9 +27,10 @@ def compress(model: Any, *, buffer_size: int | None = None, **options: Any) -> A
     A replay buffer keeps its transitions. The choice lasts through ``model.save`` and ``load``, except for
     RecurrentPPO, which always builds its own buffer: compress that again after loading.
 
-    :param model: or a replay buffer alone, SB3's or ours. That is left as it is, and a compressed copy is returned.
+    :param model: an SB3 model. Or a replay buffer alone, SB3's or ours, which is left as it is; a compressed copy is
+        then returned.
     :param buffer_size: another size for the replay buffer, in transitions. It keeps the newest that fit.
-    :param options: the buffer's compression arguments.
+    :param options: any of those in docs/arguments.md.
     """
     if isinstance(model, ReplayBuffer):
         kwargs = overridden(conversion.replay_arguments(model) | options_of(model), options)

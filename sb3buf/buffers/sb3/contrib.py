@@ -29,6 +29,6 @@ class CompressedRecurrentDictRolloutBuffer(CompressedRollout, RecurrentDictRollo
 
 
 class CompressedRecurrentRolloutBuffer(CompressedRollout, RecurrentRolloutBuffer):  # type: ignore[misc]
-    """RecurrentPPO's buffer. That algorithm takes no buffer class, so use :func:`compress`."""
+    """RecurrentPPO's buffer. That algorithm takes no buffer class, so use :func:`compressed`."""
 
     _dict_class = CompressedRecurrentDictRolloutBuffer

@@ -21,7 +21,9 @@ _GOALS = "achieved_goal", "desired_goal"
 
 
 class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
-    """SB3's ``HerReplayBuffer``, with the arguments of :class:`CompressedReplayBuffer` bar n-step returns.
+    """SB3's ``HerReplayBuffer``, for hindsight experience replay, with each frame stored once.
+
+    It takes SB3's arguments, and those of :class:`CompressedReplayBuffer` except ``n_steps`` and ``gamma``.
 
     Like SB3's, it is saved without its env: call ``set_env`` after loading.
     """

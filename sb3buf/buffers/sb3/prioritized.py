@@ -119,7 +119,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
     def sample(self, batch_size: int, env: VecNormalize | None = None, *, beta: float = 0.4) -> Any:
         """Draw by priority, independently and with replacement, from NumPy's global generator.
 
-        It returns :class:`PrioritizedSamples`.
+        The batch has SB3's fields, then ``indices`` for :meth:`update_priorities`, and ``weights`` for the loss.
 
         :param beta: how far the weights undo the bias of priorities, from 0 for not at all to 1 for wholly. They are
             divided by the largest weight in the buffer.

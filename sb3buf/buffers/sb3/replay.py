@@ -253,6 +253,10 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         self.n_steps, self.gamma = int(n_steps), float(gamma)  # whatever a parent's defaults are
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """The batch that SB3's buffer would draw, from NumPy's global generator.
+
+        :param env: a ``VecNormalize`` with which to normalise observations and rewards.
+        """
         with self._fields.lock:
             if not self.full and not self.pos:
                 raise ValueError("cannot sample from an empty replay buffer")

@@ -193,7 +193,7 @@ class CompressedRollout(_Staging, CompressedBuffer):
 class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
     """SB3's ``RolloutBuffer``, or ``DictRolloutBuffer`` for a Dict space, with observations compressed.
 
-    It takes SB3's arguments and these, all by keyword (see docs/buffers.md):
+    It takes SB3's arguments and these, all by keyword (see docs/arguments.md):
 
     :param compression_method: ``"auto"``, a name such as ``"zstd3"``, a codec's config, or a codec;
         ``"plain"`` for a NumPy array; or a mapping from a Dict space's keys to any of those.
