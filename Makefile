@@ -11,7 +11,7 @@ OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-quick test-oldest test-sbx lint test-browser notebooks bench
+.PHONY: demo lab docs test test-quick test-oldest test-sbx lint test-browser notebooks bench
 
 demo: $(VENV)/.has-doom
 	$(BIN)/sb3buf demo
@@ -19,6 +19,10 @@ demo: $(VENV)/.has-doom
 # It serves the whole checkout, so that links to docs/ resolve. In a container, add LAB_FLAGS=--ip=0.0.0.0.
 lab: $(VENV)/.has-all
 	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/01_capture.ipynb $(LAB_FLAGS)
+
+docs: $(VENV)/.has-dev
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet -c docs/site -d build/doctrees . build/site
+	@echo "Open build/site/index.html"
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2

@@ -1,0 +1,50 @@
+"""Turns each name that docs/api.md lists into its documentation, so that page can stay plain Markdown."""
+
+import importlib
+import inspect
+import re
+import sys
+
+from sphinx.application import Sphinx
+from sphinx.pycode import ModuleAnalyzer
+
+
+def directive(module: str, name: str) -> str:
+    value = getattr(importlib.import_module(module), name)
+    if inspect.isfunction(value):
+        return f".. autofunction:: {module}.{name}\n"
+    if not inspect.isclass(value):
+        return f".. data:: {module}.{name}\n\n   {comment_on(module, name)}\n\n   ``{value!r}``\n"
+    if "Dict" in name:  # a buffer's variant, which would only repeat the buffer
+        return f".. autoclass:: {module}.{name}(...)\n"
+    foreign = ", ".join(base.__name__ for base in value.__mro__ if not base.__module__.startswith("sb3buf"))
+    return f".. autoclass:: {module}.{name}\n   :members:\n   :inherited-members: {foreign}\n"
+
+
+def comment_on(package: str, constant: str) -> str:
+    """Its ``#:`` comment. autodoc looks for that only in the package, and not in the module that defines it."""
+    modules = [name for name in sys.modules if name.startswith(f"{package}.")]
+    comments = (ModuleAnalyzer.for_module(name).find_attr_docs().get(("", constant)) for name in modules)
+    return " ".join(next(filter(None, comments)))
+
+
+def expand_names(app: Sphinx, page: str, source: list[str]) -> None:
+    def expand(match: re.Match[str]) -> str:
+        module, name = match.groups()
+        names = importlib.import_module(module).__all__ if name == "*" else [name]
+        return "```{eval-rst}\n" + "\n".join(directive(module, name) for name in names) + "```"
+
+    if page == "docs/api":
+        source[0] = re.sub(r"^- `([\w.]+)\.(\w+|\*)`$", expand, source[0], flags=re.MULTILINE)
+
+
+def link_docstring(app: Sphinx, what: str, name: str, value: object, options: object, lines: list[str]) -> None:
+    """Docstrings name pages as ``docs/gpu.md``, and classes and functions without their module."""
+    for number, line in enumerate(lines):
+        linked = re.sub(r"\bdocs/([\w-]+)\.md\b", r":doc:`/docs/\1`", line)
+        lines[number] = re.sub(r":(class|func):`(\w+)`", r":\1:`.\2`", linked)
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", expand_names)
+    app.connect("autodoc-process-docstring", link_docstring)
