@@ -1,24 +1,22 @@
 """Where another contender beats sb3buf."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.markdown import microseconds, number, table, times
-from benchmarks.results import MEANS, TITLES, Entry, all_comparisons
+from benchmarks.results import TITLES, Entry
 
 
-def losses(results: dict[str, Any]) -> str:
-    """For each workload and measure that we do not lead, the contender that does."""
-    entries = {name: entry for name, entry in all_comparisons(results).items() if name not in MEANS}
-    lines = [[TITLES.get(name, name), *loss] for name, entry in entries.items() for loss in _losses(entry)]
+def losses(entries: dict[str, Entry]) -> str:
+    """For each workload that the peers run, and each measure that we do not lead, the contender that does."""
+    lines = [[title, *loss] for name, title in TITLES.items() if name in entries for loss in _losses(entries[name])]
     if not lines:
         return "No contender is smaller or faster on any workload that was run."
     return table(["Data", "Measure", "Leader", "Leader's", "sb3buf's", "Ratio"], lines, text_columns=3)
 
 
 def _losses(entry: Entry) -> Iterator[list[str]]:
-    rows = {name: row | row["sample"] for name, row in entry["rows"].items() if name != "ours-1"}
+    rows = {name: row | row["sample"] for name, row in entry["rows"].items() if name not in ("ours-1", "release")}
     measures = [
         ("resident", "resident, B", number),
         ("resident_sampled", "resident after sampling, B", number),

@@ -1,9 +1,10 @@
-"""Writes the results into docs/benchmarks.md, between its marker comments."""
+"""Writes the results into docs/benchmarks.md and the README, between their marker comments."""
 
 import re
 from collections import Counter
 from typing import Any
 
+from benchmarks.headline import headline
 from benchmarks.losses import losses
 from benchmarks.markdown import table
 from benchmarks.results import TITLES, all_comparisons
@@ -11,7 +12,7 @@ from benchmarks.tables import TABLES
 from benchmarks.targets import Verdict, verdicts
 from benchmarks.workloads import ROOT
 
-PAGE = ROOT / "docs" / "benchmarks.md"
+PAGE, README = ROOT / "docs" / "benchmarks.md", ROOT / "README.md"
 _IMAGE = "images/benchmark.png"
 _BLOCK = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 _HEAD = "Data", "Measure", "Target", "Measured", "Outcome"
@@ -20,26 +21,22 @@ _HEAD = "Data", "Measure", "Target", "Measured", "Outcome"
 def report(results: dict[str, Any]) -> None:
     """A section's block stays as it is when the results have nothing for it, so a fresh clone can re-run one."""
     blocks = {name: render(results[name]) for name, render in TABLES.items() if name in results}
-    blocks |= {"machine": results["machine"], **_targets(list(verdicts(results)))}
-    if entries := all_comparisons(results):
-        blocks["losses"] = losses(results)
-    if entries.keys() & TITLES:
+    blocks |= {"machine": results["machine"], "targets": _targets(list(verdicts(results)))}
+    if (entries := all_comparisons(results)).keys() & TITLES:
         from benchmarks.plot import plot  # matplotlib is slow to import, and a quick run needs none of it
 
+        blocks |= {"losses": losses(entries), **headline(entries)}
         plot(entries, PAGE.parent / _IMAGE)
         blocks["plot"] = f"![Resident memory against sampling speed, for each contender and workload]({_IMAGE})"
 
     def rewrite(match: re.Match[str]) -> str:
         return f"{match[1]}\n{blocks[match[2]]}\n\n{match[3]}" if match[2] in blocks else match[0]
 
-    PAGE.write_text(_BLOCK.sub(rewrite, PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in (PAGE, README):
+        page.write_text(_BLOCK.sub(rewrite, page.read_text(encoding="utf-8")), encoding="utf-8")
 
 
-def _targets(rows: list[Verdict]) -> dict[str, str]:
+def _targets(rows: list[Verdict]) -> str:
     counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(row.outcome for row in rows).most_common())
     marked = [row._replace(outcome="**missed**") if row.outcome == "missed" else row for row in rows]
-    missed = [row[:-1] for row in rows if row.outcome == "missed"]
-    return {
-        "targets": f"{len(rows)} targets: {counts}.\n\n{table(_HEAD, marked, text_columns=2)}",
-        "missed": table(_HEAD[:-1], missed, text_columns=2) if missed else "No measured target is missed.",
-    }
+    return f"{len(rows)} targets: {counts}.\n\n{table(_HEAD, marked, text_columns=2)}"

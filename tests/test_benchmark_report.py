@@ -1,10 +1,24 @@
 """The benchmark's page, written from a part of the results."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from benchmarks import report
 from benchmarks.targets import verdicts
-from benchmarks.workloads import CROWD, LOOPED, RENDERED, UNTUNED
+from benchmarks.workloads import CROWD, GAMES, LOOPED, RENDERED, UNTUNED
+
+
+@pytest.fixture(autouse=True)
+def copied_pages(tmp_path, monkeypatch):
+    (tmp_path / "images").mkdir()
+    for name in ("PAGE", "README"):
+        monkeypatch.setattr(report, name, Path(shutil.copy(getattr(report, name), tmp_path)))
+
+
+def block(text, name):
+    return text.partition(f"<!-- begin {name} -->")[2].partition("<!-- end")[0]
 
 
 def row(size, seconds):
@@ -48,16 +62,23 @@ def test_priorities_are_judged_by_cpprbs_speed_and_by_their_size():
         ("rendered", {RENDERED[0].name: entry(4321)}, "43.2×"),
     ],
 )
-def test_one_section_is_written_and_the_others_stay(tmp_path, monkeypatch, section, entries, shown):
-    def block(text, name):
-        return text.partition(f"<!-- begin {name} -->")[2].partition("<!-- end")[0]
-
+def test_one_section_is_written_and_the_others_stay(section, entries, shown):
     before = report.PAGE.read_text(encoding="utf-8")
-    monkeypatch.setattr(report, "PAGE", tmp_path / "page.md")
-    report.PAGE.write_text(before, encoding="utf-8")
     report.report({section: entries, "machine": "An abacus."})
     after = report.PAGE.read_text(encoding="utf-8")
     assert shown in block(after, section)
     assert "not run" in block(after, "targets")
     assert "An abacus." in block(after, "machine")
     assert block(after, "peers") == block(before, "peers") != ""
+
+
+def test_the_readme_and_the_page_open_with_the_same_measured_table():
+    def headlines():
+        return {block(page.read_text(encoding="utf-8"), "headline") for page in (report.PAGE, report.README)}
+
+    assert len(headlines()) == 1
+    peers = {"masks": entry(8, 0.4)} | {game: entry() for game in GAMES}
+    report.report({"peers": peers, "rendered": {game.name: entry() for game in RENDERED}, "machine": ""})
+    [table] = headlines()
+    [masks] = [line for line in table.splitlines() if "masks" in line]
+    assert [cell.strip() for cell in masks.split("|")[2:-1]] == ["1,000 B", "8.00 B", "125×", "125×", "2.5×"]
