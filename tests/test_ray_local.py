@@ -37,16 +37,20 @@ def test_default_ray_stays_on_loopback_and_ends_with_its_last_env():
         assert_ended(processes)
 
 
-def test_an_interrupt_while_ray_starts_leaves_nothing_running(monkeypatch):
+@pytest.mark.parametrize("interrupts", [1, 2], ids=["waits", "does not wait"])
+def test_an_interrupt_while_ray_starts_leaves_nothing_running(monkeypatch, interrupts):
     def interrupted(*args, start=services.start_raylet, **kwargs):
-        signal.raise_signal(signal.SIGINT)  # Ray's first processes are up by now
+        for _ in range(interrupts):
+            signal.raise_signal(signal.SIGINT)  # Ray's first processes are up by now
+        went_on.append(True)
         return start(*args, **kwargs)
 
+    went_on = []
     monkeypatch.setattr(services, "start_raylet", interrupted)
     with ray_folder() as folder:
         with pytest.raises(KeyboardInterrupt):
             RayVecEnv([Blocks])
-        assert not ray.is_initialized()
+        assert not ray.is_initialized() and bool(went_on) == (interrupts == 1)
         assert_ended(started_by(folder))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

@@ -6,10 +6,11 @@ import signal
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import ray_constants, services
 
@@ -36,13 +37,26 @@ def local_ray(**options: Any) -> Iterator[None]:
         with _interrupt_postponed():
             started = not ray.is_initialized()
             if started:
-                with loopback_settings():
-                    ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
+                _start(options)
             node = _node()
             if started or _users[node]:
                 _users[node] += 1
                 stack.callback(_leave, node)
         yield
+
+
+def _start(options: dict[str, Any]) -> None:
+    """When ``ray.init`` fails, it leaves the processes that it had started until Python exits."""
+    earlier = set(psutil.Process().children())
+    try:
+        with loopback_settings():
+            ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
+    except BaseException:
+        for process in set(psutil.Process().children()) - earlier:
+            with suppress(psutil.Error):
+                if any(part.startswith(os.path.dirname(ray.__file__)) for part in process.cmdline()):
+                    process.kill()
+        raise
 
 
 def _leave(node: str) -> None:
