@@ -46,7 +46,7 @@ def _workloads(size: Size) -> Iterator[tuple[str, np.ndarray, int, str]]:
     masks = load_recording("masks").fields["observation"][: size.steps]
     screens = load_recording("rgb").fields["observation"][:]
     ys, xs = (np.arange(size.side) * side // size.side for side in masks.shape[-2:])
-    small = masks[..., ys[:, None], xs]
+    small = np.ascontiguousarray(masks[..., ys[:, None], xs])  # or take() would copy it all at each step
     yield "masks", small if SIMULATED else masks, 1, "auto"
     yield "Atari-sized stacks of masks", small, 4, "auto"
     yield "the same, in Atari's codec", small, 4, "tiles"
