@@ -123,11 +123,12 @@ def test_any_run_of_calls_leaves_what_lists_would_hold(max_length, actions):
         diary.check()
 
 
-def test_latents_are_written_back_from_tensors_and_never_onto_newer_steps():
+@pytest.mark.parametrize("dtype", [th.float64, th.bfloat16])
+def test_latents_are_written_back_from_tensors_and_never_onto_newer_steps(dtype):
     diary = Diary(10).add(10)
     batch, info = diary.buffer.sample(50, 10, cross_episodes=True, return_info=True)
     diary.add(4)
-    latents = th.ones(50, 10, 3, dtype=th.float64, requires_grad=True)
+    latents = th.ones(50, 10, 3, dtype=dtype, requires_grad=True)
     written = diary.buffer.update(th.as_tensor(info["indices"]), {"latent": latents})
     assert_same(written, batch["time"] >= 4)
     assert diary.buffer[:]["latent"].all(axis=(1, 2)).tolist() == [True] * 6 + [False] * 4

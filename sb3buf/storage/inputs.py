@@ -13,7 +13,7 @@ _PIECE_BYTES = 8 << 20
 def as_numbers(value: Any, field: str) -> np.ndarray:
     if type(value) is not np.ndarray:
         try:
-            value = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+            value = np.asarray(_on_host(value) if hasattr(value, "detach") else value)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{field} is not an array of one shape: {error}") from None
     if value.dtype.kind not in "biufc":
@@ -22,6 +22,12 @@ def as_numbers(value: Any, field: str) -> np.ndarray:
         )
         raise ValueError(f"{field} must be an array of numbers, not {found}")
     return value
+
+
+def _on_host(tensor: Any) -> Any:
+    """NumPy has no bfloat16, and float32 holds each of its values."""
+    tensor = tensor.detach().cpu()
+    return tensor.float() if str(getattr(tensor, "dtype", None)) == "torch.bfloat16" else tensor
 
 
 def as_sliceable(value: Any, field: str) -> Any:

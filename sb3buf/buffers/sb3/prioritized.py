@@ -149,8 +149,6 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
         A priority must be finite and not negative. A transition with priority 0 is not drawn, unless ``alpha`` is 0.
         """
-        if isinstance(priorities, th.Tensor) and priorities.dtype == th.bfloat16:  # NumPy has no such dtype
-            priorities = priorities.float()
         values = as_numbers(priorities, "priorities")
         with self._fields.lock:
             tree, indices = self._follow_tree(), self._checked_indices(indices)
