@@ -145,6 +145,36 @@ def test_other_layouts_with_their_own_next_observations(fields, names):
     assert_same(channels_last.observations[:], np.moveaxis(stock.observations[:50], 2, -1))
 
 
+def counting(envs, steps):
+    """A recording in which no episode ends, and each observation is one more than the last."""
+    numbers = np.arange(steps)[:, None] + 100 * np.arange(envs)
+    nest = {"obs": numbers[..., None].astype(np.float32), "action": 0 * numbers, "reward": numbers}
+    return TrajectoryBuffer.from_arrays(nest)
+
+
+def test_a_buffer_that_keeps_no_next_observations_never_learns_from_one_of_another_episode():
+    options = {"optimize_memory_usage": True, "handle_timeout_termination": False}
+    buffer = ReplayBuffer(50, box((1,), np.float32), ACTIONS, "cpu", **options)
+    buffer.add(np.array([[50]]), np.array([[51]]), np.zeros(1), 0, False, [{}])
+    assert fill_replay(buffer, counting(2, 6)) == 10
+    batch = buffer._get_samples(np.arange(11))
+    assert batch.dones.ravel().nonzero().ravel().tolist() == [0, 5, 10]
+    assert (batch.next_observations == batch.observations + 1)[batch.dones == 0].all()
+
+
+def test_no_return_runs_on_from_where_filling_was_interrupted():
+    class Interrupted(ReplayBuffer):
+        def add(self, *step):
+            if self.pos == 3:
+                raise KeyboardInterrupt
+            super().add(*step)
+
+    buffer = Interrupted(50, box((1,), np.float32), ACTIONS, "cpu")
+    with pytest.raises(KeyboardInterrupt):
+        fill_replay(buffer, counting(1, 9))
+    assert buffer.dones[:3, 0].tolist() == buffer.timeouts[:3, 0].tolist() == [0, 0, 1]
+
+
 def test_her_gets_whole_episodes():
     venv = DummyVecEnv([Reach] * 2)
     recorder = sb3buf.VecRecorder(venv, 100)

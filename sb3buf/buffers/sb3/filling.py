@@ -44,17 +44,20 @@ def fill_replay(
         # Where a column stops following one episode, a time limit keeps n-step returns and HER from running on.
         stops = source.last.take(places)
         stops |= np.diff(places, axis=0, append=-1) != recording.batch_size
-        marks_stops = buffer.handle_timeout_termination or isinstance(buffer, HerReplayBuffer)
-        dones = stops if marks_stops else source.ended.take(places)
+        dones = stops if _marks_stops(buffer) else source.ended.take(places)
         timeouts = dones & ~source.terminated.take(places)
         _end_running_episodes(buffer)
         length = piece_length(recording._fields.item_bytes * buffer.n_envs)
-        for start in range(0, len(places), length):
-            obs, next_obs, actions, rewards = source.read(places[start : start + length])
-            actions = _scaled(actions, buffer.action_space) if scale_actions else actions
-            for at, row in enumerate(range(start, start + len(rewards))):
-                infos = [{"TimeLimit.truncated": it} for it in timeouts[row].tolist()]
-                buffer.add(_row(obs, at), _row(next_obs, at), actions[at], rewards[at], dones[row], infos)
+        try:
+            for start in range(0, len(places), length):
+                obs, next_obs, actions, rewards = source.read(places[start : start + length])
+                actions = _scaled(actions, buffer.action_space) if scale_actions else actions
+                for at, row in enumerate(range(start, start + len(rewards))):
+                    infos = [{"TimeLimit.truncated": it} for it in timeouts[row].tolist()]
+                    buffer.add(_row(obs, at), _row(next_obs, at), actions[at], rewards[at], dones[row], infos)
+        except BaseException:
+            _end_running_episodes(buffer)
+            raise
     return places.size
 
 
@@ -173,14 +176,20 @@ def _deal(usable: np.ndarray, envs: int) -> np.ndarray:
     return dealt
 
 
+def _marks_stops(buffer: ReplayBuffer) -> bool:
+    """Whether to end an episode that was only cut. Without time limits that is harmful, but running on can be worse."""
+    reads_next_row = buffer.optimize_memory_usage or isinstance(buffer, HerReplayBuffer)
+    return buffer.handle_timeout_termination or reads_next_row
+
+
 def _end_running_episodes(buffer: ReplayBuffer) -> None:
-    """What the buffer holds already does not go on in the recording."""
+    """What the buffer holds does not go on in what is added next."""
     if isinstance(buffer, HerReplayBuffer):
         buffer.truncate_last_trajectory()
-    elif buffer.size() and buffer.handle_timeout_termination:
+    elif buffer.size() and _marks_stops(buffer):
         newest = (buffer.pos - 1) % buffer.buffer_size
         running = buffer.dones[newest] == 0
-        buffer.dones[newest, running] = buffer.timeouts[newest, running] = 1
+        buffer.dones[newest, running], buffer.timeouts[newest, running] = 1, buffer.handle_timeout_termination
 
 
 def _scaled(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
