@@ -83,6 +83,7 @@ def test_the_reference_describes_every_public_name(site):
         members = own_members(value) if inspect.isclass(value) and "Dict" not in name else []
         missing += [it for it in (name, *(f"{name}.{member}" for member in members)) if it not in described]
     assert not missing
+    assert "compression_method" in parsed(site / "docs/api.html").find(id="sb3buf.CompressedReplayBuffer").get_text()
 
 
 def own_members(cls):

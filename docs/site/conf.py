@@ -14,7 +14,6 @@ root_doc = "docs/index"
 include_patterns = ["README.md", "data/README.md", "docs/*.md", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "build"]  # so that virtual environments are not even searched
 nitpicky = True
-smartquotes = False  # it would turn --flags into dashes
 
 myst_heading_anchors = 4
 nb_execution_mode = "off"
@@ -31,4 +30,5 @@ html_title = f"sb3buf {release}"
 html_static_path = ["static"]
 html_css_files = ["site.css"]
 html_extra_path = ["index.html"]
+html_show_search_summary = False  # a browser may not fetch them when the site is opened as files
 html_copy_source = html_show_copyright = False

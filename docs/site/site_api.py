@@ -7,6 +7,9 @@ import sys
 
 from sphinx.application import Sphinx
 from sphinx.pycode import ModuleAnalyzer
+from sphinx.util.inspect import stringify_signature
+
+from sb3buf.buffers.sb3.common import CompressedBuffer
 
 
 def directive(module: str, name: str) -> str:
@@ -18,7 +21,10 @@ def directive(module: str, name: str) -> str:
     if "Dict" in name:  # a buffer's variant, which would only repeat the buffer
         return f".. autoclass:: {module}.{name}(...)\n"
     foreign = ", ".join(base.__name__ for base in value.__mro__ if not base.__module__.startswith("sb3buf"))
-    return f".. autoclass:: {module}.{name}\n   :members:\n   :inherited-members: {foreign}\n"
+    signature = ""
+    if issubclass(value, CompressedBuffer):  # autodoc would show that of __new__, which only picks the variant
+        signature = stringify_signature(inspect.signature(value), show_annotation=False)
+    return f".. autoclass:: {module}.{name}{signature}\n   :members:\n   :inherited-members: {foreign}\n"
 
 
 def comment_on(package: str, constant: str) -> str:
