@@ -94,7 +94,8 @@ def test_the_first_notebook_opens_and_leads_to_the_docs(address, page):
     page.goto(address.format(""))
     expect(page.locator(".jp-Notebook h1")).to_contain_text("1. What does a Doom agent see?")
     page.get_by_role("link", name="the docs on buffers").click()
-    expect(page.locator(".jp-MarkdownViewer h1")).to_contain_text("Buffers")
+    title = (ROOT / "docs" / "buffers.md").read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+    expect(page.locator(".jp-MarkdownViewer h1")).to_contain_text(title)
 
 
 def test_the_longest_line_of_code_fits_beside_the_file_browser(checkout, address, page):
