@@ -175,6 +175,22 @@ def test_no_return_runs_on_from_where_filling_was_interrupted():
     assert buffer.dones[:3, 0].tolist() == buffer.timeouts[:3, 0].tolist() == [0, 0, 1]
 
 
+def test_terminal_steps_under_an_unknown_name_are_not_silently_taken_for_cuts():
+    steps = np.arange(6)
+    nest = {
+        "obs": steps[:, None] * 1.0,
+        "action": 0 * steps,
+        "reward": steps,
+        "lost": steps == 1,
+        "timeout": steps == 3,
+    }
+    recording = TrajectoryBuffer.from_arrays(nest, env_axis=False, end_fields=["lost", "timeout"])
+    buffer = ReplayBuffer(9, box((1,), np.float32), ACTIONS, "cpu")
+    with pytest.warns(UserWarning, match="no step counts as terminal"):
+        assert fill_replay(buffer, recording) == 3
+    assert fill_replay(buffer, recording, names={"terminated": "lost"}) == 4
+
+
 def test_her_gets_whole_episodes():
     venv = DummyVecEnv([Reach] * 2)
     recorder = sb3buf.VecRecorder(venv, 100)

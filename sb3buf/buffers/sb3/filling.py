@@ -1,6 +1,7 @@
 """Filling a replay buffer from a recording."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,11 +78,12 @@ class _Transitions:
         flags = {role: _lone(roles[role], role, 1) for role in _FLAGS if role in roles}
         flags = {role: ring.in_order(np.asarray(it).reshape(ring.ends.shape) != 0) for role, it in flags.items()}
         steps, ends = np.arange(ring.longest)[:, None], ring.in_order(ring.ends)
-        if not flags and ends[steps < ring.held - 1].any():
-            raise ValueError(
-                "the recording has no field that says why an episode ended; name one, as in names={'terminated': ...}"
-            )
         terminated, truncated, done = (flags.get(role, np.zeros_like(ends)) for role in _FLAGS)
+        if flags.keys() <= {"truncated"} and (ends & ~truncated)[steps < ring.held - 1].any():
+            advice = "no field that says why an episode ended; name one, as in names={'terminated': ...}"
+            if not flags:
+                raise ValueError(f"the recording has {advice}")
+            warnings.warn(f"no step counts as terminal, for apart from time limits there is {advice}", stacklevel=3)
         self.terminated = terminated if "terminated" in flags else done & ~truncated
         self.ended = terminated | truncated | done
         self.last = self.ended | ends | (steps == ring.held - 1)
