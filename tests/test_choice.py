@@ -92,3 +92,11 @@ def test_auto_settles_when_two_scenes_alternate():
         array[row] = frame[None]
         codecs.append(array.codec)
     assert len(set(codecs[:1500])) > 1 and len(set(codecs[1500:])) == 1
+
+
+def test_frames_that_come_seldom_are_compressed_though_no_trial_meets_one():
+    dense = np.zeros((400, 1, 96, 96), np.uint8)
+    dense[37::50, 0] = sprites(np.random.default_rng(0), 8, (96, 96))
+    array = sb3buf.CompressedArray.from_array(dense)
+    assert array.nbytes < dense[37::50].nbytes
+    assert_same(array[:], dense)

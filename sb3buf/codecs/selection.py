@@ -107,10 +107,12 @@ class Selector:
 
     def _choose(self, trial: "_Trial", current: Pipeline | None) -> tuple[Pipeline, float]:
         """The best candidate, and the bytes that it should take for each frame."""
-        if len(self._candidates) == 1 or not len(trial.jobs):
-            untried = Candidate(tuple(map(type, current.transforms)), current.codec) if current else None
-            lone = len(self._candidates) == 1
-            return trial.build(untried if untried and not lone else self._candidates[0])[0], math.inf if lone else 0.0
+        if len(self._candidates) == 1:
+            return trial.build(self._candidates[0])[0], math.inf
+        if not len(trial.jobs):  # only blanks so far, as in a key that is seldom filled; a library suits any frame
+            general = next((it for it in self._candidates if it.codec.traits.any_order), self._candidates[0])
+            kept = current and Candidate(tuple(map(type, current.transforms)), current.codec)
+            return trial.build(kept or general)[0], 0.0
         tried: dict[Any, tuple[float, float, Pipeline]] = {}
         for candidate in self._candidates:
             enough = any(size < candidate.good_enough * it.shared.nbytes for _, size, it in tried.values())
