@@ -20,7 +20,7 @@ from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.fields import Fields, Row, label, subscripts
-from sb3buf.storage.indexing import select
+from sb3buf.storage.indexing import leading_positions
 from sb3buf.storage.inputs import as_numbers, fit_batch
 from sb3buf.storage.report import MemoryReport
 
@@ -195,10 +195,10 @@ class TrajectoryBuffer(ChoosesDecoder):
         if isinstance(key, str):
             raise TypeError(f"index by steps and envs; for one field, use buffer.fields[{key!r}]")
         with self._fields.lock:
-            selection = select(key, (len(self), self.batch_size), 0)
-            if selection is None:
+            slots = leading_positions(key, (len(self), self.batch_size))
+            if slots is None:
                 raise IndexError("a TrajectoryBuffer is indexed by steps and then envs")
-            return self._read(selection[0])
+            return self._read(slots)
 
     def sample(
         self, batch_size: int, num_steps: int | None = None, *, cross_episodes: bool = False, return_info: bool = False

@@ -137,14 +137,14 @@ def selection_of(index: Any, lead: Shape, item: Shape) -> Selection | MaskSelect
     return Selection(parts, lead, item)
 
 
-def select(index: Any, lead: Shape, item_ndim: int = 0) -> tuple[np.ndarray, tuple[()]] | None:
+def leading_positions(index: Any, lead: Shape) -> np.ndarray | None:
     """The flat positions that ``index`` gives on the ``lead`` axes, or None if it has other axes."""
     given = index if isinstance(index, tuple) else (index,)
     parts = [_part(part.cpu().numpy() if hasattr(part, "detach") else part) for part in given]
     if any(part is None for part in parts) or sum(map(_axes_taken, parts)) > len(lead):
         return None
     selection = Selection(parts, lead, ())
-    return np.array(np.broadcast_to(selection.positions, selection.shape)), ()
+    return np.array(np.broadcast_to(selection.positions, selection.shape))
 
 
 def in_bounds(part: np.ndarray, size: int, axis: int) -> np.ndarray:
