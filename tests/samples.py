@@ -13,12 +13,13 @@ from gymnasium import spaces
 import sb3buf
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
+NEWEST = FIXTURES.with_name("v2")
 SETTINGS = {name: name for name in sb3buf.codecs.names()} | {"rle-sliced": {"id": "rle", "pos_type": "uint8"}}
 
 
 def fixture(name):
     """A fixture lies in the folder of the format that was current when it was added."""
-    return FIXTURES / name if (FIXTURES / name).exists() else FIXTURES.with_name("v2") / name
+    return FIXTURES / name if (FIXTURES / name).exists() else NEWEST / name
 
 
 def picture(time, env=0):
@@ -127,9 +128,13 @@ def model(name):
     network = {"features_extractor_class": MaskCNN, "features_extractor_kwargs": {"features_dim": 4, "stride": 1}}
     shared = {"policy_kwargs": {**network, "net_arch": []}, "batch_size": 8, "seed": 0, "device": "cpu"}
     options = {"compression_method": sb3buf.codecs.get("gzip1")}
+    replaying = {"buffer_size": 50, "learning_starts": 8, "n_steps": 3, **shared}
     if name == "dqn":
-        model = DQN("CnnPolicy", Masks(), buffer_size=50, learning_starts=8, n_steps=3, **shared)
-        return sb3buf.compress(model, **options)
+        return sb3buf.compress(DQN("CnnPolicy", Masks(), **replaying), **options)
+    if name == "compressed":
+        return sb3buf.compressed(DQN, **options)("CnnPolicy", Masks(), **replaying)
+    if name == "prioritized":
+        return sb3buf.PrioritizedDQN("CnnPolicy", Masks(), alpha=0.5, double_q=True, **replaying, **options)
     buffer = {"rollout_buffer_class": sb3buf.CompressedRolloutBuffer, "rollout_buffer_kwargs": options}
     return PPO("CnnPolicy", Masks(), n_steps=8, **buffer, **shared)
 
@@ -144,24 +149,29 @@ def build(name):
 PRIORITIZED = ["prioritized", "prioritized-dict"]
 BUFFERS = ["trajectory", "replay", "dict-replay", "her", *PRIORITIZED]
 FILES = [*(f"array-{name}" for name in arrays()), *BUFFERS]
-PICKLES = ["array-tiles", "trajectory", "replay", "dict-replay", "her", "rollout"]  # those of format 1
-MODELS = ["ppo", "dqn"]
+PICKLES = ["array-tiles", "trajectory", "replay", "dict-replay", "her", "rollout"]  # in every format
+MODELS = {  # and their buffers' classes
+    "ppo": sb3buf.CompressedRolloutBuffer,
+    "dqn": sb3buf.CompressedReplayBuffer,
+    "compressed": sb3buf.CompressedReplayBuffer,
+    "prioritized": sb3buf.CompressedPrioritizedReplayBuffer,
+}
 
 if __name__ == "__main__":
     from safetensors.torch import save_file
 
-    FIXTURES.with_name("v2").mkdir(exist_ok=True)
+    NEWEST.mkdir(exist_ok=True)
     for name in FILES:
         if not (path := fixture(f"{name}.sb3buf")).exists():
             sb3buf.save(build(name), path)
     for name in PICKLES + PRIORITIZED:
-        if not (path := fixture(f"{name}.pkl")).exists():
+        if not (path := NEWEST / f"{name}.pkl").exists():
             path.write_bytes(pickle.dumps(build(name), protocol=4))
     for name, setting in SETTINGS.items():
         if not (path := fixture(f"{name}.frame")).exists():
             path.write_bytes(sb3buf.codecs.get(setting).encode(np.tile(picture(3), (3, 3))))
     for name in MODELS:
-        if not (path := FIXTURES / f"model-{name}.zip").exists():
+        if not (path := fixture(f"model-{name}.zip")).exists():
             trained = model(name).learn(16)
             trained.save(path)
             weights = {key: tensor.clone() for key, tensor in trained.policy.state_dict().items()}

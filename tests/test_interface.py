@@ -9,8 +9,6 @@ import samples
 from oracle import assert_same
 from safetensors.torch import load_file
 
-import sb3buf
-
 RELEASES = sorted((Path(__file__).parent / "fixtures" / "interfaces").glob("*.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # What a buffer's **options took, where a release did not write them out.
@@ -70,9 +68,10 @@ def test_the_comparison_sees_a_break(changed, fault):
 @pytest.mark.parametrize("name", samples.MODELS)
 def test_models_that_a_release_saved_load_and_go_on_learning(name):
     built = samples.model(name)
-    loaded = type(built).load(samples.FIXTURES / f"model-{name}.zip", built.env, device="cpu")
-    saved = load_file(samples.FIXTURES / f"model-{name}.safetensors")
+    loaded = type(built).load(samples.fixture(f"model-{name}.zip"), built.env, device="cpu")
+    saved = load_file(samples.fixture(f"model-{name}.safetensors"))
     assert_same(dict(sorted(loaded.policy.state_dict().items())), dict(sorted(saved.items())))
-    buffer = loaded.learn(16).replay_buffer if name == "dqn" else loaded.learn(16).rollout_buffer
-    assert type(buffer) is (sb3buf.CompressedReplayBuffer if name == "dqn" else sb3buf.CompressedRolloutBuffer)
+    buffer = loaded.learn(16).rollout_buffer if name == "ppo" else loaded.learn(16).replay_buffer
+    assert type(buffer) is samples.MODELS[name]
+    assert getattr(buffer, "alpha", 0.5) == 0.5 and getattr(loaded, "double_q", True)
     assert "gzip1" in buffer.memory_report().codec and getattr(buffer, "n_steps", 3) == 3
