@@ -3,6 +3,7 @@
 import tempfile
 import zlib
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -14,7 +15,7 @@ import numpy as np
 
 from benchmarks.adapters import Adapter, build
 from benchmarks.contenders import Contender
-from benchmarks.timing import ballast, resident_bytes, seconds_per_call
+from benchmarks.timing import TOTAL_SECONDS, ballast, resident_bytes, seconds_per_call
 from benchmarks.workloads import CACHE, Workload
 
 _FILLS, _REFILL_SECONDS = 2, 0.5
@@ -44,7 +45,7 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
     adapter = build(contender, workload, device)
     fills = [fill(adapter)]
     row: dict[str, Any] = {"transitions": workload.transitions, "resident": resident_bytes() - before}
-    row["sample"] = {str(size): _sample_seconds(adapter, size) for size in workload.batch_sizes}
+    row["sample"] = {str(size): sample_seconds(adapter, size) for size in workload.batch_sizes}
     row["resident_sampled"] = resident_bytes() - before
     row |= adapter.sizes()
     if files:
@@ -72,8 +73,12 @@ def plain_fill(workload: Workload) -> dict[str, float]:
 
 def fill(adapter: Adapter) -> float:
     """Add the whole workload, and return the seconds spent in the buffer's own calls."""
+    return add_seconds(adapter, adapter.calls())
+
+
+def add_seconds(adapter: Adapter, calls: Iterable[tuple[Any, ...]]) -> float:
     seconds = 0.0
-    for args in adapter.calls():
+    for args in calls:
         start = perf_counter()
         adapter.add(*args)
         seconds += perf_counter() - start
@@ -96,12 +101,12 @@ def warm_up(contender: Contender, workload: Workload, device: str) -> Adapter:
     return adapter
 
 
-def _sample_seconds(adapter: Adapter, size: int) -> float:
+def sample_seconds(adapter: Adapter, size: int, seconds: float = TOTAL_SECONDS) -> float:
     if not adapter.workload.rollout:
-        return seconds_per_call(partial(adapter.sample, size))
+        return seconds_per_call(partial(adapter.sample, size), seconds)
 
     held: deque[Any] = deque(maxlen=1)  # the previous batch, from one pass to the next too
-    return seconds_per_call(lambda: held.extend(adapter.epoch(size))) * size / adapter.workload.transitions
+    return seconds_per_call(lambda: held.extend(adapter.epoch(size)), seconds) * size / adapter.workload.transitions
 
 
 def _share_exact(adapter: Adapter) -> float:

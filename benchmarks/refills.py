@@ -1,5 +1,6 @@
 """What adding costs once a buffer has been full."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from time import perf_counter
@@ -9,23 +10,27 @@ import numpy as np
 from benchmarks.adapters import build
 from benchmarks.contenders import Contender
 from benchmarks.measure import draw, warm_up
+from benchmarks.turns import take_turns
 from benchmarks.workloads import Workload
 
 
-def laps(contender: Contender, workload: Workload, steps: int) -> list[float]:
-    """Seconds a step, with its share of ``reset``, in each lap of a rollout buffer of ``steps`` steps."""
-    warm_up(contender, workload, "cpu")
-    adapter = build(contender, workload.first(steps), "cpu")
+def laps(entrants: Sequence[tuple[Contender, Workload]], steps: int) -> list[list[float]]:
+    """Each entrant's seconds a step, with its share of ``reset``, in each lap of a rollout of ``steps`` steps."""
+    return take_turns(_laps, entrants, "cpu", steps)
+
+
+def _laps(contender: Contender, workload: Workload, device: str, steps: int) -> Iterator[float]:
+    adapter = build(contender, workload.first(steps), device)
     adapter.workload = workload
-    calls, seconds = adapter.calls(), []
+    calls = adapter.calls()
     while lap := list(islice(calls, steps)):
         start = perf_counter()
         adapter.buffer.reset()
         for args in lap:
             adapter.add(*args)
-        seconds.append((perf_counter() - start) / steps)
+        seconds = (perf_counter() - start) / steps
         draw(adapter, 256)
-    return seconds
+        yield seconds
 
 
 def stall(contender: Contender, workload: Workload, slots: int) -> dict[str, float]:

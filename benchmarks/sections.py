@@ -34,8 +34,7 @@ Results = Iterator[tuple[str, dict[str, Any]]]
 TRAINING_TURNS = {"ppo-masks": 10, "dqn-atari": 40}
 _WARM_STARTS = 3
 _NEVER_CUT = {("extra-zstd", RGB.name), *(("cpprb", game) for game in ATARI)}  # targets are set against these
-# Like sb3buf and stock SB3, these have speeds that decide a target.
-_TIMED_TWICE = {("ours-1", MASKS.name), ("ours-1", RGB.name), *(("release", game.name) for game in UNTUNED)}
+_TAKE_TURNS = "ours", "ours-1", "release", "stock"
 _OURS_AND_STOCK = "ours", "release", "stock"
 _LAPS, _STALL_SLOTS = 5, 10_000_000
 _PRIORITY_THOUSANDS, _PRIORITY_TURNS = 1000, 3
@@ -86,6 +85,12 @@ class Run:
             raise RuntimeError(f"{contender.label} returned wrong observations for {workload}")
         return row
 
+    def retimed(self, rows: dict[str, Any], entrants: dict[str, tuple[str, Workload]]) -> dict[str, Any]:
+        """The rows, with times from taking turns for those that have an entrant."""
+        pairs = [(CONTENDERS[name], workload) for name, workload in entrants.values()]
+        times = self.worker.run("turns.times", pairs, self.device)
+        return rows | {key: rows[key] | time for key, time in zip(entrants, times, strict=True)}
+
     def compare(self, workload: Workload, names: Iterable[str], methods: Iterable[str]) -> dict[str, Any]:
         names = [name for name in self.entrants(names) if not (workload.rollout and CONTENDERS[name].replay_only)]
         rows, failures = {}, {}
@@ -96,27 +101,19 @@ class Run:
                 if not CONTENDERS[name].is_peer:
                     raise
                 failures[name] = error.summary
-        for name, row in rows.items():
-            if name in ("ours", "stock") or (name, workload.name) in _TIMED_TWICE:
-                rows[name] = _faster(row, self.measure(name, workload))
         return {
             "transitions": workload.transitions,
-            "rows": rows,
+            "rows": self.retimed(rows, {name: (name, workload) for name in rows if name in _TAKE_TURNS}),
             "failures": failures,
             "limits": {method: size_limit(workload, method) for method in methods},
             "plain_fill": self.worker.run("measure.plain_fill", workload),
         }
 
 
-def _faster(row: dict[str, Any], again: dict[str, Any]) -> dict[str, Any]:
-    """The better times of two processes, since a shared machine's speed drifts for seconds on end."""
-    sample = {size: min(seconds, again["sample"][size]) for size, seconds in row["sample"].items()}
-    return row | {"add": min(row["add"], again["add"]), "sample": sample}
-
-
 def _growth(run: Run, small: Workload, large: Workload, files: bool = False) -> dict[str, Any]:
-    before, grown = run.measure("ours", run.recorded(small)), run.measure("ours", large, files)
-    return {"small": _faster(before, run.measure("ours", run.recorded(small))), "large": grown}
+    small = run.recorded(small)
+    rows = {"small": run.measure("ours", small), "large": run.measure("ours", large, files)}
+    return run.retimed(rows, {"small": ("ours", small), "large": ("ours", large)})
 
 
 def peers(run: Run) -> Results:
@@ -151,7 +148,8 @@ def laps(run: Run) -> Results:
         workload = replace(CROWD, steps=_LAPS * steps)
         run.worker.run("capture.capture", workload)
         names = run.entrants(_OURS_AND_STOCK)
-        yield CROWD.name, {name: run.worker.run("refills.laps", CONTENDERS[name], workload, steps) for name in names}
+        times = run.worker.run("refills.laps", [(CONTENDERS[name], workload) for name in names], steps)
+        yield CROWD.name, dict(zip(names, times, strict=True))
 
 
 def stall(run: Run) -> Results:

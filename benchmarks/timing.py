@@ -10,13 +10,13 @@ import psutil
 import torch
 
 _FEWEST_ROUNDS = 3
-_ROUND_SECONDS, _TOTAL_SECONDS = 0.02, 0.4
+_ROUND_SECONDS, TOTAL_SECONDS = 0.02, 0.4
 
 
-def seconds_per_call(call: Callable[[], Any]) -> float:
+def seconds_per_call(call: Callable[[], Any], seconds: float = TOTAL_SECONDS) -> float:
     """A call's mean time in its fastest round, after one of warm-up. A shared machine only ever adds time."""
     rounds: list[float] = []
-    deadline = perf_counter() + _TOTAL_SECONDS
+    deadline = perf_counter() + seconds
     while len(rounds) <= _FEWEST_ROUNDS or perf_counter() < deadline:
         calls, start = 0, perf_counter()
         while not calls or perf_counter() < start + _ROUND_SECONDS:
