@@ -7,8 +7,9 @@ _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
 
 def uniform_slots(rows: np.ndarray, among: int, envs: int) -> np.ndarray:
     """For each row that SB3 drew, one of the first ``among`` envs: from NumPy's global generator, as SB3 goes on."""
-    slots = np.random.randint(0, among, size=len(rows))
-    slots += np.multiply(rows, envs, dtype=np.int64)
+    slots = np.multiply(rows, envs, dtype=np.int64)
+    if among != 1:  # NumPy draws nothing for a choice of one
+        slots += np.random.randint(0, among, size=len(rows))
     return slots
 
 

@@ -84,7 +84,8 @@ class Layout:
         if items.itemsize > 1 or items.flags.c_contiguous or (pixels := as_pixels(items)) is None:
             return as_bytes(items)
         planes = np.empty(items.size, np.uint8)
-        separate(as_bytes(pixels), planes, items.shape[-3], items.shape[-2] * items.shape[-1])
+        height, width, channels = pixels.shape[-3:]
+        separate(as_bytes(pixels), planes, channels, height * width)
         return planes
 
     def from_planar(self, planes: np.ndarray, out: np.ndarray) -> None:
@@ -104,8 +105,10 @@ class Layout:
 
 def as_pixels(items: np.ndarray) -> np.ndarray | None:
     """The contiguous channels-last array of which ``items`` is a channels-first view, as VecTransposeImage gives."""
-    pixels = items.swapaxes(-3, -2).swapaxes(-2, -1) if items.ndim > 3 else None
-    return pixels if pixels is not None and pixels.flags.c_contiguous else None
+    if items.ndim < 4:
+        return None
+    pixels = items.transpose(0, 2, 3, 1) if items.ndim == 4 else np.moveaxis(items, -3, -1)
+    return pixels if pixels.flags.c_contiguous else None
 
 
 def detect(history: np.ndarray, current: Layout) -> Layout:

@@ -87,6 +87,7 @@ class Fields:
                 for key, (store, _) in sorted(places.items(), key=lambda it: it[0] in self._leaders):
                     self._members.setdefault(store, []).append((column, key))
             self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
+            self._lone = self.stores.get(None) if len(self.items) == 1 else None
             self._account()
 
     def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
@@ -137,6 +138,9 @@ class Fields:
         """Put conformed rows, one for each column, at a position; or raise and change nothing. Hold the lock."""
         if position >= self.rows:
             raise IndexError(f"position {position} is out of bounds for arrays of {self.rows} rows")
+        if self._lone and position >= 0:
+            self._lone.write(position, *[row[None] for row in rows])
+            return
         for column, row in enumerate(self.stage(*rows) if self._members else rows):
             for key, value in row.items():
                 if type(value) is Staged:

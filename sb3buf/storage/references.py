@@ -49,6 +49,18 @@ def refer(
 
 
 @kernel
+def refer_row(
+    index: np.ndarray, row: int, envs: np.ndarray, first_ends: np.ndarray, last_ends: np.ndarray,
+    segments: np.ndarray, counts: np.ndarray,
+) -> int:  # fmt: skip
+    """The same for one or two columns, in one call."""
+    replaced = 0
+    for column in range(index.shape[2]):
+        replaced += refer(index, row, column, envs, last_ends if column else first_ends, segments, counts)
+    return replaced
+
+
+@kernel
 def count_all(index: np.ndarray, segments: np.ndarray, counts: np.ndarray) -> None:
     for env in range(index.shape[1]):
         found = np.int64(0)

@@ -19,7 +19,7 @@ from sb3buf.storage._writer import Writer
 from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
-from sb3buf.storage.references import count_all, refer, slots_to_move
+from sb3buf.storage.references import count_all, refer, refer_row, slots_to_move
 from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
 _HISTORY_STEPS, _HISTORY_ENVS, _HISTORY_BYTES = 8, 4, 2 << 20
@@ -137,6 +137,16 @@ class Store:
             if staged.newest:
                 self._recent.append(row)
                 self._recent_column = column
+
+    def write(self, row: int, *rows: np.ndarray) -> None:
+        """Stage and commit every column of a row, for a caller that has no other store. Hold the lock."""
+        staged, streams = self.stage(*rows), self.streams
+        ends = staged[0].ends, staged[-1].ends
+        self._replaced += refer_row(self._index, row, self._every_env, *ends, streams.segments, streams.counts)
+        if self._replaced >= self._sweep_at:
+            self._next_chore = 0
+        self._recent.append(row)
+        self._recent_column = self.columns - 1
 
     def put(self, slots: np.ndarray, items: np.ndarray, column: int) -> None:
         """Write (n, *item_shape) to any slots, in order."""
