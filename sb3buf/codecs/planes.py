@@ -69,7 +69,7 @@ class Planes(KernelCodec):
         return _fits(frame)
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
-        return 0.04 * frame.nbytes + 0.25 * size
+        return 300 + 0.08 * frame.nbytes + 0.25 * size
 
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
         # A key can be shifted as far as the margins around it reach.

@@ -76,7 +76,7 @@ class Tiles(KernelCodec):
         return _fits(frame.height, frame.width)
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
-        return 0.1 * frame.nbytes + 6 * size  # half of a keyframe's deltas are replayed, on average
+        return 0.05 * frame.nbytes + 3 * size  # the frames of an item share one replay of the deltas
 
     def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
         return _TileEncoder(self, frame, streams, claim)
