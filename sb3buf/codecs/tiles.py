@@ -85,7 +85,8 @@ class Tiles(KernelCodec):
         frame = batch.frame
         corners, token, position_bits = _geometry(frame.height, frame.width)
         ids = np.empty(2 << position_bits, np.uint8)  # room for any position that a token can name
-        if not batch.run(_decode_all, frame.height, frame.width, corners, token, position_bits, ids):
+        decode = _decode_short_tokens if token == 3 else _decode_all
+        if not batch.run(decode, frame.height, frame.width, corners, token, position_bits, ids):
             raise FormatError("damaged tiles data: a record names a tile that does not exist")
 
 
@@ -369,6 +370,13 @@ def _decode_all(
     plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, corners: np.ndarray,
     token: int, position_bits: int, ids: np.ndarray,
 ) -> bool:  # fmt: skip
-    if token == 3:  # as constants, the sizes make the token loops faster
-        return _decode(plan, blocks, out, height, width, corners, np.int64(3), np.int64(9), ids)
     return _decode(plan, blocks, out, height, width, corners, token, position_bits, ids)
+
+
+@kernel
+def _decode_short_tokens(
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, corners: np.ndarray,
+    token: int, position_bits: int, ids: np.ndarray,
+) -> bool:  # fmt: skip
+    """As constants, the sizes make the token loops faster. It is apart so that a game compiles only one of the two."""
+    return _decode(plan, blocks, out, height, width, corners, np.int64(3), np.int64(9), ids)

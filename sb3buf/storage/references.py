@@ -32,31 +32,19 @@ def _count(segments: np.ndarray, stream: int, row: int, end: int, change: int) -
 
 @kernel
 def refer(
-    index: np.ndarray, row: int, column: int, envs: np.ndarray, ends: np.ndarray,
-    segments: np.ndarray, counts: np.ndarray,
+    index: np.ndarray, row: int, first: int, last: int, envs: np.ndarray, first_ends: np.ndarray,
+    last_ends: np.ndarray, segments: np.ndarray, counts: np.ndarray,
 ) -> int:  # fmt: skip
-    """Give some envs of a row their stream's reference in ``ends``. Returns how many had one before."""
+    """Give some envs of a row, in one column or two, their streams' references. Returns how many it replaced."""
     replaced = 0
-    for env in envs:
-        old, index[row, env, column] = np.int64(index[row, env, column]), ends[env]
-        _count(
-            segments, env, _last_segment(segments, env, counts[env], ends[env], max(counts[env] - 1, 0)), ends[env], 1
-        )
-        if old:
-            _count(segments, env, _last_segment(segments, env, counts[env], old, np.int64(0)), old, -1)
-            replaced += 1
-    return replaced
-
-
-@kernel
-def refer_row(
-    index: np.ndarray, row: int, envs: np.ndarray, first_ends: np.ndarray, last_ends: np.ndarray,
-    segments: np.ndarray, counts: np.ndarray,
-) -> int:  # fmt: skip
-    """The same for one or two columns, in one call."""
-    replaced = 0
-    for column in range(index.shape[2]):
-        replaced += refer(index, row, column, envs, last_ends if column else first_ends, segments, counts)
+    for column in range(first, last + 1):
+        for env in envs:
+            end = last_ends[env] if column == last else first_ends[env]
+            old, index[row, env, column] = np.int64(index[row, env, column]), end
+            _count(segments, env, _last_segment(segments, env, counts[env], end, max(counts[env] - 1, 0)), end, 1)
+            if old:
+                _count(segments, env, _last_segment(segments, env, counts[env], old, np.int64(0)), old, -1)
+                replaced += 1
     return replaced
 
 

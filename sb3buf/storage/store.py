@@ -19,7 +19,7 @@ from sb3buf.storage._writer import Writer
 from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
-from sb3buf.storage.references import count_all, refer, refer_row, slots_to_move
+from sb3buf.storage.references import count_all, refer, slots_to_move
 from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
 _HISTORY_STEPS, _HISTORY_ENVS, _HISTORY_BYTES = 8, 4, 2 << 20
@@ -140,11 +140,7 @@ class Store:
 
     def write(self, row: int, *rows: np.ndarray) -> None:
         """Stage and commit every column of a row, for a caller that has no other store. Hold the lock."""
-        staged, streams = self.stage(*rows), self.streams
-        ends = staged[0].ends, staged[-1].ends
-        self._replaced += refer_row(self._index, row, self._every_env, *ends, streams.segments, streams.counts)
-        if self._replaced >= self._sweep_at:
-            self._next_chore = 0
+        self._refer(row, 0, *self.stage(*rows))
         self._recent.append(row)
         self._recent_column = self.columns - 1
 
@@ -196,9 +192,12 @@ class Store:
             staged.append(Staged(envs, streams.heads.copy(), len(staged) == len(rows) - 1))
         return staged
 
-    def _refer(self, row: int, column: int, staged: Staged) -> None:
-        streams = self.streams
-        self._replaced += refer(self._index, row, column, staged.envs, staged.ends, streams.segments, streams.counts)
+    def _refer(self, row: int, column: int, *staged: Staged) -> None:
+        streams, first, last = self.streams, staged[0], staged[-1]
+        self._replaced += refer(
+            self._index, row, column, column + len(staged) - 1, first.envs, first.ends, last.ends,
+            streams.segments, streams.counts,
+        )  # fmt: skip
         if self._replaced >= self._sweep_at:
             self._next_chore = 0
 
