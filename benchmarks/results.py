@@ -21,7 +21,7 @@ Entry = dict[str, Any]
 TITLES = {
     "masks": "Doom masks",
     "atari": "Atari, geometric mean of five games",
-    "rendered": "Rendered frames, geometric mean of six games",
+    "rendered": "Rendered, geometric mean of six games",
     "float-masks": "Doom masks as float32",
     "float-MsPacman": "MsPacman as float32",
     "rgb": "Doom RGB",
