@@ -60,7 +60,7 @@ def arrays():
         **{name: (stacks[: 36 if name == "tiles" else 3], {"compression_method": it}) for name, it in SETTINGS.items()},
         "matches-rgb": (scroller(44).reshape(22, 2, 3, 24, 40), {"compression_method": "matches"}),
         "planes-rgb": (landscape(12).reshape(6, 2, 3, 21, 75), {"compression_method": "planes"}),
-        "planes-uint16": (landscape(6)[:, None, 1:2] * np.uint16(201), {"compression_method": "planes"}),
+        "planes-uint16": (landscape(6)[:, None, 1:2].astype(np.uint16) * 201, {"compression_method": "planes"}),
         "planes-float32": (landscape(6)[:, None, 1:2] + np.float32(3e5), {"compression_method": "planes"}),
         "float-rgb": (colours[stacks[:9, :, -1]] / np.float32(255), {}),
         "channels-last": (np.moveaxis(stacks[:9], 2, -1), {}),
