@@ -28,7 +28,8 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 test-quick: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser" --ignore-glob "tests/test_lab*" \
+		$(patsubst %,--ignore tests/test_%.py,cli doom hub rllib workloads)
 
 # SB3 2.7.0 casts rollouts to float32, so it is the oracle for trained weights alone.
 test-oldest: $(OLDEST)/.installed

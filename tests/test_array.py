@@ -189,6 +189,7 @@ def test_hundreds_of_envs_share_one_backdrop():
     assert array._store.written < 200 * 5 * 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["tiles", "auto"])
 def test_ctrl_c_at_any_call_of_a_write_loses_nothing(method):
     dense = np.zeros((75, 2, 40, 40), np.uint8)

@@ -60,6 +60,7 @@ def test_on_policy_with_no_argument_but_the_class(algorithm, observations, tmp_p
     ],
     ids=lambda value: getattr(value, "__name__", None) or "-".join([*value, *value.get("settings", ())]),
 )
+@pytest.mark.slow
 def test_every_algorithm_through_compress(algorithm, options, stack, normalize):
     options = {"stack": stack, "normalize": normalize, **options}
     if stack and options.get("toy"):
