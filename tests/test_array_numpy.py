@@ -125,7 +125,7 @@ def test_torch_decodes_once_and_shapes_decode_nothing(monkeypatch):
     assert (np.shape(array), np.size(array), array.itemsize) == (dense.shape, dense.size, 1)
     assert_same(array.reshape(-1, 4, 2)[[5, 7]], dense.reshape(-1, 4, 2)[[5, 7]])
     assert_same((th.as_tensor(array), th.tensor(array)), (th.as_tensor(dense),) * 2)
-    old = th.__version__ < "2.13"  # the oldest supported versions convert twice
+    old = np.__version__.startswith("1.")  # there, each conversion decodes twice
     assert reads == [2, 12, 12] or (old and reads == [2, 12, 12, 12, 12])
 
 
