@@ -42,6 +42,7 @@ def test_stored_files_open(name):
 @pytest.mark.parametrize("name", samples.PICKLES)
 def test_stored_pickles_open(name, folder):
     data = (folder / f"{name}.pkl").read_bytes()
+    assert folder != samples.FIXTURES or b"sb3buf." not in data, "a pickle of format 1 names only public classes"
     if name == "rollout":
         assert_same_epoch(pickle.loads(data), samples.build(name))
     else:
