@@ -33,7 +33,7 @@ def plot(entries: dict[str, Entry], path: Path) -> None:
     legend: dict[str, Any] = {}
     for name, axes in zip(names, panels, strict=False):
         _panel(axes, entries[name])
-        axes.set_title(TITLES[name], fontsize=11)
+        axes.set_title(TITLES[name], fontsize=10)
         legend |= {line.get_label(): line for line in axes.lines}
     for axes in panels[len(names) :]:
         axes.set_axis_off()
