@@ -1,4 +1,5 @@
 import io
+import platform
 from contextlib import closing
 
 import matplotlib
@@ -55,6 +56,16 @@ def test_memory_trace_sees_an_allocation():
         held = np.ones(2**26, np.uint8)
     assert trace.grown[-1] == pytest.approx(held.nbytes, rel=0.2)
     check(lab.plot_memory({"ones": trace}))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators cannot be asked to return memory")
+def test_memory_trace_ends_on_what_is_still_held():
+    with lab.MemoryTrace() as trace:
+        blocks = [np.ones(2**16, np.uint8) for _ in range(1024)]  # small enough to come from the heap
+        held = blocks[7::8]  # they keep the heap from shrinking
+        del blocks
+    assert max(trace.grown) > 2**25
+    assert trace.grown[-1] == pytest.approx(sum(block.nbytes for block in held), abs=2**23)
 
 
 def test_live_curve_has_every_episode():

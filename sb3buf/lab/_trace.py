@@ -11,17 +11,24 @@ import psutil
 _INTERVAL = 0.02
 
 
+def _release_unused_memory() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # it keeps a share of freed memory resident, which varies from run to run
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class MemoryTrace:
-    """Inside ``with``, samples how far resident memory has grown: ``grown[i]`` bytes after ``seconds[i]``."""
+    """Inside ``with``, samples how far resident memory has grown: ``grown[i]`` bytes after ``seconds[i]``.
+
+    Unused memory is released before the first sample and the last, so ``grown[-1]`` is what the block left in use.
+    """
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
         self.grown: list[int] = []
 
     def __enter__(self) -> "MemoryTrace":
-        gc.collect()  # or earlier garbage, freed on the way, would hide growth
-        if platform.libc_ver()[0] == "glibc":  # and so would memory that was freed earlier but is still resident
-            ctypes.CDLL(None).malloc_trim(0)
+        _release_unused_memory()  # or reusing it would hide growth
         self._process, self._stop = psutil.Process(), threading.Event()
         self._start, self._base = time.perf_counter(), self._process.memory_info().rss
         self.seconds, self.grown = [0.0], [0]
@@ -33,6 +40,9 @@ class MemoryTrace:
         self._stop.set()
         self._thread.join()
         self._sample()
+        _release_unused_memory()
+        self._sample()
+        self.seconds[-1] = self.seconds[-2]  # releasing takes a while, and is no part of the block
 
     def _watch(self) -> None:
         while not self._stop.wait(_INTERVAL):
