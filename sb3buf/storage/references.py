@@ -63,7 +63,7 @@ def count_all(index: np.ndarray, segments: np.ndarray, counts: np.ndarray) -> No
 def slots_to_move(index: np.ndarray, streams: Streams, item_bytes: int) -> np.ndarray:
     """The (rows, envs) mask of slots that keep mostly dead segments or contexts; empty while those waste little."""
     segments = streams.segments
-    blocks = streams.blocks.table[segments[..., BLOCK]]
+    blocks = streams.blocks.table.take(segments[..., BLOCK], axis=0)
     items = np.maximum(segments[..., EVER], segments[..., COUNT] // np.maximum(segments[..., STACK], 1))
     share = segments[..., NEEDS] / np.maximum(items, 1)
     sparse = (share < _SPARSE_SHARE) & (blocks[..., SEAL_AT] == 0) & (segments[..., NEEDS] > 0)

@@ -108,11 +108,11 @@ class Streams:
             live |= in_use & (ends > self.heads[:, None])
         streams = np.flatnonzero((in_use & ~live).any(axis=1))
         if len(streams):
-            order = streams[:, None], np.argsort(~live[streams], axis=1, kind="stable")
-            segments[streams], self.counts[streams] = (
-                segments[order] * live[order][..., None],
-                live[streams].sum(axis=1),
-            )
+            live, longest = live[streams], segments.shape[1]
+            order, counts = np.argsort(~live, axis=1, kind="stable") + longest * streams[:, None], live.sum(axis=1)
+            kept = segments.reshape(-1, SEGMENT_COLUMNS).take(order, axis=0)  # several times as fast as indexing
+            kept[np.arange(longest) >= counts[:, None]] = 0
+            segments[streams], self.counts[streams] = kept, counts
         self.blocks.keep_only(np.append(segments[..., BLOCK : CONTEXT + 1], self.context_block))
 
     def drop_all(self) -> None:
