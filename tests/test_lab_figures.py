@@ -42,9 +42,11 @@ def test_charts_leave_matplotlib_s_settings_alone():
 
 
 def test_tradeoff_names_points_that_coincide():
-    table = lab.Table(["a"], [], sizes=dict.fromkeys("abc", 5000), decode_seconds=dict.fromkeys("abc", 1e-5))
-    boxes = [text.get_window_extent() for text in check(lab.plot_tradeoff(table)).axes[0].texts]
-    assert [box.count_overlaps(boxes) for box in boxes] == [1, 1, 1]
+    names = [f"lz4-block/{level}" for level in range(6)]
+    table = lab.Table(["a"], [], sizes=dict.fromkeys(names, 5000), decode_seconds=dict.fromkeys(names, 1e-5))
+    texts = check(lab.plot_tradeoff(table)).axes[0].texts
+    boxes = [text.get_window_extent() for text in texts if text.get_text()]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 6
 
 
 def test_shipped_curves():

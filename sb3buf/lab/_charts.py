@@ -16,6 +16,8 @@ from sb3buf.storage.report import MemoryReport
 _DASHES = ["-", "--", "-.", ":"]
 _LABEL_PLACES = [(7, 0, "left"), (-7, 0, "right"), (0, 11, "center"), (0, -11, "center")]
 _LABEL_PLACES += [(x, y, side) for x, side in ((4, "left"), (-4, "right")) for y in (10, -10)]
+_FAR = 24  # a name this far from its point gets a line to it
+_LABEL_PLACES += [(0, y, "center") for y in (_FAR, -_FAR, _FAR + 14, -_FAR - 14)]
 
 
 @styled
@@ -103,6 +105,9 @@ def _name_points(chart: Chart, axes: Any, points: Mapping[str, tuple[float, floa
         taken.append(boxes[best := int(np.argmin(clashes))])
         for note in notes[:best] + notes[best + 1 :]:
             note.remove()
+        if abs(height := _LABEL_PLACES[best][1]) >= _FAR:
+            line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "shrinkA": 6}
+            axes.annotate("", point, (0, height), textcoords="offset points", arrowprops=line)
 
 
 @styled
