@@ -109,9 +109,9 @@ class Painter:
             pixels[is_special(values).any(axis=0)] = rgb(colour)
         return pixels
 
-    def legend(self, frame: np.ndarray) -> Legend:
-        """The colours in a frame that stand for something."""
-        values = self._newest(frame)[self._shown].real
+    def legend(self, *frames: np.ndarray) -> Legend:
+        """The colours in some frames that stand for something."""
+        values = np.stack([self._newest(it)[self._shown].real for it in frames])
         if self._classes:
             return class_legend(values, self._names)
         return {name: rgb(colour) for name, (is_special, colour) in _SPECIAL.items() if is_special(values).any()}

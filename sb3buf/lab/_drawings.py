@@ -89,7 +89,7 @@ def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
     show(third, pixels, f"{tiles.sum():,} of {tiles.size:,} tiles changed")
     for axes in (second, third):
         axes.set_ylabel("")
-    _add_legend(chart, paint.legend(previous) | paint.legend(frame))
+    _add_legend(chart, paint.legend(previous, frame))
     return chart
 
 
