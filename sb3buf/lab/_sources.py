@@ -74,7 +74,12 @@ def file_kind(path: Path) -> str:
         return "frames"
     if head.startswith((b"\x93NUMPY", b"PK")):
         return "numpy"
-    raise ValueError(f"{path} is {'not a .npy, .npz, PNG, JPEG or sb3buf file' if head else 'empty'}")
+    if not head:
+        raise ValueError(f"{path} is empty")
+    raise ValueError(
+        f"{path} is not a .npy, .npz, PNG, JPEG or sb3buf file. "
+        "If it is a pickled buffer that you trust, load it in Python and pass the buffer"
+    )
 
 
 def _from_ours(ours: CompressedArray) -> Frames:
