@@ -88,7 +88,7 @@ class Cpprb(_ArrayAdapter):
 
 
 class TorchRL(_ArrayAdapter):
-    """``CompressedListStorage`` with zstd-3 through its hooks; before Python 3.14 its default is the slower zlib.
+    """``CompressedListStorage`` with zstd3 through its hooks; before Python 3.14 its default is the slower zlib.
 
     It compresses each field of an item on its own. So an item is one tensor with both ``obs`` and ``next_obs``,
     which lets zstd find what they share, and the scalars lie in plain arrays.

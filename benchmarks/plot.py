@@ -52,7 +52,7 @@ def _panel(axes: Axes, entry: Entry) -> None:
     fill = entry["rows"]["stock"]["sample"]["256"] / entry["plain_fill"]["256"]
     axes.axhline(fill, color="0.45", linestyle="--", linewidth=1, label="limit: plain fill of the output")
     if solid := entry["limits"].get("solid"):
-        axes.axvline(solid, color="0.45", linestyle=":", linewidth=1.3, label="limit: solid zstd-19")
+        axes.axvline(solid, color="0.45", linestyle=":", linewidth=1.3, label="limit: solid zstd19")
     axes.set(xscale="log", yscale="log", xlabel="resident bytes per transition", ylabel="speed (× stock SB3)")
     axes.margins(0.1)
     axes.grid(color="0.92")

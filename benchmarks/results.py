@@ -80,6 +80,8 @@ def _combine(values: list[Any], key: str = "") -> Any:
     if isinstance(values[0], dict):
         shared = [name for name in values[0] if all(name in value for value in values)]
         return {name: _combine([value[name] for value in values], name) for name in shared}
+    if key == "codec":
+        return values[0] if len(set(values)) == 1 else ""
     if isinstance(values[0], str):
         return ", ".join(dict.fromkeys(values))
     if key == "cut":

@@ -13,11 +13,11 @@ Section = dict[str, Entry]
 
 _LIMITS = {
     "distinct": "distinct frames",
-    "gzip-9": "per-frame gzip-9",
-    "zstd-3": "per-frame zstd-3",
+    "gzip-9": "per-frame gzip9",
+    "zstd-3": "per-frame zstd3",
     "png": "PNG",
     "webp": "lossless WebP",
-    "solid": "solid zstd-19",
+    "solid": "solid zstd19",
 }
 _RUNS = {"ppo-masks": "PPO on masks", "dqn-atari": "DQN on MsPacman"}
 
@@ -46,7 +46,8 @@ def contenders(entry: Entry) -> str:
     notes = "Limits, B: " + ", ".join(f"{_LIMITS[name]} {number(size)}" for name, size in entry["limits"].items()) + "."
     if "ours" in rows:
         ours = rows["ours"]
-        notes += f" sb3buf's codec: `{ours['codec']}`; its reusable batch memory: {megabytes(ours['batch_bytes'])}."
+        notes += f" sb3buf's codec: `{ours['codec']}`." if ours["codec"] else ""
+        notes += f" sb3buf's reusable batch memory: {megabytes(ours['batch_bytes'])}."
         if stock:
             stored, whole = (rows["stock"][key] / ours[key] for key in ("reported", "resident_sampled"))
             notes += f" It is {times(stored)} smaller than stock as stored, and {times(whole)} resident with batches."
@@ -71,7 +72,7 @@ def peers(section: Section) -> str:
 _COLUMNS: dict[str, Callable[[Entry], str]] = {
     "Codec": lambda entry: entry["rows"]["ours"]["codec"],
     "Stock, B": lambda entry: number(entry["rows"]["stock"]["reported"]),
-    "Per-frame zstd-3, B": lambda entry: number(entry["limits"]["zstd-3"]),
+    "Per-frame zstd3, B": lambda entry: number(entry["limits"]["zstd-3"]),
     "PNG, B": lambda entry: number(entry["limits"]["png"]),
     "WebP, B": lambda entry: number(entry["limits"]["webp"]),
     "sb3buf 0.1, B": lambda entry: number(entry["rows"]["release"]["reported"]),

@@ -91,7 +91,7 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
     yield adding("rendered", 4)
     yield Target("rendered", "worst game's size ÷ PNG", "≤", 1.05, lambda: max(map(over_png, games)))
     yield Target("rendered", f"worst game's {speed}", "≥", 0.5, lambda: min(faster(game, 256) for game in games))
-    regressions = "games over 1.05× 0.1's size and under 2× its speed"
+    regressions = "games over 5% larger than in 0.1 and not twice as fast"
     yield Target("untuned", regressions, "≤", 0, lambda: sum(regressed(game.name) for game in UNTUNED), "")
 
     yield no_larger("masks")
@@ -112,7 +112,7 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
         yield adding(f"float-{source}", 2)
 
     yield no_larger("rgb")
-    yield size("rgb", 0.5, "per-frame zstd-3, in the better order", partial(limit, "rgb", "zstd-3"))
+    yield size("rgb", 0.5, "per-frame zstd3, in the better order", partial(limit, "rgb", "zstd-3"))
     yield one_thread("rgb", 0.8)
     yield adding("rgb", 1, "extra-zstd")
 
@@ -135,7 +135,7 @@ def _workloads(results: dict[str, Any]) -> Iterator[Target]:
     def worst_speed() -> float:
         return min(faster(one.name, batch) for one in GAMES_AND_MAPS for batch in one.batch_sizes)
 
-    yield Target("other games and maps", "worst size ÷ per-frame zstd-3", "≤", 1, worst_size)
+    yield Target("other games and maps", "worst size ÷ per-frame zstd3", "≤", 1, worst_size)
     yield Target("other games and maps", "worst speed ÷ stock's", "≥", 1, worst_speed)
 
 
