@@ -50,6 +50,7 @@ test-browser: $(VENV)/.has-dev
 
 notebooks: $(VENV)/.has-dev
 	$(BIN)/python notebooks/execute.py
+	$(BIN)/python -m sb3buf.lab docs/images/overview.png
 
 bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks
