@@ -75,6 +75,15 @@ def test_colours_that_recur_come_from_a_palette():
     assert (sizes[1] - sizes[0]) / 200 < 2.7 * 12 * 40  # the confetti's colours alone would take 3 bytes each
 
 
+def test_the_largest_frames_share_a_dictionary_until_its_last_place():
+    random = np.random.default_rng(0)
+    dense = np.repeat(noise(random, (3, 1, 1, 512, 1024)), 40, axis=0)  # three scenes, each of which becomes a key
+    dense[np.arange(120), ..., np.arange(120), :] = 0
+    array = CompressedArray.from_array(dense, compression_method="matches")
+    assert array.nbytes < 0.3 * dense.nbytes
+    assert_same(array[:], dense)
+
+
 def test_dictionaries_are_replaced_and_freed():
     random, array = np.random.default_rng(0), CompressedArray((40, 2, 3, 32, 32), compression_method="matches")
     dense, sizes = np.zeros(array.shape, np.uint8), []

@@ -65,7 +65,8 @@ class _MatchEncoder(Encoder):
         self._claim, self._geometry = claim, _geometry(frame)
         depth, _, area = self._geometry
         self._room = encoding.room(depth, area)
-        self._largest = min((_KEYS + 2 * streams) * area + 2 * PALETTE_SIZE, _PLACES - area) * depth
+        # The room ends in the frame that is being encoded, so this counts its places too.
+        self._largest = min((_KEYS + 2 * streams) * area + 2 * PALETTE_SIZE, _PLACES) * depth
         places = 1 << min(max((4 * area).bit_length(), 10), 15)
         claim(4 * (places + PALETTE_SIZE + streams) + self._room)
         self._table = np.zeros(4 * places, np.uint8)
