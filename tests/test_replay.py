@@ -258,6 +258,16 @@ def test_what_a_subclass_changes_takes_effect_and_survives_a_pickle():
     assert loaded.sample(1).observations.dtype == th.float64
 
 
+def test_a_subclass_s_own_normalising_applies_without_an_env():
+    class Inverts:
+        def _normalize_obs(self, obs, env=None):
+            return 255 - obs
+
+    ours, stock = (type("Mine", (Inverts, it), {})(5, FRAME, ACTIONS) for it in (CompressedReplayBuffer, ReplayBuffer))
+    feed([ours, stock], [transition(counter(0), counter(1), 1)])
+    assert_same_samples(ours, stock)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("keyed", [False, True])

@@ -111,12 +111,21 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
     def _on_cuda(self) -> bool:
         return self.device != _CPU and th.device(self.device).type == "cuda"
 
+    def _has_own_hooks(self) -> bool:
+        """Whether a subclass has its own code for a batch's arrays."""
+        cls = type(self)
+        return cls.to_torch is not CompressedBuffer.to_torch or cls._normalize_obs is not BaseBuffer._normalize_obs
+
     def _delivers(self, env: VecNormalize | None = None) -> bool:
-        """Whether observations go from the fields to the device directly, for no code on the host needs them."""
+        """Whether observations go from the fields to the device directly, apart from :meth:`_normalised_keys`."""
         if not self._on_cuda and not batches.decodes_there(self._fields, self.device):
             return False
-        unchanged = env is None or (type(env) is VecNormalize and not env.norm_obs)
-        return unchanged and type(self).to_torch is CompressedBuffer.to_torch
+        return (env is None or type(env) is VecNormalize) and not self._has_own_hooks()
+
+    def _normalised_keys(self, env: VecNormalize | None) -> list[Any]:
+        if env is None or not env.norm_obs:
+            return []
+        return [key for key in self._fields.items if env.norm_obs_keys is None or key in env.norm_obs_keys]
 
     @contextmanager
     def _hiding(self, keys: Collection[Any], slots: tuple[int, ...]) -> Iterator[None]:

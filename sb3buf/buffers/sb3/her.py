@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch as th
@@ -19,8 +19,43 @@ from sb3buf.storage import FormatError
 
 _GOALS = "achieved_goal", "desired_goal"
 
+if TYPE_CHECKING:
 
-class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
+    class _Base(CompressedDictReplayBuffer, HerReplayBuffer): ...
+
+else:
+    _Base = object
+
+
+class _Hindsight(_Base):
+    """The part of a compressed HER buffer that deals with SB3's code."""
+
+    _next_to_stock = True
+
+    def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
+        return self._through_sb3(super()._get_real_samples, batch_indices, env_indices, env)
+
+    def _get_virtual_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
+        return self._through_sb3(super()._get_virtual_samples, batch_indices, env_indices, env)
+
+    def _through_sb3(self, sample: Callable[..., Any], rows: np.ndarray, envs: np.ndarray, env: Any) -> Any:
+        """SB3's code needs the goals on the host. Other compressed keys can go straight to the device."""
+        with self._fields.lock:
+            # A subclass's own way of choosing goals might read any key.
+            if not self._delivers(env) or type(self)._sample_goals is not HerReplayBuffer._sample_goals:
+                return self._without_copies(sample, rows, envs, env)
+            fields = self._follow()
+            on_host = *_GOALS, *self._normalised_keys(env)
+            keys, slots = [it for it in fields.stores if it not in on_host], rows * fields.envs + envs
+            with self._hiding(keys, (fields.rows, fields.envs)):
+                batch = self._without_copies(sample, rows, envs, env)
+            (obs, next_obs), _ = batches.gather(fields, (slots, slots), th.device(self.device), keys=keys)
+        batch.observations.update(obs)
+        batch.next_observations.update(next_obs)
+        return batch
+
+
+class CompressedHerReplayBuffer(_Hindsight, CompressedDictReplayBuffer, HerReplayBuffer):
     """SB3's ``HerReplayBuffer``, for hindsight experience replay, with each frame stored once.
 
     It takes SB3's arguments, and those of :class:`CompressedReplayBuffer` except ``n_steps`` and ``gamma``.
@@ -75,27 +110,6 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
     def truncate_last_trajectory(self) -> None:
         with self._fields.lock:
             super().truncate_last_trajectory()
-
-    def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
-        return self._through_sb3(super()._get_real_samples, batch_indices, env_indices, env)
-
-    def _get_virtual_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
-        return self._through_sb3(super()._get_virtual_samples, batch_indices, env_indices, env)
-
-    def _through_sb3(self, sample: Callable[..., Any], rows: np.ndarray, envs: np.ndarray, env: Any) -> Any:
-        """SB3's code needs the goals on the host. Other compressed keys can go straight to the device."""
-        with self._fields.lock:
-            # A subclass's own way of choosing goals might read any key.
-            if not self._delivers(env) or type(self)._sample_goals is not HerReplayBuffer._sample_goals:
-                return self._without_copies(sample, rows, envs, env)
-            fields = self._follow()
-            keys, slots = [it for it in fields.stores if it not in _GOALS], rows * fields.envs + envs
-            with self._hiding(keys, (fields.rows, fields.envs)):
-                batch = self._without_copies(sample, rows, envs, env)
-            (obs, next_obs), _ = batches.gather(fields, (slots, slots), th.device(self.device), keys=keys)
-        batch.observations.update(obs)
-        batch.next_observations.update(next_obs)
-        return batch
 
     def _state(self, pickling: bool = False) -> dict[str, Any]:
         with self._fields.lock:

@@ -154,19 +154,33 @@ class _Direct(_Base):
         """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice."""
         last, *numbers = (n_step if self.n_steps > 1 else one_step)(self, slots, env)
         if self._delivers(env):
-            rows, (actions, *rest) = batches.gather(self._fields, (slots, last), th.device(self.device), numbers)
-            samples: Any = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
-            return samples(self._unkeyed(rows[0]), actions, self._unkeyed(rows[1]), *rest)
+            return self._deliver((slots, last), numbers, env)
         obs, next_obs = map(self._unkeyed, self._fields.gather(slots, last))
-        if env is not None:
+        own = env is None and not self._has_own_hooks()
+        if not own:
             obs, next_obs = self._normalize_obs(obs, env), self._normalize_obs(next_obs, env)
-        own = env is None and type(self).to_torch is CompressedBuffer.to_torch
         convert = self._uploader() if own else self.to_torch
         actions, *rest = map(convert, numbers)
         if self._takes_dict:
             obs, next_obs = ({key: convert(array) for key, array in each.items()} for each in (obs, next_obs))
             return DictReplayBufferSamples(obs, actions, next_obs, *rest)
         return ReplayBufferSamples(convert(obs), actions, convert(next_obs), *rest)
+
+    def _deliver(self, slots: tuple[np.ndarray, ...], numbers: list[np.ndarray], env: VecNormalize | None) -> Any:
+        """The same for a device. Keys that are normalised on the host go up with the numbers."""
+        fields, on_host = self._fields, self._normalised_keys(env)
+        arrays = list(numbers)
+        for row in fields.gather(*slots, keys=on_host) if on_host else ():
+            arrays += self._as_dict(self._normalize_obs(self._unkeyed(row), env)).values()
+        others = [key for key in fields.items if key not in on_host]
+        rows, tensors = batches.gather(fields, slots, th.device(self.device), arrays, others)
+        (actions, *rest), normalised = tensors[: len(numbers)], iter(tensors[len(numbers) :])
+        obs, next_obs = (
+            self._unkeyed({key: next(normalised) if key in on_host else row[key] for key in fields.items})
+            for row in rows
+        )
+        samples: Any = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
+        return samples(obs, actions, next_obs, *rest)
 
 
 class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
