@@ -30,7 +30,7 @@ from sb3buf.storage.store import Store
 # Each has ``decode``, for :func:`frame_kernel`, and ``work_bytes(frame, longest record)``, a multiple of 8.
 _MODULES: dict[type[Codec], ModuleType] = {Raw: _raw, Edges: _edges, Tiles: _tiles, Planes: _planes}
 KERNELS = {codec: frame_kernel(module.decode) for codec, module in _MODULES.items()}
-_SCRATCH_BYTES = 256 << 20  # beyond this, fewer blocks share the frames
+_SCRATCH_BYTES = 256 << 20  # beyond this, the frames take turns in several launches
 
 
 class _Route:
@@ -89,6 +89,8 @@ class DeviceDecoder:
                     untried.append((routes[number], bool(plan.decoded)))
 
         def finish() -> list[th.Tensor]:
+            if not self._trusted:  # another key of this store has just failed, and the mirror is gone
+                return read_on_host(store.decoder, request, self.device)
             expected = store.decoder.read(request, False) if untried else None  # first, for it raises on damage
             for each in launches:
                 each()
@@ -122,11 +124,14 @@ class DeviceDecoder:
         stride = canvas + _MODULES[codec].work_bytes(frame, longest)
 
         def run() -> None:
-            blocks = grid(min(count, _SCRATCH_BYTES // max(stride, 1)))
-            scratch = th.empty(min(blocks, count) * stride, dtype=th.uint8, device=self.device)
+            room = max(_SCRATCH_BYTES // max(stride, 1), 1)
+            at_once = count if room >= min(grid(count), count) else room
+            scratch = th.empty(min(grid(at_once), at_once) * stride, dtype=th.uint8, device=self.device)
             address = uploaded.data_ptr()
-            arguments = address + settings.nbytes, count, address, scratch.data_ptr(), stride, self._damage.data_ptr()
-            launch(KERNELS[codec], self.device, blocks, *arguments)
+            for first in range(0, count, at_once):
+                jobs, number = address + settings.nbytes + 8 * JOB_COLUMNS * first, min(at_once, count - first)
+                arguments = jobs, number, address, scratch.data_ptr(), stride, self._damage.data_ptr()
+                launch(KERNELS[codec], self.device, grid(number), *arguments)
 
         return run
 

@@ -7,6 +7,7 @@ import numpy as np
 from sb3buf._kernels.jit import kernel
 from sb3buf._kernels.tables import (
     COPY_OUTPUT,
+    DECODE,
     STEP_CONTEXT,
     STEP_OPERATION,
     STEP_SEGMENT,
@@ -65,7 +66,7 @@ def list_jobs(
     steps: np.ndarray, frame_bytes: int, stack: int, count: int, blocks: np.ndarray, addresses: np.ndarray,
     outputs: np.ndarray, item_bytes: int, frame_step: int, jobs: np.ndarray,
 ) -> tuple[int, int]:  # fmt: skip
-    """Turn a plan for ``count`` slots into jobs that need no order. Returns their number, and the longest record.
+    """Turn a plan for ``count`` slots into jobs that need no order. Returns their number, and the longest to decode.
 
     :param addresses: of each block on the device.
     :param outputs: the address of each column's batch.
@@ -90,5 +91,5 @@ def list_jobs(
             jobs[listed, CONTEXT], jobs[listed, CONTEXT_BYTES] = addresses[context], blocks[context, USED]
             jobs[listed, TARGET], jobs[listed, TWIN] = target + frame * frame_step, 0
             listed += 1
-        longest = max(longest, size)
+        longest = max(longest, size * (operation == DECODE))
     return listed, longest
