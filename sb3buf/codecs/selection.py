@@ -110,7 +110,7 @@ class Selector:
         if len(self._candidates) == 1:
             return trial.build(self._candidates[0])[0], math.inf
         if not len(trial.jobs):  # only blanks so far, as in a key that is seldom filled; a library suits any frame
-            general = next((it for it in self._candidates if it.codec.traits.any_order), self._candidates[0])
+            general = max(self._candidates, key=lambda it: (it.codec.traits.any_order, it.codec != Raw()))
             kept = current and Candidate(tuple(map(type, current.transforms)), current.codec)
             return trial.build(kept or general)[0], 0.0
         tried: dict[Any, tuple[float, float, Pipeline]] = {}
