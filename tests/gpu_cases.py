@@ -23,7 +23,7 @@ from oracle import (
     transition,
 )
 from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from toys import Pixels, Reach, transitions
 
@@ -357,6 +357,36 @@ def test_a_difference_from_the_host_warns_and_gives_decoding_back(monkeypatch, h
     assert host_reads and ours.memory_report().device_bytes == 0
 
 
+def test_no_kernel_runs_on_the_mirror_once_it_is_given_up(monkeypatch):
+    frames = masks(9)
+    steps = [{"obs": frames[t], "next_obs": frames[t + 1], "time": np.int64(t)} for t in range(8)]
+    ours = sb3buf.TrajectoryBuffer(steps[0], 1, 8, seed=0, compression_method="edges", decode_on="gpu")
+    for each in steps:
+        ours.add(each)
+    monkeypatch.setitem(_decoder.KERNELS, _decoder.Edges, _decoder.KERNELS[_decoder.Raw])
+    with pytest.warns(RuntimeWarning, match="decoded on the host from now on") as warned:
+        batch = ours.sample(2, 2)
+    times = batch["time"].cpu().numpy()
+    assert_same([batch["obs"], batch["next_obs"]], [th.from_numpy(frames[times]), th.from_numpy(frames[times + 1])])
+    assert len(warned) == 1
+
+
+def test_frames_take_turns_where_their_scratch_memory_is_scarce(monkeypatch):
+    items, counts, launch = masks(8), [], _decoder.launch
+    ours, stock = play(replays(items[0], compression_method="edges"), items)
+    monkeypatch.setattr(_decoder, "_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(_decoder, "launch", lambda *args: counts.append(args[4]) or launch(*args))
+    assert_same_samples(ours, stock, 3)
+    assert set(counts) == {1}
+
+
+def test_a_key_that_starts_blank_is_compressed():
+    items = np.zeros((100, 40, 40), np.uint8)
+    items[-1] = masks(1, (40, 40))[0]
+    ours, _ = play(replays(items[0], 400), items)
+    assert "none" not in ours.memory_report().codec
+
+
 def test_running_out_of_device_memory_loses_nothing(monkeypatch):
     items = video(60)
     ours, stock = buffers = play(replays(items[0], 64, compression_method="tiles"), items[:3])
@@ -394,6 +424,24 @@ def test_n_steps_and_rewards_that_are_normalised(host_reads):
     assert_same_samples(ours, stock, 6, env=env)
 
 
+@pytest.mark.parametrize("hindsight", [False, True])
+def test_keys_that_are_not_normalised_stay_on_the_device(hindsight, host_reads):
+    toy, key = (Reach(shape=(12, 16, 1)), "desired_goal") if hindsight else (Pixels((12, 16, 1), keyed=True), "vector")
+    env = VecNormalize(DummyVecEnv([lambda: toy]), norm_obs_keys=[key])
+    arguments = 40, env.observation_space, env.action_space, *[env] * hindsight, DEVICE
+    ours = (sb3buf.CompressedHerReplayBuffer if hindsight else sb3buf.CompressedReplayBuffer)(
+        *arguments, decode_on="gpu"
+    )
+    stock = (HerReplayBuffer if hindsight else DictReplayBuffer)(*arguments)
+    env.reset()
+    for added in transitions(env.venv, 25):
+        ours.add(*added), stock.add(*added)
+    assert_same_samples(ours, stock, 6, env=env)
+    host_reads.clear()
+    assert_same_samples(ours, stock, 6, env=env)
+    assert not host_reads
+
+
 def test_priorities_and_chosen_indices(host_reads):
     items = masks(8)
     ours = sb3buf.CompressedPrioritizedReplayBuffer(8, box(items.shape[1:]), ACTIONS, DEVICE, decode_on="gpu")
@@ -414,6 +462,24 @@ def test_hindsight(host_reads):
     for added in transitions(env, 25):
         ours.add(*added), stock.add(*added)
     assert_decoded_on_device(ours, stock, host_reads)
+
+
+@pytest.mark.parametrize("method", ["_get_real_samples", "_get_virtual_samples", "_normalize_obs"])
+def test_a_user_s_hindsight_class_sees_the_frames(method):
+    def inverted(self, *args):
+        result = getattr(super(Mine, self), method)(*args)
+        observations = getattr(result, "observations", result)
+        observations["observation"] = 255 - observations["observation"]
+        return result
+
+    Mine = type("Mine", (HerReplayBuffer,), {method: inverted})
+    Both = type("Both", (sb3buf.CompressedHerReplayBuffer, Mine), {})
+    env = DummyVecEnv([lambda: Reach(shape=(12, 16, 1))] * 2)
+    arguments = 40, env.observation_space, env.action_space, env, DEVICE, 2
+    ours, stock = Both(*arguments, decode_on="gpu"), Mine(*arguments)
+    for added in transitions(env, 25):
+        ours.add(*added), stock.add(*added)
+    assert_same_samples(ours, stock, 6)
 
 
 def test_rollouts_over_resets_and_a_change_of_size(host_reads):
