@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.extending import register_jitable
 
 if sys.byteorder != "little":
     raise ImportError("sb3buf's kernels and file format need a little-endian machine")
@@ -56,8 +57,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call, into its callers."""
-    return _njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    """Compile a function that only kernels call, into its callers. njit would compile it anew for each constant."""
+    return register_jitable(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def macro(function: Callable[..., Any]) -> Any:
