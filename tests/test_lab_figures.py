@@ -10,7 +10,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
 
 from sb3buf import lab
-from sb3buf.envs import make_atari
+from sb3buf.envs import CLASS_NAMES, make_atari
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -32,6 +32,18 @@ def test_drawings_count_what_they_show():
     changed = STAIRS.copy()
     changed[3:5, 11] = 9
     assert check(lab.draw_changes(STAIRS, changed)).axes[2].get_title("left").startswith("2 of 6 tiles")
+
+
+def test_legends_name_the_classes_that_have_a_name():
+    names = ["Wall", "Floor"]
+    runs, changes = lab.draw_runs(STAIRS, class_names=names), lab.draw_changes(STAIRS, 2 * STAIRS, class_names=names)
+    assert [text.get_text() for text in check(runs).legends[0].texts] == ["0 Wall", "1 Floor"]
+    assert [text.get_text() for text in check(changes).legends[0].texts] == ["0 Wall", "1 Floor", "class 2"]
+
+
+def test_a_legend_of_every_doom_class_fits_its_picture():
+    mask = np.arange(len(CLASS_NAMES), dtype=np.uint8).reshape(4, -1)
+    assert len(check(lab.draw_runs(mask, class_names=CLASS_NAMES)).legends[0].texts) == len(CLASS_NAMES)
 
 
 def test_charts_leave_matplotlib_s_settings_alone():

@@ -1,7 +1,7 @@
 """The ideas behind the codecs, drawn on a frame."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -14,12 +14,16 @@ from sb3buf.storage.inputs import as_numbers
 
 _NEAR = 2
 _TILE = 4
-_LEGEND_COLUMNS = 10
+_LEGEND_LETTERS = 130  # that fit in a row
+_MARK_LETTERS = 5
 
 
 @styled
-def draw_runs(frame: ArrayLike, row: int | None = None) -> Chart:
-    """A frame with the start of each run marked, and the values along one row (by default the busiest)."""
+def draw_runs(frame: ArrayLike, row: int | None = None, *, class_names: Sequence[str] = ()) -> Chart:
+    """A frame with the start of each run marked, and the values along one row (by default the busiest).
+
+    :param class_names: what each value of a mask stands for, for the legend.
+    """
     plane = _plane(frame)
     starts = _starts(plane.reshape(1, -1)).reshape(plane.shape)
     starts[0, 0] = True
@@ -36,7 +40,7 @@ def draw_runs(frame: ArrayLike, row: int | None = None) -> Chart:
     left.axhline(row, color=BLUE, linestyle="--", linewidth=1)
     right.stairs(plane[row].real.astype(float), baseline=None, linewidth=1.5)
     right.set(title=f"Row {row} (dashed): {_starts(plane)[row].sum() + 1} runs", xlabel="x (pixels)", ylabel="Value")
-    _add_legend(chart, Painter([plane]).legend(plane))
+    _add_legend(chart, Painter([plane], names=class_names).legend(plane))
     return chart
 
 
@@ -69,8 +73,11 @@ def draw_row_above(frame: ArrayLike) -> Chart:
 
 
 @styled
-def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
-    """Two frames, and the 4×4 tiles (yellow) and pixels (black) in which they differ."""
+def draw_changes(previous: ArrayLike, frame: ArrayLike, *, class_names: Sequence[str] = ()) -> Chart:
+    """Two frames, and the 4×4 tiles (yellow) and pixels (black) in which they differ.
+
+    :param class_names: what each value of a mask stands for, for the legend.
+    """
     before, after = as_planes(previous := _image(previous)), as_planes(frame := _image(frame))
     if before.shape != after.shape:
         raise ValueError(f"the frames must have one shape, not {np.shape(previous)} and {np.shape(frame)}")
@@ -78,7 +85,7 @@ def draw_changes(previous: ArrayLike, frame: ArrayLike) -> Chart:
     tiles = changed
     for axis, length in enumerate(changed.shape):
         tiles = np.logical_or.reduceat(tiles, np.arange(0, length, _TILE), axis)
-    paint = Painter([previous, frame])
+    paint = Painter([previous, frame], names=class_names)
     pixels = faded(paint(frame))
     pixels[tiles.repeat(_TILE, 0).repeat(_TILE, 1)[: len(changed), : changed.shape[1]]] = rgb(YELLOW)
     pixels[changed] = rgb(INK)
@@ -101,9 +108,10 @@ def show(axes: Any, pixels: np.ndarray, title: str) -> None:
 def _add_legend(chart: Chart, legend: Legend) -> None:
     if legend:
         marks = [chart.axes[0].plot([], [], "s", color=colour / 255)[0] for colour in legend.values()]
-        look = {"ncols": _LEGEND_COLUMNS, "fontsize": 9, "handletextpad": 0, "columnspacing": 0.8}
+        columns = max(_LEGEND_LETTERS // (max(map(len, legend)) + _MARK_LETTERS), 1)
+        look = {"ncols": columns, "fontsize": 9, "handletextpad": 0, "columnspacing": 0.8}
         above, engine = chart.get_figheight(), cast(Any, chart.get_layout_engine())
-        chart.set_figheight(height := round(above + 0.1 + 0.2 * math.ceil(len(legend) / _LEGEND_COLUMNS), 1))
+        chart.set_figheight(height := round(above + 0.1 + 0.2 * math.ceil(len(legend) / columns), 1))
         engine.set(rect=(0, 1 - above / height, 1, above / height))
         chart.legend(marks, list(legend), loc="lower left", **look)
 
