@@ -93,8 +93,8 @@ def show(cells, name, checkout, address, page):
 def test_the_first_notebook_opens_and_leads_to_the_docs(address, page):
     page.goto(address.format(""))
     expect(page.locator(".jp-Notebook h1")).to_contain_text("1. What does a Doom agent see?")
-    page.get_by_role("link", name="the docs on buffers").click()
-    title = (ROOT / "docs" / "buffers.md").read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+    page.get_by_role("link", name="the reference").click()
+    title = (ROOT / "docs" / "arguments.md").read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
     expect(page.locator(".jp-MarkdownViewer h1")).to_contain_text(title)
 
 
