@@ -52,7 +52,7 @@ class Writer:
             frames = pipeline.prepare(frames, jobs[:, JOB_FRAME])
         while True:
             payload, done = encoder.run(frames, jobs)
-            if encoder.context:
+            if encoder.context or streams.context_block:
                 streams.use(encoder.context)
             part = jobs if done == len(jobs) else jobs[:done]
             streams.append(part, frames, pipeline.coded.nbytes, payload, self._number, self._stack)

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.jit import helper, kernel
 from sb3buf._kernels.tables import (
+    BLANK,
     BLOCK,
     CONTEXT,
     COUNT,
+    DELTA,
     ENTRY,
     FIRST,
     JOB_END,
@@ -30,6 +32,7 @@ from sb3buf._kernels.tables import (
     STACK,
     USED,
     block,
+    entry,
 )
 from sb3buf._kernels.words import copy, store32
 from sb3buf.codecs.contract import Context, FormatError
@@ -86,11 +89,11 @@ class Streams:
             if number:
                 blocks.move(number, blocks.arrays[number][: self._context_used].copy())
                 blocks.table[number, SEAL_AT] = 0
-            number = blocks.add([context.data], 0, _LARGEST_SEAL)[0] if context else 0
+            number = blocks.add([_bytes_of(context)], 0, _LARGEST_SEAL)[0] if context else 0
             self._context, self.context_block, self._context_used = context, number, 0
         if context and (context.used != self._context_used or context.data is not blocks.arrays[number]):
             if context.data is not blocks.arrays[number]:
-                blocks.move(number, stored_array(context.data, np.uint8, (None,), "context", writable=False))
+                blocks.move(number, _bytes_of(context))
             self.context_bytes += context.used - self._context_used
             self._context_used = blocks.table[number, USED] = min(context.used, context.data.size)
 
@@ -223,6 +226,18 @@ class Streams:
         return new
 
 
+def _bytes_of(context: Context) -> np.ndarray:
+    return stored_array(context.data, np.uint8, (None,), "context", writable=False)
+
+
+@helper
+def _can_continue(segment: np.ndarray, count: int, size: int) -> bool:
+    """Whether a delta of this size can follow a segment's records: after a keyframe, or as a repeat of a raw frame."""
+    while count and DELTA <= entry(segment, count - 1) >> OFFSET_BITS <= BLANK:
+        count -= 1
+    return count > 0 and (not size or entry(segment, count - 1) >> OFFSET_BITS == KEYFRAME)
+
+
 @kernel
 def _append(
     jobs: np.ndarray, first_job: int, frames: np.ndarray, frame_bytes: int, payload: np.ndarray,
@@ -233,14 +248,17 @@ def _append(
     for job in range(first_job, len(jobs)):
         stream, kind = jobs[job, JOB_STREAM], jobs[job, JOB_KIND]
         start = jobs[job - 1, JOB_END] if job else 0
-        size = frame_bytes if kind == RAW else jobs[job, JOB_END] - start
-        last = counts[stream] - 1
+        size, last = jobs[job, JOB_END] - start, counts[stream] - 1
         number, count = segments[stream, last, BLOCK], segments[stream, last, COUNT]
-        used, seal_at = blocks[number, USED], blocks[number, SEAL_AT]
+        segment, used, seal_at = block(blocks, number, SIZE), blocks[number, USED], blocks[number, SEAL_AT]
+        # A new context seals every tail, perhaps between a frame and its repeat. No record may need another segment.
+        if kind == DELTA and not (seal_at and _can_continue(segment, count, size)):
+            kind = jobs[job, JOB_KIND] = RAW
+        if kind == RAW:
+            size = frame_bytes
         due = (kind == KEYFRAME or kind == RAW) and used + ENTRY * count >= seal_at  # noqa: SIM109
         if due or not seal_at or used + size + PADDING + ENTRY * (count + 1) > blocks[number, SIZE]:
             return job, size, written
-        segment = block(blocks, number, SIZE)
         if kind == RAW:
             copy(segment, used, frames, jobs[job, JOB_FRAME] * frame_bytes, size)
         else:
