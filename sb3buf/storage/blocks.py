@@ -40,7 +40,7 @@ class Blocks:
         """The most that adding blocks of this size will take."""
         return count * (size + ARRAY_OVERHEAD) + self._ids_to_add(count) * self.table[0].nbytes
 
-    def add(self, arrays: list[np.ndarray], used: int, seal_at: int) -> list[int]:
+    def add(self, arrays: list[np.ndarray], used: int | list[int], seal_at: int) -> list[int]:
         if more := self._ids_to_add(len(arrays)):
             count = len(self.table)
             self.table, self.arrays = np.pad(self.table, ((0, more), (0, 0))), self.arrays + [_NOTHING] * more

@@ -1,7 +1,8 @@
 """The frames of a store. Each env has a *stream* of them, numbered from 0: sealed segments, and one open tail."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ from sb3buf._kernels.words import copy, store32
 from sb3buf.codecs.contract import Context, FormatError
 from sb3buf.io.states import frozen, stored_array
 from sb3buf.storage.blocks import Blocks
+from sb3buf.storage.repair import StoredSegment, with_repeats_rejoined
 
 _SMALLEST_TAIL, _USUAL_SEAL, _LARGEST_SEAL = 1 << 10, 16 << 10, 64 << 20
 _SEGMENT_OVERHEAD = 256  # its array, and its rows in the tables
@@ -137,23 +139,17 @@ class Streams:
 
     def restore(self, state: dict[str, Any], stacks: dict[int, int]) -> None:
         """Take over the segments of a state, given each pipeline's stack. What is inside is checked when it is read."""
-        stored = (stored_array(data, np.uint8, (None,), "context", writable=False) for data in state["contexts"])
-        contexts = [*(self.blocks.add([data], data.size, 0)[0] for data in stored), 0]
-        rows = stored_array(state["table"], np.int64, (len(state["segments"]), 5), "segment table")
-        if len(rows) and not 0 <= rows[:, 0].min() <= rows[:, 0].max() < len(self.counts):
-            raise FormatError("a segment belongs to an env that does not exist")
-        longest = int(np.bincount(rows[:, 0], minlength=1).max())
-        if longest * len(self.counts) > max(1 << 22, 64 * len(rows)):
+        contexts = [stored_array(data, np.uint8, (None,), "context", writable=False) for data in state["contexts"]]
+        stored = with_repeats_rejoined(_checked_segments(state, len(self.counts), stacks))
+        longest = max(Counter(it.stream for it in stored).values(), default=1)
+        if longest * len(self.counts) > max(1 << 22, 64 * len(stored)):
             raise FormatError("the segments are spread too unevenly over the envs")
-        self.segments = np.zeros((len(self.counts), max(longest, 1), SEGMENT_COLUMNS), np.int64)
-        for (stream, first, count, pipeline, context), data in zip(rows.tolist(), state["segments"], strict=True):
-            segment = stored_array(data, np.uint8, (None,), "segment", writable=False)
-            if not (self.heads[stream] <= first < 1 << 60 and 0 <= count <= (segment.size - PADDING) // ENTRY):
-                raise FormatError(f"a segment of {segment.size} bytes cannot hold {count} frames from frame {first}")
-            if pipeline not in stacks or not -1 <= context < len(contexts) - 1:
-                raise FormatError("a segment names a pipeline or a context that does not exist")
-            (number,) = self.blocks.add([segment], min(segment.size - PADDING - ENTRY * count, OFFSET_MASK), 0)
-            row = first, count, number, contexts[context], pipeline, stacks[pipeline]
+        # All at once, so that the table of blocks has no spare rows, and is no larger than the one that was saved.
+        records = [min(it.data.size - PADDING - ENTRY * it.frames, OFFSET_MASK) for it in stored]
+        numbers = self.blocks.add(contexts + [it.data for it in stored], [it.size for it in contexts] + records, 0)
+        self.segments = np.zeros((len(self.counts), longest, SEGMENT_COLUMNS), np.int64)
+        for (stream, first, count, pipeline, context, _), number in zip(stored, numbers[len(contexts) :], strict=True):
+            row = first, count, number, numbers[context] if context >= 0 else 0, pipeline, stacks[pipeline]
             self.segments[stream, self.counts[stream], :NEEDS] = row
             self.counts[stream], self.heads[stream] = self.counts[stream] + 1, first + count
 
@@ -224,6 +220,20 @@ class Streams:
         new = np.empty(capacity or used + PADDING + entries, np.uint8)
         new[:used], new[used : used + PADDING], new[new.size - entries :] = old[:used], 0, old[old.size - entries :]
         return new
+
+
+def _checked_segments(state: dict[str, Any], streams: int, pipelines: Collection[int]) -> Iterator[StoredSegment]:
+    rows, heads = stored_array(state["table"], np.int64, (len(state["segments"]), 5), "segment table"), [0] * streams
+    for (stream, first, count, pipeline, context), data in zip(rows.tolist(), state["segments"], strict=True):
+        segment = stored_array(data, np.uint8, (None,), "segment", writable=False)
+        if not 0 <= stream < streams:
+            raise FormatError("a segment belongs to an env that does not exist")
+        if not (heads[stream] <= first < 1 << 60 and 0 <= count <= (segment.size - PADDING) // ENTRY):
+            raise FormatError(f"a segment of {segment.size} bytes cannot hold {count} frames from frame {first}")
+        if pipeline not in pipelines or not -1 <= context < len(state["contexts"]):
+            raise FormatError("a segment names a pipeline or a context that does not exist")
+        heads[stream] = first + count
+        yield StoredSegment(stream, first, count, pipeline, context, segment)
 
 
 def _bytes_of(context: Context) -> np.ndarray:
