@@ -1,4 +1,4 @@
-"""Mending what release 0.2.0 could store: a repeat at the start of a segment, cut off from the frame that it repeats."""
+"""Mending what release 0.2.0 could store: a repeat that starts a segment, cut off from the frame that it repeats."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
