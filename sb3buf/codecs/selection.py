@@ -20,6 +20,7 @@ _INCUMBENT_WEIGHT = 0.8  # changing has a cost too
 _FLAP_WEIGHT, _FORGETTING_WRITES = 0.4, 8192  # going back to a codec scales that weight, until it has doubled again
 _NEW_CONTEXT_SHARE = 0.25  # a trial starts with an empty context; a real one already has most of what it needs
 _SAMPLE_FRAMES = 4
+_RAREST_REVIEWS = 128, 2048  # the gap grows to a quarter of the rows, within these bounds
 
 
 class Tally(NamedTuple):
@@ -50,7 +51,7 @@ class Selector:
         self._measured: float | None = None  # bytes a frame under a codec that learns, while it is in use
         self._optimism: dict[Codec, float] = {}  # how far such a codec's trial fell short of that
         self._last_trial = 0.0  # of the pipeline in use
-        self._gap, self._longest_gap = 1, min(max(rows // 4, 128), 2048)
+        self._gap, self._longest_gap = 1, int(np.clip(rows // 4, *_RAREST_REVIEWS))
         self._last, self._patience, self._expected = 0, TICK, math.inf
         self._at_tick = self._at_measure = Tally()
         self._new_tables_from, self._table_patience = 0, TICK

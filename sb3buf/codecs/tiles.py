@@ -117,7 +117,7 @@ class _TileEncoder(Encoder):
             context = self.context
             done, context.used, needed = _encode_all(
                 frames, jobs, self.frame.height, self.frame.width, self._corners, self._token, self._position_bits,
-                context.data, context.used, self._lookup, self._maps, self._streams,
+                context.data, context.used, self._lookup, self._maps, self._streams, _KEYFRAME_INTERVAL,
                 np.empty(tiles * (_ENTRY + 4) + 4, np.uint8), payload,
             )  # fmt: skip
             if done:
@@ -186,7 +186,7 @@ def _cut(frames: np.ndarray, start: int, width: int, corners: np.ndarray, tiles:
 def _encode_all(
     frames: np.ndarray, jobs: np.ndarray, height: int, width: int, corners: np.ndarray, token: int,
     position_bits: int, dictionary: np.ndarray, used: int, lookup: np.ndarray, maps: np.ndarray,
-    streams: np.ndarray, tiles: np.ndarray, payload: np.ndarray,
+    streams: np.ndarray, keyframe_interval: int, tiles: np.ndarray, payload: np.ndarray,
 ) -> tuple[int, int, int]:  # fmt: skip
     """Encode jobs while the dictionary has room. Returns how many, its new size, and the size the next needs."""
     count, size, id_bits = len(corners), 0, 8 * token - position_bits
@@ -226,7 +226,7 @@ def _encode_all(
             store16(maps, ids + 2 * position, tile)
 
         streams[stream, _AGE] += 1
-        keyframe = streams[stream, _AGE] >= _KEYFRAME_INTERVAL
+        keyframe = streams[stream, _AGE] >= keyframe_interval
         if keyframe:
             if not streams[stream, _BACKDROP] or streams[stream, _SPENT] > _SPENDING_LIMIT * count:
                 if not streams[stream, _BACKDROP]:  # all streams start from one, or many would fill the dictionary

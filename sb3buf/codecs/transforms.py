@@ -13,6 +13,7 @@ from sb3buf.codecs.layout import as_pixels, interleave, separate
 
 BYTE = np.dtype(np.uint8)
 _HASH_BITS = 13
+_MOST_ENTRIES = 256
 _BLOCK = 32  # pixels in one look-up; a frame's last block overlaps the one before
 
 
@@ -95,7 +96,7 @@ class ValueTable(Transform):
 
     def _extend(self, patterns: np.ndarray) -> None:
         count = self._count + len(patterns)
-        if count > 256:
+        if count > _MOST_ENTRIES:
             raise TableFull(self)
         self._table[self._count : count], self._count = patterns, count
         # Without collisions a look-up needs no branch. With 256 entries, one multiplier in 55 has none.

@@ -44,7 +44,9 @@ class Writer:
         """Make the stream of each of these envs end with the frames of its item."""
         pipeline, encoder = self._pipeline, self._encoder
         frames = pipeline.split(items)
-        count = _list_new_frames(frames, envs, self._last, self._idle, self._stack, self._frame_bytes, self._jobs)
+        count = _list_new_frames(
+            frames, envs, self._last, self._idle, _LONGEST_IDLE, self._stack, self._frame_bytes, self._jobs
+        )
         if not count:
             return
         jobs = self._jobs[:count]
@@ -63,8 +65,8 @@ class Writer:
 
 @kernel
 def _list_new_frames(
-    frames: np.ndarray, envs: np.ndarray, last: np.ndarray, idle: np.ndarray, stack: int, frame_bytes: int,
-    jobs: np.ndarray,
+    frames: np.ndarray, envs: np.ndarray, last: np.ndarray, idle: np.ndarray, longest_idle: int, stack: int,
+    frame_bytes: int, jobs: np.ndarray,
 ) -> int:  # fmt: skip
     """Compare each item with the last of its stream, list the frames beyond their overlap, and keep the item."""
     count, item_bytes = 0, stack * frame_bytes
@@ -83,7 +85,7 @@ def _list_new_frames(
         for frame in range(shared, stack):
             at = item + frame * frame_bytes
             kind = KEYFRAME
-            if idle[stream] < _LONGEST_IDLE:
+            if idle[stream] < longest_idle:
                 if not load8(frames, at) and equal(frames, at, frames, at + 1, frame_bytes - 1):
                     kind = BLANK
                 elif frame and equal(frames, at, frames, at - frame_bytes, frame_bytes):
