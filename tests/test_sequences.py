@@ -153,17 +153,18 @@ def test_a_refused_update_changes_nothing(indices, values, error, message):
     diary.check()
 
 
-def test_an_update_that_meets_max_bytes_leaves_whole_steps():
+def test_an_update_that_meets_max_bytes_changes_nothing():
     buffer = TrajectoryBuffer(STEP, 1, 400)
     for _ in range(400):
         buffer.add(STEP)
-    buffer.max_bytes = buffer.nbytes + 100_000
+    before = buffer.nbytes
+    buffer.max_bytes = before + 100_000
     views = noise(np.random.default_rng(0), (400, 24, 24))
     with pytest.raises(sb3buf.MemoryLimitError):
         buffer.update(np.arange(400), {"time": np.ones(400, int), "view": views})
     steps = buffer[:, 0]
-    assert 0 < steps["time"].sum() < 400
-    assert_same(steps["view"], views * steps["time"][:, None, None].astype(np.uint8))
+    assert not steps["time"].any() and not steps["view"].any()
+    assert buffer.nbytes < before + 20_000, "what the update had stored is freed"
 
 
 def test_an_episode_that_is_not_there_is_refused():

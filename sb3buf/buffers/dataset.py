@@ -13,16 +13,19 @@ class Windows(Dataset[Any]):
 
     def __init__(self, buffer: Any, num_steps: int | None) -> None:
         self._buffer, self._num_steps = buffer, num_steps
-        self._listed_at, self._listed = -1, np.zeros(0, np.int64)
+        self._listed_at: Any = None
+        self._listed = np.zeros(0, np.int64)
 
     def __len__(self) -> int:
-        return len(self._windows())
+        with self._buffer._fields.lock:
+            return len(self._windows())
 
     def __getitem__(self, index: int) -> Any:
-        return self._buffer._read(np.asarray(self._windows()[index]), self._num_steps)
+        with self._buffer._fields.lock:
+            return self._buffer._read(np.asarray(self._windows()[index]), self._num_steps)
 
     def _windows(self) -> np.ndarray:
         ring = self._buffer._ring
-        if self._listed_at != (added := int(ring.added.sum())):
-            self._listed_at, self._listed = added, WindowSampler.every(ring, self._num_steps or 1)
+        if self._listed_at != (now := (ring.changes, int(ring.added.sum()))):  # a copy counts its changes from 0
+            self._listed_at, self._listed = now, WindowSampler.every(ring, self._num_steps or 1)
         return self._listed

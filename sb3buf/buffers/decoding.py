@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import HoldsFields, Row
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class ChoosesDecoder(HoldsFields):
         if place not in ("cpu", "gpu"):
             raise ValueError(f"decode_on must be 'cpu' or 'gpu', not {place!r}")
         if place == "cpu":
-            self._fields.suit_device(None)
+            finish(self._fields.suit_device, None)
             return
         from sb3buf.gpu import batches, support
 
@@ -37,7 +38,7 @@ class ChoosesDecoder(HoldsFields):
                 RuntimeWarning,
                 stacklevel=3,
             )
-        self._fields.suit_device(support.CODECS)
+        finish(self._fields.suit_device, support.CODECS)
 
     def _gather_tensors(self, slots: np.ndarray) -> Row:
         from sb3buf.gpu.batches import gather

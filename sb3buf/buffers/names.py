@@ -29,12 +29,13 @@ class EndFields:
     """The fields that end an episode: those named, or else the default ones."""
 
     def __init__(self, items: Mapping[Any, Item], names: str | Sequence[str] | None) -> None:
-        flags = {label(key): key for key, (shape, _) in items.items() if key is not None and math.prod(shape) == 1}
+        flags = {key: label(key) for key, (shape, _) in items.items() if key is not None and math.prod(shape) == 1}
         self.names = None if names is None else [names] if isinstance(names, str) else list(map(str, names))
-        if unknown := [name for name in self.names or () if name not in flags]:
-            raise ValueError(f"end_fields names {unknown}, but the fields of one number each are {list(flags)}")
-        self._keys = [flags[name] for name in (_DEFAULT_ENDS if self.names is None else self.names) if name in flags]
-        likely = [key for key in flags.values() if path(key)[-1] in _LIKELY_ENDS and key not in self._keys]
+        if unknown := [name for name in self.names or () if name not in flags.values()]:
+            raise ValueError(f"end_fields names {unknown}, but the fields of one number each are {[*flags.values()]}")
+        wanted = _DEFAULT_ENDS if self.names is None else self.names
+        self._keys = [key for name in wanted for key in flags if flags[key] == name]  # two keys may print alike
+        likely = [key for key in flags if path(key)[-1] in _LIKELY_ENDS and key not in self._keys]
         self._suspects = likely if names is None else []
 
     def of(self, items: Row, count: int, stacklevel: int = 3) -> np.ndarray:
@@ -51,6 +52,10 @@ class EndFields:
             )
             self._suspects = []
         return ends
+
+
+def is_terminal_observation(key: Any) -> bool:
+    return any(name in ROLES["terminal_observation"] for name in path(key))
 
 
 def next_step_keys(items: Mapping[Any, Item]) -> dict[Any, Any]:

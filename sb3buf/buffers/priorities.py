@@ -8,6 +8,7 @@ import numpy as np
 
 from sb3buf._kernels.jit import kernel
 from sb3buf.io.states import stored_array
+from sb3buf.storage.atomic import finish
 
 _FAN = 8  # children of a node: a cache line of sums, and a tree a seventh the size of its leaves
 _HEAVIEST = 1e280  # no sum of such masses overflows
@@ -36,16 +37,14 @@ class SumTree:
 
     def hold(self, count: int) -> None:
         """Draw from the first ``count`` slots. Those that join get the largest priority so far."""
-        before, self.held = self.held, count
-        if count > before:
-            self.renew(before, count)
-        elif count < before:
-            self._assign(np.arange(count, before), np.zeros(before - count))
+        if count != self.held:
+            slots = np.arange(*sorted((count, self.held)))
+            finish(self._assign, slots, np.full(len(slots), self.largest * (count > self.held)), count, self.largest)
 
     def renew(self, start: int, stop: int) -> None:
         """Give the largest priority so far to the held slots of a range."""
         slots = np.arange(start, min(stop, self.held))
-        self._assign(slots, np.full(len(slots), self.largest))
+        finish(self._assign, slots, np.full(len(slots), self.largest), self.held, self.largest)
 
     def update(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Set float64 priorities, or raise and change nothing. Where a slot is repeated, the last one holds."""
@@ -57,8 +56,7 @@ class SumTree:
             )
         if self.alpha * math.log(largest) > math.log(_HEAVIEST):
             raise ValueError(f"a priority of {largest:g} is too large to sum with alpha={self.alpha:g}")
-        self.largest = largest
-        self._assign(slots, priorities)
+        finish(self._assign, slots, priorities, self.held, largest)
 
     def draw(self, fractions: np.ndarray) -> np.ndarray:
         """The slot that lies at each fraction, from 0 to 1, of the total mass. It always has some mass."""
@@ -86,7 +84,8 @@ class SumTree:
         tree.update(np.arange(held), priorities)
         return tree
 
-    def _assign(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+    def _assign(self, slots: np.ndarray, priorities: np.ndarray, held: int, largest: float) -> None:
+        self.held, self.largest = held, largest
         _set_leaves(self.priorities, self._sums, self.held, self.alpha, slots, priorities)
         _recompute(self._sums, self._least, self._starts, slots)
 

@@ -7,7 +7,7 @@ _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
 
 def uniform_slots(rows: np.ndarray, among: int, envs: int) -> np.ndarray:
     """For each row that SB3 drew, one of the first ``among`` envs: from NumPy's global generator, as SB3 goes on."""
-    slots = np.multiply(rows, envs, dtype=np.int64)
+    slots = np.multiply(np.asarray(rows), envs, dtype=np.int64)
     if among != 1:  # NumPy draws nothing for a choice of one
         slots += np.random.randint(0, among, size=len(rows))
     return slots
@@ -38,27 +38,25 @@ class Ring:
         return np.minimum(self.added, self.rows)
 
     @property
-    def next_row(self) -> int | None:
-        """Where the next step goes, if that is the same for every env."""
-        return self._most % self.rows if self._fewest == self._most else None
+    def next_step(self) -> int | None:
+        """The number of the next step, if that is the same for every env."""
+        return self._most if self._fewest == self._most else None
 
     def next_slots(self, present: np.ndarray) -> np.ndarray:
         """Where the steps go that are marked in (steps, envs), in that array's order."""
         numbers = self.added + present.cumsum(axis=0) - 1
         return self.slots((numbers * self.envs + np.arange(self.envs))[present])
 
-    def advance(self, counts: np.ndarray | int) -> None:
-        self.added += counts
+    def reach(self, added: np.ndarray | int) -> None:
+        """Take these as the numbers of steps that the envs have been given."""
         self.changes += 1
-        if isinstance(counts, int):
-            self._fewest, self._most = self._fewest + counts, self._most + counts
-        else:
-            self._fewest, self._most = int(self.added.min()), int(self.added.max())
+        self.added[:] = added
+        self._fewest, self._most = (added, added) if isinstance(added, int) else (int(added.min()), int(added.max()))
 
     def end_newest(self, mask: np.ndarray) -> None:
         envs = np.flatnonzero(mask & (self.added > 0))
+        self.changes += 1  # first, so that Ctrl-C cannot leave a change uncounted
         self.ends[(self.added[envs] - 1) % self.rows, envs] = True
-        self.changes += 1
 
     def indices(self, places: np.ndarray, length: int | None = None) -> np.ndarray:
         """Those of some places; with ``length``, of the windows that start there."""

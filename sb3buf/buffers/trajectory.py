@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3buf.buffers.decoding import ChoosesDecoder, DecodeOn
-from sb3buf.buffers.names import EndFields, next_step_keys
+from sb3buf.buffers.names import EndFields, is_terminal_observation, next_step_keys
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.samplers import Ring, WindowSampler
 from sb3buf.buffers.sources import Arrays, Piece, recorded_pieces
@@ -19,6 +19,7 @@ from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import Fields, Row, label, subscripts
 from sb3buf.storage.indexing import leading_positions
 from sb3buf.storage.inputs import as_numbers, fit_batch
@@ -145,8 +146,13 @@ class TrajectoryBuffer(ChoosesDecoder):
         return self._fields.nbytes + self._ring.ends.nbytes
 
     def memory_report(self) -> MemoryReport:
-        """Stored and uncompressed bytes, their ratio and the codec, for each field."""
-        return self._fields.report(len(self))
+        """Stored and uncompressed bytes, their ratio and the codec, for each field.
+
+        A ``terminal_observation`` counts as data only in the steps that end an episode.
+        """
+        with self._fields.lock:
+            steps, ends = int(self._ring.held.sum()), int(np.count_nonzero(self._ring.ends))
+            return self._fields.report(lambda key: ends if is_terminal_observation(key) else steps)
 
     def __len__(self) -> int:
         """The steps held for each env; where envs have been left out of steps, the fewest that one holds."""
@@ -164,10 +170,8 @@ class TrajectoryBuffer(ChoosesDecoder):
         ends = self._end_fields.of(row, ring.envs) if done is None else self._flags(done, "done")
         present = None if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
-            if (position := ring.next_row) is not None and (present is None or present.all()):
-                self._fields.write(position, row)
-                ring.ends[position] = ends
-                ring.advance(1)
+            if (number := ring.next_step) is not None and (present is None or present.all()):
+                finish(self._commit_step, number, self._fields.prepare(number % ring.rows, row), ends)
             elif present is None:
                 self._append(np.ones((1, ring.envs), np.bool_), row, ends)
             else:
@@ -225,7 +229,8 @@ class TrajectoryBuffer(ChoosesDecoder):
     def update(self, indices: ArrayLike, values: Any) -> np.ndarray:
         """Write some fields back to sampled steps, and return which of those steps were still held.
 
-        The others have been overwritten since, and are skipped. Episodes keep their ends.
+        The others have been overwritten since, and are skipped. Episodes keep their ends. After an error, nothing has
+        been written.
 
         :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
         :param values: a nest of the fields to change, whose arrays have the shape of ``indices`` and then their own.
@@ -277,19 +282,30 @@ class TrajectoryBuffer(ChoosesDecoder):
     def _flags(self, flags: ArrayLike, name: str) -> np.ndarray:
         return fit_batch(as_numbers(flags, name), self.batch_size, (), name).astype(np.bool_)
 
-    def _append(self, present: np.ndarray, items: Row, ends: np.ndarray) -> None:
+    def _commit_step(self, number: int, commit: Callable[[], None], ends: np.ndarray) -> None:
+        commit()
+        self._ring.ends[number % self._ring.rows] = ends
+        self._ring.reach(number + 1)
+
+    def _append(self, present: np.ndarray, items: Row, ends: np.ndarray, undo: bool = True) -> None:
         """Add the steps that are marked in (steps, envs), whose conformed items come in that order. Hold the lock."""
-        slots = self._ring.next_slots(present)
-        self._fields.put(slots, items)
-        self._ring.ends.put(slots, ends)
-        self._ring.advance(present.sum(axis=0))
+        ring = self._ring
+        slots, added = ring.next_slots(present), ring.added + present.sum(axis=0)
+
+        def advance() -> None:
+            ring.ends.put(slots, ends)
+            ring.reach(added)
+
+        self._fields.put(slots, items, advance, undo)
 
     def _extend(self, pieces: Iterable[Piece]) -> None:
+        """Fill a buffer that nobody has been given yet."""
         for present, values, ends in pieces:
             count = int(present.sum())
             items = self._fields.conform_items(values, (count,), "step")
+            flags = self._end_fields.of(items, count, 4) if ends is None else ends
             with self._fields.lock:
-                self._append(present, items, self._end_fields.of(items, count, 4) if ends is None else ends)
+                self._append(present, items, flags, undo=False)
 
     def _spans(self, whole_only: bool) -> np.ndarray:
         with self._fields.lock:

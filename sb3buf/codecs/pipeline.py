@@ -99,11 +99,17 @@ class Pipeline:
         return {"order": self.layout.order, "stack": self.layout.stack, "codec": self.codec.get_config(), **learned}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], shape: tuple[int, ...], dtype: np.dtype) -> "Pipeline":
+    def from_state(
+        cls, state: dict[str, Any], shape: tuple[int, ...], dtype: np.dtype, tables: dict[Any, Transform]
+    ) -> "Pipeline":
+        """:param tables: those of the store's other pipelines. A state repeats a table that they share in memory."""
         layout, codec = Layout(shape, state["order"], state["stack"]), get(state["codec"])
         layout.check()
         pipeline = cls(layout, dtype, (), codec)
         for kind in TRANSFORMS:
             if (entries := state.get(kind.field)) is not None:
-                pipeline = cls(layout, dtype, (*pipeline.transforms, kind(pipeline.coded, entries)), codec)
+                table = kind(pipeline.coded, entries)
+                fit = None if kind is ValueTable else table.source.shape  # a value table takes any shape
+                table = tables.setdefault((kind, fit, table.entries.tobytes()), table)
+                pipeline = cls(layout, dtype, (*pipeline.transforms, table), codec)
         return pipeline

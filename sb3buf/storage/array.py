@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from sb3buf.codecs.casting import cast, cast_exactly, numeric_dtype
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.options import Dtypes, Method, resolve
 from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype, stored_shape
+from sb3buf.storage.atomic import Journal, wholly
 from sb3buf.storage.budget import Budget, format_bytes
 from sb3buf.storage.indexing import Selection, Shape, in_bounds, selection_of
 from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, piece_length, without_repeats
@@ -116,7 +118,8 @@ class CompressedArray(ActsAsArray, Stateful):
 
         A replay buffer's ``observations`` and ``next_observations`` share theirs, and each reports half.
         """
-        return (self._store.nbytes + self._column) // self._store.columns
+        with self._store.lock:
+            return (self._store.nbytes + self._column) // self._store.columns
 
     @property
     def codec(self) -> str:
@@ -184,20 +187,23 @@ class CompressedArray(ActsAsArray, Stateful):
         if type(value) is np.ndarray and value.dtype.kind == "O" and not value.ndim and type(value[()]) is Staged:
             store.commit(key, self._column, value[()])
             return
-        selection = selection_of(key, self._lead, self._item)
+        self._assign(key, value)
+
+    def _assign(self, key: Any, value: Any, journal: Journal | None = None) -> None:
+        """:param journal: that of a larger write, which this one is a part of."""
+        store, selection = self._store, selection_of(key, self._lead, self._item)
         values = self._fit(value, selection.shape, selection.whole)
         if not values.size:
             return
         with store.lock:
-            if isinstance(selection, Selection) and selection.whole:
-                self._put_whole(self._slots(selection.positions), values)
-                return
-            arranged = selection.arrange(values)
-            for positions, within, where in selection.pieces(self._piece_rows * store.envs):
-                slots = self._slots(positions)
-                items = store.read(slots, column=self._column)[0].reshape(-1, *self._item)
-                items[within] = arranged[where]
-                self._put_whole(slots, items)
+            few = 1 if self._flat else store.envs
+            if isinstance(selection, Selection) and selection.whole and selection.positions.size <= few:
+                slots = self._slots(selection.positions)
+                store.put(slots, values.reshape(-1, *store.item_shape), self._column, journal)
+            elif journal:
+                self._put_pieces(selection, values, journal)
+            else:
+                wholly(partial(self._put_pieces, selection, values))
 
     def _state(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"dtype": self._dtype.name, "column": self._column, "flat": self._flat}
@@ -279,25 +285,34 @@ class CompressedArray(ActsAsArray, Stateful):
                 raise ValueError(f"value has shape {values.shape}, but {shape} is expected") from None
         return fit_batch(values, self._store.envs, self._item, "value").reshape(shape)
 
-    def _put_whole(self, slots: np.ndarray, values: np.ndarray) -> None:
+    def _put_pieces(self, selection: Any, values: np.ndarray, journal: Journal) -> None:
+        store = self._store
+        if isinstance(selection, Selection) and selection.whole:
+            self._put_whole(self._slots(selection.positions), values, journal)
+            return
+        arranged = selection.arrange(values)
+        for positions, within, where in selection.pieces(self._piece_rows * store.envs):
+            slots = self._slots(positions)
+            items = store.read(slots, column=self._column)[0].reshape(-1, *self._item)
+            items[within] = arranged[where]
+            self._put_whole(slots, items, journal)
+
+    def _put_whole(self, slots: np.ndarray, values: np.ndarray, journal: Journal) -> None:
         """Write an item to each slot. ``values`` may be broadcast, so only a piece of it is laid out at a time."""
         store = self._store
-        if len(slots) <= store.envs and not self._flat:
-            store.put(slots, values.reshape(-1, *store.item_shape), self._column)
-            return
         order = np.argsort(slots, kind="stable") if self._flat and store.envs > 1 else np.arange(len(slots))
         outer = (1, *values.shape[: values.ndim - len(self._item)])
         for start in range(0, len(slots), step := self._piece_rows * store.envs):
             piece = order[start : start + step]
             items = values[None][np.unravel_index(piece, outer)]
-            store.put(slots[piece], items.reshape(-1, *store.item_shape), self._column)
+            store.put(slots[piece], items.reshape(-1, *store.item_shape), self._column, journal)
 
     def _decode(self) -> np.ndarray:
         # Laid out as NumPy's would be, since that decides the order in which floats are summed.
         return self.swapaxes(0, 1)[:].swapaxes(0, 1) if self._swapped and self._has_both_axes else self[:]
 
-    def _update(self, values: np.ndarray) -> None:
-        self[...] = values
+    def _update(self, values: np.ndarray, journal: Journal) -> None:
+        self._assign(..., values, journal)
 
     def _locked(self) -> AbstractContextManager[Any]:
         return self._store.lock

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3buf._kernels.tables import ADDRESS, BLOCK_COLUMNS, SEAL_AT, SERIAL, SIZE, USED
+from sb3buf.storage.atomic import finish
 
 ARRAY_OVERHEAD = 160  # an ndarray object, its shape, its list slot and malloc's header
 _NOTHING = np.zeros(0, np.uint8)
@@ -69,11 +70,14 @@ class Blocks:
         dead = self.table[:, SERIAL] > 0
         dead[numbers] = False
         if dead.any():
-            self.table[dead] = 0
-            for number in np.flatnonzero(dead).tolist():
-                self.arrays[number] = _NOTHING
-            self._free = np.flatnonzero(self.table[:, SERIAL] == 0)[:0:-1].tolist()
-            self._held = int(self.table[:, SIZE].sum()) + ARRAY_OVERHEAD * (len(self.table) - 1 - len(self._free))
+            finish(self._drop, dead)
+
+    def _drop(self, dead: np.ndarray) -> None:
+        self.table[dead] = 0
+        for number in np.flatnonzero(dead).tolist():
+            self.arrays[number] = _NOTHING
+        self._free = np.flatnonzero(self.table[:, SERIAL] == 0)[:0:-1].tolist()
+        self._held = int(self.table[:, SIZE].sum()) + ARRAY_OVERHEAD * (len(self.table) - 1 - len(self._free))
 
     def changes(self, seen: np.ndarray | None = None) -> Changes:
         """What has happened since the call that returned ``seen``; without it, since the start."""

@@ -6,7 +6,7 @@ import weakref
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import psutil
 
@@ -70,10 +70,10 @@ class Holder(Protocol):
 class Budget:
     """What the stores and plain arrays of one buffer hold together, and the lock under which that changes."""
 
-    def __init__(self, max_bytes: int | None = None) -> None:
+    def __init__(self, max_bytes: int | None = None, lock: Any = None) -> None:
         self.max_bytes = max_bytes
         self.plain_bytes = 0
-        self.lock = new_lock()
+        self.lock = lock or new_lock()
         self._stores: list[weakref.ref[Holder]] = []  # weak, so that a deleted buffer is freed at once
         self._checkpoint: tuple[int, int] | None = None
         self._warned = False
@@ -98,7 +98,8 @@ class Budget:
         return self.plain_bytes + sum(store.nbytes for store in self.stores)
 
     def enrol(self, store: Holder) -> None:
-        self._stores.append(weakref.ref(store))
+        if store not in self.stores:
+            self._stores.append(weakref.ref(store))
 
     def release(self, store: Holder) -> None:
         self._stores = [reference for reference in self._stores if reference() is not store]

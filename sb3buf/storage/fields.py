@@ -1,7 +1,8 @@
 """Named arrays that are written a step at a time, all or nothing. Every buffer keeps its frames in these."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ from sb3buf.codecs.contract import Codec, FormatError
 from sb3buf.codecs.options import Options, resolve_keys
 from sb3buf.io.states import LARGEST_ITEM, Stateful, restore, state_of, stored_array, stored_dtype
 from sb3buf.storage.array import CompressedArray, store_behind
+from sb3buf.storage.atomic import Journal, finish, wholly
 from sb3buf.storage.budget import Budget
 from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
 from sb3buf.storage.report import MemoryReport
@@ -32,16 +34,17 @@ class Fields:
     A key is None for a lone array, a name, or a tuple of names that leads into a deeper nest.
 
     :param leaders: where there is one column, for some keys the key whose frames they should share.
+    :param lock: that of the fields whose place these take.
     """
 
     device_codecs: Collection[type[Codec]] | None = None  # see :meth:`suit_device`
 
     def __init__(
         self, items: Mapping[Any, Item], slots: tuple[int, int, int], options: Options, max_bytes: int | None,
-        stored: list[Any] | None = None, leaders: Mapping[Any, Any] | None = None,
+        stored: list[Any] | None = None, leaders: Mapping[Any, Any] | None = None, lock: Any = None,
     ) -> None:  # fmt: skip
         self.items, self.options, (self.rows, self.envs, self.columns) = dict(items), options, slots
-        self.budget = Budget(max_bytes if stored is None else None)
+        self.budget = Budget(max_bytes if stored is None else None, lock)
         self.lock = self.budget.lock
         self.item_bytes = sum(map(_nbytes, items.values()))
         if self.item_bytes > LARGEST_ITEM:
@@ -50,7 +53,7 @@ class Fields:
             raise ValueError(f"compression_method names {sorted(unknown)}, but the keys are {list(map(label, items))}")
         if stored is None:
             self._leaders = {key: it for key, it in (leaders or {}).items() if self._can_share(key, it)}
-            self._hold({key: self._create(key) for key in items if key not in self._leaders})
+            self._hold({key: self._create(key, self.budget) for key in items if key not in self._leaders})
             self.budget.expect(self.budget.plain_bytes)
         else:
             states = dict(zip(items, stored, strict=True))
@@ -62,7 +65,8 @@ class Fields:
 
     @property
     def nbytes(self) -> int:
-        return self.budget.plain_bytes + sum(store.nbytes for store in self._members)
+        with self.lock:
+            return self.budget.plain_bytes + sum(store.nbytes for store in self._members)
 
     def adopt(self, columns: Sequence[Row]) -> None:
         """Use these arrays, just as they are, in place of the present ones; or raise and change nothing."""
@@ -76,19 +80,22 @@ class Fields:
         if len(sizes := {array.shape[:2] for column in columns for array in column.values()}) > 1:
             raise ValueError(f"the arrays of a buffer must all have the same (rows, envs), not {sorted(sizes)}")
         with self.lock:
-            self.rows, self.envs = sizes.pop() if sizes else (self.rows, self.envs)
-            self.arrays = [{key: column[key] for key in self.items} for column in columns]
-            self._places: list[dict[Any, Any]] = [
-                {key: store_behind(it) for key, it in column.items() if isinstance(it, CompressedArray)}
-                for column in self.arrays
-            ]
-            self._members: dict[Store, list[tuple[int, Any]]] = {}
-            for column, places in enumerate(self._places):
-                for key, (store, _) in sorted(places.items(), key=lambda it: it[0] in self._leaders):
-                    self._members.setdefault(store, []).append((column, key))
-            self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
-            self._lone = self.stores.get(None) if len(self.items) == 1 else None
-            self._account()
+            finish(self._adopt, columns, sizes.pop() if sizes else (self.rows, self.envs))
+
+    def _adopt(self, columns: Sequence[Row], size: tuple[int, ...]) -> None:
+        self.rows, self.envs = size
+        self.arrays = [{key: column[key] for key in self.items} for column in columns]
+        self._places: list[dict[Any, Any]] = [
+            {key: store_behind(it) for key, it in column.items() if isinstance(it, CompressedArray)}
+            for column in self.arrays
+        ]
+        self._members: dict[Store, list[tuple[int, Any]]] = {}
+        for column, places in enumerate(self._places):
+            for key, (store, _) in sorted(places.items(), key=lambda it: it[0] in self._leaders):
+                self._members.setdefault(store, []).append((column, key))
+        self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
+        self._lone = self.stores.get(None) if len(self.items) == 1 else None
+        self._account()
 
     def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
         """Store frames for a device that decodes these codecs, or with None for the host."""
@@ -134,39 +141,55 @@ class Fields:
                 rows[column][key] = staged
         return rows
 
-    def write(self, position: int, *rows: Row) -> None:
-        """Put conformed rows, one for each column, at a position; or raise and change nothing. Hold the lock."""
+    def prepare(self, position: int, *rows: Row) -> Callable[[], None]:
+        """Do all that may fail in putting conformed rows, one for each column, at a position. Hold the lock.
+
+        No slot changes until the result is called, which may be repeated.
+        """
         if position >= self.rows:
             raise IndexError(f"position {position} is out of bounds for arrays of {self.rows} rows")
         if self._lone and position >= 0:
-            self._lone.write(position, *[row[None] for row in rows])
-            return
-        for column, row in enumerate(self.stage(*rows) if self._members else rows):
-            for key, value in row.items():
-                if type(value) is Staged:
-                    store, part = self._places[column][key]
-                    store.commit(position, part, value)
-                else:
-                    self.arrays[column][key][position] = value
+            return partial(self._lone.commit_row, position, self._lone.stage(*[row[None] for row in rows]))
+        return partial(self._commit, position, self.stage(*rows) if self._members else rows)
 
-    def put(self, slots: np.ndarray, items: Row) -> None:
+    def write(self, position: int, *rows: Row) -> None:
+        """Prepare and commit, where nothing else changes with the rows. Hold the lock."""
+        finish(self.prepare(position, *rows))
+
+    def put(self, slots: np.ndarray, items: Row, then: Callable[[], None] = lambda: None, undo: bool = True) -> None:
         """Write conformed (n, *item) of some keys at any flat slots of the first column. Hold the lock.
 
-        Slots whose envs ascend are written all or nothing. After an error, each slot is whole: old or new.
+        :param then: the rest of the change, which may be repeated. Either all of it happens, or none.
+        :param undo: False saves the room for the earlier items, where an error means that the fields are given up.
         """
         places = self._places[0]
-        if places.keys().isdisjoint(items):
-            self._put_plain(slots, items)
-            return
-        rows, envs = np.divmod(slots, self.envs)
-        starts, written = np.flatnonzero(envs[1:] <= envs[:-1]) + 1, 0
-        try:
-            for first, end in pairwise([0, *starts.tolist(), len(slots)] if len(slots) else ()):
-                run = {key: it[first:end] for key, it in items.items() if key in places}
-                self._put_frames(rows[first:end], envs[first:end], run)
-                written = end
-        finally:
-            self._put_plain(slots[:written], {key: it[:written] for key, it in items.items() if key not in places})
+        frames = {key: it for key, it in items.items() if key in places and len(slots)}
+        commits: list[Callable[[], None]] = []
+
+        def commit() -> None:
+            for each in commits:
+                each()
+
+        def write_frames(journal: Journal) -> None:
+            rows, envs = np.divmod(slots, self.envs)
+            starts = (np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist()  # of runs that have each env at most once
+            for key in frames if starts and undo else ():
+                journal.keep(places[key][0], slots[: starts[-1]], places[key][1])
+            for first, end in pairwise([0, *starts, len(slots)]):
+                commit()  # the run before; the last one is committed with the rest of the change
+                run = {key: it[first:end] for key, it in frames.items()}
+                commits[:] = self._stage_run(rows[first:end], envs[first:end], run)
+
+        def conclude() -> None:
+            commit()
+            for key in items.keys() - places.keys():
+                self.arrays[0][key].reshape(self.rows * self.envs, *items[key].shape[1:])[slots] = items[key]
+            then()
+
+        if frames:
+            wholly(write_frames, conclude)
+        else:
+            finish(conclude)
 
     def gather(self, *slots: np.ndarray, keys: Collection[Any] | None = None) -> list[Row]:
         """Each column at its own flat slots, for all keys or for some. Shared frames are decoded once."""
@@ -187,19 +210,21 @@ class Fields:
         return self._places[0][key] if key in self.stores or self._shares(key) else None
 
     def clear(self) -> None:
-        """Start again from zeros, to be filled once. Arrays that someone has kept stay as they were."""
-        with self.lock:
-            self.arrays, self.budget.plain_bytes = [], 0
-            # A store that is used again need not learn its pipeline again.
-            kept = {key: store for key, store in self.stores.items() if not store.views}
-            for store in self._members.keys() - kept.values():
-                store.join(Budget())
-            self._hold({key: self._views(key, kept[key]) if key in kept else self._create(key) for key in self.items})
-            for store in self._members:
-                store.clear()
+        """Start again from zeros, to be filled once. Arrays that someone has kept stay as they were.
 
-    def report(self, filled_rows: int) -> MemoryReport:
-        keys = {}
+        It may be repeated. Hold the lock.
+        """
+        self.arrays = []
+        # A store that is used again need not learn its pipeline again.
+        kept = {key: store for key, store in self.stores.items() if not store.views}
+        unlimited = Budget(lock=self.lock)  # empty arrays must not be refused because full ones are about to go
+        self._hold({it: self._views(it, kept[it]) if it in kept else self._create(it, unlimited) for it in self.items})
+        for store in self._members:
+            store.clear()
+
+    def report(self, filled: Callable[[Any], int]) -> MemoryReport:
+        """:param filled: how many slots of a key hold data. Hold the lock."""
+        keys, labelled = {}, {label(key): key for key in self.items}
         for key in self.items:
             arrays = [column[key] for column in self.arrays]
             stores = list(dict.fromkeys(places[key][0] for places in self._places if key in places))
@@ -207,11 +232,12 @@ class Fields:
             holders = [*stores, *(it for it in arrays if not isinstance(it, CompressedArray))]
             stored = sum(it.nbytes for it in (arrays if self._shares(key) else holders))
             codec = ", ".join(dict.fromkeys(getattr(array, "codec", "plain") for array in arrays))
-            filled = dense // self.rows * filled_rows if stores else dense
+            held = dense // (self.rows * self.envs) * filled(key) if stores else dense
             own = [] if key in self._leaders else stores
             batches = sum(it.decoder.nbytes for it in own)
             device = sum(it.device_decoder.nbytes for it in own if it.device_decoder)
-            keys[label(key)] = MemoryReport(stored, filled, codec, batches, device_bytes=device)
+            name = label(key) if labelled[label(key)] == key else subscripts(key)  # ("a", "b") prints as "a/b" does
+            keys[name] = MemoryReport(stored, held, codec, batches, device_bytes=device)
         stored, plain, batches, device = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
         codecs = ", ".join(dict.fromkeys(it.codec for it in keys.values()))
         return MemoryReport(stored, plain, codecs, batches, keys, device)
@@ -239,21 +265,29 @@ class Fields:
             raise ValueError(f"{field}{subscripts(key)}: {error}") from None
         return narrowed if key in self._places[column] else values
 
-    def _put_plain(self, slots: np.ndarray, items: Row) -> None:
-        for key, values in items.items():
-            self.arrays[0][key].reshape(self.rows * self.envs, *values.shape[1:])[slots] = values
+    def _commit(self, position: int, rows: Sequence[Row]) -> None:
+        for column, row in enumerate(rows):
+            for key, value in row.items():
+                if type(value) is Staged:
+                    store, part = self._places[column][key]
+                    store.commit(position, part, value)
+                else:
+                    self.arrays[column][key][position] = value
 
-    def _put_frames(self, rows: np.ndarray, envs: np.ndarray, items: Row) -> None:
-        """Write one item for each of some envs, each at its own row; or raise and change nothing."""
+    def _stage_run(self, rows: np.ndarray, envs: np.ndarray, items: Row) -> list[Callable[[], None]]:
+        """Stage one item for each of some envs. Returns the calls that commit each at its own row."""
         staged: dict[Any, Staged] = {}
         for store, members in self._members.items():
             if keys := [key for _, key in members if key in items]:
                 staged.update(zip(keys, store.stage(*map(items.__getitem__, keys), envs=envs), strict=True))
+        commits: list[Callable[[], None]] = []
         for order, row in enumerate(sorted(set(rows.tolist()))):
             for key, frames in staged.items():
                 store, part = self._places[0][key]
                 # A store learns from its newest rows, and only the lowest has been reached by every env.
-                store.commit(row, part, Staged(envs[rows == row], frames.ends, frames.newest and not order))
+                in_row = Staged(envs[rows == row], frames.ends, frames.newest and not order)
+                commits.append(partial(store.commit, row, part, in_row))
+        return commits
 
     def _can_share(self, key: Any, leader: Any) -> bool:
         same_options = label(key) not in self.options.keys or self._options(key) == self._options(leader)
@@ -282,13 +316,13 @@ class Fields:
         longest_plain = _SCALAR_BYTES if named else _SHORT_GRID_BYTES if grid else _SHORT_BYTES
         return options.codec is not None and _nbytes(self.items[key]) > longest_plain
 
-    def _create(self, key: Any) -> list[Any]:
+    def _create(self, key: Any, budget: Budget) -> list[Any]:
         (shape, dtype), options = self.items[key], self._options(key)
         if options.codec and self._compresses(key):
             slots, narrow = (self.rows, self.envs, self._store_columns(key)), options.elem_type is None
-            return self._views(key, Store(slots, shape, options.elem_type or dtype, options.codec, narrow, self.budget))
-        self.budget.claim(size := self.rows * self.envs * self.columns * _nbytes(self.items[key]))
-        self.budget.plain_bytes += size
+            return self._views(key, Store(slots, shape, options.elem_type or dtype, options.codec, narrow, budget))
+        budget.claim(size := self.rows * self.envs * self.columns * _nbytes(self.items[key]))
+        budget.plain_bytes += size
         return [np.zeros((self.rows, self.envs, *shape), dtype) for _ in range(self.columns)]
 
     def _views(self, key: Any, store: Store) -> list[Any]:

@@ -6,12 +6,14 @@ A copy that is meant to be written to is stored again. Any other is read-only, s
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
+
+from sb3buf.storage.atomic import Journal, wholly
 
 _WRITING_METHODS = {"partition", "put", "sort"}
 _WRITING_FUNCTIONS = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
@@ -37,7 +39,7 @@ class ActsAsArray(NDArrayOperatorsMixin, ABC):
         """All values, in new memory."""
 
     @abstractmethod
-    def _update(self, values: np.ndarray) -> None:
+    def _update(self, values: np.ndarray, journal: Journal) -> None:
         """Store what :meth:`_decode` gave, after a change."""
 
     @abstractmethod
@@ -124,14 +126,17 @@ def apply(
     def original(value: Any) -> Any:
         return next((target for key, target in targets.items() if value is copies[key]), value)
 
+    def call_under(locks: list[AbstractContextManager[Any]]) -> Any:
+        if locks:  # Ctrl-C could leave an ExitStack holding one
+            with locks[0]:
+                return call_under(locks[1:])
+        result = function(*decoded(args), **{name: decoded(value) for name, value in kwargs.items()})
+        wholly(lambda journal: [target._update(copies[key], journal) for key, target in targets.items()])
+        return result
+
     # The inputs are decoded before any lock is taken, so that `a += b` and `b += a` cannot wait for each other.
     for value in (*args, *kwargs.values()):
         if id(value) not in targets and value is not out:
             decoded(value)
-    with ExitStack() as stack:
-        for lock in sorted((target._locked() for target in targets.values()), key=id):
-            stack.enter_context(lock)
-        result = function(*decoded(args), **{name: decoded(value) for name, value in kwargs.items()})
-        for key, target in targets.items():
-            target._update(copies[key])
+    result = call_under(sorted((target._locked() for target in targets.values()), key=id))
     return tuple(map(original, result)) if targets and type(result) is tuple else original(result)

@@ -22,11 +22,11 @@ def _last_segment(segments: np.ndarray, stream: int, count: int, end: int, guess
 
 
 @helper
-def _count(segments: np.ndarray, stream: int, row: int, end: int, change: int) -> None:
+def _count(segments: np.ndarray, stream: int, row: int, end: int, change: int, new: int) -> None:
     start = end - segments[stream, row, STACK]
     while end and row >= 0 and segments[stream, row, FIRST] + segments[stream, row, COUNT] > start:
         segments[stream, row, NEEDS] += change
-        segments[stream, row, EVER] += change > 0
+        segments[stream, row, EVER] += new
         row -= 1
 
 
@@ -41,9 +41,9 @@ def refer(
         for env in envs:
             end = last_ends[env] if column == last else first_ends[env]
             old, index[row, env, column] = np.int64(index[row, env, column]), end
-            _count(segments, env, _last_segment(segments, env, counts[env], end, max(counts[env] - 1, 0)), end, 1)
+            _count(segments, env, _last_segment(segments, env, counts[env], end, max(counts[env] - 1, 0)), end, 1, 1)
             if old:
-                _count(segments, env, _last_segment(segments, env, counts[env], old, np.int64(0)), old, -1)
+                _count(segments, env, _last_segment(segments, env, counts[env], old, np.int64(0)), old, -1, 0)
                 replaced += 1
     return replaced
 
@@ -57,7 +57,35 @@ def count_all(index: np.ndarray, segments: np.ndarray, counts: np.ndarray) -> No
                 end = np.int64(index[row, env, column])
                 if end:
                     found = _last_segment(segments, env, counts[env], end, found)
-                    _count(segments, env, found, end, 1)
+                    _count(segments, env, found, end, 1, 1)
+
+
+@kernel
+def pin(
+    references: np.ndarray, slots: np.ndarray, column: int, pins: np.ndarray, segments: np.ndarray, counts: np.ndarray
+) -> None:
+    """Copy the references of some slots to ``pins``, and count those too, so that their frames stay."""
+    for i in range(len(slots)):
+        env, end = slots[i] % len(counts), np.int64(references[slots[i], column])
+        pins[i] = end
+        _count(segments, env, find_segment(segments, env, counts[env], end - 1), end, 1, 0)
+
+
+@kernel
+def unpin(
+    references: np.ndarray, slots: np.ndarray, column: int, pins: np.ndarray, undo: bool,
+    segments: np.ndarray, counts: np.ndarray,
+) -> int:  # fmt: skip
+    """Drop the pins, or put them back in their slots. A spent pin is -1. Returns how many references it dropped."""
+    dropped = 0
+    for i in range(len(slots)):
+        env, end = slots[i] % len(counts), pins[i]
+        if end >= 0:
+            if undo:
+                end, references[slots[i], column] = np.int64(references[slots[i], column]), end
+            _count(segments, env, find_segment(segments, env, counts[env], end - 1), end, -1, 0)
+            pins[i], dropped = -1, dropped + (end > 0)
+    return dropped
 
 
 def slots_to_move(index: np.ndarray, streams: Streams, item_bytes: int) -> np.ndarray:

@@ -13,17 +13,20 @@ from sb3buf.codecs import Codec, get
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.selection import TICK, Selector, Tally
-from sb3buf.codecs.transforms import TableFull
+from sb3buf.codecs.transforms import TableFull, Transform
 from sb3buf.io.states import LARGEST_ITEM, MOST_ENVS, stored_array, stored_dtype, stored_shape
 from sb3buf.storage._writer import Writer
+from sb3buf.storage.atomic import Journal, finish, wholly
 from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
-from sb3buf.storage.references import count_all, refer, slots_to_move
+from sb3buf.storage.references import count_all, pin, refer, slots_to_move, unpin
 from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
 _HISTORY_STEPS, _HISTORY_ENVS, _HISTORY_BYTES = 8, 4, 2 << 20
 _FEW_ROWS = 64
+_FEWEST_ROWS_TO_SWEEP = 4
+_MOST_NARROW_FRAMES = (1 << 32) - (1 << 24)  # in a stream, before references get 64 bits
 _GROWTH_TO_COMPACT = 17 / 16
 _MOST_PIPELINES = 16  # a batch takes one pass for each; beyond this many, no new table is started
 
@@ -41,7 +44,7 @@ class Store:
     """(rows, envs, columns) slots. The columns (``obs`` and ``next_obs``) share their frames.
 
     Writing has two steps, so that a caller with several stores can refuse a step as a whole:
-    :meth:`stage` stores frames, changes no slot and may raise; :meth:`commit` cannot fail.
+    :meth:`stage` stores frames, changes no slot and may raise; :meth:`commit` cannot fail, and may be repeated.
     """
 
     def __init__(
@@ -67,8 +70,9 @@ class Store:
         self._pipeline: Pipeline | None = None
         self._writer: Writer | None = None
         self._every_env = np.arange(self.envs)
-        self._writes = self._next_chore = self._replaced = self._recent_column = 0
-        self._sweep_at = self.envs * self.columns * max(self.rows // SEGMENTS_PER_STREAM, 4)  # replaced references
+        self._writes = self._next_chore = self._replaced = self._unpinned = self._recent_column = 0
+        rows_to_sweep = max(self.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
+        self._sweep_at = self.envs * self.columns * rows_to_sweep  # replaced references
         self._least_bytes = 0  # in blocks, since the last look for sparse segments
         self._recent: deque[int] = deque(maxlen=2 * TICK)
         budget.enrol(self)
@@ -106,10 +110,13 @@ class Store:
     def join(self, budget: Budget) -> None:
         """Count towards another budget from now on."""
         with self.lock:
-            self._stop_writing()
-            self.budget.release(self)
-            self.budget, self.streams.claim = budget, budget.claim
-            budget.enrol(self)
+            finish(self._move, self.budget, budget)
+
+    def _move(self, old: Budget, new: Budget) -> None:
+        self._stop_writing()
+        old.release(self)
+        self.budget, self.streams.claim = new, new.claim
+        new.enrol(self)
 
     # Writing
 
@@ -138,19 +145,42 @@ class Store:
                 self._recent.append(row)
                 self._recent_column = column
 
-    def write(self, row: int, *rows: np.ndarray) -> None:
-        """Stage and commit every column of a row, for a caller that has no other store. Hold the lock."""
-        self._refer(row, 0, *self.stage(*rows))
+    def commit_row(self, row: int, staged: list[Staged]) -> None:
+        """Commit every column of a row at once. Hold the lock."""
+        self._refer(row, 0, *staged)
         self._recent.append(row)
         self._recent_column = self.columns - 1
 
-    def put(self, slots: np.ndarray, items: np.ndarray, column: int) -> None:
-        """Write (n, *item_shape) to any slots, in order."""
+    def put(self, slots: np.ndarray, items: np.ndarray, column: int, journal: Journal | None = None) -> None:
+        """Write (n, *item_shape) to one or more slots, in order; or raise and change nothing. Hold the lock.
+
+        :param journal: that of a larger write, which this one is a part of.
+        """
         rows, envs = np.divmod(slots, self.envs)
         starts = np.flatnonzero((rows[1:] != rows[:-1]) | (envs[1:] <= envs[:-1])) + 1
-        with self.lock:
-            for first, end in pairwise([0, *starts.tolist(), len(slots)] if len(slots) else ()):
-                self.commit(int(rows[first]), column, self.stage(items[first:end], envs=envs[first:end])[0])
+        if journal:
+            journal.keep(self, slots, column)
+        elif len(starts):
+            return wholly(lambda journal: self.put(slots, items, column, journal))
+        for first, end in pairwise([0, *starts.tolist(), len(slots)]):
+            self.commit(int(rows[first]), column, self.stage(items[first:end], envs=envs[first:end])[0])
+
+    # A journal's calls
+
+    def pin(self, slots: np.ndarray, column: int, pins: np.ndarray) -> None:
+        pin(self._references, slots, column, pins, self.streams.segments, self.streams.counts)
+
+    def unpin(self, slots: np.ndarray, column: int, pins: np.ndarray, undo: bool) -> None:
+        streams = self.streams
+        self._unpinned += unpin(self._references, slots, column, pins, undo, streams.segments, streams.counts)
+
+    def tidy(self, undone: bool) -> None:
+        """Free what the pins have kept from being swept, or else what an undone write has stored."""
+        self._replaced, self._unpinned = max(self._replaced, self._unpinned), 0
+        if undone:
+            self._stop_writing()
+        if undone or self._replaced >= self._sweep_at:
+            self._sweep()
 
     def clear(self) -> None:
         """Forget every item, but not what was learned about them. The store will be cleared again before it wraps."""
@@ -165,6 +195,10 @@ class Store:
             self._sweep()
 
     def _stage(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Staged]:
+        for items in rows:  # kernels take them as bytes
+            if items.dtype != self.dtype or items.nbytes != len(envs) * self.item_bytes:
+                wanted = (len(envs), *self.item_shape)
+                raise ValueError(f"cannot store {items.dtype} {items.shape} where {self.dtype} {wanted} is expected")
         try:
             if self._writes >= self._next_chore:
                 self._do_chores(rows)
@@ -229,7 +263,7 @@ class Store:
 
     def _do_chores(self, rows: Sequence[np.ndarray]) -> None:
         writes = self._writes
-        if self._index.dtype == np.uint32 and self.streams.heads.max() > (1 << 32) - (1 << 24):
+        if self._index.dtype == np.uint32 and self.streams.heads.max() > _MOST_NARROW_FRAMES:
             self.budget.claim(self._index.nbytes)
             self._set_index(self._index.astype(np.uint64))
         if self._replaced >= self._sweep_at:
@@ -240,7 +274,11 @@ class Store:
         if writes >= TICK and writes & (writes - 1) == 0:
             self.budget.watch(self, writes, self.rows)
         if self._selector.due(writes, self._tally()):
-            self._review(rows)
+            try:
+                self._review(rows)
+            except FormatError:  # an item of a damaged file must not stop new ones from being written
+                self._recent.clear()
+                self._review(rows)
         self._next_chore = min(self._selector.next, (writes // TICK + 1) * TICK)
 
     def _tally(self) -> Tally:
@@ -274,7 +312,7 @@ class Store:
         moving = slots_to_move(self._index, self.streams, self.item_bytes)
         try:
             self._rewrite((row, np.flatnonzero(moving[row])) for row in np.flatnonzero(moving.any(axis=1)).tolist())
-        except MemoryLimitError:  # the write that was asked for may still fit
+        except (MemoryError, FormatError):  # the write that was asked for may still succeed
             self._stop_writing()
             self._sweep()
         self._least_bytes = self.streams.blocks.nbytes
@@ -341,7 +379,8 @@ class Store:
         shape = stored_shape(state["item_shape"], dtype)
         store = cls(index.shape, shape, dtype, get(state["codec"]), bool(state["narrow"]), budget)
         store._set_index(index)
-        store._pipelines = {int(it["number"]): Pipeline.from_state(it, shape, dtype) for it in state["formats"]}
+        tables: dict[Any, Transform] = {}
+        store._pipelines = {int(it["number"]): Pipeline.from_state(it, shape, dtype, tables) for it in state["formats"]}
         if not all(0 <= number < 1 << 60 for number in store._pipelines):
             raise FormatError("a pipeline's number is out of range")
         store.streams.restore(state, {number: it.layout.stack for number, it in store._pipelines.items()})

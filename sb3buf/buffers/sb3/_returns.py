@@ -27,7 +27,12 @@ def n_step(buffer: Any, slots: np.ndarray, env: VecNormalize | None) -> tuple[np
         observations=_Rows(), next_observations=_Rows(), to_torch=np.asarray,
         _normalize_obs=lambda rows, _: rows, _normalize_reward=buffer._normalize_reward,
     )  # fmt: skip
-    batch: Any = NStepReplayBuffer._get_samples(stand_in, rows, env)
+    newest = buffer.timeouts[buffer.pos - 1].copy()  # SB3 marks the newest step as cut, while it works
+    try:
+        batch: Any = NStepReplayBuffer._get_samples(stand_in, rows, env)
+    except BaseException:
+        buffer.timeouts[buffer.pos - 1] = newest
+        raise
     return batch.next_observations * width + envs, batch.actions, *batch[3:]
 
 

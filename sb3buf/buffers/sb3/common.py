@@ -2,8 +2,7 @@
 
 import operator
 from abc import ABCMeta
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -75,11 +74,18 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
     @property
     def observation_nbytes(self) -> int:
         """All bytes held for observations: records, indexes, dictionaries, open tails and slack."""
-        return self._follow().nbytes
+        with self._fields.lock:
+            return self._follow().nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each observation key."""
-        return self._follow().report(self.size())
+        with self._fields.lock:
+            fields = self._follow()
+            return fields.report(lambda _: self.size() * fields.envs)
+
+    def size(self) -> int:
+        with self._fields.lock:  # it reads two counters, which change together
+            return super().size()
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
         if isinstance(array, CompressedArray):
@@ -97,11 +103,27 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
     def _without_copies(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call SB3's code for a batch. It drops each array that it hands to ``to_torch``, so none needs copying."""
         with self._fields.lock:
-            self._copying = False
-            try:
-                return gather(*args, **kwargs)
-            finally:
-                del self._copying
+            return self._meanwhile({"_copying": False}, partial(gather, *args, **kwargs))
+
+    def _meanwhile(self, attributes: dict[str, Any], work: Callable[[], Any]) -> Any:
+        """Do some work with other values in some attributes."""
+        held = {name: getattr(self, name) for name in attributes}
+        try:
+            self._set_attributes(attributes)
+            result = work()
+            self._set_attributes(held)
+        except BaseException:  # Ctrl-C could cut a `finally` short
+            self._set_attributes(held)
+            raise
+        return result
+
+    def _set_attributes(self, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def _bookmark(self) -> Callable[[], None]:
+        """A call that puts back what SB3's ``add`` both reads and changes, after which that may be repeated."""
+        return partial(self._set_attributes, {"pos": self.pos, "full": self.full})
 
     def _uploader(self) -> Callable[[np.ndarray], th.Tensor]:
         """How to make a tensor of an array that nothing else will use."""
@@ -127,22 +149,15 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
             return []
         return [key for key in self._fields.items if env.norm_obs_keys is None or key in env.norm_obs_keys]
 
-    @contextmanager
-    def _hiding(self, keys: Collection[Any], slots: tuple[int, ...]) -> Iterator[None]:
+    def _hiding(self, keys: Collection[Any], slots: tuple[int, ...], work: Callable[[], Any]) -> Any:
         """Show SB3's code arrays of (*slots, 0) for some keys, so that it decodes none of those. Hold the lock."""
-        held = {name: getattr(self, name) for name in (*self._columns, "obs_shape")}
 
-        def hidden(nest: Any, hide: Callable[[Any], Any]) -> Any:
-            return self._unkeyed({key: hide(it) if key in keys else it for key, it in self._as_dict(nest).items()})
+        def hidden(name: str, stand_in: Any) -> Any:
+            nest = self._as_dict(getattr(self, name))
+            return self._unkeyed({key: stand_in if key in keys else it for key, it in nest.items()})
 
-        try:
-            self.obs_shape = hidden(self.obs_shape, lambda _: (0,))
-            for name in self._columns:
-                setattr(self, name, hidden(held[name], lambda _: np.zeros((*slots, 0), np.uint8)))
-            yield
-        finally:
-            for name, value in held.items():
-                setattr(self, name, value)
+        arrays = {name: hidden(name, np.zeros((*slots, 0), np.uint8)) for name in self._columns}
+        return self._meanwhile({**arrays, "obs_shape": hidden("obs_shape", (0,))}, work)
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
@@ -155,13 +170,14 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
         self._exposed = [array for arrays in self._fields.arrays for array in arrays.values()]
 
     def _follow(self) -> Fields:
-        """The fields, holding whichever arrays the buffer's attributes hold now."""
+        """The fields, holding whichever arrays the buffer's attributes hold now. Hold the lock."""
         nests = [getattr(self, name) for name in self._columns]
         columns = nests if self._takes_dict else [{None: array} for array in nests]
         arrays = [array for column in columns if isinstance(column, dict) for array in column.values()]
         if len(arrays) != len(self._exposed) or not all(map(operator.is_, arrays, self._exposed)):
             for name, column in zip(self._columns, columns, strict=True):
                 check_names(column, self._fields.items, name)
+            self._exposed = [None]  # should this be cut short, the next call looks again
             self._adopt(columns)
             self._exposed = arrays
         return self._fields

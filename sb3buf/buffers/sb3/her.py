@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.gpu import batches
 from sb3buf.io.states import stamp, stored_dtype
 from sb3buf.storage import FormatError
+from sb3buf.storage.atomic import finish
 
 _GOALS = "achieved_goal", "desired_goal"
 
@@ -32,6 +34,10 @@ class _Hindsight(_Base):
 
     _next_to_stock = True
 
+    def truncate_last_trajectory(self) -> None:
+        with self._fields.lock:
+            finish(super().truncate_last_trajectory, rewind=self._bookmark())
+
     def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
         return self._through_sb3(super()._get_real_samples, batch_indices, env_indices, env)
 
@@ -47,8 +53,9 @@ class _Hindsight(_Base):
             fields = self._follow()
             on_host = *_GOALS, *self._normalised_keys(env)
             keys, slots = [it for it in fields.stores if it not in on_host], rows * fields.envs + envs
-            with self._hiding(keys, (fields.rows, fields.envs)):
-                batch = self._without_copies(sample, rows, envs, env)
+            batch = self._hiding(
+                keys, (fields.rows, fields.envs), partial(self._without_copies, sample, rows, envs, env)
+            )
             (obs, next_obs), _ = batches.gather(fields, (slots, slots), th.device(self.device), keys=keys)
         batch.observations.update(obs)
         batch.next_observations.update(next_obs)
@@ -107,9 +114,15 @@ class CompressedHerReplayBuffer(_Hindsight, CompressedDictReplayBuffer, HerRepla
             raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
         super().add(obs, next_obs, action, reward, done, infos)
 
-    def truncate_last_trajectory(self) -> None:
-        with self._fields.lock:
-            super().truncate_last_trajectory()
+    def _bookmark(self) -> Callable[[], None]:
+        rewind_ring, row = super()._bookmark(), slice(self.pos, self.pos + 1)
+        episodes = self.ep_start[row].copy(), self.ep_length[row].copy(), self._current_ep_start.copy()
+
+        def rewind() -> None:
+            rewind_ring()
+            self.ep_start[row], self.ep_length[row], self._current_ep_start[:] = episodes
+
+        return rewind
 
     def _state(self, pickling: bool = False) -> dict[str, Any]:
         with self._fields.lock:

@@ -1,7 +1,7 @@
 """A replay buffer that draws by priority."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.priorities import SumTree, exponent
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer
 from sb3buf.codecs.options import Dtypes, Method
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
 
@@ -110,11 +111,19 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
     ) -> None:
         with self._fields.lock:
-            held, first = self._follow_tree().held, self.pos * self.n_envs
-            super().add(obs, next_obs, action, reward, done, infos)
-            tree = self._follow_tree()
-            if first < held:
-                tree.renew(first, first + self.n_envs)
+            held, first, commits = self._follow_tree().held, self.pos * self.n_envs, self._commits
+            try:
+                super().add(obs, next_obs, action, reward, done, infos)
+                self._rank_new(first, held)
+            except BaseException:
+                if self._commits != commits:  # the step was added before Ctrl-C struck
+                    self._rank_new(first, held)
+                raise
+
+    def _rank_new(self, first: int, held: int) -> None:
+        tree = self._follow_tree()
+        if first < held:
+            tree.renew(first, first + self.n_envs)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None, *, beta: float = 0.4) -> Any:
         """Draw by priority, independently and with replacement, from NumPy's global generator.
@@ -162,8 +171,11 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
     def reset(self) -> None:
         with self._fields.lock:
-            super().reset()
-            self._follow_tree().largest = 1.0
+            finish(self._reset_with_tree, super().reset)
+
+    def _reset_with_tree(self, reset_ring: Callable[[], None]) -> None:
+        reset_ring()
+        self._follow_tree().largest = 1.0
 
     def _follow_tree(self) -> SumTree:
         """The tree, holding the transitions that SB3's attributes say are there, for those may have been edited."""
@@ -172,8 +184,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             kept = state["priorities"].reshape(-1, self._tree_shape[1])[: shape[0], : shape[1]]
             priorities = np.pad(kept, [(0, 0), (0, shape[1] - kept.shape[1])], constant_values=self._tree.largest)
             state["priorities"] = priorities.ravel()
-            self._tree = SumTree.from_state(state, shape[0] * shape[1], priorities.size)
-            self._tree_shape = shape
+            self._tree, self._tree_shape = SumTree.from_state(state, shape[0] * shape[1], priorities.size), shape
         self._tree.hold(self._held())
         return self._tree
 

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -24,6 +24,7 @@ from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
 from sb3buf.gpu import batches
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
 
@@ -59,6 +60,7 @@ class _Direct(_Base):
     _own_attributes: set[str]
     n_steps: int
     _checked_step: tuple[Any, ...]
+    _commits: int  # it changes whenever a step has been added
 
     def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         before = set(vars(self))
@@ -79,8 +81,9 @@ class _Direct(_Base):
             )  # fmt: skip
         except (AttributeError, TypeError):
             step = None
-        fields, exposed = self._fields, self._exposed
+        fields = self._fields
         with fields.lock:
+            exposed = self._exposed
             if self.observations is not exposed[0] or self.next_observations is not exposed[-1]:
                 self._follow()
             rows: tuple[dict[Any, Any], ...]
@@ -98,20 +101,28 @@ class _Direct(_Base):
                 if step and unchanged and not fields.narrows:
                     self._checked_step = step
             if self._parent_adds:  # HER's ends in SB3's add, which assigns the staged rows
-                super().add(*map(self._unkeyed, fields.stage(*rows)), action, reward, done, infos)  # type: ignore[call-arg]
-                return
-            pos = self.pos
-            if rows:
-                fields.write(pos, *rows)
+                staged, add = map(self._unkeyed, fields.stage(*rows)), super().add
+                finish(add, *staged, action, reward, done, infos, rewind=self._bookmark())
             else:
-                self.observations[pos], self.next_observations[pos] = obs, next_obs
-            self.actions[pos], self.rewards[pos], self.dones[pos] = action.reshape(self.n_envs, -1), reward, done
-            if self.handle_timeout_termination:
-                self.timeouts[pos] = cuts
-            if pos + 1 == self.buffer_size:
-                self.full, self.pos = True, 0
-            else:
-                self.pos = pos + 1
+                commit = fields.prepare(self.pos, *rows) if rows else None
+                finish(self._commit_step, self.pos, commit, obs, next_obs, action.reshape(self.n_envs, -1), reward, done, cuts)
+
+    def _commit_step(
+        self, pos: int, commit: Callable[[], None] | None, obs: Any, next_obs: Any, action: np.ndarray,
+        reward: np.ndarray, done: np.ndarray, cuts: list[Any],
+    ) -> None:  # fmt: skip
+        if commit:
+            commit()
+        else:
+            self.observations[pos], self.next_observations[pos] = obs, next_obs
+        self.actions[pos], self.rewards[pos], self.dones[pos] = action, reward, done
+        if self.handle_timeout_termination:
+            self.timeouts[pos] = cuts
+        if pos + 1 == self.buffer_size:
+            self.full, self.pos = True, 0
+        else:
+            self.pos = pos + 1
+        self._commits += 1
 
     @cached_property
     def _parent_adds(self) -> bool:
@@ -129,10 +140,6 @@ class _Direct(_Base):
                 f"infos must be a list of {self.n_envs} dicts, with at most one {_CUT} each, not {infos!r:.80}"
             )
         return [np.asarray(info.get(_CUT, False)).item() for info in infos]
-
-    def _adopt(self, columns: list[dict[Any, Any]]) -> None:
-        self._checked_step = ()
-        self._fields.adopt(columns)
 
     def _check_arrays(self, exact_envs: bool = False) -> None:
         """Slots are numbered across rows and envs, so every array must have the same of each."""
@@ -253,8 +260,8 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         before = set(vars(self))
         self.n_steps, self.gamma = int(n_steps), float(gamma)
         self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
-        self._fields, self._checked_step, self._exposed = fields, (), []
-        self._own_attributes = {*vars(self).keys() - before, "_own_attributes", "_parent_adds"}
+        self._fields, self._checked_step, self._exposed, self._commits = fields, (), [], 0
+        self._own_attributes = {*vars(self).keys() - before, "_own_attributes", "_parent_adds", "_copying"}
         parents |= {
             "device": device,
             "n_envs": fields.envs,
@@ -314,7 +321,11 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
 
     def reset(self) -> None:
         with self._fields.lock:
-            super().reset()
+            finish(super().reset)
+
+    def _adopt(self, columns: list[dict[Any, Any]]) -> None:
+        self._checked_step = ()
+        super()._adopt(columns)
 
     def _state(self) -> dict[str, Any]:
         with self._fields.lock:

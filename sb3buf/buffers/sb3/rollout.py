@@ -1,8 +1,8 @@
 """Rollout buffers, for PPO, A2C and TRPO."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from sb3buf.gpu import batches
 from sb3buf.io.states import stamp
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.array import is_env_after_env, rows_and_envs
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.indexing import in_bounds
 
@@ -36,16 +37,50 @@ class _Staging(_Base):
     """The part of a compressed rollout buffer that deals with SB3's code."""
 
     _next_to_stock = True
-    _renew: Callable[[], None]
+    _unbuilt: Any  # the options and the limit, until reset() knows n_envs
 
     def reset(self) -> None:
-        shape: Any = self.obs_shape
-        self.obs_shape = get_obs_shape(without_elements(self.observation_space))  # type: ignore[assignment]
-        try:
-            super().reset()
-        finally:
-            self.obs_shape = shape
-        self._renew()
+        shape = get_obs_shape(without_elements(self.observation_space))
+        finish(self._renew, self._fitting_fields(), partial(self._meanwhile, {"obs_shape": shape}, super().reset))
+
+    def _fitting_fields(self) -> Fields:
+        """The present ones, unless the buffer has been given another size or space."""
+        items, slots = observation_items(self.observation_space), (self.buffer_size, self.n_envs, 1)
+        if self._unbuilt:
+            return Fields(items, slots, *self._unbuilt)
+        old = self._fields
+        if (items, slots) == (old.items, (old.rows, old.envs, 1)):
+            return old
+        fields = Fields(items, slots, old.options, self.max_bytes, lock=old.lock)
+        fields.suit_device(old.device_codecs)
+        return fields
+
+    def _renew(self, fields: Fields, reset_the_rest: Callable[[], None] = lambda: None) -> None:
+        reset_the_rest()
+        self._fields, self._unbuilt, self._exposed = fields, None, [None]
+        self.observations = None  # type: ignore[assignment]
+        fields.clear()
+        self._expose()
+
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        batches = super().get(*args, **kwargs)
+        yield self._first_batch(batches)
+        yield from batches
+
+    def _first_batch(self, batches: Iterator[Any]) -> Any:
+        """SB3 flattens the arrays one after another on the way to it, and must find none flat if it starts again."""
+        with self._fields.lock:
+            before = {**vars(self), "observations": self._unkeyed(dict(self._as_dict(self.observations)))}
+            try:
+                return next(batches)
+            except BaseException:
+                if not self.generator_ready:
+                    vars(self).update(before, _exposed=[None])
+                raise
+
+    def compute_returns_and_advantage(self, *args: Any, **kwargs: Any) -> None:
+        with self._fields.lock:
+            finish(partial(super().compute_returns_and_advantage, *args, **kwargs))
 
     def add(
         self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any, *args: Any,
@@ -66,20 +101,20 @@ class _Staging(_Base):
             if self.n_envs != fields.envs:
                 raise ValueError(f"n_envs is {self.n_envs}, but the arrays are for {fields.envs}; call reset() first")
             staged = self._unkeyed(fields.stage(row)[0])
-            super().add(staged, action, reward, episode_start, value, log_prob, *args, **kwargs)
+            add = partial(super().add, staged, action, reward, episode_start, value, log_prob, *args, **kwargs)
+            finish(add, rewind=self._bookmark())
 
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
-        if self.observations is not self._exposed[0]:
-            with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has replaced by flat ones
-                self._follow()
         fields, sample = self._fields, partial(self._without_copies, super()._get_samples, batch_inds, *args, **kwargs)
-        if not self._delivers() or type(batch_inds) is not np.ndarray or batch_inds.dtype.kind != "i":
-            return sample()
         with fields.lock:
+            if self.observations is not self._exposed[0]:
+                with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has made flat ones of
+                    self._follow()
+            if not self._delivers() or type(batch_inds) is not np.ndarray or batch_inds.dtype.kind != "i":
+                return sample()
             keyed, size = self._as_dict(self.observations), fields.rows * fields.envs
             keys = [key for key, store in fields.stores.items() if is_env_after_env(keyed.get(key), store)]
-            with self._hiding(keys, (size,)):
-                batch = sample()
+            batch = self._hiding(keys, (size,), sample)
             envs, rows = np.divmod(in_bounds(batch_inds.reshape(-1), size, 0), fields.rows)
             (decoded,), _ = batches.gather(fields, [rows * fields.envs + envs], th.device(self.device), keys=keys)
         decoded = {key: self._as_sampled(it.reshape(batch_inds.shape + it.shape[1:])) for key, it in decoded.items()}
@@ -98,7 +133,7 @@ class CompressedRollout(_Staging, CompressedBuffer):
 
     _kind = "CompressedRolloutBuffer"
     _columns = ("observations",)
-    _own_attributes = "_fields", "_unbuilt", "_exposed", "observations"
+    _own_attributes = "_fields", "_unbuilt", "_exposed", "_copying", "observations"
     observations: Any
 
     def __init__(
@@ -119,7 +154,7 @@ class CompressedRollout(_Staging, CompressedBuffer):
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         self.normalize_images = normalize_images
-        self._unbuilt: Any = options, max_bytes  # until reset() knows n_envs
+        self._unbuilt, self._exposed = (options, max_bytes), [None]
         super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
         self.decode_on = decode_on
 
@@ -133,21 +168,11 @@ class CompressedRollout(_Staging, CompressedBuffer):
         cls.__signature__ = signature if cls.__init__ is CompressedRollout.__init__ else None  # type: ignore[attr-defined]
 
     def reset(self) -> None:
-        self._exposed = []
-        super().reset()
-        if not self._exposed:  # a parent has called SB3's by name
-            self._renew()
-
-    def _renew(self) -> None:
-        items, slots = observation_items(self.observation_space), (self.buffer_size, self.n_envs, 1)
-        self.observations, self._exposed = None, []
-        if self._unbuilt or (items, slots) != (self._fields.items, (self._fields.rows, self._fields.envs, 1)):
-            codecs = None if self._unbuilt else self._fields.device_codecs
-            self._fields = Fields(items, slots, *(self._unbuilt or (self._fields.options, self.max_bytes)))
-            self._fields.suit_device(codecs)
-            self._unbuilt = None
-        self._fields.clear()
-        self._expose()
+        with nullcontext() if self._unbuilt else self._fields.lock:
+            self._exposed = stale = [None]
+            super().reset()
+            if self._exposed is stale:  # a parent has called SB3's by name
+                finish(self._renew, self._fitting_fields())
 
     def _adopt(self, columns: list[dict[Any, Any]]) -> None:
         super()._adopt([{key: self._unflattened(key, it) for key, it in columns[0].items()}])
