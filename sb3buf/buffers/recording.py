@@ -6,18 +6,49 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.spaces import items_of, space_from_example
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 
 
-class VectorRecorder(VectorWrapper):
+class Recorder:
+    """What both recorders know between calls. Ctrl-C can strike anywhere, so a call counts as failed until its end."""
+
+    buffer: TrajectoryBuffer
+    _piped: bool  # the envs are in other processes
+    _observation: Any = None
+    _playing: np.ndarray | None = None  # the envs whose next step starts from _observation; None after a failed call
+    _unanswered = False  # answers to an earlier call may still lie in the pipes
+
+    def _leave(self) -> np.ndarray:
+        """Call this before the envs move. Returns which of them were playing."""
+        if self._unanswered:
+            raise RuntimeError(
+                "a call to the envs' processes did not finish, so they may give its results as those of the next. "
+                "Make the envs again, and give their new recorder this one's buffer"
+            )
+        playing, self._playing = self._playing, None
+        if playing is None:
+            self.buffer.end_episodes()  # no window may bridge the missing step
+            playing = np.zeros(self.buffer.batch_size, np.bool_)
+        self._unanswered = self._piped
+        return playing
+
+    def _arrive(self, observation: Any, playing: np.ndarray) -> None:
+        """Call this once the recording is up to date."""
+        self._observation = copy.deepcopy(observation)  # some envs and wrappers reuse their array
+        self._playing = playing
+
+
+class VectorRecorder(Recorder, VectorWrapper):
     """Records a Gymnasium vector env in ``self.buffer``, and changes nothing that passes through.
 
     The steps are those of :class:`VecRecorder`, whatever the env's autoreset mode. A step in which an env only
     resets is left out of that env's recording.
+
+    If a call raises, as under Ctrl-C, its step and the next may be left out. No episode runs on across such a gap.
 
     :param buffer: how many steps to keep for each env, or an earlier recording to go on with.
     :param options: arguments for a new :class:`TrajectoryBuffer`.
@@ -33,32 +64,30 @@ class VectorRecorder(VectorWrapper):
         self.buffer = recording_for(
             env.single_observation_space, env.single_action_space, env.num_envs, buffer, options
         )
-        self._observation: Any = None
-        self._playing = np.ones(env.num_envs, np.bool_)  # the others have ended, and have yet to be reset
+        self._piped = isinstance(env.unwrapped, AsyncVectorEnv)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, np.bool_))  # the env takes it out
+        playing = self._leave()
         observation, infos = self.env.reset(seed=seed, options=options)
+        self._unanswered = False
         self.buffer.end_episodes(mask)
-        self._observation, self._playing = copy.deepcopy(observation), self._playing | mask
+        self._arrive(observation, playing | mask)
         return observation, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self._observation is None:
             raise RuntimeError("call reset() on the VectorRecorder before step()")
         step = {"observation": self._observation, "action": copy.deepcopy(actions)}
+        played = self._leave()
         observation, rewards, terminated, truncated, infos = self.env.step(actions)
+        self._unanswered = False
         step |= {"reward": rewards, "terminated": terminated, "truncated": truncated}
-        ended, played = np.logical_or(terminated, truncated), self._playing
-        self._observation = copy.deepcopy(observation)  # with copy=False, an env reuses its array
-        self._playing = ~ended | (autoreset_mode(self.env) == "SameStep")
-        try:
-            finals = final_observations(self.env, observation, ended, infos)
-            step["terminal_observation"] = terminal_batch(self.single_observation_space, self.num_envs, finals)
-            self.buffer.add_batch(step, mask=played)
-        except BaseException:
-            self.buffer.end_episodes()  # no window may bridge the missing step
-            raise
+        ended = np.logical_or(terminated, truncated)
+        finals = final_observations(self.env, observation, ended, infos)
+        step["terminal_observation"] = terminal_batch(self.single_observation_space, self.num_envs, finals)
+        self.buffer.add_batch(step, mask=played)
+        self._arrive(observation, ~ended | (autoreset_mode(self.env) == "SameStep"))
         return observation, rewards, terminated, truncated, infos
 
 

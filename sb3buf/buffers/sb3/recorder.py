@@ -1,22 +1,23 @@
 """Recording the play of SB3's VecEnv."""
 
-import copy
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3buf.buffers.recording import recording_for, terminal_batch
+from sb3buf.buffers.recording import Recorder, recording_for, terminal_batch
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 
 
-class VecRecorder(VecEnvWrapper):
+class VecRecorder(Recorder, VecEnvWrapper):
     """Records every step in ``self.buffer``, and changes nothing that passes through.
 
     A step has ``observation``, the ``action`` taken on it, and the ``reward``, ``terminated`` and
     ``truncated`` that followed. ``terminal_observation`` is zeros except where an episode ends.
+
+    If a call raises, as under Ctrl-C, its step and the next may be left out. No episode runs on across such a gap.
 
     :param buffer: how many steps to keep for each env, or an earlier recording to go on with.
     :param options: arguments for a new :class:`TrajectoryBuffer`.
@@ -27,33 +28,39 @@ class VecRecorder(VecEnvWrapper):
             raise TypeError("VecRecorder takes SB3's VecEnv; for a Gymnasium vector env, use VectorRecorder")
         super().__init__(venv)
         self.buffer = recording_for(venv.observation_space, venv.action_space, venv.num_envs, buffer, options)
-        self._observation: Any = None
-        self._actions: Any = None
+        self._piped = isinstance(venv.unwrapped, SubprocVecEnv)
+        self._begun: tuple[np.ndarray, np.ndarray] | None = None  # of the step under way: its actions, and who plays
 
     def reset(self) -> VecEnvObs:
+        self._begun = None
+        self._leave()
         observation = self.venv.reset()
+        self._unanswered = False
         self.buffer.end_episodes()
-        self._observation = copy.deepcopy(observation)  # some wrappers reuse their array
+        self._arrive(observation, np.ones(self.num_envs, np.bool_))
         return observation
 
     def step_async(self, actions: np.ndarray) -> None:
         if self._observation is None:
             raise RuntimeError("call reset() on the VecRecorder before step()")
-        self._actions = np.array(actions)
+        self._begun = None
+        begun = np.array(actions), self._leave()
         self.venv.step_async(actions)
+        self._begun = begun
 
     def step_wait(self) -> VecEnvStepReturn:
+        begun, self._begun, self._playing = self._begun, None, None
         observation, rewards, dones, infos = self.venv.step_wait()
+        self._unanswered = False
+        if begun is None:  # called again after it raised, when some envs may have moved already
+            return observation, rewards, dones, infos
+        actions, played = begun
         truncated = dones & np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
-        before, self._observation = self._observation, copy.deepcopy(observation)
-        step = {"observation": before, "action": self._actions, "reward": rewards}
+        step = {"observation": self._observation, "action": actions, "reward": rewards}
         step |= {"terminated": dones & ~truncated, "truncated": truncated}
-        try:
-            finals = {env: infos[env].get("terminal_observation") for env in np.flatnonzero(dones).tolist()}
-            finals = {env: final for env, final in finals.items() if final is not None}
-            step["terminal_observation"] = terminal_batch(self.observation_space, self.num_envs, finals)
-            self.buffer.add_batch(step)
-        except BaseException:
-            self.buffer.end_episodes()  # no window may bridge the missing step
-            raise
+        finals = {env: infos[env].get("terminal_observation") for env in np.flatnonzero(dones).tolist()}
+        finals = {env: final for env, final in finals.items() if final is not None}
+        step["terminal_observation"] = terminal_batch(self.observation_space, self.num_envs, finals)
+        self.buffer.add_batch(step, mask=played)
+        self._arrive(observation, np.ones(self.num_envs, np.bool_))
         return observation, rewards, dones, infos
