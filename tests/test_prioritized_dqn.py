@@ -131,6 +131,51 @@ def test_models_and_buffers_pass_between_uniform_and_prioritized_dqn(uniform, tm
         back.save_replay_buffer(tmp_path / "back")  # would warn of anything left of the tree
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("alpha", 1), ("beta", 0), ("beta", abs), ("final_beta", 0), ("priority_epsilon", 1), ("double_q", True)],
+)
+def test_a_setting_trains_the_same_whether_it_was_given_assigned_or_loaded(name, value, tmp_path):
+    def trained(model):
+        model.set_logger(Logger(None, []))
+        model._current_progress_remaining = 0.5
+        np.random.seed(0)
+        model.train(9, 16)
+        return model.policy.state_dict()
+
+    def played(**arguments):
+        model = build(learning_starts=99, learning_rate=0.1, **arguments).learn(80)
+        model.replay_buffer.update_priorities(np.arange(80), np.arange(80) + 1)
+        return model
+
+    assigned = played()
+    assigned.save(tmp_path / "before")
+    assigned.save_replay_buffer(tmp_path / "buffer")
+    setattr(assigned, name, value)
+    assigned.set_parameters(str(tmp_path / "before"))
+    assigned.save(tmp_path / "after")
+    loaded = [
+        PrioritizedDQN.load(tmp_path / "after", assigned.env),
+        PrioritizedDQN.load(tmp_path / "before", assigned.env, **{name: value}),
+        PrioritizedDQN.load(tmp_path / "before", assigned.env, custom_objects={name: value}),
+    ]
+    for model in loaded:
+        model.load_replay_buffer(tmp_path / "buffer")
+    expected = trained(played(**{name: value}))
+    assert any(not th.equal(it, expected[key]) for key, it in trained(played()).items())
+    for model in (assigned, *loaded):
+        assert_same(trained(model), expected)
+
+
+@pytest.mark.parametrize("owner", [lambda model: model, lambda model: model.replay_buffer], ids=["model", "buffer"])
+def test_the_model_and_its_buffer_have_one_alpha(owner, tmp_path):
+    model = sb3buf.compress(build(alpha=0.3), compression_method="zstd")  # which notes alpha among the buffer's kwargs
+    owner(model).alpha = 0.9
+    model.save(tmp_path / "model")
+    for each in (model, PrioritizedDQN.load(tmp_path / "model"), sb3buf.compress(model, buffer_size=40)):
+        assert each.alpha == each.replay_buffer.alpha == 0.9
+
+
 def test_compress_keeps_the_priorities(tmp_path):
     model = build(replay_buffer_kwargs={"alpha": 0.3}).learn(40)
     before = model.replay_buffer.priorities
@@ -169,6 +214,13 @@ def test_a_buffer_class_must_have_priorities():
 
 
 @pytest.mark.parametrize("name", ["alpha", "beta", "final_beta", "priority_epsilon"])
-def test_a_negative_setting_is_refused_at_once(name):
+def test_a_negative_setting_is_refused_at_once(name, tmp_path):
     with pytest.raises(ValueError, match=f"^{name} must be"):
         build(**{name: -1})
+    model = build(**{name: 0.5})
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        PrioritizedDQN.load(tmp_path / "model", **{name: -1})
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        setattr(model, name, -1)
+    assert getattr(model, name) == 0.5

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 else:
     _CompressedDQN = compressed(DQN)
 
+_NUMBERS = "alpha", "beta", "final_beta", "priority_epsilon"
+
 
 class PrioritizedDQN(_CompressedDQN):
     """``compressed(DQN)`` that replays transitions by the size of their latest error (Schaul et al., 2016).
@@ -33,6 +35,8 @@ class PrioritizedDQN(_CompressedDQN):
     :param final_beta: the exponent when ``learn`` ends. It moves there in a straight line.
     :param priority_epsilon: added to each absolute error, so that every transition can still be drawn.
     :param double_q: let the online network choose the next action, and the target network value it.
+
+    Each of these is also an attribute, and assigning to it takes effect from the next call of ``train``.
     """
 
     def __init__(
@@ -51,15 +55,32 @@ class PrioritizedDQN(_CompressedDQN):
         self.priority_epsilon, self.double_q = priority_epsilon, double_q
         super().__init__(policy, env, *args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_number = name in _NUMBERS and not (name == "beta" and callable(value))
+        super().__setattr__(name, exponent(value, name) if is_number else value)
+
+    @property
+    def alpha(self) -> float:
+        """How much priorities count. It is the buffer's, so assigning to either changes both."""
+        buffer = getattr(self, "replay_buffer", None)
+        return buffer.alpha if isinstance(buffer, CompressedPrioritizedReplayBuffer) else vars(self)["alpha"]
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        if isinstance(buffer := getattr(self, "replay_buffer", None), CompressedPrioritizedReplayBuffer):
+            buffer.alpha = alpha
+        vars(self)["alpha"] = alpha  # where SB3 saves and loads it
+
     def _setup_model(self) -> None:
-        for name in ("final_beta", "priority_epsilon", *(() if callable(self.beta) else ("beta",))):
-            setattr(self, name, exponent(getattr(self, name), name))
+        for name in _NUMBERS:  # SB3's load goes round __setattr__
+            setattr(self, name, vars(self)[name])
+        self.alpha = self.replay_buffer_kwargs.get("alpha", self.alpha)
         super()._setup_model()
 
     def _name_stock_buffer(self) -> None:
         """``alpha`` is saved with the model and not with its buffer's arguments, so other DQNs load it as uniform."""
-        self.replay_buffer_kwargs = dict(self.replay_buffer_kwargs)
-        self.alpha = exponent(self.replay_buffer_kwargs.pop("alpha", self.alpha), "alpha")
+        vars(self)["alpha"] = self.alpha
+        self.replay_buffer_kwargs = {name: it for name, it in self.replay_buffer_kwargs.items() if name != "alpha"}
         super()._name_stock_buffer()
         self._compression.pop("alpha", None)
 
