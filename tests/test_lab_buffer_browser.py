@@ -12,6 +12,7 @@ from stable_baselines3.common import buffers as stock
 
 import sb3buf
 from sb3buf import lab
+from sb3buf.lab._tracks import Tracks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -159,3 +160,18 @@ def test_plot_sizes_takes_a_memory_report():
     assert bars["eye, uncompressed"] == 2 * 20 * 1024 and bars["speed, plain"] == 2 * 20 * 8
     assert bars["total, stored"] == buffer.observation_nbytes and len(bars) == 5
     assert len(lab.plot_sizes(sb3buf.CompressedReplayBuffer(9, IMAGE, ACTIONS).memory_report()).axes[0].patches) == 1
+
+
+def test_fields_whose_labels_collide_are_both_shown():
+    buffer = sb3buf.TrajectoryBuffer({"a": {"b": IMAGE}, "a/b": IMAGE})
+    buffer.add({"a": {"b": observation(IMAGE, [1])[0]}, "a/b": observation(IMAGE, [2])[0]})
+    frames = Tracks(buffer).frames
+    assert {name: it[0].max() for name, it in frames.items()} == {"['a']['b']": 1, "a/b": 2}
+    assert [lab.open_frames(buffer, key=name)[0].max() for name in ("['a']['b']", "a/b")] == [1, 2]
+
+
+def test_an_observation_named_reward_is_shown_beside_the_reward():
+    tracks = Tracks(replay(stock.DictReplayBuffer, spaces.Dict({"eye": IMAGE, "reward": KEYED["speed"]})))
+    numbers = {name: it.tolist() for name, it in tracks.numbers(0, 0, 4).items()}
+    assert numbers == {"observation/reward": [102, 102], "action": [102], "reward": -102}
+    assert tracks.series(range(2), 0)["reward"].tolist() == [[-102], [-103]]

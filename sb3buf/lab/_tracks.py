@@ -29,7 +29,9 @@ class Tracks:
                 [it[:held] for it, held in zip(contents.rows.T, contents.held, strict=True)],
             )
             self.ends = [it[:held] for it, held in zip(contents.ends.T, contents.held, strict=True)]
-            self._numbers = contents.arrays | contents.beside
+            prefixes = dict.fromkeys(contents.beside, "observation/")  # an observation may have a key "reward" too
+            self._numbers = {prefixes.get(name, "") + name: it for name, it in contents.arrays.items()}
+            self._numbers |= contents.beside
             self._copies = 1 + (getattr(source, "next_observations", None) is not None)
             self.sizes = _sizes(source, contents.arrays, self._copies)
         else:
