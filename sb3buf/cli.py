@@ -106,9 +106,16 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from sb3buf.lab.describe import describe
+    from sb3buf.lab.check import check
+    from sb3buf.lab.describe import describe, load_if_ours
 
-    print(describe(args.file))
+    loaded = load_if_ours(args.file)
+    print(describe(args.file, loaded, verified=not args.check), flush=True)
+    if args.check:
+        faults, verdict = check(args.file, loaded)
+        print("", *(faults or [verdict]), sep="\n", flush=True)
+        if faults:
+            raise ValueError(verdict)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -183,6 +190,7 @@ def _parser() -> argparse.ArgumentParser:
 
     info = command("info", _info, "describe a file, and check that it is whole")
     info.add_argument("file", metavar="FILE", help=_FILE)
+    info.add_argument("--check", action="store_true", help="also decode everything, and name what cannot be read")
     return parser
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageSequence
 
 from sb3buf.lab._frames import MOST_CHANNELS, Frames
-from sb3buf.lab._numpy_files import list_arrays, read_array
+from sb3buf.lab._numpy_files import list_arrays, read_array, read_through
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".npy": "NumPy"}  # a folder's frames are the first found
 _UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, Image.DecompressionBombError)
@@ -80,6 +80,18 @@ def verify(file: Path) -> None:
     """Check an image to its end."""
     with _opened(file) as image:
         image.verify() if image.format == "PNG" else image.load()
+
+
+def decode(file: Path, header: Header) -> None:
+    """Decode every frame, and keep none."""
+    if header.format == "NumPy":
+        read_through(file)
+        return
+    verify(file)
+    with _opened(file) as image:
+        for number in range(header.frames):
+            image.seek(number)
+            image.load()
 
 
 def names_of(files: list[Path]) -> str:

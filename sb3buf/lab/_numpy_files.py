@@ -5,7 +5,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +13,7 @@ import numpy as np
 
 Header = tuple[tuple[int, ...], np.dtype]
 
+_PIECE_BYTES = 1 << 20
 _DAMAGED = (ValueError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
@@ -50,6 +51,21 @@ def verify_archive(path: Path) -> None:
             raise ValueError(f"{name} does not match its checksum")
 
 
+def members_of(path: Path) -> list[str]:
+    """The files within a .npz file."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
+def read_through(path: Path, member: str | None = None) -> None:
+    """Read a file, or a member of it, to its end, where a member's checksum is compared. Nothing is kept."""
+    with _reading(path if member is None else f"{member} in {path}"), ExitStack() as stack:
+        source = path if member is None else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), member)
+        with source.open("rb") as file:
+            while file.read(_PIECE_BYTES):
+                pass
+
+
 def _header(file: IO[bytes], size: int) -> Header:
     oldest = np.lib.format.read_magic(file) == (1, 0)
     shape, _, dtype = (np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0)(file)
@@ -60,8 +76,8 @@ def _header(file: IO[bytes], size: int) -> Header:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(what: Path | str) -> Iterator[None]:
     try:
         yield
     except _DAMAGED as error:
-        raise ValueError(f"{path} is damaged or truncated: {error}") from None
+        raise ValueError(f"{what} is damaged or truncated: {error}") from None

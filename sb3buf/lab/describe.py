@@ -14,7 +14,14 @@ from sb3buf.lab._table import Table, format_ratio, printable
 from sb3buf.storage.budget import format_bytes
 
 
-def describe(file: str | os.PathLike[str]) -> str:
+def load_if_ours(file: str | os.PathLike[str]) -> Any:
+    """What a file from ``sb3buf.save`` holds, mapped; or None for another kind of file."""
+    path = Path(file).expanduser()
+    return sb3buf.load(path, mmap=True) if file_kind(path) == "sb3buf" else None
+
+
+def describe(file: str | os.PathLike[str], loaded: Any = None, verified: bool = True) -> str:
+    """``loaded`` saves reading the file again. With ``verified``, the first damaged image or array raises."""
     path = Path(file).expanduser()
     kind, files = file_kind(path), [path]
     if kind == "frames":
@@ -22,18 +29,18 @@ def describe(file: str | os.PathLike[str]) -> str:
         files, counts = list(headers), Counter[tuple[str, ...]]()
         for each, header in headers.items():
             counts[header.size, header.mode, header.format] += header.frames
-            if header.format != "NumPy":
+            if verified and header.format != "NumPy":
                 verify(each)
         what = f"{len(files):,} file{'s' * (len(files) > 1)}, from {files[0].name} to {files[-1].name}"
         note = f"Left out: {names_of(others)}" if others else ""
         table = Table(["Size", "Mode", "Format", "Frames"], [(*it, count) for it, count in counts.most_common()], note)
     elif kind == "numpy":
         what, arrays = "NumPy file", list_arrays(path)
-        if "" not in arrays:
+        if verified and "" not in arrays:
             verify_archive(path)
         table = Table(["Array", "Shape", "Dtype"], [(name or "–", *it) for name, it in arrays.items()])
     else:
-        what, table = _ours(sb3buf.load(path, mmap=True))
+        what, table = _ours(load_if_ours(path) if loaded is None else loaded)
     on_disk = format_bytes(sum(each.stat().st_size for each in files))
     return printable(f"{path}: {what}; {on_disk} on disk") + f"\n\n{table}"
 
