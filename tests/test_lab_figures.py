@@ -1,4 +1,5 @@
 import io
+import mmap
 import platform
 from contextlib import closing
 
@@ -80,6 +81,19 @@ def test_memory_trace_ends_on_what_is_still_held():
         del blocks
     assert max(trace.grown) > 2**25
     assert trace.grown[-1] == pytest.approx(sum(block.nbytes for block in held), abs=2**23)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="elsewhere psutil cannot tell mapped files apart")
+def test_memory_trace_ignores_mapped_files_that_come_and_go(tmp_path):
+    (path := tmp_path / "library").write_bytes(bytes(2**26))
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        with lab.MemoryTrace() as read:
+            assert mapped.find(b"\1") == -1
+        with lab.MemoryTrace() as taken_back:
+            held = np.ones(2**26, np.uint8)
+            mapped.madvise(mmap.MADV_DONTNEED)  # what the system does when it is short of memory
+    assert max(read.grown) < 2**24
+    assert taken_back.grown[-1] == pytest.approx(held.nbytes, rel=0.2)
 
 
 def test_live_curve_has_every_episode():

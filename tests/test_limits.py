@@ -151,8 +151,9 @@ def test_a_million_slots_are_built_and_loaded_without_a_raw_size_allocation(tmp_
 @pytest.mark.slow
 def test_reported_bytes_agree_with_resident_memory():
     script = """
-        import numpy as np, psutil, sb3buf
+        import numpy as np, sb3buf
         from oracle import noise
+        from sb3buf.lab._trace import resident_bytes
 
         def fill(rows, laps):
             array, random = sb3buf.CompressedArray((rows, 4, 144, 256)), np.random.default_rng(0)
@@ -163,8 +164,8 @@ def test_reported_bytes_agree_with_resident_memory():
             return array
 
         fill(70, 1)
-        before = psutil.Process().memory_info().rss
+        before = resident_bytes()
         array = fill(3000, 2)
-        print((psutil.Process().memory_info().rss - before) / array.nbytes)
+        print((resident_bytes() - before) / array.nbytes)
     """
     assert 0.85 < float(run_python(script)) < 1.25

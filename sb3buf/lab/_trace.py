@@ -11,6 +11,16 @@ import psutil
 _INTERVAL = 0.02
 
 
+def resident_bytes() -> int:
+    """Without mapped files such as code, which the system takes back and reads again as it likes.
+
+    psutil tells those apart only on Linux. Elsewhere its ``uss`` still counts a file that one process maps, and
+    Windows's ``private`` counts memory that has never been written, such as an empty buffer.
+    """
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 def _release_unused_memory() -> None:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":  # it keeps a share of freed memory resident, which varies from run to run
@@ -21,6 +31,8 @@ class MemoryTrace:
     """Inside ``with``, samples how far resident memory has grown: ``grown[i]`` bytes after ``seconds[i]``.
 
     Unused memory is released before the first sample and the last, so ``grown[-1]`` is what the block left in use.
+    On Linux, mapped files such as code do not count. Elsewhere they do, so a machine that is short of memory can show
+    too little growth.
     """
 
     def __init__(self) -> None:
@@ -29,8 +41,8 @@ class MemoryTrace:
 
     def __enter__(self) -> "MemoryTrace":
         _release_unused_memory()  # or reusing it would hide growth
-        self._process, self._stop = psutil.Process(), threading.Event()
-        self._start, self._base = time.perf_counter(), self._process.memory_info().rss
+        self._stop = threading.Event()
+        self._start, self._base = time.perf_counter(), resident_bytes()
         self.seconds, self.grown = [0.0], [0]
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -50,4 +62,4 @@ class MemoryTrace:
 
     def _sample(self) -> None:
         self.seconds.append(time.perf_counter() - self._start)
-        self.grown.append(self._process.memory_info().rss - self._base)
+        self.grown.append(resident_bytes() - self._base)
