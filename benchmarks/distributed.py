@@ -19,7 +19,7 @@ import psutil
 from gymnasium import spaces
 
 import sb3buf
-from sb3buf import distributed
+from sb3buf import distributed, lab
 from sb3buf.envs import DoomEnv, workload
 
 Figures = dict[str, Any]
@@ -146,9 +146,9 @@ def remote(steps: int = 10_240) -> Figures:
                 seed=0,
                 device="cpu",
             )
-            before, resident = model.policy.parameters_to_vector(), psutil.Process().memory_info().rss
-            model.learn(steps)
-            grown = psutil.Process().memory_info().rss - resident
+            before = model.policy.parameters_to_vector()
+            with lab.MemoryTrace() as trace:
+                model.learn(steps)
         sent = json.loads(client.communicate()[0])
     buffer: Any = model.rollout_buffer
     report = buffer.memory_report()
@@ -157,7 +157,7 @@ def remote(steps: int = 10_240) -> Figures:
         "stock buffer, bytes": report.uncompressed,
         "our buffer, bytes": report.stored,
         "times smaller": round(report.ratio, 1),
-        "growth of the server's resident memory, bytes": grown,
+        "growth of the server's resident memory, bytes": trace.grown[-1],
         "raw frame, bytes": 240 * 320 * 4,
         "sent a frame, bytes": round(sent["sent"] / len(sent["checksums"])),
         "frames exact": sum(ours == theirs for ours, theirs in zip(newest, sent["checksums"], strict=False)),
