@@ -1,0 +1,79 @@
+"""Counting the rare events that a simulation exists to bring about, by watching the library from outside."""
+
+from unittest.mock import patch
+
+import numpy as np
+
+from sb3buf._kernels.tables import DELTA, JOB_KIND, RAW
+from sb3buf.codecs.selection import Selector
+from sb3buf.storage import _threads, _writer, store
+from sb3buf.storage.atomic import Journal
+from sb3buf.storage.streams import Streams
+
+RARE = [
+    *(f"{codec} replaced its context" for codec in ("tiles", "matches", "planes", "album")),
+    "a new context came between a frame and its repeat",
+    "a run of frames without bytes was ended",
+    "a table overflowed",
+    "a store changed its pipeline",
+    "a store held several pipelines",
+    "pipelines that share a table were saved",
+    "a sweep freed a segment",
+    "sparse segments were compacted",
+    "references were widened",
+    "a read was shared with helper threads",
+    "a write of many rows was undone",
+]
+
+
+def patches(counts):
+    def watch(owner, name, watcher):
+        real = getattr(owner, name)
+        return patch.object(owner, name, lambda *args, **kwargs: watcher(real, *args, **kwargs))
+
+    def note(owner, name, event, when):
+        def watcher(real, *args, **kwargs):
+            counts[event] += bool(when(*args, **kwargs))
+            return real(*args, **kwargs)
+
+        return watch(owner, name, watcher)
+
+    def write(real, writer, *args):
+        context = writer._encoder.context
+        real(writer, *args)
+        if context not in (None, writer._encoder.context):
+            counts[f"{writer._encoder.codec.name} replaced its context"] += 1
+        counts["a run of frames without bytes was ended"] += bool(writer._idle.max() >= _writer._LONGEST_IDLE)
+
+    def append(real, streams, jobs, *args):
+        repeats = jobs[:, JOB_KIND] == DELTA
+        real(streams, jobs, *args)
+        counts["a new context came between a frame and its repeat"] += RAW in jobs[repeats, JOB_KIND]
+
+    def drop_unused(real, streams, writing):
+        before = streams.counts.sum()
+        real(streams, writing)
+        counts["a sweep freed a segment"] += bool(streams.counts.sum() < before)
+
+    def slots_to_move(real, *args):
+        moving = real(*args)
+        counts["sparse segments were compacted"] += bool(moving.any())
+        return moving
+
+    def shares_a_table(holder):
+        tables = [table for pipeline in holder.pipelines.values() for table in pipeline.transforms if table.nbytes]
+        return len(set(tables)) < len(tables)
+
+    return [
+        watch(_writer.Writer, "write", write),
+        watch(Streams, "append", append),
+        watch(Streams, "drop_unused", drop_unused),
+        watch(store, "slots_to_move", slots_to_move),
+        note(Selector, "overflowed", "a table overflowed", lambda *_: True),
+        note(store.Store, "_adopt", "a store changed its pipeline", lambda it, _: it._writes),
+        note(store.Store, "_sweep", "a store held several pipelines", lambda it: len(it.pipelines) > 2),
+        note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),
+        note(store.Store, "_set_index", "references were widened", lambda _, index: index.dtype == np.uint64),
+        note(_threads, "share", "a read was shared with helper threads", lambda _, pieces, threaded: threaded),
+        note(Journal, "close", "a write of many rows was undone", lambda it, undo: undo and it._entries),
+    ]

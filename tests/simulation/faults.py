@@ -1,0 +1,166 @@
+"""Things that go wrong during one call: Ctrl-C, a lack of memory, a failing disk, or another thread."""
+
+import dis
+import errno
+import functools
+import inspect
+import io
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import sb3_contrib
+import stable_baselines3
+from numba.core.compiler_lock import global_compiler_lock
+
+import sb3buf
+from sb3buf.codecs.transforms import TableFull
+from sb3buf.io import places
+from sb3buf.storage.budget import Budget
+
+FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
+SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
+VISITS = 2  # to a place in one call; the second time round a loop is where half a change has been made
+
+
+class Fault(NamedTuple):
+    kind: str
+    number: int  # it strikes at this opportunity, unless it meets one before at which no fault has struck yet
+    place: str | None = None  # where it struck, and so where it strikes when it is replayed
+
+
+class Striker:
+    """Decides at which of a call's opportunities a fault strikes."""
+
+    def __init__(self, fault, call, struck):
+        self.fault, self.call, self.struck, self.place = fault, call, struck, None
+        self._visits, self._left = Counter(), fault.number
+
+    def strikes(self, where):
+        self._visits[where] += 1
+        self._left -= 1
+        if self.place:
+            return False
+        if self.fault.place:
+            due = self.fault.place == f"{where} #{self._visits[where]}"
+        else:
+            call = self.call if self.fault.kind == "thread" or where.startswith(SERVE_MANY_CALLS) else None
+            key = self.fault.kind, call, where, min(self._visits[where], VISITS)
+            if due := key not in self.struck or self._left == 0:
+                self.struck.add(key)
+        if due:
+            self.place = f"{where} #{self._visits[where]}"
+        return due
+
+
+@functools.cache
+def _places(code):
+    """By event and offset, where CPython may run a signal's handler or another thread.
+
+    That is on entering a function and after any call. The start of a line stands for both, in case that changes.
+    """
+    if not code.co_filename.startswith(FOLDERS) or code.co_name == "<module>":
+        return None
+    name, bytecode, found = Path(code.co_filename).name, dis.Bytecode(code), {}
+    steps = [it for it in bytecode if it.opname != "EXTENDED_ARG"]
+
+    def handler(step):
+        return next((it.target for it in bytecode.exception_entries if it.start <= step.offset < it.end), None)
+
+    for at, step in enumerate(steps):
+        line, following = step.positions.lineno, [it for it in steps[at : at + 4] if it.opname != "SWAP"][:3]
+        leaves_with = all(it.opname == "LOAD_CONST" and it.argval is None for it in following)
+        if step.opname not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with:
+            found["line", step.offset] = f"{name}:{line}"
+        if steps[at - 1].opname.startswith("CALL") and handler(step) == handler(steps[at - 1]):
+            found["opcode", step.offset] = f"{name}:{line} after the call at {step.offset}"
+        if step.opname == "RESUME" and not code.co_flags & inspect.CO_GENERATOR:  # which is entered to be closed, too
+            found["call", step.offset] = f"{name}:{line} entering {code.co_name}"
+    return found
+
+
+def traced(work, visit):
+    """Do some work, and call ``visit`` at each place that it passes."""
+
+    def trace(frame, event, _):
+        if (found := _places(frame.f_code)) is None or (event == "call" and global_compiler_lock.is_locked()):
+            return None
+        frame.f_trace_opcodes = True
+        # Nothing is promised for a second fault that strikes while the first is being handled.
+        if (where := found.get((event, frame.f_lasti))) and isinstance(sys.exc_info()[1], TableFull | None):
+            visit(where)
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return work()
+    finally:
+        sys.settrace(earlier)
+
+
+def interrupted(work, striker):
+    def visit(where):
+        if striker.strikes(where):
+            raise KeyboardInterrupt("injected")
+
+    return traced(work, visit)
+
+
+def intruded(work, striker, intrude, locks):
+    """Wherever no lock is held, another thread might make a whole call."""
+
+    def visit(where):
+        if "after the call" not in where and not any(it._is_owned() for it in locks) and striker.strikes(where):
+            intrude()
+
+    return traced(work, visit)
+
+
+class Claims:
+    """Stands in for ``Budget.claim`` throughout a run, since stores keep that method."""
+
+    def __init__(self):
+        self.striker, real = None, Budget.claim
+
+        def claim(budget, size):
+            caller = sys._getframe(1)
+            if self.striker and self.striker.strikes(f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"):
+                raise (MemoryError if self.striker.fault.kind == "memory" else sb3buf.MemoryLimitError)("injected")
+            real(budget, size)
+
+        self.patch = patch.object(Budget, "claim", claim)
+
+    def refused(self, work, striker):
+        self.striker = striker
+        try:
+            return work()
+        finally:
+            self.striker = None
+
+
+def on_a_failing_disk(work, striker):
+    """One write fails, takes only a part, or fills the disk, after which every write fails."""
+    kind = striker.fault.kind
+
+    class File(io.FileIO):
+        def write(self, data):
+            if striker.place and kind == "full disk":
+                raise OSError(errno.ENOSPC, "injected")
+            if not striker.strikes("write"):
+                return super().write(data)
+            if kind == "failed write":
+                raise OSError(errno.EIO, "injected")
+            return super().write(memoryview(data)[: (len(data) + 1) // 2])
+
+    def faulty_open(path, mode, **options):
+        return io.BufferedWriter(File(path, "x", **options), 64) if mode == "xb" else open(path, mode, **options)
+
+    with patch.object(places, "open", faulty_open, create=True):
+        return work()
+
+
+def is_injected(error):
+    return error is not None and ("injected" in error.args or is_injected(error.__context__))

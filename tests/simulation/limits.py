@@ -1,0 +1,56 @@
+"""The library's internal limits, drawn so small that what is rare in real use comes every few steps."""
+
+from unittest.mock import patch
+
+from sb3buf.codecs import matches, planes, selection, tiles, transforms
+from sb3buf.io import container
+from sb3buf.storage import _threads, _writer, decoder, inputs, references, store, streams
+
+# For each constant, the modules that hold it, and the values that it may take besides its real one.
+CHOICES = {
+    "_SMALLEST_TAIL": ([streams], [1, 16, 100]),
+    "_USUAL_SEAL": ([streams], [1, 64, 500]),
+    "SEGMENTS_PER_STREAM": ([streams, store], [2, 8]),
+    "_FEWEST_ROWS_TO_SWEEP": ([store], [1, 2]),
+    "_GROWTH_TO_COMPACT": ([store], [0, 1]),
+    "_SPARSE_SHARE": ([references], [0.95]),
+    "_TOLERATED_WASTE": ([references], [0, 0.01]),
+    "_MOST_NARROW_FRAMES": ([store], [30]),
+    "_MOST_PIPELINES": ([store], [1, 3]),
+    "_FEW_ROWS": ([store], [0]),
+    "_HISTORY_STEPS": ([store], [3, 4]),
+    "TICK": ([store, selection], [1, 4, 8]),
+    "_RAREST_REVIEWS": ([selection], [(2, 4), (16, 16)]),
+    "_INCUMBENT_WEIGHT": ([selection], [1.0, 1.5]),
+    "_MOST_ENTRIES": ([transforms], [4, 9, 30]),
+    "_LONGEST_IDLE": ([_writer], [1, 2, 5]),
+    "_KEYFRAME_INTERVAL": ([tiles], [1, 2, 5]),
+    "_LARGEST_CONTEXT": ([planes], [0, 2000]),
+    "_KEYS": ([matches], [0, 2]),
+    "_PLACES": ([matches], [0, 3000]),
+    "_THREADED_BYTES": ([decoder], [1]),
+    "_PIECE_BYTES": ([decoder, inputs], [1, 5000]),
+    "_CHUNK": ([container], [512]),
+}
+
+
+def draw(random):
+    limits = {name: values[random.integers(len(values))] for name, (_, values) in CHOICES.items()}
+    limits = {name: value for name, value in limits.items() if random.random() < 0.8}
+    return limits | {"threads": int(random.choice([1, 1, 1, 3])), "frames of tiles": int(random.choice([1, 2, 5, 50]))}
+
+
+def patches(limits):
+    for name, (modules, _) in CHOICES.items():
+        if name in limits:
+            yield from (patch.object(module, name, limits[name]) for module in modules)
+    yield patch.object(_threads, "THREADS", limits["threads"])
+
+    def run_tiles(encoder, *arguments, run=tiles._TileEncoder.run):
+        """A dictionary must have room for one frame and its backdrop, so its limit depends on the frames."""
+        count = len(encoder._corners)
+        tiles._LARGEST_DICTIONARY = 16 * (1 + limits["frames of tiles"] * (count + count // 8 + 1))
+        return run(encoder, *arguments)
+
+    yield patch.object(tiles, "_LARGEST_DICTIONARY", None)
+    yield patch.object(tiles._TileEncoder, "run", run_tiles)

@@ -1,0 +1,180 @@
+"""The replay buffers: uniform, n-step, prioritized and HER."""
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from oracle import ACTIONS, box
+from stable_baselines3.common import buffers as stock
+from stable_baselines3.her import HerReplayBuffer
+
+import sb3buf
+from sb3buf.buffers.sb3.prioritized import PrioritizedSamples
+from simulation.invariants import check_tree
+from simulation.sb3 import LikeSB3, seeded
+from simulation.subject import Act, refuse
+
+
+class Replay(LikeSB3):
+    CALLS = LikeSB3.CALLS | {"sample": 3, "get_samples": 1, "resize": 1, "compress": 1}
+    INTRUDERS = "add", "add", "reset", "sample", "snapshot"
+    ALONE = *LikeSB3.ALONE, "compress"
+    COLUMNS = "observations", "next_observations"
+
+    def __init__(self, random, codec, folder, keys=None):
+        super().__init__(random, codec, folder, keys)
+        options = {"device": "cpu", "n_envs": self.envs, "handle_timeout_termination": random.random() < 0.8}
+        self.build(random, self.rows * self.envs, options)
+        self.remember_names()
+
+    def build(self, random, size, options):
+        self.ours = sb3buf.CompressedReplayBuffer(size, self.space, ACTIONS, **options, compression_method=self.codec)
+        kind = stock.ReplayBuffer if None in self.cameras else stock.DictReplayBuffer
+        self.oracle = kind(size, self.space, ACTIONS, **options)
+
+    def transition(self, random):
+        obs, next_obs, done = self.step(random)
+        infos = [{"TimeLimit.truncated": bool(it and random.integers(2))} for it in done]
+        actions, rewards = random.integers(5, size=self.envs), random.random(self.envs, np.float32)
+        return [self.unkeyed(obs), self.unkeyed(next_obs), actions, rewards, done, infos]
+
+    def add(self, random):
+        transition = self.transition(random)
+        return Act(lambda buffer: buffer.add(*transition))
+
+    def refused(self, random):
+        transition = self.transition(random)
+        transition[random.integers(1, 5)] = np.zeros((self.envs + 1, 7))
+        return Act(lambda buffer: buffer.add(*transition), refuse)
+
+    def sample(self, random):
+        count = random.integers(1, 20)
+        return Act(seeded(random, lambda buffer: buffer.sample(count)))
+
+    def get_samples(self, random):
+        rows = th.as_tensor(random.integers(self.rows, size=random.integers(2, 9)))
+        rows = rows if type(self.oracle) is not stock.NStepReplayBuffer else rows.numpy()  # that one takes no tensor
+        return Act(seeded(random, lambda buffer: buffer._get_samples(rows)))
+
+    def resize(self, random):
+        self.ours.buffer_size = self.oracle.buffer_size = int(random.integers(self.oracle.pos, self.rows) + 1)
+        return self.add(random)
+
+    def compress(self, random):
+        codec = str(random.choice(sb3buf.codecs.names()))
+        if self.has_replaced_arrays or self.oracle.size() < self.rows:  # rows that are not held would be left out
+            return self.reload(random)
+        return Act(lambda ours: self.take(sb3buf.compress(ours, compression_method=codec)), lambda _: None)
+
+
+class NStep(Replay):
+    def __init__(self, random, codec, folder):
+        super().__init__(random, codec, folder, [None])
+
+    def build(self, random, size, options):
+        options |= {"n_steps": int(random.integers(2, 5)), "gamma": 0.9}
+        self.ours = sb3buf.CompressedReplayBuffer(size, self.space, ACTIONS, **options, compression_method=self.codec)
+        self.oracle = stock.NStepReplayBuffer(size, self.space, ACTIONS, **options)
+
+
+class WithPriorities:
+    """Goes before a stock buffer. Priorities and exponents are small whole numbers, so sums are exact."""
+
+    def __init__(self, *arguments, alpha, **options):
+        super().__init__(*arguments, **options)
+        self.alpha, self.largest, self.priorities = alpha, 1.0, np.zeros(0)
+
+    def add(self, *transition):
+        first = self.pos * self.n_envs
+        super().add(*transition)
+        self.priorities = np.resize(self.priorities, self.size() * self.n_envs)
+        self.priorities[first : first + self.n_envs] = self.largest
+
+    def reset(self):
+        super().reset()
+        self.largest, self.priorities = 1.0, np.zeros(0)
+
+    def update_priorities(self, indices, priorities):
+        self.priorities[indices] = priorities
+        self.largest = max(self.largest, *priorities)
+
+    def sample(self, count):
+        masses = self.priorities**self.alpha
+        if not masses.any():
+            raise ValueError("there is nothing to draw")
+        indices = masses.cumsum().searchsorted(np.random.random(count) * masses.sum(), "right")
+        at, weights = np.divmod(indices, self.n_envs), (masses[masses > 0].min() / masses[indices]) ** 0.4
+
+        def take(array):
+            return {key: take(it) for key, it in array.items()} if isinstance(array, dict) else th.as_tensor(array[at])
+
+        dones, rewards = take(self.dones * (1 - self.timeouts))[:, None], take(self.rewards)[:, None]
+        batch = take(self.observations), take(self.actions), take(self.next_observations), dones, rewards, None
+        return PrioritizedSamples(*batch, indices, th.as_tensor(weights.astype(np.float32))[:, None])
+
+
+class Prioritized(Replay):
+    CALLS = LikeSB3.CALLS | {"sample": 3, "compress": 1, "update_priorities": 5, "set_alpha": 1}
+    INTRUDERS = *Replay.INTRUDERS, "update_priorities", "update_priorities"
+
+    def build(self, random, size, options):
+        arguments, options = (size, self.space, ACTIONS), options | {"alpha": 1.0}
+        self.ours = sb3buf.CompressedPrioritizedReplayBuffer(*arguments, **options, compression_method=self.codec)
+        kind = stock.ReplayBuffer if None in self.cameras else stock.DictReplayBuffer
+        self.oracle = type("Plain", (WithPriorities, kind), {})(*arguments, **options)
+
+    def view(self, buffer):
+        largest = buffer.largest if isinstance(buffer, WithPriorities) else buffer._tree.largest
+        return super().view(buffer), buffer.alpha, largest
+
+    def check(self):
+        super().check()
+        check_tree(self.ours._tree)
+
+    def update_priorities(self, random):
+        indices = random.integers(max(len(self.oracle.priorities), 1), size=random.integers(1, 9))
+        priorities = random.integers(self.oracle.largest + 3, size=len(indices)).astype(float)
+        return Act(lambda buffer: buffer.update_priorities(indices, priorities))
+
+    def set_alpha(self, random):
+        alpha = float(random.integers(3))
+        return Act(lambda buffer: setattr(buffer, "alpha", alpha))
+
+
+class Distance:
+    """All that HER asks of its env."""
+
+    def env_method(self, name, achieved, desired, infos, indices):
+        return [-np.abs(achieved - desired).sum(axis=1)]
+
+
+class Her(Replay):
+    CALLS = LikeSB3.CALLS | {"sample": 3, "truncate": 2}
+    INTRUDERS = *Replay.INTRUDERS, "truncate"
+    GOALS = "achieved_goal", "desired_goal"
+
+    def __init__(self, random, codec, folder):
+        super().__init__(random, codec, folder, ["observation"])
+        self.ending = max(self.ending, 0.1)
+
+    def build(self, random, size, options):
+        space = spaces.Dict({**self.space.spaces, **dict.fromkeys(self.GOALS, box((2,), np.float32))})
+        options |= {"goal_selection_strategy": str(random.choice(["future", "final", "episode"]))}
+        arguments, options["copy_info_dict"] = (size, space, ACTIONS, Distance()), bool(random.integers(2))
+        self.ours = sb3buf.CompressedHerReplayBuffer(*arguments, **options, compression_method=self.codec)
+        self.oracle = HerReplayBuffer(*arguments, **options)
+
+    def take(self, buffer):
+        buffer.set_env(Distance())
+        self.ours = buffer
+
+    def view(self, buffer):
+        return super().view(buffer) | {"infos": repr(buffer.infos.tolist())}
+
+    def transition(self, random):
+        transition = super().transition(random)
+        for obs in transition[:2]:
+            obs |= {goal: random.random((self.envs, 2), np.float32) for goal in self.GOALS}
+        return transition
+
+    def truncate(self, random):
+        return Act(lambda buffer: buffer.truncate_last_trajectory())

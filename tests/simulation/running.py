@@ -1,0 +1,211 @@
+"""One run: a buffer and its limits drawn from a seed, a list of calls, and the judgement of each."""
+
+import tempfile
+import warnings
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+from oracle import assert_same
+
+import sb3buf
+from sb3buf.codecs import registry
+from simulation import events, faults, limits
+from simulation.arrays import Array
+from simulation.faults import Fault
+from simulation.own_codec import Album
+from simulation.replays import Her, NStep, Prioritized, Replay
+from simulation.rollouts import Rollout
+from simulation.subject import clone, is_same
+from simulation.trajectories import Trajectories
+
+KINDS = [Array, Trajectories, Replay, NStep, Prioritized, Her, Rollout]
+CODECS = [*sb3buf.codecs.names(), "album", "plain"]
+FAULTS = {"interrupt": 10, "thread": 4, "memory": 1, "limit": 1, "max_bytes": 1}  # with their weights
+DISK_FAULTS = "failed write", "short write", "full disk"
+REFUSALS = ValueError, IndexError, RuntimeError
+REFUSED = "refused"
+
+
+class Call(NamedTuple):
+    name: str  # a subject's method, or "play" for a run of adds
+    seed: int
+    fault: Fault | None = None
+
+
+def plan(seed):
+    """The calls of a run. It leaves some kinds of call and of fault out, so that the others meet more often."""
+    random, kind = np.random.default_rng([seed, 1]), KINDS[seed % len(KINDS)]
+
+    def some(weights, always):
+        return [name for name, it in weights.items() if name in always or random.random() < 0.6 for _ in range(it)]
+
+    names = some({"play": 4, **kind.CALLS}, ("play", "add", *["reset"] * (kind is Rollout)))
+    fault_kinds, rate = some(FAULTS, ()), random.choice([0, 0.3, 0.9, 0.9])
+    calls = [Call("play", int(random.integers(1 << 30))) for _ in range(random.integers(4))]
+    for _ in range(random.integers(20, 80)):
+        name, fault = str(random.choice(names)), None
+        choices = fault_kinds + list(DISK_FAULTS) * 4 * (name == "save")
+        if choices and name != "play" and random.random() < rate:
+            fault = Fault(str(random.choice(choices)), 0)
+            most = 600 if fault.kind in ("interrupt", "max_bytes") else 8 if fault.kind in ("memory", "limit") else 40
+            fault = fault._replace(number=int(random.integers(1, most + 1)))
+        calls.append(Call(name, int(random.integers(1 << 30)), fault))
+    return calls
+
+
+class Run:
+    """:param struck: the places at which faults have struck in earlier runs."""
+
+    def __init__(self, seed, counts=None, struck=None):
+        self.seed, self.random = seed, np.random.default_rng([seed, 0])
+        self.counts, self.struck = Counter() if counts is None else counts, set() if struck is None else struck
+        self.limits, self.claims, self.subject = limits.draw(self.random), faults.Claims(), None
+        self.made = []  # the calls so far, each fault with the place at which it struck
+
+    def make(self, calls):
+        kind = KINDS[self.seed % len(KINDS)]
+        # Each codec in turn, and then as often again those that have the most to go wrong.
+        codecs = [*CODECS, *["auto"] * 8, *["planes", "tiles", "matches"] * 2, "album"]
+        codec = codecs[self.seed // len(KINDS) % len(codecs)]
+        with ExitStack() as stack:
+            for each in (*limits.patches(self.limits), *events.patches(self.counts), self.claims.patch):
+                stack.enter_context(each)
+            stack.enter_context(patch.dict(registry._CLASSES, album=Album))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self.subject = kind(self.random, "auto" if (kind, codec) == (Array, "plain") else codec, folder)
+            self.counts[f"{kind.__name__} with {codec}"] += 1
+            for call in calls:
+                self.made.append(call)
+                (self._play if call.name == "play" else self._call)(call, np.random.default_rng(call.seed))
+                self.subject.check()
+                self.counts["calls"] += 1
+
+    def _play(self, call, random):
+        """No more adds than there are rows, so that each is still held when everything is read back."""
+        subject = self.subject
+        for _ in range(random.integers(subject.rows // 2, subject.rows) + 1):
+            act = subject.add(random)
+            if _on_oracle(act, subject.oracle) is REFUSED:
+                break
+            act.on_ours(subject.ours)
+        assert_same(subject.view(subject.ours), subject.view(subject.oracle), "everything")
+
+    def _call(self, call, random):
+        subject = self.subject
+        act, other = getattr(subject, call.name)(random), []
+        striker = call.fault and faults.Striker(call.fault, f"{type(subject).__name__}.{call.name}", self.struck)
+        try:
+            result = self._under(striker, lambda: _on_ours(act, subject.ours), call, random, other)
+        except BaseException as error:
+            over_limit = isinstance(error, sb3buf.MemoryLimitError) and call.fault and call.fault.kind == "max_bytes"
+            if isinstance(error, AssertionError) or not (over_limit or faults.is_injected(error)):
+                raise
+            self._judge_failure(act, call.fault.kind)
+        else:
+            self._judge([(act, result), *other], call.name)
+            self.counts["a short write was completed"] += bool(striker and striker.place and "short" in call.fault.kind)
+        finally:
+            if striker and call.fault.kind != "max_bytes":
+                self.made[-1] = call._replace(fault=striker.place and call.fault._replace(place=striker.place))
+
+    def _under(self, striker, work, call, random, other):
+        """Do the work while its fault lies in wait. Another thread's act and result are put in ``other``."""
+        kind, subject = striker and striker.fault.kind, self.subject
+        if kind == "interrupt":
+            return faults.interrupted(work, striker)
+        if kind in ("memory", "limit"):
+            return self.claims.refused(work, striker)
+        if kind in DISK_FAULTS:
+            return faults.on_a_failing_disk(work, striker)
+        if kind == "max_bytes" and call.name not in subject.ALONE:
+            return self._near_max_bytes(work, 4 * striker.fault.number)
+        if kind == "thread" and call.name not in subject.ALONE:
+            act = getattr(subject, random.choice(subject.INTRUDERS))(random)
+
+            def intrude():
+                state = np.random.get_state()
+                other.append((act, _on_ours(act, subject.ours)))
+                np.random.set_state(state)
+
+            return faults.intruded(work, striker, intrude, subject.locks())
+        return work()
+
+    def _near_max_bytes(self, work, room):
+        budget = self.subject.budget()
+        budget.max_bytes = limit = budget.held + room
+        try:
+            return work()
+        finally:
+            budget.max_bytes = None
+            assert budget.held <= limit, f"{budget.held} bytes are held, under max_bytes={limit}"
+
+    def _judge(self, outcomes, name):
+        """The results and the state are those of the oracle, after the calls in one order or the other."""
+        subject, found = self.subject, self.subject.view(self.subject.ours)
+        for order in [outcomes[::-1], outcomes] if len(outcomes) > 1 else [outcomes]:
+            oracle = clone(subject.oracle)
+            results = [_on_oracle(act, oracle) for act, _ in order]
+            expected = [it is REFUSED for it in results], results, subject.view(oracle)
+            got = [it is REFUSED for _, it in order], [it for _, it in order], found
+            if order is outcomes:
+                assert_same(got, expected, "the results and the state")
+            elif not is_same(got, expected):
+                continue
+            subject.oracle = oracle
+            if len(order) > 1:
+                self.counts[f"another thread came {'last' if order is outcomes else 'first'}"] += 1
+            if (outcomes[0][1] is REFUSED) == (name == "refused"):
+                self.counts[f"{type(subject).__name__}.{name}"] += 1
+            return
+
+    def _judge_failure(self, act, kind):
+        """Nothing has changed. Or, where Ctrl-C came too late to stop the call, all of it has happened."""
+        subject, found = self.subject, self.subject.view(self.subject.ours)
+        if is_same(found, subject.view(subject.oracle)):
+            self.counts[f"{kind} stopped a call"] += 1
+            return
+        _on_oracle(act, subject.oracle)
+        assert_same(found, subject.view(subject.oracle), "neither as before the call nor as after it: the state")
+        assert kind in ("interrupt", "memory", "limit"), "the call raised, and yet it happened"
+        self.counts[f"{kind} came too late to stop a call"] += 1
+
+
+def _on_ours(act, ours):
+    try:
+        return act.on_ours(ours)
+    except (*REFUSALS, AssertionError) as error:
+        if faults.is_injected(error) or isinstance(error, sb3buf.FormatError) or not _is_refusal(error):
+            raise
+        return REFUSED
+
+
+def _on_oracle(act, oracle):
+    try:
+        return (act.on_oracle or act.on_ours)(oracle)
+    except (*REFUSALS, AssertionError) as error:
+        if not _is_refusal(error):
+            raise
+        return REFUSED
+
+
+def _is_refusal(error):
+    """SB3 refuses to give batches from a rollout that is not full with an assertion that says nothing."""
+    return not isinstance(error, AssertionError) or error.args == ("",) or "must be full" in str(error)
+
+
+def expected_events():
+    return [
+        *events.RARE,
+        *(f"{kind.__name__} with {codec}" for kind in KINDS for codec in CODECS),
+        *(f"{kind.__name__}.{name}" for kind in KINDS for name in kind.CALLS),
+        *(f"{kind} stopped a call" for kind in (*FAULTS, *DISK_FAULTS) if kind not in ("thread", "short write")),
+        "interrupt came too late to stop a call",
+        "a short write was completed",
+        "another thread came first",
+        "another thread came last",
+    ]

@@ -1,0 +1,140 @@
+"""What every kind of buffer under simulation has: cameras, an oracle, and calls that can be made on either."""
+
+import copy
+import os
+import pickle
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from oracle import assert_same
+
+import sb3buf
+from simulation.cameras import Camera
+from simulation.invariants import check_store
+
+
+class Act(NamedTuple):
+    """One call. Each function takes its side's buffer, and returns what can be compared."""
+
+    on_ours: Callable
+    on_oracle: Callable | None = None  # where it differs
+
+
+def refuse(_):
+    raise ValueError("the call is one that must be refused")
+
+
+def clone(oracle):
+    if isinstance(oracle, np.ndarray):
+        return oracle.copy()
+    if isinstance(oracle, dict):
+        return {key: clone(it) if isinstance(it, np.ndarray | dict) else it for key, it in oracle.items()}
+    twin = object.__new__(type(oracle))
+    vars(twin).update(clone(vars(oracle)))
+    return twin
+
+
+def is_same(ours, expected):
+    try:
+        assert_same(ours, expected)
+    except AssertionError:
+        return False
+    return True
+
+
+def dense(nest):
+    return {key: dense(it) for key, it in nest.items()} if isinstance(nest, dict) else np.array(nest)
+
+
+class Subject:
+    """A subclass builds ``ours`` and ``oracle``. Each of its CALLS is a method that takes a generator and gives an Act."""
+
+    CALLS: ClassVar[dict[str, int]] = {"reload": 1, "snapshot": 1, "save": 1, "refused": 1}  # with their weights
+    INTRUDERS: ClassVar[tuple[str, ...]]  # those that another thread makes
+    ALONE: ClassVar[tuple[str, ...]] = ("reload",)  # those that are several steps, between which a thread may come
+
+    def __init__(self, random, codec, folder, keys):
+        self.envs = int(random.choice([1, 1, 2, 2, 3, 3, 4, 7, 16]))
+        self.rows = int(random.choice([1, 2, 3, 5, 8, 8, 12, 12, 20, 40]).clip(max=160 // self.envs))
+        self.cameras = {key: Camera(random, self.envs) for key in keys}
+        self.ending, self.codec, self.path = random.choice([0, 0.1, 0.3]), codec, folder / "buffer"
+
+    def __repr__(self):
+        return f"{type(self.ours).__name__} of {self.rows} rows × {self.envs} envs, {self.codec}, {self.cameras}"
+
+    def view(self, buffer):
+        """Everything that ours or the oracle holds."""
+        raise NotImplementedError
+
+    def arrays(self):
+        """Those of ours that may be compressed."""
+        raise NotImplementedError
+
+    def budget(self):
+        return self.ours._fields.budget
+
+    def stores(self):
+        return {it._store for it in self.arrays() if isinstance(it, sb3buf.CompressedArray)}
+
+    def locks(self):
+        return [self.ours._fields.lock, *(store.lock for store in self.stores())]
+
+    def check(self):
+        assert not any(lock._is_owned() for lock in self.locks()), "a lock is still held"
+        for store in self.stores():
+            check_store(store)
+
+    def take(self, buffer):
+        """Go on with a copy."""
+        self.ours = buffer
+
+    def observe(self):
+        return {key: camera.observe() for key, camera in self.cameras.items()}
+
+    def step(self, random):
+        """The observations before and after a step, and where it ends an episode."""
+        obs, done = self.observe(), random.random(self.envs) < self.ending
+        for camera in self.cameras.values():
+            camera.advance(random)
+        next_obs = self.observe()
+        for camera in self.cameras.values():
+            for env in np.flatnonzero(done):
+                camera.restart(env)
+        return obs, next_obs, done
+
+    # Calls
+
+    def reload(self, random):
+        how = random.choice(["pickle", "copy", "file", "mmap"] if "save" in self.CALLS else ["pickle", "copy"])
+
+        def reload(ours):
+            if how in ("file", "mmap"):
+                sb3buf.save(ours, self.path)
+                loaded = sb3buf.load(self.path, mmap=how == "mmap")
+            else:
+                loaded = pickle.loads(pickle.dumps(ours)) if how == "pickle" else copy.deepcopy(ours)
+            before = sum(store.nbytes for store in self.stores())
+            self.take(loaded)
+            assert self.has_replaced_arrays or sum(it.nbytes for it in self.stores()) <= before, "the copy is larger"
+
+        return Act(reload, lambda _: None)
+
+    has_replaced_arrays = False  # two of those may share a store, and their copies do not
+
+    def snapshot(self, random):
+        return Act(lambda ours: self.view(copy.deepcopy(ours)), self.view)
+
+    def save(self, random):
+        def save(ours):
+            earlier = self.path.exists() and self.path.read_bytes()
+            try:
+                sb3buf.save(ours, self.path)
+            except BaseException:
+                assert set(os.listdir(self.path.parent)) <= {self.path.name}, "a partial file was left"
+                if (self.path.exists() and self.path.read_bytes()) != earlier:
+                    assert_same(self.view(sb3buf.load(self.path)), self.view(ours), "the file")
+                raise
+            return self.view(sb3buf.load(self.path))
+
+        return Act(save, self.view)

@@ -1,0 +1,155 @@
+"""TrajectoryBuffer against plain arrays and loops."""
+
+import numpy as np
+
+import sb3buf
+from simulation.subject import Act, Subject, dense, refuse
+
+WINDOW = 2
+
+
+class PlainTrajectories:
+    def __init__(self, step, rows, envs):
+        self.fields = {key: np.zeros((rows, *it.shape), it.dtype) for key, it in step.items()}
+        self.rows, self.ends, self.added = rows, np.zeros((rows, envs), bool), np.zeros(envs, np.int64)
+
+    def __len__(self):
+        return min(self.added.min(), self.rows)
+
+    def numbers(self, env):
+        """Of the steps that an env holds, counting from the first that it was given."""
+        return range(max(self.added[env] - self.rows, 0), self.added[env])
+
+    def read(self, numbers, env):
+        return {key: array[np.asarray(numbers) % self.rows, env] for key, array in self.fields.items()}
+
+    def add_batch(self, step, mask=None):
+        for env in range(len(self.added)) if mask is None else np.flatnonzero(mask):
+            row = self.added[env] % self.rows
+            for key, array in self.fields.items():
+                array[row, env] = step[key][env]
+            self.ends[row, env] = step["done"][env]
+            self.added[env] += 1
+
+    def end_episodes(self, mask):
+        for env in np.flatnonzero(mask & (self.added > 0)):
+            self.ends[(self.added[env] - 1) % self.rows, env] = True
+
+    def update(self, indices, values):
+        numbers, envs = np.divmod(indices, len(self.added))
+        if (numbers >= self.added[envs]).any():
+            raise IndexError("no such step")
+        held = numbers >= self.added[envs] - self.rows
+        for at in np.flatnonzero(held):
+            for key, items in values.items():
+                self.fields[key][numbers[at] % self.rows, envs[at]] = items[at]
+        return held
+
+    def runs(self):
+        """The env and the steps of each episode, in the order in which they began."""
+        runs = []
+        for env in range(len(self.added)):
+            for number in (held := self.numbers(env)):
+                if number == held.start or self.ends[(number - 1) % self.rows, env]:
+                    runs.append((number - held.start, env, []))
+                runs[-1][2].append(number)
+        return [run[1:] for run in sorted(runs)]
+
+    def count_episodes(self):
+        return len(self.runs())
+
+    def episode(self, number):
+        env, numbers = self.runs()[number]
+        return self.read(numbers, env)
+
+    def windows(self):
+        found = [(numbers[at : at + WINDOW], env) for env, numbers in self.runs() for at in range(len(numbers))]
+        found = [it for it in found if len(it[0]) == WINDOW]
+        return sorted(found, key=lambda it: (it[0][0] - self.numbers(it[1]).start, it[1]))
+
+
+class Trajectories(Subject):
+    CALLS = Subject.CALLS | {
+        "add": 6, "add_masked": 3, "end_episodes": 1, "update": 3, "sample": 1, "episode": 1, "window": 2, "report": 1,
+    }  # fmt: skip
+    INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "snapshot"
+
+    def __init__(self, random, codec, folder):
+        super().__init__(random, codec, folder, ["obs", "depth"][: random.integers(1, 3)])
+        self.with_next = bool(random.integers(2))
+        step = self.next_step(random)
+        self.oracle = PlainTrajectories(step, self.rows, self.envs)
+        example = {key: it[0] for key, it in step.items()}
+        self.take(sb3buf.TrajectoryBuffer(example, self.envs, self.rows, seed=0, compression_method=codec))
+
+    def take(self, buffer):
+        self.ours, self.dataset = buffer, buffer.as_dataset(WINDOW)
+
+    def view(self, buffer):
+        ring = getattr(buffer, "_ring", buffer)
+        return dense(buffer.fields), ring.ends.copy(), ring.added.copy(), len(buffer), buffer.count_episodes()
+
+    def arrays(self):
+        return self.ours.fields.values()
+
+    def next_step(self, random):
+        obs, next_obs, done = self.step(random)
+        following = {"next_obs": next_obs["obs"]} if self.with_next else {}
+        return dict(sorted({**obs, **following, "reward": random.random(self.envs), "done": done}.items()))
+
+    def add(self, random):
+        step = self.next_step(random)
+        return Act(lambda buffer: buffer.add_batch(step))
+
+    def add_masked(self, random):
+        step, mask = self.next_step(random), random.random(self.envs) < 0.6
+        return Act(lambda buffer: buffer.add_batch(step, mask=mask))
+
+    def end_episodes(self, random):
+        mask = random.random(self.envs) < 0.6
+        return Act(lambda buffer: buffer.end_episodes(mask))
+
+    def update(self, random):
+        envs = random.integers(self.envs, size=random.integers(1, 9))
+        numbers = np.maximum(self.oracle.added[envs] - 1 - random.integers(self.rows + 1, size=len(envs)), 0)
+        values = {key: camera.any_items(random, len(envs)) for key, camera in self.cameras.items()}
+        values |= {"next_obs": values["obs"][::-1]} if self.with_next else {}
+        values = {key: it for key, it in values.items() if random.random() < 0.7} | {"reward": random.random(len(envs))}
+        return Act(lambda buffer: buffer.update(numbers * self.envs + envs, values))
+
+    def sample(self, random):
+        drawn = []
+
+        def sample(ours):
+            batch, info = ours.sample(1, WINDOW, return_info=True)
+            drawn.append(((info["indices"][0] // self.envs).tolist(), info["indices"][0, 0] % self.envs))
+            return {key: it[0] for key, it in batch.items()}
+
+        def look_up(oracle):
+            windows = oracle.windows()
+            return oracle.read(*windows[windows.index(drawn[0]) if drawn else 0])
+
+        return Act(sample, look_up)
+
+    def episode(self, random):
+        number = int(random.integers(-2, 2))
+        return Act(lambda buffer: buffer.episode(number))
+
+    def window(self, random):
+        number = int(random.integers(-3, 3))
+        return Act(lambda _: self.dataset[number], lambda oracle: oracle.read(*oracle.windows()[number]))
+
+    def report(self, random):
+        def steps_counted(ours):
+            report = ours.memory_report().keys["obs"]
+            return report.uncompressed // self.oracle.fields["obs"][0, 0].nbytes
+
+        def steps_held(oracle):
+            compressed = isinstance(self.ours.fields["obs"], sb3buf.CompressedArray)
+            return np.minimum(oracle.added, self.rows).sum() if compressed else oracle.ends.size
+
+        return Act(steps_counted, steps_held)
+
+    def refused(self, random):
+        step = self.next_step(random) | {"reward": np.zeros(self.envs + 1)}
+        return Act(lambda buffer: buffer.add_batch(step), refuse)
