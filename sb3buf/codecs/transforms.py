@@ -98,12 +98,13 @@ class ValueTable(Transform):
         count = self._count + len(patterns)
         if count > _MOST_ENTRIES:
             raise TableFull(self)
-        self._table[self._count : count], self._count = patterns, count
         # Without collisions a look-up needs no branch. With 256 entries, one multiplier in 55 has none.
-        keys, random = self.entries.astype(np.uint64), np.random.default_rng(0)
-        while len(np.unique(slots := keys * self._multiplier >> np.uint64(64 - _HASH_BITS))) < count:
-            self._multiplier = random.integers(1 << 64, dtype=np.uint64) | np.uint64(1)
-        self._slots[slots] = np.arange(count)
+        keys, multiplier = np.append(self.entries, patterns).astype(np.uint64), self._multiplier
+        numbers, random = np.arange(count), np.random.default_rng(0)
+        while len(np.unique(slots := keys * multiplier >> np.uint64(64 - _HASH_BITS))) < count:
+            multiplier = random.integers(1 << 64, dtype=np.uint64) | np.uint64(1)
+        # In one statement without a call, which Ctrl-C cannot divide.
+        self._table[:count], self._slots[slots], self._multiplier, self._count = keys, numbers, multiplier, count
 
 
 class ColourTable(ValueTable):
