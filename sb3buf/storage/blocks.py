@@ -62,9 +62,8 @@ class Blocks:
 
     def move(self, number: int, data: np.ndarray) -> None:
         """Put a larger or a smaller copy in a block's place."""
-        growth = data.size - self.arrays[number].size
-        self.table[number, ADDRESS : SIZE + 1], self.arrays[number] = (data.ctypes.data, data.size), data
-        self._held += growth
+        place, held = (data.ctypes.data, data.size), self._held + data.size - self.arrays[number].size
+        self.table[number, ADDRESS : SIZE + 1], self.arrays[number], self._held = place, data, held
 
     def keep_only(self, numbers: np.ndarray) -> None:
         dead = self.table[:, SERIAL] > 0
