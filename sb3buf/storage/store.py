@@ -273,7 +273,7 @@ class Store:
             self._least_bytes = min(self._least_bytes, self.streams.blocks.nbytes)
         if writes >= TICK and writes & (writes - 1) == 0:
             self.budget.watch(self, writes, self.rows)
-        if self._selector.due(writes, self._tally()):
+        if self._selector.due(writes, self._tally()) or not self._pipeline:  # Ctrl-C may have ended the first review
             try:
                 self._review(rows)
             except FormatError:  # an item of a damaged file must not stop new ones from being written
