@@ -12,6 +12,7 @@ OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab docs test test-quick test-oldest test-sbx lint test-browser notebooks bench
+.PHONY: soak soak-plain soak-checked
 
 demo: $(VENV)/.has-doom
 	$(BIN)/sb3buf demo
@@ -47,6 +48,19 @@ lint: $(VENV)/.has-dev
 
 test-browser: $(VENV)/.has-dev
 	$(BIN)/pytest -m browser
+
+# Two searches side by side, the second with numba checking every index. Each draws its first seed, or takes SEED.
+MINUTES ?= 10
+SOAK = OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m simulation $(MINUTES) $(SEED)
+
+soak: $(VENV)/.has-dev
+	$(MAKE) -j 2 soak-plain soak-checked
+
+soak-plain: $(VENV)/.has-dev
+	$(SOAK)
+
+soak-checked: $(VENV)/.has-dev
+	NUMBA_BOUNDSCHECK=1 $(SOAK)
 
 notebooks: $(VENV)/.has-dev
 	$(BIN)/python notebooks/execute.py

@@ -1,12 +1,10 @@
 import copy
 import gc
 import pickle
-import sys
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,43 +185,6 @@ def test_hundreds_of_envs_share_one_backdrop():
     array = CompressedArray.from_array(frames, compression_method="tiles")
     assert_same(array[4], frames[4])
     assert array._store.written < 200 * 5 * 300
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["tiles", "auto"])
-def test_ctrl_c_at_any_call_of_a_write_loses_nothing(method):
-    dense = np.zeros((75, 2, 40, 40), np.uint8)
-    dense[..., 10:30, :20] = noise(np.random.default_rng(0), (75, 2, 20, 20))
-    start = pickle.dumps(CompressedArray.from_array(dense[:20], compression_method=method))
-    struck = set()
-
-    def interrupt(frame, event, _):  # Python delivers signals on entering a function and after a C call
-        caller = (event == "call" and frame.f_back) or frame
-        site = caller.f_code, caller.f_lasti
-        storing = Path(caller.f_code.co_filename).stem in ("store", "streams", "blocks", "_writer", "tiles")
-        if event in ("call", "c_return") and storing and site not in struck:
-            struck.add(site)
-            raise KeyboardInterrupt
-
-    while True:
-        array, expected, before = pickle.loads(start), dense[:20].copy(), len(struck)
-        for step in range(20, 75):
-            row = step % 20
-            try:
-                sys.setprofile(interrupt if len(struck) == before else None)
-                array[row] = dense[step]
-            except KeyboardInterrupt:  # only this one write may have happened or not
-                sys.setprofile(None)
-                if np.array_equal(array[row], expected[row]):
-                    continue
-            finally:
-                sys.setprofile(None)
-            expected[row] = dense[step]
-            assert_same(array[row], expected[row])
-        assert_same(pickle.loads(pickle.dumps(array))[:], expected)
-        if len(struck) == before:
-            break
-    assert len(struck) > 60
 
 
 def test_too_many_colours_end_the_colour_table():

@@ -42,8 +42,8 @@ class Array(Subject):
         return assign(row, self.step(random)[0][None])
 
     def write_rows(self, random):
-        start, stop = np.sort(random.integers(self.rows, size=2)) + [0, 1]
-        return assign(slice(start, stop), np.stack([self.step(random)[0][None] for _ in range(start, stop)]))
+        first, last = np.sort(random.integers(self.rows, size=2))
+        return assign(slice(first, last + 1), np.stack([self.step(random)[0][None] for _ in range(first, last + 1)]))
 
     def write_items(self, random):
         count = random.integers(1, 9)

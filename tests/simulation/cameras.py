@@ -61,7 +61,10 @@ class Camera:
             event, stack = EVENTS[number], self.stacks[env]
             if event == "cut":
                 self.scenes[env], self.times[env] = self.era + random.integers(2), random.integers(_SCENE)
-            frame = stack[-1] if event == "repeat" else np.zeros_like(stack[-1]) if event == "blank" else self._next(env)
+            if event in ("repeat", "blank"):
+                frame = stack[-1] if event == "repeat" else np.zeros_like(stack[-1])
+            else:
+                frame = self._next(env)
             self.stacks[env] = [*stack[1:], frame]
 
     def restart(self, env):

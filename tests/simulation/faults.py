@@ -18,6 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 import sb3buf
 from sb3buf.codecs.transforms import TableFull
 from sb3buf.io import places
+from sb3buf.storage import store
 from sb3buf.storage.budget import Budget
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
@@ -27,31 +28,41 @@ VISITS = 2  # to a place in one call; the second time round a loop is where half
 
 class Fault(NamedTuple):
     kind: str
-    number: int  # it strikes at this opportunity, unless it meets one before at which no fault has struck yet
-    place: str | None = None  # where it struck, and so where it strikes when it is replayed
+    number: int  # it strikes at this opportunity, if there is one, and before that at any place not yet struck
+    places: tuple[str | None, ...] = ()  # where it struck in each attempt at a call, and strikes when it is replayed
 
 
 class Striker:
-    """Decides at which of a call's opportunities a fault strikes."""
+    """Decides at which of a call's opportunities a fault strikes. After a new place, the call is attempted again."""
 
     def __init__(self, fault, call, struck):
-        self.fault, self.call, self.struck, self.place = fault, call, struck, None
-        self._visits, self._left = Counter(), fault.number
+        self.fault, self.call, self.struck = fault, call, struck
+        self.places, self.again = [], True
 
-    def strikes(self, where):
-        self._visits[where] += 1
-        self._left -= 1
+    def begin_attempt(self):
+        self.places.append(None)
+        self._visits, self._left, self.again = Counter(), self.fault.number, False
+
+    @property
+    def place(self):
+        return self.places[-1]
+
+    def strikes(self, where, purpose=None):
         if self.place:
             return False
-        if self.fault.place:
-            due = self.fault.place == f"{where} #{self._visits[where]}"
+        self._visits[where] += 1
+        self._left -= 1
+        if replayed := self.fault.places:
+            due = replayed[len(self.places) - 1] == f"{where} #{self._visits[where]}"
+            self.again = due and len(self.places) < len(replayed)
         else:
             call = self.call if self.fault.kind == "thread" or where.startswith(SERVE_MANY_CALLS) else None
-            key = self.fault.kind, call, where, min(self._visits[where], VISITS)
-            if due := key not in self.struck or self._left == 0:
-                self.struck.add(key)
+            key = self.fault.kind, call, purpose, where, min(self._visits[where], VISITS)
+            self.again = key not in self.struck
+            due = self.again or self._left == 0
+            self.struck.add(key)
         if due:
-            self.place = f"{where} #{self._visits[where]}"
+            self.places[-1] = f"{where} #{self._visits[where]}"
         return due
 
 
@@ -81,20 +92,33 @@ def _places(code):
     return found
 
 
+def _purpose(frame):
+    """What a codec is working for. A table that is torn in a trial is thrown away, and one that is in use is not."""
+    if frame.f_globals["__name__"].startswith("sb3buf.codecs"):
+        while frame := frame.f_back:
+            if frame.f_globals is vars(store):
+                return frame.f_code.co_name
+    return None
+
+
 def traced(work, visit):
     """Do some work, and call ``visit`` at each place that it passes."""
 
-    def trace(frame, event, _):
-        if (found := _places(frame.f_code)) is None or (event == "call" and global_compiler_lock.is_locked()):
+    def enter(frame, event, _):
+        if (found := _places(frame.f_code)) is None or global_compiler_lock.is_locked():
             return None
-        frame.f_trace_opcodes = True
-        # Nothing is promised for a second fault that strikes while the first is being handled.
-        if (where := found.get((event, frame.f_lasti))) and isinstance(sys.exc_info()[1], TableFull | None):
-            visit(where)
-        return trace
+        frame.f_trace_opcodes, purpose = True, _purpose(frame)
+
+        def trace(frame, event, _):
+            # Nothing is promised for a second fault that strikes while the first is being handled.
+            if (where := found.get((event, frame.f_lasti))) and isinstance(sys.exc_info()[1], TableFull | None):
+                visit(where, purpose)
+            return trace
+
+        return trace(frame, event, None)
 
     earlier = sys.gettrace()
-    sys.settrace(trace)
+    sys.settrace(enter)
     try:
         return work()
     finally:
@@ -102,8 +126,8 @@ def traced(work, visit):
 
 
 def interrupted(work, striker):
-    def visit(where):
-        if striker.strikes(where):
+    def visit(where, purpose):
+        if striker.strikes(where, purpose):
             raise KeyboardInterrupt("injected")
 
     return traced(work, visit)
@@ -112,7 +136,7 @@ def interrupted(work, striker):
 def intruded(work, striker, intrude, locks):
     """Wherever no lock is held, another thread might make a whole call."""
 
-    def visit(where):
+    def visit(where, _):
         if "after the call" not in where and not any(it._is_owned() for it in locks) and striker.strikes(where):
             intrude()
 

@@ -47,8 +47,10 @@ class Replay(LikeSB3):
         return Act(lambda buffer: buffer.add(*transition), refuse)
 
     def sample(self, random):
+        """Ours refuses whenever it is empty, while SB3's HER buffer still offers the episodes from before a reset."""
         count = random.integers(1, 20)
-        return Act(seeded(random, lambda buffer: buffer.sample(count)))
+        sample = seeded(random, lambda buffer: buffer.sample(count))
+        return Act(sample, lambda oracle: sample(oracle) if oracle.size() else refuse(oracle))
 
     def get_samples(self, random):
         rows = th.as_tensor(random.integers(self.rows, size=random.integers(2, 9)))

@@ -16,8 +16,8 @@ FLAVOURS = {"": stock, "Maskable": maskable, "Recurrent": recurrent}
 
 
 class Rollout(LikeSB3):
-    CALLS = {name: weight for name, weight in LikeSB3.CALLS.items() if name != "save"}
-    CALLS |= {"reset": 3, "resize": 1, "returns": 1, "first_batch": 3, "epoch": 1}
+    CALLS = LikeSB3.CALLS | {"reset": 3, "resize": 1, "returns": 1, "first_batch": 3, "epoch": 1}
+    del CALLS["save"]  # a rollout is only ever pickled
     INTRUDERS = "add", "reset", "first_batch", "snapshot"
     ALONE = *LikeSB3.ALONE, "edit", "resize", "epoch"
 

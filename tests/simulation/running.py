@@ -25,6 +25,7 @@ from simulation.trajectories import Trajectories
 KINDS = [Array, Trajectories, Replay, NStep, Prioritized, Her, Rollout]
 CODECS = [*sb3buf.codecs.names(), "album", "plain"]
 FAULTS = {"interrupt": 10, "thread": 4, "memory": 1, "limit": 1, "max_bytes": 1}  # with their weights
+OPPORTUNITIES = {"interrupt": 800, "max_bytes": 600, "memory": 8, "limit": 8}  # a little more than most calls offer
 DISK_FAULTS = "failed write", "short write", "full disk"
 REFUSALS = ValueError, IndexError, RuntimeError
 REFUSED = "refused"
@@ -50,9 +51,8 @@ def plan(seed):
         name, fault = str(random.choice(names)), None
         choices = fault_kinds + list(DISK_FAULTS) * 4 * (name == "save")
         if choices and name != "play" and random.random() < rate:
-            fault = Fault(str(random.choice(choices)), 0)
-            most = 600 if fault.kind in ("interrupt", "max_bytes") else 8 if fault.kind in ("memory", "limit") else 40
-            fault = fault._replace(number=int(random.integers(1, most + 1)))
+            fault_kind = str(random.choice(choices))
+            fault = Fault(fault_kind, int(random.integers(1, OPPORTUNITIES.get(fault_kind, 40) + 1)))
         calls.append(Call(name, int(random.integers(1 << 30)), fault))
     return calls
 
@@ -96,26 +96,38 @@ class Run:
         assert_same(subject.view(subject.ours), subject.view(subject.oracle), "everything")
 
     def _call(self, call, random):
-        subject = self.subject
-        act, other = getattr(subject, call.name)(random), []
-        striker = call.fault and faults.Striker(call.fault, f"{type(subject).__name__}.{call.name}", self.struck)
+        act, name = getattr(self.subject, call.name)(random), f"{type(self.subject).__name__}.{call.name}"
+        if not call.fault:
+            self._judge([(act, _on_ours(act, self.subject.ours))], call.name)
+            return
+        striker = faults.Striker(call.fault, name, self.struck)
         try:
-            result = self._under(striker, lambda: _on_ours(act, subject.ours), call, random, other)
+            while self._is_stopped(act, call, striker, random) and striker.again:
+                self.subject.check()
+        finally:
+            self.counts["faults"] += sum(map(bool, striker.places))
+            if call.fault.kind != "max_bytes":
+                replay = call.fault._replace(places=tuple(striker.places))
+                self.made[-1] = call._replace(fault=replay if any(striker.places) else None)
+
+    def _is_stopped(self, act, call, striker, random):
+        """Make one attempt at a call, and judge what it did."""
+        kind, other = call.fault.kind, []
+        striker.begin_attempt()
+        try:
+            result = self._under(striker, lambda: _on_ours(act, self.subject.ours), call, random, other)
         except BaseException as error:
-            over_limit = isinstance(error, sb3buf.MemoryLimitError) and call.fault and call.fault.kind == "max_bytes"
+            over_limit = isinstance(error, sb3buf.MemoryLimitError) and kind == "max_bytes"
             if isinstance(error, AssertionError) or not (over_limit or faults.is_injected(error)):
                 raise
-            self._judge_failure(act, call.fault.kind)
-        else:
-            self._judge([(act, result), *other], call.name)
-            self.counts["a short write was completed"] += bool(striker and striker.place and "short" in call.fault.kind)
-        finally:
-            if striker and call.fault.kind != "max_bytes":
-                self.made[-1] = call._replace(fault=striker.place and call.fault._replace(place=striker.place))
+            return self._judge_failure(act, kind)
+        self._judge([(act, result), *other], call.name)
+        self.counts["a short write was completed"] += bool(striker.place and kind == "short write")
+        return False
 
     def _under(self, striker, work, call, random, other):
         """Do the work while its fault lies in wait. Another thread's act and result are put in ``other``."""
-        kind, subject = striker and striker.fault.kind, self.subject
+        kind, subject = call.fault.kind, self.subject
         if kind == "interrupt":
             return faults.interrupted(work, striker)
         if kind in ("memory", "limit"):
@@ -164,15 +176,16 @@ class Run:
             return
 
     def _judge_failure(self, act, kind):
-        """Nothing has changed. Or, where Ctrl-C came too late to stop the call, all of it has happened."""
+        """Returns True if nothing has changed. Otherwise the fault came too late, and all of the call has happened."""
         subject, found = self.subject, self.subject.view(self.subject.ours)
         if is_same(found, subject.view(subject.oracle)):
             self.counts[f"{kind} stopped a call"] += 1
-            return
+            return True
         _on_oracle(act, subject.oracle)
         assert_same(found, subject.view(subject.oracle), "neither as before the call nor as after it: the state")
         assert kind in ("interrupt", "memory", "limit"), "the call raised, and yet it happened"
         self.counts[f"{kind} came too late to stop a call"] += 1
+        return False
 
 
 def _on_ours(act, ours):

@@ -4,15 +4,15 @@ from collections import Counter
 
 from simulation.running import Run, expected_events, plan
 
-ROUND = 812  # runs: each kind of buffer with each codec, four times over
+ROUND = 406  # runs: each kind of buffer with each codec, twice over
 _SHRINKING_RUNS = 300
 
 
-def search(first_seed, keep_going=lambda seed: True):
+def search(first_seed, keep_going=lambda: True):
     """Make a round of runs, and return how often each event came. Raises AssertionError at the first that fails."""
     counts, struck = Counter(), set()
     for seed in range(first_seed, first_seed + ROUND):
-        if not keep_going(seed):
+        if not keep_going():
             break
         run = Run(seed, counts, struck)
         try:
@@ -20,7 +20,6 @@ def search(first_seed, keep_going=lambda seed: True):
         except Exception as error:
             raise AssertionError(_report(run, error)) from error
         counts["runs"] += 1
-    counts["places struck"] = len(struck)
     return counts
 
 

@@ -48,7 +48,7 @@ def dense(nest):
 
 
 class Subject:
-    """A subclass builds ``ours`` and ``oracle``. Each of its CALLS is a method that takes a generator and gives an Act."""
+    """A subclass builds ``ours`` and ``oracle``. Each of its CALLS is a method that draws an Act."""
 
     CALLS: ClassVar[dict[str, int]] = {"reload": 1, "snapshot": 1, "save": 1, "refused": 1}  # with their weights
     INTRUDERS: ClassVar[tuple[str, ...]]  # those that another thread makes

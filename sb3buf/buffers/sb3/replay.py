@@ -104,8 +104,8 @@ class _Direct(_Base):
                 staged, add = map(self._unkeyed, fields.stage(*rows)), super().add
                 finish(add, *staged, action, reward, done, infos, rewind=self._bookmark())
             else:
-                commit = fields.prepare(self.pos, *rows) if rows else None
-                finish(self._commit_step, self.pos, commit, obs, next_obs, action.reshape(self.n_envs, -1), reward, done, cuts)
+                commit, action = fields.prepare(self.pos, *rows) if rows else None, action.reshape(self.n_envs, -1)
+                finish(self._commit_step, self.pos, commit, obs, next_obs, action, reward, done, cuts)
 
     def _commit_step(
         self, pos: int, commit: Callable[[], None] | None, obs: Any, next_obs: Any, action: np.ndarray,
