@@ -109,6 +109,14 @@ def test_nan_to_num_writes_only_when_asked():
     assert np.nan_to_num(array, copy=False) is array and not array.any()
 
 
+def test_neither_output_of_a_ufunc_changes_when_the_second_is_refused():
+    values = np.random.default_rng(0).integers(256, size=(20, 2, 30, 30), dtype=np.uint8)
+    quotients, remainders = (CompressedArray.from_array(np.ones_like(values), max_bytes=it) for it in (None, 30_000))
+    with pytest.raises(sb3buf.MemoryLimitError):
+        np.divmod(values, 200, out=(quotients, remainders))
+    assert_same([quotients[:], remainders[:]], [np.ones_like(values)] * 2)
+
+
 def test_merging_the_axes_of_an_array_too_large_to_decode():
     array = CompressedArray((100_000, 4, 4, 1000, 1000), compression_method="zstd1")  # 1.6 TB
     array[1, 2] = 7

@@ -160,6 +160,33 @@ def test_replaced_observations_are_sampled_added_to_and_saved(edit, key, tmp_pat
         assert each.memory_report().uncompressed == ours.memory_report().uncompressed
 
 
+def test_bytes_are_cast_for_compressed_arrays_of_floats_that_replace_the_buffers_own():
+    buffers = ours, theirs = fill(replays(), 2)
+    for name in ("observations", "next_observations"):
+        setattr(theirs, name, getattr(theirs, name).astype(np.float32))
+        setattr(ours, name, sb3buf.CompressedArray.from_array(getattr(theirs, name)))
+    assert_same_slots(*fill(buffers, 2, seed=1))
+
+
+@pytest.mark.parametrize("items", [np.zeros((2, *SHAPE), np.int8), np.zeros((2, 1, 24, 31), np.uint8)])
+def test_a_store_refuses_items_that_a_kernel_would_misread(items):
+    with pytest.raises(ValueError, match="cannot store"):
+        sb3buf.CompressedArray((4, 2, *SHAPE))._store.stage(items)
+
+
+@pytest.mark.parametrize("space", [IMAGE, KEYED], ids=["image", "dict"])
+@pytest.mark.parametrize("kind", [th.tensor, list], ids=["tensor", "list"])
+@pytest.mark.parametrize("make", [replays, rollouts])
+def test_get_samples_takes_the_indices_that_sb3s_takes(make, kind, space):
+    batches = []
+    for buffer in fill(make(space), 8):
+        np.random.seed(0)
+        if make is rollouts:
+            next(buffer.get())
+        batches.append(buffer._get_samples(kind([5, 0, 5, 7])))
+    assert_same(*batches)
+
+
 def test_a_replaced_array_stays_the_users_and_is_counted():
     ours, _ = fill(replays(max_bytes=1 << 20), 3)
     before, mine = ours.observation_nbytes, np.zeros(ours.observations.shape, np.uint8)
