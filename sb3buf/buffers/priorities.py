@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.jit import helper, kernel
 from sb3buf.io.states import stored_array
 from sb3buf.storage.atomic import finish
 
@@ -38,13 +38,13 @@ class SumTree:
     def hold(self, count: int) -> None:
         """Draw from the first ``count`` slots. Those that join get the largest priority so far."""
         if count != self.held:
-            slots = np.arange(*sorted((count, self.held)))
-            finish(self._assign, slots, np.full(len(slots), self.largest * (count > self.held)), count, self.largest)
+            slots = np.arange(min(count, self.held), max(count, self.held))
+            finish(self._assign, slots, np.array([self.largest * (count > self.held)]), count, self.largest)
 
     def renew(self, start: int, stop: int) -> None:
         """Give the largest priority so far to the held slots of a range."""
         slots = np.arange(start, min(stop, self.held))
-        finish(self._assign, slots, np.full(len(slots), self.largest), self.held, self.largest)
+        finish(self._assign, slots, np.array([self.largest]), self.held, self.largest)
 
     def update(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Set float64 priorities, or raise and change nothing. Where a slot is repeated, the last one holds."""
@@ -86,8 +86,7 @@ class SumTree:
 
     def _assign(self, slots: np.ndarray, priorities: np.ndarray, held: int, largest: float) -> None:
         self.held, self.largest = held, largest
-        _set_leaves(self.priorities, self._sums, self.held, self.alpha, slots, priorities)
-        _recompute(self._sums, self._least, self._starts, slots)
+        _set_leaves(self.priorities, self._sums, self._least, self._starts, held, self.alpha, slots, priorities)
 
 
 def exponent(value: Any, name: str) -> float:
@@ -97,13 +96,17 @@ def exponent(value: Any, name: str) -> float:
 
 
 @kernel
-def _set_leaves(priorities: Any, sums: Any, held: int, alpha: float, slots: Any, values: Any) -> None:
+def _set_leaves(
+    priorities: Any, sums: Any, least: Any, starts: Any, held: int, alpha: float, slots: Any, values: Any
+) -> None:
+    """There is a value for each slot, or one for all."""
     for i in range(len(slots)):
-        priorities[slots[i]] = values[i]
-        sums[slots[i]] = values[i] ** alpha if slots[i] < held else 0.0
+        priorities[slots[i]] = value = values[min(i, len(values) - 1)]
+        sums[slots[i]] = value**alpha if slots[i] < held else 0.0
+    _recompute(sums, least, starts, slots)
 
 
-@kernel
+@helper
 def _recompute(sums: Any, least: Any, starts: Any, slots: Any) -> None:
     """The ancestors of some slots. Going a level at a time lets the processor wait for many cache lines at once."""
     leaves, span = starts[1], 1

@@ -70,7 +70,7 @@ class Ring:
 
     def still_held(self, indices: np.ndarray) -> np.ndarray:
         ends = self._most * self.envs if self._fewest == self._most else self.added[indices % self.envs] * self.envs
-        if np.count_nonzero(unknown := (indices < 0) | (indices >= ends)):
+        if np.count_nonzero(unknown := indices.view(np.uint64) >= ends):  # a negative one becomes huge
             raise IndexError(f"no step has had the index {indices[unknown][0]}")
         return indices >= ends - self.ends.size
 

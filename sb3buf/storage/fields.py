@@ -162,34 +162,10 @@ class Fields:
         :param then: the rest of the change, which may be repeated. Either all of it happens, or none.
         :param undo: False saves the room for the earlier items, where an error means that the fields are given up.
         """
-        places = self._places[0]
-        frames = {key: it for key, it in items.items() if key in places and len(slots)}
-        commits: list[Callable[[], None]] = []
-
-        def commit() -> None:
-            for each in commits:
-                each()
-
-        def write_frames(journal: Journal) -> None:
-            rows, envs = np.divmod(slots, self.envs)
-            starts = (np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist()  # of runs that have each env at most once
-            for key in frames if starts and undo else ():
-                journal.keep(places[key][0], slots[: starts[-1]], places[key][1])
-            for first, end in pairwise([0, *starts, len(slots)]):
-                commit()  # the run before; the last one is committed with the rest of the change
-                run = {key: it[first:end] for key, it in frames.items()}
-                commits[:] = self._stage_run(rows[first:end], envs[first:end], run)
-
-        def conclude() -> None:
-            commit()
-            for key in items.keys() - places.keys():
-                self.arrays[0][key].reshape(self.rows * self.envs, *items[key].shape[1:])[slots] = items[key]
-            then()
-
-        if frames:
-            wholly(write_frames, conclude)
+        if len(slots) and not self._places[0].keys().isdisjoint(items):
+            self._put_frames(slots, items, partial(self._put_plain, slots, items, then), undo)
         else:
-            finish(conclude)
+            finish(self._put_plain, slots, items, then)
 
     def gather(self, *slots: np.ndarray, keys: Collection[Any] | None = None) -> list[Row]:
         """Each column at its own flat slots, for all keys or for some. Shared frames are decoded once."""
@@ -274,6 +250,35 @@ class Fields:
                 else:
                     self.arrays[column][key][position] = value
 
+    def _put_plain(self, slots: np.ndarray, items: Row, then: Callable[[], None]) -> None:
+        for key, values in items.items():
+            if key not in self._places[0]:
+                self.arrays[0][key].reshape(self.rows * self.envs, *values.shape[1:])[slots] = values
+        then()
+
+    def _put_frames(self, slots: np.ndarray, items: Row, then: Callable[[], None], undo: bool) -> None:
+        """Write in runs that have each env at most once. The last run is committed with the rest of the change."""
+        places, (rows, envs) = self._places[0], np.divmod(slots, self.envs)
+        frames = {key: it for key, it in items.items() if key in places}
+        starts = (np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist()
+        commits: list[Callable[[], None]] = []
+
+        def write(journal: Journal) -> None:
+            for key in frames if starts and undo else ():
+                journal.keep(places[key][0], slots[: starts[-1]], places[key][1])
+            for first, end in pairwise([0, *starts, len(slots)]):
+                for commit in commits:  # of the run before
+                    commit()
+                run = {key: it[first:end] for key, it in frames.items()}
+                commits[:] = self._stage_run(rows[first:end], envs[first:end], run)
+
+        def conclude() -> None:
+            for commit in commits:
+                commit()
+            then()
+
+        wholly(write, conclude)
+
     def _stage_run(self, rows: np.ndarray, envs: np.ndarray, items: Row) -> list[Callable[[], None]]:
         """Stage one item for each of some envs. Returns the calls that commit each at its own row."""
         staged: dict[Any, Staged] = {}
@@ -281,11 +286,12 @@ class Fields:
             if keys := [key for _, key in members if key in items]:
                 staged.update(zip(keys, store.stage(*map(items.__getitem__, keys), envs=envs), strict=True))
         commits: list[Callable[[], None]] = []
-        for order, row in enumerate(sorted(set(rows.tolist()))):
+        for order, row in enumerate(distinct := sorted(set(rows.tolist()))):
+            present = envs if len(distinct) == 1 else envs[rows == row]
             for key, frames in staged.items():
                 store, part = self._places[0][key]
                 # A store learns from its newest rows, and only the lowest has been reached by every env.
-                in_row = Staged(envs[rows == row], frames.ends, frames.newest and not order)
+                in_row = Staged(present, frames.ends, frames.newest and not order)
                 commits.append(partial(store.commit, row, part, in_row))
         return commits
 

@@ -103,7 +103,14 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
     def _without_copies(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call SB3's code for a batch. It drops each array that it hands to ``to_torch``, so none needs copying."""
         with self._fields.lock:
-            return self._meanwhile({"_copying": False}, partial(gather, *args, **kwargs))
+            try:  # as _meanwhile would, which is too slow for every small batch
+                self._copying = False
+                batch = gather(*args, **kwargs)
+                self._copying = True
+            except BaseException:
+                self._copying = True
+                raise
+        return batch
 
     def _meanwhile(self, attributes: dict[str, Any], work: Callable[[], Any]) -> Any:
         """Do some work with other values in some attributes."""

@@ -160,7 +160,8 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         """
         values = as_numbers(priorities, "priorities")
         with self._fields.lock:
-            tree, indices = self._follow_tree(), self._checked_indices(indices)
+            tree = self._follow_tree()
+            indices = self._checked_indices(indices, tree.held)
             if values.shape not in (indices.shape, (*indices.shape, 1)) or values.dtype.kind == "c":
                 raise ValueError(
                     f"priorities must be {len(indices)} real numbers, one for each index, not {values.dtype} of shape "

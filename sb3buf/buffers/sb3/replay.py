@@ -290,18 +290,19 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         :param indices: an array, a tensor or a list of ``row * n_envs + env``, each below ``size() * n_envs``.
         """
         with self._fields.lock:
-            batch = self._gather_indices(self._checked_indices(indices), env)
+            batch = self._gather_indices(self._checked_indices(indices, self._held()), env)
         return self._finished(batch)
 
     def _held(self) -> int:
         """How many transitions there are to draw from. They have the lowest indices."""
         return min(self.size(), len(self.rewards)) * self.n_envs
 
-    def _checked_indices(self, indices: Any) -> np.ndarray:
+    @staticmethod
+    def _checked_indices(indices: Any, held: int) -> np.ndarray:
         given = as_numbers(indices, "indices")
         if not given.ndim or given.shape[1:] not in ((), (1,)) or (given.size and given.dtype.kind not in "iu"):
             raise ValueError(f"indices must be a sequence of integers, not {given.dtype} of shape {given.shape}")
-        checked, held = given.astype(np.int64).reshape(-1), self._held()
+        checked = given.astype(np.int64).reshape(-1)
         if len(checked) and (unsigned := checked.view(np.uint64)).max() >= held:  # a negative one becomes huge
             raise IndexError(f"index {given.flat[unsigned.argmax()]} is not among the buffer's {held} transitions")
         return checked

@@ -100,9 +100,15 @@ class _Staging(_Base):
                     raise ValueError(f"{field} must be a tensor of shape {(self.n_envs,)}, not {found}")
             if self.n_envs != fields.envs:
                 raise ValueError(f"n_envs is {self.n_envs}, but the arrays are for {fields.envs}; call reset() first")
-            staged = self._unkeyed(fields.stage(row)[0])
-            add = partial(super().add, staged, action, reward, episode_start, value, log_prob, *args, **kwargs)
-            finish(add, rewind=self._bookmark())
+            step = self._unkeyed(fields.stage(row)[0]), action, reward, episode_start, value, log_prob, *args
+            before = self.pos, self.full
+            try:
+                super().add(*step, **kwargs)
+            except BaseException:  # as finish() would, which is too slow for every small step
+                self.pos, self.full = before
+                with suppress(Exception):
+                    super().add(*step, **kwargs)
+                raise
 
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         fields, sample = self._fields, partial(self._without_copies, super()._get_samples, batch_inds, *args, **kwargs)
