@@ -6,7 +6,7 @@ import numpy as np
 
 from sb3buf._kernels.tables import DELTA, JOB_KIND, RAW
 from sb3buf.codecs.selection import Selector
-from sb3buf.storage import _threads, _writer, store
+from sb3buf.storage import _threads, _writer, repair, store
 from sb3buf.storage.atomic import Journal
 from sb3buf.storage.streams import Streams
 
@@ -18,6 +18,7 @@ RARE = [
     "a store changed its pipeline",
     "a store held several pipelines",
     "pipelines that share a table were saved",
+    "a cut-off repeat was rejoined on loading",
     "a sweep freed a segment",
     "sparse segments were compacted",
     "references were widened",
@@ -75,5 +76,6 @@ def patches(counts):
         note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),
         note(store.Store, "_set_index", "references were widened", lambda _, index: index.dtype == np.uint64),
         note(_threads, "share", "a read was shared with helper threads", lambda _, pieces, threaded: threaded),
+        note(repair, "_with_repeats", "a cut-off repeat was rejoined on loading", lambda *_: True),
         note(Journal, "close", "a write of many rows was undone", lambda it, undo: undo and it._entries),
     ]

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 import sb3buf
-from simulation.subject import Act, Subject, dense
+from simulation.subject import Act, Subject, dense, leaves
 
 
 def seeded(random, call):
@@ -42,8 +42,7 @@ class LikeSB3(Subject):
         return {name: dense(getattr(buffer, name)) for name in self.names}
 
     def arrays(self):
-        nests = [getattr(self.ours, name) for name in self.COLUMNS]
-        return [array for nest in nests for array in (nest.values() if isinstance(nest, dict) else [nest])]
+        return leaves({name: getattr(self.ours, name) for name in self.COLUMNS})
 
     def budget(self):
         self.ours.memory_report()  # which notices replaced arrays
@@ -81,10 +80,7 @@ class LikeSB3(Subject):
     def report(self, random):
         if random.integers(2):
             return Act(lambda buffer: buffer.size())
-        return Act(lambda ours: len(ours.memory_report().keys), lambda oracle: len(self.oracle_keys(oracle)))
-
-    def oracle_keys(self, oracle):
-        return oracle.observations if isinstance(oracle.observations, dict) else [None]
+        return Act(lambda ours: len(ours.memory_report().keys), lambda oracle: len(leaves(oracle.observations)))
 
     def decode_on(self, random):
         """Without a device, this only narrows what ``auto`` chooses from."""

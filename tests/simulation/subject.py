@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from oracle import assert_same
 import sb3buf
 from simulation.cameras import Camera
 from simulation.invariants import check_store
+from simulation.old_files import as_written_by_0_2
 
 
 class Act(NamedTuple):
@@ -43,8 +45,16 @@ def is_same(ours, expected):
     return True
 
 
+def each(function, nest):
+    return {key: each(function, it) for key, it in nest.items()} if isinstance(nest, dict) else function(nest)
+
+
+def leaves(nest):
+    return [leaf for it in nest.values() for leaf in leaves(it)] if isinstance(nest, dict) else [nest]
+
+
 def dense(nest):
-    return {key: dense(it) for key, it in nest.items()} if isinstance(nest, dict) else np.array(nest)
+    return each(np.array, nest)
 
 
 class Subject:
@@ -107,13 +117,15 @@ class Subject:
 
     def reload(self, random):
         how = random.choice(["pickle", "copy", "file", "mmap"] if "save" in self.CALLS else ["pickle", "copy"])
+        writing = as_written_by_0_2 if random.integers(2) else nullcontext
 
         def reload(ours):
-            if how in ("file", "mmap"):
-                sb3buf.save(ours, self.path)
-                loaded = sb3buf.load(self.path, mmap=how == "mmap")
-            else:
-                loaded = pickle.loads(pickle.dumps(ours)) if how == "pickle" else copy.deepcopy(ours)
+            with writing():
+                if how in ("file", "mmap"):
+                    sb3buf.save(ours, self.path)
+                    loaded = sb3buf.load(self.path, mmap=how == "mmap")
+                else:
+                    loaded = pickle.loads(pickle.dumps(ours)) if how == "pickle" else copy.deepcopy(ours)
             before = sum(store.nbytes for store in self.stores())
             self.take(loaded)
             assert self.has_replaced_arrays or sum(it.nbytes for it in self.stores()) <= before, "the copy is larger"

@@ -3,14 +3,14 @@
 import numpy as np
 
 import sb3buf
-from simulation.subject import Act, Subject, dense, refuse
+from simulation.subject import Act, Subject, dense, each, leaves, refuse
 
 WINDOW = 2
 
 
 class PlainTrajectories:
     def __init__(self, step, rows, envs):
-        self.fields = {key: np.zeros((rows, *it.shape), it.dtype) for key, it in step.items()}
+        self.fields = each(lambda it: np.zeros((rows, *it.shape), it.dtype), step)
         self.rows, self.ends, self.added = rows, np.zeros((rows, envs), bool), np.zeros(envs, np.int64)
 
     def __len__(self):
@@ -21,13 +21,13 @@ class PlainTrajectories:
         return range(max(self.added[env] - self.rows, 0), self.added[env])
 
     def read(self, numbers, env):
-        return {key: array[np.asarray(numbers) % self.rows, env] for key, array in self.fields.items()}
+        return each(lambda array: array[np.asarray(numbers) % self.rows, env], self.fields)
 
     def add_batch(self, step, mask=None):
         for env in range(len(self.added)) if mask is None else np.flatnonzero(mask):
             row = self.added[env] % self.rows
-            for key, array in self.fields.items():
-                array[row, env] = step[key][env]
+            for array, items in zip(leaves(self.fields), leaves(step), strict=True):
+                array[row, env] = items[env]
             self.ends[row, env] = step["done"][env]
             self.added[env] += 1
 
@@ -76,10 +76,10 @@ class Trajectories(Subject):
 
     def __init__(self, random, codec, folder):
         super().__init__(random, codec, folder, ["obs", "depth"][: random.integers(1, 3)])
-        self.with_next = bool(random.integers(2))
+        self.with_next, self.with_terminal = random.integers(2, size=2)
         step = self.next_step(random)
         self.oracle = PlainTrajectories(step, self.rows, self.envs)
-        example = {key: it[0] for key, it in step.items()}
+        example = each(lambda it: it[0], step)
         self.take(sb3buf.TrajectoryBuffer(example, self.envs, self.rows, seed=0, compression_method=codec))
 
     def take(self, buffer):
@@ -90,12 +90,18 @@ class Trajectories(Subject):
         return dense(buffer.fields), ring.ends.copy(), ring.added.copy(), len(buffer), buffer.count_episodes()
 
     def arrays(self):
-        return self.ours.fields.values()
+        return leaves(self.ours.fields)
 
     def next_step(self, random):
         obs, next_obs, done = self.step(random)
-        following = {"next_obs": next_obs["obs"]} if self.with_next else {}
-        return dict(sorted({**obs, **following, "reward": random.random(self.envs), "done": done}.items()))
+        step = {**obs, "reward": random.random(self.envs), "done": done}
+        if self.with_next:
+            step["next_obs"] = next_obs["obs"]
+        if self.with_terminal:
+            step["terminal_observation"] = next_obs["obs"].copy()
+            step["terminal_observation"][~done] = 0
+            step |= {"info": {"lives": random.random(self.envs)}, "info/lives": random.random(self.envs)}  # print alike
+        return dict(sorted(step.items()))
 
     def add(self, random):
         step = self.next_step(random)
@@ -123,7 +129,7 @@ class Trajectories(Subject):
         def sample(ours):
             batch, info = ours.sample(1, WINDOW, return_info=True)
             drawn.append(((info["indices"][0] // self.envs).tolist(), info["indices"][0, 0] % self.envs))
-            return {key: it[0] for key, it in batch.items()}
+            return each(lambda it: it[0], batch)
 
         def look_up(oracle):
             windows = oracle.windows()
@@ -140,15 +146,16 @@ class Trajectories(Subject):
         return Act(lambda _: self.dataset[number], lambda oracle: oracle.read(*oracle.windows()[number]))
 
     def report(self, random):
-        def steps_counted(ours):
-            report = ours.memory_report().keys["obs"]
-            return report.uncompressed // self.oracle.fields["obs"][0, 0].nbytes
+        def bytes_held(oracle):
+            """A plain array counts in full."""
+            steps, total = np.minimum(oracle.added, self.rows).sum(), 0
+            for key, nest in oracle.fields.items():
+                held = np.count_nonzero(oracle.ends) if key == "terminal_observation" else steps
+                compressed = isinstance(self.ours.fields[key], sb3buf.CompressedArray)
+                total += sum(held * it[0, 0].nbytes if compressed else it.nbytes for it in leaves(nest))
+            return total
 
-        def steps_held(oracle):
-            compressed = isinstance(self.ours.fields["obs"], sb3buf.CompressedArray)
-            return np.minimum(oracle.added, self.rows).sum() if compressed else oracle.ends.size
-
-        return Act(steps_counted, steps_held)
+        return Act(lambda ours: ours.memory_report().uncompressed, bytes_held)
 
     def refused(self, random):
         step = self.next_step(random) | {"reward": np.zeros(self.envs + 1)}
