@@ -121,6 +121,7 @@ class Run:
             if isinstance(error, AssertionError) or not (over_limit or faults.is_injected(error)):
                 raise
             return self._judge_failure(act, kind)
+        assert not (kind == "interrupt" and striker.place), "Ctrl-C was swallowed"
         self._judge([(act, result), *other], call.name)
         self.counts["a short write was completed"] += bool(striker.place and kind == "short write")
         return False
