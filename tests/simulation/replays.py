@@ -42,9 +42,14 @@ class Replay(LikeSB3):
         return Act(lambda buffer: buffer.add(*transition))
 
     def refused(self, random):
-        transition = self.transition(random)
-        transition[random.integers(1, 5)] = np.zeros((self.envs + 1, 7))
-        return Act(lambda buffer: buffer.add(*transition), refuse)
+        transition, at = self.transition(random), random.integers(1, 5 + self.oracle.handle_timeout_termination)
+        if at == 5:
+            transition[at][-1] = {"TimeLimit.truncated": "yes"}
+        elif at == 1 or random.integers(2):
+            transition[at] = np.zeros((self.envs + 1, 7))
+        else:  # too large for an action, a reward or a flag
+            transition[at] = np.full(self.envs, 1e300)
+        return Act(np.errstate(all="raise")(lambda buffer: buffer.add(*transition)), refuse)
 
     def sample(self, random):
         """Ours refuses whenever it is empty, while SB3's HER buffer still offers the episodes from before a reset."""

@@ -27,7 +27,7 @@ CODECS = [*sb3buf.codecs.names(), "album", "plain"]
 FAULTS = {"interrupt": 10, "thread": 4, "memory": 1, "limit": 1, "max_bytes": 1}  # with their weights
 OPPORTUNITIES = {"interrupt": 800, "max_bytes": 600, "memory": 8, "limit": 8}  # a little more than most calls offer
 DISK_FAULTS = "failed write", "short write", "full disk"
-REFUSALS = ValueError, IndexError, RuntimeError
+REFUSALS = ValueError, IndexError, RuntimeError, FloatingPointError
 REFUSED = "refused"
 
 

@@ -95,11 +95,15 @@ class _Direct(_Base):
                 rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs", 1)
                 action = self._per_env(action, "action", self.action_dim)
                 reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
+                done = done if done.dtype.kind in "biu" else done.astype(self.dones.dtype, copy=False)
                 cuts = self._time_limits(infos)
                 self._check_arrays(exact_envs=True)
                 unchanged = all(map(operator.is_, given, (*map(self._unkeyed, rows), action, reward, done)))
                 if step and unchanged and not fields.narrows:
                     self._checked_step = step
+            # Under np.seterr or warnings as errors even a cast can raise, so none is left for the commit.
+            if action.dtype is not self.actions.dtype or reward.dtype is not self.rewards.dtype:
+                action, reward = action.astype(self.actions.dtype), reward.astype(self.rewards.dtype)
             if self._parent_adds:  # HER's ends in SB3's add, which assigns the staged rows
                 staged, add = map(self._unkeyed, fields.stage(*rows)), super().add
                 finish(add, *staged, action, reward, done, infos, rewind=self._bookmark())
@@ -139,7 +143,7 @@ class _Direct(_Base):
             raise ValueError(
                 f"infos must be a list of {self.n_envs} dicts, with at most one {_CUT} each, not {infos!r:.80}"
             )
-        return [np.asarray(info.get(_CUT, False)).item() for info in infos]
+        return np.array([np.asarray(info.get(_CUT, False)).item() for info in infos], self.timeouts.dtype).tolist()
 
     def _check_arrays(self, exact_envs: bool = False) -> None:
         """Slots are numbered across rows and envs, so every array must have the same of each."""
