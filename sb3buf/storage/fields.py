@@ -95,7 +95,12 @@ class Fields:
                 self._members.setdefault(store, []).append((column, key))
         self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
         self._lone = self.stores.get(None) if len(self.items) == 1 else None
+        self.other_locks = [store.lock for store in self._members if store.lock is not self.lock]
         self._account()
+
+    def unheld_lock(self) -> Any:
+        """That of an adopted array, if any. Its user's write could free frames that are staged, so an add holds it."""
+        return next((lock for lock in self.other_locks if not lock._is_owned()), None)
 
     def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
         """Store frames for a device that decodes these codecs, or with None for the host."""

@@ -61,6 +61,10 @@ def patches(counts):
         counts["sparse segments were compacted"] += bool(moving.any())
         return moving
 
+    def commit(real, holder, *args):
+        assert holder.lock._is_owned(), "another thread could have swept the staged frames away"
+        real(holder, *args)
+
     def shares_a_table(holder):
         tables = [table for pipeline in holder.pipelines.values() for table in pipeline.transforms if table.nbytes]
         return len(set(tables)) < len(tables)
@@ -69,6 +73,8 @@ def patches(counts):
         watch(_writer.Writer, "write", write),
         watch(Streams, "append", append),
         watch(Streams, "drop_unused", drop_unused),
+        watch(store.Store, "commit", commit),
+        watch(store.Store, "commit_row", commit),
         watch(store, "slots_to_move", slots_to_move),
         note(Selector, "overflowed", "a table overflowed", lambda *_: True),
         note(store.Store, "_adopt", "a store changed its pipeline", lambda it, _: it._writes),

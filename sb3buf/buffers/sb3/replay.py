@@ -86,6 +86,9 @@ class _Direct(_Base):
             exposed = self._exposed
             if self.observations is not exposed[0] or self.next_observations is not exposed[-1]:
                 self._follow()
+            if fields.other_locks and (lock := fields.unheld_lock()):
+                with lock:
+                    return _Direct.add(self, obs, next_obs, action, reward, done, infos)
             rows: tuple[dict[Any, Any], ...]
             # The checks cost as much as the add, so a step that is shaped like the last to pass is spared them.
             if step == self._checked_step and _FLAGS.issuperset(map(type, cuts)):

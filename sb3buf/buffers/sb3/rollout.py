@@ -91,6 +91,9 @@ class _Staging(_Base):
             if self.pos >= self.buffer_size or (self.generator_ready and self.n_envs > 1):
                 raise IndexError(f"the rollout buffer is full after {self.buffer_size} steps; call reset() first")
             fields = self._fields if self.observations is self._exposed[0] else self._follow()
+            if fields.other_locks and (lock := fields.unheld_lock()):
+                with lock:
+                    return _Staging.add(self, obs, action, reward, episode_start, value, log_prob, *args, **kwargs)
             row = self._keyed(obs, "obs")
             action = self._per_env(action, "action", self.action_dim)
             reward, episode_start = self._per_env(reward, "reward"), self._per_env(episode_start, "episode_start")
