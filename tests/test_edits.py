@@ -326,6 +326,22 @@ def test_a_replays_other_parent_sees_real_shapes_and_keeps_its_attributes(both):
     assert_same_samples(ours, theirs)
 
 
+@pytest.mark.parametrize("base", [sb3buf.CompressedReplayBuffer, sb3buf.CompressedPrioritizedReplayBuffer])
+def test_another_parents_reset_runs_once_when_it_raises(base):
+    sizes = []
+
+    class Archiving(stock.ReplayBuffer):
+        def reset(self):
+            sizes.append(self.size())
+            super().reset()
+            raise OSError("the archive is full")
+
+    (buffer,) = fill([type("Both", (base, Archiving), {})(10, IMAGE, ACTIONS, "cpu")], 3)
+    with pytest.raises(OSError, match="archive"):
+        buffer.reset()
+    assert (sizes, buffer.size()) == ([3], 0)
+
+
 def test_n_steps_without_gamma_warns(recwarn):
     replays(n_steps=3, gamma=0.99)
     assert not recwarn.list

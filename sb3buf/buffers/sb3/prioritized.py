@@ -1,7 +1,7 @@
 """A replay buffer that draws by priority."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,6 @@ from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.priorities import SumTree, exponent
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer
 from sb3buf.codecs.options import Dtypes, Method
-from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
 
@@ -172,11 +171,14 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
     def reset(self) -> None:
         with self._fields.lock:
-            finish(self._reset_with_tree, super().reset)
-
-    def _reset_with_tree(self, reset_ring: Callable[[], None]) -> None:
-        reset_ring()
-        self._follow_tree().largest = 1.0
+            commits = self._commits
+            try:
+                super().reset()
+                self._follow_tree().largest = 1.0
+            except BaseException:
+                if self._commits != commits:
+                    self._follow_tree().largest = 1.0
+                raise
 
     def _follow_tree(self) -> SumTree:
         """The tree, holding the transitions that SB3's attributes say are there, for those may have been edited."""

@@ -60,7 +60,7 @@ class _Direct(_Base):
     _own_attributes: set[str]
     n_steps: int
     _checked_step: tuple[Any, ...]
-    _commits: int  # it changes whenever a step has been added
+    _commits: int  # it changes whenever an add or a reset has taken effect
 
     def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         before = set(vars(self))
@@ -129,6 +129,14 @@ class _Direct(_Base):
             self.full, self.pos = True, 0
         else:
             self.pos = pos + 1
+        self._commits += 1
+
+    def reset(self) -> None:
+        with self._fields.lock:
+            finish(self._commit_reset, super().reset)
+
+    def _commit_reset(self, reset: Callable[[], None]) -> None:
+        reset()
         self._commits += 1
 
     @cached_property
@@ -329,7 +337,7 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
 
     def reset(self) -> None:
         with self._fields.lock:
-            finish(super().reset)
+            super().reset()
 
     def _adopt(self, columns: list[dict[Any, Any]]) -> None:
         self._checked_step = ()
