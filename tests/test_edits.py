@@ -342,6 +342,18 @@ def test_another_parents_reset_runs_once_when_it_raises(base):
     assert (sizes, buffer.size()) == ([3], 0)
 
 
+def test_a_rollouts_subclass_may_ask_for_the_size_in_the_constructors_reset():
+    sizes = []
+
+    class Counting(sb3buf.CompressedRolloutBuffer):
+        def reset(self):
+            sizes.append(self.size())
+            super().reset()
+
+    fill([Counting(8, IMAGE, ACTIONS, "cpu")], 3)[0].reset()
+    assert sizes == [0, 3]
+
+
 def test_n_steps_without_gamma_warns(recwarn):
     replays(n_steps=3, gamma=0.99)
     assert not recwarn.list

@@ -83,10 +83,6 @@ class CompressedBuffer(ChoosesDecoder, _Base, metaclass=_Layered):
             fields = self._follow()
             return fields.report(lambda _: self.size() * fields.envs)
 
-    def size(self) -> int:
-        with self._fields.lock:  # it reads two counters, which change together
-            return super().size()
-
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
         if isinstance(array, CompressedArray):
             return self._uploader()(np.asarray(array))

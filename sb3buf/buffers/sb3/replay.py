@@ -308,6 +308,10 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
             batch = self._gather_indices(self._checked_indices(indices, self._held()), env)
         return self._finished(batch)
 
+    def size(self) -> int:
+        with self._fields.lock:  # it reads two counters, which change together when the buffer wraps
+            return super().size()
+
     def _held(self) -> int:
         """How many transitions there are to draw from. They have the lowest indices."""
         return min(self.size(), len(self.rewards)) * self.n_envs
