@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -352,6 +353,18 @@ def test_a_rollouts_subclass_may_ask_for_the_size_in_the_constructors_reset():
 
     fill([Counting(8, IMAGE, ACTIONS, "cpu")], 3)[0].reset()
     assert sizes == [0, 3]
+
+
+def test_a_rollouts_plain_array_is_freed_before_its_first_batch_is_gathered():
+    class Watching(sb3buf.CompressedRolloutBuffer):
+        def to_torch(self, array, copy=True):
+            alive.append(unflattened() is not None)
+            return super().to_torch(array, copy)
+
+    (buffer,), alive = fill([Watching(8, IMAGE, ACTIONS, "cpu", n_envs=2, compression_method="plain")], 8), []
+    unflattened = weakref.ref(buffer.observations)
+    next(buffer.get())
+    assert set(alive) == {False}
 
 
 def test_n_steps_without_gamma_warns(recwarn):

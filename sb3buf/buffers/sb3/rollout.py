@@ -38,6 +38,7 @@ class _Staging(_Base):
 
     _next_to_stock = True
     _unbuilt: Any  # the options and the limit, until reset() knows n_envs
+    _unflat: dict[str, Any] | None  # the attributes as they were, while SB3 flattens them
 
     def reset(self) -> None:
         shape = get_obs_shape(without_elements(self.observation_space))
@@ -70,13 +71,15 @@ class _Staging(_Base):
     def _first_batch(self, batches: Iterator[Any]) -> Any:
         """SB3 flattens the arrays one after another on the way to it, and must find none flat if it starts again."""
         with self._fields.lock:
-            before = {**vars(self), "observations": self._unkeyed(dict(self._as_dict(self.observations)))}
+            self._unflat = vars(self) | {"observations": self._unkeyed(dict(self._as_dict(self.observations)))}
             try:
                 return next(batches)
             except BaseException:
-                if not self.generator_ready:
-                    vars(self).update(before, _exposed=[None])
+                if self._unflat and not self.generator_ready:
+                    vars(self).update(self._unflat, _exposed=[None])
                 raise
+            finally:
+                self._unflat = None
 
     def compute_returns_and_advantage(self, *args: Any, **kwargs: Any) -> None:
         with self._fields.lock:
@@ -116,6 +119,7 @@ class _Staging(_Base):
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         fields, sample = self._fields, partial(self._without_copies, super()._get_samples, batch_inds, *args, **kwargs)
         with fields.lock:
+            self._unflat = None  # a batch may be as large as the arrays, so the old ones go first
             if self.observations is not self._exposed[0]:
                 with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has made flat ones of
                     self._follow()
@@ -142,7 +146,7 @@ class CompressedRollout(_Staging, CompressedBuffer):
 
     _kind = "CompressedRolloutBuffer"
     _columns = ("observations",)
-    _own_attributes = "_fields", "_unbuilt", "_exposed", "_copying", "observations"
+    _own_attributes = "_fields", "_unbuilt", "_exposed", "_copying", "_unflat", "observations"
     observations: Any
 
     def __init__(
