@@ -131,6 +131,13 @@ def test_envs_in_processes_go_on_unless_they_owe_an_answer(piped, call):
             calls["step"]()
         assert len(recorder.buffer) == 2
 
+        refusing = mock.patch.object(envs, "step_async" if call == "step" else "reset", side_effect=ValueError)
+        with refusing, pytest.raises(ValueError):  # as a wrapper does for a bad action or seed
+            calls[call]()
+        calls["reset"]()
+        calls["step"]()
+        assert len(recorder.buffer) == 3
+
         last = (envs.remotes if is_sb3 else envs.parent_pipes)[-1]
         with mock.patch.object(last, "send", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             calls[call]()

@@ -1,7 +1,7 @@
 """Recording play: the layout of a recording, and the recorder for Gymnasium's vector envs."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,14 @@ class Recorder:
         self._unanswered = self._piped
         return playing
 
+    def _ask(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call the envs. They and their wrappers raise ordinary errors before sending, or after receiving."""
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            self._unanswered &= isinstance(error, MemoryError)
+            raise
+
     def _arrive(self, observation: Any, playing: np.ndarray) -> None:
         """Call this once the recording is up to date."""
         self._observation = copy.deepcopy(observation)  # some envs and wrappers reuse their array
@@ -69,7 +77,7 @@ class VectorRecorder(Recorder, VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, np.bool_))  # the env takes it out
         playing = self._leave()
-        observation, infos = self.env.reset(seed=seed, options=options)
+        observation, infos = self._ask(self.env.reset, seed=seed, options=options)
         self._unanswered = False
         self.buffer.end_episodes(mask)
         self._arrive(observation, playing | mask)
@@ -80,7 +88,7 @@ class VectorRecorder(Recorder, VectorWrapper):
             raise RuntimeError("call reset() on the VectorRecorder before step()")
         step = {"observation": self._observation, "action": copy.deepcopy(actions)}
         played = self._leave()
-        observation, rewards, terminated, truncated, infos = self.env.step(actions)
+        observation, rewards, terminated, truncated, infos = self._ask(self.env.step, actions)
         self._unanswered = False
         step |= {"reward": rewards, "terminated": terminated, "truncated": truncated}
         ended = np.logical_or(terminated, truncated)

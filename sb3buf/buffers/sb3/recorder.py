@@ -34,7 +34,7 @@ class VecRecorder(Recorder, VecEnvWrapper):
     def reset(self) -> VecEnvObs:
         self._begun = None
         self._leave()
-        observation = self.venv.reset()
+        observation = self._ask(self.venv.reset)
         self._unanswered = False
         self.buffer.end_episodes()
         self._arrive(observation, np.ones(self.num_envs, np.bool_))
@@ -45,12 +45,12 @@ class VecRecorder(Recorder, VecEnvWrapper):
             raise RuntimeError("call reset() on the VecRecorder before step()")
         self._begun = None
         begun = np.array(actions), self._leave()
-        self.venv.step_async(actions)
+        self._ask(self.venv.step_async, actions)
         self._begun = begun
 
     def step_wait(self) -> VecEnvStepReturn:
         begun, self._begun, self._playing = self._begun, None, None
-        observation, rewards, dones, infos = self.venv.step_wait()
+        observation, rewards, dones, infos = self._ask(self.venv.step_wait)
         self._unanswered = False
         if begun is None:  # called again after it raised, when some envs may have moved already
             return observation, rewards, dones, infos
