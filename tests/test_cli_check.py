@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import samples
 from gymnasium import spaces
-from oracle import ACTIONS, box
+from oracle import ACTIONS, box, transition
 from PIL import Image
 
 import sb3buf
@@ -68,6 +68,15 @@ def places(lines):
 def test_every_released_kind_of_file_is_readable(check, file):
     [line], error = check(file, 0)
     assert line.startswith("Every step can be read") and not error
+
+
+def test_a_replay_buffer_whose_size_was_raised_past_its_arrays_is_readable(check):
+    buffer = sb3buf.CompressedReplayBuffer(2 * ENVS, IMAGE, ACTIONS, "cpu", ENVS)
+    for frames in FRAMES[:3]:
+        buffer.add(*transition(frames, frames, ENVS))
+    buffer.buffer_size = 9
+    sb3buf.save(buffer, "file")
+    assert check("file", 0)[0][0].startswith("Every step can be read")
 
 
 @pytest.mark.parametrize("shape", [(STEPS + 1, ENVS, 32, 32), (-1, 1024)])

@@ -58,7 +58,7 @@ def _check_steps(loaded: Any) -> Findings:
         nest, held = loaded.fields, contents_of(loaded).held
     else:
         nest = {"observations": loaded.observations, "next_observations": loaded.next_observations}
-        held = np.full(loaded.rewards.shape[1], loaded.size())
+        held = np.full(loaded.rewards.shape[1], min(loaded.size(), len(loaded.rewards)))
     # Plain arrays have nothing to decode, and their checksums have matched.
     arrays = {name: it for name, it in by_label(nest).items() if isinstance(it, CompressedArray)}
     filled = np.arange(held.max())[:, None] < held
