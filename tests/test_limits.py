@@ -169,3 +169,15 @@ def test_reported_bytes_agree_with_resident_memory():
         print((resident_bytes() - before) / array.nbytes)
     """
     assert 0.85 < float(run_python(script)) < 1.25
+
+
+@pytest.mark.parametrize("edit", ["a[:] = x[::-1]", "a += 1", "a[:, :, 0, 0] = 0", "a[::2] = x[1::2]"])
+@pytest.mark.parametrize("method", ["auto", "tiles"])
+def test_overwriting_many_rows_needs_no_room_for_the_old_ones(edit, method):
+    values = noise(np.random.default_rng(0), (600, 2, 32, 32))
+    array, expected = sb3buf.CompressedArray.from_array(values, compression_method=method), values.copy()
+    array.max_bytes = int((1.7 if "::2" in edit or method == "tiles" else 1.2) * array.nbytes)
+    for each in (array, expected):
+        exec(edit, {"a": each, "x": values})
+    assert_same(array[:], expected)
+    assert array.nbytes <= array.max_bytes

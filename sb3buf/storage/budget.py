@@ -66,6 +66,8 @@ class Holder(Protocol):
     @property
     def written(self) -> int: ...
 
+    def pinned_bytes(self) -> int: ...
+
 
 class Budget:
     """What the stores and plain arrays of one buffer hold together, and the lock under which that changes."""
@@ -104,9 +106,12 @@ class Budget:
     def release(self, store: Holder) -> None:
         self._stores = [reference for reference in self._stores if reference() is not store]
 
+    def has_room(self, size: int) -> bool:
+        return self._max_bytes is None or self.held + size <= self._max_bytes
+
     def claim(self, size: int) -> None:
-        """Call this before holding ``size`` more bytes."""
-        if self._max_bytes is not None and self.held + size > self._max_bytes:
+        """Call this before holding ``size`` more bytes. The items that a running write has replaced do not count."""
+        if not self.has_room(size) and not self.has_room(size - sum(store.pinned_bytes() for store in self.stores)):
             raise MemoryLimitError(
                 f"holding {format_bytes(size)} more than the present {format_bytes(self.held)} would cross "
                 f"max_bytes={self._max_bytes:,}. Nothing was added; the buffer can still be sampled and saved"

@@ -95,7 +95,7 @@ class Fields:
                 self._members.setdefault(store, []).append((column, key))
         self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
         self._lone = self.stores.get(None) if len(self.items) == 1 else None
-        self.other_locks = [store.lock for store in self._members if store.lock is not self.lock]
+        self.other_locks: list[Any] = [store.lock for store in self._members if store.lock is not self.lock]
         self._account()
 
     def unheld_lock(self) -> Any:

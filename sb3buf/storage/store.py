@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3buf._kernels.tables import NEEDS
 from sb3buf.codecs import Codec, get
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
@@ -174,12 +175,19 @@ class Store:
         streams = self.streams
         self._unpinned += unpin(self._references, slots, column, pins, undo, streams.segments, streams.counts)
 
+    def pinned_bytes(self) -> int:
+        """What is held only in case a write has to be undone."""
+        streams, unpinned = self.streams, self.streams.segments.copy()
+        unpinned[..., NEEDS] = 0
+        count_all(self._index, unpinned, streams.counts)
+        return streams.bytes_needed(streams.segments[..., NEEDS]) - streams.bytes_needed(unpinned[..., NEEDS])
+
     def tidy(self, undone: bool) -> None:
         """Free what the pins have kept from being swept, or else what an undone write has stored."""
         self._replaced, self._unpinned = max(self._replaced, self._unpinned), 0
         if undone:
             self._stop_writing()
-        if undone or self._replaced >= self._sweep_at:
+        if undone or self._replaced >= self._sweep_at or not self.budget.has_room(0):
             self._sweep()
 
     def clear(self) -> None:

@@ -38,7 +38,7 @@ from sb3buf._kernels.tables import (
 from sb3buf._kernels.words import copy, store32
 from sb3buf.codecs.contract import Context, FormatError
 from sb3buf.io.states import frozen, stored_array
-from sb3buf.storage.blocks import Blocks
+from sb3buf.storage.blocks import ARRAY_OVERHEAD, Blocks
 from sb3buf.storage.repair import StoredSegment, with_repeats_rejoined
 
 _SMALLEST_TAIL, _USUAL_SEAL, _LARGEST_SEAL = 1 << 10, 16 << 10, 64 << 20
@@ -107,10 +107,7 @@ class Streams:
     def drop_unused(self, writing: bool) -> None:
         """Free each segment that no reference needs, nor, while ``writing``, the next item."""
         segments, in_use = self.segments, self.in_use()
-        live = segments[..., NEEDS] > 0
-        if writing:
-            ends = segments[..., FIRST] + segments[..., COUNT] + segments[..., STACK]
-            live |= in_use & (ends > self.heads[:, None])
+        live = self._live(segments[..., NEEDS], writing)
         streams = np.flatnonzero((in_use & ~live).any(axis=1))
         if len(streams):
             live, longest = live[streams], segments.shape[1]
@@ -119,6 +116,12 @@ class Streams:
             kept[np.arange(longest) >= counts[:, None]] = 0
             segments[streams], self.counts[streams] = kept, counts
         self.blocks.keep_only(np.append(segments[..., BLOCK : CONTEXT + 1], self.context_block))
+
+    def bytes_needed(self, needs: np.ndarray) -> int:
+        """Those of the blocks that would stay, while writing, if the segments had these needs."""
+        live = self.segments[self._live(needs, writing=True)]
+        numbers = np.unique(np.append(live[:, BLOCK : CONTEXT + 1], self.context_block))
+        return int(self.blocks.table[numbers, SIZE].sum()) + ARRAY_OVERHEAD * int(np.count_nonzero(numbers))
 
     def drop_all(self) -> None:
         self._lap_row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * self._rows)
@@ -155,6 +158,12 @@ class Streams:
 
     def in_use(self) -> np.ndarray:
         return np.arange(self.segments.shape[1]) < self.counts[:, None]
+
+    def _live(self, needs: np.ndarray, writing: bool) -> np.ndarray:
+        if not writing:
+            return needs > 0
+        ends = self.segments[..., FIRST] + self.segments[..., COUNT] + self.segments[..., STACK]
+        return (needs > 0) | (self.in_use() & (ends > self.heads[:, None]))
 
     def _tails(self) -> np.ndarray:
         """The block of each stream's last segment, or 0."""

@@ -25,6 +25,7 @@ class Album(codecs.Codec):
     def decode_batch(self, batch):
         for record, context, out in batch.records():
             end, flat = int.from_bytes(record[:4], "little"), out.reshape(-1).view(np.uint8)
+            assert end or not len(context), "this record was written without a context"
             flat[:] = np.frombuffer(zlib.decompress(record[4:]), np.uint8)
             flat ^= context[end - len(flat) : end] if end else 0
 
