@@ -158,8 +158,9 @@ class Fields:
         return partial(self._commit, position, self.stage(*rows) if self._members else rows)
 
     def write(self, position: int, *rows: Row) -> None:
-        """Prepare and commit, where nothing else changes with the rows. Hold the lock."""
-        finish(self.prepare(position, *rows))
+        """Prepare and commit, where nothing else changes with the rows."""
+        with self.lock:
+            finish(self.prepare(position, *rows))
 
     def put(self, slots: np.ndarray, items: Row, then: Callable[[], None] = lambda: None, undo: bool = True) -> None:
         """Write conformed (n, *item) of some keys at any flat slots of the first column. Hold the lock.
