@@ -55,7 +55,7 @@ def contents_of(buffer: Any) -> Contents:
         rows = ring.in_order(np.broadcast_to(np.arange(ring.rows)[:, None], ring.ends.shape))
         return Contents(by_label(buffer.fields), {}, rows, ring.held, ring.in_order(ring.ends), _masks(buffer.space))
     arrays, beside = by_label(buffer.observations), {"action": buffer.actions, "reward": buffer.rewards}
-    rows = np.arange(buffer.size())
+    rows = np.arange(min(buffer.size(), len(buffer.rewards)))  # someone may have raised buffer_size
     if hasattr(buffer, "episode_starts"):
         size = buffer.buffer_size, buffer.n_envs
         beside["starts"] = buffer.episode_starts
