@@ -39,7 +39,8 @@ class Stateful(ABC):
 
     def _added_attributes(self) -> dict[str, Any]:
         """Those of a user's subclass, which a pickle keeps and a file does not."""
-        return {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+        attributes = vars(self).copy()  # another thread's call may add one of ours
+        return {name: value for name, value in attributes.items() if name not in self._own_attributes}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**state_of(self), "attributes": self._added_attributes()}
