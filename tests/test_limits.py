@@ -80,8 +80,10 @@ def test_growth_that_would_outrun_memory_warns_early_and_once(monkeypatch, recwa
         ("3:cpu:/\n4:memory:/docker/abc", {"memory/memory.limit_in_bytes": 900, "memory/memory.usage_in_bytes": 400}),
     ],
 )  # fmt: skip
-def test_available_memory_obeys_cgroups(membership, files, tmp_path):
-    assert budget.available_memory(tmp_path) == pytest.approx(psutil.virtual_memory().available, rel=0.5)
+def test_available_memory_obeys_cgroups(membership, files, tmp_path, monkeypatch):
+    machine = psutil.virtual_memory()._replace(available=7000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    assert budget.available_memory(tmp_path) == 7000
     for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
         path = (tmp_path / "sys/fs/cgroup" / name).resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
