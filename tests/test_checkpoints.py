@@ -158,3 +158,27 @@ def test_what_does_not_suit_the_model_is_refused_and_changes_nothing(tmp_path):
     model.save_replay_buffer(path)
     path.write_bytes(path.read_bytes()[:-99])
     refused(sb3buf.FormatError, "truncated")
+
+
+@pytest.mark.parametrize("wrap", [compressed, None], ids=["file", "stock pickle"])
+@pytest.mark.parametrize(("saved", "needed"), [(HER, {}), ({}, HER)], ids=["from HER", "to HER"])
+def test_her_and_plain_buffers_of_the_same_space_do_not_stand_in_for_each_other(saved, needed, wrap, tmp_path):
+    build(SAC, toy=Reach, wrap=wrap, settings=saved).save_replay_buffer(tmp_path / "buffer")
+    model = build(SAC, toy=Reach, wrap=compressed, settings=needed)
+    buffer = model.replay_buffer
+    with pytest.raises(ValueError, match=r"holds a \w*Her.*needs a" if saved else r"holds a .*needs a \w*Her"):
+        model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer is buffer
+
+
+def test_a_pickle_from_before_sb3_recorded_time_limits_loads_as_in_stock(tmp_path):
+    saver = build(DQN, settings=IDLE).learn(48)
+    assert saver.replay_buffer.timeouts.any()
+    del saver.replay_buffer.handle_timeout_termination, saver.replay_buffer.timeouts
+    saver.save_replay_buffer(tmp_path / "buffer")
+    ours, stock = (build(DQN, wrap=wrap) for wrap in (compressed, None))
+    for model in (ours, stock):
+        model.load_replay_buffer(tmp_path / "buffer")
+    assert not ours.replay_buffer.handle_timeout_termination
+    assert_same_slots(ours.replay_buffer, stock.replay_buffer)
+    assert_same_samples(ours.replay_buffer, stock.replay_buffer, 200)

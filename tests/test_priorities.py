@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import warnings
 
 import numpy as np
@@ -10,7 +11,7 @@ import samples
 import torch as th
 from oracle import ACTIONS, assert_same, box, noise, transition
 from stable_baselines3.common.buffers import ReplayBuffer
-from test_threads import SPACE, assert_whole, meanwhile, numbered
+from test_threads import SPACE, assert_whole, is_open_to_other_threads, meanwhile, numbered
 
 import sb3buf
 from benchmarks.cliffwalk import updates_needed
@@ -164,6 +165,26 @@ def test_priorities_follow_edits_of_sb3s_attributes(edit, adds, expected):
         assert_draws_follow(each, expected)
 
 
+def test_the_transitions_of_envs_that_come_back_get_the_largest_priority():
+    buffer = holding([1, 2, 3, 4, 5, 6], size=10)
+    buffer.n_envs = 1
+    assert_draws_follow(buffer, [1, 3, 5])
+    buffer.n_envs = 2
+    assert_draws_follow(buffer, [1, 6, 3, 6, 5, 6])
+
+
+@pytest.mark.parametrize(("option", "divisor"), [({"normalize_images": True}, 255), ({"output_dtype": "float"}, 1)])
+def test_a_batch_is_scaled_as_asked(option, divisor):
+    frames = noise(np.random.default_rng(0), (7, 1, 1, 30, 30))
+    buffer = CompressedPrioritizedReplayBuffer(6, box((1, 30, 30)), ACTIONS, "cpu", **option)
+    for time in range(6):
+        buffer.add(*transition(frames[time], frames[time + 1], 1))
+    np.random.seed(0)
+    batch, scaled = buffer.sample(9), frames[:, 0].astype(np.float32) / np.float32(divisor)
+    assert_same(batch.observations.numpy(), scaled[batch.indices])
+    assert_same(batch.next_observations.numpy(), scaled[batch.indices + 1])
+
+
 def test_a_class_of_sb3s_that_resets_while_it_is_built_can_be_mixed_in():
     class Mine(ReplayBuffer):
         def __init__(self, *args, **kwargs):
@@ -247,6 +268,24 @@ def test_one_thread_adds_while_another_draws_updates_and_pickles():
             assert batch.weights.min() > 0 and batch.weights.max() <= 1
             buffer.update_priorities([0, 1], [1 + turn % 3, 2])
     assert_draws_follow(buffer, buffer.priorities, alpha=1, draws=2000)
+
+
+def test_no_thread_gets_in_between_a_new_transition_and_its_priority():
+    """It would draw the new one by the priority of the one that it replaced."""
+    buffer, seen = holding([1, 2, 3, 4], size=4), set()
+    rewards = buffer.rewards
+
+    def look(frame, event, argument):
+        if is_open_to_other_threads(buffer):
+            seen.add((rewards[0, 0].item(), buffer.priorities[0].item()))
+
+    obs, before = np.zeros((2, 2), np.float32), sys.getprofile()
+    sys.setprofile(look)  # at every call and return
+    try:
+        buffer.add(*transition(obs, obs, 2, reward=9))
+    finally:
+        sys.setprofile(before)
+    assert seen == {(0, 1), (9, 4)}
 
 
 @pytest.mark.slow

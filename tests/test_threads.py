@@ -1,9 +1,12 @@
 """One thread adds while another samples, saves or forks."""
 
+import io
 import multiprocessing
+import os
 import pickle
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 
@@ -13,7 +16,6 @@ from gymnasium import spaces
 from oracle import ACTIONS, box, transition
 
 import sb3buf
-from sb3buf.io import container
 
 SPACE = spaces.Dict({"image": box((1, 30, 30), np.int32), "count": box((1,), np.int32)})
 
@@ -86,20 +88,40 @@ def test_what_is_saved_is_a_snapshot(how, tmp_path):
             assert saved.rewards[saved.pos - 1, 0] == saved.rewards.max()
 
 
-def test_adding_goes_on_while_the_file_is_written(tmp_path, monkeypatch):
-    (buffer, add), write = replay(), container.write
+def is_open_to_other_threads(buffer):
+    """Whether another thread could use the buffer at this moment. Nothing waits, so load cannot change the answer."""
 
-    def write_after_another_thread_adds(*args):
-        thread = threading.Thread(target=add, args=(2,), daemon=True)
-        thread.start()
-        thread.join(60)
-        write(*args)
+    def try_lock():
+        if taken := buffer._fields.lock.acquire(blocking=False):
+            buffer._fields.lock.release()
+        return taken
 
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(try_lock).result()
+
+
+def test_adding_goes_on_while_the_file_is_written():
+    class File(io.BytesIO):
+        def write(self, data):
+            assert is_open_to_other_threads(buffer)
+            if not self.tell():
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(add, 2).result()
+            return super().write(data)
+
+    (buffer, add), file = replay(), File()
     add(1)
-    monkeypatch.setattr(container, "write", write_after_another_thread_adds)
-    sb3buf.save(buffer, tmp_path / "buffer")
-    saved = sb3buf.load(tmp_path / "buffer")
+    sb3buf.save(buffer, file)
+    saved = sb3buf.load(io.BytesIO(file.getvalue()))
     assert (buffer.pos, saved.pos) == (2, 1) and not saved.rewards[1].any() and not saved.observations["count"][1].any()
+
+
+def test_adding_goes_on_while_a_save_waits_for_the_disk(tmp_path, monkeypatch):
+    (buffer, add), was_open = replay(), []
+    add(1)
+    monkeypatch.setattr(os, "fsync", lambda _: was_open.append(is_open_to_other_threads(buffer)))
+    sb3buf.save(buffer, tmp_path / "buffer")
+    assert was_open and all(was_open)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
