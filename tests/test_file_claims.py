@@ -1,5 +1,6 @@
 """A small file cannot make load take much memory, whatever sizes it claims."""
 
+import copy
 import io
 import json
 import pickle
@@ -78,6 +79,30 @@ def test_a_small_file_of_truly_large_steps_loads_in_little_memory(space):
         for name in ("low", "high", "bounded_below", "bounded_above"):
             assert np.array_equal(getattr(each.space, name), getattr(space, name))
         assert_same(each[0, 0], step)
+
+
+def test_members_that_overlap_cannot_hold_more_than_the_file():
+    file = saved(sb3buf.TrajectoryBuffer(box((100_000,)), max_length=1, compression_method="plain"))
+    manifest = manifest_of(file)
+    (large,) = manifest["fields"]["arrays"][0]
+    manifest["spare"] = [{**large, "$array": number} for number in range(100, 400)]
+    with zipfile.ZipFile(edited := with_manifest(file, manifest), "a") as archive:
+        for spare in manifest["spare"]:
+            archive.filelist.append(copy.copy(archive.getinfo(str(large["$array"]))))
+            archive.filelist[-1].filename = str(spare["$array"])
+        archive.comment = b""  # so that the directory is written again
+    edited.seek(0)
+    with little_memory(), pytest.raises(FormatError, match="size of member 100"):
+        sb3buf.load(edited)
+
+
+def test_a_manifest_that_is_nested_without_end_is_refused():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("sb3buf", b"")
+        archive.writestr("sb3buf.json", "[" * 100_000)
+    file.seek(0)
+    with pytest.raises(FormatError, match="manifest is damaged"):
+        sb3buf.load(file)
 
 
 def places(node):

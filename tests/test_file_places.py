@@ -117,6 +117,43 @@ def test_an_access_list_is_kept(array, target):
     assert os.getxattr(target, "system.posix_acl_access") == acl
 
 
+def test_saving_to_a_link_replaces_the_file_that_it_leads_to(array, target):
+    (link := target.with_name("latest")).symlink_to(target)
+    sb3buf.save(array, link)
+    assert link.is_symlink()
+    assert_same(sb3buf.load(target)[:], DENSE)
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_a_folder_or_a_pipe_is_not_replaced(make, array, tmp_path):
+    make(path := tmp_path / "taken")
+    with pytest.raises(ValueError, match="a folder, a pipe or a device"):
+        sb3buf.save(array, path)
+    assert os.listdir(tmp_path) == ["taken"] and not path.is_file()
+
+
+def test_missing_folders_are_made_and_a_name_may_be_as_long_as_any(array, tmp_path):
+    path = tmp_path / "runs" / "first" / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
+    sb3buf.save(array, path)
+    assert_same(sb3buf.load(path)[:], DENSE)
+
+
+def test_the_whole_file_reaches_the_disk_before_its_name_does(array, target, monkeypatch):
+    def sync(descriptor):
+        status = os.fstat(descriptor)
+        synced.append((status.st_ino, status.st_size, target.read_bytes() == b"earlier"))
+        descriptors.append(descriptor)
+
+    synced, descriptors = [], []
+    monkeypatch.setattr(os, "fsync", sync)
+    sb3buf.save(array, target)
+    file, folder = target.stat(), target.parent.stat()
+    assert synced == [(file.st_ino, file.st_size, True), (folder.st_ino, folder.st_size, False)]
+    for descriptor in descriptors:
+        with pytest.raises(OSError, match="Bad file descriptor"):
+            os.fstat(descriptor)
+
+
 @pytest.mark.parametrize("kind", [str, Path])
 def test_a_tilde_is_the_home_folder(kind, array, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -154,6 +191,21 @@ def test_a_stream_that_cannot_seek_and_takes_a_little_at_a_time(array, tmp_path)
     (tmp_path / "file").write_bytes(held.getvalue())
     assert_same(sb3buf.load(tmp_path / "file", mmap=True)[:], DENSE)
     assert zipfile.ZipFile(held).testzip() is None
+
+
+def test_a_file_object_is_flushed(array, tmp_path):
+    with open(tmp_path / "file", "wb", buffering=1 << 20) as file:
+        sb3buf.save(array, file)
+        assert_same(sb3buf.load(tmp_path / "file")[:], DENSE)
+
+
+def test_a_stream_that_would_block_is_an_error_and_not_a_short_file(array):
+    class Full(io.RawIOBase):
+        def write(self, data):
+            return None
+
+    with pytest.raises(BlockingIOError):
+        sb3buf.save(array, Full())
 
 
 def test_misused_file_objects_say_why(array):

@@ -4,6 +4,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -14,6 +15,7 @@ from oracle import assert_same, assert_same_epoch, noise, run_python
 
 import sb3buf
 from sb3buf import FormatError
+from sb3buf.io.upgrade import VERSION
 
 
 def contents(stored):
@@ -25,7 +27,7 @@ def contents(stored):
     frames = [stored.observations, stored.next_observations]
     frames = [{key: it[:] for key, it in each.items()} if isinstance(each, dict) else each[:] for each in frames]
     names = "actions", "rewards", "dones", "timeouts", "pos", "full", "n_steps", "gamma", "ep_start", "ep_length"
-    names += "alpha", "priorities"
+    names += "alpha", "priorities", "her_ratio"
     described = repr((stored.observation_space, stored.action_space, getattr(stored, "infos", None))).encode()
     return frames, [getattr(stored, name, None) for name in names], described
 
@@ -75,6 +77,23 @@ def test_a_mapped_buffer_can_be_saved_over_its_own_file(tmp_path):
         assert_same(contents(buffer), contents(samples.replay("replay", range(16))))
 
 
+def test_a_large_plain_array_is_mapped_aligned_and_written_to_in_memory_only(tmp_path):
+    dense, path = noise(np.random.default_rng(0), (900, 1, 9999)), tmp_path / "file"
+    sb3buf.save(sb3buf.TrajectoryBuffer.from_arrays(dense, compression_method="plain"), path)
+    saved = path.read_bytes()
+    assert_same(sb3buf.load(path)[:], dense)
+    tracemalloc.start()
+    try:
+        mapped = sb3buf.load(path, mmap=True)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < dense.nbytes / 10 and mapped.fields.ctypes.data % 64 == 0
+    mapped.add_batch(dense[4])
+    assert_same(mapped[:], dense[[*range(1, 900), 4]])
+    assert path.read_bytes() == saved
+
+
 def test_a_buffer_saved_on_cuda_loads_without_one_and_follows_its_device(tmp_path):
     buffer = samples.build("replay")
     buffer.device = th.device("cuda:63")
@@ -85,9 +104,9 @@ def test_a_buffer_saved_on_cuda_loads_without_one_and_follows_its_device(tmp_pat
         assert {tensor.device.type for tensor in loaded.sample(2)} == {"meta"}
 
 
-def repack(source, target, change=lambda manifest: None, compression=zipfile.ZIP_STORED):
+def repack(source, target, change=lambda manifest: None, compression=zipfile.ZIP_STORED, level=None):
     """A copy with an edited manifest and valid checksums."""
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", compression) as new:
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", compression, compresslevel=level) as new:
         manifest = json.loads(old.read("sb3buf.json"))
         change(manifest)
         for name in old.namelist():
@@ -102,6 +121,10 @@ REPLAY = samples.FIXTURES / "replay.sb3buf"
     ("change", "message"),
     [
         (lambda state: state.update(version=99), "format version 99.*upgrade sb3buf"),
+        (lambda state: state.update(version=VERSION + 1), "upgrade sb3buf"),
+        (lambda state: state.update(version=0), "not sb3buf data"),
+        (lambda state: state["rewards"].update(shape=[-10, -2]), "not a shape"),
+        (lambda state: state["observation_space"].update(shape=[0, 10**6, 10**6]), "exceeds the limit"),
         (lambda state: state.update(kind="os.system"), "does not know"),
         (lambda state: state["rewards"].update(shape=[10**9, 10**6]), "fits neither the manifest nor the file"),
         (lambda state: state["rewards"].update(dtype="object"), "not a dtype"),
@@ -117,12 +140,19 @@ def test_a_bad_manifest_names_its_fault(change, message, tmp_path):
         sb3buf.load(repack(REPLAY, tmp_path / "file", change))
 
 
+def test_a_mapped_buffer_can_be_added_to_whatever_its_file_calls_frozen(tmp_path):
+    path = repack(REPLAY, tmp_path / "file", lambda state: state["rewards"].update(frozen=True))
+    resumed = samples.replay("replay", range(14, 16), sb3buf.load(path, mmap=True))
+    assert_same(contents(resumed), contents(samples.replay("replay", range(16))))
+
+
 @pytest.mark.parametrize("mmap", [False, True])
 def test_damaged_and_foreign_files_name_their_fault(mmap, tmp_path):
     data, path = REPLAY.read_bytes(), tmp_path / "file"
     np.savez(tmp_path / "foreign.npz", a=1)
     with zipfile.ZipFile(REPLAY) as archive:
         largest = max(archive.infolist()[2:], key=lambda info: info.file_size).header_offset + 60
+    extra_size = largest - 32  # that field of the member's header
     for content, message in [
         (b"", "empty"),
         (data[: len(data) // 2], "truncated"),
@@ -131,6 +161,8 @@ def test_damaged_and_foreign_files_name_their_fault(mmap, tmp_path):
         (pickle.dumps(samples.build("replay")), "not an sb3buf file"),
         ((tmp_path / "foreign.npz").read_bytes(), "not an sb3buf file"),
         (repack(REPLAY, path, compression=zipfile.ZIP_DEFLATED).read_bytes(), "damaged"),
+        (repack(REPLAY, path, compression=zipfile.ZIP_DEFLATED, level=0).read_bytes(), "repacked"),
+        (data[:extra_size] + b"\xff\xff" + data[extra_size + 2 :], "does not lie uncompressed in the file"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"cannot load .*file.*{message}"):
@@ -141,6 +173,20 @@ def test_a_newer_pickle_is_refused():
     array = sb3buf.CompressedArray.__new__(sb3buf.CompressedArray)
     with pytest.raises(FormatError, match="upgrade"):
         array.__setstate__({**samples.build("array-none").__getstate__(), "version": 99})
+
+
+def test_the_state_of_another_kind_is_refused():
+    blank = sb3buf.CompressedReplayBuffer.__new__(sb3buf.CompressedReplayBuffer)
+    with pytest.raises(FormatError, match="holds a 'CompressedPrioritizedReplayBuffer', not a CompressedReplayBuffer"):
+        blank.__setstate__(samples.build("prioritized").__getstate__())
+
+
+def test_an_array_of_text_is_not_saved(tmp_path):
+    buffer = samples.build("replay")
+    buffer.actions = buffer.actions.astype(str)
+    with pytest.raises(TypeError, match="a file holds numbers"):
+        sb3buf.save(buffer, tmp_path / "file")
+    assert not list(tmp_path.iterdir())
 
 
 def test_what_cannot_be_saved_leaves_no_file(tmp_path):
