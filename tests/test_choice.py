@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import reference
 import zstandard
-from oracle import ACTIONS, assert_same, assert_same_samples, box, noise, sprites, transition
+from oracle import ACTIONS, assert_same, assert_same_samples, blobs, box, noise, sprites, transition
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
+from sb3buf.codecs.selection import Selector, Tally
 
 
 @pytest.mark.parametrize("method", ["zstd", "gzip", "lz4-block"])
@@ -92,6 +93,49 @@ def test_auto_settles_when_two_scenes_alternate():
         array[row] = frame[None]
         codecs.append(array.codec)
     assert len(set(codecs[:1500])) > 1 and len(set(codecs[1500:])) == 1
+
+
+def test_frames_that_grow_sharply_bring_the_review_forward():
+    random, array = np.random.default_rng(0), sb3buf.CompressedArray((100_000, 1, 48, 64))
+    array[:500] = sprites(random, 500, (48, 64))[:, None]
+    assert array.codec != "none"
+    array[500:600] = noise(random, (100, 1, 48, 64))
+    assert array.codec == "none"
+
+
+def test_a_colour_table_is_not_kept_for_frames_of_another_shape():
+    random, array = np.random.default_rng(0), sb3buf.CompressedArray((400, 1, 4, 48, 64))
+    colours = noise(random, (9, 4))[[blobs(random, (48, 64)) for _ in range(401)]].transpose(0, 3, 1, 2)
+    stacks = np.concatenate([colours[100:-1, :2], colours[101:, :2]], axis=1)
+    dense = np.concatenate([colours[:100], stacks])[:, None]
+    array[:100] = dense[:100]
+    assert array.codec == "colour table + edges"
+    array[100:] = dense[100:]
+    assert array.codec == "colour table + edges, stacks of 2"
+    assert_same(array[:], dense)
+
+
+def test_after_a_table_overflows_another_is_started_only_after_ever_longer_waits():
+    history = np.float32([[blobs(np.random.default_rng(seed), (48, 64)) for seed in range(4)]])
+    selector = Selector(sb3buf.codecs.get("zstd"), True, 1000)
+
+    def starts_table(writes):
+        return "value table" in str(selector.review(history, None, True, writes, Tally()))
+
+    assert starts_table(0)
+    selector.overflowed(100)
+    assert not starts_table(101) and starts_table(200)
+    selector.overflowed(300)
+    assert not starts_table(400) and starts_table(1000)
+
+
+def test_a_named_codec_stays_where_a_device_decodes_only_others():
+    dense = sprites(np.random.default_rng(0), 9, (48, 64))[:, None]
+    array = sb3buf.CompressedArray(dense.shape, compression_method="zstd")
+    array._store.suit_device([type(sb3buf.codecs.get("tiles"))])
+    array[:] = dense
+    assert array.codec == "zstd3"
+    assert_same(array[:], dense)
 
 
 def test_frames_that_come_seldom_are_compressed_though_no_trial_meets_one():

@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+import tracemalloc
 
 import lz4.frame
 import numpy as np
@@ -14,6 +15,7 @@ from oracle import assert_same, blobs, noise, sprites
 import sb3buf
 from sb3buf import codecs
 from sb3buf.codecs import registry
+from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.transforms import ColourTable, TableFull, ValueTable
 
 DTYPES = ["bool", "uint8", "int8", "int16", "uint32", "int64", "float16", "float32", "float64", "complex128"]
@@ -96,6 +98,7 @@ def test_spellings(spelling, name, level):
         ("gzip1", {"compresslevel": 5}, "more than one level"),
         ("rle", {"len_type": "float32"}, "integer dtype"),
         ("rle", {"elem_type": "object"}, "numeric dtype"),
+        ("rle", {"elem_type": ">u2"}, "native byte order"),
     ],
 )
 def test_bad_names_and_options(spelling, options, message):
@@ -110,6 +113,29 @@ def test_library_codecs_write_their_libraries_formats():
         assert decompress(codecs.get(name).encode(frame)) == frame.tobytes()
 
 
+def test_zstd_uses_the_level_of_each_codec_in_turn():
+    frame = blobs(np.random.default_rng(0), (200, 300))
+    expected = {level: zstandard.compress(frame.tobytes(), level) for level in (19, -5, 3)}
+    assert len(set(expected.values())) == 3
+    for level, data in expected.items():
+        assert codecs.get("zstd", level=level).encode(frame) == data
+
+
+@pytest.mark.parametrize("name", ["gzip1", "igzip", "lz4-frame"])
+def test_a_stream_that_goes_on_beyond_its_frame_is_refused_unread(name):
+    codec, out = codecs.get(name), np.zeros(100, np.uint8)
+    followed, huge = codec.encode(out) + b"more", codec.encode(np.zeros(8 << 20, np.uint8))
+    tracemalloc.start()
+    try:
+        for data in (followed, huge):
+            with pytest.raises(sb3buf.FormatError, match="damaged"):
+                codec.decode(data, out)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 << 20
+
+
 @seeded
 @given(
     st.lists(st.tuples(st.integers(0, 3), st.integers(1, 700)), min_size=1, max_size=8),
@@ -121,6 +147,13 @@ def test_rle_matches_the_reference(runs, dtype, len_type, pos_type):
     frame = np.repeat(*zip(*runs, strict=True)).astype(dtype)
     data = round_trip(codecs.get("rle", len_type=len_type, pos_type=pos_type), frame)
     assert data == reference.rle_encode(frame, len_type, pos_type)
+
+
+def test_rle_refuses_a_run_that_is_not_where_it_says():
+    codec, out = codecs.get("rle", len_type="uint8", pos_type="uint8"), np.empty(5, np.uint8)
+    assert codec.decode(bytes([7, 2, 0, 9, 3, 2]), out).tolist() == [7, 7, 9, 9, 9]
+    with pytest.raises(sb3buf.FormatError, match="damaged rle"):
+        codec.decode(bytes([7, 2, 0, 9, 3, 1]), out)
 
 
 def test_auto_slice_makes_lengths_and_positions_uint8():
@@ -166,6 +199,53 @@ def test_auto_alone_is_small_on_masks_and_floats_and_no_worse_than_raw_on_noise(
     assert size < 0.75 * len(codecs.get("gzip9").encode(mask))
     assert len(round_trip(auto, mask[..., None] / np.float32(255))) < 1.2 * size + 40
     assert len(round_trip(auto, noise(random, (84, 84)))) == 84 * 84 + 1
+
+
+def test_auto_alone_refuses_a_codec_or_a_value_just_beyond_the_last():
+    auto, out = codecs.get("auto"), np.empty(2, np.uint16)
+    narrowed = bytes([0x80, 1, 7, 0])  # raw numbers, into a table of 0 and 7
+    assert auto.decode(narrowed + bytes([1, 0]), out).tolist() == [7, 0]
+    for data, message in [(narrowed + bytes([2, 0]), "not in its table"), (bytes([3, 0, 0, 0, 0]), "known codec")]:
+        with pytest.raises(sb3buf.FormatError, match=message):
+            auto.decode(data, out)
+
+
+@pytest.mark.parametrize("entries", [[1, 2], [0, 5, 5], [0, 0]])
+def test_a_stored_value_table_starts_with_zero_and_repeats_nothing(entries):
+    with pytest.raises(sb3buf.FormatError, match="damaged value table"):
+        ValueTable(codecs.FrameType((1,), np.dtype("u2")), np.array(entries, "u2"))
+
+
+def stored_pipeline(stack, tables):
+    """For items of six planes."""
+    state = {"order": "first", "stack": stack, "codec": {"id": "none"}, "colours": np.array([0, 0x0201], "u4")}
+    return Pipeline.from_state(state, (6, 4, 4), np.dtype(np.uint8), tables)
+
+
+def test_stored_pipelines_share_an_equal_colour_table_only_for_equal_frames():
+    tables = {}
+    first, again, other = (stored_pipeline(stack, tables) for stack in (2, 2, 3))
+    assert first.transforms[0] is again.transforms[0] is not other.transforms[0]
+    for pipeline, stack, pixel in [(first, 2, [1, 2, 0]), (other, 3, [1, 2])]:
+        pipeline.join(np.ones(16 * stack, np.uint8), out := np.empty(96, np.uint8))
+        assert out.tolist() == np.repeat(pixel * stack, 16).tolist()
+
+
+@pytest.mark.parametrize("stack", [4, -2])
+def test_a_stored_stack_must_divide_its_item(stack):
+    with pytest.raises(sb3buf.FormatError, match=f"no stack of {stack}"):
+        stored_pipeline(stack, {})
+
+
+@pytest.mark.parametrize("method", ["planes", "matches"])
+def test_calm_envs_read_back_after_a_busy_one_has_filled_the_dictionary(method):
+    random, dense = np.random.default_rng(0), np.zeros((1200, 3, 1, 32, 64), np.uint8)
+    dense[:, 0] = np.repeat(noise(random, (100, 1, 32, 64)) // 8, 12, axis=0)
+    dense[:200, 1:, :, :16] = np.repeat(noise(random, (10, 2, 1, 16, 64)) // 8, 20, axis=0)
+    dense[..., 9, 9] = np.arange(1200).reshape(-1, 1, 1) % 255 + 1
+    array = sb3buf.CompressedArray.from_array(dense, compression_method=method)
+    assert len(array.__getstate__()["store"]["contexts"]) > 1
+    assert_same(array[:], dense)
 
 
 @pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
@@ -228,6 +308,16 @@ def test_a_users_codec(monkeypatch, tmp_path):
     del registry._CLASSES["nibbles"]
     with pytest.raises(sb3buf.FormatError, match=r"unknown codec 'nibbles'.*register"):
         sb3buf.load(tmp_path / "a")
+
+
+def test_a_codec_that_could_not_give_its_frames_back_is_refused(monkeypatch):
+    monkeypatch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
+    idle = codecs.register(type("Idle", (Nibbles,), {"decode": lambda self, data, out: out}))
+    frames = np.ones((2, 1, 8), np.uint8)
+    with pytest.raises(ValueError, match="not lossless"):
+        sb3buf.CompressedArray.from_array(frames, compression_method=idle())
+    with pytest.raises(ValueError, match="registered for another class than Nibbles"):
+        sb3buf.CompressedArray.from_array(frames, compression_method=Nibbles())
 
 
 def test_built_in_names_cannot_be_taken():

@@ -105,6 +105,21 @@ def test_a_subclass_does_not_inherit_a_promise():
         sb3buf.CompressedArray.from_array(np.ones((2, 1, 30, 30), np.uint8), compression_method="careless")
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_codec_that_promises_nothing_sees_the_frames_as_they_are_and_cannot_change_them(dtype):
+    @codecs.register
+    class Watches(type(codecs.get("gzip"))):
+        name = "watches"
+
+        def encode(self, frame):
+            seen.add((frame.shape, frame.dtype.name, frame.flags.writeable))
+            return super().encode(frame)
+
+    seen, dense = set(), (noise(np.random.default_rng(0), (9, 1, 3, 20, 30)) % 3).astype(dtype)
+    assert_same(sb3buf.CompressedArray.from_array(dense, compression_method="watches")[:], dense)
+    assert seen == {((3, 20, 30), dtype, False)}
+
+
 def test_a_name_may_end_in_a_digit():
     codecs.register(type("Second", (Sparse,), {"name": "edges2"}))
     assert codecs.get("edges2").get_config() == {"id": "edges2"}

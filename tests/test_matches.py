@@ -7,6 +7,7 @@ from test_format_page import alone, both_decoders, page_bytes, page_frame
 
 import sb3buf
 from sb3buf import CompressedArray
+from sb3buf._kernels.tables import JOB_COLUMNS
 
 PLAIN, NO_PALETTE = 0xFFFFFF, 0xFFFFFE
 
@@ -95,6 +96,21 @@ def test_dictionaries_are_replaced_and_freed():
             assert_same(array[:], dense)
             sizes.append(array.nbytes)
     assert max(sizes[20:]) < 1.15 * max(sizes[:20])
+
+
+def test_the_encoder_claims_what_it_holds():
+    claims, dictionaries, codec = [], {}, sb3buf.codecs.get("matches")
+    encoder = codec.start_encoding(sb3buf.codecs.FrameType((32, 32), np.dtype(np.uint8)), 1, claims.append)
+    for frame in noise(np.random.default_rng(0), (2000, 32 * 32)):
+        encoder.run(frame, np.zeros((1, JOB_COLUMNS), np.int64))
+        dictionaries[encoder.context] = encoder.context.data.size
+    assert len(dictionaries) > 1
+    assert sum(claims) > encoder.nbytes + sum(dictionaries.values()) - 100  # a few counters go unclaimed
+
+
+def test_a_frame_that_is_too_small_has_no_record():
+    with pytest.raises(sb3buf.FormatError, match="never stored so"):
+        sb3buf.codecs.get("matches").decode(alone(record([(1, 1, 30)], literals=b"a")), np.empty(31, np.uint8))
 
 
 INVALID = {
