@@ -1,4 +1,6 @@
 import pickle
+import tracemalloc
+from contextlib import suppress
 
 import gymnasium as gym
 import numpy as np
@@ -47,6 +49,32 @@ def test_max_bytes_raises_before_it_is_crossed_and_the_buffer_stays_whole(limit,
     assert_same_slots(loaded, stock)
 
 
+@pytest.mark.parametrize("method", ["tiles", "planes", "matches"])
+def test_a_growing_dictionary_stays_within_the_limit(method):
+    def fill(limit):
+        array = sb3buf.CompressedArray(dense.shape, compression_method=method, max_bytes=limit)
+        with suppress(sb3buf.MemoryLimitError):
+            for row, items in enumerate(dense):
+                array[row] = items
+                yield array.nbytes
+
+    dense = np.repeat(noise(np.random.default_rng(0), (4, 1, 1, 64, 64)) // 8, 40, axis=0)  # four scenes
+    dense[:, 0, 0, 0, 0] = np.arange(len(dense))
+    sizes = np.array(list(fill(None)))
+    leaps = sizes[1:][np.diff(sizes) > 2000]
+    assert len(leaps) >= 3
+    for size in leaps.tolist():
+        assert max(fill(size - 1), default=0) < size
+
+
+def test_frames_that_no_slot_needs_are_freed_before_a_write_is_refused():
+    frames = noise(np.random.default_rng(0), (300, 1, 64, 64))
+    array = sb3buf.CompressedArray((100_000, 1, 64, 64), compression_method="none", max_bytes=800_000)
+    for frame in frames:
+        array[0] = frame
+    assert_same(array[0], frames[-1])
+
+
 def test_a_ring_that_fits_its_limit_goes_round_for_good():
     frames = noise(np.random.default_rng(0), (900, 1, 90, 90))
     array = sb3buf.CompressedArray((100, 1, 90, 90), max_bytes=int(1.15 * 100 * 8100))
@@ -58,8 +86,40 @@ def test_a_ring_that_fits_its_limit_goes_round_for_good():
 def test_a_limit_too_small_for_the_index_or_not_a_size_is_refused_at_once():
     with pytest.raises(sb3buf.MemoryLimitError):
         sb3buf.CompressedReplayBuffer(10**6, SPACE, ACTIONS, max_bytes=10**6)
-    with pytest.raises(ValueError, match="max_bytes must be"):
-        sb3buf.CompressedArray((5, 1, 9), max_bytes="1GB")
+    for limit in ("1GB", True, 0, 1e6 + 0.5):
+        with pytest.raises(ValueError, match="max_bytes must be"):
+            sb3buf.CompressedArray((5, 1, 9), max_bytes=limit)
+
+
+def test_plain_arrays_may_take_the_whole_limit_and_not_a_byte_more():
+    arguments, needed = (100, box((3,), np.float32), ACTIONS), 2 * 100 * 3 * 4
+    assert sb3buf.CompressedReplayBuffer(*arguments, max_bytes=needed).observation_nbytes == needed
+    with pytest.raises(sb3buf.MemoryLimitError):
+        sb3buf.CompressedReplayBuffer(*arguments, max_bytes=needed - 1)
+
+
+def test_a_first_step_that_cannot_fit_is_refused_before_it_is_copied():
+    items = np.ones((512, 200, 200), np.uint8)
+    array = sb3buf.CompressedArray((100, *items.shape), compression_method="zstd", max_bytes=1 << 20)
+    sb3buf.CompressedArray.from_array(items[:2, None], compression_method="zstd")  # loads the kernels
+    tracemalloc.start()
+    try:
+        with pytest.raises(sb3buf.MemoryLimitError):
+            array[0] = items
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < items.nbytes / 2
+
+
+def test_references_do_not_widen_past_the_limit():
+    array = sb3buf.CompressedArray((100_000, 1, 9), max_bytes=600_000)  # 4 bytes a slot, and then 8
+    array[0] = 1
+    array._store.streams.heads[:] = 2**32 - 1000
+    with pytest.raises(sb3buf.MemoryLimitError):
+        for row in range(100):
+            array[row] = 1
+    assert array.nbytes <= 600_000
 
 
 def test_growth_that_would_outrun_memory_warns_early_and_once(monkeypatch, recwarn):
@@ -70,6 +130,14 @@ def test_growth_that_would_outrun_memory_warns_early_and_once(monkeypatch, recwa
             buffer.add(*arguments)
             assert number < 64 or len(recwarn) == expected
     assert "needs 1.5" in str(recwarn[0].message) and "1 GiB of memory is available" in str(recwarn[0].message)
+
+
+def test_growth_that_max_bytes_will_stop_in_time_does_not_warn(monkeypatch, recwarn):
+    monkeypatch.setattr(budget, "available_memory", lambda: 1 << 30)
+    buffer = sb3buf.CompressedReplayBuffer(10**6, SPACE, ACTIONS, "cpu", 2, max_bytes=1 << 29)
+    for arguments in steps(130):
+        buffer.add(*arguments)
+    assert not recwarn.list
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """Memory stays bounded, whatever is written where."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
-from oracle import ACTIONS, assert_same, assert_same_slots, box, noise, step, transition
+from oracle import ACTIONS, assert_same, assert_same_slots, box, noise, sprites, step, transition
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
@@ -35,6 +36,70 @@ def test_lone_items_do_not_each_keep_a_dictionary():
         largest = max(largest, array.nbytes)
     assert_same(array[:], dense)
     assert largest < 2 * dense.nbytes + (4 << 20)  # the oldest dictionary, the newest, and those in passing
+
+
+def test_a_frame_that_its_codec_would_enlarge_is_kept_as_it_is():
+    dense = noise(np.random.default_rng(0), (100, 1, 100, 100))
+    assert sb3buf.CompressedArray.from_array(dense, compression_method="rle").nbytes < 1.1 * dense.nbytes
+
+
+def test_a_short_ring_of_nothing_but_blanks_levels_off():
+    array, blank = sb3buf.CompressedArray((4, 1, 8), compression_method="none"), np.zeros((1, 8), np.uint8)
+    for write in range(5000):
+        array[write % 4] = blank
+    assert array.nbytes < 10_000  # a blank's entry takes 4 bytes
+
+
+def test_a_reset_really_frees_the_frames():
+    dense = noise(np.random.default_rng(0), (50, 1, 1, 200, 200))
+    buffer = sb3buf.CompressedRolloutBuffer(50, box((1, 200, 200)), ACTIONS, "cpu", compression_method="none")
+    tracemalloc.start()
+    try:
+        buffer.observations[:] = dense
+        full, _ = tracemalloc.get_traced_memory()
+        buffer.reset()
+        empty, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert full - empty > 0.9 * dense.nbytes
+
+
+def test_a_sweep_keeps_the_frames_that_the_next_item_may_share():
+    """No slot needs those of a step that was staged, and then refused for the sake of another key."""
+    item, array = (
+        noise(np.random.default_rng(0), (1, 30, 30)),
+        sb3buf.CompressedArray((100, 1, 30, 30), compression_method="zstd"),
+    )
+    array._store.stage(item)
+    array._store._sweep()
+    array[0] = item
+    assert_same(array[0], item)
+
+
+def test_a_pipeline_goes_with_its_last_frame():
+    random, array = np.random.default_rng(0), sb3buf.CompressedArray((20, 1, 40, 40), np.float32)
+    array[:] = random.integers(3, size=array.shape)
+    assert "value table" in array.codec
+    for _ in range(3):
+        array[:] = random.random(array.shape, np.float32)
+    assert all(it["values"] is None for it in array.__getstate__()["store"]["formats"])
+
+
+def test_slots_that_were_never_written_hold_no_frames_after_a_change_of_codec():
+    array, frames = sb3buf.CompressedArray((40, 2, 48, 64)), sprites(np.random.default_rng(0), 40, (48, 64))
+    array[0, 0] = frames[0]
+    first = array.codec
+    array[1:, 0] = frames[1:]
+    assert array.codec != first and not array.__getstate__()["store"]["index"][:, 1].any()
+
+
+def test_batch_memory_is_aligned_as_torchs_and_only_so_much_is_kept(monkeypatch):
+    monkeypatch.setattr("sb3buf.storage.pool._MOST_BYTES", 100_000)
+    buffer = sb3buf.CompressedReplayBuffer(9, box((1, 33, 33)), ACTIONS, "cpu")
+    buffer.observations[:], buffer.full = 3, True
+    batches = [buffer.sample(size) for size in range(10, 20)]
+    assert 0 < buffer.memory_report().batch_bytes <= 100_000
+    assert {tensor.data_ptr() % 64 for it in batches for tensor in (it.observations, it.next_observations)} == {0}
 
 
 def test_moved_stacks_keep_both_columns():

@@ -52,3 +52,28 @@ def test_a_repeat_whose_frame_is_gone_is_an_error_that_does_not_stop_writing():
     assert_same(array[:, other], dense[:, other])
     array[:] = dense
     assert_same(array[:], dense)
+
+
+def change_last_entry(store, change):
+    segment = store["segments"][0] = store["segments"][0].copy()
+    segment[-8:-4].view("<i4")[0] += change  # of two, which lie from the back
+
+
+@pytest.mark.parametrize(
+    ("method", "damage", "message"),
+    [
+        ("none", lambda store: np.put(store["index"], 0, 99), "beyond the last one stored"),
+        ("none", lambda store: np.put(store["table"][1], 0, 0), "cannot hold 2 frames from frame 0"),
+        ("none", lambda store: np.put(store["table"][0], 4, 0), "a context that does not exist"),
+        ("none", lambda store: change_last_entry(store, -1), "segments do not hold"),
+        ("zstd", lambda store: change_last_entry(store, 1), "segments do not hold"),
+    ],
+    ids=["reference", "overlap", "context", "short raw record", "record past the end"],
+)
+def test_other_damage_to_a_store_is_named(method, damage, message):
+    dense = noise(np.random.default_rng(0), (2, 2, 200)) % 2
+    state = sb3buf.CompressedArray.from_array(dense, compression_method=method).__getstate__()
+    assert state["store"]["table"][:, :3].tolist() == [[0, 0, 2], [1, 0, 2]]  # env, first frame, count
+    damage(state["store"])
+    with pytest.raises(sb3buf.FormatError, match=message):
+        restore(sb3buf.CompressedArray.__new__(sb3buf.CompressedArray), state)[:]

@@ -13,11 +13,14 @@ from itertools import count
 import numpy as np
 import pytest
 from gymnasium import spaces
-from oracle import ACTIONS, box, transition
+from oracle import ACTIONS, assert_same, box, noise, transition
 
 import sb3buf
+from sb3buf.codecs import registry
+from sb3buf.storage import _threads, decoder
 
 SPACE = spaces.Dict({"image": box((1, 30, 30), np.int32), "count": box((1,), np.int32)})
+ENDS = np.random.default_rng(0).random(100_000) < 0.3
 
 
 def numbered(number):
@@ -100,6 +103,58 @@ def is_open_to_other_threads(buffer):
         return pool.submit(try_lock).result()
 
 
+@contextmanager
+def at_every_chance(buffer, work):
+    """Do the work at each call and return at which another thread could have done it."""
+    before = sys.getprofile()
+    sys.setprofile(lambda *_: buffer._fields.lock._is_owned() or work())
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
+def recording():
+    """A full one, and a call that adds a step. ENDS says which steps end an episode."""
+    buffer, numbers = sb3buf.TrajectoryBuffer(SPACE, 2, 12, seed=0), count()
+
+    def add():
+        buffer.add_batch(numbered(number := next(numbers)), done=[ENDS[number]] * 2)
+
+    for _ in range(12):
+        add()
+    return buffer, add
+
+
+def assert_whole_recording(buffer):
+    numbers = buffer[:, 0]["count"][:, 0]
+    assert (np.diff(numbers) == 1).all() and (buffer[:, 0]["image"][:, 0, 0, 0] == numbers).all()
+    assert {it["count"][-1, 0] for it in buffer.episodes()} == {*numbers[ENDS[numbers]], numbers[-1]}
+
+
+def test_no_thread_gets_in_between_choosing_windows_and_reading_them():
+    buffer, add = recording()
+    with at_every_chance(buffer, add):
+        windows, info = buffer.sample(50, 2, return_info=True)
+    numbers = windows["count"][..., 0]
+    assert not ENDS[numbers[:, 0]].any()
+    assert (info["indices"] // 2 == numbers).all() and (info["is_last"] == ENDS[numbers]).all()
+
+
+def test_a_recording_that_is_being_added_to_is_joined_as_it_was_at_one_moment():
+    buffer, add = recording()
+    with at_every_chance(buffer, add):
+        joined = sb3buf.TrajectoryBuffer.join([buffer])
+    assert_whole_recording(joined)
+
+
+def test_a_recording_that_is_being_added_to_is_saved_as_it_was_at_one_moment():
+    (buffer, add), file = recording(), io.BytesIO()
+    with at_every_chance(buffer, add):
+        sb3buf.save(buffer, file)
+    assert_whole_recording(sb3buf.load(io.BytesIO(file.getvalue())))
+
+
 def test_adding_goes_on_while_the_file_is_written():
     class File(io.BytesIO):
         def write(self, data):
@@ -143,3 +198,48 @@ def test_a_forked_child_reads_and_adds():
             process.start()
             process.join(60)
             assert process.exitcode == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_forked_child_starts_helpers_of_its_own(monkeypatch):
+    def share_two_pieces():
+        both = threading.Barrier(2)
+        _threads.share(lambda _: both.wait(30), range(2), threaded=True)
+
+    monkeypatch.setattr(_threads, "THREADS", 2)
+    share_two_pieces()
+    process = multiprocessing.get_context("fork").Process(target=share_two_pieces, daemon=True)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("setting", ["0", "-1", "many"])
+def test_the_number_of_threads_must_be_positive(setting, monkeypatch):
+    monkeypatch.setenv("SB3BUF_THREADS", setting)
+    with pytest.raises(ValueError, match="SB3BUF_THREADS must be a positive integer"):
+        _threads._count_threads()
+
+
+@pytest.mark.parametrize("releases_gil", [False, True])
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_only_a_codec_that_is_thread_safe_is_given_to_helpers(thread_safe, releases_gil, monkeypatch):
+    traits, offered = sb3buf.codecs.Traits(thread_safe=thread_safe, releases_gil=releases_gil), []
+    monkeypatch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
+    sb3buf.codecs.register(type("Mine", (type(sb3buf.codecs.get("lz4")),), {"name": "mine", "traits": traits}))
+    dense = noise(np.random.default_rng(0), (8, 1, 9000)) % 4
+    array = sb3buf.CompressedArray.from_array(dense, compression_method="mine")
+    monkeypatch.setattr(_threads, "THREADS", 2)
+    monkeypatch.setattr(_threads._helpers, "start", lambda: offered.append(True) or 0)
+    monkeypatch.setattr(decoder, "_THREADED_BYTES", 0)
+    assert_same(array[:], dense)
+    assert any(offered) == thread_safe
+
+
+def test_each_thread_has_its_own_zstd_contexts():
+    """They are not thread safe, and they release the GIL."""
+    contexts = sb3buf.codecs.get("zstd")._contexts
+    with ThreadPoolExecutor(1) as pool:
+        compressor, decompressor = pool.submit(lambda: (contexts.compressor, contexts.decompressor)).result()
+    assert compressor is not contexts.compressor and decompressor is not contexts.decompressor
