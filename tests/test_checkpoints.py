@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch as th
 from models import HER, build, weights
 from oracle import assert_same, assert_same_samples, assert_same_slots
 from stable_baselines3 import DQN, SAC
@@ -182,3 +183,11 @@ def test_a_pickle_from_before_sb3_recorded_time_limits_loads_as_in_stock(tmp_pat
     assert not ours.replay_buffer.handle_timeout_termination
     assert_same_slots(ours.replay_buffer, stock.replay_buffer)
     assert_same_samples(ours.replay_buffer, stock.replay_buffer, 200)
+
+
+def test_a_loaded_buffer_is_on_the_device_of_the_one_that_it_replaces(tmp_path):
+    model = build(DQN, wrap=compressed, settings=IDLE).learn(16)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.device = model.replay_buffer.device = th.device("meta")
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer.sample(2).observations.is_meta

@@ -80,7 +80,26 @@ def test_a_rollout_that_was_not_reset_refuses_other_envs():
     ours.n_envs = 2
     with pytest.raises(ValueError):
         fill([ours], 1)
+    with pytest.raises(ValueError, match="n_envs is 2, but the arrays are for 4"):
+        ours.add(*step(np.ones((4, *SHAPE), np.uint8), 2))
     assert ours.pos == 0 and not ours.observations[:].any()
+
+
+def test_a_rollout_that_was_flattened_takes_no_step_until_it_is_reset():
+    ours, theirs = buffers = fill(rollouts(), 8)
+    for buffer in buffers:
+        next(buffer.get())
+        buffer.pos = 0
+    with pytest.raises(IndexError, match="call reset"):
+        fill([ours], 1, seed=1)
+    assert_same_epoch(ours, theirs)
+
+
+def test_a_rollout_keeps_its_limit_when_it_takes_a_new_size():
+    ours, _ = rollouts()
+    ours.max_bytes, ours.buffer_size = 10**6, 16
+    ours.reset()
+    assert ours.max_bytes == 10**6
 
 
 @pytest.mark.parametrize("flattened", [False, True])
@@ -248,6 +267,14 @@ def test_to_torch_takes_a_whole_array_and_copies_a_decoded_one():
     tensor = ours.to_torch(decoded)
     decoded += 1
     assert_same(tensor, theirs.to_torch(theirs.observations[2]))
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 2), (3, 2, 1)])
+def test_to_torch_copies(shape):
+    array = np.ones(shape, np.float32)
+    tensor = replays()[0].to_torch(array)
+    array += 1
+    assert_same(tensor, th.ones(shape))
 
 
 def test_extend_with_time_limits_as_arrays():

@@ -59,3 +59,10 @@ def test_what_would_not_load_does_not_replace_a_checkpoint(name, edit, cause, en
     with pytest.raises(ValueError, match=cause):
         sb3buf.save(buffer, tmp_path / "her")
     assert sb3buf.load(tmp_path / "her").pos == 5
+
+
+def test_a_file_keeps_the_types_within_an_info(env, tmp_path):
+    buffer, info = filled(sb3buf.CompressedHerReplayBuffer, env, 3), {(1, 2): [(3,), [4]], "": (np.int8(5), True, None)}
+    buffer.infos[1, 0] = info
+    sb3buf.save(buffer, tmp_path / "her")
+    assert repr(sb3buf.load(tmp_path / "her").infos[1, 0]) == repr(info)

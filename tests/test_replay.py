@@ -81,6 +81,23 @@ def test_each_frame_of_a_stack_is_stored_once(stacking, channels, longest):
     assert reference.records_with_bytes(buffers[0].__getstate__()["fields"]["arrays"][0]) == distinct
 
 
+@pytest.mark.parametrize("changed", range(3))
+def test_stacks_that_overlap_in_all_but_one_frame_share_nothing_wrongly(changed):
+    film, buffers = noise(np.random.default_rng(0), (1, 20, 30, 30)), pair(box((4, 30, 30)), 20)
+    steps = [transition(film[:, time : time + 4], film[:, time + 1 : time + 5].copy(), 1) for time in range(16)]
+    steps[-1][1][0, changed, 15, 15] ^= 1
+    feed(buffers, steps)
+    assert buffers[0].memory_report().codec.endswith("stacks of 4")
+    assert_same_slots(*buffers)
+
+
+def test_columns_that_are_read_from_different_envs_share_nothing():
+    film, (ours, stock) = noise(np.random.default_rng(0), (2, 20, 30, 30)), pair(box((4, 30, 30)), 32, 2)
+    feed([ours, stock], [transition(film[:, at : at + 4], film[:, at + 1 : at + 5], 2) for at in range(16)])
+    obs, next_obs = ours._fields.gather(np.arange(0, 32, 2), np.arange(1, 32, 2))
+    assert_same((obs[None], next_obs[None]), (stock.observations[:, 0], stock.next_observations[:, 1]))
+
+
 def test_dict_keys_share_on_their_own_and_vec_normalize_applies():
     env = VecNormalize(VecFrameStack(DummyVecEnv([lambda: Pixels(keyed=True)] * 2), 3), norm_obs_keys=["vector"])
     buffers = pair(env.observation_space, 60, 2)
@@ -194,6 +211,14 @@ def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backw
     for seed, size in enumerate([1, 2, 7, 100, 256] * 4):
         assert_same_samples(ours, stock, size, seed)
     assert max(counts) > 5
+
+
+def test_every_step_is_held_to_a_narrow_elem_type():
+    buffers, whole = pair(box((1, 30, 30), np.float32), 6, ours_only={"dtypes": np.uint8}), np.float32(counter(1))
+    feed(buffers, [transition(whole, whole + 1, 1)] * 3)
+    with pytest.raises(ValueError, match=r"0\.5 does not survive elem_type=uint8"):
+        buffers[0].add(*transition(whole, whole / 2, 1))
+    assert_same_slots(*buffers)
 
 
 def test_an_empty_buffer_says_so():

@@ -103,7 +103,8 @@ def test_observations_of_another_dtype_are_cast_as_sb3_does_and_a_loss_is_announ
 
 
 def test_normalize_images_touches_images_only():
-    ours, stock = filled(MIXED, sampled(MIXED), normalize_images=True)
+    space = spaces.Dict({**MIXED.spaces, "depth": box((24, 24), np.float32)})
+    ours, stock = filled(space, sampled(space), normalize_images=True)
     batches = [(np.random.seed(0), next(buffer.get()))[1].observations for buffer in (ours, stock)]
     assert_same(batches[0], {**batches[1], "image": batches[1]["image"].float() / 255})
 
@@ -164,6 +165,17 @@ def test_the_report_adds_up_and_escapes_keys():
     assert report.ratio > 10 and report.keys["vector"].codec == "plain"
     assert "&lt;b&gt;" in report._repr_html_() and "<b>" not in report._repr_html_()
     assert str(report).splitlines()[-1].startswith("total")
+
+
+@pytest.mark.parametrize("method", ["auto", "tiles", "zstd"])
+def test_a_rollout_that_starts_on_the_last_ones_frames_holds_them_itself(method):
+    film = noise(np.random.default_rng(0), (2, 20, 24, 24))
+    rows = [film[:, time : time + 4] for time in range(16)]
+    ours, _ = filled(box((4, 24, 24)), rows[:8], compression_method=method)
+    ours.reset()
+    for row in rows[8:]:
+        ours.add(*step(row, 2))
+    assert_same(ours.observations[:], np.stack(rows[8:]))
 
 
 def test_reset_frees_the_rollout():

@@ -250,3 +250,10 @@ def test_a_file_whose_field_follows_the_wrong_one_is_refused(leader):
     state["fields"]["arrays"][1] = {"follows": leader}
     with pytest.raises(sb3buf.FormatError):
         restore(TrajectoryBuffer.__new__(TrajectoryBuffer), state)
+
+
+def test_a_file_whose_field_follows_one_of_another_shape_is_refused():
+    state = state_of(paired(LAYOUTS["next_obs"], range(3)))
+    state["space"] = state_of(paired(lambda obs, other: {"obs": obs, "next_obs": other[..., :9]}, range(3)))["space"]
+    with pytest.raises(sb3buf.FormatError, match="cannot share"):
+        restore(TrajectoryBuffer.__new__(TrajectoryBuffer), state)

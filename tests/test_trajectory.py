@@ -105,6 +105,34 @@ def test_a_refused_step_changes_nothing(change, message):
     assert pickle.dumps(buffer) == before
 
 
+def test_a_value_of_another_dtype_is_taken_if_it_is_kept_or_a_float_is_only_rounded():
+    for dtype, kept, lost in [
+        (np.float32, np.array([np.inf, -np.inf, np.nan, 0.1]), np.array([1e39, 0, 0, 0])),
+        (np.complex64, np.array([np.inf, np.nan, 0.5, -1]), np.array([1e39, 0, 0, 0])),
+        (np.float64, np.array([2**53, 0, 1, -1]), np.array([2**53 + 1, 0, 0, 0])),
+    ]:
+        array = sb3buf.CompressedArray((1, 1, 4), dtype)
+        array[0, 0] = kept
+        with pytest.raises(ValueError, match="would turn into"):
+            array[0, 0] = lost
+        assert_same(array[0, 0], kept.astype(dtype))
+
+
+def test_adding_while_the_episodes_are_walked_is_an_error():
+    buffer = counted(29)
+    next(episodes := buffer.episodes())
+    buffer.add_batch(numbered(29))
+    with pytest.raises(RuntimeError, match="added to while"):
+        next(episodes)
+
+
+def test_a_stored_count_of_steps_cannot_be_negative():
+    state = counted(5).__getstate__()
+    state["added"][1] = -1
+    with pytest.raises(sb3buf.FormatError, match="cannot have been added"):
+        TrajectoryBuffer.__new__(TrajectoryBuffer).__setstate__(state)
+
+
 def test_space_from_example():
     space = sb3buf.space_from_example(EXAMPLE)
     assert list(space) == list(EXAMPLE) and space["agents"][7]["view"] == box((24, 24))

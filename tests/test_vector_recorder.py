@@ -120,6 +120,34 @@ def test_a_step_in_which_every_env_resets_adds_nothing():
     assert_holds(record(env, "NextStep", 40), alone(Pixels(), 7, 40, True))
 
 
+def test_an_action_is_recorded_as_it_was_given_though_the_env_changes_it():
+    class Clips(gym.vector.VectorWrapper):
+        def step(self, actions):
+            return self.env.step(np.minimum(actions, 1, out=actions))
+
+    env = sb3buf.VectorRecorder(Clips(vector("NextStep")), 9)
+    env.reset(seed=0)
+    env.step(np.array([4, 0, 3]))
+    assert env.buffer[0]["action"].tolist() == [4, 0, 3]
+
+
+def test_the_first_reset_ends_no_episode():
+    env = sb3buf.VectorRecorder(vector("NextStep"), 9)
+    env.reset(seed=0)
+    assert env.buffer.memory_report().keys["terminal_observation"].uncompressed == 0
+
+
+def test_a_recording_goes_on_only_with_its_own_options_envs_and_spaces():
+    buffer = sb3buf.VectorRecorder(vector("NextStep"), 9).buffer
+    for env, options in [
+        (vector("NextStep"), {"compression_method": "zstd"}),
+        (SyncVectorEnv([Pixels]), {}),
+        (vector("NextStep", keyed=True), {}),
+    ]:
+        with pytest.raises(ValueError, match="to go on with a buffer"):
+            sb3buf.VectorRecorder(env, buffer, **options)
+
+
 def test_each_recorder_names_the_other():
     with pytest.raises(TypeError, match="use VectorRecorder"):
         sb3buf.VecRecorder(vector("NextStep"), 10)
