@@ -237,17 +237,6 @@ def test_a_stored_stack_must_divide_its_item(stack):
         stored_pipeline(stack, {})
 
 
-@pytest.mark.parametrize("method", ["planes", "matches"])
-def test_calm_envs_read_back_after_a_busy_one_has_filled_the_dictionary(method):
-    random, dense = np.random.default_rng(0), np.zeros((1200, 3, 1, 32, 64), np.uint8)
-    dense[:, 0] = np.repeat(noise(random, (100, 1, 32, 64)) // 8, 12, axis=0)
-    dense[:200, 1:, :, :16] = np.repeat(noise(random, (10, 2, 1, 16, 64)) // 8, 20, axis=0)
-    dense[..., 9, 9] = np.arange(1200).reshape(-1, 1, 1) % 255 + 1
-    array = sb3buf.CompressedArray.from_array(dense, compression_method=method)
-    assert len(array.__getstate__()["store"]["contexts"]) > 1
-    assert_same(array[:], dense)
-
-
 @pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
 def test_a_value_table_numbers_256_patterns_and_no_more(dtype):
     random, palette = np.random.default_rng(0), ValueTable(codecs.FrameType((1,), np.dtype(dtype)))

@@ -141,9 +141,9 @@ def test_a_bad_manifest_names_its_fault(change, message, tmp_path):
 
 
 def test_a_mapped_buffer_can_be_added_to_whatever_its_file_calls_frozen(tmp_path):
-    path = repack(REPLAY, tmp_path / "file", lambda state: state["rewards"].update(frozen=True))
-    resumed = samples.replay("replay", range(14, 16), sb3buf.load(path, mmap=True))
-    assert_same(contents(resumed), contents(samples.replay("replay", range(16))))
+    path = repack(samples.fixture("trajectory.sb3buf"), tmp_path / "file", lambda it: it["ends"].update(frozen=True))
+    resumed = samples.trajectory(range(14, 16), sb3buf.load(path, mmap=True))
+    assert_same(contents(resumed), contents(samples.trajectory(range(16))))
 
 
 @pytest.mark.parametrize("mmap", [False, True])

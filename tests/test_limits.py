@@ -57,14 +57,15 @@ def test_a_growing_dictionary_stays_within_the_limit(method):
             for row, items in enumerate(dense):
                 array[row] = items
                 yield array.nbytes
+        yield array.nbytes
 
-    dense = np.repeat(noise(np.random.default_rng(0), (4, 1, 1, 64, 64)) // 8, 40, axis=0)  # four scenes
+    dense = np.repeat(noise(np.random.default_rng(0), (6, 1, 1, 64, 64)) // 16, 30, axis=0)  # six scenes
     dense[:, 0, 0, 0, 0] = np.arange(len(dense))
     sizes = np.array(list(fill(None)))
-    leaps = sizes[1:][np.diff(sizes) > 2000]
+    leaps = np.flatnonzero(np.diff(sizes) > 2000)
     assert len(leaps) >= 3
-    for size in leaps.tolist():
-        assert max(fill(size - 1), default=0) < size
+    for limit in [*sizes[leaps], *sizes[leaps + 1] - 1]:
+        assert max(fill(limit)) <= limit
 
 
 def test_frames_that_no_slot_needs_are_freed_before_a_write_is_refused():

@@ -101,11 +101,13 @@ def test_dictionaries_are_replaced_and_freed():
 def test_the_encoder_claims_what_it_holds():
     claims, dictionaries, codec = [], {}, sb3buf.codecs.get("matches")
     encoder = codec.start_encoding(sb3buf.codecs.FrameType((32, 32), np.dtype(np.uint8)), 1, claims.append)
+    dictionaries[encoder.context] = first = encoder.context.data.size
+    assert sum(claims) > encoder.nbytes + first - 100  # a few counters go unclaimed
+    claims.clear()
     for frame in noise(np.random.default_rng(0), (2000, 32 * 32)):
         encoder.run(frame, np.zeros((1, JOB_COLUMNS), np.int64))
         dictionaries[encoder.context] = encoder.context.data.size
-    assert len(dictionaries) > 1
-    assert sum(claims) > encoder.nbytes + sum(dictionaries.values()) - 100  # a few counters go unclaimed
+    assert len(dictionaries) > 1 and sum(claims) >= sum(dictionaries.values()) - first
 
 
 def test_a_frame_that_is_too_small_has_no_record():

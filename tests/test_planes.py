@@ -9,6 +9,7 @@ from reference_planes import read_record
 from test_format_page import alone, both_decoders, library_decode, page_bytes, page_frame
 
 import sb3buf
+from sb3buf._kernels.tables import JOB_COLUMNS
 from sb3buf.codecs import FrameType
 
 
@@ -110,6 +111,16 @@ def test_each_new_level_gets_a_key_and_full_contexts_are_left_behind(tmp_path):
     state = stored(frames, tmp_path)
     assert len(state["store"]["contexts"]) > 1
     assert sum(sizes(state)) < 0.2 * frames.nbytes
+
+
+def test_the_encoder_claims_the_room_for_each_key():
+    claims, codec = [], sb3buf.codecs.get("planes")
+    encoder = codec.start_encoding(FrameType((32, 64), np.dtype(np.uint8)), 1, claims.append)
+    context, first = encoder.context, encoder.context.data.size
+    claims.clear()
+    for frame in np.repeat(grain(4, 32 * 64), 24, axis=0):
+        encoder.run(frame, np.zeros((1, JOB_COLUMNS), np.int64))
+    assert sum(claims) >= context.data.size - first > 3 * 32 * 64
 
 
 def test_keys_that_never_pay_become_rare(tmp_path):

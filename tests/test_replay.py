@@ -213,8 +213,9 @@ def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backw
     assert max(counts) > 5
 
 
-def test_every_step_is_held_to_a_narrow_elem_type():
-    buffers, whole = pair(box((1, 30, 30), np.float32), 6, ours_only={"dtypes": np.uint8}), np.float32(counter(1))
+@pytest.mark.parametrize("shape", [(1, 30, 30), (3,)], ids=["compressed", "plain"])
+def test_every_step_is_held_to_a_narrow_elem_type(shape):
+    buffers, whole = pair(box(shape, np.float32), 6, ours_only={"dtypes": np.uint8}), np.ones((1, *shape), np.float32)
     feed(buffers, [transition(whole, whole + 1, 1)] * 3)
     with pytest.raises(ValueError, match=r"0\.5 does not survive elem_type=uint8"):
         buffers[0].add(*transition(whole, whole / 2, 1))

@@ -118,6 +118,13 @@ def test_a_value_of_another_dtype_is_taken_if_it_is_kept_or_a_float_is_only_roun
         assert_same(array[0, 0], kept.astype(dtype))
 
 
+def test_episodes_are_counted_afresh_after_an_early_end():
+    buffer = counted(5)
+    assert buffer.count_episodes(whole_only=True) == 1
+    buffer.end_episodes()
+    assert buffer.count_episodes(whole_only=True) == 4
+
+
 def test_adding_while_the_episodes_are_walked_is_an_error():
     buffer = counted(29)
     next(episodes := buffer.episodes())
