@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch as th
 from oracle import ACTIONS, assert_same, assert_same_samples, box, run_python, sprites, transition
+from packaging.requirements import Requirement
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import ReplayBuffer
 from toys import Masks
@@ -96,6 +97,16 @@ def test_a_model_that_decodes_on_a_gpu_opens_without_one(tmp_path):
 def test_an_unknown_place_is_refused():
     with pytest.raises(ValueError, match="decode_on must be 'cpu' or 'gpu', not 'cuda'"):
         sb3buf.TrajectoryBuffer(FRAMES[0], decode_on="cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "broken", "working"), [("numpy", "2.5.0", "2.4.6"), ("cuda-bindings", "13.0.3", "13.5.1")]
+)
+def test_the_extra_excludes_versions_that_break_numba_cuda(name, broken, working):
+    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    extra = map(Requirement, project["project"]["optional-dependencies"]["cuda"])
+    (allowed,) = (it.specifier for it in extra if it.name == name and (not it.marker or it.marker.evaluate()))
+    assert broken not in allowed and working in allowed
 
 
 def test_a_missing_extra_is_named():

@@ -21,7 +21,8 @@ def pins(name):
 
 def test_the_oldest_pins_are_the_lower_bounds():
     oldest = pins("constraints-oldest.txt")
-    assert set(RANGES) - set(oldest) == {"hatchling", "ipywidgets", "jupyterlab", "matplotlib", "numba-cuda", "ray"}
+    unpinned = {"cuda-bindings", "hatchling", "ipywidgets", "jupyterlab", "matplotlib", "numba-cuda", "ray"}
+    assert set(RANGES) - set(oldest) == unpinned
     for name in set(RANGES) & set(oldest):
         (lowest,) = (Version(it.version) for it in RANGES[name].specifier if it.operator == ">=")
         assert (oldest[name].major, oldest[name].minor) == (lowest.major, lowest.minor), name
