@@ -131,3 +131,25 @@ def test_the_host_decodes_straight_into_the_memory_that_is_uploaded(monkeypatch)
     rows, _ = batches.gather(ours._fields, (slots, slots), th.device("cpu"))
     assert_same([row[None] for row in rows], [th.from_numpy(FRAMES[it]).float() for it in (slots, slots + 1)])
     assert [row[None].untyped_storage().data_ptr() for row in rows] == [it.data_ptr() for it in handed_out] * 2
+
+
+def test_where_pinning_fails_it_warns_once_and_uploads_from_ordinary_memory(monkeypatch):
+    empty, tries = th.empty, []
+
+    def refusing(*args, pin_memory=False, **kwargs):
+        if pin_memory:
+            tries.append(1)
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*args, **kwargs)
+
+    monkeypatch.setattr(pinned, "_pins", True)
+    monkeypatch.setattr(th, "empty", refusing)
+    if not th.cuda.is_available():
+        monkeypatch.setattr(th.Tensor, "to", lambda tensor, *_, **__: tensor.clone())
+    arguments = 8, box(FRAMES.shape[1:]), ACTIONS, "cpu"
+    ours, stock = filled(sb3buf.CompressedReplayBuffer(*arguments)), filled(ReplayBuffer(*arguments))
+    ours.device = th.device("cuda:0")
+    with pytest.warns(RuntimeWarning, match="uploaded from ordinary memory.*out of memory") as warned:
+        for batch_size in (4, 20_000):  # the rewards of the second are worth pinning too
+            assert_same_samples(ours, stock, batch_size)
+    assert len(warned) == len(tries) == 1

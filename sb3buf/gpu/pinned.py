@@ -1,5 +1,7 @@
 """Uploads from pinned memory, which do not make the host wait. None of this needs numba-cuda."""
 
+import warnings
+
 import numpy as np
 import torch as th
 
@@ -7,16 +9,38 @@ from sb3buf.gpu.support import torch_dtype
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
 
+_UNPINNED_BYTES = 64 << 10  # CUDA uploads this much from any memory without waiting for the device
+_pins = True  # until that fails once
+
 
 def pinned_bytes(size: int, device: th.device) -> th.Tensor:
-    """Memory to upload from. torch reuses it, but not before each copy that was queued from it is over."""
-    return th.empty(size, dtype=th.uint8, device="cpu", pin_memory=device.type == "cuda")
+    """Memory to upload from. torch reuses it, but not before each copy that was queued from it is over.
+
+    Where pinning fails, it is ordinary memory. CUDA has read all of that by the time a copy from it returns.
+    """
+    global _pins
+    if _pins and device.type == "cuda":
+        try:
+            return th.empty(size, dtype=th.uint8, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            _pins = False
+            warnings.warn(
+                f"Pinning {size:,} bytes failed, so from now on batches are uploaded from ordinary memory, as SB3 "
+                f"uploads them. The cause: {error}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return th.empty(size, dtype=th.uint8, device="cpu")
 
 
 def upload(array: np.ndarray, device: th.device) -> th.Tensor:
     """A tensor of an array that nothing else will use."""
     tensor = th.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type != "cuda":
+        return tensor.to(device)
+    if array.nbytes > _UNPINNED_BYTES:
+        tensor = pinned_bytes(array.nbytes, device).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return tensor.to(device, non_blocking=True)
 
 
 def read_on_host(decoder: HostDecoder, request: Request, device: th.device) -> list[th.Tensor]:
