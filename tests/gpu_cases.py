@@ -357,6 +357,26 @@ def test_a_difference_from_the_host_warns_and_gives_decoding_back(monkeypatch, h
     assert host_reads and ours.memory_report().device_bytes == 0
 
 
+@pytest.mark.parametrize("failing", ["copy_rows", "decode_frames"])
+def test_a_kernel_that_does_not_compile_warns_once_and_the_host_decodes(failing, monkeypatch):
+    items, compiled = masks(6), _runtime._compiled
+    ours, stock = play(replays(items[0], compression_method="edges"), items)
+
+    def compile_some(kernel, index):
+        if kernel.__name__ != failing:
+            return compiled(kernel, index)
+        with monkeypatch.context() as patch:
+            patch.setattr(_runtime.cuda, "jit", lambda *_: np.no_such_function)  # as under too new a NumPy
+            return compiled.__wrapped__(kernel, index)
+
+    monkeypatch.setattr(_runtime, "_compiled", compile_some)
+    _runtime._configured.cache_clear()
+    with pytest.warns(RuntimeWarning, match="did not compile.*no_such_function"):
+        assert_same_samples(ours, stock, 2)
+    assert_same_samples(ours, stock, seed=1)
+    assert (ours.decode_on, ours.memory_report().device_bytes) == ("gpu", 0)
+
+
 def test_no_kernel_runs_on_the_mirror_once_it_is_given_up(monkeypatch):
     frames = masks(9)
     steps = [{"obs": frames[t], "next_obs": frames[t + 1], "time": np.int64(t)} for t in range(8)]

@@ -13,7 +13,7 @@ import numpy as np
 import torch as th
 
 from sb3buf.extras import require
-from sb3buf.gpu.support import SIMULATED
+from sb3buf.gpu.support import SIMULATED, CompileError
 
 require("numba_cuda", "cuda")  # else numba would fall back on its own, older CUDA target
 
@@ -71,7 +71,7 @@ def grid(jobs: int) -> int:
 def launch(kernel: Callable[..., None], device: th.device, blocks: int, *arguments: int) -> None:
     """Queue a kernel on torch's current stream, without waiting."""
     if SIMULATED:
-        cuda.jit(kernel)[blocks, THREADS](*arguments)
+        _compiled(kernel, 0)[blocks, THREADS](*arguments)
         return
     with th.cuda.device(device):  # numba works in whichever context is current
         _configured(kernel, device.index, th.cuda.current_stream(device).cuda_stream, blocks)(*arguments)
@@ -85,4 +85,7 @@ def _configured(kernel: Callable[..., None], index: int, stream: int, blocks: in
 @cache
 def _compiled(kernel: Callable[..., None], index: int) -> Any:
     """Once for each device, since two may differ in compute capability."""
-    return cuda.jit(argument_types(kernel))(kernel)
+    try:
+        return cuda.jit(kernel) if SIMULATED else cuda.jit(argument_types(kernel))(kernel)
+    except Exception as error:  # numba, NVVM, the linker and the driver each have their own
+        raise CompileError(f"{type(error).__name__}: {error}") from error

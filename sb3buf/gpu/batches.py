@@ -1,19 +1,22 @@
 """Gathering fields as tensors on a device."""
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch as th
 
 from sb3buf.gpu import pinned
-from sb3buf.gpu.support import runs_kernels, torch_dtype
+from sb3buf.gpu.support import CompileError, runs_kernels, torch_dtype
 from sb3buf.storage.fields import Fields, Row
 from sb3buf.storage.plan import Request
 from sb3buf.storage.store import Store
 
 _Pending = Callable[[], list[th.Tensor]]  # gives a tensor for each column, once the uploads are queued
+_without_kernels: WeakSet[Fields] = WeakSet()  # those for which one did not compile
 
 
 def load_kernels() -> None:
@@ -32,20 +35,44 @@ def gather(
     """What ``fields.gather`` gives, for all keys or for some; and tensors of arrays that nothing else will use."""
     if device.type == "cuda" and device.index is None:
         device = th.device("cuda", th.cuda.current_device())
-    route = _OnDevice(device) if decodes_there(fields, device) else _OnHost(device)
-    rows: list[Row] = [{} for _ in slots]
     with fields.lock:
-        try:
-            pending = {key: _begin(fields, key, slots, route) for key in (fields.items if keys is None else keys)}
-            tensors = list(map(route.tensor, arrays))
-            route.send()
-        except BaseException:
-            route.abandon()
-            raise
-        for key, finish in pending.items():
-            for row, tensor in zip(rows, finish(), strict=True):
-                row[key] = tensor
+        if decodes_there(fields, device) and fields not in _without_kernels:
+            try:
+                return _gather(fields, slots, arrays, keys, _OnDevice(device))
+            except CompileError as error:
+                _give_up(fields, error)
+        return _gather(fields, slots, arrays, keys, _OnHost(device))
+
+
+def _gather(
+    fields: Fields, slots: Sequence[np.ndarray], arrays: Sequence[np.ndarray], keys: Collection[Any] | None,
+    route: "_OnHost",
+) -> tuple[list[Row], list[th.Tensor]]:  # fmt: skip
+    rows: list[Row] = [{} for _ in slots]
+    try:
+        pending = {key: _begin(fields, key, slots, route) for key in (fields.items if keys is None else keys)}
+        tensors = list(map(route.tensor, arrays))
+        route.send()
+    except BaseException:
+        route.abandon()
+        raise
+    for key, finish in pending.items():
+        for row, tensor in zip(rows, finish(), strict=True):
+            row[key] = tensor
     return rows, tensors
+
+
+def _give_up(fields: Fields, error: CompileError) -> None:
+    """``decode_on`` stays as it is, since it also says whether batches are tensors."""
+    _without_kernels.add(fields)
+    for store, _ in filter(None, map(fields.source, fields.items)):
+        store.device_decoder = None
+    warnings.warn(
+        f"A GPU kernel did not compile, so this buffer decodes on the host from now on. Check that the installed "
+        f"packages fit sb3buf's 'cuda' extra. The cause: {error}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _begin(fields: Fields, key: Any, slots: Sequence[np.ndarray], route: "_OnHost") -> _Pending:

@@ -19,6 +19,10 @@ CODECS: frozenset[type[Codec]] = frozenset((Raw, Edges, Tiles, Planes))
 _WIDEST_ROW = (1 << 24) - 1  # in bytes: the edges kernel packs a run into one integer
 
 
+class CompileError(RuntimeError):
+    """A kernel could not be compiled or loaded for a device."""
+
+
 def resolve_device(device: th.device | str | None) -> th.device:
     """None stands for the current CUDA device, where there is one."""
     if device is None:
