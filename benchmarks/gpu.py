@@ -1,5 +1,7 @@
 """Batches on a GPU: from stock SB3, decoded on the host, and decoded on the device. It needs only shipped frames."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 from statistics import median
@@ -17,8 +19,9 @@ from sb3buf.gpu.support import SIMULATED
 from sb3buf.hub import load_recording
 
 _ENVS = 4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _HEAD = "Frames", "Pipeline", "Batch", "Stock µs", "Host µs", "Device µs", "Copy µs"
-_RATIOS = "Stock ÷ device", "Host ÷ device", "Device memory ÷ stored"
+_RATIOS = "Stock ÷ host", "Stock ÷ device", "Device memory ÷ stored"
 
 
 class Size(NamedTuple):
@@ -35,10 +38,18 @@ def run() -> str:
     """The table. In numba's simulator it is tiny, and its times mean nothing."""
     if not SIMULATED and not torch.cuda.is_available():
         raise SystemExit("This needs a GPU and a CUDA build of torch.")
+    _keep_freed_memory()
     device, size = ("cpu", TINY) if SIMULATED else ("cuda", FULL)
     rows = [row for name, *workload in _workloads(size) for row in _measure(name, *workload, device, size)]
     machine = "numba's simulator" if SIMULATED else torch.cuda.get_device_name()
     return f"{machine}, torch {torch.__version__}\n\n{table((*_HEAD, *_RATIOS), rows, 2)}"
+
+
+def _keep_freed_memory() -> None:
+    """Stock SB3 is at its best when glibc hands no batch back to the system. The setting holds for all three."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
 def _workloads(size: Size) -> Iterator[tuple[str, np.ndarray, int, str]]:
@@ -86,7 +97,7 @@ def _measure(name: str, frames: np.ndarray, stack: int, codec: str, device: str,
         batch = buffers[0].sample(batch_size)
         output = torch.cat([batch.observations, batch.next_observations])
         copy, report = _seconds(output.clone, lambda: None, size), buffers[-1].memory_report()
-        ratios = stock / on_device, host / on_device, report.device_bytes / report.stored
+        ratios = stock / host, stock / on_device, report.device_bytes / report.stored
         durations = map(microseconds, (stock, host, on_device, copy))
         yield [f"{name}, {space.shape}", report.codec, str(batch_size), *durations, *map(times, ratios)]
 
