@@ -9,7 +9,6 @@ from sb3buf.gpu.support import torch_dtype
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
 
-_UNPINNED_BYTES = 64 << 10  # CUDA uploads this much from any memory without waiting for the device
 _pins = True  # until that fails once
 
 
@@ -36,11 +35,10 @@ def pinned_bytes(size: int, device: th.device) -> th.Tensor:
 def upload(array: np.ndarray, device: th.device) -> th.Tensor:
     """A tensor of an array that nothing else will use."""
     tensor = th.from_numpy(array)
-    if device.type != "cuda":
+    if device.type != "cuda" or not tensor.is_contiguous():  # its strides must stay as SB3's do
         return tensor.to(device)
-    if array.nbytes > _UNPINNED_BYTES:
-        tensor = pinned_bytes(array.nbytes, device).view(tensor.dtype).view(tensor.shape).copy_(tensor)
-    return tensor.to(device, non_blocking=True)
+    staged = pinned_bytes(array.nbytes, device).view(tensor.dtype).view(tensor.shape)
+    return staged.copy_(tensor).to(device, non_blocking=True)
 
 
 def read_on_host(decoder: HostDecoder, request: Request, device: th.device) -> list[th.Tensor]:
