@@ -23,6 +23,7 @@ from sb3buf.storage.budget import Budget
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
 SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
+HARMLESS = "LOAD", "STORE_FAST", "POP", "BUILD", "UNPACK", "BINARY_SUBSCR", "COMPARE", "IS_OP", "RESUME", "PUSH_NULL"
 VISITS = 2  # to a place in one call; the second time round a loop is where half a change has been made
 
 
@@ -71,6 +72,7 @@ def _places(code):
     """By event and offset, where CPython may run a signal's handler or another thread.
 
     That is on entering a function and after any call. The start of a line stands for both, in case that changes.
+    A line is left out where nothing but local variables can have changed since the place before it.
     """
     if not code.co_filename.startswith(FOLDERS) or code.co_name == "<module>":
         return None
@@ -80,13 +82,17 @@ def _places(code):
     def handler(step):
         return next((it.target for it in bytecode.exception_entries if it.start <= step.offset < it.end), None)
 
+    changed = True  # whether anything may have changed, since the last place that is struck for certain
     for at, step in enumerate(steps):
         line, following = step.positions.lineno, [it for it in steps[at : at + 4] if it.opname != "SWAP"][:3]
         leaves_with = all(it.opname == "LOAD_CONST" and it.argval is None for it in following)
-        if step.opname not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with:
+        before, same_handler = steps[at - 1], handler(step) == handler(steps[at - 1])
+        changed |= step.is_jump_target or not same_handler or not before.opname.startswith(HARMLESS)
+        if before.opname.startswith("CALL") and same_handler:
+            found["opcode", step.offset], changed = f"{name}:{line} after the call at {step.offset}", False
+        if changed and step.opname not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with:
             found["line", step.offset] = f"{name}:{line}"
-        if steps[at - 1].opname.startswith("CALL") and handler(step) == handler(steps[at - 1]):
-            found["opcode", step.offset] = f"{name}:{line} after the call at {step.offset}"
+            changed = line == before.positions.lineno
         if step.opname == "RESUME" and not code.co_flags & inspect.CO_GENERATOR:  # which is entered to be closed, too
             found["call", step.offset] = f"{name}:{line} entering {code.co_name}"
     return found
@@ -137,8 +143,9 @@ def intruded(work, striker, intrude, locks):
     """Wherever no lock is held, another thread might make a whole call."""
 
     def visit(where, _):
-        if "after the call" not in where and not any(it._is_owned() for it in locks) and striker.strikes(where):
+        if not any(it._is_owned() for it in locks) and striker.strikes(where):
             intrude()
+            sys.settrace(None)  # tracing is slow, and has done its work
 
     return traced(work, visit)
 

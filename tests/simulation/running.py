@@ -47,7 +47,7 @@ def plan(seed):
     names = some({"play": 4, **kind.CALLS}, ("play", "add", *["reset"] * (kind is Rollout)))
     fault_kinds, rate = some(FAULTS, ()), random.choice([0, 0.3, 0.9, 0.9])
     calls = [Call("play", int(random.integers(1 << 30))) for _ in range(random.integers(4))]
-    for _ in range(random.integers(20, 80)):
+    for _ in range(random.integers(15, 60)):
         name, fault = str(random.choice(names)), None
         choices = fault_kinds + list(DISK_FAULTS) * 4 * (name == "save")
         if choices and name != "play" and random.random() < rate:
@@ -96,14 +96,18 @@ class Run:
         assert_same(subject.view(subject.ours), subject.view(subject.oracle), "everything")
 
     def _call(self, call, random):
-        act, name = getattr(self.subject, call.name)(random), f"{type(self.subject).__name__}.{call.name}"
+        draw = getattr(self.subject, call.name)
+        act, name = draw(random), f"{type(self.subject).__name__}.{call.name}"
         if not call.fault:
             self._judge([(act, _on_ours(act, self.subject.ours))], call.name)
             return
         striker = faults.Striker(call.fault, name, self.struck)
         try:
-            while self._is_stopped(act, call, striker, random) and striker.again:
+            stopped = self._is_stopped(act, call, striker, random)
+            while striker.again:
                 self.subject.check()
+                act = act if stopped else draw(random)  # the same write again would change nothing, torn or not
+                stopped = self._is_stopped(act, call, striker, random)
         finally:
             self.counts["faults"] += sum(map(bool, striker.places))
             if call.fault.kind != "max_bytes":
