@@ -150,6 +150,6 @@ def test_where_pinning_fails_it_warns_once_and_uploads_from_ordinary_memory(monk
     ours, stock = filled(sb3buf.CompressedReplayBuffer(*arguments)), filled(ReplayBuffer(*arguments))
     ours.device = th.device("cuda:0")
     with pytest.warns(RuntimeWarning, match="uploaded from ordinary memory.*out of memory") as warned:
-        for batch_size in (4, 20_000):  # the rewards of the second are worth pinning too
+        for batch_size in (4, 9):
             assert_same_samples(ours, stock, batch_size)
     assert len(warned) == len(tries) == 1

@@ -68,8 +68,8 @@ class Run:
 
     def make(self, calls):
         kind = KINDS[self.seed % len(KINDS)]
-        # Each codec in turn, and then as often again those that have the most to go wrong.
-        codecs = [*CODECS, *["auto"] * 8, *["planes", "tiles", "matches"] * 2, "album"]
+        # First those that have the most to go wrong, and then each codec in turn.
+        codecs = [*["auto", "planes", "auto", "tiles", "auto", "matches", "auto"] * 2, "album", *CODECS]
         codec = codecs[self.seed // len(KINDS) % len(codecs)]
         with ExitStack() as stack:
             for each in (*limits.patches(self.limits), *events.patches(self.counts), self.claims.patch):

@@ -4,7 +4,7 @@ from collections import Counter
 
 from simulation.running import Run, expected_events, plan
 
-ROUND = 406  # runs: each kind of buffer with each codec, twice over
+ROUND = 308  # runs: each kind of buffer with each codec, and twice over with those that come first
 _SHRINKING_RUNS = 300
 
 
