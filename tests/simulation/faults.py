@@ -23,6 +23,8 @@ from sb3buf.storage.budget import Budget
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
 SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
+DEPEND_ON_FILLING = "buffers.py", "priorities.py"  # and these, both before and after the buffer has wrapped round
+LONG_CALLS = "save", "snapshot", "reload", "compress"  # too long to be taken to their end by one fault
 HARMLESS = "LOAD", "STORE_FAST", "POP", "BUILD", "UNPACK", "BINARY_SUBSCR", "COMPARE", "IS_OP", "RESUME", "PUSH_NULL"
 VISITS = 2  # to a place in one call; the second time round a loop is where half a change has been made
 
@@ -40,8 +42,9 @@ class Striker:
         self.fault, self.call, self.struck = fault, call, struck
         self.places, self.again = [], True
 
-    def begin_attempt(self):
+    def begin_attempt(self, wrapped):
         self.places.append(None)
+        self._wrapped = wrapped
         self._visits, self._left, self.again = Counter(), self.fault.number, False
 
     @property
@@ -58,9 +61,11 @@ class Striker:
             self.again = due and len(self.places) < len(replayed)
         else:
             call = self.call if self.fault.kind == "thread" or where.startswith(SERVE_MANY_CALLS) else None
+            if self.fault.kind == "interrupt" and where.startswith(DEPEND_ON_FILLING):
+                call = self.call, self._wrapped
             key = self.fault.kind, call, purpose, where, min(self._visits[where], VISITS)
             self.again = key not in self.struck
-            due = self.again or self._left == 0
+            due = self.again or (self._left == 0 and (len(self.places) == 1 or self.call.endswith(LONG_CALLS)))
             self.struck.add(key)
         if due:
             self.places[-1] = f"{where} #{self._visits[where]}"
@@ -143,7 +148,7 @@ def intruded(work, striker, intrude, locks):
     """Wherever no lock is held, another thread might make a whole call."""
 
     def visit(where, _):
-        if not any(it._is_owned() for it in locks) and striker.strikes(where):
+        if "after the call" not in where and not any(it._is_owned() for it in locks) and striker.strikes(where):
             intrude()
             sys.settrace(None)  # tracing is slow, and has done its work
 
