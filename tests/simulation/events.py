@@ -3,7 +3,9 @@
 from unittest.mock import patch
 
 import numpy as np
+from stable_baselines3.common.buffers import BaseBuffer
 
+from sb3buf import CompressedReplayBuffer
 from sb3buf._kernels.tables import DELTA, JOB_KIND, RAW
 from sb3buf.codecs.selection import Selector
 from sb3buf.storage import _threads, _writer, repair, store
@@ -65,6 +67,11 @@ def patches(counts):
         assert holder.lock._is_owned(), "another thread could have swept the staged frames away"
         real(holder, *args)
 
+    def size(real, buffer):
+        """Only an add that wraps round could come between its two reads, which is too rare to wait for."""
+        assert not isinstance(buffer, CompressedReplayBuffer) or buffer._fields.lock._is_owned(), "size takes no lock"
+        return real(buffer)
+
     def shares_a_table(holder):
         tables = [table for pipeline in holder.pipelines.values() for table in pipeline.transforms if table.nbytes]
         return len(set(tables)) < len(tables)
@@ -75,6 +82,7 @@ def patches(counts):
         watch(Streams, "drop_unused", drop_unused),
         watch(store.Store, "commit", commit),
         watch(store.Store, "commit_row", commit),
+        watch(BaseBuffer, "size", size),
         watch(store, "slots_to_move", slots_to_move),
         note(Selector, "overflowed", "a table overflowed", lambda *_: True),
         note(store.Store, "_adopt", "a store changed its pipeline", lambda it, _: it._writes),

@@ -23,7 +23,8 @@ from sb3buf.storage.budget import Budget
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
 SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
-DEPEND_ON_FILLING = "buffers.py", "priorities.py"  # and these, both before and after the buffer has wrapped round
+# The places of these are struck both before and after the buffer has wrapped round.
+DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py"
 LONG_CALLS = "save", "snapshot", "reload", "compress"  # too long to be taken to their end by one fault
 HARMLESS = "LOAD", "STORE_FAST", "POP", "BUILD", "UNPACK", "BINARY_SUBSCR", "COMPARE", "IS_OP", "RESUME", "PUSH_NULL"
 VISITS = 2  # to a place in one call; the second time round a loop is where half a change has been made
@@ -61,7 +62,7 @@ class Striker:
             self.again = due and len(self.places) < len(replayed)
         else:
             call = self.call if self.fault.kind == "thread" or where.startswith(SERVE_MANY_CALLS) else None
-            if self.fault.kind == "interrupt" and where.startswith(DEPEND_ON_FILLING):
+            if where.startswith(DEPEND_ON_FILLING):
                 call = self.call, self._wrapped
             key = self.fault.kind, call, purpose, where, min(self._visits[where], VISITS)
             self.again = key not in self.struck

@@ -117,7 +117,7 @@ class Run:
     def _is_stopped(self, act, call, striker, random):
         """Make one attempt at a call, and judge what it did."""
         kind, other = call.fault.kind, []
-        striker.begin_attempt(wrapped=getattr(self.subject.oracle, "full", False) and self.subject.oracle.pos > 0)
+        striker.begin_attempt(self.subject.has_wrapped())
         try:
             result = self._under(striker, lambda: _on_ours(act, self.subject.ours), call, random, other)
         except BaseException as error:

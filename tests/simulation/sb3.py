@@ -44,6 +44,9 @@ class LikeSB3(Subject):
     def arrays(self):
         return leaves({name: getattr(self.ours, name) for name in self.COLUMNS})
 
+    def has_wrapped(self):
+        return self.oracle.full and self.oracle.pos > 0
+
     def budget(self):
         self.ours.memory_report()  # which notices replaced arrays
         return super().budget()

@@ -81,6 +81,10 @@ class Subject:
         """Those of ours that may be compressed."""
         raise NotImplementedError
 
+    def has_wrapped(self):
+        """Whether an add would now displace a step, and move the oldest one."""
+        return False
+
     def budget(self):
         return self.ours._fields.budget
 

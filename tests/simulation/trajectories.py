@@ -70,7 +70,7 @@ class PlainTrajectories:
 
 class Trajectories(Subject):
     CALLS = Subject.CALLS | {
-        "add": 6, "add_masked": 3, "end_episodes": 1, "update": 3, "sample": 1, "episode": 1, "window": 2, "report": 1,
+        "add": 6, "add_masked": 3, "end_episodes": 1, "update": 3, "sample": 1, "episode": 1, "window": 4, "report": 1,
     }  # fmt: skip
     INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "snapshot"
 
@@ -91,6 +91,13 @@ class Trajectories(Subject):
 
     def arrays(self):
         return leaves(self.ours.fields)
+
+    def check(self):
+        super().check()
+        assert len(self.dataset) == len(self.oracle.windows()), "the dataset lists other windows"
+
+    def has_wrapped(self):
+        return len(self.oracle) == self.rows > 2 * WINDOW and bool(self.oracle.ends.any())
 
     def next_step(self, random):
         obs, next_obs, done = self.step(random)
@@ -142,7 +149,7 @@ class Trajectories(Subject):
         return Act(lambda buffer: buffer.episode(number))
 
     def window(self, random):
-        number = int(random.integers(-3, 3))
+        number = int(random.integers(-3, len(self.oracle.windows()) + 1))
         return Act(lambda _: self.dataset[number], lambda oracle: oracle.read(*oracle.windows()[number]))
 
     def report(self, random):
