@@ -1,5 +1,6 @@
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import sb3buf
 from sb3buf import lab
 from sb3buf.codecs import registry
+from sb3buf.storage import inputs
 
 COUNTERS = np.arange(10, dtype=np.uint8)[:, None, None] + np.zeros((24, 32), np.uint8)
 
@@ -128,6 +130,47 @@ def test_buffers_give_their_filled_rows_oldest_first(tmp_path, added, held):
     for buffer, key in ((trajectory, "agent/eye"), (trajectory, None), (replay, None)):
         sb3buf.save(buffer, tmp_path / "file")
         assert everything(tmp_path / "file", key=key)[:, 0, 0, 0].tolist() == held
+
+
+TWO_ENVS = np.stack([COUNTERS, COUNTERS + 50], axis=1)
+ENV_AFTER_ENV = np.concatenate([COUNTERS, COUNTERS + 50])
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[:], np.s_[8:13], np.s_[::-3], np.s_[4:4], -1, np.uint8(12), [19, 0, 0], np.arange(20) % 3 == 0]
+)
+def test_opened_frames_are_indexed_as_an_array_of_them_is(index):
+    taken = lab.open_frames(TWO_ENVS, axes="TEHW")[index]
+    assert np.array_equal(taken, ENV_AFTER_ENV[index]) and np.asarray(taken).dtype == np.uint8
+
+
+def test_an_index_that_opened_frames_do_not_take_is_explained():
+    frames = lab.open_frames(COUNTERS)
+    with pytest.raises(TypeError, match=r"np\.asarray\(frames\)"):
+        frames[0, 1]
+    with pytest.raises(IndexError, match="no frame 10 among 10"):
+        frames[10]
+    with pytest.raises(ValueError, match="holds no frames"):
+        lab.compare(frames[10:])
+
+
+@pytest.mark.parametrize(("env_axis", "expected"), [(True, TWO_ENVS), (False, ENV_AFTER_ENV)])
+def test_opened_frames_go_into_arrays_and_buffers_a_piece_at_a_time(monkeypatch, env_axis, expected):
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 4 * COUNTERS[0].nbytes)
+    opened, reads = lab.open_frames(TWO_ENVS, axes="TEHW"), []
+    frames = replace(opened, read=lambda steps: reads.append(len(steps)) or opened.read(steps))
+    assert np.array_equal(sb3buf.CompressedArray.from_array(frames, env_axis=env_axis), expected)
+    rewards = expected[..., 0, 0] / 2
+    buffer = sb3buf.TrajectoryBuffer.from_arrays({"observation": frames, "reward": rewards}, env_axis=env_axis)
+    assert np.array_equal(buffer.fields["observation"][:].reshape(expected.shape), expected) and max(reads) <= 2
+
+
+def test_a_slice_of_a_folder_is_stored_without_reading_the_rest(tmp_path):
+    for number, frame in enumerate(COUNTERS):
+        Image.fromarray(frame).save(tmp_path / f"{number}.png")
+    frames = lab.open_frames(tmp_path)
+    (tmp_path / "5.png").unlink()
+    assert np.array_equal(sb3buf.TrajectoryBuffer.from_arrays(frames[1:5]).fields, COUNTERS[1:5, None])
 
 
 def test_compare_reports_all_that_an_array_holds():

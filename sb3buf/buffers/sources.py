@@ -21,7 +21,9 @@ class Arrays:
     """A nest of arrays of (steps, envs, ...), or of (steps, ...) for a lone env."""
 
     def __init__(self, nest: Any, env_axis: bool, done: Any) -> None:
-        self._leaves = {key: as_sliceable(it, "arrays" + subscripts(key)) for key, it in flatten(nest).items()}
+        self._leaves = {
+            key: as_sliceable(it, "arrays" + subscripts(key), env_axis) for key, it in flatten(nest).items()
+        }
         self._done = None if done is None else as_sliceable(done, "done")
         axes, wanted = (2, "(steps, envs)") if env_axis else (1, "steps")
         shapes = {"arrays" + subscripts(key): tuple(it.shape) for key, it in self._leaves.items()}

@@ -4,15 +4,20 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True)
 class Frames:
-    """``read(steps)`` gives (len(steps), envs, *shape). Indexing gives one frame, env after env."""
+    """``read(steps)`` gives (len(steps), envs, *shape).
+
+    It is also a sequence of frames, env after env. A slice of it is read only as it is needed, and has one env.
+    """
 
     read: Callable[[np.ndarray], np.ndarray]
     steps: int
@@ -25,9 +30,24 @@ class Frames:
     def __len__(self) -> int:
         return self.steps * self.envs
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        env, step = divmod(range(len(self))[index], self.steps)
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) or (isinstance(index, list | np.ndarray) and np.ndim(index) == 1):
+            chosen = np.arange(len(self))[index]
+            return replace(self, read=lambda steps: self._gather(chosen[steps])[:, None], steps=len(chosen), envs=1)
+        if not hasattr(index, "__index__") or np.ndim(index):
+            raise TypeError(
+                f"frames take a number, a slice or a list of numbers, not {index!r:.60}; "
+                "np.asarray(frames) reads them into an array, which takes any index"
+            )
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"there is no frame {index} among {len(self):,}")
+        env, step = divmod(int(index) % len(self), self.steps)
         return self.read(np.array([step]))[0, env]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("frames cannot become a NumPy array without being read into a copy")
+        return np.asarray(self._gather(np.arange(len(self))), dtype)
 
     def __repr__(self) -> str:
         envs = f"{self.envs} envs × " if self.envs > 1 else ""
@@ -42,6 +62,28 @@ class Frames:
         """The first steps, as many as hold ``count`` frames."""
         check_positive(max_frames=count)
         return replace(self, steps=min(self.steps, max(count // self.envs, 1)))
+
+    def _gather(self, indices: np.ndarray) -> np.ndarray:
+        """One at a time, since a read brings the frames of every env."""
+        gathered = np.empty((len(indices), *self.shape), self.dtype)
+        for place, index in enumerate(indices):
+            gathered[place] = self[index]
+        return gathered
+
+    def _as_sliceable(self, env_axis: bool) -> "_Steps":
+        """What ``from_array`` and ``from_arrays`` read, since ``shape`` is that of one frame here."""
+        return _Steps(self if env_axis else self[:], env_axis)
+
+
+class _Steps:
+    """Frames with the shape and the slices of an array of (steps, envs, *frame), or of (steps, *frame)."""
+
+    def __init__(self, frames: Frames, env_axis: bool) -> None:
+        self._frames, self.dtype = frames, frames.dtype
+        self.shape = (frames.steps, *[frames.envs] * env_axis, *frames.shape)
+
+    def __getitem__(self, steps: slice) -> np.ndarray:
+        return self._frames.read(np.arange(*steps.indices(self.shape[0]))).reshape(-1, *self.shape[1:])
 
 
 def check_positive(**counts: object) -> None:

@@ -34,9 +34,12 @@ def open_frames(
     :param match: keep only the files whose names match this pattern, such as ``"mask_*"``.
     :return: a sequence of frames, env after env. It has ``steps``, ``envs``, and a frame's ``shape``, ``dtype`` and
         ``frame_bytes``. ``first(count)`` gives its beginning, and ``read(steps)`` gives some steps of every env.
+        It can be sliced, and ``CompressedArray.from_array`` and ``TrajectoryBuffer.from_arrays`` take it.
     """
     if isinstance(source, Frames):
         _refuse("frames that are open already", key=key, axes=axes, size=size, match=match)
+        if not len(source):
+            raise ValueError("this slice holds no frames")
         return source
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()

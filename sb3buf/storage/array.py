@@ -77,7 +77,7 @@ class CompressedArray(ActsAsArray, Stateful):
 
         ``options`` are the constructor's; pass ``env_axis=False`` for (frames, ...).
         """
-        source = as_sliceable(array, "array")
+        source = as_sliceable(array, "array", options.get("env_axis", True))
         compressed = cls(source.shape, source.dtype.newbyteorder("="), **options)
         step = compressed._piece_rows
         for start in range(0, len(compressed), step):

@@ -30,8 +30,10 @@ def _on_host(tensor: Any) -> Any:
     return tensor.float() if str(getattr(tensor, "dtype", None)) == "torch.bfloat16" else tensor
 
 
-def as_sliceable(value: Any, field: str) -> Any:
+def as_sliceable(value: Any, field: str, env_axis: bool = True) -> Any:
     """``value`` itself, unread, if it has NumPy's shape, dtype and slicing; otherwise an array of it."""
+    if hasattr(value, "_as_sliceable"):  # the lab's frames know their steps and envs, and can be read either way
+        return value._as_sliceable(env_axis)
     dtype = getattr(value, "dtype", None)
     numeric = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
     return value if numeric and hasattr(value, "shape") and hasattr(value, "__getitem__") else as_numbers(value, field)
