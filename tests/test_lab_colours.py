@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from sb3buf import hub, lab
 from sb3buf.envs import CLASS_NAMES, DoomView
@@ -68,3 +68,49 @@ def test_legends_cover_every_class_of_deathmatch():
     for view in (scrubbed, lab.codec_explorer({"mine": mask[None]}).shown):
         below = np.asarray(Image.open(io.BytesIO(view.picture)))[32 + 288 :]
         assert len(classes) > 8 and all((below == CLASS_COLOURS[it]).all(axis=-1).sum() > 400 for it in classes)
+
+
+IDS = np.uint8([1, 124, 155, 157, 158]).repeat(8) + np.zeros((24, 1), np.uint8)
+
+
+def save_with_palette(ids, palette, path):
+    image = Image.fromarray(ids)
+    image.putpalette(palette.tobytes())
+    image.save(path)
+
+
+def test_a_palette_png_is_drawn_in_its_own_colours_with_a_legend(tmp_path):
+    save_with_palette(IDS, palette := SCREENS.reshape(-1, 3)[:200], tmp_path / "0.png")
+    frames = lab.open_frames(tmp_path)
+    for chart in (lab.draw_frames({"mine": frames[0]}), lab.draw_changes(frames[0], frames[0])):
+        legend = chart.axes[0].get_legend() or chart.legends[0]
+        assert np.array_equal(chart.axes[0].images[0].get_array(), palette[IDS])
+        assert [it.get_text() for it in legend.texts] == ["id 1", "id 124", "id 155", "id 157", "id 158"]
+        assert np.allclose([255 * it.get_color() for it in legend.legend_handles], palette[IDS[0, ::8]])
+    assert np.array_equal(lab.draw_tiles(frames[0]).axes[0].images[0].get_array(), palette[IDS])
+    shown = np.asarray(Image.open(io.BytesIO(lab.codec_explorer({"mine": frames}).shown.picture)))
+    for part in (shown[:330, :512], shown[:330, -512:], shown[345:]):  # the frame, the decoded one, and the legend
+        assert all((part == colour).all(axis=-1).sum() > 400 for colour in palette[IDS[0, ::8]])
+
+
+def test_quantised_frames_each_keep_their_own_palette(tmp_path):
+    images = [Image.fromarray(screen.repeat(13, 0).repeat(11, 1)).quantize(100) for screen in SCREENS]
+    for number, image in enumerate(images):
+        image.save(tmp_path / f"{number}.png")
+    frames = lab.open_frames(tmp_path)
+    lab.browse(frames[::-1]).save_gif(file := io.BytesIO())
+    played = [np.asarray(it.convert("RGB")) for it in ImageSequence.Iterator(Image.open(file))]
+    assert np.array_equal(played, [it.convert("RGB") for it in images[::-1]])
+    assert "palettes differ" in repr(frames) and not lab.draw_frames({"mine": frames[0]}).axes[0].get_legend()
+
+
+def test_a_palette_of_each_id_s_own_grey_leaves_classes_their_colours(tmp_path):
+    save_with_palette(IDS % 5, np.arange(256, dtype=np.uint8).repeat(3), tmp_path / "0.png")
+    assert np.array_equal(to_rgb(lab.open_frames(tmp_path)[0]), CLASS_COLOURS[IDS % 5])
+
+
+def test_what_is_computed_from_a_palette_image_is_plain(tmp_path):
+    save_with_palette(IDS, SCREENS[0, :8], tmp_path / "0.png")
+    frame = lab.open_frames(tmp_path)[0]
+    assert type(frame // 2) is np.ndarray and type(frame.max()) is np.uint8
+    assert np.array_equal(to_rgb(frame.astype(np.float32)), to_rgb(IDS.astype(np.float32)))

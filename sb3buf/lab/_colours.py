@@ -26,6 +26,8 @@ _OBJECTS = {
     "SFX": "#AAFFEE",
 }
 _MOST_CLASSES = 64
+_MOST_IDS = 32  # an image with more of its palette's colours is a picture, which needs no legend
+_GREY_RAMP = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
 _VOID = 255  # segmentation data sets mark unlabelled pixels so
 _SPECIAL: dict[str, tuple[Any, str]] = {
     "infinity": (np.isposinf, SKY),
@@ -75,6 +77,7 @@ class Painter:
     """Draws frames like ``samples`` all in one way, so that a value keeps its colour from frame to frame.
 
     Small integers are classes, three planes are colours, and anything else is grey. Of a stack, it draws the newest.
+    A frame from a palette image has its file's colours.
 
     :param layout: how the frames are stacked, where that is known.
     :param names: of the classes.
@@ -94,6 +97,8 @@ class Painter:
         """(height, width, 3) uint8."""
         planes = self._newest(frame).real
         values = planes[self._shown]
+        if (palette := palette_of(frame)) is not None:
+            return palette[values[0]]
         if self._classes:
             return CLASS_COLOURS[values[0].astype(np.uint8)]
         shades = values
@@ -112,6 +117,10 @@ class Painter:
     def legend(self, *frames: np.ndarray) -> Legend:
         """The colours in some frames that stand for something."""
         values = np.stack([self._newest(it)[self._shown].real for it in frames])
+        if (palette := palette_of(frames[-1])) is not None:
+            ids = np.unique(values).tolist()
+            alike = all(np.array_equal(palette_of(it), palette) for it in frames)  # type: ignore[arg-type]
+            return {f"id {it}": palette[it] for it in ids} if alike and len(ids) <= _MOST_IDS else {}
         if self._classes:
             return class_legend(values, self._names)
         return {name: rgb(colour) for name, (is_special, colour) in _SPECIAL.items() if is_special(values).any()}
@@ -124,6 +133,14 @@ class Painter:
 def to_rgb(frame: np.ndarray) -> np.ndarray:
     """A frame on its own, as :class:`Painter` draws it."""
     return Painter([frame])(frame)
+
+
+def palette_of(frame: np.ndarray) -> np.ndarray | None:
+    """The (256, 3) colours of a palette image. None for other frames, and where each id is its own shade of grey."""
+    palette = getattr(frame, "palette", b"")[: len(_GREY_RAMP)]
+    if _GREY_RAMP.startswith(palette):
+        return None
+    return np.frombuffer(palette.ljust(len(_GREY_RAMP), b"\0"), np.uint8).reshape(256, 3)
 
 
 def class_legend(mask: np.ndarray, names: Sequence[str] = ()) -> Legend:

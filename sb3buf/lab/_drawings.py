@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from sb3buf.buffers.nests import flatten
 from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, Legend, Painter, as_planes, faded, rgb, to_rgb
+from sb3buf.lab._frames import Indexed
 from sb3buf.lab._style import Chart, styled
 from sb3buf.storage.inputs import as_numbers
 
@@ -122,7 +123,7 @@ def _image(frame: ArrayLike) -> np.ndarray:
     values = max((as_numbers(it, "frame") for it in arrays), key=np.size)
     if not values.size or not 2 <= values.ndim <= 3:
         raise ValueError(f"a frame is (height, width), with or without a channel axis, not shape {values.shape}")
-    return values
+    return frame if isinstance(frame, Indexed) else values
 
 
 def _plane(frame: ArrayLike) -> np.ndarray:

@@ -26,6 +26,7 @@ class Header(NamedTuple):
     mode: str  # Pillow's, or an array's dtype
     frames: int = 1
     cut: bool = False  # Pillow would keep only the high byte of each value
+    palette: bytes = b""
 
 
 def natural_order(path: Path) -> tuple[list[Any], str]:
@@ -67,13 +68,16 @@ def from_files(path: Path, size: tuple[int, int] | None, match: str | None) -> F
     places = [(file, number) for file, header in headers.items() for number in range(header.frames)]
     decoded = lru_cache(1)(lambda file: _pixels(file, headers[file]))  # an animation decodes from its start
     left_out = sorted([*others, *(found.keys() - headers.keys())], key=natural_order)
-    note = f"left out: {names_of(left_out)}" if left_out else ""
+    palettes = [headers[file].palette for file, _ in places]
+    notes = [f"left out: {names_of(left_out)}"] if left_out else []
+    if len(set(palettes)) > 1:
+        notes.append("the frames are ids without their colours, and the files' palettes differ")
 
     def read(steps: np.ndarray) -> np.ndarray:
         return np.stack([decoded(file)[number] for file, number in (places[step] for step in steps)])[:, None]
 
     first = read(np.array([0]))
-    return Frames(read, len(places), 1, first.shape[2:], first.dtype, note)
+    return Frames(read, len(places), 1, first.shape[2:], first.dtype, "; ".join(notes), (), palettes * any(palettes))
 
 
 def verify(file: Path) -> None:
@@ -134,7 +138,9 @@ def _header(file: Path) -> Header:
             return Header("JPEG", size, image.mode)
         with open(file, "rb") as raw:
             cut = raw.read(_PNG_DEPTH + 1)[-1] == 16 and len(image.getbands()) > 1
-        return Header("PNG", size, f"{image.mode};16" if cut else image.mode, getattr(image, "n_frames", 1), cut)
+        mode = f"{image.mode};16" if cut else image.mode
+        palette = bytes(image.palette.palette) if image.mode == "P" and image.palette else b""
+        return Header("PNG", size, mode, getattr(image, "n_frames", 1), cut, palette)
 
 
 def _pixels(file: Path, header: Header) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """Frames of any origin, seen as (steps, envs, *frame)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -10,6 +10,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 MOST_CHANNELS = 4
+
+
+class Indexed(np.ndarray):
+    """The ids of a palette image, with the colours to draw them in. What is computed from them is a plain array."""
+
+    palette: bytes = b""  # red, green and blue for each id
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.palette = getattr(source, "palette", b"") if self.dtype == np.uint8 else b""
+
+    def __array_wrap__(self, array: Any, *_: Any, **__: Any) -> Any:
+        return np.asarray(array)[()]
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class Frames:
     dtype: np.dtype
     note: str = ""  # what the source holds besides these frames
     class_names: tuple[str, ...] = ()
+    palettes: Sequence[bytes] = ()  # for each step of palette images
 
     def __len__(self) -> int:
         return self.steps * self.envs
@@ -33,7 +46,9 @@ class Frames:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) or (isinstance(index, list | np.ndarray) and np.ndim(index) == 1):
             chosen = np.arange(len(self))[index]
-            return replace(self, read=lambda steps: self._gather(chosen[steps])[:, None], steps=len(chosen), envs=1)
+            palettes = [self.palettes[it] for it in chosen] if self.palettes else ()
+            changes: dict[str, Any] = {"steps": len(chosen), "envs": 1, "palettes": palettes}
+            return replace(self, read=lambda steps: self._gather(chosen[steps])[:, None], **changes)
         if not hasattr(index, "__index__") or np.ndim(index):
             raise TypeError(
                 f"frames take a number, a slice or a list of numbers, not {index!r:.60}; "
@@ -42,7 +57,11 @@ class Frames:
         if not -len(self) <= index < len(self):
             raise IndexError(f"there is no frame {index} among {len(self):,}")
         env, step = divmod(int(index) % len(self), self.steps)
-        return self.read(np.array([step]))[0, env]
+        frame = self.read(np.array([step]))[0, env]
+        if self.palettes:
+            frame = frame.view(Indexed)
+            frame.palette = self.palettes[step]
+        return frame
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

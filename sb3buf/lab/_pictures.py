@@ -6,29 +6,38 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3buf.lab._colours import BLUE, ORANGE, as_planes, to_rgb
+from sb3buf.lab._colours import BLUE, GREY, ORANGE, Painter, as_planes, palette_of, to_rgb
 from sb3buf.lab._drawings import _TILE, _image, _plane, show
 from sb3buf.lab._style import Chart, styled
 
 _MOST_COLUMNS = 8
+_LEGEND_COLUMN, _LEGEND_LINE = 0.7, 0.2  # inches
 _MOST_TILES = 400
 _ERROR_RANGE = 32
 
 
 @styled
 def draw_frames(frames: Mapping[str, ArrayLike]) -> Chart:
-    """Frames side by side under their names, eight to a row."""
-    pictures = {name: to_rgb(frame) for name, frame in _named(frames, "frames").items()}
+    """Frames side by side under their names, eight to a row. A palette image has a legend of its ids."""
+    named = _named(frames, "frames")
+    pictures = {name: to_rgb(frame) for name, frame in named.items()}
+    legends = {name: Painter([it]).legend(it) for name, it in named.items() if palette_of(it) is not None}
     columns, rows = min(len(pictures), _MOST_COLUMNS), math.ceil(len(pictures) / _MOST_COLUMNS)
     width = min(9 / columns, 3)
     height = min(max(width * len(it) / it.shape[1] for it in pictures.values()), 3)
-    chart = Chart(columns * width, rows * (height + 0.35))
+    across = max(int(width / _LEGEND_COLUMN), 1)
+    below = _LEGEND_LINE * math.ceil(max(map(len, legends.values()), default=0) / across)
+    chart = Chart(columns * width, rows * (height + 0.35 + below))
     for place, (name, pixels) in enumerate(pictures.items(), 1):
         axes = chart.add_subplot(rows, columns, place)
         axes.imshow(pixels)
         axes.set_title(name, fontsize=9)
         axes.set(xticks=[], yticks=[])
         axes.spines[:].set_visible(True)
+        if legend := legends.get(name):
+            marks = [axes.plot([], [], "s", color=colour / 255, mec=GREY, mew=0.5)[0] for colour in legend.values()]
+            look = {"ncols": across, "fontsize": 8, "handletextpad": 0, "columnspacing": 0.2, "borderpad": 0}
+            axes.legend(marks, list(legend), loc="upper center", bbox_to_anchor=(0.5, 0), **look)
     return chart
 
 
@@ -36,14 +45,14 @@ def draw_frames(frames: Mapping[str, ArrayLike]) -> Chart:
 def draw_tiles(frame: ArrayLike) -> Chart:
     """A frame cut into 4×4 tiles, and each distinct tile once, the most common first."""
     plane = _plane(frame)
-    plane = np.pad(plane, [(0, -length % _TILE) for length in plane.shape], "edge")
+    padding = [(0, -length % _TILE) for length in plane.shape]
+    plane, pixels = np.pad(plane, padding, "edge"), np.pad(to_rgb(plane), [*padding, (0, 0)], "edge")
     rows, columns = (length // _TILE for length in plane.shape)
 
     def cut(image: np.ndarray) -> np.ndarray:
         return image.reshape(rows, _TILE, columns, _TILE, -1).swapaxes(1, 2).reshape(rows * columns, _TILE, _TILE, -1)
 
     _, first, counts = np.unique(cut(plane), axis=0, return_index=True, return_counts=True)
-    pixels = to_rgb(plane)
     common = cut(pixels)[first[np.argsort(-counts, kind="stable")[:_MOST_TILES]]]
     side = math.ceil(math.sqrt(len(common)))
     spaced = np.pad(common, [(0, side**2 - len(common)), (0, 1), (0, 1), (0, 0)], constant_values=255)

@@ -40,6 +40,11 @@ def round_trip(source: Frames, index: int, codec: Codec, elem_type: str | None, 
         picture = draw_cells([*cells, *more], lines, 3)
         return View(png(picture), Table(header, [*facts, about], source.note))
 
+    def painted(values: np.ndarray) -> np.ndarray:
+        frame = np.empty_like(item)  # with its palette, if it has one
+        frame[...] = values
+        return paint(frame)
+
     def marked(marks: np.ndarray) -> np.ndarray:
         pixels = faded(cells[0].pixels)
         pixels[marks.reshape(-1, *pixels.shape[:2]).any(axis=0)] = rgb(INK)
@@ -52,7 +57,7 @@ def round_trip(source: Frames, index: int, codec: Codec, elem_type: str | None, 
         return view(
             [("Refused", str(refusal)), ("Would change", f"{lost.sum():,} of {item.size:,} values")],
             Cell("Values that would change (black)", marked(paint.layout.frames(lost[None])[0, -1])),
-            Cell(f"What {dtype} would keep", paint(cast(cast(item, dtype), item.dtype))),
+            Cell(f"What {dtype} would keep", painted(cast(cast(item, dtype), item.dtype))),
         )
     try:
         array, size, learned = _store(source, index, codec, elem_type)
@@ -85,7 +90,7 @@ def round_trip(source: Frames, index: int, codec: Codec, elem_type: str | None, 
         ("Encoded", f"{len(record):,} bytes{listed}"),
         ("Decode time", format_time(seconds)),
     ]
-    return view(facts, Cell("Where runs start (black)", marked(marks)), Cell("Decoded", paint(decoded)))
+    return view(facts, Cell("Where runs start (black)", marked(marks)), Cell("Decoded", painted(decoded)))
 
 
 def _store(source: Frames, index: int, codec: Codec, elem_type: str | None) -> _Stored:

@@ -58,7 +58,7 @@ class Tracks:
     def item(self, key: str, step: int, env: int) -> np.ndarray:
         if key in self._numbers:  # without decoding the other envs
             return np.asarray(self._arrays[key][self._rows[env][step], env])
-        return self.frames[key].read(np.array([step]))[0, env]
+        return self.frames[key][env * self.frames[key].steps + step]
 
     def numbers(self, step: int, env: int, longest: int) -> dict[str, np.ndarray]:
         """The values of a step that are few enough to list."""
