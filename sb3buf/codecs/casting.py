@@ -42,9 +42,9 @@ def cast_exactly(values: np.ndarray, elem_type: np.dtype) -> np.ndarray:
     if values.dtype.kind in "iu" and elem_type.kind in "iu":  # -1 comes back from 255, but was wrapped
         lost |= ((values < 0) != (narrowed < 0)).reshape(-1)
     if lost.any():
-        first = int(lost.argmax())
+        first = int(lost.argmax())  # a short float prints as the very value that it misses, and Python's does not
         raise ValueError(
             f"the {values.dtype} value {values.flat[first]!s} does not survive elem_type={elem_type} "
-            f"(it would become {narrowed.flat[first]!s}); leave elem_type out, or choose a wider one"
+            f"(it would become {narrowed.item(first)!s}); leave elem_type out, or choose a wider one"
         )
     return narrowed
