@@ -145,6 +145,25 @@ def test_explorer_says_why_a_lossy_choice_is_refused():
     assert move(panel, elem_type="float16")["Round trip"] == "exact"
 
 
+def test_explorer_shows_the_digits_that_a_shorter_float_changes():
+    panel = lab.codec_explorer({"depth": np.full((1, 8, 8), 10.01, np.float32)})
+    refusal = move(panel, elem_type="float16")["Refused"]
+    assert "value 10.01 does not" in refusal and "become 10.0078125" in refusal  # 10 and 1/128
+
+
+@pytest.mark.parametrize("codec", ["rle", "auto"])
+def test_explorer_says_when_a_named_dtype_turns_the_value_table_off(explorer, codec):
+    def facts(panel=explorer, dataset="float32", **values):
+        chosen = {"dataset": dataset, "codec": codec, "frame": 0, "elem_type": "float32"} | values
+        return dict(panel.still(**chosen).table.rows)
+
+    named, own = facts(), facts(elem_type="own")
+    assert named["Value table"].startswith("off") and "value table" not in named["Stored as"]
+    assert "Value table" not in own and "value table" in own["Stored as"]
+    depth = lab.codec_explorer({"depth": np.random.default_rng(0).random((1, 32, 32), np.float32)})
+    assert "Value table" not in facts(depth, "depth") | facts(dataset="masks")  # neither would have had one
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("frames", "axes"),

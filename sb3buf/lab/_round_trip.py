@@ -9,6 +9,7 @@ from sb3buf._kernels.tables import ENTRY, USED
 from sb3buf.codecs import Codec
 from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.rle import Rle
+from sb3buf.codecs.transforms import ValueTable
 from sb3buf.lab._colours import INK, Painter, faded, rgb
 from sb3buf.lab._frames import Frames
 from sb3buf.lab._panel import View
@@ -21,6 +22,10 @@ from sb3buf.storage.usage import newest_record, payload_bytes, row_bytes
 _RUNS_LISTED, _BYTES_LISTED = 6, 20
 _LEAD_STEPS, _LEAD_BYTES = 64, 4 << 20
 _SHORT_LEAD = 5  # enough for a store to find a stack. The libraries' codecs are slow, and learn nothing from more
+_NO_VALUE_TABLE = (
+    "off, because an element dtype is named. With 'own', a table numbers the frame's few values, "
+    "so that each takes one byte"
+)
 
 
 class _Stored(NamedTuple):
@@ -86,6 +91,7 @@ def round_trip(source: Frames, index: int, codec: Codec, elem_type: str | None, 
         ("Round trip", exact),
         ("Mean ratio", f"{mean}, for this step" + f" and the {len(array) - 1} before it" * (len(array) > 1)),
         ("Stored as", f"{array.codec}{' (but raw, since it did not shrink)' * bool(raw)}; this step adds {cost}"),
+        *([("Value table", _NO_VALUE_TABLE)] if elem_type and _suits_value_table(item, dtype, codec) else []),
         ("Runs", f"{len(starts):,}: {runs}{', …' * (len(starts) > _RUNS_LISTED)}"),
         ("Encoded", f"{len(record):,} bytes{listed}"),
         ("Decode time", format_time(seconds)),
@@ -110,6 +116,14 @@ def _store(source: Frames, index: int, codec: Codec, elem_type: str | None) -> _
         array[row] = item
     learned = int(streams.blocks.table[streams.context_block, USED] - known * (context == streams.context_block))
     return _Stored(array, int(row_bytes(array._store, 0)[-1]) + learned, learned)
+
+
+def _suits_value_table(item: np.ndarray, stored: np.dtype, codec: Codec) -> bool:
+    """Whether a store that was left to choose would make these values shorter than ``stored`` does."""
+    if stored.itemsize == 1 or not codec.traits.any_values:
+        return False
+    free = Rle() if isinstance(codec, Rle) else codec  # rle names the element dtype itself
+    return ValueTable.name in CompressedArray.from_array(item[None], env_axis=False, compression_method=free).codec
 
 
 def _decoding_time(array: CompressedArray) -> float:
