@@ -38,6 +38,7 @@ from sb3buf.codecs._matches_format import (
     MANY_LITERALS,
     MARGIN,
     NEIGHBOURS,
+    NEW_SOURCE,
     PALETTE_SIZE,
     PLAIN_LITERALS,
     RECENT_COLOURS,
@@ -241,3 +242,41 @@ def decode_all(
             return False
         _separate(pixels, depth, area, out, plan[step, STEP_TARGET])
     return True
+
+
+@helper
+def _date_bytes(dates: np.ndarray, start: int, size: int, date: int) -> None:
+    for at in range(max(start, 0), min(start + size, len(dates))):
+        dates[at] = min(dates[at], date)
+
+
+@kernel
+def date_pixels(
+    data: np.ndarray, records: np.ndarray, dates: np.ndarray, depth: int, area: int, shifts: np.ndarray
+) -> None:
+    """Follow the tokens without painting, and date what they copy from the dictionary. ``shifts`` is a ring."""
+    for record in range(len(records)):
+        start, stop, date = records[record, 0], records[record, 1], records[record, 3]
+        if stop - start < HEADER:
+            continue
+        tokens, palette = load32(data, start) & 0xFFFFFF, load32(data, start + 9) & 0xFFFFFF
+        if palette * depth < len(dates) and date < dates[palette * depth]:
+            _date_bytes(dates, palette * depth, PALETTE_SIZE * depth, date)
+        word, at, known = start + HEADER + 2 * tokens, 0, 0
+        for number in range(tokens):
+            if word > stop:  # damaged; the padding after the records covers one token's words
+                break
+            token = load16(data, start + HEADER + 2 * number)
+            count, source, length = token & 7, token >> 3 & 63, token >> 9
+            if count == MANY_LITERALS:
+                count, word = load16(data, word), word + 2
+            at += count
+            if source >= NEW_SOURCE:
+                shifts[known % len(shifts)] = ((source - NEW_SOURCE) << 16) + load16(data, word) - at
+                known, word, source = known + 1, word + 2, NEIGHBOURS  # which is now the latest
+            if length == LONG_MATCH:
+                length, word = load16(data, word), word + 2
+            if source >= NEIGHBOURS:
+                place = at + shifts[(known - 1 - (source - NEIGHBOURS)) % len(shifts)]
+                _date_bytes(dates, (place - area) * depth, length * depth, date)
+            at += length

@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3buf.codecs import _matches_decoding as decoding
 from sb3buf.codecs import _matches_encoding as encoding
-from sb3buf.codecs._matches_format import NO_PALETTE, PALETTE_SIZE
+from sb3buf.codecs._matches_format import NO_PALETTE, PALETTE_SIZE, REMEMBERED
 from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
 
@@ -55,6 +55,13 @@ class Matches(KernelCodec):
         depth, width, area = _geometry(batch.frame)
         if not batch.run(decoding.decode_all, depth, width, area, *decoding.workspace(depth, area)):
             raise FormatError("damaged matches data: a record does not make up a frame")
+
+    def _date_context(
+        self, frame: FrameType, data: np.ndarray, records: np.ndarray, context: np.ndarray, dates: np.ndarray
+    ) -> None:
+        """See ``storage.usage.context_bytes``."""
+        depth, _, area = _geometry(frame)
+        decoding.date_pixels(data, records, dates, depth, area, np.zeros(REMEMBERED, np.int64))
 
 
 class _MatchEncoder(Encoder):

@@ -89,6 +89,13 @@ class Tiles(KernelCodec):
         if not batch.run(decode, frame.height, frame.width, corners, token, position_bits, ids):
             raise FormatError("damaged tiles data: a record names a tile that does not exist")
 
+    def _date_context(
+        self, frame: FrameType, data: np.ndarray, records: np.ndarray, context: np.ndarray, dates: np.ndarray
+    ) -> None:
+        """See ``storage.usage.context_bytes``."""
+        corners, token, position_bits = _geometry(frame.height, frame.width)
+        _date_entries(data, records, context, dates, len(corners), token, position_bits)
+
 
 class _TileEncoder(Encoder):
     context: Context
@@ -380,3 +387,31 @@ def _decode_short_tokens(
 ) -> bool:  # fmt: skip
     """As constants, the sizes make the token loops faster. It is apart so that a game compiles only one of the two."""
     return _decode(plan, blocks, out, height, width, corners, np.int64(3), np.int64(9), ids)
+
+
+@helper
+def _date_entry(dates: np.ndarray, entry: int, date: int) -> None:
+    for at in range(entry * _ENTRY, min((entry + 1) * _ENTRY, len(dates))):
+        dates[at] = min(dates[at], date)
+
+
+@kernel
+def _date_entries(
+    data: np.ndarray, records: np.ndarray, dictionary: np.ndarray, dates: np.ndarray, count: int, token: int,
+    position_bits: int,
+) -> None:  # fmt: skip
+    page, token_mask, position_mask = 0, (1 << 8 * token) - 1, (1 << position_bits) - 1
+    for record in range(len(records)):
+        start, stop, kind, date = records[record, 0], records[record, 1], records[record, 2], records[record, 3]
+        for at in range(start, stop - token + 1, token):
+            word = load32(data, at) & token_mask
+            if kind == KEYFRAME and at == start:
+                page, backdrop = 0, word * _ENTRY
+                if backdrop + 2 * count <= len(dictionary) and date < dates[backdrop]:
+                    for position in range(count):  # a new tile may be named by its backdrop alone
+                        _date_entry(dates, load16(dictionary, backdrop + 2 * position), date)
+                        _date_entry(dates, word + 2 * position // _ENTRY, date)
+            elif word & position_mask == position_mask:
+                page = (word >> position_bits & 1) << 15
+            else:
+                _date_entry(dates, word >> position_bits | page, date)
