@@ -26,7 +26,7 @@ class Choice(widgets.SelectionSlider):  # type: ignore[name-defined]
         super().__init__(options=list(options), value=value, readout=False, continuous_update=False, **_look(label))
         self.layout.width, self.layout.height, self.layout.margin = "100%", "22px", "0"
         self._ticks = widgets.HTML(layout={"margin": f"0 {_HANDLE}px 0 {_LABEL + 2 * _HANDLE}px", "height": "20px"})
-        self.box = widgets.VBox([self, self._ticks], layout={"max_width": "100%", "padding": f"0 {_OVERHANG}px 0 0"})
+        self.box = widgets.VBox([self, self._ticks], layout={"max_width": "100%"})
         self.observe(self._draw_ticks, ["options", "value", "disabled"])  # before any view, which may raise
         self._draw_ticks()
 
@@ -48,7 +48,9 @@ class Choice(widgets.SelectionSlider):  # type: ignore[name-defined]
         look = f"font-size:11px;line-height:16px;white-space:nowrap;opacity:{0.4 if self.disabled else 1}"
         self._ticks.value = f'<div style="position:relative;{look}">{ticks}</div>'
         gap = max(8 * max(map(len, labels), default=0) + 4, 30)
-        self.box.layout.width = f"{_LABEL + 3 * _HANDLE + _OVERHANG + gaps * gap}px"
+        overhang = max(_OVERHANG, 4 * len(labels[-1])) if labels else 0  # half of the last label lies past the end
+        self.box.layout.padding = f"0 {overhang}px 0 0"
+        self.box.layout.width = f"{_LABEL + 3 * _HANDLE + overhang + gaps * gap}px"
 
 
 class Count(widgets.Text):  # type: ignore[name-defined]
