@@ -6,6 +6,7 @@ from itertools import product
 import ipywidgets
 import numpy as np
 import pytest
+from bs4 import BeautifulSoup
 from PIL import Image
 
 import sb3buf
@@ -51,6 +52,15 @@ def test_a_raising_callback_fails_a_move(views):
     with pytest.raises(ZeroDivisionError):
         move(panel, x=9)
     assert "ZeroDivisionError" in panel.widget.children[-1].value
+
+
+def test_a_panel_leaves_a_hint_that_only_its_living_widget_hides(views, monkeypatch):
+    shown, panel, other = [], lab.scrubber(views), lab.scrubber(views)
+    monkeypatch.setattr("IPython.display.display", lambda bundle, raw: shown.append(bundle["text/html"]))
+    assert "application/vnd.jupyter.widget-view+json" in panel._repr_mimebundle_()
+    (hint,) = BeautifulSoup("".join(shown), "html.parser").select("p")
+    styles = [it.widget.children[0].children[0].value for it in (panel, other)]
+    assert "from its first cell" in hint.text and [f".{hint['class'][0]}" in it for it in styles] == [True, False]
 
 
 def test_scrubber(views):

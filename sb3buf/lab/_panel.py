@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from sb3buf.lab._controls import Choice, widgets
 from sb3buf.lab._table import Table
 
+_HINT = "The controls need a running kernel. To get them, run the notebook from its first cell to this one."
+
 
 class View(NamedTuple):
     """A PNG picture and the facts that go with it."""
@@ -34,6 +36,10 @@ class Panel:
         self._values: dict[str, Any] | None = None  # those that ``shown`` answers
         boxes = [it.box if isinstance(it, Choice) else it for it in controls.values()]
         sliders = widgets.HBox([*extras, *boxes], layout={"flex_flow": "row wrap"})
+        self._hint_class = f"sb3buf-hint-{sliders.model_id}"
+        hidden = f".{self._hint_class},.jp-OutputArea-child:has(.{self._hint_class})"
+        while_alive = widgets.HTML(f"<style>{hidden}{{display:none}}</style>", layout={"display": "none"})
+        sliders.children = (while_alive, *sliders.children)
         self.widget = widgets.VBox([sliders, self._picture, self._facts])
         self._refresh()
         for control in controls.values():
@@ -66,7 +72,12 @@ class Panel:
         self._facts.value = self.shown.table._repr_html_() if self.shown.table else ""
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        from IPython.display import display
+
+        # A widget dies with its kernel, and Jupyter then shows only "model not found". This hint is saved beside it.
+        hint = f'<p class="{self._hint_class}"><em>{_HINT}</em></p>'
+        display({"text/html": hint, "text/plain": _HINT}, raw=True)
         return {**self.widget._repr_mimebundle_(**options), "text/plain": repr(self)}
 
     def __repr__(self) -> str:
-        return f"Run this cell for sliders: {', '.join(self.controls)}"
+        return f"Run the notebook up to this cell for sliders: {', '.join(self.controls)}"
