@@ -114,6 +114,61 @@ def test_a_file_is_browsed_and_its_bytes_add_up(tmp_path):
     assert sizes["observation"] == sb3buf.load(tmp_path / "run").observation_nbytes and sizes["actions"] == 500 * 8
 
 
+def drawn_game(codec, rows):
+    """Two envs that loop over four frames, but for new ones in env 1 at steps 30 to 49, and the same in env 0 later."""
+    frames = np.random.default_rng(0).integers(1, 256, size=(24, 3, 16, 16), dtype=np.uint8).repeat(2, 2).repeat(2, 3)
+    buffer = sb3buf.TrajectoryBuffer(frames[0], 2, rows, compression_method=codec)
+    grown = []
+    for step in range(100):
+        numbers = [step - start + 4 if start <= step < start + 20 else step % 4 for start in (60, 30)]
+        before = buffer.fields._store.streams.context_bytes
+        buffer.add_batch(frames[numbers], [step % 7 == 6] * 2)
+        grown.append(buffer.fields._store.streams.context_bytes - before)
+    return buffer, np.array(grown)
+
+
+def dictionary_bytes(buffer):
+    tracks = Tracks(buffer)
+    (key,) = tracks.frames
+    return np.array([tracks.step_bytes(key, env).dictionaries for env in range(tracks.envs)])
+
+
+def test_the_growth_of_a_dictionary_of_tiles_is_charged_to_its_step_and_env(tmp_path):
+    buffer, grown = drawn_game("tiles", 100)
+    sb3buf.save(buffer, tmp_path / "run")
+    for charged in map(dictionary_bytes, (buffer, sb3buf.load(tmp_path / "run", mmap=True))):
+        assert np.array_equal(charged.sum(axis=0)[10:], grown[10:]) and charged[1, 30:50].min() > 0
+        assert charged[0, 60:80].sum() < charged[1, 30:50].sum() / 4  # it finds the tiles there, and may add a backdrop
+    wrapped = dictionary_bytes(drawn_game("tiles", 80)[0])
+    assert np.array_equal(wrapped.sum(axis=0)[10:], grown[30:])
+
+
+def test_a_frame_that_joins_the_dictionary_of_matches_is_charged_to_its_step():
+    buffer, grown = drawn_game("matches", 100)
+    charged = dictionary_bytes(buffer).sum(axis=0)
+    assert grown[10:].any() and np.allclose(charged[10:], grown[10:], rtol=0.1, atol=256)  # its margins are never used
+
+
+def test_the_controls_reach_the_peak_of_the_chart():
+    buffer = sb3buf.TrajectoryBuffer(IMAGE, 2, 40, compression_method="tiles")
+    novel = np.random.default_rng(0).integers(256, size=IMAGE.shape, dtype=np.uint8)
+    for step in range(40):
+        frames = observation(IMAGE, [1, 2])
+        frames[1] = {0: ~novel, 23: novel}.get(step, frames[1])
+        buffer.add_batch(frames, [step % 5 == 4, step % 10 == 9])
+    browser = lab.browse(buffer)
+    controls, (slider, button) = browser.controls, browser.widget.children[0].children[-1].children
+    slider.value = 39
+    assert (controls["episode"].value, controls["step"].value) == (7, 4)
+    controls["env"].value = 1
+    assert slider.value == 10 * controls["episode"].value + controls["step"].value
+    button.click()
+    assert (slider.value, controls["episode"].value, controls["step"].value) == (23, 2, 3)
+    assert facts(browser.shown)["of which dictionary"] == "1,024" and facts(browser.shown)["bytes"] == "1,220"
+    controls["episode"].value = 1
+    assert slider.value == 10
+
+
 def test_stock_bytes_count_next_observations():
     buffer = BUFFERS["stock dict replay"]()
     shown = lab.browse(buffer).shown
@@ -150,6 +205,8 @@ def test_what_is_not_there_is_refused(tmp_path):
     for values, cause in [({"episode": 3}, "from 0 to 2"), ({"env": 2}, "from 0 to 1"), ({"fps": 0}, "a second")]:
         with pytest.raises(ValueError, match=cause):
             browser.save_gif(tmp_path / "a.gif", **values)
+    with pytest.raises(ValueError, match=r"no \.mp4 file"):
+        browser.save_gif(tmp_path / "a.mp4")
     assert not list(tmp_path.iterdir())
 
 

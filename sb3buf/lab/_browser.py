@@ -2,23 +2,24 @@
 
 import html
 import os
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
 
 import sb3buf
-from sb3buf.io.places import Place, writing
+from sb3buf.io.places import Place, is_path, writing
 from sb3buf.lab._controls import Choice, number, player, text, widgets
 from sb3buf.lab._panel import Panel, View
 from sb3buf.lab._sheet import Cell, draw_cells, lines_for
 from sb3buf.lab._sources import file_kind
 from sb3buf.lab._style import png
 from sb3buf.lab._table import Table
-from sb3buf.lab._timelines import Timeline, buffer_timeline, episode_timeline
+from sb3buf.lab._timelines import Timeline, buffer_timeline, episode_timeline, peak_of
 from sb3buf.lab._tracks import Tracks
 
 _WIDTH, _LEFT, _UPPER, _LOWER = 1568, 528, 400, 250  # pixels of the picture
@@ -57,8 +58,8 @@ class Browser(Panel):
 
         def fit_controls(change: Any = None) -> None:
             lengths = np.diff(tracks.cuts(controls["env"].value))
+            controls["episode"].max = len(lengths) - 1  # first, since moving the step shows the episode
             controls["step"].value = 0
-            controls["episode"].max = len(lengths) - 1
             controls["step"].max = lengths[controls["episode"].value] - 1
 
         fit_controls()
@@ -66,12 +67,15 @@ class Browser(Panel):
             controls[name].continuous_update = False
             controls[name].observe(fit_controls, "value")
         super().__init__(self._show, controls, [player(controls["step"])])
+        self.widget.children[0].children += (self._seeking(),)
         self.widget.children += (self._saving(),)
 
     def save_gif(self, path: Place, fps: float = 10, **values: Any) -> None:
         """Save the episode that is shown. ``values`` stand in for the controls ``env``, ``episode`` and ``key``."""
         if not 0.01 <= fps <= 50:
             raise ValueError(f"a GIF plays at 0.01 to 50 frames a second, not {fps!r}")
+        if is_path(path) and (suffix := Path(os.fsdecode(cast(Any, path))).suffix).lower() not in ("", ".gif"):
+            raise ValueError(f"this saves a GIF and no {suffix} file, so the name must end in .gif")
         chosen = self._chosen(values)
         pictures = self._pictures(chosen["key"], chosen["env"], self._tracks.span(chosen["env"], chosen["episode"]))
         with writing(path) as file:
@@ -101,18 +105,55 @@ class Browser(Panel):
         page.paste(self._episode_timeline(env, span).at(step), (_LEFT, 0))
         page.paste(self._buffer_timeline(key, env).at(span[step]), (0, _UPPER))
 
-        facts = {name: _listed(value) for name, value in tracks.numbers(span[step], env, _LONGEST_LISTED).items()}
+        total, dictionaries = (it[span[step]] for it in tracks.step_bytes(key, env))
+        facts = {"bytes": f"{total:,}"} | ({"of which dictionary": f"{dictionaries:,}"} if dictionaries else {})
         facts["episode ends"] = "yes" if tracks.ends[env][span[step]] else "no"
-        facts["bytes"] = f"{tracks.step_bytes(key, env)[span[step]]:,}"
-        note = f"{tracks.kind}: {tracks.frames[key]}. A step's bytes are its new frames, without dictionaries."
-        return View(png(page), Table(list(facts), [list(facts.values())], note, tracks.sizes))
+        numbers = [(name, _listed(it)) for name, it in tracks.numbers(span[step], env, _LONGEST_LISTED).items()]
+        names, texts = zip(*facts.items(), *numbers, strict=True)
+        note = f"{tracks.kind}: {tracks.frames[key]}. A step's bytes are what it is the first to need."
+        return View(png(page), _Facts(names, [texts], note, tracks.sizes))
 
     def _draw_episode(self, env: int, span: range) -> Timeline:
         return episode_timeline(self._tracks.series(span, env), len(span), (_WIDTH - _LEFT, _UPPER))
 
     def _draw_buffer(self, key: str, env: int) -> Timeline:
-        tracks = self._tracks
-        return buffer_timeline(key, tracks.step_bytes(key, env), tracks.ends[env], tracks.sizes, (_WIDTH, _LOWER))
+        tracks, step_bytes = self._tracks, self._tracks.step_bytes(key, env).total
+        return buffer_timeline(key, step_bytes, tracks.ends[env], tracks.sizes, (_WIDTH, _LOWER))
+
+    def _seeking(self) -> Any:
+        """A slider along the chart of bytes, which counts steps across episodes; and a button for that chart's peak."""
+        tracks, (step, env, episode, key) = self._tracks, self.controls.values()
+        slider, button = number("step of env", 0, 640), widgets.Button(description="Go to the peak")
+        slider.continuous_update = False
+        moving = False  # while one side moves the other, that must not answer
+
+        def answer(move: Callable[[list[int]], None]) -> Callable[[Any], None]:
+            def observer(change: Any) -> None:
+                nonlocal moving
+                if not moving:
+                    moving = True
+                    try:
+                        move(tracks.cuts(env.value))
+                    finally:
+                        moving = False
+
+            return observer
+
+        @answer
+        def follow(cuts: list[int]) -> None:
+            slider.max, slider.value = cuts[-1] - 1, cuts[episode.value] + step.value
+
+        @answer
+        def lead(cuts: list[int]) -> None:
+            episode.value = bisect_right(cuts, slider.value) - 1
+            step.value = slider.value - cuts[episode.value]
+
+        follow(None)
+        for control in (step, env, episode):
+            control.observe(follow, "value")
+        slider.observe(lead, "value")
+        button.on_click(lambda _: setattr(slider, "value", peak_of(tracks.step_bytes(key.value, env.value).total)))
+        return widgets.HBox([slider, button])
 
     def _saving(self) -> Any:
         name, button, outcome = text("GIF file", "episode.gif"), widgets.Button(description="Save"), widgets.HTML()
@@ -129,6 +170,15 @@ class Browser(Panel):
 
         button.on_click(save)
         return widgets.HBox([name, button, outcome])
+
+
+class _Facts(Table):
+    """One row, whose columns flow on into further lines where the page is too narrow for them."""
+
+    def _repr_html_(self) -> str:
+        columns = (Table([name], [[text]])._repr_html_() for name, text in zip(self.header, *self.rows, strict=True))
+        boxes = "".join(f'<div style="max-width:100%;overflow-wrap:anywhere">{it}</div>' for it in columns)
+        return f'<div style="display:flex;flex-wrap:wrap">{boxes}</div><p><small>{html.escape(self.note)}</small></p>'
 
 
 def _listed(values: np.ndarray) -> str:

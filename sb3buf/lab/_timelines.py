@@ -60,8 +60,7 @@ def buffer_timeline(
     chart = _chart(size)
     bottom, height = 76 / size[1], 1 - 116 / size[1]
     time, bars = chart.add_axes((0.08, bottom, 0.52, height)), chart.add_axes((0.76, bottom, 0.23, height))
-    edges = np.linspace(0, len(step_bytes), min(len(step_bytes), _MOST_POINTS) + 1, dtype=int)
-    means = np.add.reduceat(step_bytes, edges[:-1]) / np.diff(edges)  # of as many steps as a pixel shows
+    means, edges = _binned(step_bytes)
     time.stairs(means, edges - 0.5, color=BLUE, fill=True)
     highest, marked = means.max(), np.flatnonzero(ends)
     if 0 < len(marked) <= _MOST_ENDS:
@@ -86,6 +85,20 @@ def buffer_timeline(
     bars.set_xlabel(f"{format_bytes(sum(sizes))} in all")
     bars.spines["bottom"].set_visible(False)
     return _drawn(chart, [time])
+
+
+def peak_of(step_bytes: np.ndarray) -> int:
+    """The costliest step under the highest point of their chart, apart from the first, which starts from nothing."""
+    step_bytes = np.append(0, step_bytes[1:])
+    means, edges = _binned(step_bytes)
+    start, stop = edges[means.argmax() :][:2]
+    return int(start + step_bytes[start:stop].argmax())
+
+
+def _binned(step_bytes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The means of as many steps as a pixel shows, and the steps between them."""
+    edges = np.linspace(0, len(step_bytes), min(len(step_bytes), _MOST_POINTS) + 1, dtype=int)
+    return np.add.reduceat(step_bytes, edges[:-1]) / np.diff(edges), edges
 
 
 def _short(name: str) -> str:

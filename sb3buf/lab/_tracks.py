@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,14 @@ from sb3buf.lab._buffers import contents_of, is_buffer
 from sb3buf.lab._sources import open_frames
 from sb3buf.lab._stacks import painter_of
 from sb3buf.storage import CompressedArray
-from sb3buf.storage.usage import row_bytes
+from sb3buf.storage.usage import context_bytes, row_bytes
 
 _SERIES = {"action": (*ROLES["action"], "act"), "reward": (*ROLES["reward"], "rew")}
+
+
+class StepBytes(NamedTuple):
+    total: np.ndarray  # for each step, what it is the first to need
+    dictionaries: np.ndarray  # the part of that which lies in dictionaries
 
 
 class Tracks:
@@ -45,6 +50,7 @@ class Tracks:
             self.sizes = {"frames": source._store.nbytes if compressed else len(frames) * frames.frame_bytes}
         self.envs = len(self.ends)
         self.cuts, self.step_bytes = cache(self._cuts), cache(self._step_bytes)
+        self._dictionary_bytes = cache(self._charge_dictionaries)
         self.painter = cache(lambda key: painter_of(self.frames[key]))
 
     def span(self, env: int, episode: int) -> range:
@@ -77,14 +83,29 @@ class Tracks:
     def _cuts(self, env: int) -> list[int]:
         return [0, *(np.flatnonzero(self.ends[env][:-1]) + 1).tolist(), len(self.ends[env])]
 
-    def _step_bytes(self, key: str, env: int) -> np.ndarray:
-        array = self._arrays[key]
+    def _step_bytes(self, key: str, env: int) -> StepBytes:
+        array, rows = self._arrays[key], self._rows[env]
         if not isinstance(array, CompressedArray):
-            return np.full(len(self._rows[env]), self._copies * self.frames[key].frame_bytes)
-        store = array._store
+            return StepBytes(np.full(len(rows), self._copies * self.frames[key].frame_bytes), np.zeros(len(rows), int))
+        store, places = array._store, self._places(array, env)
+        records = np.concatenate([row_bytes(store, it) for it in np.unique(places[1])])[rows]
+        dictionaries = self._dictionary_bytes(key)[places]
+        return StepBytes(records + dictionaries, dictionaries)
+
+    def _charge_dictionaries(self, key: str) -> np.ndarray:
+        """Envs share their dictionaries, so it takes the steps of all to tell which came first."""
+        array = self._arrays[key]
+        times = np.full((array._store.rows, array._store.envs), np.inf)
+        for env, rows in enumerate(self._rows):
+            times[self._places(array, env)] = np.arange(len(rows))
+        return context_bytes(array._store, times.argsort(None, "stable").argsort().reshape(times.shape))
+
+    def _places(self, array: CompressedArray, env: int) -> tuple[np.ndarray, np.ndarray]:
+        """The store's row and env for each step of an env that is shown."""
+        store, rows = array._store, self._rows[env]
         if array._flat or array.shape[:2] != (store.rows, store.envs):  # a view that goes env after env
-            return np.concatenate([row_bytes(store, each) for each in range(store.envs)])[self._rows[env]]
-        return row_bytes(store, env)[self._rows[env]]
+            return rows % store.rows, rows // store.rows
+        return rows, np.full(len(rows), env)
 
 
 def _sizes(buffer: Any, arrays: dict[str, Any], copies: int) -> dict[str, int]:
