@@ -13,7 +13,6 @@ from stable_baselines3.common import buffers
 
 from benchmarks.contenders import Contender
 from benchmarks.recording import Step
-from benchmarks.venvs import RELEASE
 from benchmarks.workloads import Workload
 
 
@@ -122,20 +121,16 @@ class Stock(SB3Adapter):
 
 
 class Ours(SB3Adapter):
-    def __init__(self, workload: Workload, device: str, slots: int = 0) -> None:
+    def __init__(self, workload: Workload, device: str, slots: int = 0, folder: str = "") -> None:
+        """:param folder: holds the package of another revision, to take the place of this one."""
+        sys.path[:0] = [folder] * bool(folder)
         import sb3buf  # not in the peers' venv, and it reads SB3BUF_THREADS when imported
 
+        if not sb3buf.__file__.startswith(folder):
+            raise RuntimeError(f"sb3buf was not imported from {folder}")
         buffer_class = sb3buf.CompressedRolloutBuffer if workload.rollout else sb3buf.CompressedReplayBuffer
         super().__init__(workload, device, buffer_class, slots)
 
     def sizes(self) -> dict[str, Any]:
         report = self.buffer.memory_report()
         return {"reported": self.buffer.observation_nbytes, "batch_bytes": report.batch_bytes, "codec": report.codec}
-
-
-class Release(Ours):
-    def __init__(self, workload: Workload, device: str, slots: int = 0) -> None:
-        sys.path.insert(0, str(RELEASE))
-        super().__init__(workload, device, slots)
-        if not sys.modules["sb3buf"].__file__.startswith(str(RELEASE)):
-            raise RuntimeError(f"sb3buf was not imported from {RELEASE}")

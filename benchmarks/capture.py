@@ -1,4 +1,4 @@
-"""Plays the games, once, into the cache."""
+"""Plays the games, once, into the cache, and makes further workloads of their frames."""
 
 import subprocess
 import tempfile
@@ -14,14 +14,15 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage
 from tqdm import tqdm
 
-from benchmarks import derived, recording
-from benchmarks.recording import N_ENVS, Header, Step
-from benchmarks.venvs import venv_python
+from benchmarks import recording
+from benchmarks.installs import venv_python
+from benchmarks.recording import N_ENVS, Header, Player, Step
 from benchmarks.workloads import MASKS, RGB, ROOT, Workload
 from sb3buf import envs, hub
 from sb3buf.envs.play import play
 
 SEED = 0
+_SMALL = 28
 _STACKS = {"control": 3, "gymnasium": 4}
 
 
@@ -38,10 +39,10 @@ def capture(workload: Workload) -> None:
         _capture_game(workload)
     elif kind == "grey":
         capture(RGB.first(workload.steps))
-        _write(workload, *derived.grey(RGB.first(workload.steps)))
+        _write(workload, *_grey(RGB.first(workload.steps)))
     elif kind == "small":
         capture(MASKS)
-        _write(workload, *derived.small(MASKS, workload))
+        _write(workload, *_small(MASKS, workload))
     elif kind == "vectors":
         _capture_env(workload, DummyVecEnv([lambda: gym.wrappers.TimeLimit(_Vectors(), 1000)] * N_ENVS))
     elif kind == "MiniGrid":
@@ -61,25 +62,64 @@ def _capture_game(workload: Workload) -> None:
         path, python = Path(folder, "frames.npz"), venv_python("games", "--no-deps")
         command = [python, "-m", "benchmarks.games", workload.source, str(workload.steps), path]
         subprocess.run(command, cwd=ROOT, check=True)
-        _convert(workload, path)
+        with np.load(path) as played:
+            stack = _STACKS.get(workload.source.partition(".")[0], 1)
+            _write(workload, *of_game(played["frames"], played["first"], stack))
 
 
-def _convert(workload: Workload, path: Path) -> None:
-    with np.load(path) as played:
-        stack = _STACKS.get(workload.source.partition(".")[0], 1)
-        _write(workload, *derived.rendered(played["frames"], played["first"], stack))
+def of_game(frames: np.ndarray, first: np.ndarray, stack: int) -> tuple[Header, Iterator[Step]]:
+    """One env's steps from what ``games`` records. SB3 transposes only uint8 images."""
+    height, width, channels = frames.shape[1:]
+    image = frames.dtype == np.uint8
+    shape = (stack * channels, height, width) if image else (height, width, stack * channels)
+    high = {"uint8": 255, "bool": 1}.get(frames.dtype.name, np.inf)
+    header = Header(shape, frames.dtype.name, high, stack > 1, image, actions=2, n_envs=1, stack=stack)
+    ends = np.append(first[1:], False)
+    rows = ((frames[i - 1 : i], frames[i : i + 1], ends[i : i + 1]) for i in np.flatnonzero(~first))
+    return header, _steps(header, rows)
+
+
+def _grey(screens: Workload) -> tuple[Header, Iterator[Step]]:
+    """RGB screens as SB3's Atari wrappers would leave them: grey, 84×84 and in stacks of four."""
+    import cv2
+
+    def warp(obs: np.ndarray) -> np.ndarray:
+        greys = (cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY) for screen in obs.transpose(0, 2, 3, 1))
+        return np.stack([cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA) for screen in greys])[..., None]
+
+    header = screens.header._replace(shape=(4, 84, 84), stacked=True)
+    return header, _steps(header, ((warp(step.obs), warp(step.next_obs), step.done) for step in screens.replay()))
+
+
+def _small(masks: Workload, workload: Workload) -> tuple[Header, Iterator[Step]]:
+    """The masks at 28×28, by nearest neighbour. Their envs are joined into a ring, and ours start evenly around it."""
+    header = masks.header
+    ys, xs = ((2 * np.arange(_SMALL) + 1) * side // (2 * _SMALL) for side in header.shape[1:])
+    scaled = (
+        (step.obs[..., ys[:, None], xs], step.next_obs[..., ys[:, None], xs], step.done) for step in masks.replay()
+    )
+    obs, next_obs, done = (np.concatenate(np.stack(part, 1)) for part in zip(*scaled, strict=True))
+    done[masks.steps - 1 :: masks.steps] = True
+    starts = np.arange(workload.n_envs) * len(done) // workload.n_envs
+    places = ((starts + step) % len(done) for step in range(workload.steps))
+    header = header._replace(shape=obs.shape[1:], n_envs=workload.n_envs)
+    return header, _steps(header, ((obs[at], next_obs[at], done[at]) for at in places))
+
+
+def _steps(header: Header, rows: Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Iterator[Step]:
+    """Stacks each step's frames before and after it. Actions and rewards are zero."""
+    player, record = Player(header), np.zeros(header.n_envs, header.record)
+    for before, record["frame"], record["done"] in rows:
+        yield player.step(before[player.starting], record)
 
 
 def _capture_env(
     workload: Workload, env: VecEnv, act: Callable[[Any], np.ndarray] | None = None, transposed: bool = False
 ) -> None:
-    with closing(env):
-        _write(workload, _header(env, False, transposed), _play(env, workload.steps, act))
-
-
-def _play(env: VecEnv, steps: int, act: Callable[[Any], np.ndarray] | None) -> Iterator[Step]:
     rng = np.random.default_rng([SEED, 1])
-    return map(Step._make, play(env, steps, SEED, act or (lambda _: rng.integers(env.action_space.n, size=N_ENVS))))
+    with closing(env):
+        steps = play(env, workload.steps, SEED, act or (lambda _: rng.integers(env.action_space.n, size=N_ENVS)))
+        _write(workload, _header(env, False, transposed), map(Step._make, steps))
 
 
 def _header(source: Any, stacked: bool, transposed: bool) -> Header:

@@ -61,9 +61,10 @@ def main() -> None:
     lines = []
     for n in _LENGTHS:
         counts = [[updates_needed(n, prioritized, seed) for seed in _SEEDS] for prioritized in (False, True)]
-        spreads = (f"{number(median(it))} ({min(it):,}–{max(it):,})" for it in counts)
-        lines.append([str(n), f"{2 ** (n + 1) - 2:,}", *spreads, times(median(counts[0]) / median(counts[1]))])
-    print(table(["States", "Transitions", "Uniform", "Prioritized", "Ratio"], lines, text_columns=0))
+        uniform, prioritized = (f"{number(median(it))} ({min(it):,}–{max(it):,})" for it in counts)
+        row = {"States": n, "Transitions": 2 ** (n + 1) - 2, "Uniform": uniform, "Prioritized": prioritized}
+        lines.append(row | {"Ratio": times(median(counts[0]) / median(counts[1]))})
+    print(table(lines))
 
 
 if __name__ == "__main__":

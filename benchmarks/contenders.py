@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+REVISION = "revision"  # the contender that --against adds
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -17,7 +19,7 @@ class Contender:
 
     @property
     def is_ours(self) -> bool:
-        return self.adapter in ("adapters.Ours", "adapters.Release")
+        return self.adapter == "adapters.Ours"
 
 
 def _extra(name: str, method: str) -> Contender:
@@ -27,7 +29,6 @@ def _extra(name: str, method: str) -> Contender:
 CONTENDERS = {
     "ours": Contender("sb3buf", "adapters.Ours"),
     "ours-1": Contender("sb3buf, one thread", "adapters.Ours", environment={"SB3BUF_THREADS": "1"}),
-    "release": Contender("sb3buf 0.1", "adapters.Release"),
     "stock": Contender("stock SB3", "adapters.Stock"),
     "stock-optimized": Contender("SB3 optimize_memory_usage", "adapters.Stock", {"optimize": True}, replay_only=True),
     "extra-zstd": _extra("zstd3", "zstd3"),

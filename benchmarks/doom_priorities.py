@@ -12,7 +12,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.logger import Logger
 
 import sb3buf
-from benchmarks.markdown import table
+from benchmarks.markdown import Row, table
 from sb3buf import hub
 
 _ALGORITHMS = {"uniform": sb3buf.compressed(DQN), "prioritized": sb3buf.PrioritizedDQN}
@@ -46,11 +46,13 @@ def main() -> None:
         learning, final = runs[replay][-1]
         print(f"{replay}, seed {seed}: {learning:.2f}, then {final:.2f}; {process_time() - start:.0f} s", flush=True)
 
-    def cells(returns: tuple[float, ...]) -> tuple[str, str]:
-        return " / ".join(f"{it:.1f}" for it in returns), f"{mean(returns):.1f}"
+    def row(replay: str) -> Row:
+        cells = {"Replay": replay}
+        for kind, returns in zip(("While learning", "Final policy"), zip(*runs[replay], strict=True), strict=True):
+            cells |= {kind: " / ".join(f"{it:.1f}" for it in returns), f"{kind}, mean": f"{mean(returns):.1f}"}
+        return cells
 
-    lines = [[replay, *(it for kind in zip(*rows, strict=True) for it in cells(kind))] for replay, rows in runs.items()]
-    print(table(["Replay", "While learning", "Mean", "Final policy", "Mean"], lines))
+    print(table(map(row, runs)))
 
 
 if __name__ == "__main__":

@@ -14,14 +14,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
-from benchmarks.markdown import microseconds, table, times
+from benchmarks.markdown import Row, table
 from sb3buf.gpu.support import SIMULATED
 from sb3buf.hub import load_recording
 
 _ENVS = 4
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_HEAD = "Frames", "Pipeline", "Batch", "Stock µs", "Host µs", "Device µs", "Copy µs"
-_RATIOS = "Stock ÷ host", "Stock ÷ device", "Device memory ÷ stored"
 
 
 class Size(NamedTuple):
@@ -42,7 +40,7 @@ def run() -> str:
     device, size = ("cpu", TINY) if SIMULATED else ("cuda", FULL)
     rows = [row for name, *workload in _workloads(size) for row in _measure(name, *workload, device, size)]
     machine = "numba's simulator" if SIMULATED else torch.cuda.get_device_name()
-    return f"{machine}, torch {torch.__version__}\n\n{table((*_HEAD, *_RATIOS), rows, 2)}"
+    return f"{machine}, torch {torch.__version__}\n\n{table(rows)}"
 
 
 def _keep_freed_memory() -> None:
@@ -80,7 +78,7 @@ def _steps(frames: np.ndarray, stack: int) -> Iterator[tuple[Any, ...]]:
         yield np.concatenate(window[:-1], 1), np.concatenate(window[1:], 1), zeros, zeros, zeros, infos
 
 
-def _measure(name: str, frames: np.ndarray, stack: int, codec: str, device: str, size: Size) -> Iterator[list[str]]:
+def _measure(name: str, frames: np.ndarray, stack: int, codec: str, device: str, size: Size) -> Iterator[Row]:
     space = spaces.Box(0, 255, (stack * frames.shape[2], *frames.shape[3:]), np.uint8)
     arguments = size.steps * _ENVS, space, spaces.Discrete(2), device, _ENVS
     buffers = [ReplayBuffer(*arguments)]
@@ -97,9 +95,15 @@ def _measure(name: str, frames: np.ndarray, stack: int, codec: str, device: str,
         batch = buffers[0].sample(batch_size)
         output = torch.cat([batch.observations, batch.next_observations])
         copy, report = _seconds(output.clone, lambda: None, size), buffers[-1].memory_report()
-        ratios = stock / host, stock / on_device, report.device_bytes / report.stored
-        durations = map(microseconds, (stock, host, on_device, copy))
-        yield [f"{name}, {space.shape}", report.codec, str(batch_size), *durations, *map(times, ratios)]
+        yield {
+            "Frames": f"{name}, {space.shape}",
+            "Pipeline": report.codec,
+            "Batch": batch_size,
+            **{"Stock, µs": stock, "Host, µs": host, "Device, µs": on_device, "Copy, µs": copy},
+            "Stock ÷ host": stock / host,
+            "Stock ÷ device": stock / on_device,
+            "Device memory ÷ stored": report.device_bytes / report.stored,
+        }
 
 
 def _sampling(buffer: ReplayBuffer, feed: Iterator[tuple[Any, ...]], batch_size: int, size: Size) -> float:

@@ -1,14 +1,15 @@
-"""Numbers and tables as Markdown that also reads well in a terminal."""
+"""Figures as Markdown tables that also read well in a terminal."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
 
-MISSING = "–"
+Row = dict[str, Any]  # cells by the heading of their column
 
 
-def number(value: float | None) -> str:
+def number(value: float) -> str:
     """Three significant digits or the whole number, whichever is longer."""
-    if value is None:
-        return MISSING
     return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
 
 
@@ -16,21 +17,26 @@ def times(ratio: float) -> str:
     return f"{ratio:.2g}×" if abs(ratio) < 0.1 else f"{number(ratio)}×"
 
 
-def microseconds(seconds: float) -> str:
-    return number(seconds * 1e6)
+def table(rows: Iterable[Row]) -> str:
+    """Another table starts where the headings change. A column of nothing but None is left out."""
+    return "\n\n".join(_table(list(alike)) for _, alike in groupby(rows, list))
 
 
-def megabytes(size: float) -> str:
-    return f"{number(size / 1e6)} MB"
+def _table(rows: list[Row]) -> str:
+    columns = []
+    for heading in rows[0]:
+        if any(row[heading] is not None for row in rows):
+            cells = [_cell(heading, row[heading]) for row in rows]
+            width, words = max(3, *map(len, [heading, *cells])), any(re.match("[A-Za-z*`]", it) for it in cells)
+            rule = "-" * (width - 1) + ("-" if words else ":")
+            columns.append([it.ljust(width) if words else it.rjust(width) for it in (heading, rule, *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
-    """The first ``text_columns`` are aligned left, and the rest right."""
-    lines = [head, *rows]
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * (width - 1) + ("-" if i < text_columns else ":") for i, width in enumerate(widths)])
-    align = [str.ljust if i < text_columns else str.rjust for i in range(len(widths))]
-    return "\n".join(
-        "| " + " | ".join(pad(cell, width) for pad, cell, width in zip(align, line, widths, strict=True)) + " |"
-        for line in lines
-    )
+def _cell(heading: str, value: Any) -> str:
+    """A float is in seconds or bytes, and the heading says how to show it."""
+    if not isinstance(value, float):
+        return "–" if value is None else f"{value:,}" if isinstance(value, int) else value
+    if "÷" in heading:
+        return times(value)
+    return number(value * {"µs": 1e6, "MB": 1e-6}.get(heading.rpartition(", ")[2], 1))

@@ -1,5 +1,6 @@
 """One contender on one workload: fill it, weigh it, sample from it, and check what it returns."""
 
+import sys
 import tempfile
 import zlib
 from collections import defaultdict, deque
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.adapters import Adapter, build
+from benchmarks.adapters import Adapter, Ours, build
 from benchmarks.contenders import Contender
 from benchmarks.timing import TOTAL_SECONDS, ballast, resident_bytes, seconds_per_call
 from benchmarks.workloads import CACHE, Workload
@@ -49,7 +50,7 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
     row["resident_sampled"] = resident_bytes() - before
     row |= adapter.sizes()
     if files:
-        row |= _save_and_load(adapter)
+        row["files"] = _save_and_load(adapter)
     row["exact"] = _share_exact(adapter)
     del adapter
 
@@ -69,6 +70,24 @@ def plain_fill(workload: Workload) -> dict[str, float]:
         outputs = cycle(np.ones((2, size * each), np.uint8))
         seconds[str(size)] = seconds_per_call(lambda outputs=outputs: next(outputs).fill(7))
     return seconds
+
+
+def first_use(workload: Workload) -> dict[str, float]:
+    """Seconds from SB3's import to the first batch; and with the whole workload, in case a kernel is needed later."""
+    if "numba" in sys.modules:
+        raise RuntimeError("numba is already imported, so its import would not be timed")
+    first = _use(workload.first(workload.fewest_steps))
+    return {"first_batch": first, "whole": first + _use(workload)}
+
+
+def _use(workload: Workload) -> float:
+    start = perf_counter()
+    adapter = Ours(workload, "cpu")
+    seconds = perf_counter() - start + fill(adapter)
+    start = perf_counter()
+    for size in workload.batch_sizes:
+        draw(adapter, size)
+    return seconds + perf_counter() - start
 
 
 def fill(adapter: Adapter) -> float:
@@ -137,13 +156,13 @@ def _save_and_load(adapter: Any) -> dict[str, float]:
     import sb3buf
 
     arrays = (getattr(adapter.buffer, name) for name in ("actions", "rewards", "dones", "timeouts"))
-    row = {"scalar_bytes": sum(array.nbytes for array in arrays)}
+    row = {"Actions, rewards and flags, MB": float(sum(array.nbytes for array in arrays))}
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
         path = Path(folder, "replay.sb3buf")
         start = perf_counter()
         sb3buf.save(adapter.buffer, path)
         saved = perf_counter()
         loaded = sb3buf.load(path)
-        row |= {"save": saved - start, "load": perf_counter() - saved, "file_bytes": path.stat().st_size}
+        row |= {"Load, s": perf_counter() - saved, "Save, s": saved - start, "File, MB": float(path.stat().st_size)}
     adapter.buffer = loaded
     return row

@@ -8,13 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.results import TITLES, Entry, speedup
+from benchmarks.tables import Comparison, speedup
+from benchmarks.workloads import TITLES
 
 # Okabe and Ito's colours. Shapes differ too, so that nothing rests on colour alone.
 _STYLES: dict[str, dict[str, Any]] = {
     "ours": {"marker": "*", "color": "#D55E00", "markersize": 17, "zorder": 4},
     "ours-1": {"marker": "*", "color": "#D55E00", "markersize": 14, "fillstyle": "none", "zorder": 4},
-    "release": {"marker": "*", "color": "#999999", "markersize": 12},
     "stock": {"marker": "o", "color": "#000000"},
     "stock-optimized": {"marker": "o", "color": "#000000", "fillstyle": "none"},
     "extra-zstd": {"marker": "^", "color": "#0072B2"},
@@ -26,26 +26,20 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def plot(entries: dict[str, Entry], path: Path) -> None:
-    names = [name for name in TITLES if name in entries]
+def plot(entries: dict[str, Comparison], path: Path) -> None:
     figure = Figure((11, 10), layout="constrained")
-    panels = figure.subplots(3, 3).ravel()
-    legend: dict[str, Any] = {}
-    for name, axes in zip(names, panels, strict=False):
+    *panels, spare = figure.subplots(3, 3).ravel()
+    for (name, title), axes in zip(TITLES.items(), panels, strict=True):
         _panel(axes, entries[name])
-        axes.set_title(TITLES[name], fontsize=10)
-        legend |= {line.get_label(): line for line in axes.lines}
-    for axes in panels[len(names) :]:
-        axes.set_axis_off()
-    order = [contender.label for contender in CONTENDERS.values()]
-    labels = sorted(legend, key=lambda label: order.index(label) if label in order else len(order))
-    panels[len(names)].legend([legend[label] for label in labels], labels, loc="center", frameon=False)
+        axes.set_title(title, fontsize=10)
+    lines = {line.get_label(): line for line in panels[1].lines}  # Atari has every contender
+    spare.legend(lines.values(), lines, loc="center", frameon=False)
+    spare.set_axis_off()
     figure.suptitle("Memory after filling against sampling speed at batch 256: up and to the left is better")
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
-def _panel(axes: Axes, entry: Entry) -> None:
+def _panel(axes: Axes, entry: Comparison) -> None:
     for name, row in entry["rows"].items():
         style = {"markersize": 8, "markeredgewidth": 1.3, "linestyle": "none", **_STYLES[name]}
         axes.plot(row["resident"], speedup(entry, 256, name), label=CONTENDERS[name].label, **style)

@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.adapters import build
 from benchmarks.contenders import Contender
+from benchmarks.markdown import Row
 from benchmarks.measure import draw, warm_up
 from benchmarks.turns import take_turns
 from benchmarks.workloads import Workload
@@ -33,14 +34,15 @@ def _laps(contender: Contender, workload: Workload, device: str, steps: int) -> 
         yield seconds
 
 
-def stall(contender: Contender, workload: Workload, slots: int) -> dict[str, float]:
-    """Single adds as the looped workload overwrites the first quarter of a full replay buffer, in seconds."""
+def stall(contender: Contender, workload: Workload, slots: int) -> Row:
+    """Single adds as the looped workload overwrites the first quarter of a full replay buffer."""
     warm_up(contender, workload, "cpu")
-    adapter = build(replace(contender, options={"slots": slots}), workload, "cpu")
+    adapter = build(replace(contender, options=contender.options | {"slots": slots}), workload, "cpu")
     calls, steps = cycle(list(adapter.calls())), slots // workload.n_envs
     seconds = np.empty(steps + steps // 4)
     for step in range(len(seconds)):
         args, start = next(calls), perf_counter()
         adapter.add(*args)
         seconds[step] = perf_counter() - start
-    return {"slots": slots, "median": float(np.median(seconds[steps:])), "longest": float(seconds[steps:].max())}
+    median, longest = float(np.median(seconds[steps:])), float(seconds[steps:].max())
+    return {"Contender": contender.label, "Slots": slots, "Median add, µs": median, "Longest add, µs": longest}

@@ -1,42 +1,74 @@
-"""Writes the results into docs/benchmarks.md and the README, between their marker comments."""
+"""Keeps the results, and writes them into the README and the benchmark's two pages, between their marker comments."""
 
+import json
+import os
+import platform
 import re
-from collections import Counter
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from benchmarks.headline import headline
-from benchmarks.losses import losses
+import psutil
+
+from benchmarks import summaries
 from benchmarks.markdown import table
-from benchmarks.results import TITLES, all_comparisons
-from benchmarks.tables import TABLES
-from benchmarks.targets import Verdict, verdicts
-from benchmarks.workloads import ROOT
+from benchmarks.tables import COMPARED, section_tables, with_means
+from benchmarks.workloads import CACHE, ROOT, TITLES
 
-PAGE, README = ROOT / "docs" / "benchmarks.md", ROOT / "README.md"
-_IMAGE = "images/benchmark.png"
+RESULTS = CACHE / "figures.json"  # by section and then by workload, what ``sections`` yields
+PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "benchmark-appendix.md"
+IMAGE = ROOT / "docs" / "images" / "benchmark.png"
 _BLOCK = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
-_HEAD = "Data", "Measure", "Target", "Measured", "Outcome"
 
 
-def report(results: dict[str, Any]) -> None:
-    """A section's block stays as it is when the results have nothing for it, so a fresh clone can re-run one."""
-    blocks = {name: render(results[name]) for name, render in TABLES.items() if name in results}
-    blocks |= {"machine": results["machine"], "targets": _targets(list(verdicts(results)))}
-    if (entries := all_comparisons(results)).keys() & TITLES:
+def load() -> dict[str, Any]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def store(section: str, name: str, entry: Any) -> None:
+    results = load() | {"machine": _machine()}
+    results.setdefault(section, {})[name] = entry
+    partial = RESULTS.with_suffix(".partial")
+    partial.parent.mkdir(exist_ok=True)
+    partial.write_text(json.dumps(results, indent=1))
+    partial.replace(RESULTS)
+
+
+def report(results: dict[str, Any]) -> list[str]:
+    """Returns the blocks that stay as they are, for want of results. So a fresh clone can run one section again."""
+    blocks = {name: it if name == "machine" else section_tables(name, it) for name, it in results.items()}
+    compared = with_means({name: it for section in COMPARED for name, it in results.get(section, {}).items()})
+    for name, rows in {
+        "headline": summaries.headline(compared),
+        "targets": summaries.targets(compared, results),
+        "losses": summaries.losses(compared),
+    }.items():
+        with suppress(KeyError):
+            blocks[name] = table(rows)
+    if compared.keys() >= TITLES.keys():
         from benchmarks.plot import plot  # matplotlib is slow to import, and a quick run needs none of it
 
-        blocks |= {"losses": losses(entries), **headline(entries)}
-        plot(entries, PAGE.parent / _IMAGE)
-        blocks["plot"] = f"![Resident memory against sampling speed, for each contender and workload]({_IMAGE})"
+        plot(compared, IMAGE)
 
     def rewrite(match: re.Match[str]) -> str:
         return f"{match[1]}\n{blocks[match[2]]}\n\n{match[3]}" if match[2] in blocks else match[0]
 
-    for page in (PAGE, README):
-        page.write_text(_BLOCK.sub(rewrite, page.read_text(encoding="utf-8")), encoding="utf-8")
+    texts = {page: page.read_text(encoding="utf-8") for page in PAGES}
+    for page, text in texts.items():
+        page.write_text(_BLOCK.sub(rewrite, text), encoding="utf-8")
+    return sorted({match[2] for text in texts.values() for match in _BLOCK.finditer(text)} - blocks.keys())
 
 
-def _targets(rows: list[Verdict]) -> str:
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(row.outcome for row in rows).most_common())
-    marked = [row._replace(outcome="**missed**") if row.outcome == "missed" else row for row in rows]
-    return f"{len(rows)} targets: {counts}.\n\n{table(_HEAD, marked, text_columns=2)}"
+def _machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    packages = ", ".join(f"{name} {version(name)}" for name in ("stable-baselines3", "torch", "numpy", "numba"))
+    threads = "".join(
+        f", `{name}={os.environ[name]}`" for name in ("OMP_NUM_THREADS", "SB3BUF_THREADS") if name in os.environ
+    )
+    return (
+        f"{cpu}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
+        f"Python {platform.python_version()}, {packages}{threads}."
+    )

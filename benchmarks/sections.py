@@ -10,32 +10,23 @@ from functools import cached_property
 from statistics import median
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks import workloads
+from benchmarks.contenders import CONTENDERS, REVISION
+from benchmarks.installs import venv_python
 from benchmarks.limits import size_limit
-from benchmarks.venvs import unpack_release, venv_python
+from benchmarks.markdown import Row
+from benchmarks.tables import Comparison
 from benchmarks.worker import JobError, Worker
-from benchmarks.workloads import (
-    ATARI,
-    CROWD,
-    LONG_GAME,
-    LOOPED,
-    MAIN,
-    MASKS,
-    MILLION,
-    OTHER,
-    RENDERED,
-    RGB,
-    UNTUNED,
-    Workload,
-)
+from benchmarks.workloads import ATARI, CROWD, LONG_GAME, MASKS, RENDERED, RGB, Workload
 
-Results = Iterator[tuple[str, dict[str, Any]]]
+Results = Iterator[tuple[str, Comparison | list[Row]]]
 
 TRAINING_TURNS = {"ppo-masks": 10, "dqn-atari": 40}
 _WARM_STARTS = 3
-_NEVER_CUT = {("extra-zstd", RGB.name), *(("cpprb", game) for game in ATARI)}  # targets are set against these
-_TAKE_TURNS = "ours", "ours-1", "release", "stock"
-_OURS_AND_STOCK = "ours", "release", "stock"
+_NEVER_CUT = {("extra-zstd", RGB.name), *(("cpprb", game) for game in ATARI)}  # our closest rivals there
+_TAKE_TURNS = "ours", "ours-1", REVISION, "stock"
+_OURS_AND_STOCK = "ours", REVISION, "stock"
+_SIZES = "resident", "resident_sampled", "reported"
 _LAPS, _STALL_SLOTS = 5, 10_000_000
 _PRIORITY_THOUSANDS, _PRIORITY_TURNS = 1000, 3
 
@@ -68,30 +59,32 @@ class Run:
             self.worker.run("capture.capture", workload)
         return workload
 
-    def chosen(self, workloads: Iterable[Workload]) -> Iterator[Workload]:
-        return (self.recorded(workload) for workload in workloads if self.wants(workload.name))
+    def chosen(self, *offered: Workload) -> Iterator[Workload]:
+        return (self.recorded(workload) for workload in offered if self.wants(workload.name))
 
     def entrants(self, names: Iterable[str]) -> list[str]:
-        names = [name for name in names if not self.only or name in self.only]
-        return [name for name in names if name != "release" or unpack_release()]
+        return [name for name in names if name in CONTENDERS and (not self.only or name in self.only)]
+
+    def worker_for(self, name: str) -> Worker:
+        return self.peers_worker if CONTENDERS[name].is_peer else self.worker
 
     def measure(self, name: str, workload: Workload, files: bool = False) -> dict[str, Any]:
-        contender = CONTENDERS[name]
-        worker = self.peers_worker if contender.is_peer else self.worker
-        patience = math.inf if (name, workload.name) in _NEVER_CUT else self.patience
+        """What ``measure.measure`` gives, with sizes for one transition, and ``cut`` if it held only some of them."""
+        contender, patience = CONTENDERS[name], math.inf if (name, workload.name) in _NEVER_CUT else self.patience
         args = contender, workload, self.device, patience, files
-        row = worker.run("measure.measure", *args, environment=contender.environment)
+        row = self.worker_for(name).run("measure.measure", *args, environment=contender.environment)
         if contender.is_ours and row["exact"] < 1:
             raise RuntimeError(f"{contender.label} returned wrong observations for {workload}")
-        return row
+        sizes = {key: row[key] / row["transitions"] for key in _SIZES if key in row}
+        return row | sizes | {"cut": row["transitions"] < workload.transitions}
 
-    def retimed(self, rows: dict[str, Any], entrants: dict[str, tuple[str, Workload]]) -> dict[str, Any]:
-        """The rows, with times from taking turns for those that have an entrant."""
-        pairs = [(CONTENDERS[name], workload) for name, workload in entrants.values()]
-        times = self.worker.run("turns.times", pairs, self.device)
-        return rows | {key: rows[key] | time for key, time in zip(entrants, times, strict=True)}
+    def retime(self, *entrants: tuple[str, Workload, dict[str, Any]]) -> None:
+        """Give each one's row the times from taking turns."""
+        times = self.worker.run("turns.times", [(CONTENDERS[name], it) for name, it, _ in entrants], self.device)
+        for (_, _, row), time in zip(entrants, times, strict=True):
+            row |= time
 
-    def compare(self, workload: Workload, names: Iterable[str], methods: Iterable[str]) -> dict[str, Any]:
+    def compare(self, workload: Workload, names: Iterable[str], methods: Iterable[str]) -> Comparison:
         names = [name for name in self.entrants(names) if not (workload.rollout and CONTENDERS[name].replay_only)]
         rows, failures = {}, {}
         for name in names:
@@ -101,43 +94,37 @@ class Run:
                 if not CONTENDERS[name].is_peer:
                     raise
                 failures[name] = error.summary
+        self.retime(*((name, workload, row) for name, row in rows.items() if name in _TAKE_TURNS))
         return {
-            "transitions": workload.transitions,
-            "rows": self.retimed(rows, {name: (name, workload) for name in rows if name in _TAKE_TURNS}),
+            "rows": rows,
             "failures": failures,
-            "limits": {method: size_limit(workload, method) for method in methods},
+            "limits": {method: float(size_limit(workload, method)) for method in methods},
             "plain_fill": self.worker.run("measure.plain_fill", workload),
         }
 
 
-def _growth(run: Run, small: Workload, large: Workload, files: bool = False) -> dict[str, Any]:
-    small = run.recorded(small)
-    rows = {"small": run.measure("ours", small), "large": run.measure("ours", large, files)}
-    return run.retimed(rows, {"small": ("ours", small), "large": ("ours", large)})
-
-
 def peers(run: Run) -> Results:
     """every contender on masks, Atari, floats, Doom's screen, noise and vectors"""
-    for workload in run.chosen(MAIN):
+    for workload in run.chosen(*workloads.MAIN):
         yield workload.name, run.compare(workload, CONTENDERS, ["distinct", "gzip-9", "zstd-3", "solid"])
 
 
 def rendered(run: Run) -> Results:
     """every contender on DeepMind Control, Procgen, Crafter and CarRacing"""
-    for workload in run.chosen(RENDERED):
+    for workload in run.chosen(*RENDERED):
         yield workload.name, run.compare(workload, CONTENDERS, ["distinct", "png", "webp", "zstd-3"])
 
 
 def untuned(run: Run) -> Results:
     """rendered games that no codec was tuned on"""
-    for workload in run.chosen(UNTUNED):
+    for workload in run.chosen(*workloads.UNTUNED):
         methods = ["png", "zstd-3"] if workload.header.dtype == "uint8" else ["zstd-3"]
         yield workload.name, run.compare(workload, _OURS_AND_STOCK, methods)
 
 
 def other(run: Run) -> Results:
     """games, maps and policies outside the workloads"""
-    for workload in run.chosen(OTHER):
+    for workload in run.chosen(*workloads.OTHER):
         yield workload.name, run.compare(workload, _OURS_AND_STOCK, ["zstd-3"])
 
 
@@ -149,64 +136,96 @@ def laps(run: Run) -> Results:
         run.worker.run("capture.capture", workload)
         names = run.entrants(_OURS_AND_STOCK)
         times = run.worker.run("refills.laps", [(CONTENDERS[name], workload) for name in names], steps)
-        yield CROWD.name, dict(zip(names, times, strict=True))
+        heads = ["Contender", *(f"Lap {lap + 1}, µs" for lap in range(_LAPS))]
+        rows = ([CONTENDERS[name].label, *seconds] for name, seconds in zip(names, times, strict=True))
+        yield CROWD.name, [dict(zip(heads, row, strict=True)) for row in rows]
 
 
 def stall(run: Run) -> Results:
     """the longest add to a full buffer of ten million slots"""
-    for workload in run.chosen([LOOPED]):
-        args = workload, max(_STALL_SLOTS // run.shrink, 4 * workload.n_envs)
-        names = run.entrants(["ours", "release"])
-        yield workload.name, {name: run.worker.run("refills.stall", CONTENDERS[name], *args) for name in names}
+    for workload in run.chosen(workloads.LOOPED):
+        args, names = (workload, max(_STALL_SLOTS // run.shrink, 4 * workload.n_envs)), run.entrants(["ours", REVISION])
+        yield workload.name, [run.worker.run("refills.stall", CONTENDERS[name], *args) for name in names]
 
 
 def million(run: Run) -> Results:
     """a million Atari transitions, saved and loaded"""
-    for large in run.chosen([MILLION]):
-        yield large.name, _growth(run, LONG_GAME, large, files=True)
+    for large in run.chosen(workloads.MILLION):
+        yield large.name, _growth(run, run.recorded(LONG_GAME), large, files=True)
 
 
 def tenfold(run: Run) -> Results:
     """ten times the masks and one Atari game"""
     for base in (MASKS, LONG_GAME):
-        for large in run.chosen([replace(base, steps=10 * base.steps)]):
-            yield large.name, _growth(run, base, large)
+        for large in run.chosen(replace(base, steps=10 * base.steps)):
+            yield large.name, _growth(run, run.recorded(base), large)
+
+
+def _growth(run: Run, small: Workload, large: Workload, files: bool = False) -> list[Row]:
+    short, long = run.measure("ours", small), run.measure("ours", large, files)
+    run.retime(("ours", small, short), ("ours", large, long))
+    rows = [
+        {
+            "Data": large.name,
+            "Transitions": row["transitions"],
+            "Reported, B": row["reported"],
+            "Resident, B": row["resident"],
+            "Add, µs": row["add"],
+            **{f"Batch of {size}, µs": row["sample"].get(size) for size in ("32", "256")},
+        }
+        for row in (short, long)
+    ]
+    totals = {
+        "Reported, MB": long["reported"] * large.transitions,
+        "Resident, MB": long["resident"] * large.transitions,
+        "Batch memory, MB": float(long["batch_bytes"]),
+        "After sampling, MB": long["resident_sampled"] * large.transitions,
+    }
+    return [*rows, totals | long["files"]] if files else rows
 
 
 def priorities(run: Run) -> Results:
     """drawing and updating 256 priorities in a million, against cpprb"""
 
     def best(name: str, prioritized: bool) -> dict[str, float]:
-        worker = run.peers_worker if CONTENDERS[name].is_peer else run.worker
-        rows = [worker.run("priorities.measure", name, slots, prioritized) for _ in range(_PRIORITY_TURNS)]
-        return min(rows, key=lambda row: row["seconds"])
+        job = "priorities.measure", name, slots, prioritized
+        return min((run.worker_for(name).run(*job) for _ in range(_PRIORITY_TURNS)), key=lambda row: row["seconds"])
 
-    slots, entry = 1000 * max(_PRIORITY_THOUSANDS // run.shrink, 1), {}
-    for name in run.entrants(["ours", "cpprb"]) if run.wants("vectors") else ():
+    def row(name: str) -> Row:
         uniform, prioritized = best(name, False), best(name, True)
-        slot_bytes = (prioritized["resident"] - uniform["resident"]) / slots
-        entry[name] = {"uniform": uniform["seconds"], "prioritized": prioritized["seconds"], "slot_bytes": slot_bytes}
-    if entry:
-        yield "vectors", entry
+        return {
+            "Contender": CONTENDERS[name].label,
+            "Uniform batch, µs": uniform["seconds"],
+            "Prioritized batch and update, µs": prioritized["seconds"],
+            "Priorities, B a slot": (prioritized["resident"] - uniform["resident"]) / slots,
+        }
+
+    slots = 1000 * max(_PRIORITY_THOUSANDS // run.shrink, 1)
+    if run.wants("vectors"):
+        yield "vectors", list(map(row, run.entrants(["ours", "cpprb"])))
 
 
 def training(run: Run) -> Results:
     """whole PPO and DQN runs against stock SB3"""
     for name in filter(run.wants, TRAINING_TURNS):
-        yield name, run.worker.run("training.train", name, max(TRAINING_TURNS[name] // run.shrink, 1))
+        yield name, [run.worker.run("training.train", name, max(TRAINING_TURNS[name] // run.shrink, 1))]
 
 
 def startup(run: Run) -> Results:
     """compile time, and the time to a first batch"""
-    for workload in run.chosen([MASKS, ATARI["MsPacman"], RGB, *RENDERED[::3]]):
+    for workload in run.chosen(MASKS, ATARI["MsPacman"], RGB, *RENDERED[::3]):
         with tempfile.TemporaryDirectory() as folder:
             cold, *warm = (
-                run.worker.run("startup.first_use", workload.first(2560), environment={"NUMBA_CACHE_DIR": folder})
+                run.worker.run("measure.first_use", workload.first(2560), environment={"NUMBA_CACHE_DIR": folder})
                 for _ in range(1 + _WARM_STARTS)
             )
-        compiling = cold["whole"] - median(one["whole"] for one in warm)
-        first_batch = median(one["first_batch"] for one in warm)
-        yield workload.name, {"compile": compiling, "cold": cold["first_batch"], "warm": first_batch}
+        row = {
+            "Data": workload.name,
+            "Compiling, s": cold["whole"] - median(one["whole"] for one in warm),
+            "First batch, empty cache, s": cold["first_batch"],
+            "First batch, warm cache, s": median(one["first_batch"] for one in warm),
+        }
+        yield workload.name, [row]
 
 
 # The million comes before ten times the workload, which can then use the start of its recording.

@@ -2,8 +2,8 @@
 
 from contextlib import ExitStack, closing
 from functools import partial
+from statistics import harmonic_mean
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +12,16 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3buf
+from benchmarks.markdown import Row, number
 from benchmarks.recording import N_ENVS
 from sb3buf.envs import DoomEnv, MaskCNN, make_atari
 
 _WARM_UP = 512  # one rollout of PPO's, and past DQN's learning_starts
 
 
-def train(name: str, turns: int) -> dict[str, Any]:
-    """Env steps a second in each turn, for each side. Short turns give both the same share of a drifting machine."""
-    build, steps = {"ppo-masks": (_ppo, 512), "dqn-atari": (_dqn, 128)}[name]
+def train(name: str, turns: int) -> Row:
+    """Env steps a second, and their range over turns. Short turns give both the same share of a drifting machine."""
+    title, build, steps = {"ppo-masks": ("PPO on masks", _ppo, 512), "dqn-atari": ("DQN on MsPacman", _dqn, 128)}[name]
     models, states = {}, {}
     speeds: dict[str, list[float]] = {"stock": [], "ours": []}
     with ExitStack() as stack:
@@ -39,7 +40,14 @@ def train(name: str, turns: int) -> dict[str, Any]:
                 speeds[side].append(steps / (perf_counter() - start))
                 states[side] = np.random.get_state(), torch.get_rng_state()
     weights = (torch.nn.utils.parameters_to_vector(model.policy.parameters()) for model in models.values())
-    return {**speeds, "same_weights": torch.equal(*weights)}
+    stock, ours = (f"{number(harmonic_mean(it))} ({number(min(it))}–{number(max(it))})" for it in speeds.values())
+    return {
+        "Run": title,
+        "Stock, steps/s": stock,
+        "sb3buf, steps/s": ours,
+        "sb3buf ÷ stock": harmonic_mean(speeds["ours"]) / harmonic_mean(speeds["stock"]),
+        "Same final weights": "yes" if torch.equal(*weights) else "no",
+    }
 
 
 def _ppo(compressed: bool) -> PPO:

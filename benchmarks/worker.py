@@ -7,6 +7,8 @@ import os
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -48,32 +50,21 @@ def _serve(connection: Connection, modules: list[str]) -> None:
     for module in modules:
         importlib.import_module(module)
     gc.freeze()  # or each collection in a job would walk, and so copy, all that is imported
-    context = multiprocessing.get_context("fork")
-    while True:
-        try:
+    with suppress(EOFError):
+        while True:
             job = connection.recv()
-        except EOFError:
-            return
-        results, sender = context.Pipe(duplex=False)
-        with results:
-            with sender:
-                process = context.Process(target=_work, args=(sender, *job))
-                process.start()
-            try:
-                reply = results.recv()
-            except EOFError:
-                reply = None
-        process.join()  # before replying, so that the next job does not run beside this one's exit
-        connection.send(reply or (None, f"exit code {process.exitcode}", ""))
+            try:  # the pool waits for its process, so the next job does not run beside this one's exit
+                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                    reply = pool.submit(_work, *job).result(), "", ""
+            except Exception as error:
+                reply = None, f"{type(error).__name__}: {error}", traceback.format_exc()
+            connection.send(reply)
 
 
-def _work(sender: Connection, function: str, args: tuple[Any, ...], environment: dict[str, str]) -> None:
+def _work(function: str, args: tuple[Any, ...], environment: dict[str, str]) -> Any:
     os.environ.update(environment)
     module, name = function.split(".")
-    try:
-        sender.send((getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args), "", ""))
-    except Exception as error:
-        sender.send((None, f"{type(error).__name__}: {error}", traceback.format_exc()))
+    return getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args)
 
 
 if __name__ == "__main__":

@@ -75,18 +75,6 @@ MAIN = (
 LONG_GAME = ATARI["Seaquest"]
 MILLION = replace(LONG_GAME, steps=250_000)
 
-GAMES_AND_MAPS = (
-    Workload("Enduro", 5000),
-    Workload("RoadRunner", 5000),
-    Workload("SpaceInvaders", 5000),
-    Workload("defend_the_center", 2048, rollout=True),
-    Workload("health_gathering", 2048, rollout=True),
-    Workload("my_way_home", 2048, rollout=True),
-    Workload("dqn-defend_the_center", 2048, rollout=True),
-    Workload("dqn-health_gathering", 2048, rollout=True),
-)
-MINIGRID = Workload("MiniGrid-DoorKey-8x8", 2048, rollout=True)
-GREY = Workload("grey", RGB.steps)
 CROWD = Workload("small-masks-x4096", 32, rollout=True, n_envs=4096)
 LOOPED = Workload("small-masks-x100", 1000, n_envs=100)
 
@@ -95,8 +83,15 @@ def _rendered(*games: str) -> tuple[Workload, ...]:
     return tuple(Workload(game, 3000, n_envs=1) for game in games)
 
 
-OTHER = (*GAMES_AND_MAPS, MINIGRID, GREY, CROWD, *_rendered("minatar.breakout"))
-
+OTHER = (
+    *(Workload(game, 5000) for game in ("Enduro", "RoadRunner", "SpaceInvaders")),
+    *(Workload(it, 2048, rollout=True) for it in ("defend_the_center", "health_gathering", "my_way_home")),
+    *(Workload(it, 2048, rollout=True) for it in ("dqn-defend_the_center", "dqn-health_gathering")),
+    Workload("MiniGrid-DoorKey-8x8", 2048, rollout=True),
+    Workload("grey", RGB.steps),
+    CROWD,
+    *_rendered("minatar.breakout"),
+)
 RENDERED = _rendered(
     "control.walker-walk",
     "control.cheetah-run",
@@ -117,3 +112,16 @@ UNTUNED = _rendered(
     "arm.depth",
     "arm.segmentation",
 )
+
+GROUPS = {"atari": GAMES, "rendered": tuple(game.name for game in RENDERED)}
+# The workloads and groups on which every contender is shown.
+TITLES = {
+    "masks": "Doom masks",
+    "atari": "Atari, geometric mean of five games",
+    "rendered": "Rendered, geometric mean of six games",
+    "float-masks": "Doom masks as float32",
+    "float-MsPacman": "MsPacman as float32",
+    "rgb": "Doom RGB",
+    "noise": "Noise",
+    "vectors": "17-float vectors",
+}

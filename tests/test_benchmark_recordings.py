@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTransposeImage
 
-pytest.importorskip("cv2")
-
-from benchmarks import derived, recording
+from benchmarks import capture, recording
 
 
 class Film(gym.Env):
@@ -28,7 +26,7 @@ class Film(gym.Env):
 def test_a_rendered_game_replays_as_sb3_stacks_it(tmp_path, channels, stack, dtype):
     frames = np.random.default_rng(0).integers(256, size=(20, 14, 16, channels)).astype(dtype)
     first = np.isin(np.arange(20), [0, 7, 9])
-    recording.write(tmp_path / "film.zst", *derived.rendered(frames, first, stack))
+    recording.write(tmp_path / "film.zst", *capture.of_game(frames, first, stack))
     env = VecFrameStack(DummyVecEnv([lambda: Film(frames, first)]), stack, "last")
     env = VecTransposeImage(env) if dtype == "u1" else env
 
