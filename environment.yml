@@ -8,6 +8,7 @@ dependencies:
   - python=3.11
   - gymnasium=1.2.2
   - ipywidgets=8.1.9
+  - lazy-loader=0.6
   - lz4=4.4.5
   - matplotlib-base=3.11.2
   - numpy=2.4.6
