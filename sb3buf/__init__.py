@@ -30,11 +30,11 @@ __all__ = [
     "load",
     "save",
 ]
-__all__ += _buffers.__all__
+__all__ += _buffers.__all__  # type: ignore[attr-defined]  # declaring it in the stub would hide the names
 
 
 def __getattr__(name: str) -> Any:
-    if name in _buffers._MODULES or name in _buffers.__all__:
+    if name in __all__ or name in _buffers._LAZY:
         return getattr(_buffers, name)
     raise AttributeError(f"module 'sb3buf' has no attribute {name!r}")
 

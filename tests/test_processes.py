@@ -83,6 +83,8 @@ def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
         wheel.extractall(tmp_path / "site")
     assert "sb3buf = sb3buf.cli:main" in next(tmp_path.glob("site/*.dist-info/entry_points.txt")).read_text()
     assert (tmp_path / "site" / "sb3buf" / "py.typed").is_file()
+    stubs = [{it.relative_to(root) for it in root.glob("sb3buf/**/*.pyi")} for root in (ROOT, tmp_path / "site")]
+    assert stubs[0] == stubs[1] != set()  # lazy_loader reads them
     script = """
         import os, sys
         os.chdir(sys.argv[1])

@@ -15,6 +15,7 @@ import pytest
 import torch
 from distributed_games import Blocks, assert_same
 from gymnasium import spaces
+from oracle import run_python
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -323,10 +324,18 @@ def test_bad_arguments(arguments, cause, serve):
         serve(**arguments)
 
 
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "websockets", None)
-    with pytest.raises(ModuleNotFoundError, match="'remote' extra"):
-        _ = sb3buf.distributed.PolicyClient
+def test_a_missing_extra_is_named():
+    code = """
+        import sys
+        sys.modules.update(websockets=None, ray=None)
+        from sb3buf import distributed
+        for name in ("PolicyClient", "local_ray", "DQNWithReplay"):
+            try:
+                getattr(distributed, name)
+            except ModuleNotFoundError as error:
+                print(error)
+    """
+    assert [line.split("'")[2] for line in run_python(code).splitlines()] == ["remote", "ray", "ray"]
 
 
 @pytest.mark.slow
