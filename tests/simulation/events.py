@@ -11,6 +11,7 @@ from sb3buf.codecs.selection import Selector
 from sb3buf.storage import _threads, _writer, repair, store
 from sb3buf.storage.atomic import Journal
 from sb3buf.storage.streams import Streams
+from simulation.invariants import tables_of
 
 RARE = [
     *(f"{codec} replaced its context" for codec in ("tiles", "matches", "planes", "album")),
@@ -73,7 +74,7 @@ def patches(counts):
         return real(buffer)
 
     def shares_a_table(holder):
-        tables = [table for pipeline in holder.pipelines.values() for table in pipeline.transforms if table.nbytes]
+        tables = tables_of(holder)
         return len(set(tables)) < len(tables)
 
     return [

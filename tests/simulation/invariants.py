@@ -5,6 +5,8 @@ import numpy as np
 from sb3buf._kernels import tables as t
 from sb3buf.codecs.transforms import ValueTable
 from sb3buf.storage.blocks import ARRAY_OVERHEAD
+from sb3buf.storage.budget import Budget
+from sb3buf.storage.store import Store
 
 
 def check_store(store):
@@ -30,6 +32,14 @@ def check_store(store):
             if isinstance(table, ValueTable):
                 slots = table.entries.astype(np.uint64) * table._multiplier >> np.uint64(51)
                 assert table._slots[slots].tolist() == list(range(len(slots))), "a table cannot find its own values"
+    # Pipelines seldom share a table for long enough to meet a call that copies the buffer.
+    if len(set(tables := tables_of(store))) < len(tables):
+        copy = Store.from_state(store.state(), Budget())
+        assert len(set(tables_of(copy))) <= len(set(tables)), "a copy shares fewer tables"
+
+
+def tables_of(store):
+    return [table for pipeline in store.pipelines.values() for table in pipeline.transforms if table.nbytes]
 
 
 def _check_blocks(blocks, segments):

@@ -91,10 +91,6 @@ class Subject:
     def stores(self):
         return {it._store for it in self.arrays() if isinstance(it, sb3buf.CompressedArray)}
 
-    def count_tables(self):
-        pipelines = [pipeline for store in self.stores() for pipeline in store.pipelines.values()]
-        return len({table for pipeline in pipelines for table in pipeline.transforms if table.nbytes})
-
     def locks(self):
         return [self.ours._fields.lock, *(store.lock for store in self.stores())]
 
@@ -134,10 +130,9 @@ class Subject:
                     loaded = sb3buf.load(self.path, mmap=how == "mmap")
                 else:
                     loaded = pickle.loads(pickle.dumps(ours)) if how == "pickle" else copy.deepcopy(ours)
-            before, tables = sum(store.nbytes for store in self.stores()), self.count_tables()
+            before = sum(store.nbytes for store in self.stores())
             self.take(loaded)
             assert self.has_replaced_arrays or sum(it.nbytes for it in self.stores()) <= before, "the copy is larger"
-            assert self.has_replaced_arrays or self.count_tables() <= tables, "the copy shares fewer tables"
 
         return Act(reload, lambda _: None)
 
