@@ -221,7 +221,7 @@ def test_segments_go_when_no_slot_needs_them_in_any_order_of_writing():
 def test_a_stream_that_never_changes_levels_off():
     array, sizes = CompressedArray((4, 1, 2, 8, 8)), []
     for step in range(30_000):
-        array._store.commit(step % 4, 0, array._store.stage(np.full((1, 2, 8, 8), step % 2, np.uint8))[0])
+        array._store.commit(step % 4, 0, array._store.prepare(np.full((1, 2, 8, 8), step % 2, np.uint8))[0])
         sizes.append(array.nbytes if step % 1000 == 0 else 0)
     assert max(sizes) < 60_000
 

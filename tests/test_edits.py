@@ -191,7 +191,7 @@ def test_bytes_are_cast_for_compressed_arrays_of_floats_that_replace_the_buffers
 @pytest.mark.parametrize("items", [np.zeros((2, *SHAPE), np.int8), np.zeros((2, 1, 24, 31), np.uint8)])
 def test_a_store_refuses_items_that_a_kernel_would_misread(items):
     with pytest.raises(ValueError, match="cannot store"):
-        sb3buf.CompressedArray((4, 2, *SHAPE))._store.stage(items)
+        sb3buf.CompressedArray((4, 2, *SHAPE))._store.prepare(items)
 
 
 @pytest.mark.parametrize("space", [IMAGE, KEYED], ids=["image", "dict"])

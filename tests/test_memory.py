@@ -65,12 +65,12 @@ def test_a_reset_really_frees_the_frames():
 
 
 def test_a_sweep_keeps_the_frames_that_the_next_item_may_share():
-    """No slot needs those of a step that was staged, and then refused for the sake of another key."""
+    """No slot needs those of a step that was prepared, and then refused for the sake of another key."""
     item, array = (
         noise(np.random.default_rng(0), (1, 30, 30)),
         sb3buf.CompressedArray((100, 1, 30, 30), compression_method="zstd"),
     )
-    array._store.stage(item)
+    array._store.prepare(item)
     array._store._sweep()
     array[0] = item
     assert_same(array[0], item)

@@ -20,9 +20,9 @@ def test_a_round_of_runs_finds_nothing_and_meets_every_rare_event():
 
 
 def test_a_failure_prints_a_short_program_that_fails_again(monkeypatch):
-    def commit(store, row, column, staged, real=Store.commit):
+    def commit(store, row, column, prepared, real=Store.commit):
         if row != 2:
-            real(store, row, column, staged)
+            real(store, row, column, prepared)
 
     with monkeypatch.context() as broken:
         broken.setattr(Store, "commit", commit)

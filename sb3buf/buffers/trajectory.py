@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -171,7 +171,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         present = None if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
             if (number := ring.next_step) is not None and (present is None or present.all()):
-                finish(self._commit_step, number, self._fields.prepare(number % ring.rows, row), ends)
+                finish(self._commit_step, number, self._fields.prepare(row), ends)
             elif present is None:
                 self._append(np.ones((1, ring.envs), np.bool_), row, ends)
             else:
@@ -282,8 +282,8 @@ class TrajectoryBuffer(ChoosesDecoder):
     def _flags(self, flags: ArrayLike, name: str) -> np.ndarray:
         return fit_batch(as_numbers(flags, name), self.batch_size, (), name).astype(np.bool_)
 
-    def _commit_step(self, number: int, commit: Callable[[], None], ends: np.ndarray) -> None:
-        commit()
+    def _commit_step(self, number: int, prepared: Sequence[Row], ends: np.ndarray) -> None:
+        self._fields.commit(number % self._ring.rows, prepared)
         self._ring.ends[number % self._ring.rows] = ends
         self._ring.reach(number + 1)
 

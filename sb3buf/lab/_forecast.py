@@ -51,7 +51,7 @@ def forecast(source: Frames, convert: Callable[[np.ndarray], np.ndarray]) -> For
     store, written = fields.stores[None], [0]
     most = min(_MOST_FRAMES // source.envs, _MOST_RAW // first.nbytes)
     for row, step in enumerate(_spread(source.steps)[: max(most, _FEWEST_STEPS)]):
-        fields.write(row, {None: convert(source.read(np.array([step]))[0])})
+        fields.commit(row, fields.prepare({None: convert(source.read(np.array([step]))[0])}))
         written.append(store.written)
         if store.written > _MOST_WRITTEN and row + 1 >= _FEWEST_STEPS:
             break

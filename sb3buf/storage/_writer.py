@@ -40,7 +40,7 @@ class Writer:
         self._idle[:] = _NO_ITEM
         self._encoder.forget()
 
-    def write(self, items: np.ndarray, envs: np.ndarray, streams: Streams) -> None:
+    def append(self, items: np.ndarray, envs: np.ndarray, streams: Streams) -> None:
         """Make the stream of each of these envs end with the frames of its item."""
         pipeline, encoder = self._pipeline, self._encoder
         frames = pipeline.split(items)

@@ -20,7 +20,7 @@ from sb3buf.storage.budget import Budget, format_bytes
 from sb3buf.storage.indexing import Selection, Shape, in_bounds, selection_of
 from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, piece_length, without_repeats
 from sb3buf.storage.protocols import ActsAsArray, apply
-from sb3buf.storage.store import Staged, Store
+from sb3buf.storage.store import Prepared, Store
 
 
 class CompressedArray(ActsAsArray, Stateful):
@@ -184,7 +184,7 @@ class CompressedArray(ActsAsArray, Stateful):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store = self._store
-        if type(value) is np.ndarray and value.dtype.kind == "O" and not value.ndim and type(value[()]) is Staged:
+        if type(value) is np.ndarray and value.dtype.kind == "O" and not value.ndim and type(value[()]) is Prepared:
             store.commit(key, self._column, value[()])
             return
         self._assign(key, value)

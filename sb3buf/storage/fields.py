@@ -17,7 +17,7 @@ from sb3buf.storage.atomic import Journal, finish, wholly
 from sb3buf.storage.budget import Budget
 from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
 from sb3buf.storage.report import MemoryReport
-from sb3buf.storage.store import Staged, Store
+from sb3buf.storage.store import Prepared, Store
 
 Item = tuple[tuple[int, ...], np.dtype]  # the shape and dtype of what one env gives in one step
 Row = dict[Any, Any]  # by key, the items of every env
@@ -99,7 +99,7 @@ class Fields:
         self._account()
 
     def unheld_lock(self) -> Any:
-        """That of an adopted array, if any. Its user's write could free frames that are staged, so an add holds it."""
+        """That of an adopted array, if any. Its user's write could free frames that are prepared, so an add holds it."""
         return next((lock for lock in self.other_locks if not lock._is_owned()), None)
 
     def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
@@ -139,28 +139,31 @@ class Fields:
             conformed[key] = values if narrow is None else self._narrowed(values, narrow, field, 0, key)
         return conformed
 
-    def stage(self, *rows: Row) -> tuple[Row, ...]:
-        """Store the frames of conformed rows, one for each column, and put ``Staged`` in their place."""
+    def prepare(self, *rows: Row) -> tuple[Row, ...]:
+        """Store the frames of conformed rows, one for each column, and put ``Prepared`` in their place. Hold the lock.
+
+        This is all that may fail in a write, and no slot changes until :meth:`commit`.
+        """
         for store, members in self._members.items():
-            for (column, key), staged in zip(members, store.stage(*[rows[n][key] for n, key in members]), strict=True):
-                rows[column][key] = staged
+            prepared = store.prepare(*[rows[column][key] for column, key in members])
+            for (column, key), frames in zip(members, prepared, strict=True):
+                rows[column][key] = frames
         return rows
 
-    def prepare(self, position: int, *rows: Row) -> Callable[[], None]:
-        """Do all that may fail in putting conformed rows, one for each column, at a position. Hold the lock.
-
-        No slot changes until the result is called, which may be repeated.
-        """
+    def commit(self, position: int, rows: Sequence[Row]) -> None:
+        """Put prepared rows at a position. It may be repeated. Hold the lock."""
         if position >= self.rows:
             raise IndexError(f"position {position} is out of bounds for arrays of {self.rows} rows")
-        if self._lone and position >= 0:
-            return partial(self._lone.commit_row, position, self._lone.stage(*[row[None] for row in rows]))
-        return partial(self._commit, position, self.stage(*rows) if self._members else rows)
-
-    def write(self, position: int, *rows: Row) -> None:
-        """Prepare and commit, where nothing else changes with the rows."""
-        with self.lock:
-            finish(self.prepare(position, *rows))
+        if self._lone and position >= 0:  # one compiled call serves every column
+            self._lone.commit_row(position, rows[0][None], rows[-1][None])
+            return
+        for column, row in enumerate(rows):
+            for key, value in row.items():
+                if type(value) is Prepared:
+                    store, part = self._places[column][key]
+                    store.commit(position, part, value)
+                else:
+                    self.arrays[column][key][position] = value
 
     def put(self, slots: np.ndarray, items: Row, then: Callable[[], None] = lambda: None, undo: bool = True) -> None:
         """Write conformed (n, *item) of some keys at any flat slots of the first column. Hold the lock.
@@ -247,15 +250,6 @@ class Fields:
             raise ValueError(f"{field}{subscripts(key)}: {error}") from None
         return narrowed if key in self._places[column] else values
 
-    def _commit(self, position: int, rows: Sequence[Row]) -> None:
-        for column, row in enumerate(rows):
-            for key, value in row.items():
-                if type(value) is Staged:
-                    store, part = self._places[column][key]
-                    store.commit(position, part, value)
-                else:
-                    self.arrays[column][key][position] = value
-
     def _put_plain(self, slots: np.ndarray, items: Row, then: Callable[[], None]) -> None:
         for key, values in items.items():
             if key not in self._places[0]:
@@ -269,35 +263,35 @@ class Fields:
         starts = (np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist()
         commits: list[Callable[[], None]] = []
 
-        def write(journal: Journal) -> None:
+        def write_runs(journal: Journal) -> None:
             for key in frames if starts and undo else ():
                 journal.keep(places[key][0], slots[: starts[-1]], places[key][1])
             for first, end in pairwise([0, *starts, len(slots)]):
                 for commit in commits:  # of the run before
                     commit()
                 run = {key: it[first:end] for key, it in frames.items()}
-                commits[:] = self._stage_run(rows[first:end], envs[first:end], run)
+                commits[:] = self._prepare_run(rows[first:end], envs[first:end], run)
 
         def conclude() -> None:
             for commit in commits:
                 commit()
             then()
 
-        wholly(write, conclude)
+        wholly(write_runs, conclude)
 
-    def _stage_run(self, rows: np.ndarray, envs: np.ndarray, items: Row) -> list[Callable[[], None]]:
-        """Stage one item for each of some envs. Returns the calls that commit each at its own row."""
-        staged: dict[Any, Staged] = {}
+    def _prepare_run(self, rows: np.ndarray, envs: np.ndarray, items: Row) -> list[Callable[[], None]]:
+        """Prepare one item for each of some envs. Returns the calls that commit each at its own row."""
+        prepared: dict[Any, Prepared] = {}
         for store, members in self._members.items():
             if keys := [key for _, key in members if key in items]:
-                staged.update(zip(keys, store.stage(*map(items.__getitem__, keys), envs=envs), strict=True))
+                prepared.update(zip(keys, store.prepare(*map(items.__getitem__, keys), envs=envs), strict=True))
         commits: list[Callable[[], None]] = []
         for order, row in enumerate(distinct := sorted(set(rows.tolist()))):
             present = envs if len(distinct) == 1 else envs[rows == row]
-            for key, frames in staged.items():
+            for key, frames in prepared.items():
                 store, part = self._places[0][key]
                 # A store learns from its newest rows, and only the lowest has been reached by every env.
-                in_row = Staged(present, frames.ends, frames.newest and not order)
+                in_row = Prepared(present, frames.ends, frames.newest and not order)
                 commits.append(partial(store.commit, row, part, in_row))
         return commits
 

@@ -32,7 +32,7 @@ _GROWTH_TO_COMPACT = 17 / 16
 _MOST_PIPELINES = 16  # a batch takes one pass for each; beyond this many, no new table is started
 
 
-class Staged:
+class Prepared:
     """A row whose frames are stored already. It passes through SB3's ``array[pos] = np.array(row)``."""
 
     __slots__ = ("ends", "envs", "newest")
@@ -45,7 +45,7 @@ class Store:
     """(rows, envs, columns) slots. The columns (``obs`` and ``next_obs``) share their frames.
 
     Writing has two steps, so that a caller with several stores can refuse a step as a whole:
-    :meth:`stage` stores frames, changes no slot and may raise; :meth:`commit` cannot fail, and may be repeated.
+    :meth:`prepare` stores frames, changes no slot and may raise; :meth:`commit` cannot fail, and may be repeated.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class Store:
 
     # Writing
 
-    def stage(self, *rows: np.ndarray, envs: np.ndarray | None = None) -> list[Staged]:
+    def prepare(self, *rows: np.ndarray, envs: np.ndarray | None = None) -> list[Prepared]:
         """Store the frames of each (envs, *item_shape) in turn. The results go to :meth:`commit`.
 
         :param envs: those that the rows have, if not all.
@@ -129,26 +129,26 @@ class Store:
         envs = self._every_env if envs is None else envs
         with self.lock:
             try:
-                return self._stage(rows, envs)
+                return self._attempt(rows, envs)
             except MemoryLimitError:
                 held = self.nbytes
                 self._sweep()
                 if self.nbytes >= held:
                     raise
-            return self._stage(rows, envs)
+            return self._attempt(rows, envs)
 
-    def commit(self, row: int, column: int, staged: Staged) -> None:
+    def commit(self, row: int, column: int, prepared: Prepared) -> None:
         if not 0 <= row < self.rows:
             row = range(self.rows)[row]
         with self.lock:
-            self._refer(row, column, staged)
-            if staged.newest:
+            self._refer(row, column, prepared, column, prepared)
+            if prepared.newest:
                 self._recent.append(row)
                 self._recent_column = column
 
-    def commit_row(self, row: int, staged: list[Staged]) -> None:
-        """Commit every column of a row at once. Hold the lock."""
-        self._refer(row, 0, *staged)
+    def commit_row(self, row: int, first: Prepared, last: Prepared) -> None:
+        """Commit the first column and the last, which may be the same, at once. Hold the lock."""
+        self._refer(row, 0, first, self.columns - 1, last)
         self._recent.append(row)
         self._recent_column = self.columns - 1
 
@@ -164,7 +164,7 @@ class Store:
         elif len(starts):
             return wholly(lambda journal: self.put(slots, items, column, journal))
         for first, end in pairwise([0, *starts.tolist(), len(slots)]):
-            self.commit(int(rows[first]), column, self.stage(items[first:end], envs=envs[first:end])[0])
+            self.commit(int(rows[first]), column, self.prepare(items[first:end], envs=envs[first:end])[0])
 
     # A journal's calls
 
@@ -202,7 +202,8 @@ class Store:
             self.streams.rows_left = self.rows
             self._sweep()
 
-    def _stage(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Staged]:
+    def _attempt(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Prepared]:
+        """One try at :meth:`prepare`, with whatever housekeeping is due."""
         for items in rows:  # kernels take them as bytes
             if items.dtype != self.dtype or items.nbytes != len(envs) * self.item_bytes:
                 wanted = (len(envs), *self.item_shape)
@@ -210,36 +211,35 @@ class Store:
         try:
             if self._writes >= self._next_chore:
                 self._do_chores(rows)
-            staged = self._write(rows, envs)
+            prepared = self._append(rows, envs)
         except BaseException:
             self._stop_writing()
             raise
         self._writes += 1
         if self.streams.rows_left:
             self.streams.rows_left -= 1
-        return staged
+        return prepared
 
-    def _write(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Staged]:
+    def _append(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Prepared]:
         streams = self.streams
-        staged: list[Staged] = []
+        prepared: list[Prepared] = []
         for items in rows:
             while True:
                 try:
-                    (self._writer or self._start_writing()).write(items, envs, streams)
+                    (self._writer or self._start_writing()).append(items, envs, streams)
                     break
                 except TableFull as full:
                     assert self._pipeline
                     self._selector.overflowed(self._writes)
                     self._adopt(self._pipeline.before(full.args[0]))
-            staged.append(Staged(envs, streams.heads.copy(), len(staged) == len(rows) - 1))
-        return staged
+            prepared.append(Prepared(envs, streams.heads.copy(), len(prepared) == len(rows) - 1))
+        return prepared
 
-    def _refer(self, row: int, column: int, *staged: Staged) -> None:
-        streams, first, last = self.streams, staged[0], staged[-1]
+    def _refer(self, row: int, column: int, first: Prepared, last_column: int, last: Prepared) -> None:
+        streams = self.streams
         self._replaced += refer(
-            self._index, row, column, column + len(staged) - 1, first.envs, first.ends, last.ends,
-            streams.segments, streams.counts,
-        )  # fmt: skip
+            self._index, row, column, last_column, first.envs, first.ends, last.ends, streams.segments, streams.counts
+        )
         if self._replaced >= self._sweep_at:
             self._next_chore = 0
 
@@ -329,9 +329,9 @@ class Store:
         """Store some envs of some rows afresh."""
         for row, envs in places:
             items = self.read(*[row * self.envs + envs] * self.columns)
-            for column, staged in enumerate(self._write(items, envs)):
-                staged.ends *= self._index[row, :, column] > 0
-                self._refer(row, column, staged)
+            for column, prepared in enumerate(self._append(items, envs)):
+                prepared.ends *= self._index[row, :, column] > 0
+                self._refer(row, column, prepared, column, prepared)
         if self._replaced:
             self._sweep()
 

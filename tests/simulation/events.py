@@ -65,7 +65,7 @@ def patches(counts):
         return moving
 
     def commit(real, holder, *args):
-        assert holder.lock._is_owned(), "another thread could have swept the staged frames away"
+        assert holder.lock._is_owned(), "another thread could have swept the prepared frames away"
         real(holder, *args)
 
     def size(real, buffer):
@@ -78,7 +78,7 @@ def patches(counts):
         return len(set(tables)) < len(tables)
 
     return [
-        watch(_writer.Writer, "write", write),
+        watch(_writer.Writer, "append", write),
         watch(Streams, "append", append),
         watch(Streams, "drop_unused", drop_unused),
         watch(store.Store, "commit", commit),

@@ -169,7 +169,9 @@ def _copy_rows(old: Any, new: Any, sources: np.ndarray, order: np.ndarray) -> No
             following = old.observations[(source + 1) % old.buffer_size]
         else:
             following = row(old.next_observations, source)
-        new._fields.write(position, new._keyed(row(old.observations, source), "obs"), new._keyed(following, "next_obs"))
+        rows = new._keyed(row(old.observations, source), "obs"), new._keyed(following, "next_obs")
+        with new._fields.lock:
+            new._fields.commit(position, new._fields.prepare(*rows))
     for name in new._arrays:
         array = getattr(old, name)
         setattr(new, name, np.zeros((new._fields.rows, *array.shape[1:]), array.dtype))

@@ -107,19 +107,19 @@ class _Direct(_Base):
             # Under np.seterr or warnings as errors even a cast can raise, so none is left for the commit.
             if action.dtype is not self.actions.dtype or reward.dtype is not self.rewards.dtype:
                 action, reward = action.astype(self.actions.dtype), reward.astype(self.rewards.dtype)
-            if self._parent_adds:  # HER's ends in SB3's add, which assigns the staged rows
-                staged, add = map(self._unkeyed, fields.stage(*rows)), super().add
-                finish(add, *staged, action, reward, done, infos, rewind=self._bookmark())
+            if self._parent_adds:  # HER's ends in SB3's add, which assigns the prepared rows
+                prepared, add = map(self._unkeyed, fields.prepare(*rows)), super().add
+                finish(add, *prepared, action, reward, done, infos, rewind=self._bookmark())
             else:
-                commit, action = fields.prepare(self.pos, *rows) if rows else None, action.reshape(self.n_envs, -1)
-                finish(self._commit_step, self.pos, commit, obs, next_obs, action, reward, done, cuts)
+                rows, action = rows and fields.prepare(*rows), action.reshape(self.n_envs, -1)
+                finish(self._commit_step, self.pos, rows, obs, next_obs, action, reward, done, cuts)
 
     def _commit_step(
-        self, pos: int, commit: Callable[[], None] | None, obs: Any, next_obs: Any, action: np.ndarray,
+        self, pos: int, rows: tuple[dict[Any, Any], ...], obs: Any, next_obs: Any, action: np.ndarray,
         reward: np.ndarray, done: np.ndarray, cuts: list[Any],
     ) -> None:  # fmt: skip
-        if commit:
-            commit()
+        if rows:
+            self._fields.commit(pos, rows)
         else:
             self.observations[pos], self.next_observations[pos] = obs, next_obs
         self.actions[pos], self.rewards[pos], self.dones[pos] = action, reward, done

@@ -106,7 +106,7 @@ class _Staging(_Base):
                     raise ValueError(f"{field} must be a tensor of shape {(self.n_envs,)}, not {found}")
             if self.n_envs != fields.envs:
                 raise ValueError(f"n_envs is {self.n_envs}, but the arrays are for {fields.envs}; call reset() first")
-            step = self._unkeyed(fields.stage(row)[0]), action, reward, episode_start, value, log_prob, *args
+            step = self._unkeyed(fields.prepare(row)[0]), action, reward, episode_start, value, log_prob, *args
             before = self.pos, self.full
             try:
                 super().add(*step, **kwargs)
