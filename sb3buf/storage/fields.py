@@ -99,7 +99,7 @@ class Fields:
         self._account()
 
     def unheld_lock(self) -> Any:
-        """That of an adopted array, if any. Its user's write could free frames that are prepared, so an add holds it."""
+        """That of an adopted array, if any. Its user's write could free prepared frames, so an add holds it."""
         return next((lock for lock in self.other_locks if not lock._is_owned()), None)
 
     def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:

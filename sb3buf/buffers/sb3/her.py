@@ -2,8 +2,7 @@
 
 import base64
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch as th
@@ -12,57 +11,41 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
 from sb3buf.buffers.decoding import DecodeOn
-from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer
+from sb3buf.buffers.sb3 import delivery
+from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, InnerReplay
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.gpu import batches
 from sb3buf.io.states import stamp, stored_dtype
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import finish
 
-_GOALS = "achieved_goal", "desired_goal"
 
-if TYPE_CHECKING:
-
-    class _Base(CompressedDictReplayBuffer, HerReplayBuffer): ...
-
-else:
-    _Base = object
-
-
-class _Hindsight(_Base):
-    """The part of a compressed HER buffer that deals with SB3's code."""
-
-    _next_to_stock = True
+class _InnerHer(InnerReplay, HerReplayBuffer):
+    """Runs SB3's code on compressed arrays, which keeps track of episodes and relabels goals."""
 
     def truncate_last_trajectory(self) -> None:
         with self._fields.lock:
             finish(super().truncate_last_trajectory, rewind=self._bookmark())
 
     def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
-        return self._through_sb3(super()._get_real_samples, batch_indices, env_indices, env)
+        with self._fields.lock:
+            return delivery.her_batch(self, super()._get_real_samples, batch_indices, env_indices, env)
 
     def _get_virtual_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
-        return self._through_sb3(super()._get_virtual_samples, batch_indices, env_indices, env)
-
-    def _through_sb3(self, sample: Callable[..., Any], rows: np.ndarray, envs: np.ndarray, env: Any) -> Any:
-        """SB3's code needs the goals on the host. Other compressed keys can go straight to the device."""
         with self._fields.lock:
-            # A subclass's own way of choosing goals might read any key.
-            if not self._delivers(env) or type(self)._sample_goals is not HerReplayBuffer._sample_goals:
-                return self._without_copies(sample, rows, envs, env)
-            fields = self._follow()
-            on_host = *_GOALS, *self._normalised_keys(env)
-            keys, slots = [it for it in fields.stores if it not in on_host], rows * fields.envs + envs
-            batch = self._hiding(
-                keys, (fields.rows, fields.envs), partial(self._without_copies, sample, rows, envs, env)
-            )
-            (obs, next_obs), _ = batches.gather(fields, (slots, slots), th.device(self.device), keys=keys)
-        batch.observations.update(obs)
-        batch.next_observations.update(next_obs)
-        return batch
+            return delivery.her_batch(self, super()._get_virtual_samples, batch_indices, env_indices, env)
+
+    def _bookmark(self) -> Callable[[], None]:
+        rewind_ring, row = super()._bookmark(), slice(self.pos, self.pos + 1)
+        episodes = self.ep_start[row].copy(), self.ep_length[row].copy(), self._current_ep_start.copy()
+
+        def rewind() -> None:
+            rewind_ring()
+            self.ep_start[row], self.ep_length[row], self._current_ep_start[:] = episodes
+
+        return rewind
 
 
-class CompressedHerReplayBuffer(_Hindsight, CompressedDictReplayBuffer, HerReplayBuffer):
+class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
     """SB3's ``HerReplayBuffer``, for hindsight experience replay, with each frame stored once.
 
     It takes SB3's arguments, and those of :class:`CompressedReplayBuffer` except ``n_steps`` and ``gamma``.
@@ -72,6 +55,10 @@ class CompressedHerReplayBuffer(_Hindsight, CompressedDictReplayBuffer, HerRepla
 
     _kind = "CompressedHerReplayBuffer"
     _arrays = (*CompressedDictReplayBuffer._arrays, "ep_start", "ep_length")
+    _own_attributes = (
+        *CompressedDictReplayBuffer._own_attributes, *_arrays, "_current_ep_start", "env", "infos", "copy_info_dict",
+        "n_sampled_goal", "her_ratio", "goal_selection_strategy",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -113,16 +100,6 @@ class CompressedHerReplayBuffer(_Hindsight, CompressedDictReplayBuffer, HerRepla
         if self.copy_info_dict and (not hasattr(infos, "__len__") or len(infos) != self.n_envs):
             raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
         super().add(obs, next_obs, action, reward, done, infos)
-
-    def _bookmark(self) -> Callable[[], None]:
-        rewind_ring, row = super()._bookmark(), slice(self.pos, self.pos + 1)
-        episodes = self.ep_start[row].copy(), self.ep_length[row].copy(), self._current_ep_start.copy()
-
-        def rewind() -> None:
-            rewind_ring()
-            self.ep_start[row], self.ep_length[row], self._current_ep_start[:] = episodes
-
-        return rewind
 
     def _state(self, pickling: bool = False) -> dict[str, Any]:
         with self._fields.lock:

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.priorities import SumTree, exponent
+from sb3buf.buffers.sb3.delivery import uploader
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer
 from sb3buf.codecs.options import Dtypes, Method
 from sb3buf.storage.fields import Fields
@@ -44,6 +45,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
     """
 
     _kind = "CompressedPrioritizedReplayBuffer"
+    _own_attributes = (*CompressedReplayBuffer._own_attributes, "_tree", "_tree_shape", "_patience")
 
     _tree: SumTree  # over the indices that ``gather`` takes
     _tree_shape: tuple[int, int]  # the rows and envs that those indices number
@@ -85,7 +87,6 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         self._tree, self._tree_shape = SumTree(fields.rows * fields.envs, DEFAULT_ALPHA), (fields.rows, fields.envs)
         self._patience = _PATIENCE
         super()._set_up(fields, *settings, **parents)
-        self._own_attributes |= {"_tree", "_tree_shape", "_patience"}
 
     @property
     def alpha(self) -> float:
@@ -150,7 +151,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
                 "or do both in your training loop.",
                 stacklevel=2,
             )
-        return PrioritizedSamples._make((*self._finished(batch), indices, self._uploader()(weights)))
+        return PrioritizedSamples._make((*self._finished(batch), indices, uploader(self.device)(weights)))
 
     def update_priorities(self, indices: Any, priorities: Any) -> None:
         """Give each index its priority, or raise and change nothing. Both are arrays, tensors or lists.

@@ -3,9 +3,9 @@
 import operator
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch as th
@@ -17,56 +17,45 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3buf.buffers.decoding import DecodeOn
 from sb3buf.buffers.samplers import uniform_slots
+from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3._returns import n_step, one_step
-from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
+from sb3buf.buffers.sb3.common import CompressedBuffer
+from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
-from sb3buf.gpu import batches
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import finish
-from sb3buf.storage.fields import Fields
+from sb3buf.storage.fields import Fields, Row
 from sb3buf.storage.inputs import as_numbers
 
 _CUT = "TimeLimit.truncated"
 _FLAGS = frozenset((bool, np.bool_))
-DEFAULT_GAMMA = float("0.99")  # not the same object as a 0.99 that is given
-_STOCK_ATTRIBUTES = (
-    "observation_space",
-    "action_space",
-    "obs_shape",
-    "action_dim",
-    "full",
-    "device",
-    "optimize_memory_usage",
-)
+_ARRAYS = "actions", "rewards", "dones", "timeouts"
 _COUNTERS = "buffer_size", "n_envs", "pos"
 _SETTINGS = "n_steps", "gamma", "normalize_images", "output_dtype", "handle_timeout_termination"
 
 
-if TYPE_CHECKING:
-
-    class _Base(CompressedBuffer, ReplayBuffer): ...
-
-else:
-    _Base = object
+class _Unstated(float):
+    """An argument's default, as distinct from the same number when it is given."""
 
 
-class _Direct(_Base):
-    """The part of a compressed replay buffer that deals with SB3's code, or takes its place."""
+DEFAULT_GAMMA = _Unstated(0.99)
 
-    _next_to_stock = True
-    _arrays: ClassVar[tuple[str, ...]]
-    _own_attributes: set[str]
+
+class InnerReplay(InnerBuffer, ReplayBuffer):
+    """Takes the place of SB3's ``add`` and ``_get_samples``, which would copy each observation several times."""
+
+    _columns = "observations", "next_observations"
+    _arrays: ClassVar[tuple[str, ...]] = _ARRAYS  # the others that have a row for each step
+
+    next_observations: Any
     n_steps: int
-    _checked_step: tuple[Any, ...]
-    _commits: int  # it changes whenever an add or a reset has taken effect
+    _checked_step: tuple[Any, ...] = ()  # the shapes and dtypes of the last step that needed no conversion
 
     def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
-        before = set(vars(self))
         super().__init__(buffer_size, without_elements(observation_space), *args, **kwargs)
         self.observation_space, self.obs_shape = observation_space, get_obs_shape(observation_space)  # type: ignore[assignment]
-        self._own_attributes = {*self._own_attributes, *vars(self).keys() - before}
         self._expose()
 
     def add(
@@ -81,16 +70,14 @@ class _Direct(_Base):
             )  # fmt: skip
         except (AttributeError, TypeError):
             step = None
-        fields = self._fields
-        with fields.lock:
-            exposed = self._exposed
-            if self.observations is not exposed[0] or self.next_observations is not exposed[-1]:
-                self._follow()
+        with self._fields.lock:
+            fields = self._follow()
             if fields.other_locks and (lock := fields.unheld_lock()):
                 with lock:
-                    return _Direct.add(self, obs, next_obs, action, reward, done, infos)
-            rows: tuple[dict[Any, Any], ...]
-            # The checks cost as much as the add, so a step that is shaped like the last to pass is spared them.
+                    return InnerReplay.add(self, obs, next_obs, action, reward, done, infos)
+
+            # Check. That costs as much as the add, so a step that is shaped like the last to pass is spared it.
+            rows: tuple[Row, ...]
             if step == self._checked_step and _FLAGS.issuperset(map(type, cuts)):
                 rows = () if fields.all_plain else ({None: obs}, {None: next_obs})
             else:
@@ -104,18 +91,23 @@ class _Direct(_Base):
                 unchanged = all(map(operator.is_, given, (*map(self._unkeyed, rows), action, reward, done)))
                 if step and unchanged and not fields.narrows:
                     self._checked_step = step
-            # Under np.seterr or warnings as errors even a cast can raise, so none is left for the commit.
-            if action.dtype is not self.actions.dtype or reward.dtype is not self.rewards.dtype:
-                action, reward = action.astype(self.actions.dtype), reward.astype(self.rewards.dtype)
-            if self._parent_adds:  # HER's ends in SB3's add, which assigns the prepared rows
-                prepared, add = map(self._unkeyed, fields.prepare(*rows)), super().add
-                finish(add, *prepared, action, reward, done, infos, rewind=self._bookmark())
+
+            # Prepare. Under np.seterr or warnings as errors even a cast can raise, so none is left for the commit.
+            if action.dtype is not self.actions.dtype:
+                action = action.astype(self.actions.dtype)
+            if reward.dtype is not self.rewards.dtype:
+                reward = reward.astype(self.rewards.dtype)
+            rows = rows and fields.prepare(*rows)
+
+            # Commit.
+            if self._parent_adds:  # HER's add ends in SB3's, which assigns the prepared rows
+                finish(super().add, *map(self._unkeyed, rows), action, reward, done, infos, rewind=self._bookmark())
             else:
-                rows, action = rows and fields.prepare(*rows), action.reshape(self.n_envs, -1)
+                action = action.reshape(self.n_envs, -1)
                 finish(self._commit_step, self.pos, rows, obs, next_obs, action, reward, done, cuts)
 
     def _commit_step(
-        self, pos: int, rows: tuple[dict[Any, Any], ...], obs: Any, next_obs: Any, action: np.ndarray,
+        self, pos: int, rows: tuple[Row, ...], obs: Any, next_obs: Any, action: np.ndarray,
         reward: np.ndarray, done: np.ndarray, cuts: list[Any],
     ) -> None:  # fmt: skip
         if rows:
@@ -143,6 +135,14 @@ class _Direct(_Base):
     def _parent_adds(self) -> bool:
         return super().add.__module__ != ReplayBuffer.__module__
 
+    def _bookmark(self) -> Callable[[], None]:
+        """A call that puts back what SB3's ``add`` both reads and changes, after which that may be repeated."""
+        return partial(self._set_attributes, {"pos": self.pos, "full": self.full})
+
+    def _adopt(self, columns: list[Row]) -> None:
+        self._checked_step = ()
+        super()._adopt(columns)
+
     def _time_limits(self, infos: Any) -> list[Any]:
         if not self.handle_timeout_termination:
             return []
@@ -157,8 +157,9 @@ class _Direct(_Base):
         return np.array([np.asarray(info.get(_CUT, False)).item() for info in infos], self.timeouts.dtype).tolist()
 
     def _check_arrays(self, exact_envs: bool = False) -> None:
-        """Slots are numbered across rows and envs, so every array must have the same of each."""
-        size = self._fields.rows, self._fields.envs
+        """Slots are numbered across rows and envs, so every array must have the same of each. Hold the lock."""
+        fields = self._follow()
+        size = fields.rows, fields.envs
         if not size == self.rewards.shape == self.dones.shape == self.timeouts.shape == self.actions.shape[:2]:
             shapes = ", ".join(f"{name} has shape {getattr(self, name).shape}" for name in self._arrays)
             raise ValueError(f"the observations have (rows, envs) of {size}, but {shapes}")
@@ -167,45 +168,18 @@ class _Direct(_Base):
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         with self._fields.lock:
-            if self.observations is not self._exposed[0] or self.next_observations is not self._exposed[-1]:
-                self._follow()
             self._check_arrays()
             return self._gather(uniform_slots(batch_inds, self.n_envs, self._fields.envs), env)
 
     def _gather(self, slots: np.ndarray, env: VecNormalize | None) -> Any:
         """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice."""
         last, *numbers = (n_step if self.n_steps > 1 else one_step)(self, slots, env)
-        if self._delivers(env):
-            return self._deliver((slots, last), numbers, env)
-        obs, next_obs = map(self._unkeyed, self._fields.gather(slots, last))
-        own = env is None and not self._has_own_hooks()
-        if not own:
-            obs, next_obs = self._normalize_obs(obs, env), self._normalize_obs(next_obs, env)
-        convert = self._uploader() if own else self.to_torch
-        actions, *rest = map(convert, numbers)
-        if self._takes_dict:
-            obs, next_obs = ({key: convert(array) for key, array in each.items()} for each in (obs, next_obs))
-            return DictReplayBufferSamples(obs, actions, next_obs, *rest)
-        return ReplayBufferSamples(convert(obs), actions, convert(next_obs), *rest)
-
-    def _deliver(self, slots: tuple[np.ndarray, ...], numbers: list[np.ndarray], env: VecNormalize | None) -> Any:
-        """The same for a device. Keys that are normalised on the host go up with the numbers."""
-        fields, on_host = self._fields, self._normalised_keys(env)
-        arrays = list(numbers)
-        for row in fields.gather(*slots, keys=on_host) if on_host else ():
-            arrays += self._as_dict(self._normalize_obs(self._unkeyed(row), env)).values()
-        others = [key for key in fields.items if key not in on_host]
-        rows, tensors = batches.gather(fields, slots, th.device(self.device), arrays, others)
-        (actions, *rest), normalised = tensors[: len(numbers)], iter(tensors[len(numbers) :])
-        obs, next_obs = (
-            self._unkeyed({key: next(normalised) if key in on_host else row[key] for key in fields.items})
-            for row in rows
-        )
+        obs, next_obs, (actions, *rest) = delivery.replay_batch(self, (slots, last), numbers, env)
         samples: Any = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
         return samples(obs, actions, next_obs, *rest)
 
 
-class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
+class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     """SB3's ``ReplayBuffer``, ``DictReplayBuffer`` or ``NStepReplayBuffer``, with each frame stored once.
 
     It takes the arguments of SB3 and of :class:`CompressedRolloutBuffer`, and:
@@ -217,11 +191,12 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
     """
 
     _kind: ClassVar[str] = "CompressedReplayBuffer"
-    _arrays: ClassVar[tuple[str, ...]] = ("actions", "rewards", "dones", "timeouts")
-    _columns = "observations", "next_observations"
+    _own_attributes: tuple[str, ...] = (
+        *InnerReplay._columns, *_ARRAYS, *_COUNTERS, *_SETTINGS,
+        "observation_space", "action_space", "obs_shape", "action_dim", "full", "device", "optimize_memory_usage",
+        "_fields", "_exposed", "_commits", "_copying", "_checked_step", "_parent_adds",
+    )  # fmt: skip
 
-    observations: Any = None
-    next_observations: Any = None
     gamma: float
     output_dtype: str
 
@@ -252,7 +227,7 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
         self._set_up(fields, observation_space, action_space, device, *settings)
         self.decode_on = decode_on
-        if self.n_steps > 1 and gamma is DEFAULT_GAMMA:
+        if self.n_steps > 1 and isinstance(gamma, _Unstated):
             warnings.warn(
                 f"n_steps={n_steps} was given without gamma, so returns are discounted by {gamma}, whatever the "
                 "model's gamma is. Add gamma to replay_buffer_kwargs, or use sb3buf.compressed.",
@@ -272,19 +247,15 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
             raise ValueError(f"n_steps must be a positive integer, not {n_steps!r}")
         if output_dtype not in ("raw", "float"):
             raise ValueError(f"output_dtype must be 'raw' or 'float', not {output_dtype!r}")
-        before = set(vars(self))
-        self.n_steps, self.gamma = int(n_steps), float(gamma)
+        self._fields, self.n_steps, self.gamma = fields, int(n_steps), float(gamma)
         self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
-        self._fields, self._checked_step, self._exposed, self._commits = fields, (), [], 0
-        self._own_attributes = {*vars(self).keys() - before, "_own_attributes", "_parent_adds", "_copying"}
         parents |= {
             "device": device,
             "n_envs": fields.envs,
             "handle_timeout_termination": bool(handle_timeout_termination),
         }
         super().__init__(fields.rows * fields.envs, observation_space, action_space, **parents)
-        if not self._exposed:  # a parent has called SB3's by name
-            self._own_attributes |= {*self._columns, *self._arrays, *_COUNTERS, *_SETTINGS, *_STOCK_ATTRIBUTES}
+        if self._exposed is UNKNOWN:  # a parent has called SB3's by name
             self._expose()
         self.n_steps, self.gamma = int(n_steps), float(gamma)  # whatever a parent's defaults are
 
@@ -327,8 +298,6 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         return checked
 
     def _gather_indices(self, indices: np.ndarray, env: VecNormalize | None) -> Any:
-        if self.observations is not self._exposed[0] or self.next_observations is not self._exposed[-1]:
-            self._follow()
         self._check_arrays()
         spare = self._fields.envs - self.n_envs  # where someone has lowered n_envs
         return self._gather(indices + indices // self.n_envs * spare if spare else indices, env)
@@ -343,14 +312,10 @@ class CompressedReplayBuffer(_Direct, CompressedBuffer, ReplayBuffer):
         with self._fields.lock:
             super().reset()
 
-    def _adopt(self, columns: list[dict[Any, Any]]) -> None:
-        self._checked_step = ()
-        super()._adopt(columns)
-
     def _state(self) -> dict[str, Any]:
         with self._fields.lock:
-            fields = self._follow()
             self._check_arrays()
+            fields = self._fields
             state: dict[str, Any] = {
                 "observation_space": space_state(self.observation_space),
                 "action_space": space_state(self.action_space),

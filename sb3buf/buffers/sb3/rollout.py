@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -14,29 +14,23 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.utils import get_device
 
 from sb3buf.buffers.decoding import DecodeOn
-from sb3buf.buffers.sb3.common import CompressedBuffer, without_elements
+from sb3buf.buffers.sb3 import delivery
+from sb3buf.buffers.sb3.common import CompressedBuffer
+from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.gpu import batches
 from sb3buf.io.states import stamp
 from sb3buf.storage import CompressedArray
-from sb3buf.storage.array import is_env_after_env, rows_and_envs
+from sb3buf.storage.array import rows_and_envs
 from sb3buf.storage.atomic import finish
-from sb3buf.storage.fields import Fields
-from sb3buf.storage.indexing import in_bounds
-
-if TYPE_CHECKING:
-
-    class _Base(CompressedBuffer, RolloutBuffer): ...
-
-else:
-    _Base = object
+from sb3buf.storage.fields import Fields, Row
 
 
-class _Staging(_Base):
-    """The part of a compressed rollout buffer that deals with SB3's code."""
+class _InnerRollout(InnerBuffer, RolloutBuffer):
+    """Runs SB3's code on compressed arrays."""
 
-    _next_to_stock = True
+    _columns = ("observations",)
+
     _unbuilt: Any  # the options and the limit, until reset() knows n_envs
     _unflat: dict[str, Any] | None  # the attributes as they were, while SB3 flattens them
 
@@ -52,16 +46,17 @@ class _Staging(_Base):
         old = self._fields
         if (items, slots) == (old.items, (old.rows, old.envs, 1)):
             return old
-        fields = Fields(items, slots, old.options, self.max_bytes, lock=old.lock)
+        fields = Fields(items, slots, old.options, old.budget.max_bytes, lock=old.lock)
         fields.suit_device(old.device_codecs)
         return fields
 
     def _renew(self, fields: Fields, reset_the_rest: Callable[[], None] = lambda: None) -> None:
         reset_the_rest()
-        self._fields, self._unbuilt, self._exposed = fields, None, [None]
-        self.observations = None  # type: ignore[assignment]
+        self._fields, self._unbuilt = fields, None
+        self.observations, self._exposed = None, UNKNOWN  # a store that no array refers to any more is used again
         fields.clear()
         self._expose()
+        self._commits += 1
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
         batches = super().get(*args, **kwargs)
@@ -76,7 +71,7 @@ class _Staging(_Base):
                 return next(batches)
             except BaseException:
                 if self._unflat and not self.generator_ready:
-                    vars(self).update(self._unflat, _exposed=[None])
+                    vars(self).update(self._unflat, _exposed=UNKNOWN)
                 raise
             finally:
                 self._unflat = None
@@ -93,10 +88,10 @@ class _Staging(_Base):
         with self._fields.lock:
             if self.pos >= self.buffer_size or (self.generator_ready and self.n_envs > 1):
                 raise IndexError(f"the rollout buffer is full after {self.buffer_size} steps; call reset() first")
-            fields = self._fields if self.observations is self._exposed[0] else self._follow()
+            fields = self._follow()
             if fields.other_locks and (lock := fields.unheld_lock()):
                 with lock:
-                    return _Staging.add(self, obs, action, reward, episode_start, value, log_prob, *args, **kwargs)
+                    return _InnerRollout.add(self, obs, action, reward, episode_start, value, log_prob, *args, **kwargs)
             row = self._keyed(obs, "obs")
             action = self._per_env(action, "action", self.action_dim)
             reward, episode_start = self._per_env(reward, "reward"), self._per_env(episode_start, "episode_start")
@@ -117,37 +112,30 @@ class _Staging(_Base):
                 raise
 
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
-        fields, sample = self._fields, partial(self._without_copies, super()._get_samples, batch_inds, *args, **kwargs)
-        with fields.lock:
+        with self._fields.lock:
             self._unflat = None  # a batch may be as large as the arrays, so the old ones go first
-            if self.observations is not self._exposed[0]:
-                with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has made flat ones of
-                    self._follow()
-            if not self._delivers() or type(batch_inds) is not np.ndarray or batch_inds.dtype.kind != "i":
-                return sample()
-            keyed, size = self._as_dict(self.observations), fields.rows * fields.envs
-            keys = [key for key, store in fields.stores.items() if is_env_after_env(keyed.get(key), store)]
-            batch = self._hiding(keys, (size,), sample)
-            envs, rows = np.divmod(in_bounds(batch_inds.reshape(-1), size, 0), fields.rows)
-            (decoded,), _ = batches.gather(fields, [rows * fields.envs + envs], th.device(self.device), keys=keys)
-        decoded = {key: self._as_sampled(it.reshape(batch_inds.shape + it.shape[1:])) for key, it in decoded.items()}
-        return batch._replace(observations=self._unkeyed(self._as_dict(batch.observations) | decoded))
+            with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has made flat ones of
+                self._follow()
+            return delivery.rollout_batch(self, partial(super()._get_samples, batch_inds, *args, **kwargs), batch_inds)
 
-    def _as_sampled(self, observations: th.Tensor) -> th.Tensor:
-        """What SB3's code makes of the observations at a batch's indices."""
-        if not hasattr(self, "seq_start_indices"):
-            return observations
-        sequences = observations.tensor_split(self.seq_start_indices[1:].tolist())  # a recurrent buffer pads them
-        return th.nn.utils.rnn.pad_sequence(list(sequences), batch_first=True).flatten(0, 1)
+    def _adopt(self, columns: list[Row]) -> None:
+        super()._adopt([{key: self._unflattened(key, it) for key, it in columns[0].items()}])
+
+    def _unflattened(self, key: Any, array: Any) -> Any:
+        fields = self._fields
+        if not self.generator_ready:
+            return array
+        if isinstance(array, CompressedArray):
+            return rows_and_envs(array)
+        shape = array.shape[1:] if fields.items[key][0] else ()  # SB3 gives a scalar an axis
+        return array.reshape(fields.envs, fields.rows, *shape).swapaxes(0, 1)
 
 
-class CompressedRollout(_Staging, CompressedBuffer):
+class CompressedRollout(CompressedBuffer, _InnerRollout):
     """Goes before any of SB3's and sb3-contrib's rollout buffers."""
 
     _kind = "CompressedRolloutBuffer"
-    _columns = ("observations",)
-    _own_attributes = "_fields", "_unbuilt", "_exposed", "_copying", "_unflat", "observations"
-    observations: Any
+    _own_attributes = "_fields", "_unbuilt", "_exposed", "_commits", "_copying", "_unflat", "observations"
 
     def __init__(
         self,
@@ -166,8 +154,7 @@ class CompressedRollout(_Staging, CompressedBuffer):
         **kwargs: Any,
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
-        self.normalize_images = normalize_images
-        self._unbuilt, self._exposed = (options, max_bytes), [None]
+        self.normalize_images, self._unbuilt = normalize_images, (options, max_bytes)
         super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
         self.decode_on = decode_on
 
@@ -182,22 +169,10 @@ class CompressedRollout(_Staging, CompressedBuffer):
 
     def reset(self) -> None:
         with nullcontext() if self._unbuilt else self._fields.lock:
-            self._exposed = stale = [None]
+            commits = self._commits
             super().reset()
-            if self._exposed is stale:  # a parent has called SB3's by name
+            if self._commits == commits:  # a parent has called SB3's by name
                 finish(self._renew, self._fitting_fields())
-
-    def _adopt(self, columns: list[dict[Any, Any]]) -> None:
-        super()._adopt([{key: self._unflattened(key, it) for key, it in columns[0].items()}])
-
-    def _unflattened(self, key: Any, array: Any) -> Any:
-        fields = self._fields
-        if not self.generator_ready:
-            return array
-        if isinstance(array, CompressedArray):
-            return rows_and_envs(array)
-        shape = array.shape[1:] if fields.items[key][0] else ()  # SB3 gives a scalar an axis
-        return array.reshape(fields.envs, fields.rows, *shape).swapaxes(0, 1)
 
     def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
         batch = super()._get_samples(*args, **kwargs)
