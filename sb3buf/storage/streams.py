@@ -176,6 +176,7 @@ class Streams:
         _, capacity, used, is_open, _ = blocks.table[row[BLOCK]].tolist()
         filled = used + ENTRY * int(row[COUNT])
         if is_open and not (kind in (KEYFRAME, RAW) and filled >= is_open):
+            # It doubles, but to little more than its size at sealing, which may have to wait for a keyframe.
             larger = max(filled + needed, min(2 * capacity, max(is_open, capacity) * 9 // 8))
             self.claim(larger - capacity)
             blocks.move(row[BLOCK], self._copy(row, larger))
@@ -187,7 +188,7 @@ class Streams:
         seal_at, rest = self._tail_sizes(size, frame_bytes)
         fresh, longest = max(rest or _SMALLEST_TAIL, needed), self.segments.shape[1]
         more = longest // 4 + 1 if longest in self.counts[streams].tolist() else 0
-        recycled = is_open and not rest
+        recycled = is_open and not rest  # the sealed segment moves out, and its memory becomes the new tail
         growth = filled + PADDING if recycled else fresh
         self.claim(blocks.cost(growth, len(streams)) + more * self.segments[:, 0].nbytes)
         roomy = [self._seal(row)] if is_open else []
@@ -198,14 +199,21 @@ class Streams:
         _start_segments(streams, numbers, self.context_block, pipeline, stack, self.segments, self.counts, self.heads)
 
     def _tail_sizes(self, size: int, frame_bytes: int) -> tuple[int, int]:
-        """When to seal a tail that starts with such a record; and its size, if it can be the last, or else 0."""
+        """When to seal a tail that starts with such a record; and its size, if it can be the last, or else 0.
+
+        Long segments waste the room in the open tail, and the dead part of the oldest. Short ones waste their overhead.
+        """
+        # A segment is a fixed share of its stream. While that is still short, the share is guessed from this record.
         share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
         seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), _LARGEST_SEAL)
-        if self.rows_left is None:  # a short ring loses least where its tail weighs as much as its segments' overhead
+        if self.rows_left is None:
+            # A ring of n bytes in segments of s wastes about s + overhead × n / s, which is least at this root.
             usual = self.record_bytes // int(self.heads.sum()) if self.record_bytes else size
             balanced = math.isqrt(_SEGMENT_OVERHEAD * self._rows * min(size, usual))
             return max(seal_at, _SMALLEST_TAIL, min(balanced, _USUAL_SEAL)), 0
-        # Records that barely shrink are all alike. Of others, only earlier rows tell anything.
+        # A rollout is filled once, so its last tail is given just the room that the remaining rows should need.
+        # Records that barely shrink are all alike. Of others, only earlier rows tell anything: those of this rollout
+        # once it is half full, and until then those of the one before.
         alike = size + ENTRY + (size < frame_bytes) * size / 32
         done, row_bytes = self._rows - self.rows_left, self._lap_row_bytes
         if done > self.rows_left:

@@ -1,4 +1,4 @@
-"""How `planes` reads records, in passes that each run over the whole frame. A *chunk* is 64 pixels."""
+"""How `planes` reads records, in passes that each run over the whole frame."""
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from sb3buf._kernels.tables import (
     step_bytes,
 )
 from sb3buf._kernels.words import copy, fill, interleave2, interleave4, load8, load32, load64, prefetch, store64, view
+from sb3buf.codecs.planes._geometry import Geometry, Workspace
 
 # A chunk's note: the mask of its listed pixels, then the flags of its groups.
 _NOTE, _MASKED, _FULL = 16, 1, 2
@@ -29,6 +30,7 @@ def _read_masks(data: np.ndarray, size: int, chunks: int, notes: np.ndarray) -> 
     flags = at = 4 + ((chunks + 7) >> 3)
     if at > size:
         return at, 0
+    # The masks follow three bytes of flags for each present chunk. The shift drops the bits beyond the last chunk.
     for first in range(0, chunks, 64):
         at += 3 * count_bits(load64(data, 4 + (first >> 3)) << (64 - chunks + first if first + 64 > chunks else 0))
     count = 0
@@ -38,9 +40,10 @@ def _read_masks(data: np.ndarray, size: int, chunks: int, notes: np.ndarray) -> 
         listed, word = 0, _ALL_KEY
         if load8(data, 4 + (chunk >> 3)) >> (chunk & 7) & 1:
             word, masked = load32(data, flags) & 0xFFFFFF, load8(data, flags + _MASKED)
+            # The masks lie end to end: move each to its group's byte. A full group without one lists every pixel.
             masks = lanes.permute_word(load64(data, at), load64(RANKS, 8 * masked)) & load64(WIDENED, 8 * masked)
             listed = masks | load64(WIDENED, 8 * (word >> 8 * _FULL & ~masked))
-            if load64(WIDENED, 8 * (word >> 8 * _FULL)) & ~listed & EACH_BYTE:  # no error to repeat
+            if load64(WIDENED, 8 * (word >> 8 * _FULL)) & ~listed & EACH_BYTE:  # a full group lacks its first pixel
                 return size + 1, 0
             flags, at, count = flags + 3, at + count_bits(masked), count + count_bits(listed)
         store64(notes, _NOTE * chunk, listed)
@@ -50,15 +53,15 @@ def _read_masks(data: np.ndarray, size: int, chunks: int, notes: np.ndarray) -> 
 
 @helper
 def _unpack(data: np.ndarray, size: int, at: int, runs: int, errors: np.ndarray) -> bool:
-    """Read runs of 64 errors, and say whether they end where the record does."""
+    """Read runs of 64 errors, and say whether they end where the record does, with no width over 8."""
     end = at + 4 * runs
     if end > size:
         return False
     for run in range(runs):
         nibbles = load32(data, at + 4 * run)
-        widths = (nibbles | nibbles << 28) & 15 * EACH_BYTE
-        length = widths * EACH_BYTE >> 56
-        if end + length > size or widths + 7 * EACH_BYTE & 16 * EACH_BYTE:  # a width of over 8
+        widths = (nibbles | nibbles << 28) & 15 * EACH_BYTE  # a byte for each width
+        length = widths * EACH_BYTE >> 56  # the product's top byte is the sum of all eight
+        if end + length > size or widths + 7 * EACH_BYTE & 16 * EACH_BYTE:  # 7 more than 9 sets that bit
             return False
         lanes.store(errors, run * LANES, lanes.unzigzag(lanes.load_bit_planes(data, end, widths)))
         end += length
@@ -66,11 +69,9 @@ def _unpack(data: np.ndarray, size: int, at: int, runs: int, errors: np.ndarray)
 
 
 @helper
-def _spread(
-    errors: np.ndarray, room: int, notes: np.ndarray, chunks: int, planes: int, area: int, canvas: np.ndarray,
-    lead: int, stride: int, key_address: int, ahead: int,
-) -> None:  # fmt: skip
-    """Move each error to its pixel. Meanwhile fetch this frame's key, and the next record."""
+def _spread(geometry: Geometry, work: Workspace, chunks: int, room: int, key_address: int, ahead: int) -> None:
+    """Move each error to its pixel, from ``room`` bytes for each plane. Meanwhile fetch the key and the next record."""
+    (planes, area, _, _, _, lead, stride), (canvas, errors, notes) = geometry, work
     count, order = 0, len(notes) - LANES
     for chunk in range(chunks):
         listed, pixel = load64(notes, _NOTE * chunk), chunk * LANES
@@ -86,10 +87,12 @@ def _spread(
 
 @helper
 def _add_predictions(
-    notes: np.ndarray, chunks: int, planes: int, area: int, width: int, colour: int, canvas: np.ndarray, lead: int,
-    stride: int, keys: np.ndarray, key: int, target_address: int,
-) -> None:  # fmt: skip
-    has_key, zeros = -(key != 0), lanes.zeros()
+    geometry: Geometry, work: Workspace, chunks: int, keys: np.ndarray, key: int, target_address: int
+) -> None:
+    """Turn the errors on the canvas into pixels. Meanwhile fetch the output."""
+    (planes, area, width, _, colour, lead, stride), (canvas, _, notes) = geometry, work
+    has_key = -(key != 0)  # all ones, or else it turns every place in the key into 0, where there are zeros
+    zeros = lanes.zeros()
     for chunk in range(chunks):
         word, pixel = load64(notes, _NOTE * chunk + 8), chunk * LANES
         if word == _ALL_KEY:
@@ -105,6 +108,7 @@ def _add_predictions(
         for plane in range(planes):
             prefetch(target_address + plane * area + pixel)
             here, guess = lead + plane * stride + pixel, lanes.load(keys, key + plane * area + pixel & has_key)
+            # Planes 0 and 2 add green's error. The lanes that are not wrong still hold an earlier frame.
             error = lanes.choose(wrong, lanes.add(lanes.load(canvas, here), zeros if plane & ~2 else green), zeros)
             settled = 0
             while True:  # each round settles one more of the rows that share a chunk
@@ -117,16 +121,16 @@ def _add_predictions(
 
 
 @helper
-def _interleave(
-    canvas: np.ndarray, lead: int, stride: int, planes: int, area: int, itemsize: int, out: np.ndarray, start: int
-) -> None:
+def _interleave(geometry: Geometry, canvas: np.ndarray, out: np.ndarray, start: int) -> None:
+    """Copy the canvas to the output."""
+    planes, area, _, itemsize, _, lead, stride = geometry
     for plane in range(planes):
         source, target = lead + plane * stride, start + plane * area
         if itemsize == 1:
             copy(out, target, canvas, source, area)
-        elif not plane & itemsize - 1:
+        elif not plane & itemsize - 1:  # a channel's first plane, with which the others are done
             for first in range(0, area, 32):
-                i = first if first + 32 <= area else area - 32
+                i = first if first + 32 <= area else area - 32  # the last round overlaps the one before
                 if itemsize == 2:
                     interleave2(out, target + 2 * i, canvas, source + i, stride)
                 else:
@@ -134,10 +138,9 @@ def _interleave(
 
 
 @kernel
-def decode_all(
-    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, planes: int, area: int, width: int, itemsize: int,
-    colour: int, lead: int, stride: int, canvas: np.ndarray, errors: np.ndarray, notes: np.ndarray,
-) -> bool:  # fmt: skip
+def decode_all(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, geometry: Geometry, work: Workspace) -> bool:
+    """Carry out a plan, or return False at a damaged record."""
+    (planes, area, _, _, _, lead, stride), (canvas, errors, notes) = geometry, work
     chunks = (area + LANES - 1) >> 6
     for plane in range(planes):
         fill(canvas, plane * stride, 0, lead)
@@ -157,7 +160,7 @@ def decode_all(
         if not _unpack(data, size, at, planes * runs, errors) or (key and key + planes * area + LANES > len(keys)):
             return False
         key_address, target_address = np.int64(keys.ctypes.data) + key, np.int64(out.ctypes.data) + target
-        _spread(errors, runs * LANES, notes, chunks, planes, area, canvas, lead, stride, key_address, ahead)
-        _add_predictions(notes, chunks, planes, area, width, colour, canvas, lead, stride, keys, key, target_address)
-        _interleave(canvas, lead, stride, planes, area, itemsize, out, target)
+        _spread(geometry, work, chunks, runs * LANES, key_address, ahead)
+        _add_predictions(geometry, work, chunks, keys, key, target_address)
+        _interleave(geometry, canvas, out, target)
     return True

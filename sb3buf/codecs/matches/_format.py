@@ -1,5 +1,7 @@
 """The numbers of the ``matches`` format, which docs/format.md explains. Changing one makes another format."""
 
+from typing import NamedTuple
+
 HEADER = 12  # four 24-bit numbers: how many tokens, words and literals, and where the palette starts
 PLAIN_LITERALS, NO_PALETTE = 0xFFFFFF, 0xFFFFFE  # in place of a palette's start
 MARGIN = 128  # bytes of the dictionary that follow anything that a record uses
@@ -14,3 +16,11 @@ FROM_PALETTE, WHOLE_COLOUR = 64, 80
 RECENT_COLOURS = 255 - WHOLE_COLOUR
 PALETTE_BITS = 12
 PALETTE_SIZE = 1 << PALETTE_BITS
+
+
+class Geometry(NamedTuple):
+    """A frame as pixels."""
+
+    depth: int  # the bytes of a pixel
+    width: int  # the pixels of a row
+    area: int  # and those of the frame

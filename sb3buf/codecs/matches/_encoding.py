@@ -1,5 +1,7 @@
 """Encodes ``matches`` records. A frame is laid out as pixels just past the dictionary, so one distance reaches both."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from sb3buf._kernels.jit import helper, kernel
@@ -17,7 +19,7 @@ from sb3buf._kernels.words import (
     store16,
     store32,
 )
-from sb3buf.codecs._matches_format import (
+from sb3buf.codecs.matches._format import (
     FROM_PALETTE,
     HEADER,
     LONG_MATCH,
@@ -31,9 +33,10 @@ from sb3buf.codecs._matches_format import (
     RECENT_COLOURS,
     REMEMBERED,
     WHOLE_COLOUR,
+    Geometry,
 )
 
-# What is kept between calls. A frame or a palette joins the dictionary once doing without has cost several times
+# The encoder's state. A frame or a palette joins the dictionary once doing without has cost several times
 # its size, which bounds the loss where it then turns out useless.
 USED_BYTES, SPENT, PALETTE, MISSED, NEWEST_KEY, STATE_SIZE = range(6)
 KEY_PRICE, _PALETTE_PRICE = 12, 2
@@ -53,10 +56,30 @@ _HASHED = _COLUMN + 1
 _CANDIDATES = _HASHED + 1 + WAYS
 
 
-def scratch(width: int, area: int) -> tuple[np.ndarray, ...]:
-    """The arrays that ``encode_all`` works in: candidates, columns, a hash table, words, literals and a list."""
+class Memory(NamedTuple):
+    """What an encoder keeps between calls, besides its dictionary."""
+
+    state: np.ndarray
+    keys: np.ndarray  # where each stream's latest frame in the dictionary starts, or -1
+    table: np.ndarray  # the hash table of places in the dictionary
+    seen: np.ndarray  # the colours of the next palette
+
+
+class Scratch(NamedTuple):
+    """What it needs only for one frame."""
+
+    candidates: np.ndarray
+    columns: np.ndarray  # for every four columns, the distance that was last used there
+    near: np.ndarray
+    words: np.ndarray
+    literals: np.ndarray
+    listed: np.ndarray  # the record's list of displacements, and then its list of colours
+
+
+def scratch_for(geometry: Geometry) -> Scratch:
+    _, width, area = geometry
     sizes = 4 * _CANDIDATES, width + 64, _NEAR_SIZE, 4 * area + 16, 4 * area + 64, 4 * area + 1024
-    return tuple(np.empty(size, np.uint8) for size in sizes)
+    return Scratch(*[np.empty(size, np.uint8) for size in sizes])
 
 
 def room(depth: int, area: int) -> int:
@@ -66,6 +89,7 @@ def room(depth: int, area: int) -> int:
 
 @helper
 def _mix(word: int, bits: int) -> int:
+    """A hash: the top bits of a product."""
     return word * 0x5851F42D4C957F2D >> 64 - bits & (1 << bits) - 1
 
 
@@ -100,7 +124,7 @@ def _lay_out(frames: np.ndarray, start: int, depth: int, area: int, pixels: np.n
 def _index(pixels: np.ndarray, base: int, depth: int, area: int, table: np.ndarray) -> None:
     """List a new frame of the dictionary in the hash table, apart from the insides of its runs."""
     for at in range(base + depth, base + (area - 8) * depth, depth):
-        if (load64(pixels, at - depth) ^ load64(pixels, at)) << 64 - 16 * depth:
+        if (load64(pixels, at - depth) ^ load64(pixels, at)) << 64 - 16 * depth:  # of three pixels, some differ
             bucket = _bucket(pixels, at, depth, table)
             copy(table, bucket + 4, table, bucket, 4 * WAYS - 4)
             store32(table, bucket, at)
@@ -116,6 +140,8 @@ def _common(pixels: np.ndarray, first: int, second: int) -> int:
 @helper
 def _best_match(pixels: np.ndarray, at: int, limit: int, depth: int, candidates: np.ndarray) -> tuple[int, int]:
     """The candidate that saves most, and its bytes. Those from a hash table would cost a word more."""
+    # A score is the saving × 32 + (31 - number), so max() finds both, and prefers the earlier of two that are equal.
+    # `unfinished` has a bit for each candidate that matched all 64 bytes, for which size >> 6 is 1.
     best, unfinished = 0, 0
     for number in range(_CANDIDATES):
         size = _common(pixels, max(at - load32(candidates, 4 * number), 0), at)
@@ -125,7 +151,7 @@ def _best_match(pixels: np.ndarray, at: int, limit: int, depth: int, candidates:
     while unfinished and done < limit:  # in rounds, which takes fewer unforeseen branches than one at a time
         left = unfinished
         while left:
-            number, left = lowest_bit(left), left & left - 1
+            number, left = lowest_bit(left), left & left - 1  # take the lowest bit out
             size = _common(pixels, max(at - load32(candidates, 4 * number), 0) + done, at + done)
             best = max(best, (done + size + 2 * depth * (number < _HASHED)) * 32 + 31 - number)
             unfinished ^= (1 - (size >> 6)) << number
@@ -136,11 +162,15 @@ def _best_match(pixels: np.ndarray, at: int, limit: int, depth: int, candidates:
 
 @helper
 def _parse(
-    pixels: np.ndarray, base: int, depth: int, width: int, area: int, key: int, table: np.ndarray,
-    candidates: np.ndarray, columns: np.ndarray, near: np.ndarray, shifts: np.ndarray,
-    words: np.ndarray, literals: np.ndarray, payload: np.ndarray, first_token: int,
+    pixels: np.ndarray, base: int, geometry: Geometry, key: int, table: np.ndarray, scratch: Scratch,
+    payload: np.ndarray, first_token: int,
 ) -> tuple[int, int, int]:  # fmt: skip
-    """Greedily write a frame's tokens, words and plain literals. Returns the bytes of each."""
+    """Greedily write the tokens, words and plain literals of the frame at ``base``. Returns the bytes of each.
+
+    Whether a token needs a word cannot be predicted, so the word is always written, and kept by moving on past it.
+    """
+    (depth, width, area), (candidates, columns, near, words, literals, shifts) = geometry, scratch
+    # Candidates start as the same place in the key. Where the frame is its own key, they start a pixel back.
     for number, distance in enumerate((width, 1, width - 1, width + 1, 2 * width)):
         store32(candidates, 4 * number, distance * depth)
         store32(shifts, 4 * number, -distance * depth)
@@ -150,12 +180,15 @@ def _parse(
     for cell in range(0, width, 4):
         store32(columns, cell, base - key + depth * (base == key))
     fill(near, 0, 0, _NEAR_SIZE)
-    end, per_pixel, shortest = base + area * depth, (1 << 32) // depth + 1, 2 + (depth == 1)
+    end, shortest = base + area * depth, 2 + (depth == 1)
+    per_pixel = (1 << 32) // depth + 1  # x * per_pixel >> 32 is x // depth, without the slow division
+    # The literals from `waiting` to `at` have no token yet, and `known` displacements are listed.
     at, waiting, column, known, latest = base, base, 0, NEIGHBOURS + REMEMBERED, 0
     token, word, literal = first_token, 0, 0
     while waiting < end:
         number, size, back, distance = 0, 0, 0, width * depth
         if at < end and at - waiting < _LONGEST * depth:
+            # Find the best match at this pixel, and stretch it back over the waiting literals.
             here, bucket = load64(pixels, at), _bucket(pixels, at, depth, table)
             slot = 4 * _mix(here, _NEAR_BITS)
             store32(candidates, 4 * _COLUMN, load32(columns, column & -4))
@@ -175,9 +208,10 @@ def _parse(
             if size + back < shortest + 2 * (number >= _HASHED) or not distance:
                 stride = min(1 + ((at - waiting) * per_pixel >> 32 + 3), _WIDEST_STRIDE)  # hurry through noise
                 at, column = min(at + stride * depth, end, waiting + _LONGEST * depth), column + stride
-                column *= column < width
+                column *= column < width  # 0 at the end of a row
                 continue
 
+        # Write a token: the waiting literals, and then the match, which has no length if none was looked for.
         at, size = at - back * depth, size + back
         count, start = (at - waiting) * per_pixel >> 32, at - distance
         for done in range(0, at - waiting + 1, 32):
@@ -185,6 +219,7 @@ def _parse(
         literal += at - waiting
         store16(words, word, count)
         word += 2 * (count >= MANY_LITERALS)
+        # Its source is a neighbour, a displacement that is still near the end of the list, or else a new one.
         place = start - base if start >= base or not size else start + area * depth
         shift = place - (at - base) & 0xFFFFFFFF
         link = _LINKS + 4 * _mix(shift, _LINK_BITS)
@@ -202,6 +237,7 @@ def _parse(
         store16(payload, token, min(count, MANY_LITERALS) | code << 3 | min(size, LONG_MATCH) << 9)
         token += 2
 
+        # Remember the distance: in the ring of the latest, and for its columns. A neighbour's goes to a spare cell.
         if number >= _COLUMN:
             store32(candidates, 4 * (_LATEST + latest), distance)
             latest = (latest + 1) * (latest + 1 < _COLUMN - _LATEST)
@@ -215,10 +251,10 @@ def _parse(
 
 @helper
 def _code_literals(
-    literals: np.ndarray, count: int, depth: int, dictionary: np.ndarray, state: np.ndarray, seen: np.ndarray,
-    recent: np.ndarray, colours: np.ndarray, payload: np.ndarray, codes: int,
-) -> int:  # fmt: skip
+    count: int, depth: int, dictionary: np.ndarray, memory: Memory, scratch: Scratch, payload: np.ndarray, codes: int
+) -> int:
     """Write each literal's code, then the bytes that go with them. Returns where those end."""
+    state, seen, literals, recent, colours = memory.state, memory.seen, scratch.literals, scratch.near, scratch.listed
     fill(recent, 0, 0, 4 << _NEAR_BITS)
     store32(colours, 0, 0)
     extra, known, previous, mask, palette = codes + count, 1, 0, (1 << 8 * depth) - 1, state[PALETTE] * depth
@@ -233,6 +269,8 @@ def _code_literals(
             store32(recent, link, known)
             store32(colours, 4 * known, colour)
             known += 1
+            # A step adds green's change to every channel, and then -8 to 7 to red and to blue. With 8 added to
+            # each of those two, the rest must fit in their low four bits, which are then folded into one byte.
             green = (colour >> 8) - (previous >> 8) + 32 & 63
             rest = colour - previous - (green - 32) * 0x010101 + 0x080008 & mask
             if not rest & ~0x0F000F:
@@ -241,7 +279,7 @@ def _code_literals(
                 code, word, size = FROM_PALETTE + (slot >> 8), slot, 1
             else:
                 code, word, size = WHOLE_COLOUR, colour, depth
-                state[MISSED] += (depth - 1) * (load32(seen, 4 * slot) == colour)
+                state[MISSED] += (depth - 1) * (load32(seen, 4 * slot) == colour)  # what a palette would save
             store32(seen, 4 * slot, colour)
             store32(payload, extra, word)
             extra += size
@@ -261,12 +299,11 @@ def _add_palette(dictionary: np.ndarray, depth: int, margin: int, seen: np.ndarr
 
 @kernel
 def encode_all(
-    frames: np.ndarray, jobs: np.ndarray, depth: int, width: int, area: int, last_start: int, dictionary: np.ndarray,
-    state: np.ndarray, keys: np.ndarray, table: np.ndarray, seen: np.ndarray, payload: np.ndarray,
-    candidates: np.ndarray, columns: np.ndarray, near: np.ndarray, words: np.ndarray, literals: np.ndarray,
-    listed: np.ndarray,
+    frames: np.ndarray, jobs: np.ndarray, geometry: Geometry, dictionary: np.ndarray, last_start: int, memory: Memory,
+    scratch: Scratch, payload: np.ndarray,
 ) -> int:  # fmt: skip
     """Encode jobs while the dictionary's size is at most ``last_start``. Returns how many."""
+    (depth, _, area), (state, keys, table, seen) = geometry, memory
     size, total = 0, depth * area
     margin = (MARGIN + depth - 1) // depth * depth
     for job in range(len(jobs)):
@@ -287,17 +324,17 @@ def encode_all(
                 continue
             key = keys[stream] if keys[stream] >= 0 else state[NEWEST_KEY]
             token_bytes, word_bytes, literal_bytes = _parse(
-                dictionary, base, depth, width, area, key, table, candidates, columns, near, listed, words, literals,
-                payload, size + HEADER,
-            )  # fmt: skip
+                dictionary, base, geometry, key, table, scratch, payload, size + HEADER
+            )
             codes, count, palette = size + HEADER + token_bytes + word_bytes, literal_bytes // depth, state[PALETTE]
-            copy(payload, codes - word_bytes, words, 0, word_bytes)
+            copy(payload, codes - word_bytes, scratch.words, 0, word_bytes)
             end = codes + literal_bytes
             if depth > 1:
-                end = _code_literals(literals, count, depth, dictionary, state, seen, near, listed, payload, codes)
+                end = _code_literals(count, depth, dictionary, memory, scratch, payload, codes)
             if end >= codes + literal_bytes:
-                copy(payload, codes, literals, 0, literal_bytes)
+                copy(payload, codes, scratch.literals, 0, literal_bytes)
                 end, palette = codes + literal_bytes, PLAIN_LITERALS
+            # Four numbers of three bytes. Each store's fourth byte is overwritten, or is the first token's own.
             store32(payload, size, token_bytes // 2)
             store32(payload, size + 3, word_bytes // 2)
             store32(payload, size + 6, count)

@@ -1,7 +1,7 @@
 """Decodes ``matches`` records: first the literals, then the tokens into whole pixels, then those into planes."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from sb3buf._kernels.words import (
     store64,
     view,
 )
-from sb3buf.codecs._matches_format import (
+from sb3buf.codecs.matches._format import (
     FROM_PALETTE,
     HEADER,
     LONG_MATCH,
@@ -44,6 +44,7 @@ from sb3buf.codecs._matches_format import (
     RECENT_COLOURS,
     REMEMBERED,
     WHOLE_COLOUR,
+    Geometry,
 )
 
 _LISTS = 2048  # room in the list of colours, or of displacements, beyond one entry for each pixel
@@ -65,10 +66,21 @@ def _recipes(depth: int) -> np.ndarray:
     return table.ravel().view(np.uint8)
 
 
-def workspace(depth: int, area: int) -> tuple[np.ndarray, ...]:
-    """The last arguments of ``decode_all``: two tables, and room for addresses, pixels, literals and a list."""
+class Workspace(NamedTuple):
+    """Kernels allocate nothing, so they are given these."""
+
+    recipes: np.ndarray
+    steps: np.ndarray
+    addresses: np.ndarray  # for each code, where its word in memory lies
+    pixels: np.ndarray
+    literals: np.ndarray
+    listed: np.ndarray  # the record's list of colours, and then its list of displacements
+
+
+def workspace_for(geometry: Geometry) -> Workspace:
+    depth, _, area = geometry
     sizes = 8 * 256, depth * area + MARGIN, depth * area + MARGIN, 4 * area + _LISTS
-    return _recipes(depth), _STEPS, *(np.empty(size, np.uint8) for size in sizes)
+    return Workspace(_recipes(depth), _STEPS, *[np.empty(size, np.uint8) for size in sizes])
 
 
 @helper
@@ -77,10 +89,9 @@ def _recipe(recipes: np.ndarray, row: int, code: int) -> int:
 
 
 @helper
-def _read_literals(
-    data: np.ndarray, codes: int, count: int, depth: int, recipes: np.ndarray, addresses: np.ndarray,
-    colours: np.ndarray, literals: np.ndarray,
-) -> None:  # fmt: skip
+def _read_literals(data: np.ndarray, codes: int, count: int, depth: int, work: Workspace) -> None:
+    """Every colour is written at the end of the list, and joins it if ``known`` then moves on."""
+    recipes, addresses, colours, literals = work.recipes, work.addresses, work.listed, work.literals
     fill(colours, 0, 0, 4 * RECENT_COLOURS)
     extra, known, colour = codes + count, 4 * RECENT_COLOURS, 0
     for number in range(count):
@@ -107,6 +118,7 @@ def _count_codes(data: np.ndarray, codes: int, count: int) -> tuple[Any, Any, An
 
 @helper
 def _repeat_pixel(pixels: np.ndarray, at: int, end: int, depth: int, spread: int) -> None:
+    """Multiplying by ``spread`` repeats a pixel throughout a word, which holds two whole ones of three bytes."""
     pattern, step = (load32(pixels, at - depth) & (1 << 8 * depth) - 1) * spread, 6 if depth == 3 else 8
     while at < end:
         for part in range(12):
@@ -116,10 +128,16 @@ def _repeat_pixel(pixels: np.ndarray, at: int, end: int, depth: int, spread: int
 
 @helper
 def _paint(
-    data: np.ndarray, tokens: int, words: int, dictionary: np.ndarray, literals: np.ndarray, literal_bytes: int,
-    depth: int, width: int, total: int, shifts: np.ndarray, pixels: np.ndarray,
+    data: np.ndarray, tokens: int, words: int, dictionary: np.ndarray, literal_bytes: int, geometry: Geometry,
+    work: Workspace,
 ) -> bool:  # fmt: skip
-    """Carry out the tokens. Places are in bytes; a copy moves a fixed number, of which later ones overwrite some."""
+    """Carry out the tokens. Places are in bytes; a copy moves a fixed number, of which later ones overwrite some.
+
+    A token's kind of source cannot be predicted. So instead of branches there are masks, of all ones or all zeros,
+    which come from shifting a difference's sign bit down; and ``a + (b - a & mask)`` is b where the mask is set.
+    """
+    depth, width, total = geometry.depth, geometry.width, geometry.depth * geometry.area
+    pixels, literals, shifts = work.pixels, work.literals, work.listed
     spread = 0
     for bit in range(0, 64, 8 * depth):
         spread |= 1 << bit
@@ -142,6 +160,8 @@ def _paint(
                 copy(pixels, at + done, literals, literal + done, 64)
         at, literal = at + count * depth, literal + count * depth
 
+        # The list starts with the neighbours. A new displacement is always written at its end, and kept if `new` is 1.
+        # The entry is `code` for a neighbour, `known` for a new one, and otherwise counts back from `known`.
         new = code >> 5
         store32(shifts, 4 * known, ((code & 31) << 16 | load16(data, word)) * depth - at)
         repeated = ~(code - NEIGHBOURS >> 8)
@@ -152,18 +172,17 @@ def _paint(
             length, word = load16(data, word), word + 2
 
         start, size = at + shift, length * depth
-        outside = total - 1 - start >> 63
+        outside = total - 1 - start >> 63  # the mask for a match in the dictionary
         if (at + size > total) | (word > last_word):
             return False
+        # One sign bit tells if it starts before the frame, overruns the dictionary, or reads what is not yet written.
         if (start | reach - start - size & outside | -1 - shift & ~outside) < 0:
             if size:
                 return False
             continue
         address = frame_address + (dictionary_address - frame_address & outside)
-        source, gap = (
-            view(address, len(pixels) + (reach + MARGIN - len(pixels) & outside)),
-            min(-shift & 0xFFFFFFF, MARGIN),
-        )
+        source = view(address, len(pixels) + (reach + MARGIN - len(pixels) & outside))
+        gap = min(-shift & 0xFFFFFFF, MARGIN)  # what may be copied at once; a shift forwards becomes huge
         if size <= gap:
             copy(pixels, at, source, start, 64)
             copy(pixels, at + 64, source, start + 64, 64)
@@ -196,12 +215,9 @@ def _separate(pixels: np.ndarray, depth: int, area: int, out: np.ndarray, target
 
 
 @kernel
-def decode_all(
-    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, depth: int, width: int, area: int,
-    recipes: np.ndarray, steps: np.ndarray, addresses: np.ndarray, pixels: np.ndarray, literals: np.ndarray,
-    listed: np.ndarray,
-) -> bool:  # fmt: skip
-    total = depth * area
+def decode_all(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, geometry: Geometry, work: Workspace) -> bool:
+    """Carry out a plan, or return False at a damaged record."""
+    (depth, _, area), (_, steps, addresses, pixels, literals, listed) = geometry, work
     for code in range(256):  # where each code's word lies. That of a whole colour is the zero after the steps.
         recent = np.int64(listed.ctypes.data) + 4 * (WHOLE_COLOUR - code)
         fixed = np.int64(steps.ctypes.data) + 1024 * (code == WHOLE_COLOUR)
@@ -237,8 +253,8 @@ def decode_all(
             for page in range(WHOLE_COLOUR - FROM_PALETTE):
                 first = np.int64(dictionary.ctypes.data) + (palette + 256 * page) * depth
                 store64(addresses, 8 * (FROM_PALETTE + page), first)
-            _read_literals(data, codes, count, depth, recipes, addresses, listed, literals)
-        if not _paint(data, tokens, words, dictionary, literals, count * depth, depth, width, total, listed, pixels):
+            _read_literals(data, codes, count, depth, work)
+        if not _paint(data, tokens, words, dictionary, count * depth, geometry, work):
             return False
         _separate(pixels, depth, area, out, plan[step, STEP_TARGET])
     return True

@@ -5,56 +5,18 @@ Keys lie uncompressed in the context, so every record decodes alone. docs/format
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sb3buf._kernels.lanes import LANES
-from sb3buf.codecs._planes_decoding import decode_all
-from sb3buf.codecs._planes_encoding import KEY, SAMPLES, SEARCHED_KEYS, SHIFT, STREAM_COLUMNS, encode_all
 from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
+from sb3buf.codecs.planes._decoding import decode_all
+from sb3buf.codecs.planes._encoding import KEY, SAMPLES, SEARCHED_KEYS, SHIFT, STREAM_COLUMNS, Keys, encode_all
+from sb3buf.codecs.planes._geometry import fits, geometry_of, workspace_for
 
-_NARROWEST, _MOST_PLANES, _LARGEST_FRAME = 8, 16, 64 << 20
 _LARGEST_CONTEXT = 16 << 20  # growing it means copying it, which must not stall a step
-
-
-class _Geometry(NamedTuple):
-    """A frame as planes of bytes. A channel of wider values has a plane for each of their bytes."""
-
-    planes: int
-    area: int
-    width: int
-    itemsize: int
-    colour: int  # 1 where red and blue are stored less green
-    lead: int  # the zeros before each plane of the canvas, which stand for the row above the first
-    stride: int
-
-    def workspace(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The canvas, room for the errors, and room for notes on each chunk of 64 pixels."""
-        canvas = self.planes * self.stride
-        return _aligned(canvas), _aligned(canvas + 2 * self.planes * LANES), _aligned(self.stride // 4 + 2 * LANES)
-
-
-def _aligned(size: int) -> np.ndarray:
-    memory = np.empty(size + LANES, np.uint8)
-    return memory[-memory.ctypes.data % LANES :][:size]
-
-
-def _fits(frame: FrameType) -> bool:
-    height, width = (1, 1, *frame.shape)[-2:]
-    area, largest = height * width, min(_MOST_PLANES * height * width, _LARGEST_FRAME)
-    return frame.dtype.itemsize in (1, 2, 4) and width >= _NARROWEST and LANES <= area <= frame.nbytes <= largest
-
-
-def _geometry(frame: FrameType) -> _Geometry:
-    if not _fits(frame):
-        raise FormatError(f"damaged planes data: frames of {frame.shape} {frame.dtype} are never stored as planes")
-    height, width = (1, *frame.shape)[-2:]
-    area, itemsize = height * width, frame.dtype.itemsize
-    planes, lead = frame.nbytes // area, width + -width % LANES
-    colour = int(itemsize == 1 and planes in (3, 4))
-    return _Geometry(planes, area, width, itemsize, colour, lead, lead + area + -area % LANES)
 
 
 class Planes(KernelCodec):
@@ -66,7 +28,7 @@ class Planes(KernelCodec):
         return {"id": "sb3buf:planes"}
 
     def suits(self, frame: FrameType) -> bool:
-        return _fits(frame)
+        return fits(frame)
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
         return 300 + 0.08 * frame.nbytes + 0.25 * size
@@ -76,8 +38,8 @@ class Planes(KernelCodec):
         return _PlaneEncoder(self, frame, streams, claim, margin=(2 + frame.nbytes // 2048) * LANES)
 
     def decode_batch(self, batch: Batch) -> None:
-        geometry = _geometry(batch.frame)
-        if not batch.run(decode_all, *geometry, *geometry.workspace()):
+        geometry = geometry_of(batch.frame)
+        if not batch.run(decode_all, geometry, workspace_for(geometry)):
             raise FormatError("damaged planes data: a record's parts do not add up, or its key does not exist")
 
     def _start_alone(self, frame: FrameType) -> Encoder:
@@ -91,10 +53,10 @@ class _PlaneEncoder(Encoder):
 
     def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Callable[[int], None], margin: int) -> None:
         super().__init__(codec, frame)
-        self._geometry, self._claim, self._margin = _geometry(frame), claim, margin
+        self._geometry, self._claim, self._margin = geometry_of(frame), claim, margin
         self._key_bytes = frame.nbytes + margin
         self._most_keys = max(min(max(SEARCHED_KEYS, 4 * streams), _LARGEST_CONTEXT // self._key_bytes), 2)
-        self._workspace = self._geometry.workspace()
+        self._workspace = workspace_for(self._geometry)
         claim(streams * 8 * STREAM_COLUMNS)
         self._streams = np.zeros((streams, STREAM_COLUMNS), np.int64)
         self.forget()
@@ -113,16 +75,14 @@ class _PlaneEncoder(Encoder):
         payload = np.empty((len(jobs) + 1) * self.frame.nbytes + 2 * SAMPLES * LANES, np.uint8)
         while True:
             context = self.context
-            done, context.used = encode_all(
-                frames, jobs, *self._geometry, *self._workspace, context.data, context.used, self._margin,
-                self._streams, payload,
-            )  # fmt: skip
+            keys = Keys(context.data, context.used, self._margin)
+            done, context.used = encode_all(frames, jobs, self._geometry, self._workspace, keys, self._streams, payload)
             if done:
                 return payload, done
-            keys = context.used // self._key_bytes
-            if keys >= self._most_keys:
+            count = context.used // self._key_bytes
+            if count >= self._most_keys:
                 self.forget()
             else:
-                more = (1 + keys // 16) * self._key_bytes
+                more = (1 + count // 16) * self._key_bytes
                 self._claim(more)
                 context.data = np.concatenate([context.data, np.zeros(more, np.uint8)])
