@@ -63,7 +63,8 @@ class Striker:
         else:
             call = self.call if self.fault.kind == "thread" or where.startswith(SERVE_MANY_CALLS) else None
             if where.startswith(DEPEND_ON_FILLING):
-                call = self.call, self._wrapped
+                # Another thread harms a read there only if its call moves the very steps that are read.
+                call = self.call, self._wrapped, self.fault.kind == "thread" and self.fault.number
             key = self.fault.kind, call, purpose, where, min(self._visits[where], VISITS)
             self.again = key not in self.struck
             due = self.again or (self._left == 0 and (len(self.places) == 1 or self.call.endswith(LONG_CALLS)))
