@@ -6,7 +6,6 @@ import functools
 import inspect
 import io
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -27,6 +26,7 @@ SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each 
 DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py"
 LONG_CALLS = "save", "snapshot", "reload", "compress"  # too long to be taken to their end by one fault
 HARMLESS = "LOAD", "STORE_FAST", "POP", "BUILD", "UNPACK", "BINARY_SUBSCR", "COMPARE", "IS_OP", "RESUME", "PUSH_NULL"
+NO_FAULT = TableFull, type(None)
 VISITS = 2  # to a place in one call; the second time round a loop is where half a change has been made
 
 
@@ -46,31 +46,34 @@ class Striker:
     def begin_attempt(self, wrapped):
         self.places.append(None)
         self._wrapped = wrapped
-        self._visits, self._left, self.again = Counter(), self.fault.number, False
+        self._visits, self._left, self.again = {}, self.fault.number, False
+        self._spent = set()  # the places at which nothing new can be found in this attempt
 
     @property
     def place(self):
         return self.places[-1]
 
     def strikes(self, where, purpose=None):
-        if self.place:
-            return False
-        self._visits[where] += 1
+        self._visits[where] = visits = self._visits.get(where, 0) + 1
         self._left -= 1
+        if self.places[-1] or (self._left and (where, purpose) in self._spent):
+            return False
         if replayed := self.fault.places:
-            due = replayed[len(self.places) - 1] == f"{where} #{self._visits[where]}"
+            due = replayed[len(self.places) - 1] == f"{where} #{visits}"
             self.again = due and len(self.places) < len(replayed)
         else:
             call = self.call if self.fault.kind == "thread" or where.startswith(SERVE_MANY_CALLS) else None
             if where.startswith(DEPEND_ON_FILLING):
                 # Another thread harms a read there only if its call moves the very steps that are read.
                 call = self.call, self._wrapped, self.fault.kind == "thread" and self.fault.number
-            key = self.fault.kind, call, purpose, where, min(self._visits[where], VISITS)
+            key = self.fault.kind, call, purpose, where, min(visits, VISITS)
             self.again = key not in self.struck
             due = self.again or (self._left == 0 and (len(self.places) == 1 or self.call.endswith(LONG_CALLS)))
             self.struck.add(key)
+            if visits >= VISITS:
+                self._spent.add((where, purpose))
         if due:
-            self.places[-1] = f"{where} #{self._visits[where]}"
+            self.places[-1] = f"{where} #{visits}"
         return due
 
 
@@ -83,7 +86,8 @@ def _places(code):
     """
     if not code.co_filename.startswith(FOLDERS) or code.co_name == "<module>":
         return None
-    name, bytecode, found = Path(code.co_filename).name, dis.Bytecode(code), {}
+    name, bytecode = Path(code.co_filename).name, dis.Bytecode(code)
+    found = {event: {} for event in ("call", "line", "opcode", "return", "exception")}
     steps = [it for it in bytecode if it.opname != "EXTENDED_ARG"]
 
     def handler(step):
@@ -96,12 +100,12 @@ def _places(code):
         before, same_handler = steps[at - 1], handler(step) == handler(steps[at - 1])
         changed |= step.is_jump_target or not same_handler or not before.opname.startswith(HARMLESS)
         if before.opname.startswith("CALL") and same_handler:
-            found["opcode", step.offset], changed = f"{name}:{line} after the call at {step.offset}", False
+            found["opcode"][step.offset], changed = f"{name}:{line} after the call at {step.offset}", False
         if changed and step.opname not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with:
-            found["line", step.offset] = f"{name}:{line}"
+            found["line"][step.offset] = f"{name}:{line}"
             changed = line == before.positions.lineno
         if step.opname == "RESUME" and not code.co_flags & inspect.CO_GENERATOR:  # which is entered to be closed, too
-            found["call", step.offset] = f"{name}:{line} entering {code.co_name}"
+            found["call"][step.offset] = f"{name}:{line} entering {code.co_name}"
     return found
 
 
@@ -124,7 +128,7 @@ def traced(work, visit):
 
         def trace(frame, event, _):
             # Nothing is promised for a second fault that strikes while the first is being handled.
-            if (where := found.get((event, frame.f_lasti))) and isinstance(sys.exc_info()[1], TableFull | None):
+            if (where := found[event].get(frame.f_lasti)) and isinstance(sys.exception(), NO_FAULT):
                 visit(where, purpose)
             return trace
 
