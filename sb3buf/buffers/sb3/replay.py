@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, ClassVar, Literal
@@ -63,12 +64,13 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
     ) -> None:
         """Add one transition of every env, or raise and change nothing."""
         try:
-            cuts = [info.get(_CUT, False) for info in infos]
+            cuts: Any = [info.get(_CUT, False) for info in infos]
+            uncut = cuts.count(False) == len(cuts)
             step = (
                 obs.shape, obs.dtype, next_obs.shape, next_obs.dtype, action.shape, action.dtype,
                 reward.shape, reward.dtype, done.shape, done.dtype, len(cuts), self.n_envs,
             )  # fmt: skip
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError, ValueError, RuntimeError):  # the checks will say what is wrong
             step = None
         with self._fields.lock:
             fields = self._follow()
@@ -78,12 +80,14 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
 
             # Check. That costs as much as the add, so a step that is shaped like the last to pass is spared it.
             rows: tuple[Row, ...]
-            if step == self._checked_step and _FLAGS.issuperset(map(type, cuts)):
+            if step == self._checked_step and (uncut or _FLAGS.issuperset(map(type, cuts))):
                 rows = () if fields.all_plain else ({None: obs}, {None: next_obs})
+                cuts = 0.0 if uncut else cuts  # a number is assigned much faster than a list
             else:
                 given = obs, next_obs, action, reward, done
                 rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs", 1)
                 action = self._per_env(action, "action", self.action_dim)
+                action = action if action.shape[:1] == (self.n_envs,) else action.reshape(self.n_envs, -1)
                 reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
                 done = done if done.dtype.kind in "biu" else done.astype(self.dones.dtype, copy=False)
                 cuts = self._time_limits(infos)
@@ -102,19 +106,28 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
             # Commit.
             if self._parent_adds:  # HER's add ends in SB3's, which assigns the prepared rows
                 finish(super().add, *map(self._unkeyed, rows), action, reward, done, infos, rewind=self._bookmark())
-            else:
-                action = action.reshape(self.n_envs, -1)
-                finish(self._commit_step, self.pos, rows, obs, next_obs, action, reward, done, cuts)
+                return
+            pos = self.pos
+            try:
+                self._commit_step(pos, rows, obs, next_obs, action, reward, done, cuts)
+            except BaseException:  # as finish() would, which is too slow for every small step
+                with suppress(Exception):
+                    self._commit_step(pos, rows, obs, next_obs, action, reward, done, cuts)
+                raise
 
     def _commit_step(
-        self, pos: int, rows: tuple[Row, ...], obs: Any, next_obs: Any, action: np.ndarray,
-        reward: np.ndarray, done: np.ndarray, cuts: list[Any],
+        self, pos: int, rows: tuple[Row, ...], obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray,
+        done: np.ndarray, cuts: Any,
     ) -> None:  # fmt: skip
         if rows:
             self._fields.commit(pos, rows)
         else:
             self.observations[pos], self.next_observations[pos] = obs, next_obs
-        self.actions[pos], self.rewards[pos], self.dones[pos] = action, reward, done
+        if action.ndim == 1:
+            self.actions[pos, :, 0] = action
+        else:
+            self.actions[pos] = action if action.ndim == 2 else action.reshape(self.n_envs, -1)
+        self.rewards[pos], self.dones[pos] = reward, done
         if self.handle_timeout_termination:
             self.timeouts[pos] = cuts
         if pos + 1 == self.buffer_size:
