@@ -1,4 +1,7 @@
-"""The int64 tables through which stores, codecs and decoders exchange whole batches. See docs/architecture.md."""
+"""The int64 tables through which stores, codecs and decoders exchange whole batches.
+
+Their columns have numbers, because arrays of structured dtypes made an add a tenth slower.
+"""
 
 import numpy as np
 
@@ -42,8 +45,19 @@ def block(blocks: np.ndarray, number: int, extent: int) -> np.ndarray:
 
 
 @helper
-def entry(segment: np.ndarray, frame: int) -> int:
+def _entry(segment: np.ndarray, frame: int) -> int:
     return load32(segment, len(segment) - ENTRY * (frame + 1)) if frame >= 0 else 0
+
+
+@helper
+def record_kind(segment: np.ndarray, frame: int) -> int:
+    return _entry(segment, frame) >> OFFSET_BITS
+
+
+@helper
+def record_end(segment: np.ndarray, frame: int) -> int:
+    """Where the next record starts, also for frame -1."""
+    return _entry(segment, frame) & OFFSET_MASK
 
 
 @helper
@@ -55,6 +69,16 @@ def find_segment(segments: np.ndarray, stream: int, count: int, frame: int) -> i
         found += half * (segments[stream, np.uint64(found + half), FIRST] <= frame)
         count -= half
     return found
+
+
+@helper
+def put_step(
+    plan: np.ndarray, step: int, operation: int, segment: int, context: int, start: int, stop: int, target: int
+) -> int:
+    """Fill a step in, and return the number of the next."""
+    plan[step, STEP_OPERATION], plan[step, STEP_SEGMENT], plan[step, STEP_CONTEXT] = operation, segment, context
+    plan[step, STEP_START], plan[step, STEP_STOP], plan[step, STEP_TARGET] = start, stop, target
+    return step + 1
 
 
 @helper

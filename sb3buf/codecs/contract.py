@@ -113,7 +113,7 @@ class Batch:
     """What :meth:`Codec.decode_batch` is given: the records to decode, and the places for their frames.
 
     Most codecs need only :meth:`records`. A compiled kernel reads the plan, the blocks that it names (as a table and as
-    arrays) and the flat output; see docs/architecture.md.
+    arrays) and the flat output; ``sb3buf/_kernels/tables.py`` has their layouts.
     """
 
     frame: FrameType

@@ -5,37 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3buf._kernels.jit import helper, kernel
-from sb3buf._kernels.tables import (
-    ADDRESS,
-    BLANK,
-    BLOCK,
-    CONTEXT,
-    COPY_OUTPUT,
-    COPY_RAW,
-    COUNT,
-    DECODE,
-    DELTA,
-    ENTRY,
-    FIRST,
-    OFFSET_BITS,
-    OFFSET_MASK,
-    PIPELINE,
-    RAW,
-    SIZE,
-    STEP_COLUMNS,
-    STEP_CONTEXT,
-    STEP_OPERATION,
-    STEP_SEGMENT,
-    STEP_START,
-    STEP_STOP,
-    STEP_TARGET,
-    USED,
-    ZERO,
-    block,
-    entry,
-    find_segment,
-)
+from sb3buf._kernels import tables as t
+from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.tables import block, find_segment, put_step, record_end, record_kind
 from sb3buf._kernels.words import prefetch
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
@@ -83,7 +55,7 @@ class Request:
         """
         pipeline, items = self.pipelines[number], self._items if piece is None else self._items[piece]
         stack = pipeline.layout.stack
-        steps = np.empty((len(items) * self.columns * stack, STEP_COLUMNS), np.int64)
+        steps = np.empty((len(items) * self.columns * stack, t.STEP_COLUMNS), np.int64)
         listed, found, decoded = _list_steps(
             items, number, stack, pipeline.coded.nbytes, column_stride, self._segments, self.blocks.table, steps
         )
@@ -116,25 +88,18 @@ def _find_items(
         for part in range(items.shape[1]):
             slot = second_slots[i] if part else slots[i]
             stream, end = slot % len(counts), np.int64(references[slot, column + part])
-            if not part or not 0 < end - segments[stream, row, FIRST] <= segments[stream, row, COUNT]:
+            if not part or not 0 < end - segments[stream, row, t.FIRST] <= segments[stream, row, t.COUNT]:
                 row = find_segment(segments, stream, counts[stream], end - 1)
-                number, place = segments[stream, row, BLOCK], end - 1 - segments[stream, row, FIRST]
+                number, place = segments[stream, row, t.BLOCK], end - 1 - segments[stream, row, t.FIRST]
                 for line in range(-8, 184, 64):
-                    prefetch(blocks[number, ADDRESS] + blocks[number, SIZE] - ENTRY * place + line)
-                if end and not 0 <= place < segments[stream, row, COUNT]:
+                    prefetch(blocks[number, t.ADDRESS] + blocks[number, t.SIZE] - t.ENTRY * place + line)
+                if end and not 0 <= place < segments[stream, row, t.COUNT]:
                     return 1, 0
-            pipeline = segments[stream, row, PIPELINE] if end else newest
+            pipeline = segments[stream, row, t.PIPELINE] if end else newest
             items[i, part, _STREAM], items[i, part, _END] = stream, end
             items[i, part, _SEGMENT], items[i, part, _PIPELINE] = row, pipeline
             lowest, highest = min(lowest, pipeline), max(highest, pipeline)
     return lowest, highest
-
-
-@helper
-def _put(steps: np.ndarray, step: int, operation: int, start: int, stop: int, target: int) -> int:
-    steps[step, STEP_OPERATION], steps[step, STEP_SEGMENT], steps[step, STEP_CONTEXT] = operation, 0, 0
-    steps[step, STEP_START], steps[step, STEP_STOP], steps[step, STEP_TARGET] = start, stop, target
-    return step + 1
 
 
 @kernel
@@ -152,7 +117,7 @@ def _list_steps(
             stream, end, last = items[i, part, _STREAM], items[i, part, _END], items[i, part, _SEGMENT]
             target, found = part * column_stride + i * stack * frame_bytes, found + 1
             if not end:
-                listed = _put(steps, listed, ZERO, 0, stack * frame_bytes, target)
+                listed = put_step(steps, listed, t.ZERO, 0, 0, 0, stack * frame_bytes, target)
                 continue
             if stream != items[i, 0, _STREAM]:
                 earlier, seen = 0, -1
@@ -161,29 +126,30 @@ def _list_steps(
             shared = stack - (end - earlier) if earlier and 0 <= end - earlier < stack else 0
             if shared:
                 stop = target - column_stride + stack * frame_bytes
-                listed = _put(steps, listed, COPY_OUTPUT, stop - shared * frame_bytes, stop, target)
+                listed = put_step(steps, listed, t.COPY_OUTPUT, 0, 0, stop - shared * frame_bytes, stop, target)
             earlier, target = end, target + shared * frame_bytes
 
             for frame in range(end - stack + shared, end):
                 row = last
-                while row and frame < segments[stream, row, FIRST]:
+                while row and frame < segments[stream, row, t.FIRST]:
                     row -= 1
-                first, number = segments[stream, row, FIRST], segments[stream, row, BLOCK]
-                place, segment = frame - first, block(blocks, number, SIZE)
-                if not 0 <= place < segments[stream, row, COUNT] or segments[stream, row, PIPELINE] != pipeline:
+                first, number = segments[stream, row, t.FIRST], segments[stream, row, t.BLOCK]
+                place, segment = frame - first, block(blocks, number, t.SIZE)
+                if not 0 <= place < segments[stream, row, t.COUNT] or segments[stream, row, t.PIPELINE] != pipeline:
                     return -1, 0, 0
-                kind, stop = entry(segment, place) >> OFFSET_BITS, entry(segment, place) & OFFSET_MASK
-                if kind == BLANK:
-                    listed, target = _put(steps, listed, ZERO, 0, frame_bytes, target), target + frame_bytes
+                kind, stop = record_kind(segment, place), record_end(segment, place)
+                if kind == t.BLANK:
+                    listed, target = put_step(steps, listed, t.ZERO, 0, 0, 0, frame_bytes, target), target + frame_bytes
                     continue
-                keyframe = seen_keyframe if kind == DELTA and seen == frame - 1 and seen >= first else place
-                while keyframe >= 0 and DELTA <= entry(segment, keyframe) >> OFFSET_BITS <= BLANK:
+                # Search back for the record's keyframe, unless the frame before has just found it.
+                keyframe = seen_keyframe if kind == t.DELTA and seen == frame - 1 and seen >= first else place
+                while keyframe >= 0 and t.DELTA <= record_kind(segment, keyframe) <= t.BLANK:
                     keyframe -= 1
-                seen, seen_keyframe, start = frame, keyframe, entry(segment, keyframe - 1) & OFFSET_MASK
-                raw = entry(segment, keyframe) >> OFFSET_BITS == RAW
-                if keyframe < 0 or not start <= stop <= blocks[number, USED] or (raw and stop - start != frame_bytes):
+                seen, seen_keyframe, start = frame, keyframe, record_end(segment, keyframe - 1)
+                raw = record_kind(segment, keyframe) == t.RAW
+                if keyframe < 0 or not start <= stop <= blocks[number, t.USED] or (raw and stop - start != frame_bytes):
                     return -1, 0, 0
-                _put(steps, listed, COPY_RAW if raw else DECODE, start, stop, target)
-                steps[listed, STEP_SEGMENT], steps[listed, STEP_CONTEXT] = number, segments[stream, row, CONTEXT]
-                listed, decoded, target = listed + 1, decoded + (not raw), target + frame_bytes
+                context = segments[stream, row, t.CONTEXT]
+                listed = put_step(steps, listed, t.COPY_RAW if raw else t.DECODE, number, context, start, stop, target)
+                decoded, target = decoded + (not raw), target + frame_bytes
     return int(listed), found, decoded

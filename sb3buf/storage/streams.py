@@ -7,34 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from sb3buf._kernels import tables as t
 from sb3buf._kernels.jit import helper, kernel
-from sb3buf._kernels.tables import (
-    BLANK,
-    BLOCK,
-    CONTEXT,
-    COUNT,
-    DELTA,
-    ENTRY,
-    FIRST,
-    JOB_END,
-    JOB_FRAME,
-    JOB_KIND,
-    JOB_STREAM,
-    KEYFRAME,
-    NEEDS,
-    OFFSET_BITS,
-    OFFSET_MASK,
-    PADDING,
-    PIPELINE,
-    RAW,
-    SEAL_AT,
-    SEGMENT_COLUMNS,
-    SIZE,
-    STACK,
-    USED,
-    block,
-    entry,
-)
+from sb3buf._kernels.tables import block, record_kind
 from sb3buf._kernels.words import copy, store32
 from sb3buf.codecs.contract import Context, FormatError
 from sb3buf.io.states import frozen, stored_array
@@ -51,7 +26,7 @@ class Streams:
 
     def __init__(self, streams: int, rows: int, claim: Callable[[int], None]) -> None:
         self.blocks = Blocks()
-        self.segments = np.zeros((streams, 1, SEGMENT_COLUMNS), np.int64)
+        self.segments = np.zeros((streams, 1, t.SEGMENT_COLUMNS), np.int64)
         self.counts = np.zeros(streams, np.int64)  # of each stream's segments
         self.heads = np.zeros(streams, np.int64)  # and of its frames
         self.record_bytes = self.context_bytes = 0  # ever written
@@ -67,7 +42,7 @@ class Streams:
         return self.blocks.nbytes + self.segments.nbytes + self.counts.nbytes + self.heads.nbytes
 
     def pipelines(self) -> set[int]:
-        return set(self.segments[self.in_use(), PIPELINE].tolist())
+        return set(self.segments[self.in_use(), t.PIPELINE].tolist())
 
     def append(
         self, jobs: np.ndarray, frames: np.ndarray, size: int, payload: np.ndarray, pipeline: int, stack: int
@@ -90,38 +65,38 @@ class Streams:
             self.seal()
             if number:
                 blocks.move(number, blocks.arrays[number][: self._context_used].copy())
-                blocks.table[number, SEAL_AT] = 0
+                blocks.table[number, t.SEAL_AT] = 0
             number = blocks.add([_bytes_of(context)], 0, _LARGEST_SEAL)[0] if context else 0
             self._context, self.context_block, self._context_used = context, number, 0
         if context and (context.used != self._context_used or context.data is not blocks.arrays[number]):
             if context.data is not blocks.arrays[number]:
                 blocks.move(number, _bytes_of(context))
             self.context_bytes += context.used - self._context_used
-            self._context_used = blocks.table[number, USED] = min(context.used, context.data.size)
+            self._context_used = blocks.table[number, t.USED] = min(context.used, context.data.size)
 
     def seal(self) -> None:
         """Seal every tail."""
-        for stream in np.flatnonzero(self.blocks.table[self._tails(), SEAL_AT]).tolist():
+        for stream in np.flatnonzero(self.blocks.table[self._tails(), t.SEAL_AT]).tolist():
             self._seal(self.segments[stream, self.counts[stream] - 1])
 
     def drop_unused(self, writing: bool) -> None:
         """Free each segment that no reference needs, nor, while ``writing``, the next item."""
         segments, in_use = self.segments, self.in_use()
-        live = self._live(segments[..., NEEDS], writing)
+        live = self._live(segments[..., t.NEEDS], writing)
         streams = np.flatnonzero((in_use & ~live).any(axis=1))
         if len(streams):
             live, longest = live[streams], segments.shape[1]
             order, counts = np.argsort(~live, axis=1, kind="stable") + longest * streams[:, None], live.sum(axis=1)
-            kept = segments.reshape(-1, SEGMENT_COLUMNS).take(order, axis=0)  # several times as fast as indexing
+            kept = segments.reshape(-1, t.SEGMENT_COLUMNS).take(order, axis=0)  # several times as fast as indexing
             kept[np.arange(longest) >= counts[:, None]] = 0
             segments[streams], self.counts[streams] = kept, counts
-        self.blocks.keep_only(np.append(segments[..., BLOCK : CONTEXT + 1], self.context_block))
+        self.blocks.keep_only(np.append(segments[..., t.BLOCK : t.CONTEXT + 1], self.context_block))
 
     def bytes_needed(self, needs: np.ndarray) -> int:
         """Those of the blocks that would stay, while writing, if the segments had these needs."""
         live = self.segments[self._live(needs, writing=True)]
-        numbers = np.unique(np.append(live[:, BLOCK : CONTEXT + 1], self.context_block))
-        return int(self.blocks.table[numbers, SIZE].sum()) + ARRAY_OVERHEAD * int(np.count_nonzero(numbers))
+        numbers = np.unique(np.append(live[:, t.BLOCK : t.CONTEXT + 1], self.context_block))
+        return int(self.blocks.table[numbers, t.SIZE].sum()) + ARRAY_OVERHEAD * int(np.count_nonzero(numbers))
 
     def drop_all(self) -> None:
         self._lap_row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * self._rows)
@@ -130,14 +105,16 @@ class Streams:
 
     def state(self) -> dict[str, Any]:
         blocks, rows = self.blocks, self.segments[self.in_use()]
-        contexts = np.setdiff1d(rows[:, CONTEXT], 0)
-        numbers = np.where(rows[:, CONTEXT], np.searchsorted(contexts, rows[:, CONTEXT]), -1)
-        table = np.column_stack([np.nonzero(self.in_use())[0], rows[:, [FIRST, COUNT, PIPELINE]], numbers])
-        segments = (self._copy(it) if blocks.table[it[BLOCK], SEAL_AT] else blocks.arrays[it[BLOCK]] for it in rows)
+        contexts = np.setdiff1d(rows[:, t.CONTEXT], 0)
+        numbers = np.where(rows[:, t.CONTEXT], np.searchsorted(contexts, rows[:, t.CONTEXT]), -1)
+        table = np.column_stack([np.nonzero(self.in_use())[0], rows[:, [t.FIRST, t.COUNT, t.PIPELINE]], numbers])
+        segments = (
+            self._copy(it) if blocks.table[it[t.BLOCK], t.SEAL_AT] else blocks.arrays[it[t.BLOCK]] for it in rows
+        )
         return {
             "table": np.ascontiguousarray(table, np.int64),
             "segments": list(map(frozen, segments)),
-            "contexts": [frozen(blocks.arrays[number][: blocks.table[number, USED]]) for number in contexts],
+            "contexts": [frozen(blocks.arrays[number][: blocks.table[number, t.USED]]) for number in contexts],
         }
 
     def restore(self, state: dict[str, Any], stacks: dict[int, int]) -> None:
@@ -148,12 +125,12 @@ class Streams:
         if longest * len(self.counts) > max(1 << 22, 64 * len(stored)):
             raise FormatError("the segments are spread too unevenly over the envs")
         # All at once, so that the table of blocks has no spare rows, and is no larger than the one that was saved.
-        records = [min(it.data.size - PADDING - ENTRY * it.frames, OFFSET_MASK) for it in stored]
+        records = [min(it.data.size - t.PADDING - t.ENTRY * it.frames, t.OFFSET_MASK) for it in stored]
         numbers = self.blocks.add(contexts + [it.data for it in stored], [it.size for it in contexts] + records, 0)
-        self.segments = np.zeros((len(self.counts), longest, SEGMENT_COLUMNS), np.int64)
+        self.segments = np.zeros((len(self.counts), longest, t.SEGMENT_COLUMNS), np.int64)
         for (stream, first, count, pipeline, context, _), number in zip(stored, numbers[len(contexts) :], strict=True):
             row = first, count, number, numbers[context] if context >= 0 else 0, pipeline, stacks[pipeline]
-            self.segments[stream, self.counts[stream], :NEEDS] = row
+            self.segments[stream, self.counts[stream], : t.NEEDS] = row
             self.counts[stream], self.heads[stream] = self.counts[stream] + 1, first + count
 
     def in_use(self) -> np.ndarray:
@@ -162,34 +139,34 @@ class Streams:
     def _live(self, needs: np.ndarray, writing: bool) -> np.ndarray:
         if not writing:
             return needs > 0
-        ends = self.segments[..., FIRST] + self.segments[..., COUNT] + self.segments[..., STACK]
+        ends = self.segments[..., t.FIRST] + self.segments[..., t.COUNT] + self.segments[..., t.STACK]
         return (needs > 0) | (self.in_use() & (ends > self.heads[:, None]))
 
     def _tails(self) -> np.ndarray:
         """The block of each stream's last segment, or 0."""
-        return self.segments[np.arange(len(self.counts)), self.counts - 1, BLOCK]
+        return self.segments[np.arange(len(self.counts)), self.counts - 1, t.BLOCK]
 
     def _make_room(self, jobs: np.ndarray, size: int, frame_bytes: int, pipeline: int, stack: int) -> None:
         """Make room for the first job's record, of ``size`` bytes: in a larger tail, or in a new one."""
         blocks, (stream, _, kind, _) = self.blocks, jobs[0].tolist()
-        row, needed = self.segments[stream, self.counts[stream] - 1], size + ENTRY + PADDING
-        _, capacity, used, is_open, _ = blocks.table[row[BLOCK]].tolist()
-        filled = used + ENTRY * int(row[COUNT])
-        if is_open and not (kind in (KEYFRAME, RAW) and filled >= is_open):
+        row, needed = self.segments[stream, self.counts[stream] - 1], size + t.ENTRY + t.PADDING
+        _, capacity, used, is_open, _ = blocks.table[row[t.BLOCK]].tolist()
+        filled = used + t.ENTRY * int(row[t.COUNT])
+        if is_open and not (kind in (t.KEYFRAME, t.RAW) and filled >= is_open):
             # It doubles, but to little more than its size at sealing, which may have to wait for a keyframe.
             larger = max(filled + needed, min(2 * capacity, max(is_open, capacity) * 9 // 8))
             self.claim(larger - capacity)
-            blocks.move(row[BLOCK], self._copy(row, larger))
+            blocks.move(row[t.BLOCK], self._copy(row, larger))
             return
         if is_open:
             streams = np.array([stream])
         else:  # with thousands of envs, it pays to open all their tails at once
-            streams = np.intersect1d(jobs[:, JOB_STREAM], np.flatnonzero(blocks.table[self._tails(), SEAL_AT] == 0))
+            streams = np.intersect1d(jobs[:, t.JOB_STREAM], np.flatnonzero(blocks.table[self._tails(), t.SEAL_AT] == 0))
         seal_at, rest = self._tail_sizes(size, frame_bytes)
         fresh, longest = max(rest or _SMALLEST_TAIL, needed), self.segments.shape[1]
         more = longest // 4 + 1 if longest in self.counts[streams].tolist() else 0
         recycled = is_open and not rest  # the sealed segment moves out, and its memory becomes the new tail
-        growth = filled + PADDING if recycled else fresh
+        growth = filled + t.PADDING if recycled else fresh
         self.claim(blocks.cost(growth, len(streams)) + more * self.segments[:, 0].nbytes)
         roomy = [self._seal(row)] if is_open else []
         if more:
@@ -214,28 +191,28 @@ class Streams:
         # A rollout is filled once, so its last tail is given just the room that the remaining rows should need.
         # Records that barely shrink are all alike. Of others, only earlier rows tell anything: those of this rollout
         # once it is half full, and until then those of the one before.
-        alike = size + ENTRY + (size < frame_bytes) * size / 32
+        alike = size + t.ENTRY + (size < frame_bytes) * size / 32
         done, row_bytes = self._rows - self.rows_left, self._lap_row_bytes
         if done > self.rows_left:
             row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * done)
         rest = int(self.rows_left * (alike if 2 * size > frame_bytes else 1.25 * row_bytes))
         if 0 < rest <= 2 * max(seal_at, _USUAL_SEAL):
-            return 2 * max(seal_at, _USUAL_SEAL), rest + PADDING
+            return 2 * max(seal_at, _USUAL_SEAL), rest + t.PADDING
         return max(seal_at, _USUAL_SEAL), 0
 
     def _seal(self, row: np.ndarray) -> np.ndarray:
         """Shrink a tail to its content. Returns its former memory, which is as roomy as the next one needs."""
-        roomy, small = self.blocks.arrays[row[BLOCK]], self._copy(row)
-        self.blocks.table[row[BLOCK], SEAL_AT] = 0
-        self.blocks.move(row[BLOCK], small)
+        roomy, small = self.blocks.arrays[row[t.BLOCK]], self._copy(row)
+        self.blocks.table[row[t.BLOCK], t.SEAL_AT] = 0
+        self.blocks.move(row[t.BLOCK], small)
         return roomy
 
     def _copy(self, row: np.ndarray, capacity: int = 0) -> np.ndarray:
         """A segment's block in another size, by default as small as it can be."""
-        number, entries = row.item(BLOCK), ENTRY * row.item(COUNT)
-        old, used = self.blocks.arrays[number], self.blocks.table.item(number, USED)
-        new = np.empty(capacity or used + PADDING + entries, np.uint8)
-        new[:used], new[used : used + PADDING], new[new.size - entries :] = old[:used], 0, old[old.size - entries :]
+        number, entries = row.item(t.BLOCK), t.ENTRY * row.item(t.COUNT)
+        old, used = self.blocks.arrays[number], self.blocks.table.item(number, t.USED)
+        new = np.empty(capacity or used + t.PADDING + entries, np.uint8)
+        new[:used], new[used : used + t.PADDING], new[new.size - entries :] = old[:used], 0, old[old.size - entries :]
         return new
 
 
@@ -245,7 +222,7 @@ def _checked_segments(state: dict[str, Any], streams: int, pipelines: Collection
         segment = stored_array(data, np.uint8, (None,), "segment", writable=False)
         if not 0 <= stream < streams:
             raise FormatError("a segment belongs to an env that does not exist")
-        if not (heads[stream] <= first < 1 << 60 and 0 <= count <= (segment.size - PADDING) // ENTRY):
+        if not (heads[stream] <= first < 1 << 60 and 0 <= count <= (segment.size - t.PADDING) // t.ENTRY):
             raise FormatError(f"a segment of {segment.size} bytes cannot hold {count} frames from frame {first}")
         if pipeline not in pipelines or not -1 <= context < len(state["contexts"]):
             raise FormatError("a segment names a pipeline or a context that does not exist")
@@ -260,9 +237,9 @@ def _bytes_of(context: Context) -> np.ndarray:
 @helper
 def _can_continue(segment: np.ndarray, count: int, size: int) -> bool:
     """Whether a delta of this size can follow a segment's records: after a keyframe, or as a repeat of a raw frame."""
-    while count and DELTA <= entry(segment, count - 1) >> OFFSET_BITS <= BLANK:
+    while count and t.DELTA <= record_kind(segment, count - 1) <= t.BLANK:
         count -= 1
-    return count > 0 and (not size or entry(segment, count - 1) >> OFFSET_BITS == KEYFRAME)
+    return count > 0 and (not size or record_kind(segment, count - 1) == t.KEYFRAME)
 
 
 @kernel
@@ -273,28 +250,28 @@ def _append(
     """Append records until one finds no room. Returns that job, its size, and the bytes written."""
     written = 0
     for job in range(first_job, len(jobs)):
-        stream, kind = jobs[job, JOB_STREAM], jobs[job, JOB_KIND]
-        start = jobs[job - 1, JOB_END] if job else 0
-        size, last = jobs[job, JOB_END] - start, counts[stream] - 1
-        number, count = segments[stream, last, BLOCK], segments[stream, last, COUNT]
-        segment, used, seal_at = block(blocks, number, SIZE), blocks[number, USED], blocks[number, SEAL_AT]
+        stream, kind = jobs[job, t.JOB_STREAM], jobs[job, t.JOB_KIND]
+        start = jobs[job - 1, t.JOB_END] if job else 0
+        size, last = jobs[job, t.JOB_END] - start, counts[stream] - 1
+        number, count = segments[stream, last, t.BLOCK], segments[stream, last, t.COUNT]
+        segment, used, seal_at = block(blocks, number, t.SIZE), blocks[number, t.USED], blocks[number, t.SEAL_AT]
         # A new context seals every tail, perhaps between a frame and its repeat. No record may need another segment.
-        if kind == DELTA and not (seal_at and _can_continue(segment, count, size)):
-            kind = jobs[job, JOB_KIND] = RAW
-        if kind == RAW:
+        if kind == t.DELTA and not (seal_at and _can_continue(segment, count, size)):
+            kind = jobs[job, t.JOB_KIND] = t.RAW
+        if kind == t.RAW:
             size = frame_bytes
-        due = (kind == KEYFRAME or kind == RAW) and used + ENTRY * count >= seal_at  # noqa: SIM109
-        if due or not seal_at or used + size + PADDING + ENTRY * (count + 1) > blocks[number, SIZE]:
+        due = (kind == t.KEYFRAME or kind == t.RAW) and used + t.ENTRY * count >= seal_at
+        if due or not seal_at or used + size + t.PADDING + t.ENTRY * (count + 1) > blocks[number, t.SIZE]:
             return job, size, written
-        if kind == RAW:
-            copy(segment, used, frames, jobs[job, JOB_FRAME] * frame_bytes, size)
+        if kind == t.RAW:
+            copy(segment, used, frames, jobs[job, t.JOB_FRAME] * frame_bytes, size)
         else:
             copy(segment, used, payload, start, size)
-        store32(segment, len(segment) - ENTRY * (count + 1), kind << OFFSET_BITS | used + size)
-        blocks[number, USED] += size
-        segments[stream, last, COUNT] += 1
+        store32(segment, len(segment) - t.ENTRY * (count + 1), kind << t.OFFSET_BITS | used + size)
+        blocks[number, t.USED] += size
+        segments[stream, last, t.COUNT] += 1
         heads[stream] += 1
-        written += size + ENTRY
+        written += size + t.ENTRY
     return len(jobs), 0, written
 
 
@@ -305,6 +282,6 @@ def _start_segments(
 ) -> None:  # fmt: skip
     for i in range(len(streams)):
         stream, row = streams[i], counts[streams[i]]
-        segments[stream, row, FIRST], segments[stream, row, BLOCK] = heads[stream], numbers[i]
-        segments[stream, row, CONTEXT], segments[stream, row, PIPELINE] = context, pipeline
-        segments[stream, row, STACK], counts[stream] = stack, row + 1
+        segments[stream, row, t.FIRST], segments[stream, row, t.BLOCK] = heads[stream], numbers[i]
+        segments[stream, row, t.CONTEXT], segments[stream, row, t.PIPELINE] = context, pipeline
+        segments[stream, row, t.STACK], counts[stream] = stack, row + 1
