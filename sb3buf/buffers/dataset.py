@@ -13,7 +13,7 @@ class Windows(Dataset[Any]):
 
     def __init__(self, buffer: Any, num_steps: int | None) -> None:
         self._buffer, self._num_steps = buffer, num_steps
-        self._listed_at: Any = None
+        self._listed_at = 0
         self._listed = np.zeros(0, np.int64)
 
     def __len__(self) -> int:
@@ -26,6 +26,6 @@ class Windows(Dataset[Any]):
 
     def _windows(self) -> np.ndarray:
         ring = self._buffer._ring
-        if self._listed_at != (now := (ring.changes, int(ring.added.sum()))):  # a copy counts its changes from 0
+        if self._listed_at != (now := int(ring.added.sum())):  # ending an episode at its newest step changes no window
             self._listed_at, self._listed = now, WindowSampler.every(ring, self._num_steps or 1)
         return self._listed
