@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from sb3buf.buffers.decoding import ChoosesDecoder, DecodeOn
+from sb3buf.buffers.decode_on import ChoosesDecoder, DecodeOn
 from sb3buf.buffers.names import EndFields, is_terminal_observation, next_step_keys
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.samplers import Ring, WindowSampler

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3buf.buffers.decoding import ChoosesDecoder
+from sb3buf.buffers.decode_on import ChoosesDecoder
 from sb3buf.buffers.sb3.inner import InnerBuffer
 from sb3buf.storage.report import MemoryReport
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
-from sb3buf.buffers.decoding import DecodeOn
+from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, InnerReplay
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys

@@ -10,7 +10,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3buf.buffers.decoding import DecodeOn
+from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.priorities import SumTree, exponent
 from sb3buf.buffers.sb3.delivery import uploader
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer

@@ -16,7 +16,7 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3buf.buffers.decoding import DecodeOn
+from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.samplers import uniform_slots
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3._returns import n_step, one_step

@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.utils import get_device
 
-from sb3buf.buffers.decoding import DecodeOn
+from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
