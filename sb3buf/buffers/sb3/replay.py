@@ -50,7 +50,8 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
     _columns = "observations", "next_observations"
     _arrays: ClassVar[tuple[str, ...]] = _ARRAYS  # the others that have a row for each step
 
-    next_observations: Any
+    observations: Any = None
+    next_observations: Any = None
     n_steps: int
     _checked_step: tuple[Any, ...] = ()  # the shapes and dtypes of the last step that needed no conversion
 
