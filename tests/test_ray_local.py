@@ -55,6 +55,20 @@ def test_an_interrupt_while_ray_starts_leaves_nothing_running(monkeypatch, inter
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_a_start_that_times_out_says_what_to_do_and_leaves_nothing_running(monkeypatch):
+    def starved(command, *args, start=services.start_ray_process, **kwargs):
+        """The process stops itself at once, as on a machine that gives it no time."""
+        return start(["sh", "-c", "kill -STOP $$", *command], *args, **kwargs)
+
+    monkeypatch.setattr(services, "start_ray_process", starved)
+    monkeypatch.setenv("RAY_gcs_server_port_wait_time_s", "1")
+    with ray_folder() as folder:
+        with pytest.raises(RuntimeError, match=r"did not start in time.*Close other busy programs"):
+            RayVecEnv([Blocks])
+        assert not ray.is_initialized()
+        assert_ended(started_by(folder))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -22,6 +22,10 @@ _ENVIRONMENT = {
     # Ray lowers its workers' priority, so on a busy machine the learner would wait for starved envs.
     "RAY_worker_niceness": "0",
 }
+_TOO_BUSY = (
+    "Ray did not start in time, which happens on a machine that is short of CPU or memory. What it had started has "
+    "been stopped. Close other busy programs, such as the kernels of other notebooks, and then try again"
+)
 _users: Counter[str] = Counter()  # open blocks, for each Ray that was started here
 
 
@@ -51,11 +55,13 @@ def _start(options: dict[str, Any]) -> None:
     try:
         with loopback_settings():
             ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
-    except BaseException:
+    except BaseException as error:
         for process in set(psutil.Process().children()) - earlier:
             with suppress(psutil.Error):
                 if any(part.startswith(os.path.dirname(ray.__file__)) for part in process.cmdline()):
                     process.kill()
+        if "timed out" in str(error).lower():  # Ray raises several classes for this, plain Exception among them
+            raise RuntimeError(_TOO_BUSY) from error
         raise
 
 
