@@ -10,7 +10,11 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{error.name} is missing; it comes with sb3buf's '{extra}' extra. "
-            f'In your sb3buf checkout, run: pip install ".[{extra}]"',
+            f"{error.name} is missing; it comes with sb3buf's '{extra}' extra. Run: {install_command(extra)}",
             name=error.name,
         ) from error
+
+
+def install_command(*extras: str) -> str:
+    """pip keeps the sb3buf that is installed, wherever that came from, and adds what these extras need."""
+    return f'pip install "sb3buf[{",".join(extras)}]"'

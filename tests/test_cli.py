@@ -211,5 +211,5 @@ assert main(["table", "--steps", "2"]) == 1
 lab.plot_sizes
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert 'pip install ".[doom]"' in result.stderr
-    assert 'pip install ".[notebooks]"' in result.stderr.splitlines()[-1], result.stderr
+    assert 'pip install "sb3buf[doom]"' in result.stderr
+    assert 'pip install "sb3buf[notebooks]"' in result.stderr.splitlines()[-1], result.stderr

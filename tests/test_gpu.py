@@ -118,7 +118,7 @@ def test_a_missing_extra_is_named():
         except ModuleNotFoundError as error:
             print(error)
     """
-    assert 'pip install ".[cuda]"' in run_python(code, NUMBA_ENABLE_CUDASIM="1")
+    assert 'pip install "sb3buf[cuda]"' in run_python(code, NUMBA_ENABLE_CUDASIM="1")
 
 
 def test_the_host_decodes_straight_into_the_memory_that_is_uploaded(monkeypatch):
