@@ -6,12 +6,12 @@ from contextlib import closing
 import matplotlib
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
 
-from sb3buf import lab
-from sb3buf.envs import CLASS_NAMES, make_atari
+from sb3buf import hub, lab
+from sb3buf.envs import CLASS_NAMES, DoomView, make_atari
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -52,6 +52,18 @@ def test_charts_leave_matplotlib_s_settings_alone():
     chart = check(lab.plot_sizes({r"$\nonsense$": 1, "large": 2**45}))
     assert [bar.get_width() for bar in chart.axes[0].patches] == [1, 2**45]
     assert dict(matplotlib.rcParams.items()) == before
+def test_a_legend_that_overflows_keeps_the_largest_objects(monkeypatch):
+    labels = np.zeros((40, 60), np.uint8)
+    labels[0, :30] = np.arange(2, 32)  # thirty specks, whose labels come first
+    labels[5:15, :20], labels[20:, :] = 200, 250
+    names = dict.fromkeys(range(2, 32), "Blood") | {200: "Demon", 250: "Cyberdemon"}
+    written = []
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda _, place, text, *look: written.append(text))
+    lab.scrubber([DoomView(np.zeros((40, 60, 3), np.uint8), labels, np.zeros_like(labels), names)])
+    legend = written[written.index("Raw labels") + 1 : written.index("Class mask")]
+    assert legend[:3] == ["250 Cyberdemon", "0 Wall", "200 Demon"] and legend[-1] == f"and {34 - len(legend)} more"
+
+
 
 
 def test_tradeoff_names_points_that_coincide():

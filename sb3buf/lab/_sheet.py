@@ -38,14 +38,22 @@ def draw_cells(cells: Sequence[Cell], legend_lines: int = 0, legend_cells: int =
         left = number * (_WIDTH + _GAP)
         pen.text((left, 0), _shortened(caption, _WIDTH, 22), INK, _font(22))
         image.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST), (left, _LINE))
-        entries, room = list(legend.items()), across * legend_lines
-        if len(entries) > room > 0:
-            entries[room - 1 :] = [(f"and {len(entries) - room + 1} more", np.full(3, 255))]
-        for place, (name, colour) in enumerate(entries[:room]):
+        for place, (name, colour) in enumerate(_fitted(legend, pixels, across * legend_lines)):
             x, y = left + place % across * (_WIDTH + _GAP) // 2, bottom + place // across * _LINE
             pen.rectangle((x, y + 2, x + 20, y + 22), tuple(colour.tolist()))
             pen.text((x + 28, y), _shortened(name, _WIDTH // 2 - 32, 20), INK, _font(20))
     return image
+
+
+def _fitted(legend: Mapping[str, np.ndarray], pixels: np.ndarray, room: int) -> list[tuple[str, np.ndarray]]:
+    """At most ``room`` entries. Of a longer legend, those whose colours cover most of the picture, largest first."""
+    entries = list(legend.items())
+    if len(entries) > room > 0:
+        packing = np.array([1 << 16, 1 << 8, 1])  # a colour as one number, which is quicker to count
+        areas = dict(zip(*np.unique(pixels @ packing, return_counts=True), strict=True))
+        entries.sort(key=lambda entry: -areas.get(entry[1] @ packing, 0))
+        entries[room - 1 :] = [(f"and {len(entries) - room + 1} more", np.full(3, 255))]
+    return entries[:room]
 
 
 def lines_for(entries: int, legend_cells: int = 1) -> int:
