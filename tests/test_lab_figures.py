@@ -52,6 +52,12 @@ def test_charts_leave_matplotlib_s_settings_alone():
     chart = check(lab.plot_sizes({r"$\nonsense$": 1, "large": 2**45}))
     assert [bar.get_width() for bar in chart.axes[0].patches] == [1, 2**45]
     assert dict(matplotlib.rcParams.items()) == before
+def test_a_table_s_title_stays_text_and_goes_with_its_chart():
+    table = lab.Table(["a"], [[1]], sizes={"a": 10}, title="<Pong>")
+    assert repr(table).startswith("\\<Pong>\n\n|") and "&lt;Pong&gt;" in table._repr_html_()
+    assert check(lab.plot_sizes(table)).axes[0].get_title("left") == "<Pong>"
+
+
 def test_a_legend_that_overflows_keeps_the_largest_objects(monkeypatch):
     labels = np.zeros((40, 60), np.uint8)
     labels[0, :30] = np.arange(2, 32)  # thirty specks, whose labels come first

@@ -23,14 +23,14 @@ _LABEL_PLACES += [(0, y, "center") for y in (_FAR, -_FAR, _FAR + 14, -_FAR - 14)
 @styled
 def plot_sizes(sizes: Table | MemoryReport | Mapping[str, float], label: str = "Memory held") -> Chart:
     """A bar for each size in bytes, on a logarithmic axis. A memory report has two for each key."""
-    stored = None
+    stored, title = None, sizes.title if isinstance(sizes, Table) else ""
     if isinstance(sizes, MemoryReport):
         sizes, stored = _report_bars(sizes)
     sizes = sizes.sizes if isinstance(sizes, Table) else sizes
     if not sizes or min(sizes.values()) < 1:
         raise ValueError(f"sizes must name at least one size, each of a byte or more, not {sizes!r:.80}")
-    chart = Chart(8.5, 0.9 + 0.34 * len(sizes))
-    draw_bars(chart.subplots(), sizes, label, blue=stored)
+    chart = Chart(8.5, 0.9 + 0.34 * (len(sizes) + bool(title)))
+    draw_bars(chart.subplots(subplot_kw={"title": title}), sizes, label, blue=stored)
     return chart
 
 

@@ -41,11 +41,12 @@ def replay_table(games: Sequence[str] = ATARI_GAMES, steps: int | None = None, p
     return Table(["Game", "Stock SB3", "sb3buf", "Ratio", "Stored as"], rows, note, sizes)
 
 
-def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0) -> Table:
+def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0, title: str = "") -> Table:
     """Play at random, and measure what each idea saves. ``sizes`` has the bytes for a million transitions.
 
     :param env: a VecEnv with Box or Dict observations, which is reset and left open.
     :param steps: for each env.
+    :param title: the game's name, which then stays with the table and its charts.
     """
     if not isinstance(env, VecEnv) or not isinstance(env.observation_space, spaces.Box | spaces.Dict):
         raise ValueError(f"env must be a VecEnv with Box or Dict observations, not {env!r:.80}")
@@ -73,6 +74,7 @@ def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0) -> Table:
         ],
         f"Everything held for observations after {count:,} transitions of random play, and that scaled to a million.",
         {name: size * _MILLION for name, (size, _) in held.items()},
+        title=title,
     )
 
 

@@ -12,6 +12,7 @@ class Table:
     """Rows of text under a header. Columns of numbers are set to the right.
 
     ``sizes`` (bytes) and ``decode_seconds`` (for one frame) hold the measurements behind the text, by row.
+    ``title`` says what was measured. It stands above the table, and above a chart of it.
     """
 
     def __init__(
@@ -21,8 +22,9 @@ class Table:
         note: str = "",
         sizes: Mapping[str, float] | None = None,
         decode_seconds: Mapping[str, float] | None = None,
+        title: str = "",
     ) -> None:
-        self.header, self.note = [str(cell) for cell in header], note
+        self.header, self.note, self.title = [str(cell) for cell in header], note, str(title)
         self.rows = [[str(cell) for cell in row] for row in rows]
         self.sizes, self.decode_seconds = dict(sizes or {}), dict(decode_seconds or {})
         for row in self.rows:
@@ -41,7 +43,7 @@ class Table:
             for line in lines
         )
         text = "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
-        return f"{text}\n\n{_markdown(self.note)}" if self.note else text
+        return "\n\n".join(filter(None, [_markdown(self.title), text, _markdown(self.note)]))
 
     def _repr_html_(self) -> str:
         sides = ["right" if right else "left" for right in self._numeric()]
@@ -55,7 +57,8 @@ class Table:
 
         body = "".join(line(row, "td") for row in self.rows)
         note = f"<p><small>{html.escape(self.note)}</small></p>" if self.note else ""
-        return f"<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>{note}"
+        title = f"<p><b>{html.escape(self.title)}</b></p>" if self.title else ""
+        return f"{title}<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>{note}"
 
     def _numeric(self) -> list[bool]:
         return [all(_NUMBER.fullmatch(row[column]) for row in self.rows) for column in range(len(self.header))]
