@@ -70,6 +70,15 @@ def test_a_legend_that_overflows_keeps_the_largest_objects(monkeypatch):
     assert legend[:3] == ["250 Cyberdemon", "0 Wall", "200 Demon"] and legend[-1] == f"and {34 - len(legend)} more"
 
 
+def test_a_pause_shows_the_hit_that_ends_an_episode_and_changes_no_other_view():
+    agent = hub.load_model("ppo", "basic")
+    plain, paused = (lab.capture("basic", 12, agent, seed=3, pause=pause) for pause in (0, 3))
+    hits = ["DeadCacodemon" in view.objects.values() for view in paused]
+    assert sum(hits) == len(paused) - 12 >= 3 and not sum(hits) % 3
+    others = [view.mask for view, hit in zip(paused, hits, strict=True) if not hit]
+    assert np.array_equal(others, [view.mask for view in plain])
+
+
 
 
 def test_tradeoff_names_points_that_coincide():
@@ -140,6 +149,8 @@ def test_each_idea_saves_memory():
         (lambda: lab.plot_tradeoff(lab.Table(["a"], [])), "speeds"),
         (lambda: lab.masks_table(np.zeros((2, 8, 8))), "must be uint8"),
         (lambda: lab.compare(np.zeros((2, 8, 8)), "rle"), "a list"),
+        (lambda: lab.capture("basic", pause=-1), "0 or more"),
+        (lambda: lab.require_extras("dom"), "doom.*not 'dom'"),
         (lambda: lab.scrubber([STAIRS]), "DoomView"),
         (lambda: lab.codec_explorer(STAIRS), "a dict"),
     ],
