@@ -3,6 +3,7 @@
 from sb3buf.hub._agents import build_model
 from sb3buf.hub._demo import demo
 from sb3buf.hub._evaluate import evaluate
+from sb3buf.hub._files import data_folder
 from sb3buf.hub._models import load_model
 from sb3buf.hub._names import AGENTS, TASKS
 from sb3buf.hub._recordings import RECORDINGS, load_recording, record
@@ -16,6 +17,7 @@ __all__ = [
     "Curve",
     "Run",
     "build_model",
+    "data_folder",
     "demo",
     "evaluate",
     "load_curves",

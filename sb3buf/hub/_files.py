@@ -15,7 +15,7 @@ _RECORD_KEYS = ("agent", "task", "seed", "steps", "returns", "curves")
 
 
 def data_folder(folder: Folder = None) -> Path:
-    """The user's folder, or the shipped one: inside an installed wheel, or data/ in a checkout."""
+    """The folder of the shipped data, inside an installed wheel or in a checkout; or else ``folder``, as a path."""
     if folder is None:
         here = Path(__file__).resolve().parent
         path = here / "_data" if (here / "_data").is_dir() else here.parents[1] / "data"
