@@ -6,7 +6,7 @@ OLDEST ?= .venv-oldest
 SBX ?= .venv-sbx
 # The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
 OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
-	$(patsubst %,--ignore tests/test_%.py,browser cli doom examples hub interface readme recipes rllib site workloads)
+	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub interface readme recipes rllib site workloads)
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE

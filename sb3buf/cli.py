@@ -122,6 +122,16 @@ def _info(args: argparse.Namespace) -> None:
             raise ValueError(verdict)
 
 
+def _notebooks(args: argparse.Namespace) -> None:
+    from sb3buf.course import write_course
+
+    written, kept = write_course(args.folder)
+    print(f"Wrote {len(written)} file{'s' * (len(written) != 1)} to {args.folder}")
+    if kept:
+        print("Kept your own version of these; delete one and run this again to get ours:", *kept, sep="\n  ")
+    print("To begin, run `jupyter lab` in that folder, and open notebooks/01_capture.ipynb")
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         _complain(self.prog, f"{message} (see {self.prog} --help)")
@@ -195,6 +205,9 @@ def _parser() -> argparse.ArgumentParser:
     info = command("info", _info, "describe a file, and check that it is whole")
     info.add_argument("file", metavar="FILE", help=_FILE)
     info.add_argument("--check", action="store_true", help="also decode everything, and name what cannot be read")
+
+    notebooks = command("notebooks", _notebooks, "write the notebooks, the recipes and the manual to a folder")
+    notebooks.add_argument("folder", metavar="DIR", help="made if it is missing; files that you changed there are kept")
     return parser
 
 
