@@ -1,6 +1,7 @@
 import io
 import mmap
 import platform
+import sys
 from contextlib import closing
 
 import matplotlib
@@ -52,6 +53,8 @@ def test_charts_leave_matplotlib_s_settings_alone():
     chart = check(lab.plot_sizes({r"$\nonsense$": 1, "large": 2**45}))
     assert [bar.get_width() for bar in chart.axes[0].patches] == [1, 2**45]
     assert dict(matplotlib.rcParams.items()) == before
+
+
 def test_a_table_s_title_stays_text_and_goes_with_its_chart():
     table = lab.Table(["a"], [[1]], sizes={"a": 10}, title="<Pong>")
     assert repr(table).startswith("\\<Pong>\n\n|") and "&lt;Pong&gt;" in table._repr_html_()
@@ -79,6 +82,11 @@ def test_a_pause_shows_the_hit_that_ends_an_episode_and_changes_no_other_view():
     assert np.array_equal(others, [view.mask for view in plain])
 
 
+def test_all_missing_extras_are_named_in_one_command(monkeypatch):
+    for module in ("cv2", "vizdoom"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match=r"'atari' and 'doom' extras.*\"sb3buf\[atari,doom\]\""):
+        lab.require_extras("atari", "notebooks", "doom")
 
 
 def test_tradeoff_names_points_that_coincide():

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sb3buf.lab._compare import compare
     from sb3buf.lab._drawings import draw_changes, draw_row_above, draw_runs
     from sb3buf.lab._explorer import codec_explorer
+    from sb3buf.lab._extras import require_extras
     from sb3buf.lab._lines import plot_lines
     from sb3buf.lab._live import LiveCurve
     from sb3buf.lab._masks import masks_table
@@ -52,6 +53,7 @@ _MODULES = {
     "plot_tradeoff": "_charts",
     "replay_savings": "_replay",
     "replay_table": "_replay",
+    "require_extras": "_extras",
     "scrubber": "_scrubber",
 }
 
@@ -81,6 +83,7 @@ __all__ = [
     "plot_tradeoff",
     "replay_savings",
     "replay_table",
+    "require_extras",
     "scrubber",
 ]
 
