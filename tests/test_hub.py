@@ -8,8 +8,8 @@ import torch
 import sb3buf
 from sb3buf import hub
 from sb3buf.envs import workload
-from sb3buf.hub._files import data_folder
-from sb3buf.hub._train import _SCORE_SEED
+from sb3buf.hub._catalogue import data_folder
+from sb3buf.hub._train import _SCORE_SEED, _save
 
 LEARNERS = ("ppo", "dqn")
 
@@ -88,7 +88,7 @@ def test_the_random_agent_repeats_its_shipped_episodes(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_reports_reward_and_memory(capsys, monkeypatch):
-    monkeypatch.setattr("sb3buf.hub._demo._EPISODES", 1)
+    monkeypatch.setattr("sb3buf.hub._train._DEMO_EPISODES", 1)
     hub.demo(steps=512)
     printed = capsys.readouterr()
     assert "before" in printed.out and "after" in printed.out and "ratio" in printed.out.lower()
@@ -173,3 +173,11 @@ def test_a_users_recording(tmp_path):
         hub.load_recording("masks", tmp_path)
     with pytest.raises(ValueError, match="only letters"):
         hub.load_recording("../recordings/mine", tmp_path)
+
+
+def test_a_run_whose_weights_cannot_be_written_leaves_the_earlier_record(tmp_path):
+    (record := tmp_path / "seed0.json").write_text("earlier")
+    (tmp_path / "seed0.safetensors").mkdir()
+    with pytest.raises(ValueError, match="folder"):
+        _save(hub.Run("ppo", "basic", 0, 0, np.zeros(1), {}, hub.load_model("ppo", "basic")), record)
+    assert record.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 2

@@ -4,8 +4,7 @@ import argparse
 from itertools import product
 from pathlib import Path
 
-from sb3buf.hub._files import record_path, weights_path
-from sb3buf.hub._names import AGENTS, TASKS
+from sb3buf.hub._catalogue import AGENTS, TASKS, record_path, weights_path
 from sb3buf.hub._recordings import RECORDINGS, make_recording
 from sb3buf.hub._train import train
 

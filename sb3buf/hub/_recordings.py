@@ -8,7 +8,7 @@ from gymnasium import spaces
 import sb3buf
 from sb3buf.buffers import TrajectoryBuffer
 from sb3buf.envs import Workload, workload
-from sb3buf.hub._files import Folder, data_folder, recording_path
+from sb3buf.hub._catalogue import Folder, data_folder, recording_path
 
 #: The shipped recordings, with their steps for each env. None is of Atari, whose frames are not ours to distribute.
 RECORDINGS: dict[str, int] = {

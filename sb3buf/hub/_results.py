@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3buf.hub._files import Folder, data_folder, read_record
-from sb3buf.hub._names import AGENTS, task_name
+from sb3buf.hub._catalogue import AGENTS, Folder, data_folder, read_record, task_name
 
 
 class Curve(NamedTuple):

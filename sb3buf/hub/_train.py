@@ -1,25 +1,27 @@
-"""The training run that makes the hub's scores, curves and models."""
+"""Training and scoring: the runs that make the hub's scores, curves and models, and ``sb3buf demo``."""
 
 import json
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from tqdm.auto import tqdm
 
 from sb3buf.buffers import compress
-from sb3buf.hub._agents import ALGORITHMS, HYPERPARAMETERS, N_ENVS, build_model
-from sb3buf.hub._evaluate import evaluate
-from sb3buf.hub._files import FORMAT, Folder, record_path, weights_path, write_files
-from sb3buf.hub._models import pack_policy
-from sb3buf.hub._names import agent_name, task_name, whole_number
+from sb3buf.envs import DoomEnv
+from sb3buf.hub._agents import ALGORITHMS, HYPERPARAMETERS, N_ENVS, build_model, pack_policy
+from sb3buf.hub._catalogue import FORMAT, Folder, agent_name, record_path, task_name, weights_path, whole_number
 from sb3buf.hub._results import Curve
-from sb3buf.hub._threads import one_thread
+from sb3buf.io.places import writing
 
 _STEPS = {"ppo": 71_680, "dqn": 51_200, "random": 1}  # about four minutes of one core
 _BASIC_STEPS = 20_480
@@ -28,6 +30,7 @@ _EVAL_POINTS = 5
 _RECENT_EPISODES = 20
 _EVAL_SEED = 1_000  # curves and scores use different episodes, the same ones in every run
 _SCORE_SEED = 2_000
+_DEMO_EPISODES = 20
 
 
 @dataclass(frozen=True)
@@ -172,4 +175,61 @@ def _save(run: Run, path: Path) -> None:
     if run.policy is not None:
         files[weights_path(path)], record["policy"] = pack_policy(run.policy)
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
-    write_files({**files, path: f"{{\n{lines}\n}}\n".encode()})
+    with ExitStack() as stack:  # both files are written in full before either takes its name, the weights first
+        for target, content in {path: f"{{\n{lines}\n}}\n".encode(), **files}.items():
+            file = stack.enter_context(writing(target))
+            file.write(content)
+            file.flush()
+
+
+def evaluate(policy: Any, env_id: str, episodes: int = 10, seed: int = 0, progress: bool = False) -> np.ndarray:
+    """The return of each of ``episodes`` episodes, in the game's own units.
+
+    ``policy`` is an SB3 model or policy, which plays its best action, or None for uniformly random play.
+    No global generator is drawn from, so a training run that evaluates is the same as one that does not.
+    """
+    returns = np.zeros(whole_number("episodes", episodes, 1))
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
+    starts = rng.integers(2**31, size=episodes)
+    with one_thread(), DoomEnv(task_name(env_id)) as env:
+        env.action_space.seed(seed)
+        for episode, start in enumerate(tqdm(starts, "Playing", unit="episode", disable=not progress)):
+            obs, _ = env.reset(seed=int(start))
+            done = False
+            while not done:
+                if policy is None:
+                    action = env.action_space.sample()
+                else:
+                    action, _ = policy.predict(obs, deterministic=True)
+                obs, reward, terminated, truncated, _ = env.step(action)
+                returns[episode] += float(reward)
+                done = terminated or truncated
+    return returns
+
+
+def demo(steps: int = 15_360, seed: int = 0) -> None:
+    """Train PPO on Doom's basic scenario, and print the reward before and after and the buffer's memory report."""
+    steps = whole_number("steps", steps, 1)
+    print(f"PPO on ViZDoom's basic scenario, from 256×144 class masks, for {steps:,} steps", flush=True)
+    with one_thread():
+        model = build_model("ppo", "basic", seed)
+        assert isinstance(model, PPO)
+        before = evaluate(model, "basic", _DEMO_EPISODES, progress=True).mean()
+        learn(model, steps, progress=True)
+        after = evaluate(model, "basic", _DEMO_EPISODES, progress=True).mean()
+    print(f"\nMean reward over {_DEMO_EPISODES} episodes: {before:.1f} before, {after:.1f} after\n")
+    print(model.rollout_buffer.memory_report())  # type: ignore[attr-defined]
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Run torch on one thread. Sums split over threads depend on their number, and so would the weights.
+
+    Threads also spin while they wait for each other, which stalls small batches on a busy machine.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,4 +1,4 @@
-"""Where the hub's files lie, and how they are read and written."""
+"""The agents and tasks that the hub knows, and where their files lie. Every name that reaches a path is checked."""
 
 import json
 import os
@@ -6,12 +6,40 @@ import re
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from sb3buf.hub._names import agent_name, task_name, whole_number
+import numpy as np
+
+from sb3buf.envs import SCENARIOS
+
+#: The agents that ``train`` takes.
+AGENTS: tuple[str, ...] = ("ppo", "dqn", "random")
+#: The scenarios for which runs are shipped.
+TASKS: tuple[str, ...] = ("basic", "defend_the_center", "health_gathering")
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 
 FORMAT = 1
 _RECORD_KEYS = ("agent", "task", "seed", "steps", "returns", "curves")
+
+
+def agent_name(agent: str) -> str:
+    name = str(agent).lower()
+    if name not in AGENTS:
+        raise ValueError(f"unknown agent {agent!r}; choose from {', '.join(AGENTS)}")
+    return name
+
+
+def task_name(env_id: str) -> str:
+    """The scenario that ``"basic"`` or ``"sb3buf/basic-v0"`` names."""
+    name = str(env_id).removeprefix("sb3buf/").removesuffix("-v0")
+    if name not in SCENARIOS:
+        raise ValueError(f"unknown env_id {env_id!r}; choose from {', '.join(SCENARIOS)}")
+    return name
+
+
+def whole_number(name: str, value: int, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)
 
 
 def data_folder(folder: Folder = None) -> Path:
@@ -52,16 +80,3 @@ def read_record(path: Path) -> dict[str, Any]:
     if missing := [key for key in _RECORD_KEYS if key not in record]:
         raise ValueError(f"{path} lacks {', '.join(missing)}")
     return record
-
-
-def write_files(contents: dict[Path, bytes]) -> None:
-    """Write every file in full before any of them takes its name."""
-    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in contents}
-    try:
-        for path, draft in drafts.items():
-            draft.write_bytes(contents[path])
-        for path, draft in drafts.items():
-            draft.replace(path)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
