@@ -11,7 +11,7 @@ from sb3buf.buffers.names import ROLES
 from sb3buf.buffers.nests import flatten
 from sb3buf.envs import CLASS_NAMES
 from sb3buf.lab._frames import Frames
-from sb3buf.storage.fields import label, subscripts
+from sb3buf.storage.fields import labels
 
 _FOLLOWING = *ROLES["next_observation"], *ROLES["terminal_observation"], "next", "obs_next"
 
@@ -81,10 +81,9 @@ def contents_of_nest(nest: Mapping[Any, Any]) -> Contents:
 
 
 def by_label(nest: Any) -> dict[str, Any]:
-    """The leaves, by the names that ``memory_report`` gives them. ``("a", "b")`` has the same label as ``"a/b"``."""
+    """The leaves, by the names that ``memory_report`` gives them."""
     leaves = flatten(nest)
-    owners = {label(key): key for key in leaves}
-    return {label(key) if owners[label(key)] == key else subscripts(key): leaf for key, leaf in leaves.items()}
+    return {name: leaves[key] for key, name in labels(leaves).items()}
 
 
 def _in_step(

@@ -209,8 +209,8 @@ class Fields:
 
     def report(self, filled: Callable[[Any], int]) -> MemoryReport:
         """:param filled: how many slots of a key hold data. Hold the lock."""
-        keys, labelled = {}, {label(key): key for key in self.items}
-        for key in self.items:
+        keys = {}
+        for key, name in labels(self.items).items():
             arrays = [column[key] for column in self.arrays]
             stores = list(dict.fromkeys(places[key][0] for places in self._places if key in places))
             dense = sum(array.size * array.dtype.itemsize for array in arrays)
@@ -221,7 +221,6 @@ class Fields:
             own = [] if key in self._leaders else stores
             batches = sum(it.decoder.nbytes for it in own)
             device = sum(it.device_decoder.nbytes for it in own if it.device_decoder)
-            name = label(key) if labelled[label(key)] == key else subscripts(key)  # ("a", "b") prints as "a/b" does
             keys[name] = MemoryReport(stored, held, codec, batches, device_bytes=device)
         stored, plain, batches, device = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
         codecs = ", ".join(dict.fromkeys(it.codec for it in keys.values()))
@@ -428,6 +427,12 @@ def subscripts(key: Any) -> str:
 
 def label(key: Any) -> str:
     return "/".join(map(str, path(key))) or "observation"
+
+
+def labels(keys: Collection[Any]) -> dict[Any, str]:
+    """A different name for each key. ``("a", "b")`` has the same label as ``"a/b"``, so one of them is spelt out."""
+    owners = {label(key): key for key in keys}
+    return {key: label(key) if owners[label(key)] == key else subscripts(key) for key in keys}
 
 
 def _nbytes(item: Item) -> int:
