@@ -55,7 +55,7 @@ def contents_of(buffer: Any) -> Contents:
         rows = ring.in_order(np.broadcast_to(np.arange(ring.rows)[:, None], ring.ends.shape))
         return Contents(by_label(buffer.fields), {}, rows, ring.held, ring.in_order(ring.ends), _masks(buffer.space))
     arrays, beside = by_label(buffer.observations), {"action": buffer.actions, "reward": buffer.rewards}
-    rows = np.arange(min(buffer.size(), len(buffer.rewards)))  # someone may have raised buffer_size
+    rows = np.arange(filled_rows(buffer))
     if hasattr(buffer, "episode_starts"):
         size = buffer.buffer_size, buffer.n_envs
         beside["starts"] = buffer.episode_starts
@@ -70,6 +70,11 @@ def contents_of(buffer: Any) -> Contents:
             rows = np.roll(rows, -buffer.pos)[int(buffer.optimize_memory_usage) :]
         ends = buffer.dones[rows] != 0
     return _in_step(arrays, beside, rows, ends, _masks(buffer.observation_space))
+
+
+def filled_rows(buffer: Any) -> int:
+    """Of a rollout or replay buffer."""
+    return min(buffer.size(), len(buffer.rewards))  # someone may have raised buffer_size
 
 
 def contents_of_nest(nest: Mapping[Any, Any]) -> Contents:

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 import sb3buf
-from sb3buf.lab._buffers import by_label, contents_of
+from sb3buf.lab._buffers import by_label, contents_of, filled_rows
 from sb3buf.lab._folders import decode, list_files
 from sb3buf.lab._numpy_files import list_arrays, members_of, read_through
 from sb3buf.lab._sources import file_kind
@@ -58,7 +58,7 @@ def _check_steps(loaded: Any) -> Findings:
         nest, held = loaded.fields, contents_of(loaded).held
     else:
         nest = {"observations": loaded.observations, "next_observations": loaded.next_observations}
-        held = np.full(loaded.rewards.shape[1], min(loaded.size(), len(loaded.rewards)))
+        held = np.full(loaded.rewards.shape[1], filled_rows(loaded))
     # Plain arrays have nothing to decode, and their checksums have matched.
     arrays = {name: it for name, it in by_label(nest).items() if isinstance(it, CompressedArray)}
     filled = np.arange(held.max())[:, None] < held
