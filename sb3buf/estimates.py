@@ -1,11 +1,13 @@
 """Will it fit? Play briefly, and extrapolate."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from sb3buf.codecs.options import resolve_keys
 from sb3buf.storage.budget import available_memory, format_bytes
@@ -82,14 +84,19 @@ def estimate(
 
     rows = max(buffer_size // envs, 1)
     uncompressed = rows * envs * columns * fields.item_bytes
-    # The first third is left out of the rate, because dictionaries fill fastest at the start.
-    rate = (written[-1] - written[steps // 3]) / (steps - 1 - steps // 3)
     fixed = sum(store.nbytes - store.written - store.index_bytes for store in fields.stores.values())
     per_row = (fields.budget.plain_bytes + sum(store.index_bytes for store in fields.stores.values())) / steps
-    encoded = written[rows - 1] if rows <= steps else written[-1] + rate * (rows - steps)
     codecs = ", ".join(dict.fromkeys(store.describe() for store in fields.stores.values())) or "plain"
-    expected = int(max(fixed, 0) + encoded + per_row * rows)
+    expected = int(max(fixed, 0) + extrapolate(written, rows - 1) + per_row * rows)
     return Estimate(int(buffer_size), expected, uncompressed, available_memory(), codecs)
+
+
+def extrapolate(written: Sequence[int], step: float) -> float:
+    """The bytes written up to a step, given those up to each of the first few."""
+    # The first third is left out of the rate, because dictionaries fill fastest at the start.
+    first, last = len(written) // 3, len(written) - 1
+    rate = (written[last] - written[first]) / (last - first)
+    return float(np.interp(step, range(len(written)), written)) + rate * max(step - last, 0)
 
 
 def _fields(

@@ -75,7 +75,8 @@ def memory_calculator(frames: Any = None) -> Panel:
         )
         if sample:
             resized = " resized" * (resolutions[resolution] != (width, height))
-            note += f"The estimate comes from storing {sample.frames:,}{resized} frames as {sample.codec}. "
+            stored = (len(sample.written) - 1) * sample.envs
+            note += f"The estimate comes from storing {stored:,}{resized} frames as {sample.codec}. "
         else:
             note += "Frames this small stay uncompressed. "
         note += f"The source is {source}."

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3buf.codecs.options import resolve_keys
+from sb3buf.estimates import extrapolate
 from sb3buf.lab._frames import Frames
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.usage import tail_slack
@@ -20,8 +21,8 @@ _ROWS = 1 << 14  # enough for segments of their usual size
 class Forecast(NamedTuple):
     """In bytes. Frames are counted once each, however they are stacked."""
 
-    frames: int  # in the sample
-    written: np.ndarray  # after each of its steps, from 0
+    envs: int  # in the sample
+    written: list[int]  # after each of its steps, from 0
     shared: int  # tables and workspaces
     kept: int  # a frame of an env's newest item, which stays uncompressed
     slack: float  # of an env's open segment
@@ -30,11 +31,7 @@ class Forecast(NamedTuple):
 
     def held(self, rows: int, envs: int, stack: int, columns: int) -> float:
         """:param columns: 2 for a buffer that has ``next_obs``, or else 1."""
-        steps = len(self.written) - 1
-        at_step = (rows + columns - 1) * envs * steps / self.frames
-        # The first third is left out of the rate, because dictionaries fill fastest at the start.
-        rate = (self.written[-1] - self.written[steps // 3]) / (steps - steps // 3)
-        records = float(np.interp(at_step, np.arange(steps + 1), self.written)) + rate * max(at_step - steps, 0)
+        records = extrapolate(self.written, (rows + columns - 1) * envs / self.envs)
         for_each_env = stack * self.kept + min(self.slack, records / envs) + rows * columns * self.reference
         return float(self.shared + records + envs * for_each_env)
 
@@ -58,8 +55,8 @@ def forecast(source: Frames, convert: Callable[[np.ndarray], np.ndarray]) -> For
     assert store._pipeline
     kept, slack = store._pipeline.shared.nbytes, tail_slack(store)
     shared = max(store.nbytes - store.index_bytes - store.written - slack - source.envs * kept, 0)
-    frames, index = (len(written) - 1) * source.envs, store.index_bytes // (_ROWS * source.envs)
-    return Forecast(frames, np.array(written), shared, kept, slack / source.envs, index, store.describe())
+    index = store.index_bytes // (_ROWS * source.envs)
+    return Forecast(source.envs, written, shared, kept, slack / source.envs, index, store.describe())
 
 
 def _spread(steps: int) -> np.ndarray:
