@@ -4,10 +4,11 @@ import warnings
 from typing import Any
 
 from sb3buf import buffers
-from sb3buf.io import container
 from sb3buf.io.places import Place, name_of
-from sb3buf.io.states import Stateful, restore, state_of
-from sb3buf.storage import CompressedArray, FormatError
+from sb3buf.io.states import Stateful, state_of
+from sb3buf.storage import CompressedArray
+from sb3buf.storage.budget import Directory
+from sb3buf.storage.saving import read_object, write_state
 
 # A file picks its class from this list, and can name nothing else.
 _KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "CompressedDictReplayBuffer",
@@ -15,17 +16,19 @@ _KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "Comp
           "CompressedPrioritizedDictReplayBuffer")  # fmt: skip
 
 
-def save(obj: Any, path: Place) -> None:
+def save(obj: Any, path: Place, *, incremental: bool = False) -> None:
     """Write a CompressedArray, a TrajectoryBuffer or a compressed replay buffer, still encoded.
 
     :param obj: the array or buffer to save.
     :param path: a path, where an earlier file stays as it is until the new one is complete; or a binary file
         object, which is written to from its position and left open.
+    :param incremental: write a *snapshot* instead of a file. That is a folder, which shares by hard links whatever
+        the buffer's directory or its latest snapshot holds already (see docs/disk.md).
     :raises PermissionError: there is a file at ``path`` that you may not write to.
     """
     if not isinstance(obj, Stateful):
         raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
-    container.write(state_of(obj), path)
+    write_state(state_of(obj), path, obj._store_budget, incremental)
     # Last, so that the file is there even where warnings are errors.
     if names := list(obj._added_attributes()):
         warnings.warn(
@@ -35,18 +38,21 @@ def save(obj: Any, path: Place) -> None:
         )
 
 
-def load(path: Place, mmap: bool = False) -> Any:
+def load(path: Place, mmap: bool = False, *, directory: Directory = None, verify: bool = True) -> Any:
     """Read what :func:`save` wrote. No pickle is run, and nothing that the file names is imported.
 
-    :param path: a path, or a binary file object, which is read from its position to its end and left open.
+    :param path: that of a file or a snapshot; or a binary file object, which is read from its position to its end and
+        left open.
     :param mmap: leave the data in the file, which may be larger than memory. It is never written to.
+    :param directory: keep the frames in files there, as the buffer's argument of that name does. With ``mmap``, only
+        new frames go there.
+    :param verify: False skips the checksums, which saves reading frames that stay on disk.
     :raises FormatError: the file is damaged, truncated, foreign, or from a newer sb3buf.
     """
-    try:
-        state = container.read(path, mmap)
-        if state.get("kind") not in _KINDS:
-            raise FormatError(f"it holds a {state.get('kind')!r:.60}, which this sb3buf does not know")
-        kind: Any = CompressedArray if state["kind"] == "CompressedArray" else getattr(buffers, state["kind"])
-        return restore(kind.__new__(kind), state)
-    except FormatError as error:
-        raise FormatError(f"cannot load {name_of(path)}: {error}") from error
+    return read_object(path, _class_of, "which this sb3buf does not know", mmap, directory, verify)
+
+
+def _class_of(kind: str) -> Any:
+    if kind == "CompressedArray":
+        return CompressedArray
+    return getattr(buffers, kind) if kind in _KINDS else None

@@ -276,11 +276,31 @@ def read_file(path):
         def resolve(node):
             if "$array" not in node:
                 return node
-            return _from_bytes(archive.read(str(node["$array"])), node["shape"], node["dtype"])
+            return _from_bytes(
+                archive.read(str(node["$array"])) + bytes(node.get("zeros", 0)), node["shape"], node["dtype"]
+            )
 
         state = json.loads(archive.read("sb3buf.json"), object_hook=resolve)
-    _require(state["version"] in (1, 2), "the version is 1 or 2")
+    _require(state["version"] in (1, 2, 3), "the version is 1, 2 or 3")
     return state
+
+
+def read_snapshot(folder):
+    manifest, packs = read_file(folder / "manifest.sb3buf"), []
+    _require(manifest["kind"] == "Snapshot", "the manifest is a snapshot's")
+    for name, size, checksum in manifest["packs"]:
+        packs.append((folder / name).read_bytes()[:size])
+        _require(zlib.crc32(packs[-1]) == checksum, "a pack matches its checksum")
+
+    def resolve(node):
+        if "$extents" not in node:
+            return node
+        data = bytearray(math.prod(node["shape"]) * np.dtype(node["dtype"]).itemsize)
+        for pack, start, size, offset in manifest["extents"][slice(*node["$extents"])]:
+            data[offset : offset + size] = packs[pack][start : start + size]
+        return _from_bytes(bytes(data), node["shape"], node["dtype"])
+
+    return json.loads(json.dumps(manifest["state"]), object_hook=resolve)
 
 
 def read_array(state):

@@ -13,13 +13,14 @@ from gymnasium import spaces
 import sb3buf
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
-NEWEST = FIXTURES.with_name("v2")
+FORMATS = [FIXTURES.with_name(f"v{number}") for number in (1, 2, 3)]
+NEWEST = FORMATS[-1]
 SETTINGS = {name: name for name in sb3buf.codecs.names()} | {"rle-sliced": {"id": "rle", "pos_type": "uint8"}}
 
 
 def fixture(name):
     """A fixture lies in the folder of the format that was current when it was added."""
-    return FIXTURES / name if (FIXTURES / name).exists() else NEWEST / name
+    return next((folder for folder in FORMATS if (folder / name).exists()), NEWEST) / name
 
 
 def picture(time, env=0):
@@ -110,6 +111,14 @@ def trajectory(steps=range(14), buffer=None):
     return buffer
 
 
+def unfilled():
+    """Its file leaves out the rows at the end."""
+    buffer = sb3buf.TrajectoryBuffer(picture(0), max_length=5000)
+    for time in range(3):
+        buffer.add(picture(time), done=time == 1)
+    return buffer
+
+
 def rollout():
     from oracle import ACTIONS, step
 
@@ -143,13 +152,14 @@ def build(name):
     if name.startswith("array-"):
         dense, options = arrays()[name.removeprefix("array-")]
         return sb3buf.CompressedArray.from_array(dense, **options)
-    return {"trajectory": trajectory, "rollout": rollout}.get(name, lambda: replay(name))()
+    return {"trajectory": trajectory, "rollout": rollout, "unfilled": unfilled}.get(name, lambda: replay(name))()
 
 
 PRIORITIZED = ["prioritized", "prioritized-dict"]
 BUFFERS = ["trajectory", "replay", "dict-replay", "her", *PRIORITIZED]
 FILES = [*(f"array-{name}" for name in arrays()), *BUFFERS]
 PICKLES = ["array-tiles", "trajectory", "replay", "dict-replay", "her", "rollout"]  # in every format
+SNAPSHOTS = ["array-planes", "trajectory", "her", "prioritized"]
 MODELS = {  # and their buffers' classes
     "ppo": sb3buf.CompressedRolloutBuffer,
     "dqn": sb3buf.CompressedReplayBuffer,
@@ -161,12 +171,15 @@ if __name__ == "__main__":
     from safetensors.torch import save_file
 
     NEWEST.mkdir(exist_ok=True)
-    for name in FILES:
+    for name in [*FILES, "unfilled"]:
         if not (path := fixture(f"{name}.sb3buf")).exists():
             sb3buf.save(build(name), path)
     for name in PICKLES + PRIORITIZED:
         if not (path := NEWEST / f"{name}.pkl").exists():
             path.write_bytes(pickle.dumps(build(name), protocol=4))
+    for name in SNAPSHOTS:
+        if not (path := fixture(f"{name}.snapshot")).exists():
+            sb3buf.save(build(name), path, incremental=True)
     for name, setting in SETTINGS.items():
         if not (path := fixture(f"{name}.frame")).exists():
             path.write_bytes(sb3buf.codecs.get(setting).encode(np.tile(picture(3), (3, 3))))

@@ -82,7 +82,7 @@ def test_a_small_file_of_truly_large_steps_loads_in_little_memory(space):
 
 
 def test_members_that_overlap_cannot_hold_more_than_the_file():
-    file = saved(sb3buf.TrajectoryBuffer(box((100_000,)), max_length=1, compression_method="plain"))
+    file = saved(sb3buf.TrajectoryBuffer.from_arrays(np.ones((1, 1, 100_000), np.uint8), compression_method="plain"))
     manifest = manifest_of(file)
     (large,) = manifest["fields"]["arrays"][0]
     manifest["spare"] = [{**large, "$array": number} for number in range(100, 400)]

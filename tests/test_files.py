@@ -32,7 +32,7 @@ def contents(stored):
     return frames, [getattr(stored, name, None) for name in names], described
 
 
-@pytest.mark.parametrize("name", samples.FILES)
+@pytest.mark.parametrize("name", [*samples.FILES, "unfilled"])
 def test_stored_files_open(name):
     loaded, expected = sb3buf.load(samples.fixture(f"{name}.sb3buf")), samples.build(name)
     assert type(loaded) is type(expected)
@@ -40,7 +40,7 @@ def test_stored_files_open(name):
     assert_same(contents(loaded), dense[0] if dense else contents(expected))
 
 
-@pytest.mark.parametrize("folder", [samples.FIXTURES, samples.NEWEST], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", samples.FORMATS, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("name", samples.PICKLES)
 def test_stored_pickles_open(name, folder):
     data = (folder / f"{name}.pkl").read_bytes()

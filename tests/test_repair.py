@@ -12,7 +12,7 @@ from sb3buf.io import container
 from sb3buf.io.states import restore
 
 # 0.2.0 wrote this from `stacks()`, under `planes` with room for two keys in a dictionary.
-FILE = samples.NEWEST / "cut-off-repeats.sb3buf"
+FILE = samples.fixture("cut-off-repeats.sb3buf")
 LEADING_REPEAT = (1 << 30).to_bytes(4, "little")
 
 

@@ -20,6 +20,7 @@ from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import finish
+from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields, Row, label, subscripts
 from sb3buf.storage.indexing import leading_positions
 from sb3buf.storage.inputs import as_numbers, fit_batch
@@ -66,6 +67,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         auto_slice: bool = False,
         max_bytes: int | None = None,
         decode_on: DecodeOn = "cpu",
+        directory: Directory = None,
     ) -> None:
         _check_positive(batch_size=batch_size, max_length=max_length)
         self.space: spaces.Space = space_from_example(spec)  #: The space of one step of one env.
@@ -76,6 +78,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         self._ring = Ring(np.zeros((max_length, batch_size), np.bool_), np.zeros(batch_size, np.int64))
         self._sampler = WindowSampler(seed)
         self.decode_on = decode_on
+        self._store_budget.use_directory(directory)
 
     @classmethod
     def from_arrays(

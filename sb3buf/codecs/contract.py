@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING, RAW, USED
+from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING, RAW, STEP_CONTEXT, USED
 
 
 class FormatError(ValueError):
@@ -93,6 +93,10 @@ class Codec(ABC):
             decoded = self.decode(data, out)
             if decoded is not out and decoded is not None:
                 out[...] = decoded
+
+    def _context_ranges(self, batch: "Batch") -> tuple[np.ndarray, np.ndarray]:
+        """For each step, where the part of its context that it may read starts and stops."""
+        return np.zeros(len(batch.plan), np.int64), batch.blocks[batch.plan[:, STEP_CONTEXT], USED]
 
     def __init_subclass__(cls) -> None:
         cls.traits = vars(cls).get("traits", Traits())  # a parent's promises were about its own code

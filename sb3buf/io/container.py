@@ -1,20 +1,21 @@
 """The file: an uncompressed ZIP archive with a JSON manifest and one member for each array of a state."""
 
 import json
-import math
-import mmap
 import os
 import struct
 import zipfile
-import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO
+from zlib import crc32
 
 import numpy as np
 
 from sb3buf.codecs.contract import FormatError, as_bytes
+from sb3buf.io.arrays import CHUNK, Blank, description, layout_of, progress, replaced
+from sb3buf.io.mapping import MappedFile
+from sb3buf.io.packs import PackWriter
 from sb3buf.io.places import Place, is_path, reading, writing
-from sb3buf.io.states import stored_dtype, stored_shape
 from sb3buf.io.upgrade import check_version
 
 MANIFEST = "sb3buf.json"
@@ -23,7 +24,7 @@ _ARRAY = "$array"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEAD_BYTES = _LOCAL_HEADER.size + len(_MARKER)
 _ALIGNED_FROM, _ALIGNMENT, _ALIGNMENT_FIELD = 1 << 16, 64, 0xD935
-_CHUNK = 1 << 22
+_FEWEST_ZEROS, _LARGEST_TRIMMED = 1 << 12, 1 << 28  # an array that is trimmed cannot be mapped
 _LARGEST_MANIFEST = 1 << 30
 
 
@@ -31,11 +32,10 @@ def write(state: dict[str, Any], place: Place) -> None:
     arrays: list[np.ndarray] = []
 
     def describe(value: Any) -> dict[str, Any]:
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
-            raise TypeError(f"a file holds numbers, text and arrays, not {value!r:.80}")
-        arrays.append(value)
-        fields = {"dtype": value.dtype.name, "shape": value.shape, "frozen": not value.flags.writeable}
-        return {_ARRAY: len(arrays) - 1, **fields}
+        described, data = description(value), as_bytes(value)
+        zeros = 0 if described["frozen"] else _final_zeros(data)
+        arrays.append(data[: data.size - zeros])
+        return {_ARRAY: len(arrays) - 1, **described, **({"zeros": zeros} if zeros else {})}
 
     manifest = json.dumps(state, default=describe, separators=(",", ":")).encode()
     with writing(place) as file, zipfile.ZipFile(file, "w") as archive:
@@ -48,7 +48,17 @@ def write(state: dict[str, Any], place: Place) -> None:
                 gap = -(file.tell() + _LOCAL_HEADER.size + len(info.filename) + 6 + 20 * large) % _ALIGNMENT
                 info.extra = struct.pack("<HHH", _ALIGNMENT_FIELD, 2 + gap, _ALIGNMENT) + bytes(gap)
             with archive.open(info, "w", force_zip64=large) as member:
-                member.write(as_bytes(array).data)
+                member.write(array.data)
+
+
+def _final_zeros(data: np.ndarray) -> int:
+    """How many bytes at an array's end are worth leaving out, as those of rows that were never filled are."""
+    stop = data.size
+    while stop and not data[max(stop - CHUNK, 0) : stop].max():
+        stop = max(stop - CHUNK, 0)
+    if stop:
+        stop -= int((data[max(stop - CHUNK, 0) : stop][::-1] != 0).argmax())
+    return data.size - stop if data.size - stop >= _FEWEST_ZEROS and stop <= _LARGEST_TRIMMED else 0
 
 
 def is_ours(path: str | os.PathLike[str]) -> bool:
@@ -60,8 +70,8 @@ def _is_marked(head: bytes) -> bool:
     return head[:4] == b"PK\3\4" and head[_LOCAL_HEADER.size :] == _MARKER.encode()
 
 
-def read(place: Place, mapped: bool = False) -> dict[str, Any]:
-    """The state in a file, every checksum verified."""
+def read(place: Place, mapped: bool = False, directory: str | None = None, verify: bool = True) -> dict[str, Any]:
+    """The state in a file. Its frozen arrays go to memory, stay in the file, or are copied to a directory."""
     if mapped and not is_path(place):
         raise ValueError("mmap=True needs a path, not a file object")
     with reading(place) as file:
@@ -72,11 +82,12 @@ def read(place: Place, mapped: bool = False) -> dict[str, Any]:
         # A ZIP archive is found from its end, so this would otherwise give the last of several.
         if min((info.header_offset for info in members.values()), default=start) != start:
             raise FormatError("its directory is damaged, or several files were written one after another")
-        reader = _Reader(file, members, mapped)
         try:
-            manifest = json.loads(reader.load(MANIFEST, range(_LARGEST_MANIFEST)).tobytes())
-            check_version(manifest)
-            state: dict[str, Any] = reader.resolve(manifest)
+            with progress(file.seek(0, os.SEEK_END) - start) as advance:
+                reader = _Reader(file, members, mapped, directory, verify, advance)
+                manifest = json.loads(reader.load(MANIFEST, range(_LARGEST_MANIFEST)).tobytes())
+                check_version(manifest)
+                state: dict[str, Any] = replaced(manifest, reader.array, _ARRAY)
         except FormatError:
             raise
         except (ValueError, RecursionError) as error:
@@ -107,22 +118,27 @@ def _what_else(head: bytes, file: BinaryIO) -> str:
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO, members: dict[str, zipfile.ZipInfo], mapped: bool) -> None:
-        self._file, self._members = file, members
+    def __init__(
+        self, file: BinaryIO, members: dict[str, zipfile.ZipInfo], mapped: bool, directory: str | None, verify: bool,
+        advance: Callable[[int], Any],
+    ) -> None:  # fmt: skip
+        self._file, self._members, self._verify, self._advance = file, members, verify, advance
         self._size = self._unclaimed = file.seek(0, os.SEEK_END)
-        self._map = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8) if mapped else None
+        self._map = np.asarray(MappedFile(file, self._size)) if mapped else None
+        self._writer = None if mapped or directory is None else PackWriter(directory)
+        self._blank = Blank()
 
-    def resolve(self, node: Any) -> Any:
-        if isinstance(node, list):
-            return [self.resolve(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if _ARRAY not in node:
-            return {key: self.resolve(value) for key, value in node.items()}
-        dtype = stored_dtype(node.get("dtype"))
-        shape = stored_shape(node.get("shape"), dtype, 1 << 60)
-        size = math.prod(shape) * dtype.itemsize
-        return self.load(str(node[_ARRAY]), range(size, size + 1), bool(node.get("frozen"))).view(dtype).reshape(shape)
+    def array(self, node: dict[str, Any]) -> np.ndarray:
+        (dtype, shape, size), zeros, frozen = layout_of(node), node.get("zeros", 0), bool(node.get("frozen"))
+        if type(zeros) is not int or not 0 <= zeros <= size:
+            raise FormatError(f"it is damaged: an array of {size:,} bytes cannot end in {zeros!r:.40} zeros")
+        data = self.load(str(node[_ARRAY]), range(size - zeros, size - zeros + 1), frozen)
+        if zeros:
+            filled, data = data, self._blank.take(size)
+            data[: filled.size] = filled
+        elif frozen and size and self._writer:
+            data = self._writer.keep(data, self._size)
+        return data.view(dtype).reshape(shape)
 
     def load(self, name: str, sizes: range, frozen: bool = False) -> np.ndarray:
         info = self._members.pop(name, None)
@@ -138,15 +154,15 @@ class _Reader:
         if signature != b"PK\3\4" or info.compress_type != zipfile.ZIP_STORED or start + size > self._size:
             raise FormatError(f"it is damaged or repacked: member {name} does not lie uncompressed in the file")
 
-        in_memory = self._map is None or not (frozen or size >= _CHUNK)
-        data = np.empty(size if in_memory else min(size, _CHUNK), np.uint8)
-        checksum = 0
-        for at in range(0, size, _CHUNK):
-            chunk = data[at : at + _CHUNK] if in_memory else data[: size - at]
-            self._file.readinto(chunk.data)  # type: ignore[attr-defined]
-            checksum = zlib.crc32(chunk.data, checksum)
-        if checksum != info.CRC:
-            raise FormatError(f"it is damaged: member {name} does not match its checksum")
+        in_memory = self._map is None or not (frozen or size >= CHUNK)
+        if in_memory or self._verify:
+            data, checksum = np.empty(size if in_memory else min(size, CHUNK), np.uint8), 0
+            for at in range(0, size, CHUNK):
+                chunk = data[at : at + CHUNK] if in_memory else data[: size - at]
+                self._advance(self._file.readinto(chunk.data))  # type: ignore[attr-defined]
+                checksum = crc32(chunk.data, checksum) if self._verify else info.CRC
+            if size and checksum != info.CRC:
+                raise FormatError(f"it is damaged: member {name} does not match its checksum")
         if in_memory:
             return data
         if frozen and self._map is not None:

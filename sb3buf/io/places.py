@@ -5,10 +5,16 @@ import io
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 Place: TypeAlias = str | os.PathLike[str] | BinaryIO
 
@@ -85,7 +91,7 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if earlier and not os.access(target, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
         raise PermissionError(errno.EACCES, "cannot save over a file that you may not write to", os.fspath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    partial = partial_beside(target)
     mode = earlier.st_mode & 0o600 if earlier else 0o666
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -97,12 +103,43 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
-    with suppress(OSError):  # not every system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
+    sync(target.parent)
+
+
+def partial_beside(target: Path) -> Path:
+    """A hidden name for what will be renamed to ``target`` once it is whole."""
+    return target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or the list of a folder's files, is on the disk."""
+    with suppress(OSError) if path.is_dir() else nullcontext():  # not every system can sync a folder
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
+
+
+def write_at(path: Path, start: int, data: memoryview) -> None:
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(data)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock between processes. It ends when the file is closed, so a forked child cannot end its parent's.
+
+    Where the file system has no locks, those who would wait go ahead, and the others get OSError.
+    """
+    with open(path, "ab") as file:
+        with suppress(OSError) if wait else nullcontext():
+            if sys.platform == "win32":
+                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
 
 
 def _copy_access(target: Path, earlier: os.stat_result, file: int) -> None:

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from sb3buf.codecs.contract import FormatError
 from sb3buf.io import upgrade
+from sb3buf.io.mapping import file_behind
 
 LARGEST_ITEM = 256 << 20
 MOST_ENVS = 1 << 16
@@ -37,6 +38,11 @@ class Stateful(ABC):
     def _restore(self, state: dict[str, Any]) -> None:
         """Become what an upgraded state describes, on an object that ``__init__`` has not touched."""
 
+    @property
+    @abstractmethod
+    def _store_budget(self) -> Any:
+        """What its stores hold together, and where."""
+
     def _added_attributes(self) -> dict[str, Any]:
         """Those of a user's subclass, which a pickle keeps and a file does not."""
         attributes = vars(self).copy()  # another thread's call may add one of ours
@@ -50,6 +56,26 @@ class Stateful(ABC):
 
     def __copy__(self) -> Any:
         return copy.deepcopy(self)  # two stores must never write to one index
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Frames on disk never change, and might not fit in memory, so the copy reads the same files."""
+        state = self.__getstate__()
+        memo.update((id(array), array) for array in _on_disk(state))
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(state, memo))
+        twin._store_budget.directory = self._store_budget.directory
+        return twin
+
+
+def _on_disk(tree: Any) -> Iterator[np.ndarray]:
+    if isinstance(tree, np.ndarray) and file_behind(tree):
+        yield tree
+    elif isinstance(tree, dict):  # a user's attributes may hold cycles, and hold no frames
+        for key, branch in tree.items():
+            yield from () if key in ("attributes", "infos") else _on_disk(branch)
+    elif isinstance(tree, list):
+        for branch in tree:
+            yield from _on_disk(branch)
 
 
 Restored = TypeVar("Restored", bound=Stateful)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sb3buf.codecs.contract import FormatError
 
-VERSION = 2
+VERSION = 3
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +30,10 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 # For each earlier version, what turns its states into those of the next. A step leaves its argument as it was.
-_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}
+_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    1: _from_version_1,
+    2: lambda state: state,  # version 3 changed only how a file holds arrays
+}
 
 
 def check_version(state: Any) -> None:

@@ -16,7 +16,7 @@ from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.options import Dtypes, Method, resolve
 from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype, stored_shape
 from sb3buf.storage.atomic import Journal, wholly
-from sb3buf.storage.budget import Budget, format_bytes
+from sb3buf.storage.budget import Budget, Directory, format_bytes
 from sb3buf.storage.indexing import Selection, Shape, in_bounds, selection_of
 from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, piece_length, without_repeats
 from sb3buf.storage.protocols import ActsAsArray, apply
@@ -37,7 +37,8 @@ class CompressedArray(ActsAsArray, Stateful):
     :param compression_kwargs: arguments for the codec.
     :param dtypes: ``elem_type`` to store values in, and ``len_type`` and ``pos_type`` for ``rle``.
     :param auto_slice: for ``rle``, cut frames so that lengths and positions fit uint8.
-    :param max_bytes: raise :class:`MemoryLimitError` rather than hold more than this.
+    :param max_bytes: raise :class:`MemoryLimitError` rather than take more memory than this.
+    :param directory: keep the frames in files there, instead of in memory (see docs/disk.md).
     """
 
     _kind = "CompressedArray"
@@ -60,6 +61,7 @@ class CompressedArray(ActsAsArray, Stateful):
         dtypes: Dtypes = None,
         auto_slice: bool = False,
         max_bytes: int | None = None,
+        directory: Directory = None,
     ) -> None:
         sizes = tuple(map(operator.index, shape))
         if not 1 + env_axis <= len(sizes) <= MOST_AXES or min(sizes) < 1:
@@ -70,6 +72,7 @@ class CompressedArray(ActsAsArray, Stateful):
         store = Store(slots, sizes[1 + env_axis :], elem_type or own, codec, elem_type is None, Budget(max_bytes))
         self._store, self._dtype, self._column, self._flat = store, own, 0, not env_axis
         store.views[id(self)] = self
+        store.budget.use_directory(directory)
 
     @classmethod
     def from_array(cls, array: ArrayLike, **options: Any) -> "CompressedArray":
@@ -146,6 +149,7 @@ class CompressedArray(ActsAsArray, Stateful):
         swapped = self._swapped
         if swapped and (store.envs if self._flat else store.rows) not in products:  # NumPy's result is no view
             store, swapped = Store.from_state(store.state(), Budget()), False
+            store.budget.directory = self._store_budget.directory
         return self._view(store, self._flat, (sizes[:count], sizes[count:]), swapped)
 
     def squeeze(self, axis: Any = None) -> Any:
@@ -226,6 +230,10 @@ class CompressedArray(ActsAsArray, Stateful):
                 raise FormatError(f"the stored items cannot be shown as {lead} items of shape {item}")
             self._axes = lead, item
         self._store.views[id(self)] = self
+
+    @property
+    def _store_budget(self) -> Budget:
+        return self._store.budget
 
     @property
     def _lead(self) -> Shape:

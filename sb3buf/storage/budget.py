@@ -1,16 +1,24 @@
-"""Memory limits: the user's, and the machine's."""
+"""Limits on what a buffer holds: the user's, and the machine's."""
 
+import os
 import sys
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
 
+from sb3buf.io.places import is_path
+from sb3buf.io.scratch import free_space
+from sb3buf.io.snapshots import History
 from sb3buf.storage._threads import new_lock
+
+Directory = str | os.PathLike[str] | None
 
 _CGROUP_FILES = [
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -20,6 +28,15 @@ _CGROUP_FILES = [
 
 class MemoryLimitError(MemoryError):
     """Storing more would cross ``max_bytes``. The buffer is whole, and can be sampled and saved."""
+
+
+def checked_directory(directory: Directory) -> str | None:
+    """It is made only when it is first needed, so that a saved model opens anywhere."""
+    if directory is None:
+        return None
+    if not is_path(directory) or not os.fspath(directory):
+        raise ValueError(f"directory must be the path of a folder, or None, not {directory!r:.80}")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(directory)))
 
 
 def format_bytes(size: float) -> str:
@@ -64,9 +81,14 @@ class Holder(Protocol):
     def nbytes(self) -> int: ...
 
     @property
+    def disk_bytes(self) -> int: ...
+
+    @property
     def written(self) -> int: ...
 
     def pinned_bytes(self) -> int: ...
+
+    def spill(self) -> None: ...
 
 
 class Budget:
@@ -74,6 +96,8 @@ class Budget:
 
     def __init__(self, max_bytes: int | None = None, lock: Any = None) -> None:
         self.max_bytes = max_bytes
+        self.directory: str | None = None  # for sealed frames
+        self.history: History | None = None  # of the latest snapshot
         self.plain_bytes = 0
         self.lock = lock or new_lock()
         self._stores: list[weakref.ref[Holder]] = []  # weak, so that a deleted buffer is freed at once
@@ -97,7 +121,15 @@ class Budget:
 
     @property
     def held(self) -> int:
-        return self.plain_bytes + sum(store.nbytes for store in self.stores)
+        """The bytes in memory."""
+        return self.plain_bytes + sum(store.nbytes - store.disk_bytes for store in self.stores)
+
+    def use_directory(self, directory: Directory) -> None:
+        """Move the sealed frames that are in memory there, and later ones too. Those in other files stay."""
+        with self.lock:
+            self.directory = checked_directory(directory)
+            for store in self.stores:
+                store.spill()
 
     def enrol(self, store: Holder) -> None:
         if store not in self.stores:
@@ -118,24 +150,31 @@ class Budget:
             )
 
     def watch(self, store: Holder, written_rows: int, rows: int) -> None:
-        """Warn, once, if the growth since the last call would outrun memory before the buffer is full."""
+        """Warn, once, if the growth since the last call would outrun memory or the disk before the buffer is full."""
         if self._warned or [store] != self.stores[:1]:
             return
         before, self._checkpoint = self._checkpoint, (written_rows, sum(each.written for each in self.stores))
         if before is None or not before[0] < written_rows < rows:
             return
         to_come = (self._checkpoint[1] - before[1]) / (written_rows - before[0]) * (rows - written_rows)
+        if self.directory is not None:
+            self._warn(to_come, partial(free_space, self.directory), f"in {self.directory!r}", "Choose another disk")
+            to_come = 0
         to_come += self.plain_bytes * (1 - written_rows / rows)  # reserved, but not resident until written
         if self._max_bytes is not None:
             to_come = min(to_come, self._max_bytes - self.held + self.plain_bytes)
         self.expect(to_come)
 
     def expect(self, to_come: float) -> None:
-        if to_come > 1 << 24 and to_come > (available := available_memory()):
+        advice = "Set max_bytes" if self.directory else "Pass directory= to keep its frames on disk, set max_bytes"
+        self._warn(to_come, available_memory, "of memory", f"{advice} to stop in time")
+
+    def _warn(self, to_come: float, room: Callable[[], int], where: str, advice: str) -> None:
+        if to_come > 1 << 24 and to_come > (available := room()):
             self._warned = True
             warnings.warn(
                 f"By the time it is full, this buffer needs {format_bytes(to_come)} more, and "
-                f"{format_bytes(available)} of memory is available. Make it smaller, or set max_bytes to stop in time.",
+                f"{format_bytes(available)} {where} is available. {advice}, or make the buffer smaller.",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )

@@ -11,6 +11,7 @@ from sb3buf.codecs.contract import Batch
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.storage import _threads
 from sb3buf.storage.blocks import Blocks
+from sb3buf.storage.paging import Pager
 from sb3buf.storage.plan import Request
 from sb3buf.storage.pool import ALIGNMENT, Pool, allocate
 
@@ -27,7 +28,7 @@ class HostDecoder:
     def __init__(self, item_shape: tuple[int, ...], dtype: np.dtype, slots: int) -> None:
         self._shape, self._dtype, self._slots = item_shape, dtype, slots
         self._item_bytes = math.prod(item_shape) * dtype.itemsize
-        self._pool = Pool()
+        self._pool, self._pager = Pool(), Pager()
 
     @property
     def nbytes(self) -> int:
@@ -48,13 +49,17 @@ class HostDecoder:
 
     def read_into(self, request: Request, out: np.ndarray) -> list[np.ndarray]:
         size, shape = self.output_bytes(request), (request.count, *self._shape)
-        stride = size // request.columns
+        stride, paged = size // request.columns, request.blocks.disk_bytes
+        if paged:
+            self._pager.before(request)
         for number, pipeline in request.pipelines.items():
             threaded = _threads.THREADS > 1 and self._worth_threads(pipeline, request, size)
             if pipeline.decodes_in_place:
                 _fill_in_place(request, number, out, stride, threaded)
             else:
                 self._fill_in_pieces(request, number, out, stride, threaded)
+        if paged:
+            self._pager.after()
         return [np.ndarray(shape, self._dtype, out, part * stride) for part in range(request.columns)]
 
     def _worth_threads(self, pipeline: Pipeline, request: Request, output_bytes: int) -> bool:

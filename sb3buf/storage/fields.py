@@ -22,7 +22,7 @@ from sb3buf.storage.store import Prepared, Store
 Item = tuple[tuple[int, ...], np.dtype]  # the shape and dtype of what one env gives in one step
 Row = dict[Any, Any]  # by key, the items of every env
 
-_SUMMED = "stored", "uncompressed", "batch_bytes", "device_bytes"
+_SUMMED = "stored", "uncompressed", "batch_bytes", "device_bytes", "disk_bytes"
 _SHORT_BYTES = 512  # items this short stay plain: an index and a codec would gain little
 _SHORT_GRID_BYTES = 128  # the same for flags and grids of integers, which unlike vectors nearly always shrink
 _SCALAR_BYTES = 8  # the same, where a codec was asked for and there is nothing else that it could be meant for
@@ -221,13 +221,14 @@ class Fields:
             own = [] if key in self._leaders else stores
             batches = sum(it.decoder.nbytes for it in own)
             device = sum(it.device_decoder.nbytes for it in own if it.device_decoder)
-            keys[name] = MemoryReport(stored, held, codec, batches, device_bytes=device)
-        stored, plain, batches, device = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
+            disk = sum(it.disk_bytes for it in stores) // (2 if self._shares(key) else 1)
+            keys[name] = MemoryReport(stored, held, codec, batches, {}, device, disk)
+        stored, plain, batches, device, disk = (sum(getattr(it, name) for it in keys.values()) for name in _SUMMED)
         codecs = ", ".join(dict.fromkeys(it.codec for it in keys.values()))
-        return MemoryReport(stored, plain, codecs, batches, keys, device)
+        return MemoryReport(stored, plain, codecs, batches, keys, device, disk)
 
     def state(self) -> dict[str, Any]:
-        """A snapshot. Sealed segments never change, so those alone are not copied."""
+        """A copy. Sealed segments never change, so those alone are not copied."""
         with self.lock:
             arrays = list(map(self._state, self.items))
         return {**self.options.arguments(), "max_bytes": self.budget.max_bytes, "arrays": arrays}
@@ -400,8 +401,12 @@ class HoldsFields(Stateful):
     _fields: Fields
 
     @property
+    def _store_budget(self) -> Budget:
+        return self._fields.budget
+
+    @property
     def max_bytes(self) -> int | None:
-        """Adding raises :class:`MemoryLimitError` rather than let the stored arrays hold more than this."""
+        """Adding raises :class:`MemoryLimitError` rather than let the stored arrays take more memory than this."""
         return self._fields.budget.max_bytes
 
     @max_bytes.setter

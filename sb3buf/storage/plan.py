@@ -15,6 +15,7 @@ from sb3buf.storage.streams import Streams
 
 # What is known of each wanted item: its reference, the last segment that it lies in, and where its steps begin.
 _STREAM, _END, _SEGMENT, _PIPELINE, _FIRST_STEP, _ITEM_COLUMNS = range(6)
+_USUAL_SEARCH = 64  # entries, back from an item's last frame to the keyframe of its first
 _DAMAGED = "damaged data: a slot refers to a frame that its segments do not hold"
 
 
@@ -62,6 +63,17 @@ class Request:
         if listed < 0:
             raise FormatError(_DAMAGED)
         return Plan(steps[:listed], found, decoded)
+
+    def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The blocks whose entries planning reads, and where those start and stop in each."""
+        items = self._items.reshape(-1, _ITEM_COLUMNS)
+        stream, row = items[:, _STREAM], items[:, _SEGMENT]
+        rows = np.concatenate([self._segments[stream, row], self._segments[stream, np.maximum(row - 1, 0)]])
+        frames = np.tile(items[:, _END], 2) - rows[:, t.FIRST]  # of its segment, up to an item's end
+        reached = (frames > 0) & (frames - rows[:, t.STACK] < rows[:, t.COUNT])
+        numbers, frames = rows[reached, t.BLOCK], np.minimum(frames, rows[:, t.COUNT])[reached]
+        starts = self.blocks.table[numbers, t.SIZE] - t.ENTRY * frames  # entries run backwards from a block's end
+        return numbers, starts, starts + t.ENTRY * _USUAL_SEARCH
 
     def first_steps(self, places: list[int]) -> list[int]:
         """Where the latest plan's steps begin for some slots. A slot's steps need no other slot's."""

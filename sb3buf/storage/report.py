@@ -16,6 +16,7 @@ class MemoryReport:
     batch_bytes: int = 0  #: The memory of recent batches, kept for the next ones. It is not part of ``stored``.
     keys: dict[str, "MemoryReport"] = field(default_factory=dict)  #: A report for each key.
     device_bytes: int = 0  #: The copy that ``decode_on="gpu"`` keeps on the device. It is not part of ``stored``.
+    disk_bytes: int = 0  #: The part of ``stored`` that lies in files, and so takes no memory.
 
     @property
     def ratio(self) -> float:
@@ -53,5 +54,9 @@ class MemoryReport:
         ]
 
     def _note(self) -> list[str]:
-        notes = {"Decoded batches reuse another": self.batch_bytes, "The copy on the GPU takes": self.device_bytes}
+        notes = {
+            "Of that, files on disk hold": self.disk_bytes,
+            "Decoded batches reuse another": self.batch_bytes,
+            "The copy on the GPU takes": self.device_bytes,
+        }
         return [f"{text} {format_bytes(size)}." for text, size in notes.items() if size]

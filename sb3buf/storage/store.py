@@ -15,6 +15,7 @@ from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.selection import TICK, Selector, Tally
 from sb3buf.codecs.transforms import TableFull, Transform
+from sb3buf.io.packs import PackWriter
 from sb3buf.io.states import LARGEST_ITEM, MOST_ENVS, stored_array, stored_dtype, stored_shape
 from sb3buf.storage._writer import Writer
 from sb3buf.storage.atomic import Journal, finish, wholly
@@ -22,6 +23,7 @@ from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
 from sb3buf.storage.references import count_all, pin, refer, slots_to_move, unpin
+from sb3buf.storage.spilling import spill
 from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
 _HISTORY_STEPS, _HISTORY_ENVS, _HISTORY_BYTES = 8, 4, 2 << 20
@@ -70,6 +72,7 @@ class Store:
         self._pipelines: dict[int, Pipeline] = {}
         self._pipeline: Pipeline | None = None
         self._writer: Writer | None = None
+        self._packs: PackWriter | None = None
         self._every_env = np.arange(self.envs)
         self._writes = self._next_chore = self._replaced = self._unpinned = self._recent_column = 0
         rows_to_sweep = max(self.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
@@ -83,6 +86,11 @@ class Store:
         tables = {table for pipeline in self._pipelines.values() for table in pipeline.transforms}
         held = self._index.nbytes + self._every_env.nbytes + self.streams.nbytes + sum(it.nbytes for it in tables)
         return held + (self._writer.nbytes if self._writer else 0)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The part of ``nbytes`` that lies in files."""
+        return self.streams.blocks.disk_bytes
 
     @property
     def written(self) -> int:
@@ -166,6 +174,13 @@ class Store:
         for first, end in pairwise([0, *starts.tolist(), len(slots)]):
             self.commit(int(rows[first]), column, self.prepare(items[first:end], envs=envs[first:end])[0])
 
+    def spill(self) -> None:
+        """Move the sealed blocks to the budget's directory, if it has one. Hold the lock."""
+        if (directory := self.budget.directory) is not None:
+            if not self._packs or self._packs.directory != directory:
+                self._packs = PackWriter(directory)
+            spill(self.streams.blocks, self._packs)
+
     # A journal's calls
 
     def pin(self, slots: np.ndarray, column: int, pins: np.ndarray) -> None:
@@ -222,6 +237,9 @@ class Store:
 
     def _append(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Prepared]:
         streams = self.streams
+        # First, so that a full disk refuses these items and leaves nothing half done.
+        if self.budget.directory is not None and streams.blocks.newly_sealed:
+            self.spill()
         prepared: list[Prepared] = []
         for items in rows:
             while True:

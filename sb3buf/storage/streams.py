@@ -17,6 +17,7 @@ from sb3buf.storage.blocks import ARRAY_OVERHEAD, Blocks
 from sb3buf.storage.repair import StoredSegment, with_repeats_rejoined
 
 _SMALLEST_TAIL, _USUAL_SEAL, _LARGEST_SEAL = 1 << 10, 16 << 10, 64 << 20
+_TAILS_BESIDE_DISK = 4 << 20  # all open tails together, where the sealed segments are in files
 _SEGMENT_OVERHEAD = 256  # its array, and its rows in the tables
 SEGMENTS_PER_STREAM = 256  # so that the open tail and the half-dead oldest segment are each 0.4% of a stream
 
@@ -64,8 +65,7 @@ class Streams:
         if context is not self._context:
             self.seal()
             if number:
-                blocks.move(number, blocks.arrays[number][: self._context_used].copy())
-                blocks.table[number, t.SEAL_AT] = 0
+                blocks.seal(number, blocks.arrays[number][: self._context_used].copy())
             number = blocks.add([_bytes_of(context)], 0, _LARGEST_SEAL)[0] if context else 0
             self._context, self.context_block, self._context_used = context, number, 0
         if context and (context.used != self._context_used or context.data is not blocks.arrays[number]):
@@ -93,10 +93,11 @@ class Streams:
         self.blocks.keep_only(np.append(segments[..., t.BLOCK : t.CONTEXT + 1], self.context_block))
 
     def bytes_needed(self, needs: np.ndarray) -> int:
-        """Those of the blocks that would stay, while writing, if the segments had these needs."""
+        """The memory of the blocks that would stay, while writing, if the segments had these needs."""
         live = self.segments[self._live(needs, writing=True)]
         numbers = np.unique(np.append(live[:, t.BLOCK : t.CONTEXT + 1], self.context_block))
-        return int(self.blocks.table[numbers, t.SIZE].sum()) + ARRAY_OVERHEAD * int(np.count_nonzero(numbers))
+        in_memory = numbers[self.blocks.files[numbers] == 0]
+        return int(self.blocks.table[in_memory, t.SIZE].sum()) + ARRAY_OVERHEAD * int(np.count_nonzero(numbers))
 
     def drop_all(self) -> None:
         self._lap_row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * self._rows)
@@ -182,7 +183,8 @@ class Streams:
         """
         # A segment is a fixed share of its stream. While that is still short, the share is guessed from this record.
         share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
-        seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), _LARGEST_SEAL)
+        largest = _TAILS_BESIDE_DISK // len(self.counts) if self.blocks.disk_bytes else _LARGEST_SEAL
+        seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), largest)
         if self.rows_left is None:
             # A ring of n bytes in segments of s wastes about s + overhead × n / s, which is least at this root.
             usual = self.record_bytes // int(self.heads.sum()) if self.record_bytes else size
@@ -203,8 +205,7 @@ class Streams:
     def _seal(self, row: np.ndarray) -> np.ndarray:
         """Shrink a tail to its content. Returns its former memory, which is as roomy as the next one needs."""
         roomy, small = self.blocks.arrays[row[t.BLOCK]], self._copy(row)
-        self.blocks.table[row[t.BLOCK], t.SEAL_AT] = 0
-        self.blocks.move(row[t.BLOCK], small)
+        self.blocks.seal(row[t.BLOCK], small)
         return roomy
 
     def _copy(self, row: np.ndarray, capacity: int = 0) -> np.ndarray:

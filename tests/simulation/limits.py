@@ -3,8 +3,8 @@
 from unittest.mock import patch
 
 from sb3buf.codecs import matches, planes, selection, tiles, transforms
-from sb3buf.io import container
-from sb3buf.storage import _threads, _writer, decoder, inputs, references, store, streams
+from sb3buf.io import container, packs, snapshots
+from sb3buf.storage import _threads, _writer, decoder, inputs, paging, references, store, streams
 
 # For each constant, the modules that hold it, and the values that it may take besides its real one.
 CHOICES = {
@@ -30,7 +30,13 @@ CHOICES = {
     "_PLACES": ([matches], [0, 3000]),
     "_THREADED_BYTES": ([decoder], [1]),
     "_PIECE_BYTES": ([decoder, inputs], [1, 5000]),
-    "_CHUNK": ([container], [512]),
+    "CHUNK": ([container, snapshots], [512]),
+    "_FEWEST_ZEROS": ([container], [1]),
+    "_PLAIN_CHUNK": ([snapshots], [300, 2000]),
+    "_LEAST_USE": ([snapshots], [0, 0.9]),
+    "_SMALLEST_PACK": ([packs], [500, 3000, 20000]),
+    "_TAILS_BESIDE_DISK": ([streams], [100]),
+    "_QUIET_READS": ([paging], [1]),
 }
 
 

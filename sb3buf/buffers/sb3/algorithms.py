@@ -4,6 +4,7 @@ The new class has two layers. The outer one takes the options. The inner one bui
 the library's algorithm, under any subclass of the user's, so that such a subclass sees only true settings.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -91,6 +92,8 @@ class _TakesOptions(_Any):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options, kwargs = _split(kwargs)
+        if "directory" in options and "directory" in inspect.signature(self._algorithm).parameters:
+            kwargs["directory"] = options.pop("directory")  # so common a name may be a subclass's own argument
         self._compression = overridden(self._options, options)
         super().__init__(*args, **kwargs)
 
@@ -214,13 +217,16 @@ class _BuildsReplay(_Builds, _Off):
             super()._setup_model()
 
     def save_replay_buffer(self, path: Any) -> None:
-        """Save atomically, in the format of :func:`sb3buf.save`, under the name that SB3 would use."""
+        """Save atomically, in the format of :func:`sb3buf.save`, under the name that SB3 would use.
+
+        A buffer with a directory is saved as a snapshot, which is a folder.
+        """
         if self.replay_buffer is None:
             raise ValueError("the model has no replay buffer to save")
         checkpoints.save_buffer(self.replay_buffer, path)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """Open a file or a pickle, ours or SB3's, as a compressed buffer with the model's settings."""
+        """Open a file, a snapshot or a pickle, ours or SB3's, as a compressed buffer with the model's settings."""
         like = self.replay_buffer if isinstance(self.replay_buffer, CompressedBuffer) else self._new_buffer()
         buffer = checkpoints.load_buffer(path, like)
         if isinstance(buffer, HerReplayBuffer):

@@ -12,10 +12,10 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
-from sb3buf.io import container
 from sb3buf.io.places import is_path, name_of, writing
-from sb3buf.io.states import restore, state_of
-from sb3buf.storage import FormatError
+from sb3buf.io.snapshots import is_snapshot
+from sb3buf.io.states import state_of
+from sb3buf.storage.saving import read_object, write_state
 
 _SAMPLING = "n_steps", "gamma", "n_sampled_goal", "her_ratio", "goal_selection_strategy"
 
@@ -34,7 +34,12 @@ def save_buffer(buffer: Any, path: Any) -> None:
             pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
         warnings.warn(f"the replay buffer was saved as a pickle, not in the safe format: {obstacle}", stacklevel=3)
     else:
-        container.write(state, named(path, "pkl"))
+        write_state(
+            state,
+            named(path, "pkl"),
+            buffer._store_budget,
+            buffer._store_budget.directory is not None and is_path(path),
+        )
 
 
 def _whole_state(buffer: Any) -> dict[str, Any]:
@@ -47,7 +52,7 @@ def _whole_state(buffer: Any) -> dict[str, Any]:
 
 def load_buffer(path: Any, like: Any) -> Any:
     """What a file or a pickle holds, in a buffer that compresses and samples as ``like`` does."""
-    buffer = _read(path)
+    buffer = _read(path, like._store_budget.directory)
     if isinstance(buffer, ReplayBuffer) and not hasattr(buffer, "handle_timeout_termination"):  # an early SB3's
         buffer.handle_timeout_termination, buffer.timeouts = False, buffer.dones * 0
     own_class = type(like) not in conversion.OUR_REPLAY
@@ -72,21 +77,23 @@ def load_buffer(path: Any, like: Any) -> Any:
     for name in (*_SAMPLING, *conversion.ATTRIBUTE_OPTIONS, *(["alpha"] if prioritized else [])):
         if hasattr(like, name):
             setattr(buffer, name, getattr(like, name))
+    buffer._store_budget.use_directory(like._store_budget.directory)
     return buffer
 
 
-def _read(path: Any) -> Any:
+def _read(path: Any, directory: str | None) -> Any:
+    kinds = {kind._kind: kind for kind in conversion.OUR_REPLAY}
+    for name in (path, f"{Path(path)}.pkl") if is_path(path) else ():  # in the order in which SB3 tries them
+        if Path(name).expanduser().is_file():
+            break
+        if is_snapshot(name):
+            return read_object(name, kinds.get, "not a replay buffer", directory=directory)
     with open_path(Path(path).expanduser(), "r", suffix="pkl") if is_path(path) else nullcontext(path) as file:
         start = file.tell()
         is_archive = file.read(2) == b"PK"  # no pickle of a buffer starts so
         file.seek(start)
-        if not is_archive:
-            return pickle.load(file)
-        try:
-            state = container.read(file)
-            for kind in conversion.OUR_REPLAY:
-                if kind._kind == state.get("kind"):
-                    return restore(kind.__new__(kind), state)
-            raise FormatError(f"it holds a {state.get('kind')!r:.60}, not a replay buffer")
-        except FormatError as error:
-            raise FormatError(f"cannot load {name_of(path)}: {error}") from error
+        return (
+            read_object(file, kinds.get, "not a replay buffer", directory=directory)
+            if is_archive
+            else pickle.load(file)
+        )

@@ -25,7 +25,7 @@ OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerR
 
 CODEC_OPTIONS = frozenset(("compression_method", "compression_kwargs", "decompression_kwargs", "dtypes", "auto_slice"))
 ATTRIBUTE_OPTIONS = ("normalize_images", "output_dtype", "max_bytes", "decode_on")
-OPTIONS = CODEC_OPTIONS.union(ATTRIBUTE_OPTIONS)
+OPTIONS = CODEC_OPTIONS.union(ATTRIBUTE_OPTIONS, ["directory"])
 
 
 def is_library_class(cls: type) -> bool:
@@ -47,7 +47,7 @@ def options_of(buffer: Any) -> dict[str, Any]:
     options = codec | {name: getattr(buffer, name) for name in ATTRIBUTE_OPTIONS if hasattr(buffer, name)}
     if buffer.decode_on == "cpu":  # so that the saved model also opens in a release that lacks the argument
         del options["decode_on"]
-    return options
+    return options | ({"directory": buffer._store_budget.directory} if buffer._store_budget.directory else {})
 
 
 def overridden(earlier: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

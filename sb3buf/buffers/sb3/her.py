@@ -17,6 +17,7 @@ from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stamp, stored_dtype
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import finish
+from sb3buf.storage.budget import Directory
 
 
 class _InnerHer(InnerReplay, HerReplayBuffer):
@@ -83,6 +84,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
         auto_slice: bool = False,
         max_bytes: int | None = None,
         decode_on: DecodeOn = "cpu",
+        directory: Directory = None,
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         self._set_up(
@@ -92,6 +94,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
             copy_info_dict=copy_info_dict,
         )  # fmt: skip
         self.decode_on = decode_on
+        self._store_budget.use_directory(directory)
 
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]

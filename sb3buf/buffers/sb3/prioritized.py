@@ -15,6 +15,7 @@ from sb3buf.buffers.priorities import SumTree, exponent
 from sb3buf.buffers.sb3.delivery import uploader
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer
 from sb3buf.codecs.options import Dtypes, Method
+from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
 
@@ -73,13 +74,14 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         auto_slice: bool = False,
         max_bytes: int | None = None,
         decode_on: DecodeOn = "cpu",
+        directory: Directory = None,
     ) -> None:
         super().__init__(
             buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
             handle_timeout_termination, n_steps=n_steps, gamma=gamma, normalize_images=normalize_images,
             output_dtype=output_dtype, compression_method=compression_method, compression_kwargs=compression_kwargs,
             decompression_kwargs=decompression_kwargs, dtypes=dtypes, auto_slice=auto_slice, max_bytes=max_bytes,
-            decode_on=decode_on,
+            decode_on=decode_on, directory=directory,
         )  # fmt: skip
         self.alpha = alpha
 

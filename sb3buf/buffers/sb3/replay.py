@@ -27,6 +27,7 @@ from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import finish
+from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields, Row
 from sb3buf.storage.inputs import as_numbers
 
@@ -235,12 +236,14 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         auto_slice: bool = False,
         max_bytes: int | None = None,
         decode_on: DecodeOn = "cpu",
+        directory: Directory = None,
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         fields = self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes)
         settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
         self._set_up(fields, observation_space, action_space, device, *settings)
         self.decode_on = decode_on
+        self._store_budget.use_directory(directory)
         if self.n_steps > 1 and isinstance(gamma, _Unstated):
             warnings.warn(
                 f"n_steps={n_steps} was given without gamma, so returns are discounted by {gamma}, whatever the "

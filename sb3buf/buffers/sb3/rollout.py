@@ -23,6 +23,7 @@ from sb3buf.io.states import stamp
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.array import rows_and_envs
 from sb3buf.storage.atomic import finish
+from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields, Row
 
 
@@ -47,6 +48,7 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
         if (items, slots) == (old.items, (old.rows, old.envs, 1)):
             return old
         fields = Fields(items, slots, old.options, old.budget.max_bytes, lock=old.lock)
+        fields.budget.directory = old.budget.directory
         fields.suit_device(old.device_codecs)
         return fields
 
@@ -150,6 +152,7 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
         auto_slice: bool = False,
         max_bytes: int | None = None,
         decode_on: DecodeOn = "cpu",
+        directory: Directory = None,
         normalize_images: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -157,6 +160,7 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
         self.normalize_images, self._unbuilt = normalize_images, (options, max_bytes)
         super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
         self.decode_on = decode_on
+        self._store_budget.use_directory(directory)
 
     def __init_subclass__(cls) -> None:
         """Show the arguments that ``*args`` and ``**kwargs`` hand on, which differ from one parent to another."""
@@ -215,7 +219,8 @@ class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
     :param dtypes: ``elem_type`` to store values in, and ``len_type`` and ``pos_type`` for ``rle``.
     :param auto_slice: for ``rle``, cut frames so that lengths and positions fit uint8.
     :param normalize_images: give images as float32 in [0, 1]. SB3's policies do that themselves.
-    :param max_bytes: raise :class:`MemoryLimitError` rather than hold more for observations.
+    :param max_bytes: raise :class:`MemoryLimitError` rather than take more memory for observations.
+    :param directory: keep the frames in files there, instead of in memory (see docs/disk.md).
     :param decode_on: ``"gpu"`` keeps a copy of the frames on a CUDA device, and decodes them there (see docs/gpu.md).
     """
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sb3buf._kernels.lanes import LANES
+from sb3buf._kernels.tables import STEP_SEGMENT, STEP_START
 from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
 from sb3buf.codecs.planes._decoding import decode_all
@@ -41,6 +42,13 @@ class Planes(KernelCodec):
         geometry = geometry_of(batch.frame)
         if not batch.run(decode_all, geometry, workspace_for(geometry)):
             raise FormatError("damaged planes data: a record's parts do not add up, or its key does not exist")
+
+    def _context_ranges(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """A record begins with the place of its key."""
+        places = batch.plan[:, [STEP_SEGMENT, STEP_START]].tolist()
+        heads = b"".join(batch.arrays[segment].data[start : start + 4] for segment, start in places)
+        keys = np.frombuffer(heads, "<u4").astype(np.int64)
+        return keys, keys + np.where(keys, batch.frame.nbytes, 0)
 
     def _start_alone(self, frame: FrameType) -> Encoder:
         return _PlaneEncoder(self, frame, 1, lambda _: None, margin=0)

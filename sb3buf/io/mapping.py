@@ -1,0 +1,80 @@
+"""Files whose bytes are read as arrays, and fetched by the system when they are touched."""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+# Python's mmap keeps a descriptor open for each mapping, and a process may get as few as 256 of those.
+if sys.platform != "win32":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _range = ctypes.c_void_p, ctypes.c_size_t
+    _libc.mmap.argtypes = *_range, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_ssize_t
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.munmap.argtypes, _libc.madvise.argtypes = _range, (*_range, ctypes.c_int)
+
+
+class MappedFile:
+    """The first ``length`` bytes of a file, read-only. They stay mapped while any array of them is in use.
+
+    :param temporary: delete the file after that, unless this is a process that was forked meanwhile.
+    """
+
+    def __init__(self, file: BinaryIO, length: int, temporary: bool = False) -> None:
+        self.path, self.length = Path(file.name).absolute(), length
+        self.address, unmap = _map(file, length)
+        release = weakref.finalize(self, _release, unmap, self.path if temporary else None, os.getpid())
+        release.atexit = False  # a thread may read until the very end
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "shape": (self.length,), "typestr": "|u1", "data": (self.address, True)}
+
+    def view(self, start: int, size: int) -> np.ndarray:
+        return np.asarray(self)[start : start + size]
+
+
+def file_behind(array: np.ndarray) -> MappedFile | None:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner if isinstance(owner, MappedFile) else None
+
+
+def announce(starts: np.ndarray, stops: np.ndarray) -> None:
+    """Have the system fetch the pages between these addresses, all at once, and without waiting for them."""
+    if sys.platform == "win32" or not len(starts):
+        return
+    order = np.argsort(starts)
+    starts, stops = starts[order] & -mmap.PAGESIZE, np.maximum.accumulate(stops[order])
+    apart = starts[1:] > stops[:-1]
+    starts, stops = starts[np.append(True, apart)], stops[np.append(apart, True)]
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        _libc.madvise(start, stop - start, mmap.MADV_WILLNEED)
+
+
+def _map(file: BinaryIO, length: int) -> tuple[int, Callable[[], Any]]:
+    """The address of a new mapping, and the call that ends it. It may reach beyond a file that is still growing."""
+    if sys.platform == "win32":
+        if os.fstat(file.fileno()).st_size < length:
+            file.truncate(length)
+        mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapping, np.uint8).ctypes.data, mapping.close
+    if (address := _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)) == -1:
+        raise OSError(ctypes.get_errno(), f"cannot map the file: {os.strerror(ctypes.get_errno())}", file.name)
+    return address, partial(_libc.munmap, address, length)
+
+
+def _release(unmap: Callable[[], Any], temporary: Path | None, process: int) -> None:
+    unmap()  # first, for Windows deletes no file that is mapped
+    if temporary and process == os.getpid():
+        with suppress(OSError):
+            temporary.unlink()

@@ -1,0 +1,81 @@
+"""A *pack* is a file of byte arrays, one after another. Those never change, so several folders can share it."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import BinaryIO
+from zlib import crc32
+
+import numpy as np
+
+from sb3buf.io.mapping import MappedFile
+from sb3buf.io.places import write_at
+from sb3buf.io.scratch import Scratch, scratch_in
+
+# A pack goes only with the last of its arrays, so each holds a small share of the whole.
+_SHARES, _SMALLEST_PACK, _LARGEST_PACK = 32, 1 << 18, 1 << 28
+
+
+def new_name() -> str:
+    return f"{secrets.token_hex(12)}.pack"
+
+
+def pack_size(whole: int) -> int:
+    return min(max(whole // _SHARES, _SMALLEST_PACK), _LARGEST_PACK)
+
+
+class Pack(MappedFile):
+    """:param name: what snapshots call it.
+    :param scratch: the folder that it lies in, if that is ours to clean up.
+    """
+
+    def __init__(self, file: BinaryIO, length: int, name: str, scratch: Scratch | None) -> None:
+        super().__init__(file, length, temporary=scratch is not None)
+        self.name, self.scratch = name, scratch
+        self.written = 0, 0  # its size and its checksum, which another thread must see together
+        self.is_open = False  # whether it may be appended to
+
+
+class PackWriter:
+    """Moves arrays from memory to packs in a directory."""
+
+    def __init__(self, directory: str) -> None:
+        self.directory, self._process = directory, os.getpid()
+        self.pack: Pack | None = None
+
+    def keep(self, data: np.ndarray, whole: int) -> np.ndarray:
+        """The same bytes in a file, or OSError.
+
+        :param whole: how many bytes the caller has on disk.
+        """
+        try:
+            return self._append(data, whole)
+        except OSError as error:
+            self.pack = None
+            raise OSError(
+                error.errno, f"cannot keep frames in the directory {self.directory!r}: {error.strerror or error}"
+            ) from error
+
+    def _append(self, data: np.ndarray, whole: int) -> np.ndarray:
+        pack = self.pack if self._process == os.getpid() else None  # after a fork, the parent goes on with it
+        if not (pack and pack.is_open and pack.written[0] + data.size <= pack.length and pack.path.exists()):
+            scratch, name = scratch_in(self.directory), new_name()
+            with open(scratch.folder / name, "x+b") as file:
+                pack = Pack(file, max(pack_size(whole), data.size), name, scratch)
+            pack.is_open = True
+            self.pack, self._process = pack, os.getpid()
+        size, checksum = pack.written
+        write_at(pack.path, size, data.data)  # through the mapping, a full disk would be a signal and not an error
+        pack.written = size + data.size, crc32(data.data, checksum)
+        return pack.view(size, data.size)
+
+
+def link(source: Path, target: Path, size: int) -> bool:
+    """Give a pack of at least this size a second name, and say whether that was possible."""
+    try:
+        if source.stat().st_size < size:
+            return False
+        os.link(source, target)
+    except OSError:  # it has been deleted, lies on another disk, or the file system has no links
+        return False
+    return True

@@ -1,0 +1,44 @@
+"""From a buffer's state to a file or a snapshot, and back to a buffer."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from sb3buf.codecs.contract import FormatError
+from sb3buf.io import container, snapshots
+from sb3buf.io.places import is_path, name_of
+from sb3buf.io.states import restore
+from sb3buf.storage.budget import Budget, Directory, checked_directory
+
+
+def write_state(state: dict[str, Any], place: Any, budget: Budget, incremental: bool) -> None:
+    if not incremental:
+        container.write(state, place)
+    elif is_path(place):
+        budget.history = snapshots.write(state, place, budget.history)
+    else:
+        raise ValueError("incremental=True needs the path of a folder, not a file object")
+
+
+def read_object(
+    place: Any, class_of: Callable[[str], Any], refusal: str, mapped: bool = False, directory: Directory = None,
+    verify: bool = True,
+) -> Any:  # fmt: skip
+    """:param class_of: gives the class for a kind of state, or None to have it refused with those words."""
+    directory, history = checked_directory(directory), None
+    try:
+        if is_path(place) and os.path.isdir(os.path.expanduser(place)):
+            state, history = snapshots.read(place, mapped, directory, verify)
+        else:
+            state = container.read(place, mapped, directory, verify)
+        kind = state.get("kind") if isinstance(state, dict) else None
+        if kind == snapshots.KIND:
+            raise FormatError("it is the manifest of a snapshot: give the path of the folder that it lies in")
+        if not (isinstance(kind, str) and (cls := class_of(kind))):
+            raise FormatError(f"it holds a {kind!r:.60}, {refusal}")
+        loaded = restore(cls.__new__(cls), state)
+    except FormatError as error:
+        raise FormatError(f"cannot load {name_of(place)}: {error}") from error
+    loaded._store_budget.history = history
+    loaded._store_budget.use_directory(directory)
+    return loaded
