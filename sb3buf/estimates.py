@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from sb3buf.codecs.options import resolve_keys
-from sb3buf.storage.budget import available_memory, format_bytes
+from sb3buf.io.scratch import free_space
+from sb3buf.storage.budget import available_memory, checked_directory, format_bytes
 from sb3buf.storage.fields import Fields
+
+DISK_FACTOR = 1.25  # files also hold some frames that have been overwritten
 
 
 @dataclass(frozen=True)
@@ -23,21 +26,36 @@ class Estimate:
     uncompressed: int  #: The bytes that SB3's buffer takes.
     available: int  #: The bytes that this process can still get.
     codec: str  #: How the frames were stored, in words.
+    frames: int = 0  #: The part of ``expected`` that a directory takes out of memory.
+    directory: str | None = None  #: The one that was asked about.
+    disk_available: int = 0  #: The bytes that are free there, or else in the current folder.
 
     @property
     def fits(self) -> bool:
-        """Whether the expected size is within the available memory."""
-        return self.expected <= self.available
+        """Whether the expected size is within the available memory, and with a directory, its disk's room."""
+        return self.expected <= self.available if self.directory is None else self._fits_with_directory
+
+    @property
+    def _fits_with_directory(self) -> bool:
+        return self.expected - self.frames <= self.available and self.frames * DISK_FACTOR <= self.disk_available
 
     def __str__(self) -> str:
-        def verdict(size: int) -> str:
-            return f"{format_bytes(size):>10}  {'fits' if size <= self.available else 'does not fit'}"
+        def verdict(size: int, fits: bool) -> str:
+            return f"{format_bytes(size):>10}  {'fits' if fits else 'does not fit'}"
 
-        return (
+        text = (
             f"Observations of {self.buffer_size:,} transitions\n"
-            f"  sb3buf    {verdict(self.expected)} ({self.codec})\n"
-            f"  stock SB3 {verdict(self.uncompressed)}\n"
+            f"  sb3buf    {verdict(self.expected, self.fits)} ({self.codec})\n"
+            f"  stock SB3 {verdict(self.uncompressed, self.uncompressed <= self.available)}\n"
             f"  available {format_bytes(self.available):>10}"
+        )
+        if self.directory is None and (self.fits or not self.frames):
+            return text
+        place = "directory= in the current folder" if self.directory is None else f"directory={self.directory!r}"
+        return (
+            f"{text}\nWith {place}, it {'fits' if self._fits_with_directory else 'does not fit'}: it takes "
+            f"{format_bytes(self.expected - self.frames)} of memory, and up to "
+            f"{format_bytes(self.frames * DISK_FACTOR)} of the {format_bytes(self.disk_available)} free on that disk."
         )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -67,6 +85,7 @@ def estimate(
     for name, count in (("buffer_size", buffer_size), ("transitions", transitions)):
         if not isinstance(count, Integral) or count < 1:
             raise ValueError(f"{name} must be a positive integer, not {count!r}")
+    directory = checked_directory(options.pop("directory", None))
     with ExitStack() as cleanup:
         if isinstance(env, str):
             env = cleanup.enter_context(closing(_make(env, seed)))
@@ -87,8 +106,9 @@ def estimate(
     fixed = sum(store.nbytes - store.written - store.index_bytes for store in fields.stores.values())
     per_row = (fields.budget.plain_bytes + sum(store.index_bytes for store in fields.stores.values())) / steps
     codecs = ", ".join(dict.fromkeys(store.describe() for store in fields.stores.values())) or "plain"
-    expected = int(max(fixed, 0) + extrapolate(written, rows - 1) + per_row * rows)
-    return Estimate(int(buffer_size), expected, uncompressed, available_memory(), codecs)
+    frames = int(extrapolate(written, rows - 1))
+    expected, disk = int(max(fixed, 0) + frames + per_row * rows), free_space(directory or ".")
+    return Estimate(int(buffer_size), expected, uncompressed, available_memory(), codecs, frames, directory, disk)
 
 
 def extrapolate(written: Sequence[int], step: float) -> float:
