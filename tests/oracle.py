@@ -33,6 +33,14 @@ def assert_same(ours, stock, where="batch"):
         assert same, where
 
 
+def is_same(ours, expected):
+    try:
+        assert_same(ours, expected)
+    except (AssertionError, TypeError):
+        return False
+    return True
+
+
 def assert_same_samples(ours, stock, batch_size=16, seed=0, **kwargs):
     batches, states = [], []
     for buffer in (ours, stock):

@@ -8,7 +8,8 @@ from stable_baselines3.common.buffers import BaseBuffer
 from sb3buf import CompressedReplayBuffer
 from sb3buf._kernels.tables import DELTA, JOB_KIND, RAW
 from sb3buf.codecs.selection import Selector
-from sb3buf.storage import _threads, _writer, repair, store
+from sb3buf.io import snapshots
+from sb3buf.storage import _threads, _writer, paging, repair, spilling, store
 from sb3buf.storage.atomic import Journal
 from sb3buf.storage.streams import Streams
 from simulation.invariants import tables_of
@@ -27,6 +28,10 @@ RARE = [
     "references were widened",
     "a read was shared with helper threads",
     "a write of many rows was undone",
+    "the stragglers of a pack were moved",
+    "a snapshot took a pack over from the one before",
+    "a snapshot copied a pack",
+    "a read was announced to the system",
 ]
 
 
@@ -59,11 +64,6 @@ def patches(counts):
         real(streams, writing)
         counts["a sweep freed a segment"] += bool(streams.counts.sum() < before)
 
-    def slots_to_move(real, *args):
-        moving = real(*args)
-        counts["sparse segments were compacted"] += bool(moving.any())
-        return moving
-
     def commit(real, holder, *args):
         assert holder.lock._is_owned(), "another thread could have swept the prepared frames away"
         real(holder, *args)
@@ -72,6 +72,13 @@ def patches(counts):
         """Only an add that wraps round could come between its two reads, which is too rare to wait for."""
         assert not isinstance(buffer, CompressedReplayBuffer) or buffer._fields.lock._is_owned(), "size takes no lock"
         return real(buffer)
+
+    def count_result(owner, name, event, size):
+        def watcher(real, *args):
+            counts[event] += bool(size(result := real(*args)))
+            return result
+
+        return watch(owner, name, watcher)
 
     def shares_a_table(holder):
         tables = tables_of(holder)
@@ -84,7 +91,11 @@ def patches(counts):
         watch(store.Store, "commit", commit),
         watch(store.Store, "commit_row", commit),
         watch(BaseBuffer, "size", size),
-        watch(store, "slots_to_move", slots_to_move),
+        count_result(store, "slots_to_move", "sparse segments were compacted", np.any),
+        count_result(spilling, "_stragglers", "the stragglers of a pack were moved", len),
+        count_result(snapshots._Writer, "_inherit", "a snapshot took a pack over from the one before", bool),
+        note(snapshots, "write_at", "a snapshot copied a pack", lambda path, *_: path.suffix == ".partial"),
+        note(paging, "announce", "a read was announced to the system", lambda starts, _: len(starts)),
         note(Selector, "overflowed", "a table overflowed", lambda *_: True),
         note(store.Store, "_adopt", "a store changed its pipeline", lambda it, _: it._writes),
         note(store.Store, "_sweep", "a store held several pipelines", lambda it: len(it.pipelines) > 2),

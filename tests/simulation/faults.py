@@ -5,6 +5,7 @@ import errno
 import functools
 import inspect
 import io
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -24,8 +25,10 @@ FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baseline
 SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
 # The places of these are struck both before and after the buffer has wrapped round.
 DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py"
-LONG_CALLS = "save", "snapshot", "reload", "compress"  # too long to be taken to their end by one fault
+LONG_CALLS = "save", "copy", "snapshot", "reload", "compress"  # too long to be taken to their end by one fault
 HARMLESS = "LOAD", "STORE_FAST", "POP", "BUILD", "UNPACK", "BINARY_SUBSCR", "COMPARE", "IS_OP", "RESUME", "PUSH_NULL"
+UNTRACED = "<module>", "_release", "_close", "locked"  # Python itself drops an error from a finalizer
+FILE_CHANGES = "os.link", "os.rename", "os.remove", "os.mkdir", "os.rmdir"
 NO_FAULT = TableFull, type(None)
 VISITS = 2  # to a place in one call; the second time round a loop is where half a change has been made
 
@@ -84,7 +87,7 @@ def _places(code):
     That is on entering a function and after any call. The start of a line stands for both, in case that changes.
     A line is left out where nothing but local variables can have changed since the place before it.
     """
-    if not code.co_filename.startswith(FOLDERS) or code.co_name == "<module>":
+    if not code.co_filename.startswith(FOLDERS) or code.co_name in UNTRACED:
         return None
     name, bytecode = Path(code.co_filename).name, dis.Bytecode(code)
     found = {event: {} for event in ("call", "line", "opcode", "return", "exception")}
@@ -198,10 +201,33 @@ def on_a_failing_disk(work, striker):
             return super().write(memoryview(data)[: (len(data) + 1) // 2])
 
     def faulty_open(path, mode, **options):
-        return io.BufferedWriter(File(path, "x", **options), 64) if mode == "xb" else open(path, mode, **options)
+        writes = mode in ("xb", "r+b")
+        return io.BufferedWriter(File(path, mode, **options), 64) if writes else open(path, mode, **options)
 
     with patch.object(places, "open", faulty_open, create=True):
         return work()
+
+
+_at_file_operation = []
+
+
+def _audit(event, arguments):
+    if _at_file_operation and (event in FILE_CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))):
+        inspect_files = _at_file_operation.pop()
+        inspect_files()
+        _at_file_operation.append(inspect_files)
+
+
+sys.addaudithook(_audit)
+
+
+def stopping_at_files(work, inspect_files):
+    """Before each operation on a file, the files are as a kill would leave them."""
+    _at_file_operation.append(inspect_files)
+    try:
+        return work()
+    finally:
+        _at_file_operation.clear()
 
 
 def is_injected(error):

@@ -1,9 +1,12 @@
 """What must hold inside a store and a sum tree between calls, worked out with NumPy."""
 
+from itertools import compress
+
 import numpy as np
 
 from sb3buf._kernels import tables as t
 from sb3buf.codecs.transforms import ValueTable
+from sb3buf.io.mapping import file_behind
 from sb3buf.storage.blocks import ARRAY_OVERHEAD
 from sb3buf.storage.budget import Budget
 from sb3buf.storage.store import Store
@@ -52,6 +55,9 @@ def _check_blocks(blocks, segments):
     found = [[array.__array_interface__["data"][0], array.size] for array in arrays]
     assert table[live, t.ADDRESS : t.SIZE + 1].tolist() == found, "a block's address is not its array's"
     assert blocks.nbytes == table.nbytes + sum(it.size + ARRAY_OVERHEAD for it in arrays), "the bytes are miscounted"
+    files = [file_behind(array) for array in arrays]
+    assert blocks.files[live].tolist() == [it.address if it else 0 for it in files], "a block is in another file"
+    assert blocks.disk_bytes == sum(it.size for it in compress(arrays, files)), "the bytes on disk are miscounted"
     taken = table[segments[:, t.BLOCK], t.USED] + t.PADDING + t.ENTRY * segments[:, t.COUNT]
     assert (taken <= table[segments[:, t.BLOCK], t.SIZE]).all(), "a segment's records run into its entries"
 

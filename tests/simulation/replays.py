@@ -16,7 +16,7 @@ from simulation.subject import Act, refuse
 
 class Replay(LikeSB3):
     CALLS = LikeSB3.CALLS | {"sample": 3, "get_samples": 1, "resize": 1, "compress": 1}
-    INTRUDERS = "add", "add", "reset", "sample", "snapshot"
+    INTRUDERS = "add", "add", "reset", "sample", "copy"
     ALONE = *LikeSB3.ALONE, "compress"
     COLUMNS = "observations", "next_observations"
 

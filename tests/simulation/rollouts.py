@@ -17,8 +17,8 @@ FLAVOURS = {"": stock, "Maskable": maskable, "Recurrent": recurrent}
 
 class Rollout(LikeSB3):
     CALLS = LikeSB3.CALLS | {"reset": 3, "resize": 1, "returns": 1, "first_batch": 3, "epoch": 1}
-    del CALLS["save"]  # a rollout is only ever pickled
-    INTRUDERS = "add", "reset", "first_batch", "snapshot"
+    del CALLS["save"], CALLS["snapshot"]  # a rollout is only ever pickled
+    INTRUDERS = "add", "reset", "first_batch", "copy"
     ALONE = *LikeSB3.ALONE, "edit", "resize", "epoch"
 
     def __init__(self, random, codec, folder):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
-from oracle import assert_same
+from oracle import assert_same, is_same
 
 import sb3buf
 from sb3buf.codecs import registry
@@ -19,12 +19,12 @@ from simulation.faults import Fault
 from simulation.own_codec import Album
 from simulation.replays import Her, NStep, Prioritized, Replay
 from simulation.rollouts import Rollout
-from simulation.subject import clone, is_same
+from simulation.subject import clone
 from simulation.trajectories import Trajectories
 
 KINDS = [Array, Trajectories, Replay, NStep, Prioritized, Her, Rollout]
 CODECS = [*sb3buf.codecs.names(), "album", "plain"]
-FAULTS = {"interrupt": 10, "thread": 4, "memory": 1, "limit": 1, "max_bytes": 1}  # with their weights
+FAULTS = {"interrupt": 10, "thread": 4, "memory": 1, "limit": 1, "max_bytes": 1, "full disk": 2}  # with their weights
 OPPORTUNITIES = {"interrupt": 800, "max_bytes": 600, "memory": 8, "limit": 8}  # a little more than most calls offer
 DISK_FAULTS = "failed write", "short write", "full disk"
 REFUSALS = ValueError, IndexError, RuntimeError, FloatingPointError
@@ -49,10 +49,12 @@ def plan(seed):
     calls = [Call("play", int(random.integers(1 << 30))) for _ in range(random.integers(4))]
     for _ in range(random.integers(15, 60)):
         name, fault = str(random.choice(names)), None
-        choices = fault_kinds + list(DISK_FAULTS) * 4 * (name == "save")
+        saves = name in ("save", "snapshot")
+        choices = fault_kinds + list(DISK_FAULTS) * 4 * saves + ["crash"] * 4 * (name == "snapshot")
         if choices and name != "play" and random.random() < rate:
             fault_kind = str(random.choice(choices))
-            fault = Fault(fault_kind, int(random.integers(1, OPPORTUNITIES.get(fault_kind, 40) + 1)))
+            most = 2 if fault_kind in DISK_FAULTS and not saves else OPPORTUNITIES.get(fault_kind, 40)
+            fault = Fault(fault_kind, int(random.integers(1, most + 1)))
         calls.append(Call(name, int(random.integers(1 << 30)), fault))
     return calls
 
@@ -75,10 +77,13 @@ class Run:
             for each in (*limits.patches(self.limits), *events.patches(self.counts), self.claims.patch):
                 stack.enter_context(each)
             stack.enter_context(patch.dict(registry._CLASSES, album=Album))
+            stack.enter_context(patch("os.fsync", lambda _: None))  # it would only wait
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self.subject = kind(self.random, "auto" if (kind, codec) == (Array, "plain") else codec, folder)
+            self.subject.budget().use_directory(self.subject.directory)
             self.counts[f"{kind.__name__} with {codec}"] += 1
+            self.counts[f"{kind.__name__} in a directory"] += bool(self.subject.directory)
             for call in calls:
                 self.made.append(call)
                 (self._play if call.name == "play" else self._call)(call, np.random.default_rng(call.seed))
@@ -110,7 +115,7 @@ class Run:
                 stopped = self._is_stopped(act, call, striker, random)
         finally:
             self.counts["faults"] += sum(map(bool, striker.places))
-            if call.fault.kind != "max_bytes":
+            if call.fault.kind not in ("max_bytes", "crash"):
                 replay = call.fault._replace(places=tuple(striker.places))
                 self.made[-1] = call._replace(fault=replay if any(striker.places) else None)
 
@@ -139,6 +144,11 @@ class Run:
             return self.claims.refused(work, striker)
         if kind in DISK_FAULTS:
             return faults.on_a_failing_disk(work, striker)
+        if kind == "crash":
+            self.counts["a snapshot was stopped at every file operation"] += 1
+            return faults.stopping_at_files(
+                work, lambda: subject.snapshots.pending and subject.snapshots.check_pending()
+            )
         if kind == "max_bytes" and call.name not in subject.ALONE:
             return self._near_max_bytes(work, 4 * striker.fault.number)
         if kind == "thread" and call.name not in subject.ALONE:
@@ -183,8 +193,10 @@ class Run:
     def _judge_failure(self, act, kind):
         """Returns True if nothing has changed. Otherwise the fault came too late, and all of the call has happened."""
         subject, found = self.subject, self.subject.view(self.subject.ours)
+        subject.snapshots.settle()
         if is_same(found, subject.view(subject.oracle)):
             self.counts[f"{kind} stopped a call"] += 1
+            self.counts["a full disk stopped an add"] += (kind, self.made[-1].name) == ("full disk", "add")
             return True
         _on_oracle(act, subject.oracle)
         assert_same(found, subject.view(subject.oracle), "neither as before the call nor as after it: the state")
@@ -223,6 +235,9 @@ def expected_events():
         *(f"{kind.__name__}.{name}" for kind in KINDS for name in kind.CALLS),
         *(f"{kind} stopped a call" for kind in (*FAULTS, *DISK_FAULTS) if kind not in ("thread", "short write")),
         "interrupt came too late to stop a call",
+        *(f"{kind.__name__} in a directory" for kind in KINDS),
+        "a full disk stopped an add",
+        "a snapshot was stopped at every file operation",
         "a short write was completed",
         "another thread came first",
         "another thread came last",

@@ -14,6 +14,7 @@ import sb3buf
 from simulation.cameras import Camera
 from simulation.invariants import check_store
 from simulation.old_files import as_written_by_0_2
+from simulation.snapshots import NAMES, Snapshots, linking
 
 
 class Act(NamedTuple):
@@ -37,14 +38,6 @@ def clone(oracle):
     return twin
 
 
-def is_same(ours, expected):
-    try:
-        assert_same(ours, expected)
-    except AssertionError:
-        return False
-    return True
-
-
 def each(function, nest):
     return {key: each(function, it) for key, it in nest.items()} if isinstance(nest, dict) else function(nest)
 
@@ -60,7 +53,7 @@ def dense(nest):
 class Subject:
     """A subclass builds ``ours`` and ``oracle``. Each of its CALLS is a method that draws an Act."""
 
-    CALLS: ClassVar[dict[str, int]] = {"reload": 1, "snapshot": 1, "save": 1, "refused": 1}  # with their weights
+    CALLS: ClassVar[dict[str, int]] = {"reload": 1, "copy": 1, "save": 1, "snapshot": 1, "refused": 1}  # with weights
     INTRUDERS: ClassVar[tuple[str, ...]]  # those that another thread makes
     ALONE: ClassVar[tuple[str, ...]] = ("reload",)  # those that are several steps, between which a thread may come
 
@@ -68,7 +61,10 @@ class Subject:
         self.envs = int(random.choice([1, 1, 2, 2, 3, 3, 4, 7, 16]))
         self.rows = int(random.choice([1, 2, 3, 5, 8, 8, 12, 12, 20, 40]).clip(max=160 // self.envs))
         self.cameras = {key: Camera(random, self.envs) for key in keys}
-        self.ending, self.codec, self.path = random.choice([0, 0.1, 0.3]), codec, folder / "buffer"
+        self.ending, self.codec, self.path = random.choice([0, 0.1, 0.3]), codec, folder / "files" / "buffer"
+        self.path.parent.mkdir()
+        self.directory = folder / "frames" if random.random() < 0.35 else None
+        self.snapshots = Snapshots(folder / "snapshots", self.view)
 
     def __repr__(self):
         return f"{type(self.ours).__name__} of {self.rows} rows × {self.envs} envs, {self.codec}, {self.cameras}"
@@ -98,6 +94,7 @@ class Subject:
         assert not any(lock._is_owned() for lock in self.locks()), "a lock is still held"
         for store in self.stores():
             check_store(store)
+        self.snapshots.settle()
 
     def take(self, buffer):
         """Go on with a copy."""
@@ -120,16 +117,22 @@ class Subject:
     # Calls
 
     def reload(self, random):
-        how = random.choice(["pickle", "copy", "file", "mmap"] if "save" in self.CALLS else ["pickle", "copy"])
+        how = random.choice(["pickle", "copy", *(["file", "snapshot", "snapshot"] if "save" in self.CALLS else [])])
         writing = as_written_by_0_2 if random.integers(2) else nullcontext
+        mapped, links, name = random.random() < 0.3, random.random() < 0.8, random.choice(NAMES)
 
         def reload(ours):
             with writing():
-                if how in ("file", "mmap"):
+                if how == "file":
                     sb3buf.save(ours, self.path)
-                    loaded = sb3buf.load(self.path, mmap=how == "mmap")
+                    loaded = sb3buf.load(self.path, mapped, directory=self.directory)
+                elif how == "snapshot":
+                    self.snapshots.save(ours, name, links)
+                    with linking(links):
+                        loaded = sb3buf.load(self.snapshots.folder / name, mapped, directory=self.directory)
                 else:
                     loaded = pickle.loads(pickle.dumps(ours)) if how == "pickle" else copy.deepcopy(ours)
+                    loaded._store_budget.use_directory(self.directory)
             before = sum(store.nbytes for store in self.stores())
             self.take(loaded)
             assert self.has_replaced_arrays or sum(it.nbytes for it in self.stores()) <= before, "the copy is larger"
@@ -138,8 +141,16 @@ class Subject:
 
     has_replaced_arrays = False  # two of those may share a store, and their copies do not
 
-    def snapshot(self, random):
+    def copy(self, random):
         return Act(lambda ours: self.view(copy.deepcopy(ours)), self.view)
+
+    def snapshot(self, random):
+        """The others must have outlasted all that the buffer has done since, and the loss of any one of them."""
+        if random.random() < 0.3:
+            self.snapshots.delete(random.choice(NAMES))
+        self.snapshots.check()
+        name, links = random.choice(NAMES), random.random() < 0.8
+        return Act(lambda ours: self.snapshots.save(ours, name, links), self.view)
 
     def save(self, random):
         def save(ours):
