@@ -1,0 +1,36 @@
+"""Buffers of noise, whose size on disk is known beforehand."""
+
+import numpy as np
+from oracle import ACTIONS, box, noise, transition
+from stable_baselines3.common.buffers import ReplayBuffer
+
+import sb3buf
+
+SHAPE, FRAME = (1, 64, 64), 64 * 64
+
+
+def pair(rows=1000, **options):
+    """Ours, and SB3's as its oracle."""
+    ours = sb3buf.CompressedReplayBuffer(rows, box(SHAPE), ACTIONS, "cpu", compression_method="none", **options)
+    return ours, ReplayBuffer(rows, box(SHAPE), ACTIONS, "cpu")
+
+
+def frame(time):
+    return noise(np.random.default_rng(time), (1, *SHAPE))
+
+
+def play(buffers, times):
+    for time in times:
+        step = transition(frame(time), frame(time + 1), 1, reward=time)
+        for buffer in buffers:
+            buffer.add(*step)
+    return buffers
+
+
+def files_in(folder):
+    """The size of each, by inode, so that a file with two names counts once."""
+    return {it.stat().st_ino: it.stat().st_size for it in folder.rglob("*") if it.is_file()}
+
+
+def bytes_in(folder):
+    return sum(files_in(folder).values())
