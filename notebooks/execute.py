@@ -14,8 +14,9 @@ from nbformat.v4 import new_code_cell, new_output
 NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 PATIENCE = 1200  # seconds; a limit for a hang
 WIDGET = "application/vnd.jupyter.widget-view+json"
-STILL = "*This is a still picture. Run the cell to get its controls.*"
-WITHHELD = "*Run the cell to see this picture. Atari's frames are not ours to store here.*"
+RUN = "run the notebook from its first cell to this one"
+STILL = f"*This is a still picture. To get its controls, {RUN}.*"
+WITHHELD = f"*Atari's frames are not ours to store. To see this picture, {RUN}.*"
 
 
 class Runner(NotebookClient):
@@ -41,17 +42,18 @@ class Runner(NotebookClient):
 
     def outputs_to_store(self, cell: NotebookNode) -> list[NotebookNode]:
         """Run a cell. A widget dies with its kernel, so a still picture takes its place."""
-        stored = []
-        for output in self.run(cell.source):
-            data = output.get("data", {})
-            if WIDGET in data:
-                stored += self.run(f"display(Out[{output.execution_count}].still())")
-                stored.append(caption(STILL))
-            elif "image/png" in data and "atari-picture" in tags(cell):
-                stored.append(caption(WITHHELD))
-            else:
-                stored.append(output)
-        return stored
+        outputs = self.run(cell.source)
+        if outputs and holds(outputs[-1], WIDGET):
+            printed = [output for output in outputs if output.output_type == "stream"]
+            still = self.run(f"display(Out[{outputs[-1].execution_count}].still())")
+            return [*printed, *still, caption(STILL)]
+        if "atari-picture" in tags(cell):
+            return [caption(WITHHELD) if holds(it, "image/png") else it for it in outputs]
+        return outputs
+
+
+def holds(output: NotebookNode, kind: str) -> bool:
+    return kind in output.get("data", {})
 
 
 def tags(cell: NotebookNode) -> list[str]:
