@@ -26,7 +26,7 @@ docs: $(VENV)/.has-dev
 	@echo "Open build/site/index.html"
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --nbval notebooks tests
 
 test-quick: $(VENV)/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser" --ignore-glob "tests/test_lab*" \

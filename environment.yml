@@ -11,6 +11,7 @@ dependencies:
   - lazy-loader=0.6
   - lz4=4.4.5
   - matplotlib-base=3.11.2
+  - nbval=0.11.0
   - numpy=2.4.6
   - pillow=11.3.0
   - psutil=7.2.2

@@ -116,7 +116,7 @@ def test_a_full_disk_leaves_whole_files_that_a_later_release_still_updates(tmp_p
 
 
 @pytest.mark.slow
-def test_a_wheel_writes_the_same_course(tmp_path):
+def test_a_wheel_writes_the_same_course_and_nbval_passes_there(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site := tmp_path / "site")
@@ -131,3 +131,6 @@ def test_a_wheel_writes_the_same_course(tmp_path):
     python("-m", "sb3buf.cli", "notebooks", "from wheel")
     course.write_course(tmp_path / "from checkout")
     assert files(tmp_path / "from wheel") == files(tmp_path / "from checkout")
+
+    # This one opens shipped files by their paths.
+    assert " passed" in python("-m", "pytest", "--nbval", "from wheel/notebooks/06_your_own_data.ipynb")

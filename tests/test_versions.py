@@ -21,7 +21,7 @@ def pins(name):
 
 def test_the_oldest_pins_are_the_lower_bounds():
     oldest = pins("constraints-oldest.txt")
-    unpinned = {"cuda-bindings", "hatchling", "ipywidgets", "jupyterlab", "matplotlib", "numba-cuda", "ray"}
+    unpinned = {"cuda-bindings", "hatchling", "ipywidgets", "jupyterlab", "matplotlib", "nbval", "numba-cuda", "ray"}
     assert set(RANGES) - set(oldest) == unpinned
     for name in set(RANGES) & set(oldest):
         (lowest,) = (Version(it.version) for it in RANGES[name].specifier if it.operator == ">=")
