@@ -16,6 +16,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from notebooks.execute import NOTEBOOKS, STILL, Runner
+from sb3buf.course import write_course
 
 pytestmark = pytest.mark.browser
 
@@ -26,10 +27,8 @@ IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """A copy, because JupyterLab saves what it has open."""
-    folder = tmp_path_factory.mktemp("checkout")
-    for name in ("notebooks", "docs", "data"):
-        shutil.copytree(ROOT / name, folder / name)
+    """What `sb3buf notebooks` writes, which is laid out as the checkout is. JupyterLab saves what it has open."""
+    write_course(folder := tmp_path_factory.mktemp("checkout"))
     return folder
 
 

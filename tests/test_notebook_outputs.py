@@ -1,14 +1,23 @@
 """The notebooks as they are stored, and how their outputs are compared."""
 
 import ast
+import base64
+import inspect
+import io
 import re
+import sys
 
 import nbformat
+import numpy as np
 import pytest
-from notebook_support import masked
+import test_notebooks
+from notebook_flow import stale_mixtures
+from notebook_support import sanitized
+from PIL import Image, ImageSequence
 
 from notebooks.execute import NOTEBOOKS, STILL, WIDGET, tags
 from sb3buf import lab
+from sb3buf.envs import CLASS_NAMES, DoomView
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -28,7 +37,7 @@ def stored(cell, kind):
 @pytest.mark.parametrize("neighbour", ["a cell that is longer than any timing", "1 B"], ids=["left", "right"])
 def test_timings_of_any_length_compare_equal_and_other_cells_do_not(neighbour):
     def table(time, size="180 B"):
-        return masked(repr(lab.Table(["Size", "Time"], [(size, time), ("2 B", neighbour)])))
+        return sanitized(repr(lab.Table(["Size", "Time"], [(size, time), ("2 B", neighbour)])))
 
     assert len({table(time) for time in ("6.8 µs", "17.8 µs", "12,345.6 µs")}) == 1
     assert table("6.8 µs") != table("6.8 µs", size="181 B")
@@ -49,6 +58,70 @@ def test_it_ends_with_its_answer_and_things_to_try(path):
     *_, answer, last = cells(path, "markdown")
     assert "## The answer" in answer.source
     assert last.source.startswith("## Things to try") and last.source.count("\n- ") in (2, 3)
+
+
+@pytest.mark.parametrize("tests", test_notebooks.Notebook.__subclasses__(), ids=lambda it: it.path.stem)
+def test_each_thing_to_try_has_a_test_that_makes_its_choices(tests):
+    assert [it.path for it in test_notebooks.Notebook.__subclasses__()] == NOTEBOOKS
+    for number, thing in enumerate(cells(tests.path, "markdown")[-1].source.split("\n- ")[1:], 1):
+        (test,) = (it for name, it in vars(tests).items() if name.startswith(f"test_thing_{number}_"))
+        choices = re.findall(r"`([A-Z_]+)`", thing) + re.findall(r"(?:to|or) `([^`(]+)`", thing)
+        assert not [it for it in choices if it not in inspect.getsource(test)], thing
+
+
+@each_notebook
+def test_no_cell_puts_a_new_choice_beside_an_old_result(path):
+    assert not list(stale_mixtures([cell.source for cell in cells(path, "code")]))
+
+
+def test_a_new_choice_beside_an_old_result_is_found():
+    sources = ["GAME = 'Pong'", "def play(): return GAME", "size = len(play())", "half = size / 2", "print(half)"]
+    assert not list(stale_mixtures(sources))
+    assert list(stale_mixtures([*sources, "print(GAME, half)"])) == [("print(GAME, half)", "GAME")]
+
+
+@each_notebook
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("matplotlib", "notebooks", r"lab\.(draw|plot)_"),
+        ("vizdoom", "doom", r"DoomEnv[,(]|lab\.capture"),
+        ("ale_py", "atari", r"make_atari|workload"),
+        ("ray", "ray", "RayVecEnv"),
+    ],
+)
+def test_the_first_cell_names_a_missing_extra_if_the_notebook_uses_it(path, module, extra, use, monkeypatch):
+    first, *others = cells(path, "code")
+    monkeypatch.setitem(sys.modules, module, None)
+    if any(re.search(use, cell.source) for cell in others):
+        with pytest.raises(ModuleNotFoundError, match=re.escape(f'%pip install "sb3buf[{extra}]"')):
+            exec(first.source, {})
+    else:
+        exec(first.source, {})
+
+
+def test_nbval_compares_all_but_widgets_atari_s_pictures_and_the_whole_atari_table():
+    for cell in (cell for path in NOTEBOOKS for cell in cells(path, "code")):
+        live = STILL in stored(cell, "text/markdown") or "atari-picture" in tags(cell)
+        assert ("nbval-ignore-output" in tags(cell)) == live, cell.source
+        assert ("nbval-skip" in tags(cell)) == bool(re.search(r"replay_table\(GAMES, STEPS\)|def summary", cell.source))
+        assert cell.execution_count, "nbval would not compare it; run notebooks/execute.py"
+
+
+def test_the_stored_agent_is_better_than_chance_and_is_seen_to_hit():
+    code = cells(NOTEBOOKS[3], "code")
+    assert next(it for it in code if "hub.evaluate" in it.source).outputs[0].text.endswith("explains: True\n")
+
+    (animation,) = stored(next(it for it in code if "lab.animate" in it.source), "image/png")
+    frames = [np.array(it.convert("RGB"), int) for it in ImageSequence.Iterator(opened(base64.b64decode(animation)))]
+    mask = np.full((4, 4), CLASS_NAMES.index("Gore"), np.uint8)  # the class of a dead monster
+    gore = opened(lab.animate([DoomView(np.zeros((4, 4, 3), np.uint8), mask, mask, {})]).data).convert("RGB")
+    hits = [(np.abs(it[:, -256:] - np.array(gore)[0, -1]).max(axis=2) < 16).sum() > 50 for it in frames]
+    assert len(frames) > 10 and 2 <= sum(hits) < len(frames) / 2
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
 
 
 @each_notebook
@@ -75,7 +148,8 @@ def test_a_widget_is_stored_as_a_captioned_picture(path):
 def test_no_atari_frame_is_stored(path):
     """A notebook that plays Atari may store charts, and no other pictures."""
     code = cells(path, "code")
-    if any(re.search(r"make_atari|workload\(", cell.source) for cell in code):
+    if any(re.search(r"make_atari|workload\(|replay_table", cell.source) for cell in code):
         pictured = [cell.source for cell in code if stored(cell, "image/png")]
-        assert not [source for source in pictured if not source.splitlines()[-1].startswith("lab.plot_")]
+        charts = "lab.plot_", "lab.memory_calculator"
+        assert not [source for source in pictured if not source.splitlines()[-1].startswith(charts)]
     assert not [cell.source for cell in code if "atari-picture" in tags(cell) and stored(cell, "image/png")]

@@ -1,141 +1,413 @@
-"""Each notebook in a real kernel, under a reader who changes its choices, stops its training and runs cells again.
+"""Each notebook in a real kernel, under a reader who stops it, runs cells again, and does every "thing to try".
 
-The changed choices are small ones, so that running every cell twice is quick. Then the same kernel runs the notebook as
-it is written, and must give the stored outputs.
+`pytest --nbval` runs the notebooks as they are written. Here their sizes are small, and after each change the
+answer is checked against its own data. A test named `test_thing_2...` carries out the second thing to try. The tests
+stand in the order that reruns the fewest cells.
 """
 
-import asyncio
-import base64
-import io
-from contextlib import contextmanager
+import re
 
-import psutil
+import numpy as np
 import pytest
 from nbclient.exceptions import CellExecutionError
-from notebook_support import compared
+from notebook_support import Code, compared, numbers, reading, rows, text_of
 from PIL import Image
-from ray_support import assert_ended, ray_folder
 
-from notebooks.execute import NOTEBOOKS, PATIENCE, WITHHELD, Runner, caption, tags
+from notebooks.execute import NOTEBOOKS, STILL, WITHHELD, caption, tags
+from sb3buf import hub
 
 pytestmark = pytest.mark.slow
 
-FLOATS = """
-def make_env():
-    space = gym.spaces.Box(0, 1, (96, 96, 1), np.float32)
-    return gym.wrappers.TransformObservation(Catch(), lambda it: it.transpose(1, 2, 0) / np.float32(255), space)
-STEPS, FILE = 20, "../data/recordings/my_way_home.sb3buf"
-"""
-DICT = """
-def make_env():
-    return DoomEnv("basic", "dict", resolution=(160, 120))
-STEPS, FILE = 20, "../data/masks/00.png"
-"""
-CHANGES = {
-    "01_capture": ['SCENARIO, ACTION, STEPS = "deathmatch", 0, 10'],
-    "02_codecs": ['RECORDING, STEPS = "rgb", 16'],
-    "03_memory_tables": ['RECORDING, FRAMES, GAMES, STEPS = "my_way_home", 32, ["Pong"], 10'],
-    "04_ppo": ['SCENARIO, CODEC, TRAINING_STEPS, EPISODES = "defend_the_center", "rle", 512, 1'],
-    "05_replay": ['GAME, STEPS, TRAINING_STEPS, DOOM_STEPS = "Breakout", 20, 100, 10'],
-    "06_your_own_data": [FLOATS, DICT],
-    "07_distributed": ['SCENARIO, GIGABITS, PACE, STEPS = "my_way_home", 0.05, 1000, 64'],
-    "08_rendered_frames": ['RECORDING, GROUP = "rgb", 48'],
-    "09_priorities_and_sequences": [
-        'ALPHA, STATES, SCENARIO, TRAINING_STEPS, WINDOW = 1, 4, "defend_the_center", 200, 3'
-    ],
-}
-# What must hold at the end of a notebook, where the outputs vary or are pictures.
-CLAIMS = {
-    "04_ppo": "trained > random + 50",
-    "06_your_own_data": "{'slopes', 'auto'} < set(lab.compare(FOLDER).sizes)",  # although "careless" is registered
-    "09_priorities_and_sequences": "2 * prioritized < uniform",
-}
 
-# Training says when it is under way, and cannot end before the interrupt has come, however slow that is.
-UNDER_WAY = "training is under way"
-HOLD_TRAINING = f"""
-def _hold():
-    import time
-    from unittest import mock
-    from stable_baselines3.common.callbacks import BaseCallback
+class Notebook:
+    SMALL = ()  # choices that make it quick
+    CHANGES = ()  # under each of these, every cell runs twice
 
-    def on_step(self, go_on=BaseCallback.on_step):
-        if self.n_calls == 10:
-            print({UNDER_WAY!r}, flush=True)
-        return go_on(self)
+    def __init_subclass__(cls, number):
+        cls.path = NOTEBOOKS[number - 1]
+        cls.pytestmark = [pytest.mark.xdist_group(f"reader of {cls.path.stem}")]  # its tests share a kernel
 
-    def on_training_end(self):
-        while True:
-            time.sleep(0.1)
+    @pytest.fixture(scope="class")
+    @classmethod
+    def reader(cls):
+        with reading(cls.path) as reader:
+            yield reader
 
-    return mock.patch.multiple(BaseCallback, on_step=on_step, on_training_end=on_training_end)
+    def read(self, reader, edits=(), **choices):
+        """Make some changes and run all cells. Gives the numbers in the answer, once they are checked."""
+        reader.choose(edits, **dict(self.SMALL, **choices))
+        reader.run_all()
+        self.check_answer(reader, answer := text_of(reader.outputs(reader.cells[-1])))
+        for cell in reader.cells:  # its own checks print True, but for the score of so short a training
+            assert "hub.evaluate" in cell.source or not re.search("(?m)(^|: )False$", text_of(reader.outputs(cell)))
+        return numbers(answer)
 
-_held = _hold()
-_held.start();
-"""
-
-
-class Reader(Runner):
-    def process_message(self, msg, cell, cell_index):
-        if msg["msg_type"] == "stream" and UNDER_WAY in msg["content"]["text"]:
-            self._stopping = asyncio.ensure_future(self.km.interrupt_kernel())  # what the stop button calls
-        return super().process_message(msg, cell, cell_index)
-
-    def stop_during(self, cell):
-        self.run(HOLD_TRAINING)
-        with pytest.raises(CellExecutionError, match="KeyboardInterrupt"):
-            self.run(cell.source)
-        self.run("_held.stop();")
-
-    def value(self, expression):
-        return self.run(expression)[0].data["text/plain"]
-
-    def assert_nothing_is_left_running(self):
-        assert_ended(psutil.Process(self.km.provisioner.pid).children(recursive=True))
-        assert "PolicyServer" not in self.value("__import__('threading').enumerate()")
-
-
-@contextmanager
-def reading(path):
-    reader = Reader(path)
-    reader.timeout = PATIENCE
-    with ray_folder(), reader.setup_kernel():
-        yield reader
-
-
-def skip_the_training_of_04(reader):
-    """In a fresh kernel, sb3buf must not be charged for the warm-up."""
-    for cell in reader.cells:
-        if "needs-training" not in tags(cell) and "TRAINING_STEPS, callback" not in cell.source:
-            reader.run(cell.source)
-    ours, stock = (int(reader.value(f"traces[{name!r}].grown[-1]")) for name in ("sb3buf", "SB3"))
-    assert ours < stock - 4 * 256 * 144 * 256 / 2  # half of the rollout's raw size
-
-
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_any_cell_can_be_stopped_run_again_or_changed(path):
-    with reading(path) as reader:
-        if path.stem == "04_ppo":
-            skip_the_training_of_04(reader)
-
-        choices, *lesson = reader.cells
-        for changes in CHANGES[path.stem]:
-            reader.run(f"{choices.source}\n{changes}")
-            for cell in lesson:
-                first = compared(cell, reader.outputs_to_store(cell))
+    def test_any_cell_can_be_stopped_or_run_again(self, reader):
+        for changes in self.CHANGES:
+            reader.choose(**dict(self.SMALL, **changes))
+            for cell in reader.cells[1:]:
+                first = reader.outputs(cell)
                 assert ("training" in tags(cell)) == (".learn(" in cell.source)
                 if "training" in tags(cell):
                     reader.stop_during(cell)
-                    reader.assert_nothing_is_left_running()
-                assert compared(cell, reader.outputs_to_store(cell)) == first, cell.source
+                    self.after_a_stop(reader, cell)
+                assert compared(reader.run_alone(cell)) == compared(first), cell.source
+                if "atari-picture" in tags(cell):
+                    assert first == [caption(WITHHELD)]  # so the cell did draw a picture
+            self.read(reader, **changes)
 
-        for cell in reader.cells:
-            outputs = reader.outputs_to_store(cell)
-            assert compared(cell, outputs) == compared(cell, cell.outputs), cell.source
-            if "atari-picture" in tags(cell):
-                assert outputs == [caption(WITHHELD)]  # so the cell did draw a picture
-            if "lab.animate" in cell.source:
-                assert Image.open(io.BytesIO(base64.b64decode(cell.outputs[0].data["image/png"]))).n_frames > 10
-        if path.stem in CLAIMS:
-            assert reader.value(f"bool({CLAIMS[path.stem]})") == "True"
-        reader.assert_nothing_is_left_running()
+    def after_a_stop(self, reader, cell):
+        pass
+
+
+class WithWidgets:
+    def test_the_stored_stills_are_those_of_its_widgets(self, reader):
+        """nbval sees the live widgets, and cannot compare them."""
+        reader.choose()
+        cells = [cell for cell in reader.cells if caption(STILL) in cell.outputs]
+        assert cells and [compared(reader.outputs(cell)) for cell in cells] == [compared(it.outputs) for it in cells]
+
+
+def stored_numbers(reader, words):
+    """What a cell showed with the notebook's own choices."""
+    return numbers(text_of(reader.cell(words).outputs))
+
+
+def picture(reader, words):
+    return reader.outputs(reader.cell(words))[-1].data["image/png"]
+
+
+class TestCapture(Notebook, WithWidgets, number=1):
+    CHANGES = ({"SCENARIO": "deathmatch", "ACTION": 9},)
+
+    def check_answer(self, reader, answer):
+        classes = reader.value("len({int(value) for it in views for value in np.unique(it.mask)})")
+        edges = reader.value("np.mean([np.diff(it.mask) != 0 for it in views])")
+        assert numbers(answer) == [classes, pytest.approx(100 - 100 * edges, abs=0.05)]
+        assert edges < 0.1  # "almost every pixel repeats its neighbour"
+
+    def test_thing_1_a_crowded_map_repeats_less_and_takes_more(self, reader):
+        _, repeats = self.read(reader, SCENARIO="deathmatch", ACTION=9)
+        assert reader.value("env.buttons[ACTION - 1]") == "TURN_LEFT"
+        assert repeats < stored_numbers(reader, "repeats =")[1]
+        assert numbers(reader.text("memory_report"))[0] > stored_numbers(reader, "memory_report")[0]
+
+    def test_thing_2_the_raw_labels_change_while_the_player_stands_still(self, reader):
+        self.read(reader, ACTION=0)
+        assert any("," in labels for labels, _ in rows(reader.text("def listed")).values())
+
+
+class TestCodecs(Notebook, WithWidgets, number=2):
+    SMALL = (("STEPS", 16),)
+    CHANGES = ({"RECORDING": "rgb"},)
+
+    def check_answer(self, reader, answer):
+        size, raw = reader.value("[len(sb3buf.codecs.get('auto').encode(frame)), frame.size]")
+        assert numbers(answer) == [raw, size, pytest.approx(100 * size / raw, abs=0.05)]
+        slow, fast, gain = numbers(reader.text("@njit"))
+        assert slow / (fast + 0.05) - 0.5 <= gain <= slow / (fast - 0.05) + 0.5
+        assert reader.value("len(find_runs.nopython_signatures)") == 1
+
+    def explored(self, reader, **values):
+        reader.choose(**dict(self.SMALL))
+        reader.outputs(reader.cell("codec_explorer"))
+        return dict(reader.value(f"lab.codec_explorer().still(**{values}).table.rows"))
+
+    def test_thing_1_shorter_lengths_make_cheaper_runs(self, reader):
+        short, long = (self.explored(reader, codec="rle", len_type=it) for it in ("uint8", "uint16"))
+        for facts, run_bytes in ((short, 2), (long, 3)):
+            assert numbers(facts["Encoded"])[0] == run_bytes * numbers(facts["Runs"])[0]
+        assert numbers(short["Runs"])[0] > numbers(long["Runs"])[0]
+
+    def test_thing_2_noise_is_kept_raw(self, reader):
+        for codec in ("rle", "edges", "zstd", "tiles", "auto"):
+            assert self.explored(reader, dataset="noise", codec=codec)["Ratio"] in ("0.9×", "1.0×")
+        assert "raw" in self.explored(reader, dataset="noise", codec="rle")["Stored as"]
+
+    def test_thing_3_a_screen_has_far_more_runs(self, reader):
+        self.read(reader, RECORDING="rgb")
+        assert numbers(reader.text("def encode("))[1] > 10 * stored_numbers(reader, "def encode(")[1]
+
+    def test_the_first_step_is_not_compared_with_the_last(self, reader):
+        self.read(reader, STEP=0)
+        assert reader.value("np.array_equal([previous, frame], recorded[:2, ENV, 0])")
+
+
+class TestMemoryTables(Notebook, WithWidgets, number=3):
+    SMALL = (("RECORDING", "my_way_home"), ("FRAMES", 32), ("GAMES", ["Pong"]), ("STEPS", 20))
+    CHANGES = ({},)
+
+    def check_answer(self, reader, answer):
+        """The rows that were built by hand are the lab's rows too."""
+        sizes, game = reader.value("table.sizes"), reader.value("GAMES[0]")
+        ours, stock = sizes["auto (default)"], sizes["uint8 (stock SB3)"]
+        assert numbers(reader.text("stored = "))[:2] == [stock, ours]
+        theirs, each = (numbers(it)[0] for it in rows(reader.text("atari = "))[game][:2])
+        assert game in answer and numbers(answer) == pytest.approx(
+            [ours / 2**20, stock / 2**20, 4 * reader.value("STEPS"), each, theirs], abs=0.005
+        )
+        summary = {name: numbers(" ".join(cells)) for name, cells in rows(reader.text("def summary")).items()}
+        assert summary["Atari"][:2] == [theirs, each]
+        with_batches = theirs / (each + 2 * 256 * theirs / (4 * reader.value("STEPS")))
+        assert summary["Atari"][2:] == pytest.approx([theirs / each, with_batches], rel=0.01, abs=0.05)
+        assert summary["Doom"][2] == pytest.approx(stock / ours, rel=0.3)
+
+    def test_thing_1_a_longer_run_costs_less_for_each_transition(self, reader):
+        self.read(reader, GAMES=["Qbert"])
+        short, long = (numbers(rows(reader.text(it))["Qbert"][1])[0] for it in ("STEPS // 20", "atari = "))
+        assert long < short
+
+    def test_thing_2_on_screens_edges_falls_behind(self, reader):
+        self.read(reader, GAMES=["Qbert"], RECORDING="rgb")
+        (cell,) = (cell for cell in reader.cells if cell.source == "codecs")
+        on_masks, on_screens = (list(rows(text_of(it))) for it in (cell.outputs, reader.outputs(cell)))
+        assert on_masks.index("edges") < on_masks.index("zstd3")
+        assert on_screens.index("edges") > on_screens.index("zstd3")
+
+    def test_thing_3_the_calculator_says_where_stock_sb3_stops_fitting(self, reader):
+        reader.choose(**dict(self.SMALL, GAMES=["Qbert"], RECORDING="rgb"))
+        reader.outputs(reader.cell("lab.memory_calculator"))
+        reader.run("calculator = lab.memory_calculator(recording)")
+        fits = [
+            reader.value(f"calculator.still(buffer='replay', steps={steps!r}).table.rows[0][-1]")
+            for steps in ("100", "1e9")
+        ]
+        assert fits == ["yes", "no"]
+
+
+class TestPPO(Notebook, number=4):
+    SMALL = (("SCENARIO", "defend_the_center"), ("TRAINING_STEPS", 512), ("EPISODES", 1))
+    CHANGES = ({},)
+    RAW = 4 * 256 * 144 * 256
+
+    def check_answer(self, reader, answer):
+        held = reader.value("runs['sb3buf'].rollout_buffer.observation_nbytes")
+        weights = reader.value("sum(it.numel() for it in runs['SB3'].policy.parameters())")
+        assert numbers(answer) == pytest.approx([0, weights, held / 2**20, self.RAW / 2**20], abs=0.005)
+        assert "less" not in answer  # which is untrue without a codec
+
+    def test_any_cell_can_be_stopped_or_run_again(self, reader):
+        """First the comparison, in a kernel that has not trained: sb3buf must not be charged for the warm-up."""
+        reader.choose(**dict(self.SMALL))
+        reader.outputs(reader.cell("lab.plot_memory"))
+        ours, stock = reader.value("[runs[name].trace.grown[-1] for name in ('sb3buf', 'SB3')]")
+        assert not reader.value("'model' in globals()") and ours < stock - self.RAW / 2
+        super().test_any_cell_can_be_stopped_or_run_again(reader)
+
+    def after_a_stop(self, reader, cell):
+        if "def finished" in cell.source:
+            for later in reader.cells[reader.cells.index(cell) + 1 :]:
+                if "plot_curves" not in later.source:
+                    with pytest.raises(CellExecutionError, match=r"RuntimeError.*: run the cell under"):
+                        reader.run(later.source)
+        else:  # "the next two cells show the agent as far as it got"
+            assert reader.run(reader.cell("lab.animate").source) and reader.run(reader.cell("hub.evaluate").source)
+
+    def test_thing_2_another_scenario_keeps_its_name_when_the_choice_changes(self, reader):
+        self.read(reader, SCENARIO="defend_the_center", TRAINING_STEPS=512)
+        score = reader.text("hub.evaluate")
+        reader.run("SCENARIO = 'basic'")
+        try:
+            assert "in defend_the_center" in score == text_of(reader.run(reader.cell("hub.evaluate").source))
+        finally:
+            reader.run(reader.cells[0].source)
+
+    def test_thing_3_a_shipped_agent_plays_differently(self, reader):
+        self.read(reader)
+        own = picture(reader, "lab.animate")
+        self.read(reader, [("policy=model", 'policy=hub.load_model("ppo", trained_on)')])
+        assert picture(reader, "lab.animate") != own
+
+    def test_thing_1_the_codec_changes_the_memory_and_not_the_learning(self, reader):
+        held, learned = [], []
+        for choices in ({}, {"CODEC": "rle"}, {"CODEC": "none"}):
+            held.append(self.read(reader, **choices)[2])
+            learned.append((picture(reader, "LiveCurve"), reader.value("weights(model).double().sum().item()")))
+        assert held[0] < held[1] < self.RAW / 2**20 <= held[2] and len(set(learned)) == 1
+
+
+class TestReplay(Notebook, number=5):
+    SMALL = (("STEPS", 20), ("TRAINING_STEPS", 100), ("DOOM_STEPS", 10))
+    CHANGES = ({"GAME": "Breakout"},)
+
+    def check_answer(self, reader, answer):
+        game = reader.value("GAME")
+        each = {name: numbers(cells[0])[0] for name, cells in rows(reader.text("atari = ")).items()}
+        whole, once, ours = each["stock SB3"], each["each frame once"], each["each frame once, auto"]
+        assert numbers(reader.text("plain, compressed =")) == [whole, ours]  # the row that was built by hand
+        shares = [100 * it / whole for it in (whole - once, once - ours, ours)]
+        assert game in answer and numbers(answer) == pytest.approx([*shares, ours], abs=0.06)
+        assert shares[0] > 50 and shares[1] > 0  # "the 56 GB go to copies"
+
+    def changed_tiles(self, reader):
+        changed = reader.value("(previous != frame).reshape(21, 4, 21, 4).any(axis=(1, 3)).sum()")
+        assert reader.value("lab.draw_changes(previous, frame).axes[2].get_title('left')").startswith(f"{changed} of")
+        return changed
+
+    def test_thing_1_breakout_has_few_distinct_tiles(self, reader):
+        self.read(reader, GAME="Breakout")
+        frame, corners = np.array(reader.value("frame")), range(0, 84, 4)
+        distinct = len({frame[y : y + 4, x : x + 4].tobytes() for y in corners for x in corners})
+        assert reader.value("lab.draw_tiles(frame).axes[1].get_title('left')") == f"{distinct} different tiles"
+
+    def test_a_result_keeps_its_game_s_name_when_the_choice_changes(self, reader):
+        self.read(reader, GAME="Breakout")
+        reader.run("GAME = 'Pong'")
+        try:
+            for cell in (reader.cell("lab.plot_sizes(atari"), reader.cells[-1]):
+                assert [it.get("text") or it.data for it in reader.run(cell.source)] == [
+                    it.get("text") or it.data for it in reader.outputs(cell)
+                ]
+            assert reader.value("lab.plot_sizes(atari).axes[0].get_title('left')") == "Breakout"
+        finally:
+            reader.run(reader.cells[0].source)
+
+    def test_thing_2_scrolling_changes_more_tiles_and_costs_more(self, reader):
+        still = self.read(reader, GAME="Breakout")[-1], self.changed_tiles(reader)
+        scrolling = self.read(reader, GAME="Riverraid")[-1], self.changed_tiles(reader)
+        assert np.greater(scrolling, still).all()
+
+    def test_thing_3_twice_the_steps_cost_less_each(self, reader):
+        assert self.read(reader, GAME="Riverraid")[-1] > self.read(reader, GAME="Riverraid", STEPS=40)[-1]
+
+
+FLOATS = Code("""lambda: gym.wrappers.TransformObservation(
+    Catch(), lambda it: it.transpose(1, 2, 0) / np.float32(255), gym.spaces.Box(0, 1, (96, 96, 1), np.float32)
+)""")
+DOOM = Code('lambda: DoomEnv("basic", "dict")')
+SCREENS = Code('hub.data_folder() / "recordings/rgb.sb3buf"')
+
+
+class TestYourOwnData(Notebook, WithWidgets, number=6):
+    SMALL = (("STEPS", 20),)
+    CHANGES = (
+        {"make_env": FLOATS, "PATH": Code('hub.data_folder() / "masks/00.png"')},
+        {"make_env": DOOM, "PATH": SCREENS},
+    )
+
+    def check_answer(self, reader, answer):
+        ours, stock, share = numbers(answer)
+        spaces = "getattr(game.observation_space, 'spaces', {'': game.observation_space}).values()"
+        assert ours < stock == round(2e6 * reader.value(f"sum(it.sample().nbytes for it in {spaces})") / 2**20)
+        file_bytes, raw = reader.value("[on_disk, np.asarray(mine).nbytes]")
+        assert share == pytest.approx(100 * file_bytes / raw, abs=0.05)
+        assert reader.value("np.array_equal(reloaded.fields['observation'], mine.read(np.arange(mine.steps)))")
+
+    def test_thing_1_of_a_dict_the_screen_takes_most(self, reader):
+        self.read(reader, make_env=DOOM, PATH=SCREENS)
+        held = reader.value("{name: it.stored for name, it in recording.memory_report().keys.items()}")
+        assert max(held, key=held.get) == "observation/rgb"
+
+    def test_thing_2_noise_costs_every_codec_its_two_bits(self, reader):
+        noise = "self.np_random.integers(4, size=(96, 96), dtype=np.uint8)"
+        self.read(reader, [(".astype(np.uint8)\n", f".astype(np.uint8) + {noise}\n")])
+        ratios = {name: numbers(cells[2])[0] for name, cells in rows(reader.text("frames = lab.open")).items()}
+        assert 1.5 < max(ratios.values()) < 4 and ratios["tiles"] < 1.5
+
+    def test_thing_3_a_gif_and_a_file_of_one_s_own(self, reader, tmp_path):
+        stacks = np.random.default_rng(0).integers(3, size=(9, 4, 16, 20), dtype=np.uint8)
+        np.savez(tmp_path / "mine.npz", obs=stacks, next_obs=stacks[::-1])
+        choices = {"PATH": str(tmp_path / "mine.npz"), "KEY": "obs"}
+        with pytest.raises(CellExecutionError, match="TCHW for frames of 4 channels"):
+            self.read(reader, **choices)
+        for axes, shape in {"TCHW": [9, 1, 4, 16, 20], "TEHW": [9, 4, 16, 20]}.items():
+            self.read(reader, **choices, AXES=axes)
+            assert np.array_equal(reader.value("reloaded.fields['observation'][:]"), stacks.reshape(shape))
+
+        reader.run(f"lab.browse(recording).save_gif({str(tmp_path / 'episode.gif')!r})")
+        with Image.open(tmp_path / "episode.gif") as gif:
+            assert gif.n_frames == 20
+
+    def test_a_careless_codec_does_not_stop_a_comparison_of_all(self, reader):
+        self.read(reader)
+        assert {"slopes", "auto"} < set(sizes := reader.value("lab.compare(PATH).sizes")) and "careless" not in sizes
+
+
+class TestDistributed(Notebook, number=7):
+    SMALL = (("STEPS", 64),)
+    CHANGES = ({"SCENARIO": "my_way_home"},)
+
+    def check_answer(self, reader, answer):
+        gigabits, pace, largest = reader.value("[GIGABITS, PACE, max(actor_bytes, client_bytes)]")
+        games = [gigabits * 125e6 // (size * pace) for size in (largest, 144 * 256)]
+        assert numbers(answer) == [gigabits, pace, *games] and games[0] > games[1]
+
+    def test_thing_1_a_home_connection_carries_no_raw_game(self, reader):
+        *_, encoded, raw = self.read(reader, SCENARIO="my_way_home", PACE=1000, GIGABITS=0.05)
+        assert raw == 0 < encoded and "Games on 0.05 Gbit/s" in reader.text("lab.Table")
+
+    def test_thing_2_a_map_without_monsters_sends_less(self, reader):
+        self.read(reader, SCENARIO="my_way_home")
+        assert numbers(reader.text("def play"))[0] < stored_numbers(reader, "def play")[0]
+
+
+class TestRenderedFrames(Notebook, number=8):
+    CHANGES = ({"RECORDING": "rgb"},)
+
+    def check_answer(self, reader, answer):
+        """Our size is counted again here, without bit planes."""
+        group, axis = reader.value("[GROUP, AXIS]")
+        frames = hub.load_recording(reader.value("RECORDING")).fields["observation"][:, 0].astype(int)
+        errors = np.stack([np.diff(frames, axis=axis + 1, prepend=0)[1:], np.diff(frames, axis=0)])
+        errors[:, :, [0, 2]] -= errors[:, :, [1]]
+        signed = (errors + 128) % 256 - 128
+        largest = np.where(signed < 0, -2 * signed - 1, 2 * signed).reshape(2, -1, group).max(axis=2).min(axis=0)
+        bits = np.ceil(np.log2(largest + 1)).mean() + 5 / group
+        png = reader.value("8 * np.mean([png_size(it) for it in frames[1:]]) / frame.size")
+        assert numbers(answer) == pytest.approx([bits, 8, png], abs=0.051)
+        assert answer.splitlines()[-1] == ("Ours is smaller." if bits < png else "PNG is smaller.")
+
+    def test_thing_3_on_doom_s_screens_png_wins(self, reader):
+        ours, _, png = self.read(reader, RECORDING="rgb")
+        assert png < ours
+
+    def test_thing_1_larger_groups_lose(self, reader):
+        middle, large = (self.read(reader, GROUP=group)[0] for group in (16, 48))
+        assert stored_numbers(reader, "Our few lines")[0] <= middle < large
+
+    def test_thing_2_the_left_neighbour_gives_smaller_errors_and_yet_wider_groups(self, reader):
+        self.read(reader)
+        down = reader.value("sizes['from the pixel above']")
+        self.read(reader, AXIS=2)
+        assert numbers(reader.text("mean error"))[0] < stored_numbers(reader, "mean error")[0]
+        assert reader.value("sizes['from the pixel to the left']") > down
+        labels = reader.value("[*errors, *sizes]")
+        assert sum("to the left" in it for it in labels) == 3 and not any("above" in it for it in labels)
+
+    @pytest.mark.parametrize(("step", "shown"), [(0, [0, 1]), (1, [0, 1]), (1000, [44, 45, 46, 47])])
+    def test_only_steps_that_exist_are_shown(self, reader, step, shown):
+        reader.choose(STEP=step)
+        reader.outputs(reader.cell("def from_neighbour"))
+        titles = reader.value(f"[it.get_title('left') for it in {reader.cells[1].source.splitlines()[-1]}.axes]")
+        assert titles == [f"step {it}" for it in shown]
+        assert reader.value(f"np.array_equal([previous, frame], frames[{shown[-2:]}])")
+
+
+class TestPrioritiesAndSequences(Notebook, number=9):
+    SMALL = (("TRAINING_STEPS", 200),)
+    CHANGES = ({"ALPHA": 1, "STATES": 4, "SCENARIO": "defend_the_center", "WINDOW": 3},)
+
+    def check_answer(self, reader, answer):
+        curves = reader.value("{name: [len(it) for it in runs] for name, runs in curves.items()}")
+        alpha = reader.value("ALPHA")
+        held, plain = reader.value("[steps.nbytes, sum(np.asarray(it).nbytes for it in steps.fields.values())]")
+        uniform, prioritized, share = numbers(answer)
+        assert [uniform, prioritized] == [np.median(curves[name]) for name in ("uniform", "prioritized")]
+        assert share == pytest.approx(100 * held / plain, abs=0.06)
+        assert prioritized < uniform  # "priorities find a rare reward sooner"
+        for priority, (expected, drawn, weight) in rows(reader.text("def buffer_of")).items():
+            assert numbers(drawn) == pytest.approx(numbers(expected), abs=0.5)
+            assert float(weight) == pytest.approx(int(priority) ** -alpha, abs=0.006)
+
+    def test_thing_1_a_rarer_reward_delays_uniform_replay_most(self, reader):
+        uniform, prioritized, _ = self.read(reader, STATES=10)
+        before = stored_numbers(reader, "The cliff took")
+        assert 2 * before[1] < before[0] and uniform - before[0] > prioritized - before[1] > 0
+
+    def test_thing_2_a_small_alpha_helps_less(self, reader):
+        assert self.read(reader, ALPHA=1)[1] < self.read(reader, ALPHA=0.2)[1]
+
+    def test_thing_3_longer_windows_cross_more_endings(self, reader):
+        self.read(reader, ALPHA=0.2, WINDOW=32)
+        within, _, crossing, *_ = numbers(reader.text("for cross in"))
+        assert within == 0 and crossing > stored_numbers(reader, "for cross in")[2]

@@ -1,32 +1,45 @@
-"""The README's table of mask sizes, measured again from data/."""
+"""The README's tables of memory are those that notebook 3 stores. `pytest --nbval` measures those again."""
 
 from pathlib import Path
 
 import pytest
+from notebook_support import numbers, rows, text_of
 
-from sb3buf import lab
+from notebooks.execute import Runner
 
-README = Path(__file__).parents[1] / "README.md"
-UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-ROUNDING = 0.005  # of three significant figures
-LIBRARY_VERSIONS = {"gzip": 0.1, "zstd": 0.05, "lz4": 0.05}
-
-
-def parse(markdown):
-    header, _, *rows = [[it.strip() for it in line.split("|")[1:-1]] for line in markdown.splitlines() if "|" in line]
-    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.slow
-def test_the_masks_table_has_not_drifted():
-    _, start, rest = README.read_text(encoding="utf-8").partition("<!-- masks-table -->")
-    block, end, _ = rest.partition("<!-- /masks-table -->")
-    assert start and end, "README.md has no masks table between its markers"
-    stated, table = parse(block), lab.masks_table()
-    measured, advice = parse(str(table)), f"paste the output of `sb3buf table --recording` into README.md:\n\n{table}"
-    assert list(stated) == list(measured), advice
-    for name, row in stated.items():
-        number, unit = row["Size"].split()
-        tolerance = ROUNDING + sum(slack for library, slack in LIBRARY_VERSIONS.items() if name.startswith(library))
-        assert float(number) * UNITS[unit] == pytest.approx(table.sizes[name], rel=tolerance), f"{name}: {advice}"
-        assert row["sb3-extra-buffers 0.1"] == measured[name]["sb3-extra-buffers 0.1"], advice
+def stated(start, end):
+    return rows(README.split(start)[1].split(end)[0])
+
+
+def measured(words):
+    cells = Runner(ROOT / "notebooks" / "03_memory_tables.ipynb").cells
+    return text_of(next(cell for cell in cells if words in cell.source).outputs)
+
+
+def test_the_table_of_masks():
+    def without_times(table):
+        return [(name, size, ratio, published) for name, (size, ratio, _, published) in table.items()]
+
+    table = stated("<!-- masks-table -->", "<!-- /masks-table -->")
+    assert len(table) > 10 and without_times(table) == without_times(rows(measured("lab.masks_table(")))
+
+
+def test_the_table_of_atari_games():
+    table = stated("## Atari replay", "## Limits")
+    assert table.pop("Geometric mean")[:2] == rows(measured("def summary"))["Atari"][:2]
+    assert table == {game: cells[:3] for game, cells in rows(measured("atari = ")).items()}
+    game, by_hand = measured("game = workload(").split(":")
+    assert numbers(by_hand) == numbers(" ".join(table[game][:2]))
+
+
+def test_the_summary():
+    table, ours = stated("<!-- begin headline -->", "<!-- end headline -->"), rows(measured("def summary"))
+    for name in ("Atari", "Doom"):
+        (row,) = (numbers(" ".join(cells)) for title, cells in table.items() if title.startswith(name))
+        *sizes, with_batches = numbers(" ".join(ours[name]))
+        assert row[:3] == pytest.approx(sizes, abs=0.5)
+        assert 0.75 * with_batches < row[3] < with_batches  # the README's is the growth of the process
