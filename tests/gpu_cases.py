@@ -532,6 +532,10 @@ def test_trajectories_are_sampled_as_tensors(host_reads):
     times = batch["time"].cpu().numpy()
     assert times.shape == (2, 3) and (np.diff(times) == 1).all()
     assert_same([batch["obs"], batch["next_obs"]], [th.from_numpy(frames[times]), th.from_numpy(frames[times + 1])])
+    batch = ours.sample(2, offsets={"obs": [0, 9], "time": [0]})
+    assert not host_reads and {it.device.type for it in batch.values()} == {DEVICE}
+    assert_same(batch["obs"], th.from_numpy(frames[[[int(it), 7] for it in batch["time"]]]))
+    assert_same(batch["obs_is_pad"], th.tensor([[False, True]] * 2))
     assert_same(ours[:, 0]["obs"], frames[2:8])
     batch, info = ours.sample(2, 2, cross_episodes=True, return_info=True)
     ours.update(info["indices"], {"obs": th.ones_like(batch["obs"]) * 9})

@@ -1,7 +1,8 @@
 """The ``decode_on`` option, which every buffer has."""
 
 import warnings
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -40,10 +41,15 @@ class ChoosesDecoder(HoldsFields):
             )
         finish(self._fields.suit_device, support.CODECS)
 
-    def _gather_tensors(self, slots: np.ndarray) -> Row:
+    def _gather_tensors(self, slots: np.ndarray, keys: Collection[Any] | None = None) -> Row:
         from sb3buf.gpu.batches import gather
 
-        return gather(self._fields, [slots], self._batch_device())[0][0]
+        return gather(self._fields, [slots], self._batch_device(), keys=keys)[0][0]
+
+    def _as_tensor(self, array: np.ndarray) -> "th.Tensor":
+        from sb3buf.gpu.batches import gather
+
+        return gather(self._fields, [], self._batch_device(), [array], keys=())[1][0]
 
     def _batch_device(self) -> "th.device":
         """Where tensors go: the buffer's ``device``."""

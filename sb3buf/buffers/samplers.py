@@ -1,6 +1,10 @@
 """Samplers choose slots, which are ``row × envs + env``. They know nothing of what the slots hold."""
 
+from typing import Any
+
 import numpy as np
+
+from sb3buf._kernels.jit import kernel
 
 _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
 
@@ -79,6 +83,12 @@ class Ring:
         oldest = indices // self.envs == (self.added - self.held)[indices % self.envs]
         return oldest | self.ends.take(self.slots(indices - self.envs))
 
+    def room(self, indices: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray]:
+        """How many steps of its episode are held before each step, and how many after it, counting up to ``reach``."""
+        before, after = np.zeros(indices.size, np.int64), np.zeros(indices.size, np.int64)
+        _count_room(self.ends, self.added, indices.flatten(), reach, before, after)
+        return before.reshape(indices.shape), after.reshape(indices.shape)
+
     def in_order(self, array: np.ndarray) -> np.ndarray:
         """A (rows, envs) array by step instead of by row. Beyond the steps that an env holds, it means nothing."""
         rows = (np.arange(self.longest)[:, None] + (self.added - self.held)) % self.rows
@@ -93,6 +103,20 @@ class Ring:
         if whole_only:
             spans = spans[ends[lasts, envs] & ((firsts > 0) | (self.added[envs] <= self.rows))]
         return spans[np.argsort(spans[:, 0])]
+
+
+@kernel
+def _count_room(ends: Any, added: Any, indices: Any, reach: int, before: Any, after: Any) -> None:
+    rows, envs = ends.shape
+    for i in range(len(indices)):
+        step, env = indices[i] // envs, indices[i] % envs
+        earliest, latest = max(step - reach, added[env] - rows, 0), min(step + reach, added[env] - 1)
+        first = last = step
+        while first > earliest and not ends[(first - 1) % rows, env]:
+            first -= 1
+        while last < latest and not ends[last % rows, env]:
+            last += 1
+        before[i], after[i] = step - first, last - step
 
 
 class WindowSampler:

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from sb3buf.buffers.decode_on import ChoosesDecoder, DecodeOn
 from sb3buf.buffers.names import EndFields, is_terminal_observation, next_step_keys
 from sb3buf.buffers.nests import flatten, unflatten
+from sb3buf.buffers.offsets import Offsets
 from sb3buf.buffers.samplers import Ring, WindowSampler
 from sb3buf.buffers.sources import Arrays, Piece, recorded_pieces
 from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state, space_state
@@ -208,8 +210,9 @@ class TrajectoryBuffer(ChoosesDecoder):
             return self._read(slots)
 
     def sample(
-        self, batch_size: int, num_steps: int | None = None, *, cross_episodes: bool = False, return_info: bool = False
-    ) -> Any:
+        self, batch_size: int, num_steps: int | None = None, *, cross_episodes: bool = False, return_info: bool = False,
+        offsets: Mapping[str, Sequence[int]] | None = None,
+    ) -> Any:  # fmt: skip
         """Windows of (batch_size, num_steps, ...), drawn evenly from all that lie within one episode.
 
         Without ``num_steps``, single steps of (batch_size, ...).
@@ -217,12 +220,16 @@ class TrajectoryBuffer(ChoosesDecoder):
         :param cross_episodes: draw also from the windows that run on from one episode into the env's next.
         :param return_info: give ``(batch, info)``. For each step, ``info["indices"]`` is what :meth:`update` takes,
             and ``info["is_first"]`` and ``info["is_last"]`` say whether it begins or ends an episode.
+        :param offsets: in place of windows, draw evenly from all steps, and give only these fields, each at its own
+            offsets from the step, as in ``{"observation/front": [-1, 0], "action": range(16)}``. Beyond an episode's
+            ends its first or last step is repeated, and ``"<name>_is_pad"`` is true.
         """
         length, ring = 1 if num_steps is None else num_steps, self._ring
         _check_positive(batch_size=batch_size, num_steps=length)
+        request = self._request(offsets, num_steps is not None or cross_episodes)
         with self._fields.lock:
             places = self._sampler.draw(ring, batch_size, length, cross_episodes)
-            batch = self._read(places, num_steps, as_tensors=self.decode_on == "gpu")
+            batch = self._read(places, num_steps, request, as_tensors=self.decode_on == "gpu")
             if not return_info:
                 return batch
             indices = ring.indices(places, num_steps)
@@ -275,12 +282,19 @@ class TrajectoryBuffer(ChoosesDecoder):
                 raise IndexError(f"there is no episode {number} among {len(spans)}")
             return self._read(*spans[number])
 
-    def as_dataset(self, num_steps: int | None = None) -> "Dataset[Any]":
-        """A torch dataset of every window that :meth:`sample` could give."""
+    def as_dataset(
+        self, num_steps: int | None = None, *, offsets: Mapping[str, Sequence[int]] | None = None
+    ) -> "Dataset[Any]":
+        """A torch dataset of everything that :meth:`sample` could give with these arguments."""
         from sb3buf.buffers.dataset import Windows
 
         _check_positive(num_steps=1 if num_steps is None else num_steps)
-        return Windows(self, num_steps)
+        return Windows(self, num_steps, self._request(offsets, num_steps is not None))
+
+    def _request(self, offsets: Mapping[str, Sequence[int]] | None, windows: bool) -> Offsets | None:
+        if offsets is not None and windows:
+            raise ValueError("offsets take the place of a window, so give neither num_steps nor cross_episodes")
+        return None if offsets is None else Offsets(self.space, offsets)
 
     def _flags(self, flags: ArrayLike, name: str) -> np.ndarray:
         return fit_batch(as_numbers(flags, name), self.batch_size, (), name).astype(np.bool_)
@@ -316,11 +330,20 @@ class TrajectoryBuffer(ChoosesDecoder):
                 self._listed = wanted, self._ring.episodes(whole_only)
             return self._listed[1]
 
-    def _read(self, places: np.ndarray, length: int | None = None, as_tensors: bool = False) -> Any:
+    def _read(
+        self, places: np.ndarray, length: int | None = None, offsets: Offsets | None = None, as_tensors: bool = False
+    ) -> Any:
+        gather = partial(self._gather, as_tensors=as_tensors)
         with self._fields.lock:
-            slots = self._ring.slots(self._ring.indices(places, length))
-            row = self._gather_tensors(slots.ravel()) if as_tensors else self._fields.gather(slots.ravel())[0]
-        return unflatten({key: it.reshape(slots.shape + it.shape[1:]) for key, it in row.items()}, self.space)
+            if offsets:
+                return offsets.read(self._ring, places, gather, self._as_tensor if as_tensors else np.asarray)
+            row = gather(self._ring.slots(self._ring.indices(places, length)))
+        return unflatten(row, self.space)
+
+    def _gather(self, slots: np.ndarray, keys: Collection[Any] | None = None, as_tensors: bool = False) -> Row:
+        flat = slots.ravel()
+        row = self._gather_tensors(flat, keys) if as_tensors else self._fields.gather(flat, keys=keys)[0]
+        return {key: it.reshape(slots.shape + it.shape[1:]) for key, it in row.items()}
 
     def _state(self) -> dict[str, Any]:
         with self._fields.lock:

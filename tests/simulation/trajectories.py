@@ -62,6 +62,15 @@ class PlainTrajectories:
         env, numbers = self.runs()[number]
         return self.read(numbers, env)
 
+    def around(self, index, offsets):
+        number, env = divmod(index, len(self.added))
+        run = next(numbers for its_env, numbers in self.runs() if its_env == env and number in numbers)
+        batch = {}
+        for name, steps in offsets.items():
+            batch[name] = self.read(np.clip(number + steps, run[0], run[-1]), env)[name]
+            batch[f"{name}_is_pad"] = ~np.isin(number + steps, run)
+        return batch
+
     def windows(self):
         found = [(numbers[at : at + WINDOW], env) for env, numbers in self.runs() for at in range(len(numbers))]
         found = [it for it in found if len(it[0]) == WINDOW]
@@ -71,6 +80,7 @@ class PlainTrajectories:
 class Trajectories(Subject):
     CALLS = Subject.CALLS | {
         "add": 6, "add_masked": 3, "end_episodes": 1, "update": 3, "sample": 1, "episode": 1, "window": 4, "report": 1,
+        "offsets": 1,
     }  # fmt: skip
     INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "copy"
 
@@ -141,6 +151,22 @@ class Trajectories(Subject):
         def look_up(oracle):
             windows = oracle.windows()
             return oracle.read(*windows[windows.index(drawn[0]) if drawn else 0])
+
+        return Act(sample, look_up)
+
+    def offsets(self, random):
+        drawn, offsets = [], {name: random.integers(-4, 5, size=3) for name in ("obs", "reward")}
+
+        def sample(ours):
+            batch, info = ours.sample(1, offsets=offsets, return_info=True)
+            drawn.append(info["indices"][0])
+            return each(lambda it: it[0], batch)
+
+        def look_up(oracle):
+            if not drawn:
+                return refuse(oracle) if not oracle.added.any() else None
+            number, env = divmod(drawn[-1], self.envs)
+            return oracle.around(drawn[-1], offsets) if number in oracle.numbers(env) else None
 
         return Act(sample, look_up)
 
