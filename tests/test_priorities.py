@@ -292,3 +292,53 @@ def test_no_thread_gets_in_between_a_new_transition_and_its_priority():
 def test_the_blind_cliffwalk_takes_far_fewer_updates_with_priorities():
     uniform, prioritized = (np.median([updates_needed(9, it, seed) for seed in range(3)]) for it in (False, True))
     assert uniform > 5 * prioritized
+
+
+def test_add_takes_a_priority_for_all_envs_or_for_each():
+    buffer, step = holding([1, 2], size=6), transition(*np.zeros((2, 2, 2), np.float32), 2)
+    buffer.add(*step, priority=0.5)
+    buffer.add(*step, priority=th.tensor([[7.0], [0.0]]))
+    assert_draws_follow(buffer, [1, 2, 0.5, 0.5, 7, 0])
+    buffer.add(*step)
+    buffer.add(*step, priority=[3, 4])
+    assert_draws_follow(buffer, [7, 7, 3, 4, 7, 0])
+
+
+@pytest.mark.parametrize("priority", [-1, np.nan, [1, np.inf], [1, 2, 3], [1], "high", 1j])
+def test_a_step_with_a_bad_priority_is_not_added(priority):
+    buffer = holding([1, 2])
+    with pytest.raises(ValueError, match="priorit"):
+        buffer.add(*transition(*np.zeros((2, 2, 2), np.float32), 2), priority=priority)
+    assert buffer.pos == 1 and buffer.priorities.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("adds", "expected"),
+    [(0, [9] * 6), (1, [9] * 6 + [6, 6]), (2, [6, 6, 9, 9, 9, 9, 6, 6]), (4, [6] * 8), (8, [6] * 8)],
+)
+def test_a_stamp_keeps_an_update_from_the_transitions_that_came_later(adds, expected):
+    buffer = holding([1, 2, 3, 4, 5, 6], size=8)
+    batch, stamp = buffer.sample(500, return_stamp=True)
+    add(buffer, adds)
+    buffer.alpha = 0.5
+    buffer.update_priorities(batch.indices, np.full(500, 9), stamp=stamp)
+    assert buffer.priorities.tolist() == expected
+    add(buffer)
+    assert buffer.priorities[2 * (buffer.pos - 1)] == max(expected)  # one that was skipped is not the largest so far
+
+
+def test_a_stamp_skips_what_was_reset_or_copied_and_still_refuses_bad_input():
+    buffer = holding([1, 2, 3, 4])
+    _, stamp = buffer.sample(1, return_stamp=True)
+    twin = copy.deepcopy(buffer)
+    buffer.reset()
+    add(buffer)
+    for each, expected in [(buffer, [1, 1]), (twin, [1, 2, 3, 4])]:
+        each.update_priorities([0, 3], [9, 9], stamp=stamp)
+        assert each.priorities.tolist() == expected
+    with pytest.raises(ValueError, match="finite"):
+        buffer.update_priorities([3], [np.nan], stamp=stamp)
+    with pytest.raises(IndexError):
+        buffer.update_priorities([12], [1], stamp=stamp)
+    with pytest.raises(ValueError, match="return_stamp"):
+        buffer.update_priorities([0], [1], stamp=True)

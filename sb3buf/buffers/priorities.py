@@ -41,13 +41,20 @@ class SumTree:
             slots = np.arange(min(count, self.held), max(count, self.held))
             finish(self._assign, slots, np.array([self.largest * (count > self.held)]), count, self.largest)
 
-    def renew(self, start: int, stop: int) -> None:
-        """Give the largest priority so far to the held slots of a range."""
+    def renew(self, start: int, stop: int, priorities: np.ndarray | None = None) -> None:
+        """Give the held slots of a range these priorities, or else the largest so far."""
         slots = np.arange(start, min(stop, self.held))
-        finish(self._assign, slots, np.array([self.largest]), self.held, self.largest)
+        if priorities is None:
+            finish(self._assign, slots, np.array([self.largest]), self.held, self.largest)
+        else:
+            self.update(slots, priorities[: len(slots)])
 
     def update(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Set float64 priorities, or raise and change nothing. Where a slot is repeated, the last one holds."""
+        finish(self._assign, slots, priorities, self.held, self.check(slots, priorities))
+
+    def check(self, slots: np.ndarray, priorities: np.ndarray) -> float:
+        """Raise if ``update`` would. Otherwise return what the largest priority so far would then be."""
         largest = float(priorities.max(initial=self.largest))
         if not priorities.min(initial=0) >= 0 or largest == math.inf:
             at = np.flatnonzero(~((priorities >= 0) & np.isfinite(priorities)))[0]
@@ -56,7 +63,7 @@ class SumTree:
             )
         if self.alpha * math.log(largest) > math.log(_HEAVIEST):
             raise ValueError(f"a priority of {largest:g} is too large to sum with alpha={self.alpha:g}")
-        finish(self._assign, slots, priorities, self.held, largest)
+        return largest
 
     def draw(self, fractions: np.ndarray) -> np.ndarray:
         """The slot that lies at each fraction, from 0 to 1, of the total mass. It always has some mass."""

@@ -89,20 +89,23 @@ class WithPriorities:
     def __init__(self, *arguments, alpha, **options):
         super().__init__(*arguments, **options)
         self.alpha, self.largest, self.priorities = alpha, 1.0, np.zeros(0)
+        self.untouched = frozenset()  # the indices whose transitions are as they were when a stamp was last taken
 
-    def add(self, *transition):
-        first = self.pos * self.n_envs
+    def add(self, *transition, priority=None):
+        new = slice(self.pos * self.n_envs, (self.pos + 1) * self.n_envs)
         super().add(*transition)
         self.priorities = np.resize(self.priorities, self.size() * self.n_envs)
-        self.priorities[first : first + self.n_envs] = self.largest
+        self.priorities[new] = self.largest if priority is None else priority
+        self.untouched -= set(range(new.start, new.stop))
+        self.largest = max(self.largest, *self.priorities[new])
 
     def reset(self):
         super().reset()
-        self.largest, self.priorities = 1.0, np.zeros(0)
+        self.largest, self.priorities, self.untouched = 1.0, np.zeros(0), frozenset()
 
     def update_priorities(self, indices, priorities):
         self.priorities[indices] = priorities
-        self.largest = max(self.largest, *priorities)
+        self.largest = max([self.largest, *priorities])
 
     def sample(self, count):
         masses = self.priorities**self.alpha
@@ -120,8 +123,12 @@ class WithPriorities:
 
 
 class Prioritized(Replay):
-    CALLS = LikeSB3.CALLS | {"sample": 3, "compress": 1, "update_priorities": 5, "set_alpha": 1}
-    INTRUDERS = *Replay.INTRUDERS, "update_priorities", "update_priorities"
+    CALLS = LikeSB3.CALLS | {
+        "sample": 3, "compress": 1, "update_priorities": 5, "set_alpha": 1,
+        "add_ranked": 3, "take_stamp": 3, "update_late": 4,
+    }  # fmt: skip
+    INTRUDERS = *Replay.INTRUDERS, "update_priorities", "update_late", "add_ranked"
+    stamp = -1  # before everything
 
     def build(self, random, size, options):
         arguments, options = (size, self.space, ACTIONS), options | {"alpha": 1.0}
@@ -141,6 +148,31 @@ class Prioritized(Replay):
         indices = random.integers(max(len(self.oracle.priorities), 1), size=random.integers(1, 9))
         priorities = random.integers(self.oracle.largest + 3, size=len(indices)).astype(float)
         return Act(lambda buffer: buffer.update_priorities(indices, priorities))
+
+    def take(self, buffer):
+        self.ours, self.oracle.untouched = buffer, frozenset()  # a stamp says nothing about a copy
+
+    def add_ranked(self, random):
+        transition = self.transition(random)
+        priority = random.integers(self.oracle.largest + 3, size=self.envs if random.integers(2) else None)
+        return Act(lambda buffer: buffer.add(*transition, priority=priority))
+
+    def take_stamp(self, random):
+        """It changes nothing that is viewed, so it is taken here, where no fault can part ours from the oracle."""
+        if (self.oracle.priorities**self.oracle.alpha).any():
+            self.stamp = self.ours.sample(1, return_stamp=True)[1]
+            self.oracle.untouched = frozenset(range(len(self.oracle.priorities)))
+        return self.add(random)
+
+    def update_late(self, random):
+        indices = random.integers(self.rows * self.envs, size=random.integers(1, 9))
+        priorities = random.integers(self.oracle.largest + 3, size=len(indices)).astype(float)
+
+        def update_untouched(oracle):
+            kept = np.isin(indices, list(oracle.untouched))
+            oracle.update_priorities(indices[kept], priorities[kept])
+
+        return Act(lambda ours: ours.update_priorities(indices, priorities, stamp=self.stamp), update_untouched)
 
     def set_alpha(self, random):
         alpha = float(random.integers(3))

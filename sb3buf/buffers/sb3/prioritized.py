@@ -1,8 +1,9 @@
 """A replay buffer that draws by priority."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from sb3buf.storage.inputs import as_numbers
 
 DEFAULT_ALPHA = 0.6
 _PATIENCE = 10  # batches that may be drawn before any update, as a prefetching loader does
+# Orders writes and draws. All buffers share it, so one that was loaded since a draw counts as written since.
+_CLOCK = itertools.count()
 
 
 class PrioritizedSamples(NamedTuple):
@@ -39,17 +42,18 @@ class PrioritizedSamples(NamedTuple):
 class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
     """A :class:`CompressedReplayBuffer` that draws each transition in proportion to ``priority ** alpha``.
 
-    A new transition gets the largest priority so far, which starts at 1. SB3's own algorithms neither weigh their loss
-    nor update priorities, so use :class:`PrioritizedDQN` or a loop of your own.
+    Unless ``add`` is given one, a new transition gets the largest priority so far, which starts at 1. SB3's own
+    algorithms neither weigh their loss nor update priorities, so use :class:`PrioritizedDQN` or a loop of your own.
 
     :param alpha: how much priorities count. With 0, draws are uniform.
     """
 
     _kind = "CompressedPrioritizedReplayBuffer"
-    _own_attributes = (*CompressedReplayBuffer._own_attributes, "_tree", "_tree_shape", "_patience")
+    _own_attributes = (*CompressedReplayBuffer._own_attributes, "_tree", "_tree_shape", "_written", "_patience")
 
     _tree: SumTree  # over the indices that ``gather`` takes
     _tree_shape: tuple[int, int]  # the rows and envs that those indices number
+    _written: np.ndarray  # for each row, when it was last written
     _patience: int  # batches until the warning that nothing updates priorities; 0 for never
 
     def __init__(
@@ -87,7 +91,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
     def _set_up(self, fields: Fields, *settings: Any, **parents: Any) -> None:
         self._tree, self._tree_shape = SumTree(fields.rows * fields.envs, DEFAULT_ALPHA), (fields.rows, fields.envs)
-        self._patience = _PATIENCE
+        self._written, self._patience = np.full(fields.rows, next(_CLOCK)), _PATIENCE
         super()._set_up(fields, *settings, **parents)
 
     @property
@@ -110,30 +114,44 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         return priorities
 
     def add(
-        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
-    ) -> None:
+        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any],
+        *, priority: Any = None,
+    ) -> None:  # fmt: skip
+        """Add one transition of every env, or raise and change nothing.
+
+        :param priority: a number, or one for each env. By default, the largest priority so far.
+        """
         with self._fields.lock:
-            held, first, commits = self._follow_tree().held, self.pos * self.n_envs, self._commits
+            tree, row, commits = self._follow_tree(), self.pos, self._commits
+            held, first = tree.held, row * self.n_envs
+            if priority is not None:
+                given = as_numbers(priority, "priority")
+                priority = _real_numbers(given if given.ndim else given.repeat(self.n_envs), self.n_envs, "env")
+                tree.check(np.arange(first, first + self.n_envs), priority)
             try:
                 super().add(obs, next_obs, action, reward, done, infos)
-                self._rank_new(first, held)
+                self._rank_new(row, held, priority)
             except BaseException:
                 if self._commits != commits:  # the step was added before Ctrl-C struck
-                    self._rank_new(first, held)
+                    self._rank_new(row, held, priority)
                 raise
 
-    def _rank_new(self, first: int, held: int) -> None:
-        tree = self._follow_tree()
-        if first < held:
-            tree.renew(first, first + self.n_envs)
+    def _rank_new(self, row: int, held: int, priorities: np.ndarray | None) -> None:
+        tree, first = self._follow_tree(), row * self.n_envs
+        self._written[row] = next(_CLOCK)
+        if first < held or priorities is not None:
+            tree.renew(first, first + self.n_envs, priorities)
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None, *, beta: float = 0.4) -> Any:
+    def sample(
+        self, batch_size: int, env: VecNormalize | None = None, *, beta: float = 0.4, return_stamp: bool = False
+    ) -> Any:
         """Draw by priority, independently and with replacement, from NumPy's global generator.
 
         The batch has SB3's fields, then ``indices`` for :meth:`update_priorities`, and ``weights`` for the loss.
 
         :param beta: how far the weights undo the bias of priorities, from 0 for not at all to 1 for wholly. They are
             divided by the largest weight in the buffer.
+        :param return_stamp: give ``(batch, stamp)``. The stamp tells :meth:`update_priorities` when this was drawn.
         """
         if env is not None and isinstance(env, Real):
             raise TypeError(f"the second argument is SB3's env; to give beta, write sample({batch_size}, beta={env})")
@@ -144,7 +162,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
                 raise ValueError("cannot sample from an empty replay buffer")
             indices = tree.draw(np.random.random(batch_size))
             weights = tree.weights(indices, beta).astype(np.float32)[:, None]
-            batch = self._gather_indices(indices, env)
+            batch, stamp = self._gather_indices(indices, env), next(_CLOCK)
             neglected, self._patience = self._patience == 1, max(self._patience - 1, 0)
         if neglected and self.alpha:
             warnings.warn(
@@ -153,23 +171,28 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
                 "or do both in your training loop.",
                 stacklevel=2,
             )
-        return PrioritizedSamples._make((*self._finished(batch), indices, uploader(self.device)(weights)))
+        batch = PrioritizedSamples._make((*self._finished(batch), indices, uploader(self.device)(weights)))
+        return (batch, stamp) if return_stamp else batch
 
-    def update_priorities(self, indices: Any, priorities: Any) -> None:
+    def update_priorities(self, indices: Any, priorities: Any, *, stamp: int | None = None) -> None:
         """Give each index its priority, or raise and change nothing. Both are arrays, tensors or lists.
 
         A priority must be finite and not negative. A transition with priority 0 is not drawn, unless ``alpha`` is 0.
+
+        :param stamp: that of the batch. Transitions that have been overwritten or reset since are then skipped.
         """
         values = as_numbers(priorities, "priorities")
+        if stamp is not None and (isinstance(stamp, bool) or not isinstance(stamp, Integral)):
+            raise ValueError(f"stamp must be what sample(..., return_stamp=True) gave, not {stamp!r:.40}")
         with self._fields.lock:
             tree = self._follow_tree()
-            indices = self._checked_indices(indices, tree.held)
-            if values.shape not in (indices.shape, (*indices.shape, 1)) or values.dtype.kind == "c":
-                raise ValueError(
-                    f"priorities must be {len(indices)} real numbers, one for each index, not {values.dtype} of shape "
-                    f"{values.shape}"
-                )
-            tree.update(indices, values.astype(np.float64).reshape(-1))
+            indices = self._checked_indices(indices, tree.held if stamp is None else len(tree.priorities))
+            values = _real_numbers(values, len(indices), "index")
+            if stamp is not None:
+                tree.check(indices, values)  # a bad priority is refused, whether or not it comes too late
+                still_there = (indices < tree.held) & (self._written[indices // self.n_envs] < stamp)
+                indices, values = indices[still_there], values[still_there]
+            tree.update(indices, values)
             self._patience = 0
 
     def reset(self) -> None:
@@ -190,12 +213,15 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             kept = state["priorities"].reshape(-1, self._tree_shape[1])[: shape[0], : shape[1]]
             priorities = np.pad(kept, [(0, 0), (0, shape[1] - kept.shape[1])], constant_values=self._tree.largest)
             state["priorities"] = priorities.ravel()
+            self._written = np.full(shape[0], next(_CLOCK))  # an earlier draw's indices may now mean other places
             self._tree, self._tree_shape = SumTree.from_state(state, shape[0] * shape[1], priorities.size), shape
         self._tree.hold(self._held())
         return self._tree
 
     def _take_priorities(self, state: dict[str, Any]) -> None:
         shape = len(self.rewards), self.n_envs
+        if shape != self._tree_shape:
+            self._written = np.full(shape[0], next(_CLOCK))
         self._tree, self._tree_shape = SumTree.from_state(state, shape[0] * shape[1], self._held()), shape
 
     def _state(self) -> dict[str, Any]:
@@ -214,3 +240,11 @@ class CompressedPrioritizedDictReplayBuffer(CompressedPrioritizedReplayBuffer, C
 
 
 CompressedPrioritizedReplayBuffer._dict_class = CompressedPrioritizedDictReplayBuffer
+
+
+def _real_numbers(values: np.ndarray, count: int, each: str) -> np.ndarray:
+    if values.shape not in ((count,), (count, 1)) or values.dtype.kind == "c":
+        raise ValueError(
+            f"priorities must be {count} real numbers, one for each {each}, not {values.dtype} of shape {values.shape}"
+        )
+    return values.astype(np.float64).reshape(-1)
