@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from typing import Any
 from unittest.mock import patch
 
 import minari
@@ -14,6 +15,13 @@ import sb3buf
 STEPS, ENVS, LONGEST_EPISODE = 70, 2, 120
 
 
+def with_final(observations: Any, finals: Any) -> Any:
+    """Minari keeps an episode's final observation after the others."""
+    if isinstance(observations, dict):
+        return {key: with_final(it, finals[key]) for key, it in observations.items()}
+    return np.concatenate([observations, finals[-1:]])
+
+
 def to_minari(recording: sb3buf.TrajectoryBuffer, dataset_id: str) -> minari.MinariDataset:
     spaces = {"observation_space": recording.space["observation"], "action_space": recording.space["action"]}
     # Unless it is told not to, Minari stores images as JPEG, which changes them.
@@ -21,7 +29,7 @@ def to_minari(recording: sb3buf.TrajectoryBuffer, dataset_id: str) -> minari.Min
     for episode in recording.episodes(whole_only=True):
         if episode["terminated"][-1] or episode["truncated"][-1]:  # one that a reset cut has no final observation
             steps = EpisodeBuffer(
-                observations=np.concatenate([episode["observation"], episode["terminal_observation"][-1:]]),
+                observations=with_final(episode["observation"], episode["terminal_observation"]),
                 actions=episode["action"],
                 rewards=episode["reward"],
                 terminations=episode["terminated"],
@@ -32,15 +40,8 @@ def to_minari(recording: sb3buf.TrajectoryBuffer, dataset_id: str) -> minari.Min
 
 
 def from_minari(dataset: minari.MinariDataset) -> sb3buf.TrajectoryBuffer:
-    frames, flags = dataset.observation_space, {"terminated": False, "truncated": False}
-    example = {"obs": frames, "next_obs": frames, "action": dataset.action_space, "reward": 0.0, **flags}
-    recording = sb3buf.TrajectoryBuffer(example, max_length=int(dataset.total_steps))
-    for episode in dataset.iterate_episodes():
-        columns = episode.observations[:-1], episode.observations[1:], episode.actions, episode.rewards
-        for step in zip(*columns, episode.terminations, episode.truncations, strict=True):
-            recording.add(dict(zip(example, step, strict=True)))
-        recording.end_episodes()
-    return recording
+    ends = ["terminations", "truncations"]
+    return sb3buf.TrajectoryBuffer.from_episodes(dataset, max_length=int(dataset.total_steps), end_fields=ends)
 
 
 def record() -> sb3buf.TrajectoryBuffer:
@@ -58,13 +59,15 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, MINARI_DATASETS_PATH=folder):
         to_minari(played, "breakout/random-v0")
         back = from_minari(minari.load_dataset("breakout/random-v0"))
-    replay = sb3buf.CompressedReplayBuffer(len(back), back.space["obs"], back.space["action"])
+    replay = sb3buf.CompressedReplayBuffer(len(back), played.space["observation"], played.space["action"])
     added = sb3buf.fill_replay(replay, back)
     print(replay.memory_report())
 
     for before, after in zip(played.episodes(whole_only=True), back.episodes(), strict=True):
-        assert np.array_equal(before["observation"], after["obs"])
-        assert np.array_equal(before["terminal_observation"][-1], after["next_obs"][-1])
-        assert all(np.array_equal(before[key], after[key]) for key in ("action", "reward", "terminated", "truncated"))
+        assert np.array_equal(before["terminal_observation"][-1], after["next_observations"][-1])
+        assert all(np.array_equal(before[key], after[f"{key}s"]) for key in ("observation", "action", "reward"))
+        assert np.array_equal(
+            [before["terminated"], before["truncated"]], [after["terminations"], after["truncations"]]
+        )
     assert added == len(back) and replay.dones.sum() == back.count_episodes() > 1
     print(f"{back.count_episodes()} episodes came back unchanged, as {added} transitions.")

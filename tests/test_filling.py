@@ -67,6 +67,18 @@ def test_a_dict_space_with_and_without_time_limits(handle):
     assert_same_samples(ours, stock, 500)
 
 
+def test_without_a_terminal_observation_the_one_that_the_step_gave_is_stored_as_stock_does():
+    class LikeProcgen(DummyVecEnv):
+        def step_wait(self):
+            *step, infos = super().step_wait()
+            return *step, [{"TimeLimit.truncated": it["TimeLimit.truncated"]} for it in infos]
+
+    stock, recording = learnt(DQN, LikeProcgen([Pixels] * 2), 40)
+    fill_replay(ours := like(stock), recording)
+    assert stock.timeouts.any()
+    assert_same_slots(ours, stock)
+
+
 def test_actions_are_scaled_as_stock_scales_them():
     stock, recording = learnt(SAC, DummyVecEnv([lambda: gym.make("Pendulum-v1")]), 40)
     scaled, unscaled = like(stock), like(stock)

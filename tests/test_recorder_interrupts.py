@@ -5,6 +5,7 @@ import itertools
 import sys
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import gymnasium as gym
@@ -46,6 +47,9 @@ class Player:
         if mode == "SB3":
             self.envs = DummyVecEnv(MAKERS)
             self.recorder = sb3buf.VecRecorder(self.envs, 50)
+        elif mode == "lone":
+            self.envs = SimpleNamespace(envs=[Diarist(2)])
+            self.recorder = sb3buf.EnvRecorder(gym.wrappers.Autoreset(self.envs.envs[0]), 50)
         else:
             self.envs = SyncVectorEnv(MAKERS, copy=False, **({"autoreset_mode": mode} if HAS_MODES else {}))
             self.recorder = sb3buf.VectorRecorder(self.envs, 50)
@@ -56,7 +60,7 @@ class Player:
     def step(self):
         if self.mode == "Disabled" and (ended := self.envs._autoreset_envs.copy()).any():
             self.recorder.reset(options={"reset_mask": ended})
-        self.recorder.step(np.full(2, next(self.turns)))
+        self.recorder.step(np.full(() if self.mode == "lone" else 2, next(self.turns)))
 
     def step_wait(self):
         self.recorder.step_wait()
@@ -114,6 +118,25 @@ def test_the_recording_is_true_wherever_a_call_is_interrupted(mode, call, error,
                 getattr(player, name)()
             assert player.recorded() >= before | set(list(player.envs.envs[1].diary)[-2:])
         assert line > 20
+
+
+@pytest.mark.parametrize("call", ["step", "reset"])
+@pytest.mark.parametrize("earlier", [1, 2])
+def test_the_recording_of_a_lone_env_is_true_wherever_a_call_is_interrupted(call, earlier):
+    for line in itertools.count():
+        player = Player("lone")
+        for name in ["reset", *["step"] * earlier]:
+            getattr(player, name)()
+        before = player.recorded()
+        try:
+            with raising(KeyboardInterrupt, line):
+                getattr(player, call)()
+            break
+        except KeyboardInterrupt:
+            for _ in range(4):
+                player.step()
+        assert player.recorded() >= before | {list(player.envs.envs[0].diary)[-1]}
+    assert line > 10
 
 
 @pytest.mark.parametrize("piped", [SubprocVecEnv, AsyncVectorEnv])

@@ -1,5 +1,6 @@
 """Recording Gymnasium's vector envs. The oracle is each env played alone, with the same seed and actions."""
 
+import copy
 import pickle
 from functools import partial
 
@@ -10,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 from oracle import assert_same
 from stable_baselines3.common.vec_env import DummyVecEnv
+from torch.utils.data import default_convert
 from toys import Pixels
 
 import sb3buf
@@ -165,3 +167,57 @@ def test_estimate_takes_a_vector_env(mode):
     ours = sb3buf.estimate(env, 50_000, transitions=600)
     assert ours.uncompressed == theirs.uncompressed == 50_000 * 2 * 24 * 28
     assert ours.expected == pytest.approx(theirs.expected, rel=0.15 if mode == "NextStep" else 0.01)
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("autoresets", [False, True])
+def test_a_lone_env_needs_no_vector_wrapper(keyed, autoresets):
+    env = Pixels(keyed=keyed, longest=4)
+    env = sb3buf.EnvRecorder(gym.wrappers.Autoreset(env) if autoresets else env, 100)
+    with pytest.raises(RuntimeError, match="call reset"):
+        env.step(0)
+    for seed, steps in [(7, 22), (8, 9)]:
+        obs, _ = env.reset(seed=seed)
+        for _ in range(steps):
+            obs, _, terminated, truncated, _ = env.step(act(obs))
+            obs = env.reset()[0] if (terminated or truncated) and not autoresets else obs
+    lone = partial(Pixels, keyed=keyed, longest=4)
+    assert_holds(env.buffer, alone(lone(), 7, 22, autoresets) + alone(lone(), 8, 9, autoresets))
+    with pytest.raises(TypeError, match="use EnvRecorder"):
+        sb3buf.VectorRecorder(Pixels(), 10)
+    with pytest.raises(TypeError, match="use VectorRecorder"):
+        sb3buf.EnvRecorder(vector("NextStep"), 10)
+
+
+class Unnamed(gym.vector.VectorEnv):
+    """As ManiSkill's: it names no mode, resets in the ending step, and gives tensors, with every env's as final."""
+
+    def __init__(self, keyed=False, final="final_observation", **metadata):
+        self.envs, self.final, self.metadata = vector("Disabled", keyed), final, metadata
+        self.num_envs, self.single_action_space = self.envs.num_envs, self.envs.single_action_space
+        self.single_observation_space = self.envs.single_observation_space
+
+    def reset(self, *, seed=None, options=None):
+        return self.envs.reset(seed=seed)
+
+    def step(self, actions):
+        obs, *outcome, _ = self.envs.step(actions)
+        infos = {}
+        if (ended := outcome[1] | outcome[2]).any():
+            infos[self.final] = default_convert(copy.deepcopy(obs))
+            obs, _ = self.envs.reset(options={"reset_mask": ended})
+        return obs, *map(default_convert, outcome), infos
+
+
+@pytest.mark.skipif(not HAS_MODES, reason="it is built on the mode that Gymnasium 1.1 calls Disabled")
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_env_that_names_no_mode_is_read_by_its_info_or_warned_of():
+    for keyed in (False, True):
+        env = sb3buf.VectorRecorder(Unnamed(keyed), 100)
+        assert_holds(record(env, "SameStep", 30), played_alone("SameStep", 30, keyed))
+    with pytest.warns(UserWarning, match="names no autoreset mode"):
+        record(sb3buf.VectorRecorder(Unnamed(final="other"), 100), "SameStep", 5)
+    with pytest.warns(UserWarning, match="final observation, which is ignored"):
+        record(sb3buf.VectorRecorder(Unnamed(autoreset_mode="NextStep"), 100), "SameStep", 5)
+    with pytest.raises(ValueError, match="has no 'final_obs'"):
+        record(sb3buf.VectorRecorder(Unnamed(final="other", autoreset_mode="SameStep"), 100), "SameStep", 5)

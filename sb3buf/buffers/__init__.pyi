@@ -1,5 +1,6 @@
 import sb3buf.storage.report
 
+from .recording import EnvRecorder as EnvRecorder
 from .recording import VectorRecorder as VectorRecorder
 from .sb3.algorithms import compressed as compressed
 from .sb3.callback import MemoryCallback as MemoryCallback

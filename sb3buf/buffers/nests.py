@@ -17,7 +17,12 @@ def children(node: Any) -> Mapping[Any, Any] | None:
         return node if type(node) is dict else None
     if isinstance(node, tuple | spaces.Tuple):
         return dict(enumerate(node))
-    return node if isinstance(node, Mapping) else None
+    if isinstance(node, spaces.Dict):
+        return node.spaces
+    # A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have keys().
+    if isinstance(node, Mapping) or (hasattr(node, "keys") and not hasattr(type(node), "__array__")):
+        return {name: node[name] for name in node.keys()}  # noqa: SIM118
+    return None
 
 
 def descend(key: Any, name: Any) -> Any:
@@ -30,7 +35,9 @@ def flatten(nest: Any, like: Any = None, field: str = "step", key: Any = None) -
     if branches is None:
         return {key: nest}
     if like is not None:
-        if not isinstance(like, Mapping) and isinstance(nest, tuple | list | spaces.Tuple):
+        if not isinstance(nest, tuple | list | spaces.Tuple):
+            nest = children(nest) or nest
+        elif not isinstance(like, Mapping):
             nest = dict(enumerate(nest))
         check_names(nest, branches, field + subscripts(key))
     leaves: dict[Any, Any] = {}
@@ -44,7 +51,7 @@ def unflatten(leaves: Mapping[Any, Any], like: Any, key: Any = None) -> Any:
     if (branches := children(like)) is None:
         return leaves[key]
     nest = {name: unflatten(leaves, branch, descend(key, name)) for name, branch in branches.items()}
-    return nest if isinstance(like, Mapping) else tuple(nest.values())
+    return tuple(nest.values()) if isinstance(like, tuple | spaces.Tuple) else nest
 
 
 def check_names(given: Any, wanted: Mapping[Any, Any], field: str) -> None:

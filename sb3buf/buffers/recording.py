@@ -1,20 +1,24 @@
-"""Recording play: the layout of a recording, and the recorder for Gymnasium's vector envs."""
+"""Recording play: the layout of a recording, and the recorders for Gymnasium's envs."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, Wrapper, spaces
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
-from sb3buf.buffers.nests import flatten, unflatten
+from sb3buf.buffers.nests import children, flatten, unflatten
 from sb3buf.buffers.spaces import items_of, space_from_example
 from sb3buf.buffers.trajectory import TrajectoryBuffer
+from sb3buf.storage.inputs import as_numbers
+
+_FINAL_KEYS = "final_obs", "final_observation"  # the second is that of ManiSkill, and of Gymnasium before 1.0
 
 
 class Recorder:
-    """What both recorders know between calls. Ctrl-C can strike anywhere, so a call counts as failed until its end."""
+    """What all recorders know between calls. Ctrl-C can strike anywhere, so a call counts as failed until its end."""
 
     buffer: TrajectoryBuffer
     _piped: bool  # the envs are in other processes
@@ -50,6 +54,45 @@ class Recorder:
         self._playing = playing
 
 
+class EnvRecorder(Recorder, Wrapper[Any, Any, Any, Any]):
+    """Records one Gymnasium env in ``self.buffer``, and changes nothing that passes through.
+
+    The steps and the arguments are those of :class:`VectorRecorder`. A step that follows an episode's end without a
+    ``reset`` is left out, since it is an ``Autoreset`` wrapper's reset.
+    """
+
+    _piped = False
+
+    def __init__(self, env: Env[Any, Any], buffer: int | TrajectoryBuffer, **options: Any) -> None:
+        if not isinstance(env, Env):
+            raise TypeError(
+                f"EnvRecorder takes one Gymnasium env, not a {type(env).__name__}. For a vector env, use "
+                "VectorRecorder; for SB3's VecEnv, use VecRecorder"
+            )
+        super().__init__(env)
+        self.buffer = recording_for(env.observation_space, env.action_space, 1, buffer, options)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._leave()
+        observation, info = self.env.reset(seed=seed, options=options)
+        self.buffer.end_episodes()
+        self._arrive(observation, np.ones(1, np.bool_))
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self._observation is None:
+            raise RuntimeError("call reset() on the EnvRecorder before step()")
+        step = {"observation": self._observation, "action": copy.deepcopy(action)}
+        played = self._leave()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        ended = bool(terminated or truncated)
+        step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
+        step["terminal_observation"] = terminal_batch(self.observation_space, 1, {0: observation} if ended else {})
+        self.buffer.add_batch(step, mask=played)
+        self._arrive(observation, np.array([not ended]))
+        return observation, reward, terminated, truncated, info
+
+
 class VectorRecorder(Recorder, VectorWrapper):
     """Records a Gymnasium vector env in ``self.buffer``, and changes nothing that passes through.
 
@@ -65,20 +108,22 @@ class VectorRecorder(Recorder, VectorWrapper):
     def __init__(self, env: VectorEnv, buffer: int | TrajectoryBuffer, **options: Any) -> None:
         if not isinstance(env, VectorEnv):
             raise TypeError(
-                f"VectorRecorder takes a Gymnasium vector env, not a {type(env).__name__}. Put a lone env in a "
-                "SyncVectorEnv; for SB3's VecEnv, use VecRecorder"
+                f"VectorRecorder takes a Gymnasium vector env, not a {type(env).__name__}. For a lone env, use "
+                "EnvRecorder; for SB3's VecEnv, use VecRecorder"
             )
         super().__init__(env)
         self.buffer = recording_for(
             env.single_observation_space, env.single_action_space, env.num_envs, buffer, options
         )
         self._piped = isinstance(env.unwrapped, AsyncVectorEnv)
+        self._resetting = np.zeros(self.num_envs, np.bool_)  # the envs whose next step is only presumed to be a reset
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, np.bool_))  # the env takes it out
         playing = self._leave()
         observation, infos = self._ask(self.env.reset, seed=seed, options=options)
         self._unanswered = False
+        self._resetting &= np.logical_not(mask)
         self.buffer.end_episodes(mask)
         self._arrive(observation, playing | mask)
         return observation, infos
@@ -87,15 +132,30 @@ class VectorRecorder(Recorder, VectorWrapper):
         if self._observation is None:
             raise RuntimeError("call reset() on the VectorRecorder before step()")
         step = {"observation": self._observation, "action": copy.deepcopy(actions)}
-        played = self._leave()
+        played, resetting, self._resetting = self._leave(), self._resetting, np.zeros(self.num_envs, np.bool_)
         observation, rewards, terminated, truncated, infos = self._ask(self.env.step, actions)
         self._unanswered = False
         step |= {"reward": rewards, "terminated": terminated, "truncated": truncated}
-        ended = np.logical_or(terminated, truncated)
+        ended = np.logical_or(as_numbers(terminated, "terminated"), as_numbers(truncated, "truncated"))
+        mode = autoreset_mode(self.env, infos)
+        if (resetting & (ended | (as_numbers(rewards, "rewards").ravel() != 0))).any():
+            warnings.warn(
+                "the env names no autoreset mode, so the step after an episode's end is left out as a reset. But that "
+                "step had a reward or ended an episode. If the env resets in the ending step, its info must have "
+                "'final_obs'; if not, set its metadata['autoreset_mode'] to 'NextStep'",
+                stacklevel=2,
+            )
+        if mode == "NextStep" and _has_finals(infos):
+            warnings.warn(
+                "the env's autoreset mode is 'NextStep', but its info has a final observation, which is ignored. If it "
+                "resets in the ending step, set its metadata['autoreset_mode'] to 'SameStep'",
+                stacklevel=2,
+            )
+        self._resetting = ended & (mode == "NextStep" and not _named_mode(self.env))
         finals = final_observations(self.env, observation, ended, infos)
         step["terminal_observation"] = terminal_batch(self.single_observation_space, self.num_envs, finals)
         self.buffer.add_batch(step, mask=played)
-        self._arrive(observation, ~ended | (autoreset_mode(self.env) == "SameStep"))
+        self._arrive(observation, ~ended | (mode == "SameStep"))
         return observation, rewards, terminated, truncated, infos
 
 
@@ -126,24 +186,44 @@ def terminal_batch(space: spaces.Space, envs: int, finals: Mapping[int, Any]) ->
     arrays = {key: np.zeros((envs, *shape), dtype) for key, (shape, dtype) in items_of(space).items()}
     for env, final in finals.items():
         for key, value in flatten(final, space).items():
-            arrays[key][env] = value
+            arrays[key][env] = as_numbers(value, "the final observation")
     return unflatten(arrays, space)
 
 
-def autoreset_mode(env: VectorEnv) -> str:
-    """``"NextStep"``, ``"SameStep"`` or ``"Disabled"``. Gymnasium 1.0 names none, and resets on the next step."""
+def item_of(batch: Any, space: spaces.Space, env: int) -> Any:
+    return unflatten({key: it[env] for key, it in flatten(batch, space).items()}, space)
+
+
+def autoreset_mode(env: VectorEnv, infos: Any = ()) -> str:
+    """``"NextStep"``, ``"SameStep"`` or ``"Disabled"``, given the infos of a step.
+
+    An env that names none resets in the ending step if that gives a final observation, as ManiSkill's does. Otherwise
+    it resets on the next step, as those of Gymnasium 1.0 do.
+    """
+    return _named_mode(env) or ("SameStep" if _has_finals(infos) else "NextStep")
+
+
+def _has_finals(infos: Any) -> bool:
+    return any(key in info for info in (infos if isinstance(infos, list) else [infos]) for key in _FINAL_KEYS)
+
+
+def _named_mode(env: VectorEnv) -> str | None:
     # The metadata belongs to the class of the envs inside, so making another vector env of them overwrites it.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return getattr(mode, "value", mode)
 
 
 def final_observations(env: VectorEnv, observation: Any, ended: np.ndarray, infos: Any) -> dict[int, Any]:
     """For each env whose episode a step has ended, the observation on which it ended."""
-    space, envs = env.single_observation_space, np.flatnonzero(ended).tolist()
-    if autoreset_mode(env) != "SameStep":
-        leaves = flatten(observation, space)
-        return {at: unflatten({key: it[at] for key, it in leaves.items()}, space) for at in envs}
-    try:
-        return {at: infos[at]["final_obs"] if isinstance(infos, list) else infos["final_obs"][at] for at in envs}
-    except KeyError:
-        raise ValueError("the env resets in the step that ends an episode, but its info has no 'final_obs'") from None
+    space, finals = env.single_observation_space, {}
+    for at in np.flatnonzero(ended).tolist():
+        if autoreset_mode(env, infos) != "SameStep":
+            finals[at] = item_of(observation, space, at)
+            continue
+        info = infos[at] if isinstance(infos, list) else infos
+        if (final := next((info[key] for key in _FINAL_KEYS if key in info), None)) is None:
+            raise ValueError("the env resets in the step that ends an episode, but its info has no 'final_obs'")
+        if info is infos:  # either a nest of batches, or something with an entry for each env
+            final = final[at] if children(final) is None else item_of(final, space, at)
+        finals[at] = final
+    return finals

@@ -28,10 +28,9 @@ def space_from_example(example: Any) -> spaces.Space:
 def _space_of(example: Any, key: Any) -> spaces.Space:
     if isinstance(example, spaces.Space):
         return example
-    if isinstance(example, Mapping):
-        return spaces.Dict([(name, _space_of(value, descend(key, name))) for name, value in example.items()])
-    if isinstance(example, tuple):
-        return spaces.Tuple(_space_of(value, descend(key, at)) for at, value in enumerate(example))
+    if (branches := children(example)) is not None:
+        parts = [(name, _space_of(value, descend(key, name))) for name, value in branches.items()]
+        return spaces.Tuple(part for _, part in parts) if isinstance(example, tuple) else spaces.Dict(parts)
     array = as_numbers(example, "example" + subscripts(key))
     dtype: Any = array.dtype.newbyteorder("=")
     if dtype.kind in "iu":

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
@@ -11,12 +12,13 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from sb3buf.buffers.contradictions import doubts
 from sb3buf.buffers.decode_on import ChoosesDecoder, DecodeOn
-from sb3buf.buffers.names import EndFields, is_terminal_observation, next_step_keys
+from sb3buf.buffers.names import EndFields, is_terminal_observation, marks_start, next_step_keys
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
 from sb3buf.buffers.samplers import Ring, WindowSampler
-from sb3buf.buffers.sources import Arrays, Piece, recorded_pieces
+from sb3buf.buffers.sources import Arrays, Piece, episode_arrays, recorded_pieces
 from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stored_array
@@ -85,18 +87,49 @@ class TrajectoryBuffer(ChoosesDecoder):
     @classmethod
     def from_arrays(
         cls, arrays: Any, done: ArrayLike | None = None, *, env_axis: bool = True, max_length: int | None = None,
-        **options: Any,
+        first: ArrayLike | None = None, **options: Any,
     ) -> "TrajectoryBuffer":  # fmt: skip
         """Compress a nest of (steps, envs, ...) arrays, a few steps at a time if they are memmaps, h5py's or the like.
 
         :param done: (steps, envs) flags that end episodes, in place of the end fields.
+        :param first: (steps, envs) flags that begin episodes, so that the step before each ends one. So does the last.
         :param env_axis: False for arrays of (steps, ...), which become one env.
         :param max_length: the steps to keep for each env; by default, just as many as there are.
         :param options: the constructor's.
         """
-        source = Arrays(arrays, env_axis, done)
+        source = Arrays(arrays, env_axis, done, first)
         buffer = cls(source.example, source.envs, source.steps if max_length is None else max_length, **options)
         buffer._extend(source.pieces(buffer._fields))
+        buffer._voice_doubts()
+        return buffer
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Iterable[Any], *, max_length: int | None = None, **options: Any
+    ) -> "TrajectoryBuffer":
+        """Compress episodes, one at a time, into one env. Each is a dict, group or dataclass of (steps, ...) arrays.
+
+        A field ``x`` with one row more than the others becomes ``x`` and ``next_x``. A lone flag goes to the last step,
+        and a lone number to every step. Fields that are None or empty nests are left out.
+
+        :param max_length: the steps to keep; by default, just as many as there are, which takes a pass to count.
+        :param options: the constructor's.
+        """
+        if isinstance(episodes, Mapping):
+            raise TypeError("from_episodes takes a list of episodes; for a dict or a group of them, pass its values()")
+        if max_length is None:
+            if isinstance(episodes, Iterator):
+                raise ValueError("an iterator of episodes cannot be counted beforehand, so give max_length, or a list")
+            max_length = sum(episode_arrays(it).steps for it in episodes)
+        buffer = None
+        for number, source in enumerate(map(episode_arrays, episodes)):
+            if buffer is None:
+                buffer = cls(source.example, 1, max_length, **options)
+            flatten(source.example, buffer.space, f"episode {number}")  # which checks its names
+            buffer._extend(source.pieces(buffer._fields))
+        if buffer is None:
+            raise ValueError("from_episodes takes one or more episodes")
+        buffer._voice_doubts()
         return buffer
 
     @classmethod
@@ -175,6 +208,8 @@ class TrajectoryBuffer(ChoosesDecoder):
         ends = self._end_fields.of(row, ring.envs) if done is None else self._flags(done, "done")
         present = None if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
+            if self._end_fields.watches_starts:
+                self._check_starts(row, present)
             if (number := ring.next_step) is not None and (present is None or present.all()):
                 finish(self._commit_step, number, self._fields.prepare(row), ends)
             elif present is None:
@@ -317,12 +352,30 @@ class TrajectoryBuffer(ChoosesDecoder):
 
     def _extend(self, pieces: Iterable[Piece]) -> None:
         """Fill a buffer that nobody has been given yet."""
-        for present, values, ends in pieces:
+        for present, values, ends, cuts in pieces:
             count = int(present.sum())
             items = self._fields.conform_items(values, (count,), "step")
-            flags = self._end_fields.of(items, count, 4) if ends is None else ends
+            flags = self._end_fields.of(items, count, 4, cuts) if ends is None else ends
             with self._fields.lock:
-                self._append(present, items, flags, undo=False)
+                self._append(present, items, flags if cuts is None else flags | cuts, undo=False)
+
+    def _voice_doubts(self) -> None:
+        for doubt in doubts(self._fields, self._ring, self._end_fields):
+            warnings.warn(doubt, stacklevel=3)
+
+    def _check_starts(self, row: Row, present: np.ndarray | None) -> None:
+        """Warn, once, if a field says that this step begins an episode while one is running. Hold the lock."""
+        ring = self._ring
+        newest = (ring.added - 1) % ring.rows, np.arange(ring.envs)
+        running = (ring.added > 0) & ~ring.ends[newest] & (True if present is None else present)
+        for key in self._end_fields.start_marks:
+            if (running & marks_start(key, self._fields.arrays[0][key][newest], row[key])).any():
+                warnings.warn(
+                    f"{label(key)!r} begins an episode, but the one before has not ended. Call end_episodes before "
+                    "adding such a step",
+                    stacklevel=3,
+                )
+                self._end_fields.watches_starts = False
 
     def _spans(self, whole_only: bool) -> np.ndarray:
         with self._fields.lock:

@@ -1,6 +1,5 @@
 """Filling a replay buffer from a recording."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,19 +9,18 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3buf.buffers.names import ROLES
+from sb3buf.buffers.layouts import Layout
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.buffers.trajectory import TrajectoryBuffer
-from sb3buf.storage.fields import Item, label, take_slots
+from sb3buf.storage.fields import Item
 from sb3buf.storage.inputs import piece_length
 
 _OBSERVATIONS = "observation", "next_observation", "terminal_observation"
-_FLAGS = "terminated", "truncated", "done"
 
 
 def fill_replay(
     buffer: ReplayBuffer, recording: TrajectoryBuffer, *, names: Mapping[str, str] | None = None,
-    scale_actions: bool = True,
+    offsets: Mapping[str, int] | None = None, scale_actions: bool = True,
 ) -> int:  # fmt: skip
     """Add a recording's transitions to a replay buffer, ours or SB3's, as an SB3 algorithm would have added them.
 
@@ -30,7 +28,10 @@ def fill_replay(
     was not recorded, unless it terminated its episode; so are the last few that do not fill a row of ``n_envs``.
 
     :param names: the recording's field for some of ``observation``, ``action``, ``reward``, ``terminated``,
-        ``truncated``, ``done``, ``next_observation`` and ``terminal_observation``. The usual names are found unaided.
+        ``truncated``, ``done``, ``discount``, ``next_observation`` and ``terminal_observation``. The usual names are
+        found unaided.
+    :param offsets: 1 for each of ``action``, ``reward`` and ``terminated`` that lies in the row after the observation
+        that it belongs to. An episode's last row then has only its final observation, and its flags.
     :param scale_actions: map a bounded Box of actions onto [-1, 1], which is how SB3's algorithms store them.
     :return: how many transitions were added.
     """
@@ -38,7 +39,9 @@ def fill_replay(
         given = f"a {type(buffer).__name__} and a {type(recording).__name__}"
         raise TypeError(f"fill_replay takes a replay buffer and then a TrajectoryBuffer, not {given}")
     with recording._fields.lock:
-        source = _Transitions(recording, buffer, names or {})
+        source = _Transitions(recording, buffer, names or {}, offsets)
+        for doubt in source.doubts:
+            warnings.warn(doubt, stacklevel=2)
         places = _deal(source.usable, buffer.n_envs)
         if not len(places):
             return 0
@@ -62,45 +65,34 @@ def fill_replay(
     return places.size
 
 
-class _Transitions:
-    """A recording seen as the transitions that a buffer takes. Its flags are (steps, envs), so places index them."""
+class _Transitions(Layout):
+    """A recording's transitions, in the shapes that a buffer takes."""
 
-    def __init__(self, recording: TrajectoryBuffer, buffer: ReplayBuffer, names: Mapping[str, str]) -> None:
-        ring = self._ring = recording._ring
-        roles = _find_roles({label(key): it for key, it in recording._fields.arrays[0].items()}, names)
+    def __init__(
+        self, recording: TrajectoryBuffer, buffer: ReplayBuffer, names: Mapping[str, str],
+        offsets: Mapping[str, int] | None,
+    ) -> None:  # fmt: skip
         self._items = observation_items(buffer.observation_space)
-        self._observations = {role: self._suited(roles[role], role) for role in _OBSERVATIONS if role in roles}
-        self._action = _lone(roles["action"], "action", buffer.action_dim)
-        self._reward = _lone(roles["reward"], "reward", 1)
+        super().__init__(recording, ["" if key is None else str(key) for key in self._items], names, offsets)
+        self._observations = {it: self._suited(self.roles[it], it) for it in _OBSERVATIONS if it in self.roles}
+        self._action, self._reward = self.lone("action", buffer.action_dim), self.lone("reward")
         if self._action.dtype.kind == "f" and buffer.actions.dtype.kind != "f":
             raise ValueError(f"the recording's actions are {self._action.dtype}, but {buffer.action_space} is expected")
-
-        flags = {role: _lone(roles[role], role, 1) for role in _FLAGS if role in roles}
-        flags = {role: ring.in_order(np.asarray(it).reshape(ring.ends.shape) != 0) for role, it in flags.items()}
-        steps, ends = np.arange(ring.longest)[:, None], ring.in_order(ring.ends)
-        terminated, truncated, done = (flags.get(role, np.zeros_like(ends)) for role in _FLAGS)
-        if flags.keys() <= {"truncated"} and (ends & ~truncated)[steps < ring.held - 1].any():
-            advice = "no field that says why an episode ended; name one, as in names={'terminated': ...}"
-            if not flags:
-                raise ValueError(f"the recording has {advice}")
-            warnings.warn(f"no step counts as terminal, for apart from time limits there is {advice}", stacklevel=3)
-        self.terminated = terminated if "terminated" in flags else done & ~truncated
-        self.ended = terminated | truncated | done
-        self.last = self.ended | ends | (steps == ring.held - 1)
-        has_final = self.ended if "terminal_observation" in roles else self.terminated
-        self.usable = (steps < ring.held) & (~self.last | has_final | ("next_observation" in roles))
+        self.judge()
 
     def read(self, places: np.ndarray) -> tuple[dict[Any, np.ndarray], dict[Any, np.ndarray], np.ndarray, np.ndarray]:
         """The observations and next observations by key, the actions and the rewards."""
+        row = self._ring.envs
         if "next_observation" in self._observations:
             next_obs = self._observe("next_observation", places)
         else:  # with nothing recorded after it, a terminal step is followed by itself, which no target looks at
-            next_obs = self._observe("observation", places + self._ring.envs * ~self.last.take(places))
+            next_obs = self._observe("observation", places + row * (self.final_rows | ~self.last.take(places)))
             if "terminal_observation" in self._observations:
                 ended = self.ended.take(places)
                 for key, finals in self._observe("terminal_observation", places[ended]).items():
                     next_obs[key][ended] = finals
-        actions, rewards = self._take(self._action, places), self._take(self._reward, places)
+        actions = self.take(self._action, places + row * self.offsets.get("action", 0))
+        rewards = self.take(self._reward, places + row * self.offsets.get("reward", 0))
         return self._observe("observation", places), next_obs, actions, rewards.reshape(places.shape)
 
     def _suited(self, arrays: dict[str, Any], role: str) -> dict[Any, tuple[Any, tuple[int, int] | None]]:
@@ -116,41 +108,9 @@ class _Transitions:
     def _observe(self, role: str, places: np.ndarray) -> dict[Any, np.ndarray]:
         found = {}
         for key, (array, move) in self._observations[role].items():
-            items = self._take(array, places)
+            items = self.take(array, places)
             found[key] = np.moveaxis(items, *move) if move else items.reshape(places.shape + self._items[key][0])
         return found
-
-    def _take(self, array: Any, places: np.ndarray) -> np.ndarray:
-        items = take_slots(array, self._ring.slots(self._ring.indices(places.ravel())))
-        return items.reshape(places.shape + items.shape[1:])
-
-
-def _find_roles(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """For each role that a field plays, its arrays by what remains of their names; "" for a lone one."""
-
-    def under(name: str) -> dict[str, Any]:
-        return {it[len(name) + 1 :]: array for it, array in arrays.items() if f"{it}/".startswith(f"{name}/")}
-
-    if unknown := names.keys() - ROLES.keys():
-        raise ValueError(f"names takes {', '.join(ROLES)}, not {sorted(unknown)}")
-    roles = {}
-    for role, usual in ROLES.items():
-        candidates = [names[role]] if role in names else [it for it in usual if it not in names.values()]
-        if found := next(filter(None, map(under, candidates)), None):
-            roles[role] = found
-        elif role in names or role in ("observation", "action", "reward"):
-            raise ValueError(
-                f"the recording has none of {candidates}, only {list(arrays)}; say which it is, as in "
-                f"names={{{role!r}: ...}}"
-            )
-    return roles
-
-
-def _lone(arrays: dict[str, Any], role: str, size: int) -> Any:
-    if "" not in arrays or math.prod(arrays[""].shape[2:]) != size:
-        found = f"shape {arrays[''].shape[2:]}" if "" in arrays else f"the keys {list(arrays)}"
-        raise ValueError(f"the recording's {role} has {found}, but the buffer takes an array of size {size}")
-    return arrays[""]
 
 
 def _channel_move(array: Any, item: Item, name: str) -> tuple[int, int] | None:

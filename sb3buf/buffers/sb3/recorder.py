@@ -7,7 +7,7 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3buf.buffers.recording import Recorder, recording_for, terminal_batch
+from sb3buf.buffers.recording import Recorder, item_of, recording_for, terminal_batch
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 
 
@@ -59,7 +59,8 @@ class VecRecorder(Recorder, VecEnvWrapper):
         step = {"observation": self._observation, "action": actions, "reward": rewards}
         step |= {"terminated": dones & ~truncated, "truncated": truncated}
         finals = {env: infos[env].get("terminal_observation") for env in np.flatnonzero(dones).tolist()}
-        finals = {env: final for env, final in finals.items() if final is not None}
+        for env in [env for env, final in finals.items() if final is None]:  # as Procgen's; SB3 then stores this too
+            finals[env] = item_of(observation, self.observation_space, env)
         step["terminal_observation"] = terminal_batch(self.observation_space, self.num_envs, finals)
         self.buffer.add_batch(step, mask=played)
         self._arrive(observation, np.ones(self.num_envs, np.bool_))
