@@ -6,9 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from oracle import assert_same
+from toys import Pixels
+
+import sb3buf
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-APART = "rl_zoo_resume", "sbx_sac"  # the second is run by `make test-sbx`
+APART = "rl_zoo_resume", "sbx_sac", "torchrl_storage"  # the last two are run by `make test-sbx` and `make test-others`
 
 pytestmark = pytest.mark.slow
 
@@ -18,6 +22,21 @@ pytestmark = pytest.mark.slow
 def test_the_recipe_does_its_job(name, capsys):
     runpy.run_path(str(RECIPES / f"{name}.py"), run_name="__main__")  # here, where torch is loaded already
     assert capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_dict_observations_go_to_minari_and_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    recipe, env = runpy.run_path(str(RECIPES / "minari_datasets.py")), sb3buf.EnvRecorder(Pixels(keyed=True), 99)
+    for seed in range(3):
+        env.reset(seed=seed)
+        while not any(env.step(1)[2:4]):
+            pass
+    back = recipe["from_minari"](recipe["to_minari"](env.buffer, "toy/keyed-v0"))
+    for before, after in zip(env.buffer.episodes(), back.episodes(), strict=True):
+        for key, frames in before["observation"].items():
+            assert_same(after["observations"][key], frames)
+            assert_same(after["next_observations"][key][-1], before["terminal_observation"][key][-1])
 
 
 def test_the_zoo_resumes():
