@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST ?= .venv-oldest
 SBX ?= .venv-sbx
+OTHERS ?= .venv-others
 # The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
 OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
 	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub interface readme recipes rllib site workloads)
@@ -11,7 +12,7 @@ OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab docs test test-quick test-oldest test-sbx lint test-browser notebooks bench
+.PHONY: demo lab docs test test-quick test-oldest test-sbx test-others lint test-browser notebooks bench
 .PHONY: soak soak-plain soak-checked
 
 demo: $(VENV)/.has-doom
@@ -39,6 +40,9 @@ test-oldest: $(OLDEST)/.installed
 
 test-sbx: $(SBX)/.installed
 	$(SBX)/bin/python recipes/sbx_sac.py
+
+test-others: $(VENV)/.has-dev $(OTHERS)/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OTHERS)) $(BIN)/pytest tests/others_cases.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -87,4 +91,8 @@ $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 $(SBX)/.installed: pyproject.toml constraints.txt recipes/sbx.txt
 	$(PYTHON) -m venv --upgrade-deps $(SBX)
 	$(SBX)/bin/python -m pip install --no-compile -c constraints.txt -e . -r recipes/sbx.txt
+	touch $@
+
+$(OTHERS)/.installed: tests/others.txt | $(VENV)/.has-dev
+	$(BIN)/python -m pip install --no-compile --no-deps --upgrade --target $(OTHERS) -r tests/others.txt
 	touch $@
