@@ -53,7 +53,7 @@ def _plainer(error: Any) -> tuple[str, int]:
 
 
 def _complain(program: str, message: str) -> None:
-    from sb3buf.lab.describe import printable
+    from sb3buf.lab.info import printable
 
     print(f"{program}: error: {printable(' '.join(message.split()))}", file=sys.stderr)
 
@@ -110,8 +110,7 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from sb3buf.lab.check import check
-    from sb3buf.lab.describe import describe, load_if_ours
+    from sb3buf.lab.info import check, describe, load_if_ours
 
     loaded = load_if_ours(args.file)
     print(describe(args.file, loaded, verified=not args.check), flush=True)

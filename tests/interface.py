@@ -14,7 +14,7 @@ from pathlib import Path
 MODULES = ["", ".codecs", ".storage", ".buffers", ".envs", ".hub", ".lab", ".distributed"]
 CONTRIB = [f"Compressed{kind}{keyed}RolloutBuffer" for kind in ("Maskable", "Recurrent") for keyed in ("", "Dict")]
 # Classes that users are handed, and that no module lists.
-RETURNED = {"sb3buf.lab.open_frames()": ("sb3buf.lab._frames", "Frames")}
+RETURNED = {"sb3buf.lab.open_frames()": ("sb3buf.lab._lazy_frames", "Frames")}
 PROTOCOLS = {"__array__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__setitem__"}
 
 

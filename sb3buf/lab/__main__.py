@@ -9,7 +9,7 @@ from sb3buf.envs import CLASS_NAMES, DoomView
 from sb3buf.lab._capture import capture
 from sb3buf.lab._charts import draw_bars
 from sb3buf.lab._colours import CLASS_COLOURS
-from sb3buf.lab._masks import masks_table
+from sb3buf.lab._measuring import masks_table
 from sb3buf.lab._style import Chart, styled
 from sb3buf.lab._table import Table
 

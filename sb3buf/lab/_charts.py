@@ -1,10 +1,11 @@
 """Charts of sizes, speeds, memory and learning."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sb3buf.lab._colours import BLUE, GREY, INK, ORANGE
 from sb3buf.lab._style import Chart, byte_ticks, styled
@@ -149,4 +150,21 @@ def plot_curves(folder: str | os.PathLike[str] | None = None, kind: str = "train
         axes.grid()
     chart.axes[0].set_ylabel("Episode return (game points)")
     chart.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=len(lines))
+    return chart
+
+
+@styled
+def plot_lines(runs: Mapping[str, Sequence[ArrayLike]], xlabel: str, ylabel: str) -> Chart:
+    """A colour for each name, and a line for each of its runs. A run has a value for each step, and any length."""
+    if not runs or not all(len(lines) and all(np.ndim(it) == 1 for it in lines) for lines in runs.values()):
+        raise ValueError("runs must give each name a list of runs, each a list of numbers, such as {'a': [[3, 2, 1]]}")
+    chart = Chart(8.5, 3.4)
+    axes = chart.subplots()
+    for number, (name, lines) in enumerate(runs.items()):
+        for line in lines:
+            (drawn,) = axes.plot(line, _DASHES[number % len(_DASHES)], color=f"C{number}")
+        drawn.set_label(name)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.grid()
+    axes.legend()
     return chart

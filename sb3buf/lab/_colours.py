@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3buf.codecs.layout import Layout
+from sb3buf.codecs.layout import Layout, detect
 from sb3buf.envs import CLASS_NAMES
+from sb3buf.lab._lazy_frames import Frames
 
 # Okabe and Ito's palette, and more from Paul Tol's for the classes.
 BLUE, ORANGE, GREEN, RED, SKY, PINK, YELLOW = "#0072B2 #E69F00 #009E73 #D55E00 #56B4E9 #CC79A7 #F0E442".split()  # noqa: SIM905
@@ -37,6 +38,8 @@ _SPECIAL: dict[str, tuple[Any, str]] = {
 
 Legend = dict[str, np.ndarray]
 
+_PLACES, _STEPS = 5, 4
+
 
 def rgb(colour: str) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(colour[1:]), np.uint8)
@@ -62,6 +65,8 @@ def _class_colours() -> np.ndarray:
 
 
 LABEL_COLOURS = _label_colours()
+
+
 CLASS_COLOURS = _class_colours()
 
 
@@ -172,3 +177,20 @@ def _looks_like_alpha(planes: np.ndarray) -> bool:
     extreme = ((planes == opaque) | (planes == 0)).reshape(4, -1).mean(axis=1)
     full_scale = opaque in (255, 65535) or (planes.dtype.kind == "f" and opaque == 1)
     return bool((planes[3] == opaque).all() or (full_scale and extreme[3] > max(extreme[:3].mean() + 0.02, 0.5)))
+
+
+def layout_of(frames: Frames) -> Layout:
+    return detect(_glimpses(frames), Layout.unstacked(frames.shape))
+
+
+def painter_of(frames: Frames) -> Painter:
+    # Rows that scroll can pass for a stack, and should still be drawn whole.
+    layout = layout_of(frames) if len(frames.shape) > 2 else Layout.unstacked(frames.shape)
+    return Painter([item for place in _glimpses(frames) for item in place], layout, frames.class_names)
+
+
+def _glimpses(frames: Frames) -> np.ndarray:
+    """(places, steps, *shape): a few steps in a row, at places throughout the first env."""
+    steps = min(_STEPS, frames.steps)
+    starts = np.unique(np.linspace(0, frames.steps - steps, _PLACES, dtype=int))
+    return np.stack([frames.read(start + np.arange(steps))[:, 0].copy() for start in starts])

@@ -6,8 +6,7 @@ import numpy as np
 
 from sb3buf.envs import CLASS_NAMES, DoomView
 from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, class_legend
-from sb3buf.lab._controls import number, player
-from sb3buf.lab._panel import Panel, View
+from sb3buf.lab._panel import Panel, View, number, player
 from sb3buf.lab._sheet import Cell, lines_for, sheet
 
 _FEWEST_LINES = 4

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3buf.buffers.names import ROLES
-from sb3buf.lab._buffers import contents_of, is_buffer
-from sb3buf.lab._sources import open_frames
-from sb3buf.lab._stacks import painter_of
+from sb3buf.lab._colours import painter_of
+from sb3buf.lab._opening import contents_of, is_buffer, open_frames
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.usage import context_bytes, row_bytes
 

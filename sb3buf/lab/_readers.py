@@ -1,26 +1,34 @@
-"""Frames in files of their own: PNG, JPEG or .npy, alone or in a folder."""
+"""Reading PNG, JPEG, .npy and .npz files, alone or as a folder of frames, and never through pickle."""
 
 import fnmatch
+import math
 import re
+import tokenize
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageSequence
 
-from sb3buf.lab._frames import MOST_CHANNELS, Frames
-from sb3buf.lab._numpy_files import list_arrays, read_array, read_through
+from sb3buf.lab._lazy_frames import MOST_CHANNELS, Frames
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".npy": "NumPy"}  # a folder's frames are the first found
 _UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, Image.DecompressionBombError)
 _PNG_DEPTH = 24  # the byte of a PNG file that holds the bits of a channel
 
+ArrayHeader = tuple[tuple[int, ...], np.dtype]
 
-class Header(NamedTuple):
+_PIECE_BYTES = 1 << 20
+_DAMAGED = (ValueError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+
+
+class FileHeader(NamedTuple):
     format: str
     size: str  # WIDTHxHEIGHT, or an array's shape
     mode: str  # Pillow's, or an array's dtype
@@ -35,11 +43,11 @@ def natural_order(path: Path) -> tuple[list[Any], str]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], path.name
 
 
-def list_files(path: Path, match: str | None = None) -> tuple[dict[Path, Header], list[Path]]:
+def list_files(path: Path, match: str | None = None) -> tuple[dict[Path, FileHeader], list[Path]]:
     """In natural order: the files that may hold frames with their headers, and the others that are not hidden."""
     entries = [it for it in path.iterdir() if it.name[0] != "."] if path.is_dir() else [path]
     entries = sorted((it for it in entries if fnmatch.fnmatchcase(it.name, match or "*")), key=natural_order)
-    headers = {it: _header(it) for it in entries if it.is_file() and (it == path or it.suffix.lower() in _FORMATS)}
+    headers = {it: _file_header(it) for it in entries if it.is_file() and (it == path or it.suffix.lower() in _FORMATS)}
     others = [it for it in entries if it not in headers]
     if not headers:
         found = f", only {names_of(others)}" if others else ""
@@ -86,7 +94,7 @@ def verify(file: Path) -> None:
         image.verify() if image.format == "PNG" else image.load()
 
 
-def decode(file: Path, header: Header) -> None:
+def decode(file: Path, header: FileHeader) -> None:
     """Decode every frame, and keep none."""
     if header.format == "NumPy":
         read_through(file)
@@ -114,7 +122,7 @@ def _is_many(shape: tuple[int, ...]) -> bool:
     return len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[-1]) > MOST_CHANNELS)
 
 
-def _check_alike(headers: dict[Path, Header], kind: str) -> None:
+def _check_alike(headers: dict[Path, FileHeader], kind: str) -> None:
     by_name = "choose files by name with --match PATTERN (match= in Python)"
     if len({it.size for it in headers.values()}) > 1:
         cure = by_name if kind == "NumPy" else "keep one with --size WIDTHxHEIGHT (size= in Python)"
@@ -129,21 +137,21 @@ def _check_alike(headers: dict[Path, Header], kind: str) -> None:
         )
 
 
-def _header(file: Path) -> Header:
+def _file_header(file: Path) -> FileHeader:
     if file.suffix.lower() == ".npy" and (array := list_arrays(file).get("")):
-        return Header("NumPy", str(array[0]), array[1].name)
+        return FileHeader("NumPy", str(array[0]), array[1].name)
     with _opened(file) as image:
         size = "{}x{}".format(*image.size)
         if image.format != "PNG":  # further pictures in a JPEG file are previews
-            return Header("JPEG", size, image.mode)
+            return FileHeader("JPEG", size, image.mode)
         with open(file, "rb") as raw:
             cut = raw.read(_PNG_DEPTH + 1)[-1] == 16 and len(image.getbands()) > 1
         mode = f"{image.mode};16" if cut else image.mode
         palette = bytes(image.palette.palette) if image.mode == "P" and image.palette else b""
-        return Header("PNG", size, mode, getattr(image, "n_frames", 1), cut, palette)
+        return FileHeader("PNG", size, mode, getattr(image, "n_frames", 1), cut, palette)
 
 
-def _pixels(file: Path, header: Header) -> list[np.ndarray]:
+def _pixels(file: Path, header: FileHeader) -> list[np.ndarray]:
     """Without conversion, so that a palette image gives its ids and not their colours."""
     if header.format == "NumPy":
         array = read_array(file, "", list_arrays(file)[""])
@@ -166,9 +174,77 @@ def _opened(file: Path) -> Iterator[Image.Image]:
         raise ValueError(f"{file} is not a readable PNG or JPEG file: {error}") from None
 
 
-def _census(headers: dict[Path, Header], field: str) -> str:
+def _census(headers: dict[Path, FileHeader], field: str) -> str:
     kinds = {file: getattr(header, field) for file, header in headers.items()}
     examples = {kind: file.name for file, kind in reversed(kinds.items())}
     counts = Counter(kinds.values())
     listed = ", ".join(f"{count} of {kind} (such as {examples[kind]})" for kind, count in counts.most_common(4))
     return listed + (f" and {len(counts) - 4} more kinds" if len(counts) > 4 else "")
+
+
+def list_arrays(path: Path) -> dict[str, ArrayHeader]:
+    """The shape and dtype of each array, without reading its data. That of a .npy file is named ""."""
+    with _reading(path), open(path, "rb") as file:
+        if file.read(2) != b"PK":
+            file.seek(0)
+            return {"": _array_header(file, path.stat().st_size)}
+        with zipfile.ZipFile(file) as archive:
+            members = [it for it in archive.infolist() if it.filename.endswith(".npy")]
+            headers = {
+                it.filename.removesuffix(".npy"): _array_header(archive.open(it), it.file_size) for it in members
+            }
+    if not headers:
+        raise ValueError(f"{path} is a ZIP archive without arrays: neither a .npz file nor one of sb3buf's")
+    return headers
+
+
+def read_array(path: Path, name: str, header: ArrayHeader) -> np.ndarray:
+    if header[1].hasobject:
+        raise ValueError(
+            f"{path} holds pickled Python objects, which are never loaded. NumPy saves frames of mixed sizes "
+            "that way; save one numeric array for each size instead"
+        )
+    with _reading(path):
+        if not name:
+            return np.load(path, mmap_mode="r", allow_pickle=False)
+        with zipfile.ZipFile(path) as archive:
+            return np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
+
+
+def verify_archive(path: Path) -> None:
+    """Check the checksums of a .npz file. A .npy file has none."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        if name := archive.testzip():
+            raise ValueError(f"{name} does not match its checksum")
+
+
+def members_of(path: Path) -> list[str]:
+    """The files within a .npz file."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
+def read_through(path: Path, member: str | None = None) -> None:
+    """Read a file, or a member of it, to its end, where a member's checksum is compared. Nothing is kept."""
+    with _reading(path if member is None else f"{member} in {path}"), ExitStack() as stack:
+        source = path if member is None else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), member)
+        with source.open("rb") as file:
+            while file.read(_PIECE_BYTES):
+                pass
+
+
+def _array_header(file: IO[bytes], size: int) -> ArrayHeader:
+    oldest = np.lib.format.read_magic(file) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0)(file)
+    needed, found = math.prod(shape) * dtype.itemsize, size - file.tell()
+    if found < needed and not dtype.hasobject:
+        raise ValueError(f"an array of shape {shape} and dtype {dtype} takes {needed:,} bytes, and {found:,} are there")
+    return shape, dtype
+
+
+@contextmanager
+def _reading(what: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGED as error:
+        raise ValueError(f"{what} is damaged or truncated: {error}") from None

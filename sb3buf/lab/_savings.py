@@ -12,7 +12,7 @@ from sb3buf.buffers import CompressedReplayBuffer
 from sb3buf.buffers.nests import flatten
 from sb3buf.envs import ATARI_GAMES, workload
 from sb3buf.envs.play import play
-from sb3buf.lab._frames import check_positive
+from sb3buf.lab._lazy_frames import check_positive
 from sb3buf.lab._table import Table, format_ratio
 from sb3buf.storage.budget import format_bytes
 

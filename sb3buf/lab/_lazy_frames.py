@@ -1,4 +1,4 @@
-"""Frames of any origin, seen as (steps, envs, *frame)."""
+"""Frames of any origin, seen as (steps, envs, *frame) and read as they are needed."""
 
 import math
 from collections.abc import Callable, Sequence
