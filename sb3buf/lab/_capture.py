@@ -73,8 +73,7 @@ def animate(views: Sequence[DoomView]) -> Any:
 
     It is an animated PNG, because some notebook viewers show no GIF.
     """
-    if not len(views) or not all(isinstance(view, DoomView) for view in views):
-        raise ValueError("views must be a list of at least one DoomView, such as capture() gives")
+    check_views(views)
     gap = np.full((len(views[0].mask), _GAP, 3), 255, np.uint8)
     pictures = [np.hstack([view.screen, gap, CLASS_COLOURS[view.mask]]) for view in views]
     strip = Image.fromarray(np.vstack(pictures)).quantize(method=Image.Quantize.MAXCOVERAGE)  # one palette for all
@@ -84,3 +83,8 @@ def animate(views: Sequence[DoomView]) -> Any:
     first.save(file, "PNG", save_all=True, append_images=others, duration=_FRAME_MILLISECONDS)
     alt = "The game's screen, and the class mask that the agent sees"
     return require("IPython.display", "notebooks").Image(file.getvalue(), width=_SHOWN_WIDTH, alt=alt)
+
+
+def check_views(views: Sequence[DoomView]) -> None:
+    if not len(views) or not all(isinstance(view, DoomView) for view in views):
+        raise ValueError("views must be a list of at least one DoomView, such as capture() gives")

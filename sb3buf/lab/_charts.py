@@ -116,14 +116,8 @@ def plot_memory(traces: Mapping[str, MemoryTrace]) -> Chart:
     """A line for each named trace."""
     if not traces:
         raise ValueError("traces must name at least one MemoryTrace")
-    chart = Chart(8.5, 3.4)
-    axes = chart.subplots()
-    for number, (name, trace) in enumerate(traces.items()):
-        axes.plot(trace.seconds, np.divide(trace.grown, 2**20), _DASHES[number % len(_DASHES)], label=name)
-    axes.set(xlabel="Time (s)", ylabel="Growth of resident memory (MiB)")
-    axes.grid()
-    axes.legend()
-    return chart
+    lines = {name: [(trace.seconds, np.divide(trace.grown, 2**20))] for name, trace in traces.items()}
+    return _line_chart(lines, "Time (s)", "Growth of resident memory (MiB)")
 
 
 @styled
@@ -158,11 +152,16 @@ def plot_lines(runs: Mapping[str, Sequence[ArrayLike]], xlabel: str, ylabel: str
     """A colour for each name, and a line for each of its runs. A run has a value for each step, and any length."""
     if not runs or not all(len(lines) and all(np.ndim(it) == 1 for it in lines) for lines in runs.values()):
         raise ValueError("runs must give each name a list of runs, each a list of numbers, such as {'a': [[3, 2, 1]]}")
+    return _line_chart({name: [(run,) for run in lines] for name, lines in runs.items()}, xlabel, ylabel)
+
+
+def _line_chart(named: Mapping[str, Sequence[tuple[Any, ...]]], xlabel: str, ylabel: str) -> Chart:
+    """A line is (x, y), or (y,) for one value a step."""
     chart = Chart(8.5, 3.4)
     axes = chart.subplots()
-    for number, (name, lines) in enumerate(runs.items()):
+    for number, (name, lines) in enumerate(named.items()):
         for line in lines:
-            (drawn,) = axes.plot(line, _DASHES[number % len(_DASHES)], color=f"C{number}")
+            (drawn,) = axes.plot(*line, _DASHES[number % len(_DASHES)], color=f"C{number}")
         drawn.set_label(name)
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.grid()

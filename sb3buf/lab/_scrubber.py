@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from sb3buf.envs import CLASS_NAMES, DoomView
+from sb3buf.lab._capture import check_views
 from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, class_legend
 from sb3buf.lab._panel import Panel, View, number, player
-from sb3buf.lab._sheet import Cell, lines_for, sheet
+from sb3buf.lab._sheet import Cell, draw_cells, lines_for
+from sb3buf.lab._style import png
 
 _FEWEST_LINES = 4
 
 
 def scrubber(views: Sequence[DoomView]) -> Panel:
     """A time slider and a play button over what :func:`capture` or ``DoomEnv.view`` gave."""
-    if not len(views) or not all(isinstance(view, DoomView) for view in views):
-        raise ValueError("views must be a list of at least one DoomView, such as capture() gives")
+    check_views(views)
     lines = max(_FEWEST_LINES, *(lines_for(len(np.unique(it.mask))) for it in views))
 
     def view(step: int) -> View:
@@ -29,7 +30,7 @@ def scrubber(views: Sequence[DoomView]) -> Panel:
             Cell("Raw labels", LABEL_COLOURS[labels], raw),
             Cell("Class mask", CLASS_COLOURS[mask], class_legend(mask, CLASS_NAMES)),
         ]
-        return View(sheet(cells, lines))
+        return View(png(draw_cells(cells, lines)))
 
     step = number("step", len(views) - 1)
     return Panel(view, {"step": step}, [player(step)])

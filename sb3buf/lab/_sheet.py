@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from sb3buf.lab._colours import INK
-from sb3buf.lab._style import matplotlib, png
+from sb3buf.lab._style import matplotlib
 
 _WIDTH, _HEIGHT, _GAP, _LINE = 512, 320, 16, 32
 
@@ -21,13 +21,11 @@ class Cell(NamedTuple):
     legend: Mapping[str, np.ndarray] = {}  # colours by name
 
 
-def sheet(cells: Sequence[Cell], legend_lines: int = 0) -> bytes:
-    """A PNG whose size does not depend on the legends, so that the page stays still under a slider."""
-    return png(draw_cells(cells, legend_lines))
-
-
 def draw_cells(cells: Sequence[Cell], legend_lines: int = 0, legend_cells: int = 1) -> Image.Image:
-    """:param legend_cells: how many cells wide a legend is."""
+    """A picture whose size does not depend on the legends, so that the page stays still under a slider.
+
+    :param legend_cells: how many cells wide a legend is.
+    """
     rows, columns = cells[0].pixels.shape[:2]
     height = int(np.clip(_WIDTH * rows / columns, _LINE, _HEIGHT))
     width = int(np.clip(_HEIGHT * columns / rows, _LINE, _WIDTH))
