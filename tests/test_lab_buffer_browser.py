@@ -143,8 +143,9 @@ def test_the_growth_of_a_dictionary_of_tiles_is_charged_to_its_step_and_env(tmp_
     assert np.array_equal(wrapped.sum(axis=0)[10:], grown[30:])
 
 
-def test_a_frame_that_joins_the_dictionary_of_matches_is_charged_to_its_step():
-    buffer, grown = drawn_game("matches", 100)
+@pytest.mark.parametrize("codec", ["matches", "planes"])
+def test_a_frame_that_joins_a_dictionary_is_charged_to_its_step(codec):
+    buffer, grown = drawn_game(codec, 100)
     charged = dictionary_bytes(buffer).sum(axis=0)
     assert grown[10:].any() and np.allclose(charged[10:], grown[10:], rtol=0.1, atol=256)  # its margins are never used
 

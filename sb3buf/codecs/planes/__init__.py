@@ -50,6 +50,16 @@ class Planes(KernelCodec):
         keys = np.frombuffer(heads, "<u4").astype(np.int64)
         return keys, keys + np.where(keys, batch.frame.nbytes, 0)
 
+    def _date_context(
+        self, frame: FrameType, data: np.ndarray, records: np.ndarray, context: np.ndarray, dates: np.ndarray
+    ) -> None:
+        """See ``storage.usage.context_bytes``."""
+        starts, _, _, record_dates = records[records[:, 1] - records[:, 0] >= 4].T
+        keys = data[starts[:, None] + np.arange(4)].view("<u4").ravel()
+        for key in np.unique(keys[keys > 0]).tolist():
+            stretch = dates[key : key + frame.nbytes]
+            np.minimum(stretch, record_dates[keys == key].min(), out=stretch)
+
     def _start_alone(self, frame: FrameType) -> Encoder:
         return _PlaneEncoder(self, frame, 1, lambda _: None, margin=0)
 
