@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sb3buf.codecs.contract import FormatError
-from sb3buf.io import upgrade
+from sb3buf.io import sharing, upgrade
 from sb3buf.io.mapping import file_behind
 
 LARGEST_ITEM = 256 << 20
@@ -49,7 +49,10 @@ class Stateful(ABC):
         return {name: value for name, value in attributes.items() if name not in self._own_attributes}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**state_of(self), "attributes": self._added_attributes()}
+        state = state_of(self)
+        if sharing.is_spawning() and (arrays := list(_on_disk(state))):
+            state = copy.deepcopy(state, sharing.references(arrays))  # which puts each reference in its array's place
+        return {**state, "attributes": self._added_attributes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(restore(self, state)).update(state.get("attributes", {}))
