@@ -1,0 +1,217 @@
+"""The measurements of `benchmarks.disk`. Each prints its figures as JSON."""
+
+import ctypes
+import json
+import mmap
+import os
+import resource
+import sys
+from collections.abc import Callable
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer
+
+import sb3buf
+from benchmarks import recording
+from benchmarks.timing import resident_bytes
+from sb3buf._kernels import tables as t
+from sb3buf.codecs.contract import Batch
+
+_BATCH, _COLD_BATCHES, _LAPS = 256, 9, 3
+_SMALL_SHARE, _RAW_SHARE = 1 / 10, 2 / 5  # of the large buffer's bytes: for one in memory, and for uncompressed ones
+
+
+class Steps:
+    """A recording's transitions, again and again, with observations by key."""
+
+    def __init__(self, source: Path) -> None:
+        if source.is_dir():
+            arrays = {name: np.load(source / f"{name}.npy") for name in ("front", "wrist", "depth", "state")}
+            arrays = {name: it.transpose(0, 3, 1, 2).copy() if it.ndim == 4 else it for name, it in arrays.items()}
+            rows = [{name: it[at, None] for name, it in arrays.items()} for at in range(len(arrays["state"]))]
+            self._pairs = list(zip(rows, rows[1:] + rows[:1], strict=True))
+        else:
+            self._pairs = [
+                ({"pixels": it.obs}, {"pixels": it.next_obs}) for it in recording.replay(source, 2000, False)
+            ]
+        first = self._pairs[0][0]
+        self.space = spaces.Dict({key: spaces.Box(0, 255, it.shape[1:], it.dtype) for key, it in first.items()})
+        self.raw_bytes = 2 * sum(it.nbytes for it in first.values())
+
+    def build(self, rows: int, kind: Any = sb3buf.CompressedReplayBuffer, **options: Any) -> Any:
+        return kind(rows, self.space, spaces.Discrete(2), "cpu", **options)
+
+    def feeder(self, buffer: Any) -> Callable[[int], float]:
+        """A call that adds some steps, and gives the seconds that they took."""
+        pairs, rest = cycle(self._pairs), (np.ones(1, np.int64), np.ones(1, np.float32), np.zeros(1, bool), [{}])
+
+        def feed(count: int) -> float:
+            start = perf_counter()
+            for pair in islice(pairs, count):
+                buffer.add(*pair, *rest)
+            return perf_counter() - start
+
+        return feed
+
+    def rows_for(self, size: float, folder: Path) -> int:
+        """How many steps take about this many bytes. Every kernel is loaded meanwhile."""
+        self.feeder(buffer := self.build(100_000, directory=folder))(2 * len(self._pairs))
+        buffer.sample(2)
+        return int(size / buffer.memory_report().disk_bytes * 2 * len(self._pairs))
+
+
+def _seconds(call: Callable[..., Any], *args: Any) -> float:
+    start = perf_counter()
+    call(*args)
+    return perf_counter() - start
+
+
+def _files(folder: Path) -> dict[int, int]:
+    return {it.stat().st_ino: it.stat().st_size for it in folder.rglob("*") if it.is_file()}
+
+
+def laps(steps: Steps, size: float, folder: Path) -> dict[str, float]:
+    """A buffer in memory and one in a directory take turns."""
+    rows = steps.rows_for(size * _SMALL_SHARE, folder)
+    buffers = steps.build(rows), steps.build(rows, directory=folder / "frames")
+    feeders, adding, disk = list(map(steps.feeder, buffers)), np.zeros(2), []
+    for turn in range(100 * _LAPS):
+        adding += [feed(rows // 100 + 1) for feed in feeders]
+        if turn >= 100:
+            disk.append(sum(_files(folder / "frames").values()) / buffers[1].observation_nbytes)
+    os.sync()
+    sampling = [[_seconds(it.sample, _BATCH) for it in buffers] for _ in range(100)]
+    figures = {
+        "stored, MB": buffers[1].observation_nbytes / 1e6,
+        "add in memory, µs": 1e6 * adding[0] / (100 * _LAPS * (rows // 100 + 1)),
+        "add, directory ÷ memory": adding[1] / adding[0],
+        "batch in memory, ms": 1e3 * median(it[0] for it in sampling),
+        "batch from the page cache ÷ memory": median(on_disk / in_memory for in_memory, on_disk in sampling),
+        "most on disk ÷ stored": max(disk),
+    }
+    for name, buffer, feed in zip(("memory", "directory"), buffers, feeders, strict=True):
+        shares = []
+        sb3buf.save(buffer, folder / f"{name}-0", incremental=True)
+        for number in range(1, 11):
+            before = _files(folder)
+            feed(rows // 100)
+            sb3buf.save(buffer, snapshot := folder / f"{name}-{number}", incremental=True)
+            shares.append(sum(size for inode, size in _files(snapshot).items() if inode not in before))
+        figures[f"largest of ten snapshots after 1% new steps, {name}, %"] = (
+            100 * max(shares) / buffer.observation_nbytes
+        )
+    return figures
+
+
+def large(steps: Steps, size: float, folder: Path) -> dict[str, float]:
+    rows = steps.rows_for(1.05 * size, folder)
+    before, process, peak = resident_bytes(), psutil.Process(), 0
+    feed = steps.feeder(buffer := steps.build(rows, directory=folder))
+    for turn in range(1100):  # a little more than a lap
+        feed(rows // 1000)
+        if turn % 100 == 99:
+            buffer.sample(_BATCH)
+        memory = process.memory_info()
+        peak = max(peak, memory.rss - memory.shared - buffer.memory_report().batch_bytes)
+    fields = buffer._fields
+    plain = fields.budget.plain_bytes + sum(getattr(buffer, name).nbytes for name in buffer._arrays)
+    plain += sum(store.index_bytes for store in fields.stores.values())
+    figures = {
+        "on disk, GB": buffer.memory_report().disk_bytes / 1e9,
+        "most private memory beyond the index, plain arrays and batches, MiB": (peak - before - plain) / 2**20,
+    }
+    _evict(folder)
+    figures["first batch after the cache is emptied, ms"] = 1e3 * _seconds(buffer.sample, _BATCH)
+    figures |= _cold(lambda: buffer.sample(_BATCH), folder)
+    slots = np.random.default_rng(0).integers(rows, size=_BATCH)
+    records, keys = np.sum([_needed(store, slots) for store in fields.stores.values()], axis=0) / 1e6
+    return figures | {"its records, MB": records, "the frames that they are predicted from, MB": keys}
+
+
+def _needed(store: Any, slots: np.ndarray) -> tuple[int, int]:
+    """The bytes of a batch's records, and of the parts of contexts that those read. None counts twice."""
+    request, records, parts = store.request(slots, slots), set(), set()
+    for number, pipeline in request.pipelines.items():
+        plan = request.plan(number, 0).steps
+        records |= set(map(tuple, plan[plan[:, t.STEP_SEGMENT] > 0][:, t.STEP_SEGMENT : t.STEP_STOP + 1].tolist()))
+        plan = plan[plan[:, t.STEP_OPERATION] == t.DECODE]
+        batch = Batch(pipeline.coded, plan, request.blocks.table, request.blocks.arrays, request.blocks.arrays[0])
+        parts |= set(zip(plan[:, t.STEP_CONTEXT], *pipeline.codec._context_ranges(batch), strict=True))
+    return _covered(records), _covered(parts)
+
+
+def _covered(ranges: set[Any]) -> int:
+    total, reached = 0, (0, 0)
+    for block, start, stop in sorted(ranges):
+        total += max(stop - max(start, reached[1] if reached[0] == block else 0), 0)
+        reached = max(reached, (block, stop))
+    return int(total)
+
+
+def numpy(steps: Steps, size: float, folder: Path) -> dict[str, float]:
+    """Stock SB3, with memmaps for its observations."""
+    rows = int(size * _RAW_SHARE / steps.raw_bytes)
+    buffer = steps.build(rows, DictReplayBuffer)
+    for name in ("observations", "next_observations"):
+        for key, array in getattr(buffer, name).items():
+            getattr(buffer, name)[key] = np.memmap(folder / f"{name}-{key}", array.dtype, "w+", shape=array.shape)
+    return _uncompressed(steps, steps.feeder(buffer)(rows) / rows, lambda: buffer.sample(_BATCH), folder)
+
+
+def torchrl(steps: Steps, size: float, folder: Path) -> dict[str, float]:
+    from tensordict import TensorDict
+    from torchrl.data import LazyMemmapStorage, ReplayBuffer
+
+    class Adding(ReplayBuffer):
+        def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, _: Any) -> None:
+            self.extend(TensorDict({"obs": obs, "next": next_obs, "act": action, "rew": reward, "done": done}, [1]))
+
+    rows = int(size * _RAW_SHARE / steps.raw_bytes)
+    buffer = Adding(storage=LazyMemmapStorage(rows, scratch_dir=folder))
+    return _uncompressed(steps, steps.feeder(buffer)(rows) / rows, lambda: buffer.sample(_BATCH), folder)
+
+
+def _uncompressed(steps: Steps, add: float, sample: Callable[[], Any], folder: Path) -> dict[str, float]:
+    os.sync()
+    warm = median(_seconds(sample) for _ in range(20))
+    figures = {"a step on disk, kB": steps.raw_bytes / 1e3, "add, µs": 1e6 * add}
+    return figures | {"batch from the page cache, ms": 1e3 * warm} | _cold(sample, folder)
+
+
+def _cold(sample: Callable[[], Any], folder: Path) -> dict[str, float]:
+    times, sizes = [], []
+    for _ in range(_COLD_BATCHES):
+        _evict(folder)
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        times.append(_seconds(sample))
+        sizes.append(512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks))
+    return {"batch from a cold disk, ms": 1e3 * median(times), "it reads, MB": median(sizes) / 1e6}
+
+
+def _evict(folder: Path) -> None:
+    """Take a folder's files out of the page cache, which keeps whatever is mapped."""
+    os.sync()
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if str(folder.resolve()) in line:
+            start, stop = (int(it, 16) for it in line.split()[0].split("-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+if __name__ == "__main__":
+    job, source, gigabytes, folder = sys.argv[1:]
+    torch.set_num_threads(1)
+    np.random.seed(0)
+    measure = {it.__name__: it for it in (laps, large, numpy, torchrl)}[job]
+    figures = measure(Steps(Path(source)), 1e9 * float(gigabytes), Path(folder))
+    print(json.dumps({name: float(it) for name, it in figures.items()}))
