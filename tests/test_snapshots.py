@@ -11,11 +11,12 @@ import pytest
 import reference
 import samples
 from disk_support import FRAME, bytes_in, files_in, pair, play
-from models import build
+from models import build, weights
 from oracle import ACTIONS, assert_same, assert_same_slots, box, run_python
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.callbacks import CheckpointCallback
 from test_files import contents
+from toys import Pixels
 
 import sb3buf
 from sb3buf import FormatError
@@ -257,3 +258,35 @@ def test_sb3s_callback_saves_snapshots_and_any_model_resumes_from_one(tmp_path):
         resumed.load_replay_buffer(tmp_path / "last")
         assert_same(contents(resumed.replay_buffer), contents(model.replay_buffer))
         assert bool(resumed.replay_buffer.memory_report().disk_bytes) == ("directory" not in options)
+
+
+@pytest.mark.slow
+def test_sac_from_more_pixels_than_its_memory_may_hold_is_killed_and_resumes(tmp_path):
+    script = """
+    import os, signal, sys
+    from stable_baselines3.common.callbacks import CheckpointCallback
+    from test_snapshots import pixel_sac, sb3buf, SAC
+    os.chdir(sys.argv[1])
+    model = pixel_sac(sb3buf.compressed(SAC, directory="frames", max_bytes=1 << 19))
+    model.learn(500, CheckpointCallback(200, "run", save_replay_buffer=True))
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with pytest.raises(AssertionError, match="exit status -9"):
+        run_python(script, tmp_path)
+    abandoned, stock = set(os.listdir(tmp_path / "frames")), pixel_sac(SAC)
+    stock.learn(500, CheckpointCallback(200, tmp_path / "stock", save_replay_buffer=True))
+    resumed = []
+    for algorithm, run in ((sb3buf.compressed(SAC), tmp_path / "run"), (SAC, tmp_path / "stock")):
+        model = algorithm.load(run / "rl_model_400_steps", pixel_sac(SAC).env)
+        model.load_replay_buffer(run / "rl_model_replay_buffer_400_steps")
+        resumed.append(model.learn(200, reset_num_timesteps=False))
+    assert_same(*map(weights, resumed))
+    assert resumed[0].replay_buffer.memory_report().disk_bytes > 4 * resumed[0].replay_buffer.max_bytes
+    assert abandoned and abandoned.isdisjoint(os.listdir(tmp_path / "frames"))
+
+
+def pixel_sac(algorithm):
+    network = {"net_arch": [8], "features_extractor_kwargs": {"features_dim": 8}}
+    env = Pixels((36, 36, 3), continuous=True, noisy=True)
+    settings = {"buffer_size": 550, "batch_size": 8, "train_freq": 20, "seed": 0, "device": "cpu"}
+    return algorithm("CnnPolicy", env, policy_kwargs=network, **settings)
