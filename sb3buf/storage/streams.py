@@ -17,7 +17,8 @@ from sb3buf.storage.blocks import ARRAY_OVERHEAD, Blocks
 from sb3buf.storage.repair import StoredSegment, with_repeats_rejoined
 
 _SMALLEST_TAIL, _USUAL_SEAL, _LARGEST_SEAL = 1 << 10, 16 << 10, 64 << 20
-_TAILS_BESIDE_DISK = 4 << 20  # all open tails together, where the sealed segments are in files
+# Where sealed segments are in files, the open tails are kept small: all of them together, or with many envs, each.
+_TAILS_BESIDE_DISK, _TAIL_BESIDE_DISK = 4 << 20, 256 << 10
 _SEGMENT_OVERHEAD = 256  # its array, and its rows in the tables
 SEGMENTS_PER_STREAM = 256  # so that the open tail and the half-dead oldest segment are each 0.4% of a stream
 
@@ -183,7 +184,8 @@ class Streams:
         """
         # A segment is a fixed share of its stream. While that is still short, the share is guessed from this record.
         share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
-        largest = _TAILS_BESIDE_DISK // len(self.counts) if self.blocks.disk_bytes else _LARGEST_SEAL
+        beside_disk = max(_TAILS_BESIDE_DISK // len(self.counts), _TAIL_BESIDE_DISK)
+        largest = beside_disk if self.blocks.disk_bytes else _LARGEST_SEAL
         seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), largest)
         if self.rows_left is None:
             # A ring of n bytes in segments of s wastes about s + overhead × n / s, which is least at this root.

@@ -36,6 +36,7 @@ CHOICES = {
     "_LEAST_USE": ([snapshots], [0, 0.9]),
     "_SMALLEST_PACK": ([packs], [500, 3000, 20000]),
     "_TAILS_BESIDE_DISK": ([streams], [100]),
+    "_TAIL_BESIDE_DISK": ([streams], [1]),
     "_QUIET_READS": ([paging], [1]),
 }
 
