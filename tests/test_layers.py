@@ -1,12 +1,15 @@
 """The order of a buffer's bases: no method is shadowed, be it ours or that of a user's parent class."""
 
 import inspect
+import pickle
 from itertools import combinations
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from interface import CONTRIB
 from oracle import ACTIONS, assert_same_epoch, assert_same_samples, box, noise, step, transition
+from sb3_contrib.common.maskable import buffers as maskable
 from stable_baselines3.common import buffers as stock
 
 import sb3buf
@@ -47,3 +50,27 @@ def test_another_parent_makes_every_tensor(kind):
         for buffer in buffers:
             buffer.add(*(transition(frame, frame, 1) if kind == "Replay" else step(frame, 1)))
     (assert_same_samples if kind == "Replay" else assert_same_epoch)(*buffers)
+
+
+@pytest.mark.parametrize("keyed", ["", "Dict"])
+def test_a_library_class_may_come_first(keyed):
+    theirs, space = getattr(maskable, f"Maskable{keyed}RolloutBuffer"), box(SHAPE)
+    both = type("Both", (theirs, getattr(sb3buf, f"Compressed{keyed}RolloutBuffer")), {})
+    assert len(set(both.__mro__)) == len(both.__mro__)
+    buffers = [it(4, spaces.Dict(image=space) if keyed else space, ACTIONS, "cpu") for it in (both, theirs)]
+    for frame in noise(np.random.default_rng(0), (4, 1, *SHAPE)):
+        for buffer in buffers:
+            buffer.add(*step({"image": frame} if keyed else frame, 1))
+    assert buffers[0].memory_report().codec != "plain"
+    assert_same_epoch(*buffers)
+
+
+class WithPrivateNames(stock.ReplayBuffer):
+    _arrays = _columns = ("mine",)
+
+
+class BothNames(sb3buf.CompressedReplayBuffer, WithPrivateNames): ...
+
+
+def test_a_parents_class_attributes_hide_none_of_ours():
+    assert pickle.loads(pickle.dumps(BothNames(4, box(SHAPE), ACTIONS, "cpu"))).observations.shape == (4, 1, *SHAPE)

@@ -26,13 +26,15 @@ class _Layered(ABCMeta):  # a saved model names this, where it holds a user's bu
     def mro(cls) -> list[type]:
         order = super().mro()
         inner = [it for it in order if not isinstance(it, _Layered) and InnerBuffer in it.__mro__]
-        stock = next(at for at, it in enumerate(order) if is_stock(it))
-        return [*(it for it in order[:stock] if it not in inner), *inner, *order[stock:]]
+        others = [it for it in order if it not in inner]
+        stock = next(at for at, it in enumerate(others) if is_stock(it))
+        return [*others[:stock], *inner, *others[stock:]]
 
 
 class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
     """What the outer layers of rollout and replay buffers share."""
 
+    _takes_dict = False
     _dict_class: ClassVar[Any]  # what the class itself, but not a subclass, builds for a Dict space
 
     normalize_images: bool

@@ -21,7 +21,8 @@ UNKNOWN = (object(),)  # no attribute holds this, so the next call looks at them
 class InnerBuffer(BaseBuffer):
     """What the inner layers of rollout and replay buffers share."""
 
-    _takes_dict: ClassVar[bool] = False
+    # The outer layer gives these their values, so that no parent class between the layers can hide one.
+    _takes_dict: ClassVar[bool]
     _columns: ClassVar[tuple[str, ...]]  # the attributes that hold observations
 
     observations: Any

@@ -48,8 +48,7 @@ DEFAULT_GAMMA = _Unstated(0.99)
 class InnerReplay(InnerBuffer, ReplayBuffer):
     """Takes the place of SB3's ``add`` and ``_get_samples``, which would copy each observation several times."""
 
-    _columns = "observations", "next_observations"
-    _arrays: ClassVar[tuple[str, ...]] = _ARRAYS  # the others that have a row for each step
+    _arrays: ClassVar[tuple[str, ...]]  # the attributes, other than the observations, that have a row for each step
 
     observations: Any = None
     next_observations: Any = None
@@ -206,8 +205,9 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     """
 
     _kind: ClassVar[str] = "CompressedReplayBuffer"
+    _columns, _arrays = ("observations", "next_observations"), _ARRAYS
     _own_attributes: tuple[str, ...] = (
-        *InnerReplay._columns, *_ARRAYS, *_COUNTERS, *_SETTINGS,
+        *_columns, *_ARRAYS, *_COUNTERS, *_SETTINGS,
         "observation_space", "action_space", "obs_shape", "action_dim", "full", "device", "optimize_memory_usage",
         "_fields", "_exposed", "_commits", "_copying", "_checked_step", "_parent_adds",
     )  # fmt: skip

@@ -30,8 +30,6 @@ from sb3buf.storage.fields import Fields, Row
 class _InnerRollout(InnerBuffer, RolloutBuffer):
     """Runs SB3's code on compressed arrays."""
 
-    _columns = ("observations",)
-
     _unbuilt: Any  # the options and the limit, until reset() knows n_envs
     _unflat: dict[str, Any] | None  # the attributes as they were, while SB3 flattens them
 
@@ -136,7 +134,7 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
 class CompressedRollout(CompressedBuffer, _InnerRollout):
     """Goes before any of SB3's and sb3-contrib's rollout buffers."""
 
-    _kind = "CompressedRolloutBuffer"
+    _kind, _columns = "CompressedRolloutBuffer", ("observations",)
     _own_attributes = "_fields", "_unbuilt", "_exposed", "_commits", "_copying", "_unflat", "observations"
 
     def __init__(
