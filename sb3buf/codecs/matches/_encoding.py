@@ -170,10 +170,10 @@ def _parse(
     Whether a token needs a word cannot be predicted, so the word is always written, and kept by moving on past it.
     """
     (depth, width, area), (candidates, columns, near, words, literals, shifts) = geometry, scratch
-    # Candidates start as the same place in the key. Where the frame is its own key, they start a pixel back.
     for number, distance in enumerate((width, 1, width - 1, width + 1, 2 * width)):
         store32(candidates, 4 * number, distance * depth)
         store32(shifts, 4 * number, -distance * depth)
+    # The others start as the same place in the key. Where the frame is its own key, they start a pixel back.
     for number in range(_LATEST, _COLUMN):
         store32(candidates, 4 * number, base - key + depth * (base == key))
     fill(shifts, 4 * NEIGHBOURS, 0, 4 * REMEMBERED)

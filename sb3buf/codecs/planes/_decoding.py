@@ -61,7 +61,7 @@ def _unpack(data: np.ndarray, size: int, at: int, runs: int, errors: np.ndarray)
         nibbles = load32(data, at + 4 * run)
         widths = (nibbles | nibbles << 28) & 15 * EACH_BYTE  # a byte for each width
         length = widths * EACH_BYTE >> 56  # the product's top byte is the sum of all eight
-        if end + length > size or widths + 7 * EACH_BYTE & 16 * EACH_BYTE:  # 7 more than 9 sets that bit
+        if end + length > size or widths + 7 * EACH_BYTE & 16 * EACH_BYTE:  # a width over 8, plus 7, sets bit 4
             return False
         lanes.store(errors, run * LANES, lanes.unzigzag(lanes.load_bit_planes(data, end, widths)))
         end += length
