@@ -290,3 +290,20 @@ def pixel_sac(algorithm):
     env = Pixels((36, 36, 3), continuous=True, noisy=True)
     settings = {"buffer_size": 550, "batch_size": 8, "train_freq": 20, "seed": 0, "device": "cpu"}
     return algorithm("CnnPolicy", env, policy_kwargs=network, **settings)
+
+
+def test_a_child_that_is_forked_during_a_save_does_not_keep_its_lock(tmp_path):
+    script = """
+    import os, sys
+    from pathlib import Path
+    from sb3buf.io.places import locked
+    reading, writing = os.pipe()
+    with locked(Path(sys.argv[1])):
+        if not os.fork():
+            os.close(writing)
+            os.read(reading, 1)  # until the parent has ended
+            os._exit(0)
+    with locked(Path(sys.argv[1]), wait=False):
+        print("locked again")
+    """
+    assert run_python(script, tmp_path / "lock") == "locked again\n"

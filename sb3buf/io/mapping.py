@@ -29,7 +29,7 @@ class MappedFile:
     """
 
     def __init__(self, file: BinaryIO, length: int, temporary: bool = False) -> None:
-        self.path, self.length = Path(file.name).absolute(), length
+        self.path, self.length = Path(os.fsdecode(file.name)).absolute(), length
         self.identity = os.fstat(file.fileno())  # the path may later lead to another file
         self.address, unmap = _map(file, length)
         release = weakref.finalize(self, _release, unmap, self.path if temporary else None, os.getpid())

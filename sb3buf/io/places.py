@@ -122,14 +122,18 @@ def sync(path: Path) -> None:
 
 
 def write_at(path: Path, start: int, data: memoryview) -> None:
-    with open(path, "r+b") as file:
-        file.seek(start)
-        file.write(data)
+    try:
+        with open(path, "r+b") as file:
+            file.seek(start)
+            file.write(data)
+    except OSError as error:
+        error.filename = os.fspath(path)  # a failed write does not say which disk is full
+        raise
 
 
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Hold a lock between processes. It ends when the file is closed, so a forked child cannot end its parent's.
+    """Hold a lock between processes. A forked child neither ends its parent's, nor keeps it from ending.
 
     Where the file system has no locks, those who would wait go ahead, and the others get OSError.
     """
@@ -139,7 +143,13 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
                 msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
             else:
                 fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
+        process = os.getpid()
+        try:
+            yield
+        finally:
+            if sys.platform != "win32" and process == os.getpid():  # closing is not enough while a child has the file
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _copy_access(target: Path, earlier: os.stat_result, file: int) -> None:
