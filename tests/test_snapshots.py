@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -217,7 +218,7 @@ def test_a_long_check_shows_its_progress(tmp_path, monkeypatch):
         (lambda it: it["extents"].__setitem__((0, 2), 1 << 62), "outside its pack"),
         (lambda it: it["extents"].__setitem__((0, 3), 1 << 40), "manifest is damaged"),
         (lambda it: it.update(extents=it["extents"][:1]), "manifest is damaged"),
-        (lambda it: it["state"]["rewards"].update(shape=[1 << 50]), "larger than this machine's memory"),
+        (lambda it: it["state"]["rewards"].update(shape=[1 << 50]), "this machine cannot hold"),
         (lambda it: it.update(state=[]), "holds a None"),
         (lambda it: it.update(kind="Other"), "not that of a snapshot"),
     ],
@@ -307,3 +308,18 @@ def test_a_child_that_is_forked_during_a_save_does_not_keep_its_lock(tmp_path):
         print("locked again")
     """
     assert run_python(script, tmp_path / "lock") == "locked again\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak of resident memory as Linux counts it")
+def test_saving_takes_no_memory_for_rows_that_were_never_filled(tmp_path):
+    script = """
+    import resource, sys
+    import numpy as np, sb3buf
+    from oracle import ACTIONS, box, transition
+    buffer = sb3buf.CompressedReplayBuffer(1_000_000, box((64,), np.float32), ACTIONS, "cpu")
+    buffer.add(*transition(*np.ones((2, 1, 64), np.float32), 1))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    sb3buf.save(buffer, sys.argv[1], incremental=True)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """
+    assert int(run_python(script, tmp_path / "folder")) < 100_000  # kB, where the observations have 500,000

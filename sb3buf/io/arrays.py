@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import psutil
 
-from sb3buf.codecs.contract import FormatError
+from sb3buf.codecs.contract import FormatError, as_bytes
 from sb3buf.io.states import stored_dtype, stored_shape
 
 CHUNK = 1 << 22  # the bytes that are read at a time
-_LONG_READ = 1 << 28
+_LONG_READ, _SCAN = 1 << 28, 1 << 18
 
 
 def replaced(tree: Any, replace: Callable[[Any], Any], tag: str | None = None) -> Any:
@@ -37,17 +36,30 @@ def layout_of(described: dict[str, Any]) -> tuple[np.dtype, tuple[int, ...], int
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 
-class Blank:
-    """Zeros for the arrays of one state. They take no memory until they are written, but no file vouches for them."""
-
-    def __init__(self) -> None:
-        self._room = psutil.virtual_memory().total
-
-    def take(self, size: int) -> np.ndarray:
-        self._room -= size
-        if self._room < 0:
-            raise FormatError("it is larger than this machine's memory; directory= or mmap=True leaves frames on disk")
+def blank(size: int) -> np.ndarray:
+    """Zeros for an array that a file holds only a part of. They take no memory until they are written."""
+    try:
         return np.zeros(size, np.uint8)
+    except MemoryError:
+        raise FormatError(f"it describes an array of {size:,} bytes, which this machine cannot hold") from None
+
+
+def filled_bytes(data: np.ndarray) -> int:
+    """How many bytes come before the zeros at an array's end, such as those of rows that were never filled."""
+    stop = data.size
+    while stop and not data[max(stop - _SCAN, 0) : stop].max():
+        stop = max(stop - _SCAN, 0)
+    return stop and stop - int((data[max(stop - _SCAN, 0) : stop][::-1] != 0).argmax())
+
+
+def copy_filled(array: np.ndarray) -> np.ndarray:
+    """A copy in which those zeros take no memory, as they take none in the original."""
+    if not array.flags.c_contiguous or array.nbytes < _SCAN:
+        return np.array(array)
+    copy, data = np.zeros(array.shape, array.dtype), as_bytes(array)
+    stop = filled_bytes(data)
+    as_bytes(copy)[:stop] = data[:stop]
+    return copy
 
 
 @contextmanager

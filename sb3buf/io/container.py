@@ -12,7 +12,7 @@ from zlib import crc32
 import numpy as np
 
 from sb3buf.codecs.contract import FormatError, as_bytes
-from sb3buf.io.arrays import CHUNK, Blank, description, layout_of, progress, replaced
+from sb3buf.io.arrays import CHUNK, blank, description, filled_bytes, layout_of, progress, replaced
 from sb3buf.io.mapping import MappedFile
 from sb3buf.io.packs import PackWriter
 from sb3buf.io.places import Place, is_path, reading, writing
@@ -52,12 +52,8 @@ def write(state: dict[str, Any], place: Place) -> None:
 
 
 def _final_zeros(data: np.ndarray) -> int:
-    """How many bytes at an array's end are worth leaving out, as those of rows that were never filled are."""
-    stop = data.size
-    while stop and not data[max(stop - CHUNK, 0) : stop].max():
-        stop = max(stop - CHUNK, 0)
-    if stop:
-        stop -= int((data[max(stop - CHUNK, 0) : stop][::-1] != 0).argmax())
+    """How many bytes at an array's end are worth leaving out."""
+    stop = filled_bytes(data)
     return data.size - stop if data.size - stop >= _FEWEST_ZEROS and stop <= _LARGEST_TRIMMED else 0
 
 
@@ -126,7 +122,6 @@ class _Reader:
         self._size = self._unclaimed = file.seek(0, os.SEEK_END)
         self._map = np.asarray(MappedFile(file, self._size)) if mapped else None
         self._writer = None if mapped or directory is None else PackWriter(directory)
-        self._blank = Blank()
 
     def array(self, node: dict[str, Any]) -> np.ndarray:
         (dtype, shape, size), zeros, frozen = layout_of(node), node.get("zeros", 0), bool(node.get("frozen"))
@@ -134,7 +129,7 @@ class _Reader:
             raise FormatError(f"it is damaged: an array of {size:,} bytes cannot end in {zeros!r:.40} zeros")
         data = self.load(str(node[_ARRAY]), range(size - zeros, size - zeros + 1), frozen)
         if zeros:
-            filled, data = data, self._blank.take(size)
+            filled, data = data, blank(size)
             data[: filled.size] = filled
         elif frozen and size and self._writer:
             data = self._writer.keep(data, self._size)

@@ -16,7 +16,7 @@ import numpy as np
 
 from sb3buf.codecs.contract import FormatError, as_bytes
 from sb3buf.io import container
-from sb3buf.io.arrays import CHUNK, Blank, description, layout_of, progress, replaced
+from sb3buf.io.arrays import CHUNK, blank, description, layout_of, progress, replaced
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, link, new_name, pack_size
 from sb3buf.io.places import locked, name_of, partial_beside, sync, write_at
@@ -215,14 +215,14 @@ def read(
     sizes = np.array([pack.length for pack in packs], np.int64)
     if (table < 0).any() or (table[:, 0] >= len(packs)).any() or (table[:, 1] > sizes[table[:, 0]] - table[:, 2]).any():
         raise FormatError("it is damaged: an extent lies outside its pack")
-    blank, rows = Blank(), iter(table.tolist())
+    rows = iter(table.tolist())
 
     def assemble(node: dict[str, Any]) -> np.ndarray:
         (dtype, shape, size), frozen = layout_of(node), bool(node.get("frozen"))
         extents = [next(rows) for _ in range(*node[_EXTENTS])]
         if frozen and len(extents) == 1 and extents[0][2:] == [size, 0] and (mapped or directory is not None):
             return packs[extents[0][0]].view(*extents[0][1:3]).view(dtype).reshape(shape)
-        data = blank.take(size)
+        data = blank(size)
         for number, start, length, offset in extents:
             piece = data[offset : offset + length].reshape(length)  # which raises beyond the array's end
             piece[:] = packs[number].view(start, length)

@@ -11,6 +11,7 @@ import numpy as np
 from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.contract import Codec, FormatError
 from sb3buf.codecs.options import Options, resolve_keys
+from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import LARGEST_ITEM, Stateful, restore, state_of, stored_array, stored_dtype
 from sb3buf.storage.array import CompressedArray, store_behind
 from sb3buf.storage.atomic import Journal, finish, wholly
@@ -374,7 +375,7 @@ class Fields:
         if key in self.stores or self._shares(key):
             return self._places[0][key][0].state()
         held = list({id(column[key]): column[key] for column in self.arrays}.values())  # one may be in both columns
-        arrays = [state_of(it) if isinstance(it, CompressedArray) else np.array(it) for it in held]
+        arrays = [state_of(it) if isinstance(it, CompressedArray) else copy_filled(it) for it in held]
         plain = len(held) == self.columns and self._fits(key) and not any(key in it for it in self._places)
         return arrays if plain else {"replaced": arrays}
 

@@ -24,6 +24,7 @@ from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
 from sb3buf.buffers.spaces import observation_items, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
+from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import finish
@@ -344,7 +345,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
                 },
                 "gamma": float(self.gamma),
                 "output_dtype": self.output_dtype,
-                **{name: np.array(getattr(self, name)) for name in self._arrays},
+                **{name: copy_filled(getattr(self, name)) for name in self._arrays},
                 "fields": fields.state(),
             }
         if observation_items(self.observation_space) != fields.items:
