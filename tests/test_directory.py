@@ -294,3 +294,10 @@ def test_announcing_stops_while_the_disk_is_not_needed(tmp_path, monkeypatch):
     for batch in range(22):  # noqa: B007
         ours.sample(4)
     assert max(set(calls) - {21}) < 8 and 21 in calls
+
+
+def test_an_array_that_is_put_in_a_buffer_keeps_its_directory(tmp_path):
+    ours, stock = pair()
+    ours.observations = sb3buf.CompressedArray(ours.observations.shape, directory=tmp_path)
+    assert_same_slots(*play([ours, stock], range(100)))
+    assert 90 * FRAME < ours.memory_report().disk_bytes == bytes_in(tmp_path)

@@ -62,11 +62,11 @@ class Stateful(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Frames on disk never change, and might not fit in memory, so the copy reads the same files."""
-        state = self.__getstate__()
-        memo.update((id(array), array) for array in _on_disk(state))
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(state, memo))
-        twin._store_budget.directory = self._store_budget.directory
+        reduced: Any = self.__reduce_ex__(4)
+        memo.update((id(array), array) for array in _on_disk(list(reduced)))
+        twin = copy._reconstruct(self, memo, *reduced)  # type: ignore[attr-defined]  # as deepcopy itself would go on
+        if self._store_budget.directory:
+            twin._store_budget.use_directory(self._store_budget.directory)
         return twin
 
 

@@ -149,7 +149,7 @@ class CompressedArray(ActsAsArray, Stateful):
         swapped = self._swapped
         if swapped and (store.envs if self._flat else store.rows) not in products:  # NumPy's result is no view
             store, swapped = Store.from_state(store.state(), Budget()), False
-            store.budget.directory = self._store_budget.directory
+            store.budget.use_directory(self._store.directory)
         return self._view(store, self._flat, (sizes[:count], sizes[count:]), swapped)
 
     def squeeze(self, axis: Any = None) -> Any:

@@ -88,7 +88,7 @@ class Holder(Protocol):
 
     def pinned_bytes(self) -> int: ...
 
-    def spill(self) -> None: ...
+    def use_directory(self, directory: str | None) -> None: ...
 
 
 class Budget:
@@ -97,7 +97,7 @@ class Budget:
     def __init__(self, max_bytes: int | None = None, lock: Any = None) -> None:
         self.max_bytes = max_bytes
         self.directory: str | None = None  # for sealed frames
-        self.history: History | None = None  # of the latest snapshot
+        self.histories: dict[str, History] = {}  # of the latest snapshots: the buffer's, and that of one of its arrays
         self.plain_bytes = 0
         self.lock = lock or new_lock()
         self._stores: list[weakref.ref[Holder]] = []  # weak, so that a deleted buffer is freed at once
@@ -129,7 +129,7 @@ class Budget:
         with self.lock:
             self.directory = checked_directory(directory)
             for store in self.stores:
-                store.spill()
+                store.use_directory(self.directory)
 
     def enrol(self, store: Holder) -> None:
         if store not in self.stores:
@@ -163,10 +163,11 @@ class Budget:
         to_come += self.plain_bytes * (1 - written_rows / rows)  # reserved, but not resident until written
         if self._max_bytes is not None:
             to_come = min(to_come, self._max_bytes - self.held + self.plain_bytes)
-        self.expect(to_come)
+        self.expect(
+            to_come, "Set max_bytes" if self.directory else "Pass directory= to keep frames on disk, set max_bytes"
+        )
 
-    def expect(self, to_come: float) -> None:
-        advice = "Set max_bytes" if self.directory else "Pass directory= to keep its frames on disk, set max_bytes"
+    def expect(self, to_come: float, advice: str = "Set max_bytes") -> None:
         self._warn(to_come, available_memory, "of memory", f"{advice} to stop in time")
 
     def _warn(self, to_come: float, room: Callable[[], int], where: str, advice: str) -> None:

@@ -15,7 +15,7 @@ def write_state(state: dict[str, Any], place: Any, budget: Budget, incremental: 
     if not incremental:
         container.write(state, place)
     elif is_path(place):
-        budget.history = snapshots.write(state, place, budget.history)
+        budget.histories[state["kind"]] = snapshots.write(state, place, budget.histories.get(state["kind"]))
     else:
         raise ValueError("incremental=True needs the path of a folder, not a file object")
 
@@ -39,6 +39,7 @@ def read_object(
         loaded = restore(cls.__new__(cls), state)
     except FormatError as error:
         raise FormatError(f"cannot load {name_of(place)}: {error}") from error
-    loaded._store_budget.history = history
+    if history:
+        loaded._store_budget.histories[kind] = history
     loaded._store_budget.use_directory(directory)
     return loaded

@@ -72,7 +72,7 @@ class Store:
         self._pipelines: dict[int, Pipeline] = {}
         self._pipeline: Pipeline | None = None
         self._writer: Writer | None = None
-        self._packs: PackWriter | None = None
+        self._packs: PackWriter | None = None  # where there is a directory
         self._every_env = np.arange(self.envs)
         self._writes = self._next_chore = self._replaced = self._unpinned = self._recent_column = 0
         rows_to_sweep = max(self.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
@@ -86,6 +86,10 @@ class Store:
         tables = {table for pipeline in self._pipelines.values() for table in pipeline.transforms}
         held = self._index.nbytes + self._every_env.nbytes + self.streams.nbytes + sum(it.nbytes for it in tables)
         return held + (self._writer.nbytes if self._writer else 0)
+
+    @property
+    def directory(self) -> str | None:
+        return self._packs.directory if self._packs else None
 
     @property
     def disk_bytes(self) -> int:
@@ -125,6 +129,8 @@ class Store:
         self._stop_writing()
         old.release(self)
         self.budget, self.streams.claim = new, new.claim
+        if new.directory and new.directory != self.directory:  # otherwise it keeps its own
+            self._packs = PackWriter(new.directory)
         new.enrol(self)
 
     # Writing
@@ -174,11 +180,11 @@ class Store:
         for first, end in pairwise([0, *starts.tolist(), len(slots)]):
             self.commit(int(rows[first]), column, self.prepare(items[first:end], envs=envs[first:end])[0])
 
-    def spill(self) -> None:
-        """Move the sealed blocks to the budget's directory, if it has one. Hold the lock."""
-        if (directory := self.budget.directory) is not None:
-            if not self._packs or self._packs.directory != directory:
-                self._packs = PackWriter(directory)
+    def use_directory(self, directory: str | None) -> None:
+        """Move the sealed blocks that are in memory there, and later ones too. Hold the lock."""
+        if directory != self.directory:
+            self._packs = None if directory is None else PackWriter(directory)
+        if self._packs:
             spill(self.streams.blocks, self._packs)
 
     # A journal's calls
@@ -238,8 +244,8 @@ class Store:
     def _append(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Prepared]:
         streams = self.streams
         # First, so that a full disk refuses these items and leaves nothing half done.
-        if self.budget.directory is not None and streams.blocks.newly_sealed:
-            self.spill()
+        if self._packs and streams.blocks.newly_sealed:
+            spill(streams.blocks, self._packs)
         prepared: list[Prepared] = []
         for items in rows:
             while True:

@@ -46,7 +46,7 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
         if (items, slots) == (old.items, (old.rows, old.envs, 1)):
             return old
         fields = Fields(items, slots, old.options, old.budget.max_bytes, lock=old.lock)
-        fields.budget.directory = old.budget.directory
+        fields.budget.use_directory(old.budget.directory)
         fields.suit_device(old.device_codecs)
         return fields
 
