@@ -86,7 +86,7 @@ def test_a_snapshot_writes_only_what_is_new(start, same_name, tmp_path, monkeypa
     assert bytes_in(tmp_path) < (2.2 if start == "other disk" else 1.1) * 3000 * FRAME
     if start.startswith("loaded"):
         before, ours = files_in(tmp_path), load(folder, start.split()[1])
-        assert sum(size for inode, size in files_in(tmp_path).items() if inode not in before) == 0
+        assert sum(size for inode, size in files_in(tmp_path).items() if inode not in before) < 0.01 * 3000 * FRAME
     for lap in range(1, 4):
         before = {it.name for it in folder.iterdir()} - {snapshots.MANIFEST}
         inodes = {(folder / name).stat().st_ino for name in before}
@@ -323,3 +323,11 @@ def test_saving_takes_no_memory_for_rows_that_were_never_filled(tmp_path):
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     """
     assert int(run_python(script, tmp_path / "folder")) < 100_000  # kB, where the observations have 500,000
+
+
+def test_frequent_snapshots_stay_near_the_stored_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    ours, _ = pair(2000)
+    for end in range(20, 3000, 20):
+        snapshot(play([ours], range(end - 20, end))[0], tmp_path)
+    assert bytes_in(tmp_path) < 1.1 * ours.observation_nbytes

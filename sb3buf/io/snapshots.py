@@ -96,7 +96,7 @@ def _is_ours(name: str) -> bool:
 class _Writer:
     def __init__(self, folder: Path, earlier: History) -> None:
         self._folder, self._earlier, self._history = folder, earlier, History()
-        self._own: str | None = None  # the pack that is being written
+        self._own: dict[bool, str] = {}  # the packs being written: of frozen arrays, and of those that soon change
 
     def write(self, state: dict[str, Any]) -> History:
         pieces: list[tuple[int, np.ndarray, Any]] = []  # each with its offset in its array, and its key
@@ -144,7 +144,7 @@ class _Writer:
                 extents.append(_Extent(key.name, data.ctypes.data - key.address, data.size))
                 continue
             if key not in history.extents:
-                history.extents[key] = self._append(data, largest)
+                history.extents[key] = self._append(data, isinstance(key, _Frozen), largest)
             extents.append(history.extents[key])
         for name, _ in history.packs.items() - earlier.packs.items():
             sync(self._folder / name)
@@ -165,15 +165,15 @@ class _Writer:
             if not self._inherit(pack.name, size):
                 _link_or_copy(pack, size, self._folder / pack.name)
 
-    def _append(self, data: np.ndarray, largest: int) -> _Extent:
+    def _append(self, data: np.ndarray, frozen: bool, largest: int) -> _Extent:
         packs = self._history.packs
-        if self._own is None or packs[self._own][0] >= largest:
-            self._own = new_name()
-            (self._folder / self._own).touch(exist_ok=False)
-        size, checksum = packs.get(self._own, (0, 0))
-        write_at(self._folder / self._own, size, data.data)
-        packs[self._own] = size + data.size, crc32(data.data, checksum)
-        return _Extent(self._own, size, data.size)
+        if frozen not in self._own or packs[self._own[frozen]][0] >= largest:
+            self._own[frozen] = new_name()
+            (self._folder / self._own[frozen]).touch(exist_ok=False)
+        size, checksum = packs.get(name := self._own[frozen], (0, 0))
+        write_at(self._folder / name, size, data.data)
+        packs[name] = size + data.size, crc32(data.data, checksum)
+        return _Extent(name, size, data.size)
 
 
 def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:

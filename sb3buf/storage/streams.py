@@ -110,13 +110,18 @@ class Streams:
         contexts = np.setdiff1d(rows[:, t.CONTEXT], 0)
         numbers = np.where(rows[:, t.CONTEXT], np.searchsorted(contexts, rows[:, t.CONTEXT]), -1)
         table = np.column_stack([np.nonzero(self.in_use())[0], rows[:, [t.FIRST, t.COUNT, t.PIPELINE]], numbers])
+
+        def stored(number: int, data: np.ndarray) -> np.ndarray:
+            """Snapshots keep what is not frozen apart, since the next one may have no use for it."""
+            return data if blocks.table[number, t.SEAL_AT] else frozen(data)
+
         segments = (
             self._copy(it) if blocks.table[it[t.BLOCK], t.SEAL_AT] else blocks.arrays[it[t.BLOCK]] for it in rows
         )
         return {
             "table": np.ascontiguousarray(table, np.int64),
-            "segments": list(map(frozen, segments)),
-            "contexts": [frozen(blocks.arrays[number][: blocks.table[number, t.USED]]) for number in contexts],
+            "segments": list(map(stored, rows[:, t.BLOCK], segments)),
+            "contexts": [stored(it, blocks.arrays[it][: blocks.table[it, t.USED]]) for it in contexts],
         }
 
     def restore(self, state: dict[str, Any], stacks: dict[int, int]) -> None:
