@@ -331,3 +331,15 @@ def test_frequent_snapshots_stay_near_the_stored_size(tmp_path, monkeypatch):
     for end in range(20, 3000, 20):
         snapshot(play([ours], range(end - 20, end))[0], tmp_path)
     assert bytes_in(tmp_path) < 1.1 * ours.observation_nbytes
+
+
+def test_the_later_of_two_saves_to_a_new_folder_wins(tmp_path, monkeypatch):
+    first, second, real = *(play(pair(), range(count))[0] for count in (10, 20)), snapshots._Writer.write
+
+    def write(*arguments):
+        monkeypatch.undo()
+        snapshot(first, tmp_path / "folder")
+        return real(*arguments)
+
+    monkeypatch.setattr(snapshots._Writer, "write", write)
+    assert sb3buf.load(snapshot(second, tmp_path / "folder")).size() == 20 and os.listdir(tmp_path) == ["folder"]

@@ -81,8 +81,10 @@ def write(state: dict[str, Any], path: str | os.PathLike[str], earlier: History 
             partial.mkdir(parents=True)
             history = _Writer(partial, earlier or History()).write(state)
             os.replace(partial, target)
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(partial, ignore_errors=True)
+            if isinstance(error, OSError) and is_snapshot(target):  # another save has made it meanwhile
+                return write(state, path, earlier)
             raise
         sync(target.parent)
     history.folder = target
