@@ -343,3 +343,17 @@ def test_the_later_of_two_saves_to_a_new_folder_wins(tmp_path, monkeypatch):
 
     monkeypatch.setattr(snapshots._Writer, "write", write)
     assert sb3buf.load(snapshot(second, tmp_path / "folder")).size() == 20 and os.listdir(tmp_path) == ["folder"]
+
+
+def test_a_checkpoint_keeps_its_name_as_it_turns_from_a_file_to_a_folder_and_back(tmp_path):
+    run, frames = tmp_path / "run", {"directory": tmp_path / "frames"}
+    for steps, settings in enumerate([{}, frames, {}, frames], 1):
+        model = build(DQN, wrap=sb3buf.compressed, settings=settings).learn(8 * steps)
+        model.save_replay_buffer(run / "buffer")
+        assert os.listdir(run) == ["buffer.pkl"] and (run / "buffer.pkl").is_dir() == bool(settings)
+        assert_same(contents(sb3buf.load(run / "buffer.pkl")), contents(model.replay_buffer))
+    (run / "buffer.pkl" / "notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match="it is a folder"):
+        build(DQN, wrap=sb3buf.compressed).save_replay_buffer(run / "buffer")
+    with pytest.raises(FormatError, match="is no snapshot"):
+        model.load_replay_buffer(run)

@@ -67,6 +67,11 @@ def is_snapshot(path: str | os.PathLike[str]) -> bool:
     return (Path(path).expanduser() / MANIFEST).is_file()
 
 
+def is_only_snapshot(folder: Path) -> bool:
+    """Whether it is one, with no files of anyone else's in it."""
+    return is_snapshot(folder) and all(name == MANIFEST or _is_ours(name) for name in os.listdir(folder))
+
+
 def write(state: dict[str, Any], path: str | os.PathLike[str], earlier: History | None) -> History:
     """Make a snapshot, or replace one; a kill leaves the folder as it was before or after."""
     target = Path(os.path.realpath(os.path.expanduser(path)))

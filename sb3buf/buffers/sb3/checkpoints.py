@@ -1,8 +1,11 @@
 """Saving and loading a model's replay buffer, under the names that SB3 gives its files."""
 
+import os
 import pickle
+import shutil
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,8 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
-from sb3buf.io.places import is_path, name_of, writing
-from sb3buf.io.snapshots import is_snapshot
+from sb3buf.io.places import is_path, name_of, partial_beside, writing
+from sb3buf.io.snapshots import is_only_snapshot, is_snapshot
 from sb3buf.io.states import state_of
 from sb3buf.storage.saving import read_object, write_state
 
@@ -30,16 +33,36 @@ def save_buffer(buffer: Any, path: Any) -> None:
     try:
         state = _whole_state(buffer)
     except TypeError as obstacle:
-        with writing(named(path, "pkl")) as file:
+        with _in_place_of(named(path, "pkl"), folder=False) as place, writing(place) as file:
             pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
         warnings.warn(f"the replay buffer was saved as a pickle, not in the safe format: {obstacle}", stacklevel=3)
     else:
-        write_state(
-            state,
-            named(path, "pkl"),
-            buffer._store_budget,
-            buffer._store_budget.directory is not None and is_path(path),
-        )
+        budget = buffer._store_budget
+        incremental = budget.directory is not None and is_path(path)
+        with _in_place_of(named(path, "pkl"), incremental) as place:
+            write_state(state, place, budget, incremental)
+
+
+@contextmanager
+def _in_place_of(path: Any, folder: bool) -> Iterator[Any]:
+    """Where to save. A folder cannot be renamed over a file, nor the reverse, so there the two change places."""
+    target = Path(os.path.realpath(os.path.expanduser(path))) if is_path(path) else None
+    if not target or not (target.is_file() if folder else is_only_snapshot(target)):
+        yield path
+        return
+    new, old = partial_beside(target), partial_beside(target)
+    yield new
+    try:
+        os.replace(target, old)
+        os.replace(new, target)
+    except BaseException:
+        if not target.exists():
+            os.replace(old, target)
+        raise
+    if folder:
+        old.unlink()
+    else:
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def _whole_state(buffer: Any) -> dict[str, Any]:
@@ -83,11 +106,15 @@ def load_buffer(path: Any, like: Any) -> Any:
 
 def _read(path: Any, directory: str | None) -> Any:
     kinds = {kind._kind: kind for kind in conversion.OUR_REPLAY}
-    for name in (path, f"{Path(path)}.pkl") if is_path(path) else ():  # in the order in which SB3 tries them
-        if Path(name).expanduser().is_file():
-            break
-        if is_snapshot(name):
-            return read_object(name, kinds.get, "not a replay buffer", directory=directory)
+    # In the order in which SB3 tries them, but a folder of something else, such as the run's, comes last.
+    found = [
+        it
+        for name in ((path, f"{Path(path)}.pkl") if is_path(path) else ())
+        if (it := Path(name).expanduser()).exists()
+    ]
+    found.sort(key=lambda it: it.is_dir() and not is_snapshot(it))
+    if found and found[0].is_dir():
+        return read_object(found[0], kinds.get, "not a replay buffer", directory=directory)
     with open_path(Path(path).expanduser(), "r", suffix="pkl") if is_path(path) else nullcontext(path) as file:
         start = file.tell()
         is_archive = file.read(2) == b"PK"  # no pickle of a buffer starts so
