@@ -17,6 +17,7 @@ from disk_support import FRAME, SHAPE, bytes_in, pair, play
 from models import build, weights
 from oracle import ACTIONS, assert_same, assert_same_samples, assert_same_slots, box, noise, run_python
 from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.buffers import RolloutBuffer
 from toys import Pixels
 
 import sb3buf
@@ -203,6 +204,25 @@ def test_a_subclass_keeps_its_own_argument_and_attribute_of_that_name(tmp_path):
     model.replay_buffer.directory = "notes"
     assert model.logs == tmp_path and model.replay_buffer._store_budget.directory is None
     assert pickle.loads(pickle.dumps(model.replay_buffer)).directory == "notes"
+    model.save(tmp_path / "model")
+    loaded = type(model).load(tmp_path / "model", directory="elsewhere")
+    assert loaded.directory == "elsewhere" and loaded.replay_buffer._store_budget.directory is None
+
+    class Parent(RolloutBuffer):
+        def __init__(self, *args, directory=None, **kwargs):
+            self.logs = directory
+            super().__init__(*args, **kwargs)
+
+    both = type("Both", (sb3buf.CompressedRolloutBuffer, Parent), {})(4, box(SHAPE), ACTIONS, directory="logs")
+    assert both.logs == "logs" and both._store_budget.directory is None
+
+
+def test_compress_puts_a_loaded_pickle_back_in_the_models_directory(tmp_path):
+    model = sb3buf.compress(build(DQN), compression_method="none", directory=tmp_path / "frames").learn(64)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert not model.replay_buffer.memory_report().disk_bytes
+    assert sb3buf.compress(model).replay_buffer.memory_report().disk_bytes
 
 
 def test_files_pickles_and_copies_stream_and_outlast_the_buffer(tmp_path):

@@ -91,17 +91,22 @@ class _TakesOptions(_Any):
     _compression: dict[str, Any]  # saved with the model as JSON, which plain SB3 carries along unread
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options, kwargs = _split(kwargs)
-        if "directory" in options and "directory" in inspect.signature(self._algorithm).parameters:
-            kwargs["directory"] = options.pop("directory")  # so common a name may be a subclass's own argument
+        options, kwargs = self._split_arguments(kwargs)
         self._compression = overridden(self._options, options)
         super().__init__(*args, **kwargs)
 
     @classmethod
     def load(cls, *args: Any, **kwargs: Any) -> Any:
         """SB3's ``load``. The saved compression arguments hold, apart from those given here or to ``compressed``."""
-        options, kwargs = _split(kwargs)
+        options, kwargs = cls._split_arguments(kwargs)
         return super().load(*args, **kwargs, _overrides=overridden(cls._options, options))
+
+    @classmethod
+    def _split_arguments(cls, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        options, others = _split(kwargs)
+        if "directory" in options and "directory" in inspect.signature(cls._algorithm).parameters:
+            others["directory"] = options.pop("directory")  # so common a name may be a subclass's own argument
+        return options, others
 
     def _setup_model(self) -> None:
         super()._setup_model()  # type: ignore[safe-super]

@@ -64,7 +64,8 @@ def _compress_replay(model: OffPolicyAlgorithm, options: dict[str, Any], buffer_
     asked = _asked(model)
     was_compressed = issubclass(chosen, CompressedBuffer)
     if isinstance(old, CompressedBuffer):
-        kwargs |= options_of(old)
+        # A pickle that has been loaded over the model's buffer does not hold its directory.
+        kwargs |= {name: it for name, it in model.replay_buffer_kwargs.items() if name == "directory"} | options_of(old)
     elif was_compressed or asked:  # a stock pickle has been loaded over the buffer that the model asks for
         if conversion.replay_class(chosen) is not buffer_class:
             raise ValueError(f"the model asks for a {chosen.__name__}, but holds a {type(old).__name__}")

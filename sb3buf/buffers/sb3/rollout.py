@@ -156,6 +156,8 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
         self.normalize_images, self._unbuilt = normalize_images, (options, max_bytes)
+        if directory is not None and "directory" in inspect.signature(super().__init__).parameters:
+            kwargs["directory"], directory = directory, None  # so common a name may be a parent's own argument
         super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
         self.decode_on = decode_on
         self._store_budget.use_directory(directory)
