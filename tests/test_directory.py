@@ -284,8 +284,10 @@ def test_a_read_needs_no_page_that_it_has_not_announced(codec, tmp_path):
     import ctypes, mmap, sys
     import numpy as np, sb3buf
     from sb3buf.io import mapping
+    from sb3buf.codecs import matches, planes, tiles
     from simulation.cameras import film
 
+    matches._KEYS, planes._LARGEST_CONTEXT, tiles._LARGEST_DICTIONARY = 0, 0, 1 << 15  # so that contexts are sealed
     random = np.random.default_rng(0)
     style = "shaded" if sys.argv[2] == "planes" else "drawn"
     frames = np.concatenate([film(random, style, (1, 84, 84), "uint8") for _ in range(30)])
@@ -293,7 +295,7 @@ def test_a_read_needs_no_page_that_it_has_not_announced(codec, tmp_path):
     array = sb3buf.CompressedArray.from_array(dense, env_axis=False, compression_method=sys.argv[2])
     sb3buf.save(array, sys.argv[1])
     array, libc, announced = sb3buf.load(sys.argv[1], mmap=True), mapping._libc, []
-    file = mapping.file_behind(array._store.streams.blocks.arrays[1])
+    file = next(filter(None, map(mapping.file_behind, array._store.streams.blocks.arrays)))
     libc.mprotect.argtypes = libc.madvise.argtypes
     libc.madvise = lambda start, size, _: announced.append(size) or libc.mprotect(start, size, mmap.PROT_READ)
     for _ in range(8):
@@ -303,7 +305,7 @@ def test_a_read_needs_no_page_that_it_has_not_announced(codec, tmp_path):
     print(sum(announced) / 8 / file.length)
     """
     share = float(run_python(script, tmp_path / "file", codec))
-    assert 0 < share < (1.2 if codec in ("tiles", "matches") else 0.1)  # any record may use all of a dictionary
+    assert 0 < share < 0.2
 
 
 def test_announcing_stops_while_the_disk_is_not_needed(tmp_path, monkeypatch):

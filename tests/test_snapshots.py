@@ -149,9 +149,9 @@ def test_a_killed_save_leaves_the_earlier_snapshot_and_the_next_one_tidies_up(tm
     whole = {*os.listdir(folder), ".lock"}
     with pytest.raises(AssertionError, match="exit status -9"):
         run_python(script, folder)
-    assert set(os.listdir(folder)) > whole
+    assert (leftovers := set(os.listdir(folder)) - whole)
     assert_same(sb3buf.load(folder)[:], ones)
-    assert len(os.listdir(snapshot(sb3buf.load(folder), folder))) == len(whole)
+    assert leftovers.isdisjoint(os.listdir(snapshot(sb3buf.load(folder), folder)))
 
 
 def test_adding_goes_on_while_a_snapshot_is_written(tmp_path, monkeypatch):

@@ -163,9 +163,8 @@ class Budget:
         to_come += self.plain_bytes * (1 - written_rows / rows)  # reserved, but not resident until written
         if self._max_bytes is not None:
             to_come = min(to_come, self._max_bytes - self.held + self.plain_bytes)
-        self.expect(
-            to_come, "Set max_bytes" if self.directory else "Pass directory= to keep frames on disk, set max_bytes"
-        )
+        advice = "Set max_bytes" if self.directory else "Pass directory= to keep frames on disk, set max_bytes"
+        self.expect(to_come, advice)
 
     def expect(self, to_come: float, advice: str = "Set max_bytes") -> None:
         self._warn(to_come, available_memory, "of memory", f"{advice} to stop in time")

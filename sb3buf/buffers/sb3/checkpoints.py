@@ -107,11 +107,8 @@ def load_buffer(path: Any, like: Any) -> Any:
 def _read(path: Any, directory: str | None) -> Any:
     kinds = {kind._kind: kind for kind in conversion.OUR_REPLAY}
     # In the order in which SB3 tries them, but a folder of something else, such as the run's, comes last.
-    found = [
-        it
-        for name in ((path, f"{Path(path)}.pkl") if is_path(path) else ())
-        if (it := Path(name).expanduser()).exists()
-    ]
+    names = [Path(path).expanduser(), Path(f"{Path(path).expanduser()}.pkl")] if is_path(path) else []
+    found = list(filter(Path.exists, names))
     found.sort(key=lambda it: it.is_dir() and not is_snapshot(it))
     if found and found[0].is_dir():
         return read_object(found[0], kinds.get, "not a replay buffer", directory=directory)

@@ -206,7 +206,8 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     """
 
     _kind: ClassVar[str] = "CompressedReplayBuffer"
-    _columns, _arrays = ("observations", "next_observations"), _ARRAYS
+    _columns = "observations", "next_observations"
+    _arrays: ClassVar[tuple[str, ...]] = _ARRAYS
     _own_attributes: tuple[str, ...] = (
         *_columns, *_ARRAYS, *_COUNTERS, *_SETTINGS,
         "observation_space", "action_space", "obs_shape", "action_dim", "full", "device", "optimize_memory_usage",
