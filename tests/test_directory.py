@@ -79,7 +79,7 @@ def test_every_kind_of_buffer_takes_a_directory(tmp_path):
     recording = sb3buf.TrajectoryBuffer.from_arrays({"obs": frames}, directory=tmp_path)
     prioritized = sb3buf.CompressedPrioritizedReplayBuffer(50, box(SHAPE), ACTIONS, "cpu", directory=tmp_path)
     converted = sb3buf.compress(play(pair(), range(50))[1], directory=tmp_path)
-    for buffer in (recording, *play([prioritized], range(50)), converted):
+    for buffer in (recording, sb3buf.TrajectoryBuffer.join([recording]), *play([prioritized], range(50)), converted):
         assert buffer.memory_report().disk_bytes > 40 * FRAME
     assert_same(recording[:]["obs"], frames)
     assert sb3buf.compress(samples.build("her"), directory=tmp_path)._store_budget.directory == str(tmp_path)

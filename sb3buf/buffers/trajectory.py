@@ -141,7 +141,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         Its ``batch_size`` is the largest that divides theirs; the further envs of a recording follow its first ones.
 
         :param max_length: the steps to keep for each env; by default, just as many as there are.
-        :param options: the constructor's. By default, the codec and the end fields are the first recording's.
+        :param options: the constructor's. The codec, the end fields and the directory default to the first's.
         """
         parts = list(recordings)
         if not parts or not all(isinstance(it, TrajectoryBuffer) for it in parts):
@@ -152,7 +152,8 @@ class TrajectoryBuffer(ChoosesDecoder):
                 raise ValueError(f"recordings 0 and {number} differ in the presence, shape or dtype of {odd}")
         steps = np.concatenate([it._ring.held for it in parts]).reshape(-1, envs).sum(axis=0).max()
         codec = {} if "compression_method" in options else parts[0]._fields.options.arguments()
-        options = {**codec, "end_fields": parts[0]._end_fields.names, **options}
+        like_first = {"end_fields": parts[0]._end_fields.names, "directory": parts[0]._store_budget.directory}
+        options = codec | like_first | options
         joined = cls(parts[0].space, envs, max(int(steps), 1) if max_length is None else max_length, **options)
         for part in parts:
             with part._fields.lock:
