@@ -98,7 +98,7 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _estimate(args: argparse.Namespace) -> None:
-    options = _given(args, "transitions", "seed", "compression_method")
+    options = _given(args, "transitions", "seed", "compression_method", "directory")
     print(sb3buf.estimate(args.env_id, args.buffer_size, rollout=args.rollout, **options))
 
 
@@ -190,6 +190,7 @@ def _parser() -> argparse.ArgumentParser:
     estimate.add_argument("--rollout", action="store_true", help="a rollout buffer, not a replay buffer")
     estimate.add_argument("--transitions", **count, help="how many to play")
     estimate.add_argument("--codec", dest="compression_method", metavar="NAME", help="default: auto")
+    estimate.add_argument("--directory", metavar="DIR", help="keep the frames on disk there, and check its room")
     estimate.add_argument("--seed", **seed)
 
     compare = command("compare", _compare, "print the size and speed of every codec on your frames")

@@ -201,6 +201,7 @@ def test_table_of_replay_buffers(run, monkeypatch):
 def test_estimate(run):
     output = run("estimate", "CartPole-v1", "--buffer-size", "2e6", "--transitions", "64", "--rollout")
     assert "2,000,000 transitions" in output and "30.5 MiB" in output  # four float32 values each
+    assert "free on that disk" in run("estimate", "CartPole-v1", "--transitions", "64", "--directory", "frames")
 
 
 @pytest.mark.slow

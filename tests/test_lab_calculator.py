@@ -102,3 +102,10 @@ def test_counts_are_typed_freely():
         assert "ValueError" in panel.widget.children[2].value and "<many>" not in panel.widget.children[2].value
     steps.value = steps.max
     assert panel.shown.table.rows[0][-1] == "no" and "ValueError" not in panel.widget.children[2].value
+
+
+def test_a_buffer_that_does_not_fit_is_offered_a_directory(calculator, monkeypatch):
+    assert "directory=" not in calculator.still(ram=4).table.note
+    for free, verdict in ((1 << 40, "which fits"), (1 << 30, "which does not fit")):
+        monkeypatch.setattr("sb3buf.lab._calculator.free_space", lambda _, free=free: free)
+        assert verdict in calculator.still(buffer="replay", steps=100_000_000, ram=4).table.note

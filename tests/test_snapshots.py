@@ -20,7 +20,7 @@ from test_files import contents
 from toys import Pixels
 
 import sb3buf
-from sb3buf import FormatError
+from sb3buf import FormatError, cli, lab
 from sb3buf.io import container, snapshots
 
 WAYS = ["memory", "mapped", "directory"]
@@ -357,3 +357,10 @@ def test_a_checkpoint_keeps_its_name_as_it_turns_from_a_file_to_a_folder_and_bac
         build(DQN, wrap=sb3buf.compressed).save_replay_buffer(run / "buffer")
     with pytest.raises(FormatError, match="is no snapshot"):
         model.load_replay_buffer(run)
+
+
+def test_info_and_the_lab_open_a_snapshot(tmp_path, capsys):
+    ours, stock = play(pair(), range(100))
+    assert cli.main(["info", "--check", str(snapshot(ours, tmp_path / "folder"))]) == 0
+    assert f"100 of 1,000 steps of 1 env; {bytes_in(tmp_path) / 1024:.0f} KiB on disk" in capsys.readouterr().out
+    assert_same(lab.open_frames(tmp_path / "folder").read(np.arange(100)), stock.observations[:100])

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3buf.codecs.options import resolve_keys
-from sb3buf.estimates import extrapolate
+from sb3buf.estimates import DISK_FACTOR, extrapolate
+from sb3buf.io.scratch import free_space
 from sb3buf.lab._charts import draw_bars
 from sb3buf.lab._colours import layout_of
 from sb3buf.lab._lazy_frames import Frames
@@ -87,6 +88,7 @@ def memory_calculator(frames: Any = None) -> Panel:
             resized = " resized" * (resolutions[resolution] != (width, height))
             stored = (len(sample.written) - 1) * sample.envs
             note += f"The estimate comes from storing {stored:,}{resized} frames as {sample.codec}. "
+            note += _directory_advice(ours) * (ours > limit)
         else:
             note += "Frames this small stay uncompressed. "
         note += f"The source is {source}."
@@ -152,3 +154,11 @@ def _spread(steps: int) -> np.ndarray:
     """Every step, in stretches that are shuffled, so that any first part stands for the whole."""
     stretches = np.array_split(np.arange(steps), max(steps // _STRETCH, 1))
     return np.concatenate([stretches[it] for it in np.random.default_rng(0).permutation(len(stretches))])
+
+
+def _directory_advice(size: float) -> str:
+    needed, free = DISK_FACTOR * size, free_space(".")
+    return (
+        f"With directory=, the frames stay on disk instead. That takes up to {format_bytes(needed)}, which "
+        f"{'fits' if needed <= free else 'does not fit'} in the {format_bytes(free)} free on this folder's disk. "
+    )

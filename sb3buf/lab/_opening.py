@@ -13,6 +13,7 @@ from sb3buf.buffers.names import ROLES
 from sb3buf.buffers.nests import flatten
 from sb3buf.envs import CLASS_NAMES
 from sb3buf.io.container import is_ours
+from sb3buf.io.snapshots import is_snapshot
 from sb3buf.lab._lazy_frames import Frames, from_array
 from sb3buf.lab._readers import from_files, list_arrays, read_array
 from sb3buf.storage import CompressedArray
@@ -71,9 +72,9 @@ def open_frames(
 
 
 def file_kind(path: Path) -> str:
-    """``"frames"`` for an image or a folder, ``"numpy"`` or ``"sb3buf"``, by content and not by name."""
+    """``"frames"`` for an image or a folder of them, ``"numpy"`` or ``"sb3buf"``, by content and not by name."""
     if path.is_dir():
-        return "frames"
+        return "sb3buf" if is_snapshot(path) else "frames"
     if not path.is_file():
         raise FileNotFoundError(f"there is no file or folder {path}")
     if is_ours(path):

@@ -42,7 +42,7 @@ def load_if_ours(file: str | os.PathLike[str]) -> Any:
 def describe(file: str | os.PathLike[str], loaded: Any = None, verified: bool = True) -> str:
     """``loaded`` saves reading the file again. With ``verified``, the first damaged image or array raises."""
     path = Path(file).expanduser()
-    kind, files = file_kind(path), [path]
+    kind, files = file_kind(path), list(path.iterdir()) if path.is_dir() else [path]
     if kind == "frames":
         headers, others = list_files(path)
         files, counts = list(headers), Counter[tuple[str, ...]]()
