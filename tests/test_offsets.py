@@ -104,6 +104,25 @@ def test_a_batch_of_windows_is_its_samples_and_later_batches_leave_them_alone(nu
         dataset.__getitems__([0, len(dataset)])
 
 
+def test_collating_copies_nothing_unless_the_samples_were_changed():
+    dataset = played(30)[0].as_dataset(offsets={"seen/front": [0], "tag": [0]})
+
+    def halve(samples):
+        return [it | {"tag": it["tag"] // 2} for it in samples]
+
+    def mix(samples):
+        return [samples[0], dataset.__getitems__([9, 8])[1], dataset[7]]
+
+    def mirror(samples):
+        return [it | {"seen/front": it["seen/front"].swapaxes(1, 2)} for it in samples]
+
+    for change in (list, halve, mix, mirror, lambda it: it[::-1], lambda it: it[:2]):
+        samples = dataset.__getitems__([4, 5, 6])
+        batch = default_collate(change(samples))
+        assert_same(batch, default_collate(change([dataset[at] for at in (4, 5, 6)])))
+        assert np.shares_memory(batch["seen/front"].numpy(), samples[0]["seen/front"]) == (change in (list, halve))
+
+
 def test_tuples_shared_frames_and_a_lone_array_have_names_too():
     frames = np.arange(5 * 900, dtype=np.uint16).reshape(5, 30, 30)
     nest = {"obs": frames[:-1], "next_obs": frames[1:], "pair": (np.arange(4), np.arange(4.0))}

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+import torch as th
+from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map  # torch documents this, to be extended
 
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
@@ -33,10 +35,39 @@ class Windows(Dataset[Any]):
         """What a DataLoader calls for a batch. It is decoded at once, and each sample is a view of that."""
         batch = self[np.asarray(indices, np.int64)]
         leaves = flatten(batch).items()
-        return [unflatten({key: it[at, ...] for key, it in leaves}, batch) for at in range(len(indices))]
+        return [unflatten({key: _Row.of(it, at) for key, it in leaves}, batch) for at in range(len(indices))]
 
     def _windows(self) -> np.ndarray:
         ring = self._buffer._ring
         if self._listed_at != (now := int(ring.added.sum())):  # ending an episode at its newest step changes no window
             self._listed_at, self._listed = now, WindowSampler.every(ring, self._num_steps or 1)
         return self._listed
+
+
+class _Row(np.ndarray):
+    """One sample's part of a decoded batch. Stacking those again would take half as long as decoding them did."""
+
+    source: tuple[np.ndarray | None, int] = None, 0  # the batch and the row; an array derived from this one has none
+
+    @classmethod
+    def of(cls, batch: np.ndarray, at: int) -> "_Row":
+        row = batch[at, ...].view(cls)
+        row.source = batch, at
+        return row
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)
+
+
+def _collate_rows(rows: list[Any], *, collate_fn_map: Any = None) -> Any:
+    """The batch that the rows came from, if they are still all of it, in order."""
+    batch = rows[0].source[0]
+    sources = [getattr(it, "source", (None, 0)) for it in rows]
+    whole = all(it is batch and row == at for at, (it, row) in enumerate(sources))
+    # A worker must copy its batch into shared memory anyway, and torch stacks it straight there.
+    if batch is not None and len(batch) == len(rows) and whole and not get_worker_info():
+        return th.as_tensor(batch)
+    return default_collate_fn_map[np.ndarray](rows, collate_fn_map=collate_fn_map)
+
+
+default_collate_fn_map[_Row] = _collate_rows
