@@ -411,3 +411,31 @@ class TestPrioritiesAndSequences(Notebook, number=9):
         self.read(reader, ALPHA=0.2, WINDOW=32)
         within, _, crossing, *_ = numbers(reader.text("for cross in"))
         assert within == 0 and crossing > stored_numbers(reader, "for cross in")[2]
+
+
+class TestLargerThanMemory(Notebook, number=10):
+    SMALL = (("LAPS", 10),)
+    CHANGES = ({},)
+
+    def check_answer(self, reader, answer):
+        in_memory, written, padding = numbers(answer)
+        laps, more, chunk = reader.value("[LAPS, NEW_STEPS, CHUNK]")
+        assert reader.value("len(steps)") == 64 * laps + more
+        assert in_memory < 100 * reader.value("sizes['compressed'] / sizes['plain arrays']")
+        assert more / (64 * laps + more) / 2 < written / 100 < more / (64 * laps + more) + 0.15
+        assert padding == pytest.approx(100 * np.mean(np.add.outer(range(32), range(chunk)) >= 32), abs=0.06)
+        assert reader.value("names") == ["offset -16, padding", "offset -8", "offset 0", "offset 8"]
+
+    def test_thing_3_longer_chunks_have_more_padding(self, reader):
+        assert self.read(reader, CHUNK=32)[2] > stored_numbers(reader, "are padding")[2]
+
+    def test_thing_2_a_snapshot_writes_what_is_new(self, reader):
+        assert self.read(reader)[1] < self.read(reader, NEW_STEPS=640)[1] / 2
+
+    def test_thing_1_the_bar_of_the_directory_grows_least(self, reader):
+        reader.choose(**dict(self.SMALL))
+        reader.text("def recorded")
+        before = np.array(reader.value("[*sizes.values()]"))
+        reader.choose(LAPS=80)
+        reader.text("def recorded")
+        assert (reader.value("[*sizes.values()]") / before).argmin() == 2
