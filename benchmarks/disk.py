@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.capture import capture
+from benchmarks.datasets import captured
 from benchmarks.installs import venv_python
 from benchmarks.markdown import table
 from benchmarks.workloads import RECORDINGS, ROOT, Workload
@@ -19,15 +20,6 @@ from benchmarks.workloads import RECORDINGS, ROOT, Workload
 WALKER = Workload("control.walker-walk", 2000, n_envs=1)
 _OPEN_FILES = 128
 _JOBS = "laps", "large", "numpy", "torchrl"
-
-
-def _record_cameras() -> Path:
-    if not (folder := RECORDINGS / "cameras").exists():
-        (partial := folder.with_suffix(".partial")).mkdir(parents=True, exist_ok=True)
-        command = [venv_python("games", "--no-deps"), "-m", "benchmarks.cameras", "1000", partial]
-        subprocess.run(command, cwd=ROOT, check=True)
-        partial.rename(folder)
-    return folder
 
 
 def _measure(job: str, source: Path, gigabytes: float, parent: Path) -> dict[str, float]:
@@ -51,7 +43,7 @@ def main() -> None:
     if unknown := set(args.jobs) - set(_JOBS):
         parser.error(f"unknown job {unknown.pop()!r}")
     capture(WALKER)
-    sources = {"cameras": _record_cameras(), "walker": WALKER.path}
+    sources = {"cameras": captured(), "walker": WALKER.path}
     for job in args.jobs or _JOBS:
         results = {name: _measure(job, source, args.gigabytes, args.folder) for name, source in sources.items()}
         rows = ({job: measure, **{name: it[measure] for name, it in results.items()}} for measure in results["walker"])

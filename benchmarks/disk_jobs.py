@@ -19,11 +19,13 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer
 
-import sb3buf
 from benchmarks import recording
 from benchmarks.timing import resident_bytes
-from sb3buf._kernels import tables as t
-from sb3buf.codecs.contract import Batch
+
+if "torchrl" not in sys.argv:  # that job runs in the peers' venv, where sb3buf is not installed
+    import sb3buf
+    from sb3buf._kernels import tables as t
+    from sb3buf.codecs.contract import Batch
 
 _BATCH, _COLD_BATCHES, _LAPS = 256, 9, 3
 _SMALL_SHARE, _RAW_SHARE = 1 / 10, 2 / 5  # of the large buffer's bytes: for one in memory, and for uncompressed ones
@@ -46,8 +48,8 @@ class Steps:
         self.space = spaces.Dict({key: spaces.Box(0, 255, it.shape[1:], it.dtype) for key, it in first.items()})
         self.raw_bytes = 2 * sum(it.nbytes for it in first.values())
 
-    def build(self, rows: int, kind: Any = sb3buf.CompressedReplayBuffer, **options: Any) -> Any:
-        return kind(rows, self.space, spaces.Discrete(2), "cpu", **options)
+    def build(self, rows: int, kind: Any = None, **options: Any) -> Any:
+        return (kind or sb3buf.CompressedReplayBuffer)(rows, self.space, spaces.Discrete(2), "cpu", **options)
 
     def feeder(self, buffer: Any) -> Callable[[int], float]:
         """A call that adds some steps, and gives the seconds that they took."""
@@ -87,7 +89,7 @@ def laps(steps: Steps, size: float, folder: Path) -> dict[str, float]:
         adding += [feed(rows // 100 + 1) for feed in feeders]
         if turn >= 100:
             disk.append(sum(_files(folder / "frames").values()) / buffers[1].observation_nbytes)
-    os.sync()
+    _fill_cache(folder)
     sampling = [[_seconds(it.sample, _BATCH) for it in buffers] for _ in range(100)]
     figures = {
         "stored, MB": buffers[1].observation_nbytes / 1e6,
@@ -180,7 +182,7 @@ def torchrl(steps: Steps, size: float, folder: Path) -> dict[str, float]:
 
 
 def _uncompressed(steps: Steps, add: float, sample: Callable[[], Any], folder: Path) -> dict[str, float]:
-    os.sync()
+    _fill_cache(folder)
     warm = median(_seconds(sample) for _ in range(20))
     figures = {"a step on disk, kB": steps.raw_bytes / 1e3, "add, µs": 1e6 * add}
     return figures | {"batch from the page cache, ms": 1e3 * warm} | _cold(sample, folder)
@@ -194,6 +196,15 @@ def _cold(sample: Callable[[], Any], folder: Path) -> dict[str, float]:
         times.append(_seconds(sample))
         sizes.append(512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks))
     return {"batch from a cold disk, ms": 1e3 * median(times), "it reads, MB": median(sizes) / 1e6}
+
+
+def _fill_cache(folder: Path) -> None:
+    """Read a folder's files, since some systems drop idle pages from the page cache even when memory is free."""
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            while file.read(1 << 20):
+                pass
 
 
 def _evict(folder: Path) -> None:
