@@ -95,6 +95,29 @@ def test_auto_settles_when_two_scenes_alternate():
     assert len(set(codecs[:1500])) > 1 and len(set(codecs[1500:])) == 1
 
 
+def looping(random, count, period=6):
+    """Shaded frames that come again. A short trial ends before a dictionary has taken them in."""
+    return shaded(random, period)[np.arange(count) % period]
+
+
+def test_auto_notices_a_loop_and_stores_the_earlier_frames_again():
+    dense = looping(np.random.default_rng(0), 1500)[:, None]
+    early = sb3buf.CompressedArray.from_array(dense[:500])
+    sizes = [sb3buf.CompressedArray.from_array(dense, compression_method=it).nbytes for it in ("tiles", "matches")]
+    array, again = (sb3buf.CompressedArray.from_array(dense) for _ in range(2))
+    assert early.codec == "planes" != array.codec
+    assert array.nbytes == again.nbytes < 1.1 * min(sizes) < early.nbytes
+    assert_same(array[:], dense)
+
+
+def test_what_a_long_trial_chose_gives_way_to_noise():
+    random, array = np.random.default_rng(0), sb3buf.CompressedArray((10_000, 1, 3, 48, 64))
+    array[:1000] = looping(random, 1000)[:, None]
+    assert array.codec == "matches"
+    array[1000:1100] = noise(random, (100, 1, 3, 48, 64))
+    assert array.codec == "none"
+
+
 def test_frames_that_grow_sharply_bring_the_review_forward():
     random, array = np.random.default_rng(0), sb3buf.CompressedArray((100_000, 1, 48, 64))
     array[:500] = sprites(random, 500, (48, 64))[:, None]

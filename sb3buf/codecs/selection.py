@@ -1,26 +1,26 @@
 """Choosing a pipeline by trying candidates on recent items, and knowing when to choose again."""
 
 import math
-from collections.abc import Collection
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_FRAME, JOB_KIND, JOB_STREAM, RAW
 from sb3buf.codecs.auto import Candidate, candidates_for
-from sb3buf.codecs.contract import Codec, as_bytes
+from sb3buf.codecs.contract import Codec
 from sb3buf.codecs.layout import Layout, detect
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.raw import Raw
-from sb3buf.codecs.transforms import TableFull, Transform, ValueTable
+from sb3buf.codecs.trial import Trial
 
 TICK = 32  # writes between a store's rounds of housekeeping
 _INCUMBENT_WEIGHT = 0.8  # changing has a cost too
 _FLAP_WEIGHT, _FORGETTING_WRITES = 0.4, 8192  # going back to a codec scales that weight, until it has doubled again
-_NEW_CONTEXT_SHARE = 0.25  # a trial starts with an empty context; a real one already has most of what it needs
-_SAMPLE_FRAMES = 4
 _RAREST_REVIEWS = 128, 2048  # the gap grows to a quarter of the rows, within these bounds
+_FIRST_LONG_TRIAL, _RAREST_LONG_TRIALS = 768, 16384  # in frames
+_LONG_TRIAL_GROWTH = 8  # the gap between them is this many times the frames so far
+_SHARP_GROWTH, _DOUBTFUL_GROWTH = 4, 2  # one brings a review forward; the other reopens the choice of a long trial
+_FEWEST_LONG_FRAMES = 16  # a long trial that meets fewer says nothing
 
 
 class Tally(NamedTuple):
@@ -41,6 +41,9 @@ class Tally(NamedTuple):
 class Selector:
     """Reviews a store's pipeline: often at first and after a change, then rarely, and early when frames grow sharply.
 
+    A review tries the candidates on a few steps. Now and then a long trial has many, which shows what a context is
+    worth. Its choice stands until the next, unless the items change their layout or grow sharply.
+
     :param narrow: whether wide values may go through a value table.
     """
 
@@ -57,23 +60,30 @@ class Selector:
         self._new_tables_from, self._table_patience = 0, TICK
         self._weight = _INCUMBENT_WEIGHT
         self._left: set[Codec] = set()
+        self._long_trial_at = _FIRST_LONG_TRIAL
+        self._standing: Codec | None = None  # what the last long trial chose
+        self._growth = 0.0  # the size of the latest frames, over what was expected
 
     def restrict(self, codecs: Collection[type[Codec]] | None, current: Pipeline | None) -> bool:
         """Choose among these codecs, unless that leaves none. Says whether a review has become due."""
         every = candidates_for(self.codec)
         self._candidates = [it for it in every if codecs is None or type(it.codec) in codecs] or every
         if barred := current is not None and all(it.codec != current.codec for it in self._candidates):
-            self.next = 0
+            self.next, self._standing = 0, None
         return barred
 
     def due(self, writes: int, tally: Tally) -> bool:
         lately, self._at_tick = tally.since(self._at_tick), tally
+        self._growth = lately.frame_bytes / (self._expected + 32)
         if writes >= self.next:
             return True
-        if lately.frame_bytes > 4 * (self._expected + 32) and writes >= self._last + self._patience:
+        if self._growth > _SHARP_GROWTH and writes >= self._last + self._patience:
             self._patience *= 2  # until a review changes the pipeline
             return True
         return False
+
+    def long_trial_due(self, tally: Tally) -> bool:
+        return len(self._candidates) > 1 and tally.frames >= self._long_trial_at
 
     def changed(self, writes: int, tally: Tally) -> None:
         self._gap, self._patience = min(self._gap, max(TICK // 4, writes // 8), 4 * TICK), TICK
@@ -93,10 +103,38 @@ class Selector:
         elif lately.frames >= 4096 or lately.context_bytes >= 1 << 19:
             self._measured, self._at_measure = lately.frame_bytes, tally
         fresh = fresh and writes >= self._new_tables_from
-        pipeline, self._expected = self._choose(_Trial(history, current, self.narrow, fresh), current)
+        layout = detect(history, current.layout if current else Layout.unstacked(history.shape[2:]))
+        standing = current if current and (current.codec, current.layout) == (self._standing, layout) else None
+        if standing and self._growth <= _DOUBTFUL_GROWTH:
+            pipeline = standing
+        else:
+            pipeline, self._expected = self._choose(Trial([history], layout, current, self.narrow, fresh), current)
+            if standing and standing.codec.traits.learns and pipeline.codec.traits.learns:
+                pipeline = standing  # a few steps cannot tell which of two contexts will pay
+        if self._standing not in (None, pipeline.codec):  # the change may be a passing one
+            self._standing, self._long_trial_at = None, tally.frames + _FIRST_LONG_TRIAL
         if current and writes > 2 * TICK:
             self._resist_flapping(current.codec, pipeline.codec, writes - self._last)
         self._last, self.next, self._gap = writes, writes + self._gap, min(4 * self._gap, self._longest_gap)
+        return pipeline
+
+    def try_at_length(
+        self, runs: Iterable[np.ndarray], current: Pipeline, fresh: bool, writes: int, tally: Tally
+    ) -> Pipeline:
+        """The pipeline for items like those of these runs of steps, which ``current`` has stored."""
+        self._long_trial_at = tally.frames + min(_LONG_TRIAL_GROWTH * tally.frames, _RAREST_LONG_TRIALS)
+        fresh, lately = fresh and writes >= self._new_tables_from, tally.since(self._at_measure)
+        trial = Trial(runs, current.layout, current, self.narrow, fresh, long=True)
+        if len(trial.jobs) < _FEWEST_LONG_FRAMES:
+            return current
+        stored = lately.frame_bytes if lately.frames >= len(trial.jobs) else 0
+        sizes = self._sizes(trial, current, stored)
+        if current.codec.traits.learns:  # it may yet shrink further, so speed alone is no reason to leave it
+            own = next((size for it, size in sizes.items() if it.parts == current.parts), math.inf)
+            sizes = {it: size for it, size in sizes.items() if size <= own or not it.codec.traits.learns}
+        pipeline, self._expected = self._cheapest(sizes, current)
+        # A library is slow to decode, so short trials may go on looking for better.
+        self._standing = pipeline.codec if pipeline.codec.traits.releases_gil else None
         return pipeline
 
     def _resist_flapping(self, old: Codec, new: Codec, writes: int) -> None:
@@ -106,7 +144,7 @@ class Selector:
             self._weight *= _FLAP_WEIGHT if new in self._left else 1.0
             self._left.add(old)
 
-    def _choose(self, trial: "_Trial", current: Pipeline | None) -> tuple[Pipeline, float]:
+    def _choose(self, trial: Trial, current: Pipeline | None) -> tuple[Pipeline, float]:
         """The best candidate, and the bytes that it should take for each frame."""
         if len(self._candidates) == 1:
             return trial.build(self._candidates[0])[0], math.inf
@@ -114,86 +152,39 @@ class Selector:
             general = max(self._candidates, key=lambda it: (it.codec.traits.any_order, it.codec != Raw()))
             kept = current and Candidate(tuple(map(type, current.transforms)), current.codec)
             return trial.build(kept or general)[0], 0.0
-        tried: dict[Any, tuple[float, float, Pipeline]] = {}
-        for candidate in self._candidates:
-            enough = any(size < candidate.good_enough * it.shared.nbytes for _, size, it in tried.values())
-            if enough and not (current and current.codec == candidate.codec):
-                continue
-            pipeline, frames = trial.build(candidate)
-            if pipeline.parts in tried:
-                continue
-            size, incumbent = trial.size(pipeline, frames), current and pipeline.parts == current.parts
-            if incumbent and size < math.inf:
+        sizes = self._sizes(trial, current)
+        for pipeline, size in sizes.items():
+            if current and pipeline.parts == current.parts and size < math.inf:
                 if self._measured is not None:  # of two trials, one may have met an unusually easy scene
                     self._optimism[pipeline.codec] = self._measured / max(size, self._last_trial, 1.0)
                 self._last_trial = size
-            tried[pipeline.parts] = self._weight if incumbent else 1.0, size, pipeline
 
-        # A trial cannot show whether a context will settle. Where one has not, another may not either.
+        # A short trial cannot show whether a context will settle. Where one has not, another may not either.
         usual = max(self._optimism.get(current.codec, 1.0), 1.0) if current else 1.0
-        ranked = []
-        for weight, size, pipeline in tried.values():
-            size *= self._optimism.get(pipeline.codec, usual) if pipeline.codec.traits.learns else 1.0
-            ranked.append((weight * pipeline.cost(size), size, pipeline))
-        _, size, best = min(ranked, key=lambda it: it[0])
-        return best, size
+        for pipeline in sizes:
+            sizes[pipeline] *= self._optimism.get(pipeline.codec, usual) if pipeline.codec.traits.learns else 1.0
+        return self._cheapest(sizes, current)
 
+    def _sizes(self, trial: Trial, current: Pipeline | None, stored: float = 0) -> dict[Pipeline, float]:
+        """Bytes a frame under each candidate that is worth trying.
 
-class _Trial:
-    """The newest frame of each recent item, as each candidate's codec would see it."""
+        :param stored: what the current one has really taken of late, if that is known.
+        """
+        sizes: dict[Pipeline, float] = {}
+        for candidate in self._candidates:
+            enough = any(max(size, stored) < candidate.good_enough * it.shared.nbytes for it, size in sizes.items())
+            if enough and not (current and current.codec == candidate.codec):
+                continue
+            pipeline, frames = trial.build(candidate)
+            if all(pipeline.parts != it.parts for it in sizes):
+                sizes[pipeline] = trial.size(pipeline, frames)
+                if stored and current and pipeline.parts == current.parts:  # its real context has seen more
+                    sizes[pipeline] = min(sizes[pipeline], stored)
+        return sizes
 
-    def __init__(self, history: np.ndarray, current: Pipeline | None, narrow: bool, fresh: bool) -> None:
-        self._streams, steps, *shape = history.shape
-        self._current, self._narrow, self._fresh = current, narrow, fresh
-        layout = detect(history, current.layout if current else Layout.unstacked(tuple(shape)))
-        newest = np.ascontiguousarray(layout.frames(history.reshape(-1, *shape))[:, -1])
-        self._built: dict[Any, tuple[Pipeline, np.ndarray]] = {(): (Pipeline(layout, history.dtype, (), Raw()), newest)}
+    def _cheapest(self, sizes: dict[Pipeline, float], current: Pipeline | None) -> tuple[Pipeline, float]:
+        def cost(pipeline: Pipeline) -> float:
+            return pipeline.cost(sizes[pipeline]) * (self._weight if current and pipeline.parts == current.parts else 1)
 
-        frames = as_bytes(newest).reshape(self._streams, steps, -1)
-        real = np.asarray(frames.any(axis=2))  # blank and repeated frames cost nothing under any codec
-        real[:, 1:] &= (frames[:, 1:] != frames[:, :-1]).any(axis=2)
-        self.jobs = np.zeros((real.sum(), JOB_COLUMNS), np.int64)
-        self.jobs[:, JOB_STREAM], self.jobs[:, JOB_FRAME] = np.nonzero(real)[0], np.flatnonzero(real)
-
-    def build(self, candidate: Candidate) -> tuple[Pipeline, np.ndarray]:
-        base, frames = self._transformed(candidate.transforms)
-        return Pipeline(base.layout, base.dtype, base.transforms, candidate.codec), as_bytes(frames)
-
-    def size(self, pipeline: Pipeline, frames: np.ndarray) -> float:
-        """Bytes for each frame. A codec that learns first sees one frame of each stream for free."""
-        jobs, codec, frame = self.jobs, pipeline.codec, pipeline.coded
-        first = np.diff(jobs[:, JOB_STREAM], prepend=-1) > 0
-        sample = jobs[:: -max(len(jobs) // _SAMPLE_FRAMES, 1)][:_SAMPLE_FRAMES].copy()
-        parts = (jobs[first], jobs[~first]) if codec.traits.learns else (sample,)
-        if not codec.suits(frame) or not len(parts[-1]):
-            return math.inf
-        encoder = codec.start_encoding(frame, self._streams, lambda _: None)
-        for part in parts:
-            size, learned = 0, 0
-            while len(part):
-                context, before = encoder.context, encoder.context_bytes().size
-                _, done = encoder.run(frames, part)
-                size += int(part[done - 1, JOB_END] + frame.nbytes * (part[:done, JOB_KIND] == RAW).sum())
-                learned += encoder.context_bytes().size - before * (encoder.context is context)
-                part = part[done:]
-        # The more of each frame is new, the less likely the context is to settle.
-        share = min(_NEW_CONTEXT_SHARE + (1.5 * learned + size) / (len(parts[-1]) * frame.nbytes), 1.0)
-        return (size + share * learned) / len(parts[-1])
-
-    def _transformed(self, kinds: tuple[type[Transform], ...]) -> tuple[Pipeline, np.ndarray]:
-        if kinds not in self._built:
-            base, frames = self._built[kinds] = self._transformed(kinds[:-1])
-            with suppress(TableFull):
-                if transform := self._transform(kinds[-1], base):
-                    longer = Pipeline(base.layout, base.dtype, (*base.transforms, transform), base.codec)
-                    self._built[kinds] = longer, transform.apply(frames)
-        return self._built[kinds]
-
-    def _transform(self, kind: type[Transform], base: Pipeline) -> Transform | None:
-        """One that can follow ``base``: the one in use where that fits, since its table has learned already."""
-        if not kind.result(base.coded) or (kind is ValueTable and not self._narrow):
-            return None
-        for transform in self._current.transforms if self._current else ():
-            if type(transform) is kind and (kind is ValueTable or transform.source.shape == base.coded.shape):
-                return transform
-        return kind(base.coded) if self._fresh else None
+        best = min(sizes, key=cost)
+        return best, sizes[best]

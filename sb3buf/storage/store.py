@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -21,12 +22,13 @@ from sb3buf.storage._writer import Writer
 from sb3buf.storage.atomic import Journal, finish, wholly
 from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
+from sb3buf.storage.history import SHORT_STEPS, newest_slots, spread_slots
 from sb3buf.storage.plan import Request
 from sb3buf.storage.references import count_all, pin, refer, slots_to_move, unpin
 from sb3buf.storage.spilling import spill
 from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
-_HISTORY_STEPS, _HISTORY_ENVS, _HISTORY_BYTES = 8, 4, 2 << 20
+_REWRITTEN_BYTES = 64 << 20  # of items; a store that holds no more is written afresh if a long trial changes its mind
 _FEW_ROWS = 64
 _FEWEST_ROWS_TO_SWEEP = 4
 _MOST_NARROW_FRAMES = (1 << 32) - (1 << 24)  # in a stream, before references get 64 bits
@@ -311,6 +313,9 @@ class Store:
             except FormatError:  # an item of a damaged file must not stop new ones from being written
                 self._recent.clear()
                 self._review(rows)
+        elif len(self._recent) == 2 * TICK and self._selector.long_trial_due(self._tally()):
+            with suppress(FormatError):
+                self._try_at_length(self._pipeline)
         self._next_chore = min(self._selector.next, (writes // TICK + 1) * TICK)
 
     def _tally(self) -> Tally:
@@ -320,17 +325,10 @@ class Store:
         if self._pipeline and len(self._recent) < min(3, self.rows - 1, self._writes):  # just cleared or loaded
             self._selector.next = self._writes + 1
             return
-        room = max(_HISTORY_BYTES // self.item_bytes, 3)
-        count = min(self.envs, _HISTORY_ENVS, max(room // _HISTORY_STEPS, 1))
-        envs = (np.arange(count) + self._writes // TICK) % self.envs
-        recent = list(dict.fromkeys(reversed(self._recent)))[: min(_HISTORY_STEPS, room) - len(rows)][::-1]
-        (past,) = self.read(
-            (envs[:, None] + self.envs * np.array(recent, np.int64)).ravel(), column=self._recent_column
-        )
-        past = past.reshape(count, len(recent), *self.item_shape)
-        history = np.ascontiguousarray(
-            np.concatenate([past, *(items[envs % len(items), None] for items in rows)], axis=1)
-        )
+        recent, envs = list(dict.fromkeys(reversed(self._recent)))[::-1], self._envs_in_turn()
+        past = self._read_history(newest_slots(recent, len(rows), envs, self.item_bytes))
+        coming = (items[envs[: len(past)] % len(items), None] for items in rows)
+        history = np.ascontiguousarray(np.concatenate([past, *coming], axis=1))
         fresh = len(self._pipelines) < _MOST_PIPELINES
         chosen = self._selector.review(history, self._pipeline, fresh, self._writes, self._tally())
         if self._pipeline is None or chosen.parts != self._pipeline.parts:
@@ -339,15 +337,36 @@ class Store:
                 # These few were stored before there was much to go on.
                 self._rewrite((row, self._every_env) for row in dict.fromkeys(self._recent))
 
+    def _try_at_length(self, current: Pipeline) -> None:
+        order = np.roll(np.arange(self.rows), -1 - self._recent[-1])
+        held, envs = order[self._index[order, :, self._recent_column].any(axis=1)], self._envs_in_turn()
+        runs = map(self._read_history, spread_slots(held, envs, self.item_bytes // current.layout.stack))
+        fresh = len(self._pipelines) < _MOST_PIPELINES
+        chosen = self._selector.try_at_length(runs, current, fresh, self._writes, self._tally())
+        if chosen.parts != current.parts:
+            self._adopt(chosen)
+            if len(held) * self.envs * self.item_bytes <= _REWRITTEN_BYTES:
+                self._rewrite_if_possible((row, self._every_env) for row in held.tolist())
+
+    def _envs_in_turn(self) -> np.ndarray:
+        return np.roll(self._every_env, -(self._writes // TICK))
+
+    def _read_history(self, slots: np.ndarray) -> np.ndarray:
+        return self.read(slots.ravel(), column=self._recent_column)[0].reshape(*slots.shape, *self.item_shape)
+
     def _compact(self) -> None:
         """Move items out of segments that are mostly dead, as writing out of order leaves them."""
         moving = slots_to_move(self._index, self.streams, self.item_bytes)
+        rows = np.flatnonzero(moving.any(axis=1)).tolist()
+        self._rewrite_if_possible((row, np.flatnonzero(moving[row])) for row in rows)
+        self._least_bytes = self.streams.blocks.nbytes
+
+    def _rewrite_if_possible(self, places: Iterable[tuple[int, np.ndarray]]) -> None:
         try:
-            self._rewrite((row, np.flatnonzero(moving[row])) for row in np.flatnonzero(moving.any(axis=1)).tolist())
+            self._rewrite(places)
         except (MemoryError, FormatError):  # the write that was asked for may still succeed
             self._stop_writing()
             self._sweep()
-        self._least_bytes = self.streams.blocks.nbytes
 
     def _rewrite(self, places: Iterable[tuple[int, np.ndarray]]) -> None:
         """Store some envs of some rows afresh."""
@@ -422,5 +441,5 @@ class Store:
         store._pipeline = next(reversed(store._pipelines.values()), None)
         store._writes = store._next_chore = int(index[..., -1].any(axis=1).sum())
         store._selector.changed(store._writes, store._tally())
-        store._selector.next = store._writes + (_HISTORY_STEPS if store._pipeline else 0)
+        store._selector.next = store._writes + (SHORT_STEPS if store._pipeline else 0)
         return store
