@@ -231,7 +231,7 @@ def test_only_a_codec_that_is_thread_safe_is_given_to_helpers(thread_safe, relea
     dense = noise(np.random.default_rng(0), (8, 1, 9000)) % 4
     array = sb3buf.CompressedArray.from_array(dense, compression_method="mine")
     monkeypatch.setattr(_threads, "THREADS", 2)
-    monkeypatch.setattr(_threads._helpers, "start", lambda: offered.append(True) or 0)
+    monkeypatch.setattr(_threads._helpers, "start", lambda _: offered.append(True) or 0)
     monkeypatch.setattr(decoder, "_THREADED_BYTES", 0)
     assert_same(array[:], dense)
     assert any(offered) == thread_safe

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING, RAW, STEP_CONTEXT, USED
+from sb3buf._kernels.team import Team
 
 
 class FormatError(ValueError):
@@ -62,6 +63,7 @@ class Codec(ABC):
 
     name: ClassVar[str]  #: What ``compression_method`` and files call it.
     traits: ClassVar[Traits] = Traits()  #: Its promises. A subclass does not inherit them.
+    _shares_calls: ClassVar[bool] = False  # its decode_batch uses a batch's team
 
     @abstractmethod
     def encode(self, frame: np.ndarray) -> bytes:
@@ -100,6 +102,7 @@ class Codec(ABC):
 
     def __init_subclass__(cls) -> None:
         cls.traits = vars(cls).get("traits", Traits())  # a parent's promises were about its own code
+        cls._shares_calls = cls._shares_calls and cls.__module__.startswith("sb3buf.")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Codec) and self.get_config() == other.get_config()
@@ -126,6 +129,7 @@ class Batch:
     arrays: Sequence[np.ndarray]
     out: np.ndarray
     finished: bool = False  # the steps that need no codec have been carried out too
+    _team: Team | None = None  # the threads that share a built-in kernel's call
 
     def records(self) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
         """For each frame: its record, the context that the record was written against, and the array to fill."""
@@ -144,6 +148,11 @@ class Batch:
         """Call a kernel that carries out the whole plan. It copies each frame while that is still cached."""
         self.finished = True
         return kernel(self.plan, self.blocks, self.out, *arguments)
+
+    def _share(self, kernel: Callable[..., bool], scratch_bytes: int, settings: Any) -> bool:
+        """The same for a kernel that calls ``_kernels.team.share``. Each thread gets this much memory to work in."""
+        team = self._team or Team((0, len(self.plan)))
+        return self.run(kernel, team.table(), team.scratch(scratch_bytes), settings)
 
     @classmethod
     def of_record(cls, record: bytes, context: np.ndarray, out: np.ndarray) -> "Batch":

@@ -1,6 +1,7 @@
 """The mask codec: follow each run's end from the row above, as fax machines do. docs/format.md has the tokens."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from sb3buf._kernels.tables import (
     carry_out_plain,
     step_bytes,
 )
+from sb3buf._kernels.team import share
 from sb3buf._kernels.words import (
     bit_length,
     copy,
@@ -102,10 +104,9 @@ class Edges(KernelCodec):
 
     def decode_batch(self, batch: Batch) -> None:
         frame, longest = batch.frame, int((batch.plan[:, STEP_STOP] - batch.plan[:, STEP_START]).max(initial=0))
-        runs = np.empty(_RUN * (min(4 * longest, frame.nbytes) + 1), np.int32)  # a token takes at least two bits
-        if not batch.run(
-            _decode_all, frame.height, frame.width, runs, _COMMON, np.empty(frame.nbytes + _BRUSH, np.uint8)
-        ):
+        run_bytes = 4 * _RUN * (min(4 * longest, frame.nbytes) + 1)  # a token takes at least two bits
+        settings = frame.height, frame.width, run_bytes, _COMMON
+        if not batch._share(_decode_all, run_bytes + frame.nbytes + _BRUSH, settings):
             raise FormatError("damaged edges data: its runs do not make up the frame")
 
 
@@ -395,12 +396,10 @@ def _painted_later(plan: np.ndarray, step: int, target: int) -> bool:
     return False
 
 
-@kernel
-def _decode_all(
-    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, runs: np.ndarray,
-    common: np.ndarray, spare: np.ndarray,
-) -> bool:  # fmt: skip
-    area = height * width
+@helper
+def _decode_steps(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, scratch: np.ndarray, settings: Any) -> bool:
+    height, width, run_bytes, common = settings
+    runs, spare, area = scratch[:run_bytes].view(np.int32), scratch[run_bytes:], height * width
     for step in range(len(plan)):
         following = min(step + 1, len(plan) - 1)
         for line in range(0, 256, _LINE):
@@ -420,3 +419,10 @@ def _decode_all(
         if not direct:
             copy(out, target, spare, 0, area)
     return True
+
+
+@kernel
+def _decode_all(
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, team: np.ndarray, scratch: np.ndarray, settings: Any
+) -> bool:
+    return share(_decode_steps, plan, blocks, out, team, scratch, settings)

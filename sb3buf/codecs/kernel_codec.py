@@ -13,6 +13,8 @@ KERNEL_TRAITS = BYTE_TRAITS._replace(releases_gil=True)
 class KernelCodec(Codec):
     """A subclass gives ``start_encoding`` and ``decode_batch``."""
 
+    _shares_calls = True
+
     def encode(self, frame: np.ndarray) -> bytes:
         frame = np.asarray(frame)
         data, kind, jobs = as_bytes(frame), FrameType(frame.shape, frame.dtype), np.zeros((1, JOB_COLUMNS), np.int64)

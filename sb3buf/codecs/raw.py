@@ -11,6 +11,7 @@ from sb3buf.codecs.contract import Codec, Encoder, FormatError, FrameType, Trait
 
 class Raw(Codec):
     name, traits = "none", Traits(lossless=True, thread_safe=True, releases_gil=True)
+    _shares_calls = True  # none of its records needs the codec
 
     def encode(self, frame: np.ndarray) -> bytes:
         return np.asarray(frame).tobytes()

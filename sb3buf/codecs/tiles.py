@@ -6,6 +6,7 @@ list and one painting. docs/format.md has the layout of the tokens, the dictiona
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from sb3buf._kernels.tables import (
     carry_out_plain,
     step_bytes,
 )
+from sb3buf._kernels.team import share
 from sb3buf._kernels.words import (
     copy,
     load16,
@@ -84,9 +86,9 @@ class Tiles(KernelCodec):
     def decode_batch(self, batch: Batch) -> None:
         frame = batch.frame
         corners, token, position_bits = _geometry(frame.height, frame.width)
-        ids = np.empty(2 << position_bits, np.uint8)  # room for any position that a token can name
+        id_bytes = 2 << position_bits  # room for any position that a token can name
         decode = _decode_short_tokens if token == 3 else _decode_all
-        if not batch.run(decode, frame.height, frame.width, corners, token, position_bits, ids):
+        if not batch._share(decode, id_bytes, (frame.height, frame.width, corners, token, position_bits)):
             raise FormatError("damaged tiles data: a record names a tile that does not exist")
 
     def _date_context(
@@ -332,10 +334,8 @@ def _fetch_ahead(plan: np.ndarray, step: int, blocks: np.ndarray, token: int, po
 
 
 @helper
-def _decode(
-    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, corners: np.ndarray,
-    token: int, position_bits: int, ids: np.ndarray,
-) -> bool:  # fmt: skip
+def _decode(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, ids: np.ndarray, settings: Any) -> bool:
+    height, width, corners, token, position_bits = settings
     count, token_mask, position_mask = len(corners), (1 << 8 * token) - 1, (1 << position_bits) - 1
     last_source, last_size, last_target, page = 0, 0, 0, 0
     for step in range(len(plan)):
@@ -372,21 +372,26 @@ def _decode(
     return True
 
 
+@helper
+def _decode_short(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, ids: np.ndarray, settings: Any) -> bool:
+    """As constants, the sizes make the token loops faster."""
+    height, width, corners, _, _ = settings
+    return _decode(plan, blocks, out, ids, (height, width, corners, np.int64(3), np.int64(9)))
+
+
 @kernel
 def _decode_all(
-    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, corners: np.ndarray,
-    token: int, position_bits: int, ids: np.ndarray,
-) -> bool:  # fmt: skip
-    return _decode(plan, blocks, out, height, width, corners, token, position_bits, ids)
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, team: np.ndarray, scratch: np.ndarray, settings: Any
+) -> bool:
+    return share(_decode, plan, blocks, out, team, scratch, settings)
 
 
 @kernel
 def _decode_short_tokens(
-    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, height: int, width: int, corners: np.ndarray,
-    token: int, position_bits: int, ids: np.ndarray,
-) -> bool:  # fmt: skip
-    """As constants, the sizes make the token loops faster. It is apart so that a game compiles only one of the two."""
-    return _decode(plan, blocks, out, height, width, corners, np.int64(3), np.int64(9), ids)
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, team: np.ndarray, scratch: np.ndarray, settings: Any
+) -> bool:
+    """It is apart so that a game compiles only one of the two."""
+    return share(_decode_short, plan, blocks, out, team, scratch, settings)
 
 
 @helper

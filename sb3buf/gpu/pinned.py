@@ -43,10 +43,14 @@ def upload(array: np.ndarray, device: th.device) -> th.Tensor:
 
 def read_on_host(decoder: HostDecoder, request: Request, device: th.device) -> list[th.Tensor]:
     """Decode straight into pinned memory, and upload that."""
-    memory = pinned_bytes(decoder.output_bytes(request), device)
-    columns, tensors = decoder.read_into(request, memory.numpy()), []
-    for part, array in enumerate(columns):
-        start = part * len(memory) // len(columns)
+    if (ready := decoder.take_ahead(request)) is None:
+        memory = pinned_bytes(decoder.output_bytes(request), device)
+        decoder.read_into(request, memory.numpy())
+    else:
+        memory = th.as_tensor(ready)
+    tensors = []
+    for part, array in enumerate(decoder.columns_in(request, memory.numpy())):
+        start = part * decoder.column_bytes(request.count)
         pinned = memory[start : start + array.nbytes].view(torch_dtype(array.dtype)).view(array.shape)
         tensors.append(pinned.to(device, non_blocking=True))
     return tensors

@@ -8,16 +8,20 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from queue import SimpleQueue
 from typing import TypeVar
 
+import numpy as np
+
 Piece = TypeVar("Piece")
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _count_threads() -> int:
     setting = os.environ.get("SB3BUF_THREADS")
     if setting is None:
-        return min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+        return min(4, CORES)
     if not setting.isdecimal() or int(setting) < 1:
         raise ValueError(f"SB3BUF_THREADS must be a positive integer, not {setting!r}")
     return int(setting)
@@ -53,15 +57,15 @@ class _Helpers:
         self.offers: SimpleQueue[_Offer] = SimpleQueue()
         self._running = 0
 
-    def start(self) -> int:
-        """How many helpers there are to use."""
+    def start(self, wanted: int) -> int:
+        """How many of them there are to use."""
         if sys.is_finalizing():  # no thread runs any more, and starting one may hang
             return 0
         with suppress(RuntimeError):  # no thread can be started
-            while self._running < THREADS - 1:
+            while self._running < wanted:
                 threading.Thread(target=self._serve, name="sb3buf", daemon=True).start()
                 self._running += 1
-        return min(self._running, THREADS - 1)
+        return min(self._running, wanted)
 
     def _serve(self) -> None:
         while True:
@@ -115,7 +119,7 @@ def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool
         for piece in remaining:
             work(piece)
 
-    offers = [_Offer(drain) for _ in range(_helpers.start() if threaded else 0)]
+    offers = [_Offer(drain) for _ in range(_helpers.start(THREADS - 1) if threaded else 0)]
     try:
         for offer in offers:
             _helpers.offers.put(offer)
@@ -132,10 +136,16 @@ def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool
             raise offer.error
 
 
-def tapering(count: int) -> list[int]:
-    """Bounds of ever shorter pieces of ``range(count)``: few calls, and threads that finish together."""
-    bounds = [0]
-    while bounds[-1] < count:
-        left = count - bounds[-1]
-        bounds.append(bounds[-1] + min(max(2 * left // (3 * THREADS), count // 32, 1), left))
-    return bounds
+def in_background(work: Callable[[], None]) -> None:
+    """Have a helper do some work, if there can be one. It takes the caller's place, so it may share that work."""
+    if _helpers.start(THREADS):
+        _helpers.offers.put(_Offer(work))
+
+
+@lru_cache(maxsize=64)
+def tapering(count: int, threads: int) -> np.ndarray:
+    """The starts of ever shorter pieces of ``range(count)``: few calls, and threads that finish together."""
+    starts = [0]
+    while (start := starts[-1] + max(2 * (count - starts[-1]) // (3 * threads), count // 64, 1)) < count:
+        starts.append(start)
+    return np.array(starts)

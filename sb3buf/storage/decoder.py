@@ -1,12 +1,15 @@
 """Carrying out a request on the host's processors."""
 
 import math
+import threading
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.jit import helper, kernel
 from sb3buf._kernels.tables import carry_out_plain
+from sb3buf._kernels.team import Team, share
 from sb3buf.codecs.contract import Batch
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.storage import _threads
@@ -16,10 +19,18 @@ from sb3buf.storage.plan import Request
 from sb3buf.storage.pool import ALIGNMENT, Pool, allocate
 
 _THREADED_BYTES = 4 << 20
+_TEAM_BYTES = 256 << 10  # a borrowed team is awake already, so it pays much sooner
 _ITEM_BYTES = 4096  # however small an item is, it takes about as long as this much more output
 _LONG_RECORD = 2048
 _CALL_BYTES = 32 << 10  # copying this much takes about as long as a call of join
 _PIECE_BYTES = 1 << 19  # what is decoded before the transforms are undone, so that it is still cached
+
+
+class _Borrowed(threading.local):
+    team = 0  # the address that starts an OpenMP team which this thread's reads may use
+
+
+borrowed = _Borrowed()
 
 
 class HostDecoder:
@@ -29,6 +40,7 @@ class HostDecoder:
         self._shape, self._dtype, self._slots = item_shape, dtype, slots
         self._item_bytes = math.prod(item_shape) * dtype.itemsize
         self._pool, self._pager = Pool(), Pager()
+        self.ahead: tuple[bytes, Any] | None = None  # the identity of a read that is expected, and its memory, filled
 
     @property
     def nbytes(self) -> int:
@@ -36,33 +48,60 @@ class HostDecoder:
         return self._pool.nbytes
 
     def free_batches(self) -> None:
-        self._pool = Pool()
+        self._pool, self.ahead = Pool(), None
 
     def read(self, request: Request, reuse: bool) -> list[np.ndarray]:
         """An array of (slots, *item_shape) for each column. ``reuse`` takes them from the pool."""
+        if self.ahead and (memory := self.take_ahead(request)) is not None:
+            return self.columns_in(request, np.asarray(memory))
         size = self.output_bytes(request)
         return self.read_into(request, self._pool.take(size) if reuse else allocate(size))
 
+    def read_ahead(self, request: Request, memory: Any = None) -> None:
+        """Decode now, into the pool or a flat array or tensor of bytes, and keep that for an identical request."""
+        self.ahead = None
+        memory = self._pool.take(self.output_bytes(request)) if memory is None else memory
+        self.read_into(request, np.asarray(memory))
+        self.ahead = request.identity(), memory
+
+    def take_ahead(self, request: Request) -> Any:
+        """The memory that :meth:`read_ahead` has filled for such a request, or None. It is given only once."""
+        ahead = self.ahead
+        if not ahead or request.columns > 1 or ahead[0] != request.identity():
+            return None
+        self.ahead = None
+        return ahead[1]
+
+    def column_bytes(self, count: int) -> int:
+        return -(-count * self._item_bytes // ALIGNMENT) * ALIGNMENT
+
     def output_bytes(self, request: Request) -> int:
         """The memory that a read takes, in equal shares for its columns."""
-        return request.columns * -(-request.count * self._item_bytes // ALIGNMENT) * ALIGNMENT
+        return request.columns * self.column_bytes(request.count)
+
+    def columns_in(self, request: Request, out: np.ndarray) -> list[np.ndarray]:
+        shape, stride = (request.count, *self._shape), self.column_bytes(request.count)
+        return [np.ndarray(shape, self._dtype, out, part * stride) for part in range(request.columns)]
 
     def read_into(self, request: Request, out: np.ndarray) -> list[np.ndarray]:
-        size, shape = self.output_bytes(request), (request.count, *self._shape)
-        stride, paged = size // request.columns, request.blocks.disk_bytes
+        stride, paged = self.column_bytes(request.count), request.blocks.disk_bytes
+        size = stride * request.columns
         if paged:
             self._pager.before(request)
         for number, pipeline in request.pipelines.items():
-            threaded = _threads.THREADS > 1 and self._worth_threads(pipeline, request, size)
-            if pipeline.decodes_in_place:
-                _fill_in_place(request, number, out, stride, threaded)
+            if not pipeline.decodes_in_place:
+                self._fill_in_pieces(request, number, out, stride, self._worth_threads(pipeline, request, size))
+            elif borrowed.team and _threads.THREADS > 1 and size >= _TEAM_BYTES and pipeline.codec._shares_calls:
+                _fill_as_team(request, number, out, stride, borrowed.team)
             else:
-                self._fill_in_pieces(request, number, out, stride, threaded)
+                _fill_in_place(request, number, out, stride, self._worth_threads(pipeline, request, size))
         if paged:
             self._pager.after()
-        return [np.ndarray(shape, self._dtype, out, part * stride) for part in range(request.columns)]
+        return self.columns_in(request, out)
 
     def _worth_threads(self, pipeline: Pipeline, request: Request, output_bytes: int) -> bool:
+        if _threads.THREADS == 1:
+            return False
         if pipeline.codec.traits.releases_gil:
             work = output_bytes + _ITEM_BYTES * request.columns * request.count
             return work >= _THREADED_BYTES and pipeline.codec.traits.thread_safe
@@ -95,23 +134,43 @@ def _fill_in_place(request: Request, number: int, out: np.ndarray, stride: int, 
     if not threaded or 4 * items <= request.columns * request.count:
         _carry_out(pipeline, steps, request.blocks, out, decoded)
         return
-    bounds = [*request.first_steps(_threads.tapering(request.count)[:-1]), len(steps)]
-    pieces = [steps[first:end] for first, end in pairwise(bounds) if first < end]
+    pieces = [steps[first:end] for first, end in pairwise(_bounds(request, steps)) if first < end]
     _threads.share(lambda piece: _carry_out(pipeline, piece, request.blocks, out, decoded), pieces, len(pieces) > 1)
 
 
-def _carry_out(pipeline: Pipeline, steps: np.ndarray, blocks: Blocks, out: np.ndarray, decoded: int) -> None:
-    batch = Batch(pipeline.coded, steps, blocks.table, blocks.arrays, out)
+def _fill_as_team(request: Request, number: int, out: np.ndarray, stride: int, start: int) -> None:
+    steps, _, decoded = request.plan(number, stride)
+    team = Team(_bounds(request, steps), start, _threads.THREADS)
+    _carry_out(request.pipelines[number], steps, request.blocks, out, decoded, team)
+
+
+def _bounds(request: Request, steps: np.ndarray) -> list[int]:
+    """Those of the pieces that threads take of the latest plan."""
+    return [*request.first_steps(_threads.tapering(request.count, _threads.THREADS)), len(steps)]
+
+
+def _carry_out(
+    pipeline: Pipeline, steps: np.ndarray, blocks: Blocks, out: np.ndarray, decoded: int, team: Team | None = None
+) -> None:
+    batch = Batch(pipeline.coded, steps, blocks.table, blocks.arrays, out, _team=team)
     if decoded:
         pipeline.codec.decode_batch(batch)
     if not batch.finished:
-        _finish(steps, blocks.table, out)
+        batch._share(_finish, 0, 0)
+
+
+@helper
+def _plain_steps(steps: np.ndarray, blocks: np.ndarray, out: np.ndarray, _scratch: np.ndarray, _settings: int) -> bool:
+    for step in range(len(steps)):
+        carry_out_plain(steps, step, blocks, out)
+    return True
 
 
 @kernel
-def _finish(steps: np.ndarray, blocks: np.ndarray, out: np.ndarray) -> None:
-    for step in range(len(steps)):
-        carry_out_plain(steps, step, blocks, out)
+def _finish(
+    steps: np.ndarray, blocks: np.ndarray, out: np.ndarray, team: np.ndarray, scratch: np.ndarray, settings: int
+) -> bool:
+    return share(_plain_steps, steps, blocks, out, team, scratch, settings)
 
 
 def _join_some(pipeline: Pipeline, frames: np.ndarray, marked: np.ndarray, out: np.ndarray) -> None:

@@ -49,6 +49,10 @@ class Request:
             raise FormatError(_DAMAGED)
         self.pipelines = {number: it for number, it in pipelines.items() if lowest <= number <= highest}
 
+    def identity(self) -> bytes:
+        """The same for two reads of a store only if they give the same items, for no frame's number is used again."""
+        return self._items[..., _STREAM : _END + 1].tobytes()
+
     def plan(self, number: int, column_stride: int, piece: slice | None = None) -> Plan:
         """The steps for those items, of a piece of the slots, that have this pipeline.
 
@@ -75,9 +79,9 @@ class Request:
         starts = self.blocks.table[numbers, t.SIZE] - t.ENTRY * frames  # entries run backwards from a block's end
         return numbers, starts, starts + t.ENTRY * _USUAL_SEARCH
 
-    def first_steps(self, places: list[int]) -> list[int]:
+    def first_steps(self, places: np.ndarray) -> list[int]:
         """Where the latest plan's steps begin for some slots. A slot's steps need no other slot's."""
-        return self._items[places, 0, _FIRST_STEP].tolist()
+        return self._items[:, 0, _FIRST_STEP][places].tolist()
 
     def has(self, number: int, piece: slice) -> np.ndarray:
         """Which items have this pipeline, as (columns, slots)."""

@@ -7,9 +7,10 @@ from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3buf import CompressedReplayBuffer
 from sb3buf._kernels.tables import DELTA, JOB_KIND, RAW
+from sb3buf.buffers.sb3._torch_threads import TEAM
 from sb3buf.codecs.selection import Selector
 from sb3buf.io import snapshots
-from sb3buf.storage import _threads, _writer, paging, repair, spilling, store
+from sb3buf.storage import _threads, _writer, decoder, paging, repair, spilling, store
 from sb3buf.storage.atomic import Journal
 from sb3buf.storage.streams import Streams
 from simulation.invariants import tables_of
@@ -27,6 +28,9 @@ RARE = [
     "sparse segments were compacted",
     "references were widened",
     "a read was shared with helper threads",
+    *["a read was shared with torch's threads"] * bool(TEAM),
+    "a minibatch was decoded ahead",
+    "a long trial changed the pipeline",
     "a write of many rows was undone",
     "the stragglers of a pack were moved",
     "a snapshot took a pack over from the one before",
@@ -63,6 +67,10 @@ def patches(counts):
         before = streams.counts.sum()
         real(streams, writing)
         counts["a sweep freed a segment"] += bool(streams.counts.sum() < before)
+
+    def try_at_length(real, holder, current):
+        real(holder, current)
+        counts["a long trial changed the pipeline"] += holder._pipeline is not current
 
     def commit(real, holder, *args):
         assert holder.lock._is_owned(), "another thread could have swept the prepared frames away"
@@ -102,6 +110,9 @@ def patches(counts):
         note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),
         note(store.Store, "_set_index", "references were widened", lambda _, index: index.dtype == np.uint64),
         note(_threads, "share", "a read was shared with helper threads", lambda _, pieces, threaded: threaded),
+        note(decoder, "_fill_as_team", "a read was shared with torch's threads", lambda *_: True),
+        count_result(decoder.HostDecoder, "take_ahead", "a minibatch was decoded ahead", lambda it: it is not None),
+        watch(store.Store, "_try_at_length", try_at_length),
         note(repair, "_with_repeats", "a cut-off repeat was rejoined on loading", lambda *_: True),
         note(Journal, "close", "a write of many rows was undone", lambda it, undo: undo and it._entries),
     ]

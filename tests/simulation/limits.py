@@ -1,10 +1,12 @@
 """The library's internal limits, drawn so small that what is rare in real use comes every few steps."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
+from sb3buf.buffers.sb3 import _torch_threads
 from sb3buf.codecs import matches, planes, selection, tiles, transforms
 from sb3buf.io import container, packs, snapshots
-from sb3buf.storage import _threads, _writer, decoder, inputs, paging, references, store, streams
+from sb3buf.storage import _threads, _writer, ahead, decoder, history, inputs, paging, references, store, streams
 
 # For each constant, the modules that hold it, and the values that it may take besides its real one.
 CHOICES = {
@@ -18,7 +20,12 @@ CHOICES = {
     "_MOST_NARROW_FRAMES": ([store], [30]),
     "_MOST_PIPELINES": ([store], [1, 3]),
     "_FEW_ROWS": ([store], [0]),
-    "_HISTORY_STEPS": ([store], [3, 4]),
+    "SHORT_STEPS": ([history, store], [3, 4]),
+    "_RUN": ([history], [1, 3]),
+    "_LONG_STEPS": ([history], [4, 9]),
+    "_FIRST_LONG_TRIAL": ([selection], [1, 10]),
+    "_RAREST_LONG_TRIALS": ([selection], [20, 100]),
+    "_FEWEST_LONG_FRAMES": ([selection], [2]),
     "TICK": ([store, selection], [1, 4, 8]),
     "_RAREST_REVIEWS": ([selection], [(2, 4), (16, 16)]),
     "_INCUMBENT_WEIGHT": ([selection], [1.0, 1.5]),
@@ -29,6 +36,8 @@ CHOICES = {
     "_KEYS": ([matches], [0, 2]),
     "_PLACES": ([matches], [0, 3000]),
     "_THREADED_BYTES": ([decoder], [1]),
+    "_TEAM_BYTES": ([decoder], [1]),
+    "_FEWEST_BYTES": ([ahead], [1]),
     "_PIECE_BYTES": ([decoder, inputs], [1, 5000]),
     "CHUNK": ([container, snapshots], [512]),
     "_FEWEST_ZEROS": ([container], [1]),
@@ -52,6 +61,9 @@ def patches(limits):
         if name in limits:
             yield from (patch.object(module, name, limits[name]) for module in modules)
     yield patch.object(_threads, "THREADS", limits["threads"])
+    yield patch.object(_torch_threads, "th", SimpleNamespace(get_num_threads=lambda: limits["threads"]))
+    yield patch.object(ahead, "_left_a_core", lambda *_: True)
+    yield patch.object(_threads, "in_background", lambda work: work())
 
     def run_tiles(encoder, *arguments, run=tiles._TileEncoder.run):
         """A dictionary must have room for one frame and its backdrop, so its limit depends on the frames."""

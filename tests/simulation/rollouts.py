@@ -78,4 +78,5 @@ class Rollout(LikeSB3):
         return Act(seeded(random, lambda buffer: next(buffer.get(count))))
 
     def epoch(self, random):
-        return Act(seeded(random, lambda buffer: list(buffer.get(16))))
+        count = max(self.rows * self.envs // 4, 1)  # the third minibatch is the first to be decoded ahead
+        return Act(seeded(random, lambda buffer: list(buffer.get(count))))

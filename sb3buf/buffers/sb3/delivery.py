@@ -13,8 +13,11 @@ import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3buf.buffers.sb3._torch_threads import torch_threads
 from sb3buf.gpu import batches, pinned
+from sb3buf.storage.ahead import Guess
 from sb3buf.storage.array import CompressedArray, is_env_after_env
+from sb3buf.storage.fields import Fields
 from sb3buf.storage.indexing import in_bounds
 from sb3buf.storage.pool import is_decoded
 
@@ -54,7 +57,8 @@ def replay_batch(
     """Tensors of ``obs`` and of ``next_obs``, each at its own slots, and of some spare arrays. Hold the lock."""
     if _goes_direct(buffer, env):
         return _replay_batch_on_device(buffer, slots, numbers, env)
-    obs, next_obs = map(buffer._unkeyed, buffer._fields.gather(*slots))
+    with torch_threads:
+        obs, next_obs = map(buffer._unkeyed, buffer._fields.gather(*slots))
     if env is None and not buffer._has_own_hooks():
         convert = uploader(buffer.device)
     else:
@@ -84,13 +88,34 @@ def rollout_batch(buffer: "InnerBuffer", sample: Callable[[], Any], indices: Any
     """What SB3's ``sample`` gives for these indices into the flattened arrays. Hold the lock."""
     if not _goes_direct(buffer, None) or type(indices) is not np.ndarray or indices.dtype.kind != "i":
         return _without_copies(buffer, sample)
-    fields, keyed = buffer._fields, buffer._as_dict(buffer.observations)
-    keys = [key for key, store in fields.stores.items() if is_env_after_env(keyed.get(key), store)]
+    fields, keys = buffer._fields, _flattened_keys(buffer)
     batch = _hiding(buffer, keys, (fields.rows * fields.envs,), sample)
-    envs, rows = np.divmod(in_bounds(indices.reshape(-1), fields.rows * fields.envs, 0), fields.rows)
-    (decoded,), _ = batches.gather(fields, [rows * fields.envs + envs], th.device(buffer.device), keys=keys)
+    (decoded,), _ = batches.gather(fields, [_slots(fields, indices)], th.device(buffer.device), keys=keys)
     decoded = {key: _padded(buffer, it.reshape(indices.shape + it.shape[1:])) for key, it in decoded.items()}
     return batch._replace(observations=buffer._unkeyed(buffer._as_dict(batch.observations) | decoded))
+
+
+def next_rollout_read(buffer: "InnerBuffer", indices: Any) -> Guess | None:
+    """What the minibatch after these indices will decode on the host. SB3 cuts each from one shuffled array."""
+    fields, order = buffer._fields, getattr(indices, "base", None)
+    if type(order) is not np.ndarray or order.dtype != np.int64 or not order.strides == indices.strides == (8,):
+        return None
+    end = (indices.ctypes.data - order.ctypes.data) // 8 + len(indices)
+    following = order[end : end + len(indices)]
+    if batches.decodes_there(fields, buffer.device) or not len(following) or len(order) != fields.rows * fields.envs:
+        return None
+    pin = partial(pinned.pinned_bytes, device=th.device(buffer.device)) if _goes_direct(buffer, None) else None
+    return Guess([fields.stores[key] for key in _flattened_keys(buffer)], _slots(fields, following), pin)
+
+
+def _flattened_keys(buffer: "InnerBuffer") -> list[Any]:
+    keyed = buffer._as_dict(buffer.observations)
+    return [key for key, store in buffer._fields.stores.items() if is_env_after_env(keyed.get(key), store)]
+
+
+def _slots(fields: Fields, flat_indices: np.ndarray) -> np.ndarray:
+    envs, rows = np.divmod(in_bounds(flat_indices.reshape(-1), fields.rows * fields.envs, 0), fields.rows)
+    return rows * fields.envs + envs
 
 
 def her_batch(
@@ -131,7 +156,8 @@ def _without_copies(buffer: "InnerBuffer", sample: Callable[[], Any]) -> Any:
     """Call SB3's code for a batch. It drops each array that it hands to ``to_torch``, so none needs copying."""
     try:  # as _meanwhile would, which is too slow for every small batch
         buffer._copying = False
-        batch = sample()
+        with torch_threads:
+            batch = sample()
         buffer._copying = True
     except BaseException:
         buffer._copying = True

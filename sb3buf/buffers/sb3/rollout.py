@@ -21,6 +21,7 @@ from sb3buf.buffers.spaces import observation_items
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stamp
 from sb3buf.storage import CompressedArray
+from sb3buf.storage.ahead import LookAhead
 from sb3buf.storage.array import rows_and_envs
 from sb3buf.storage.atomic import finish
 from sb3buf.storage.budget import Directory
@@ -32,6 +33,8 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
 
     _unbuilt: Any  # the options and the limit, until reset() knows n_envs
     _unflat: dict[str, Any] | None  # the attributes as they were, while SB3 flattens them
+    _ahead: LookAhead
+    _latest_indices: Any = None  # of a minibatch
 
     def reset(self) -> None:
         shape = get_obs_shape(without_elements(self.observation_space))
@@ -52,14 +55,17 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
 
     def _renew(self, fields: Fields, reset_the_rest: Callable[[], None] = lambda: None) -> None:
         reset_the_rest()
-        self._fields, self._unbuilt = fields, None
+        self._fields, self._unbuilt, self._ahead = fields, None, LookAhead(fields.lock)
         self.observations, self._exposed = None, UNKNOWN  # a store that no array refers to any more is used again
         fields.clear()
         self._expose()
         self._commits += 1
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
-        batches = super().get(*args, **kwargs)
+        batches = self._batches(super().get(*args, **kwargs))
+        yield from self._ahead.over(batches, lambda: delivery.next_rollout_read(self, self._latest_indices))
+
+    def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
         yield self._first_batch(batches)
         yield from batches
 
@@ -114,6 +120,8 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         with self._fields.lock:
             self._unflat = None  # a batch may be as large as the arrays, so the old ones go first
+            self._latest_indices = batch_inds
+            self._ahead.cancel()
             with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has made flat ones of
                 self._follow()
             return delivery.rollout_batch(self, partial(super()._get_samples, batch_inds, *args, **kwargs), batch_inds)
@@ -135,7 +143,10 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
     """Goes before any of SB3's and sb3-contrib's rollout buffers."""
 
     _kind, _columns = "CompressedRolloutBuffer", ("observations",)
-    _own_attributes = "_fields", "_unbuilt", "_exposed", "_commits", "_copying", "_unflat", "observations"
+    _own_attributes = (
+        "_fields", "_unbuilt", "_exposed", "_commits", "_copying", "_unflat", "_ahead", "_latest_indices",
+        "observations",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -200,6 +211,7 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
         vars(self).update(state["attributes"], _unbuilt=None)
         rows, envs = state["shape"]
         self._fields = Fields.from_state(state["fields"], observation_items(self.observation_space), (rows, envs, 1))
+        self._ahead = LookAhead(self._fields.lock)
         self._expose()
         if self.generator_ready:
             flat = {key: self.swap_and_flatten(array) for key, array in self._fields.arrays[0].items()}

@@ -5,13 +5,14 @@ The dictionary holds a few whole frames, so no record needs another. docs/format
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
-from sb3buf.codecs.matches._decoding import date_pixels, decode_all, workspace_for
+from sb3buf.codecs.matches._decoding import date_pixels, decode
 from sb3buf.codecs.matches._encoding import (
     KEY_PRICE,
     PALETTE,
@@ -30,6 +31,7 @@ _PLACES = 1 << 21  # pixels that a token can name, in the frame and the dictiona
 _KEYS = 24  # frames in a full dictionary, besides two for each stream; the hash table has forgotten older ones
 
 
+@lru_cache(maxsize=16)
 def _geometry(frame: FrameType) -> Geometry:
     planes = math.prod(frame.shape[:-2])
     depth = planes if 1 <= planes <= 4 else 1
@@ -61,8 +63,7 @@ class Matches(KernelCodec):
     def decode_batch(self, batch: Batch) -> None:
         if not self.suits(batch.frame):
             raise FormatError(f"damaged matches data: frames of shape {batch.frame.shape} are never stored so")
-        geometry = _geometry(batch.frame)
-        if not batch.run(decode_all, geometry, workspace_for(geometry)):
+        if not decode(batch, _geometry(batch.frame)):
             raise FormatError("damaged matches data: a record does not make up a frame")
 
     def _date_context(

@@ -16,6 +16,7 @@ from sb3buf._kernels.tables import (
     carry_out_plain,
     step_bytes,
 )
+from sb3buf._kernels.team import share
 from sb3buf._kernels.words import (
     copy,
     fill,
@@ -31,6 +32,7 @@ from sb3buf._kernels.words import (
     store64,
     view,
 )
+from sb3buf.codecs.contract import Batch
 from sb3buf.codecs.matches._format import (
     FROM_PALETTE,
     HEADER,
@@ -48,6 +50,7 @@ from sb3buf.codecs.matches._format import (
 )
 
 _LISTS = 2048  # room in the list of colours, or of displacements, beyond one entry for each pixel
+_ADDRESS_BYTES = 8 * 256
 
 # No branch on a literal's code could be predicted, so a table says what to add up. A colour is the sum of a word in
 # memory, of the literal before, of the extra bytes and of a constant, each of which the table may mask away.
@@ -67,7 +70,7 @@ def _recipes(depth: int) -> np.ndarray:
 
 
 class Workspace(NamedTuple):
-    """Kernels allocate nothing, so they are given these."""
+    """Two tables, and the parts of a thread's scratch memory."""
 
     recipes: np.ndarray
     steps: np.ndarray
@@ -77,10 +80,11 @@ class Workspace(NamedTuple):
     listed: np.ndarray  # the record's list of colours, and then its list of displacements
 
 
-def workspace_for(geometry: Geometry) -> Workspace:
+def decode(batch: Batch, geometry: Geometry) -> bool:
+    """Carry out a plan, or return False at a damaged record."""
     depth, _, area = geometry
-    sizes = 8 * 256, depth * area + MARGIN, depth * area + MARGIN, 4 * area + _LISTS
-    return Workspace(_recipes(depth), _STEPS, *[np.empty(size, np.uint8) for size in sizes])
+    scratch_bytes = _ADDRESS_BYTES + 2 * (depth * area + MARGIN) + 4 * area + _LISTS
+    return batch._share(_decode_all, scratch_bytes, (*geometry, _recipes(depth), _STEPS))
 
 
 @helper
@@ -129,7 +133,7 @@ def _repeat_pixel(pixels: np.ndarray, at: int, end: int, depth: int, spread: int
 @helper
 def _paint(
     data: np.ndarray, tokens: int, words: int, dictionary: np.ndarray, literal_bytes: int, geometry: Geometry,
-    work: Workspace,
+    work: Workspace, output: int,
 ) -> bool:  # fmt: skip
     """Carry out the tokens. Places are in bytes; a copy moves a fixed number, of which later ones overwrite some.
 
@@ -147,8 +151,11 @@ def _paint(
     frame_address, dictionary_address = np.int64(pixels.ctypes.data), np.int64(dictionary.ctypes.data) - total
     reach = total + len(dictionary) - MARGIN
     at, literal, known, word = 0, 0, NEIGHBOURS + REMEMBERED, HEADER + 2 * tokens
-    last_word = word + 2 * words
+    last_word, fetched = word + 2 * words, 0
     for number in range(tokens):
+        prefetch(output + fetched)
+        prefetch(output + fetched + 64)
+        fetched = min(fetched + 128, total - 128)
         token = load16(data, HEADER + 2 * number)
         count, code, length = token & 7, token >> 3 & 63, token >> 9
         copy(pixels, at, literals, literal, 32)
@@ -214,10 +221,12 @@ def _separate(pixels: np.ndarray, depth: int, area: int, out: np.ndarray, target
                 separate4(out, target + at, area, pixels, 4 * at)
 
 
-@kernel
-def decode_all(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, geometry: Geometry, work: Workspace) -> bool:
-    """Carry out a plan, or return False at a damaged record."""
-    (depth, _, area), (_, steps, addresses, pixels, literals, listed) = geometry, work
+@helper
+def _decode_steps(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, scratch: np.ndarray, settings: Any) -> bool:
+    depth, width, area, recipes, steps = settings
+    addresses, rest, room = scratch[:_ADDRESS_BYTES], scratch[_ADDRESS_BYTES:], depth * area + MARGIN
+    pixels, literals, listed = rest[:room], rest[room : 2 * room], rest[2 * room :]
+    geometry, work = Geometry(depth, width, area), Workspace(recipes, steps, addresses, pixels, literals, listed)
     for code in range(256):  # where each code's word lies. That of a whole colour is the zero after the steps.
         recent = np.int64(listed.ctypes.data) + 4 * (WHOLE_COLOUR - code)
         fixed = np.int64(steps.ctypes.data) + 1024 * (code == WHOLE_COLOUR)
@@ -254,10 +263,26 @@ def decode_all(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, geometry: 
                 first = np.int64(dictionary.ctypes.data) + (palette + 256 * page) * depth
                 store64(addresses, 8 * (FROM_PALETTE + page), first)
             _read_literals(data, codes, count, depth, work)
-        if not _paint(data, tokens, words, dictionary, count * depth, geometry, work):
+        if not _paint(
+            data,
+            tokens,
+            words,
+            dictionary,
+            count * depth,
+            geometry,
+            work,
+            np.int64(out.ctypes.data) + plan[step, STEP_TARGET],
+        ):
             return False
         _separate(pixels, depth, area, out, plan[step, STEP_TARGET])
     return True
+
+
+@kernel
+def _decode_all(
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, team: np.ndarray, scratch: np.ndarray, settings: Any
+) -> bool:
+    return share(_decode_steps, plan, blocks, out, team, scratch, settings)
 
 
 @helper

@@ -15,7 +15,7 @@ from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, 
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
 from sb3buf.codecs.planes._decoding import decode_all
 from sb3buf.codecs.planes._encoding import KEY, SAMPLES, SEARCHED_KEYS, SHIFT, STREAM_COLUMNS, Keys, encode_all
-from sb3buf.codecs.planes._geometry import fits, geometry_of, workspace_for
+from sb3buf.codecs.planes._geometry import fits, geometry_of, workspace_for, workspace_sizes
 
 _LARGEST_CONTEXT = 16 << 20  # growing it means copying it, which must not stall a step
 
@@ -40,7 +40,7 @@ class Planes(KernelCodec):
 
     def decode_batch(self, batch: Batch) -> None:
         geometry = geometry_of(batch.frame)
-        if not batch.run(decode_all, geometry, workspace_for(geometry)):
+        if not batch._share(decode_all, sum(workspace_sizes(geometry)), geometry):
             raise FormatError("damaged planes data: a record's parts do not add up, or its key does not exist")
 
     def _context_ranges(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:

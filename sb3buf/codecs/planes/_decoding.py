@@ -16,8 +16,9 @@ from sb3buf._kernels.tables import (
     carry_out_plain,
     step_bytes,
 )
+from sb3buf._kernels.team import share
 from sb3buf._kernels.words import copy, fill, interleave2, interleave4, load8, load32, load64, prefetch, store64, view
-from sb3buf.codecs.planes._geometry import Geometry, Workspace
+from sb3buf.codecs.planes._geometry import Geometry, Workspace, workspace_sizes
 
 # A chunk's note: the mask of its listed pixels, then the flags of its groups.
 _NOTE, _MASKED, _FULL = 16, 1, 2
@@ -137,11 +138,15 @@ def _interleave(geometry: Geometry, canvas: np.ndarray, out: np.ndarray, start: 
                     interleave4(out, target + 4 * i, canvas, source + i, stride)
 
 
-@kernel
-def decode_all(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, geometry: Geometry, work: Workspace) -> bool:
+@helper
+def _decode_steps(
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, scratch: np.ndarray, geometry: Geometry
+) -> bool:
     """Carry out a plan, or return False at a damaged record."""
-    (planes, area, _, _, _, lead, stride), (canvas, errors, notes) = geometry, work
-    chunks = (area + LANES - 1) >> 6
+    (planes, area, _, _, _, lead, stride), (canvas_bytes, error_bytes, _) = geometry, workspace_sizes(geometry)
+    canvas, rest = scratch[:canvas_bytes], scratch[canvas_bytes:]
+    errors, notes = rest[:error_bytes], rest[error_bytes:]
+    work, chunks = Workspace(canvas, errors, notes), (area + LANES - 1) >> 6
     for plane in range(planes):
         fill(canvas, plane * stride, 0, lead)
     for step in range(len(plan)):
@@ -164,3 +169,10 @@ def decode_all(plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, geometry: 
         _add_predictions(geometry, work, chunks, keys, key, target_address)
         _interleave(geometry, canvas, out, target)
     return True
+
+
+@kernel
+def decode_all(
+    plan: np.ndarray, blocks: np.ndarray, out: np.ndarray, team: np.ndarray, scratch: np.ndarray, geometry: Geometry
+) -> bool:
+    return share(_decode_steps, plan, blocks, out, team, scratch, geometry)

@@ -4,10 +4,12 @@ A *chunk* is 64 pixels, which are the lanes of one vector, and a *group* is 8. S
 pixel of a chunk, or a byte for each of its groups. WIDENED turns a bit for each group into such bytes, of 0 or 255.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3buf._kernels.jit import helper
 from sb3buf._kernels.lanes import LANES
 from sb3buf.codecs.contract import FormatError, FrameType
 
@@ -34,9 +36,14 @@ class Workspace(NamedTuple):
     notes: np.ndarray  # on each chunk. Its last 64 bytes hold the order of a shuffle.
 
 
-def workspace_for(geometry: Geometry) -> Workspace:
+@helper
+def workspace_sizes(geometry: Geometry) -> tuple[int, int, int]:
     canvas = geometry.planes * geometry.stride
-    return Workspace(*map(_aligned, (canvas, canvas + 2 * geometry.planes * LANES, geometry.stride // 4 + 2 * LANES)))
+    return canvas, canvas + 2 * geometry.planes * LANES, geometry.stride // 4 + 2 * LANES
+
+
+def workspace_for(geometry: Geometry) -> Workspace:
+    return Workspace(*map(_aligned, workspace_sizes(geometry)))
 
 
 def _aligned(size: int) -> np.ndarray:
@@ -50,6 +57,7 @@ def fits(frame: FrameType) -> bool:
     return frame.dtype.itemsize in (1, 2, 4) and width >= _NARROWEST and LANES <= area <= frame.nbytes <= largest
 
 
+@lru_cache(maxsize=16)
 def geometry_of(frame: FrameType) -> Geometry:
     if not fits(frame):
         raise FormatError(f"damaged planes data: frames of {frame.shape} {frame.dtype} are never stored as planes")

@@ -1,0 +1,85 @@
+"""Batches for the CPU are decoded by torch's own threads."""
+
+import numpy as np
+import pytest
+import torch as th
+from oracle import ACTIONS, assert_same_samples, blobs, box, run_python, transition
+from stable_baselines3.common.buffers import ReplayBuffer
+
+import sb3buf
+from sb3buf._kernels.team import Team
+from sb3buf.buffers.sb3._torch_threads import TEAM
+from sb3buf.storage import _threads
+
+pytestmark = pytest.mark.skipif(not TEAM, reason="this build of torch has no such threads")
+KERNEL_CODECS = "edges", "tiles", "matches", "planes"
+
+
+def filled(method):
+    video = np.array([blobs(np.random.default_rng(seed), (64, 80)) for seed in range(63)])
+    stacks, space = np.lib.stride_tricks.sliding_window_view(video, 3, 0).transpose(0, 3, 1, 2), box((3, 64, 80))
+    ours = sb3buf.CompressedReplayBuffer(60, space, ACTIONS, "cpu", compression_method=method)
+    stock = ReplayBuffer(60, space, ACTIONS, "cpu")
+    for at in range(60):
+        for buffer in (ours, stock):
+            buffer.add(*transition(stacks[at, None], stacks[at + 1, None], 1))
+    return ours, stock
+
+
+@pytest.fixture
+def teams(monkeypatch):
+    """The teams that have been used. torch has four threads, of which three may work."""
+    used, real, before = [], Team.table, th.get_num_threads()
+    monkeypatch.setattr(Team, "table", lambda it: (used.append(real(it)) or used[-1]) if it.start else real(it))
+    monkeypatch.setattr(_threads, "THREADS", 3)
+    th.set_num_threads(4)
+    yield used
+    th.set_num_threads(before)
+
+
+@pytest.mark.parametrize("method", [*KERNEL_CODECS, "none"])
+def test_a_batch_is_the_same_when_they_all_come(method, teams):
+    ours, stock = filled(method)
+    for seed, size in enumerate((9, 32, 257)):
+        assert_same_samples(ours, stock, size, seed)
+        assert teams.pop()[1] == th.get_num_threads() == 4
+
+
+@pytest.mark.parametrize("method", KERNEL_CODECS)
+def test_a_damaged_record_is_an_error_in_any_thread(method, teams):
+    ours, _ = filled(method)
+    for array in ours._fields.stores[None].streams.blocks.arrays[1:]:
+        array[:200] = 255
+    with pytest.raises(sb3buf.FormatError, match=f"damaged {method} data"):
+        ours.sample(256)
+    assert teams
+
+
+def test_other_reads_and_a_torch_with_one_thread_leave_them_alone(teams):
+    ours, stock = filled("tiles")
+    ours.sample(64)
+    teams.clear()
+    assert np.array_equal(ours.observations[np.arange(60)], stock.observations)
+    th.set_num_threads(1)
+    assert_same_samples(ours, stock, 64)
+    assert not teams
+
+
+@pytest.mark.slow
+def test_a_child_can_sample_and_use_torch_after_its_parent_has():
+    script = """
+        import multiprocessing, torch
+        from oracle import assert_same_samples
+        from test_torch_threads import filled
+
+        torch.set_num_threads(3)
+        buffers = filled("tiles")
+        assert_same_samples(*buffers, 256)
+        context = multiprocessing.get_context("fork")
+        child = context.Process(target=assert_same_samples, args=(*buffers, 256), daemon=True)
+        child.start()
+        child.join(300)
+        assert_same_samples(*buffers, 256)
+        print(child.exitcode, torch.get_num_threads())
+    """
+    assert run_python(script, SB3BUF_THREADS="2").split() == ["0", "3"]
