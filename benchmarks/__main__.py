@@ -75,10 +75,8 @@ def _parse() -> argparse.Namespace:
 
         if not torch.cuda.is_available():
             parser.error("--device cuda needs a GPU and a CUDA build of torch")
-        if {"laps", "stall", "priorities", "training", "startup"} & set(args.sections):
-            parser.error(
-                "--device applies to sampling, not to the laps, stall, priorities, training and startup sections"
-            )
+        if others := {"waiting", "laps", "stall", "priorities", "training", "startup"} & set(args.sections):
+            parser.error(f"--device applies to sampling, not to the {min(others)} section")
     if args.against is not None:
         if set(args.sections) - set(_WITH_REVISION):
             parser.error(f"--against applies to the sections {', '.join(_WITH_REVISION)}")

@@ -1,12 +1,13 @@
 """One contender on one workload: fill it, weigh it, sample from it, and check what it returns."""
 
+import math
 import sys
 import tempfile
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
@@ -14,14 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.adapters import Adapter, Ours, build
+from benchmarks.adapters import Adapter, Ours, Stock, build
 from benchmarks.contenders import Contender
-from benchmarks.timing import TOTAL_SECONDS, ballast, resident_bytes, seconds_per_call
+from benchmarks.timing import TOTAL_SECONDS, ballast, resident_bytes, seconds_per_call, steady_allocator
 from benchmarks.workloads import CACHE, Workload
 
 _FILLS, _REFILL_SECONDS = 2, 0.5
 _CHECKED_BATCHES = 8
 _WARM_TRANSITIONS = 3000
+_STOCK_BYTES = 128 << 20  # in the buffer that cools the caches
 
 
 def measure(contender: Contender, workload: Workload, device: str, patience: float, files: bool) -> dict[str, Any]:
@@ -46,9 +48,11 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
     adapter = build(contender, workload, device)
     fills = [fill(adapter)]
     row: dict[str, Any] = {"transitions": workload.transitions, "resident": resident_bytes() - before}
-    row["sample"] = {str(size): sample_seconds(adapter, size) for size in workload.batch_sizes}
+    for size in workload.batch_sizes:
+        deque(islice(_batches(adapter, size), _CHECKED_BATCHES), maxlen=1)
     row["resident_sampled"] = resident_bytes() - before
     row |= adapter.sizes()
+    row["sample"] = {str(size): sample_seconds(adapter, size) for size in workload.batch_sizes}
     if files:
         row["files"] = _save_and_load(adapter)
     row["exact"] = _share_exact(adapter)
@@ -63,12 +67,10 @@ def measure(contender: Contender, workload: Workload, device: str, patience: flo
 
 def plain_fill(workload: Workload) -> dict[str, float]:
     """Seconds for one thread to write a batch's observations, as constant bytes, into memory that it reuses."""
-    header = workload.header
-    each = int(np.prod(header.shape)) * np.dtype(header.dtype).itemsize * (1 if workload.rollout else 2)
     seconds = {}
     for size in workload.batch_sizes:
-        outputs = cycle(np.ones((2, size * each), np.uint8))
-        seconds[str(size)] = seconds_per_call(lambda outputs=outputs: next(outputs).fill(7))
+        outputs = cycle(np.ones((2, size * _transition_bytes(workload)), np.uint8))
+        seconds[str(size)] = _steady_seconds(lambda outputs=outputs: next(outputs).fill(7), workload, size)
     return seconds
 
 
@@ -121,11 +123,36 @@ def warm_up(contender: Contender, workload: Workload, device: str) -> Adapter:
 
 
 def sample_seconds(adapter: Adapter, size: int, seconds: float = TOTAL_SECONDS) -> float:
-    if not adapter.workload.rollout:
-        return seconds_per_call(partial(adapter.sample, size), seconds)
+    """Each batch comes right after one of stock SB3's, so that the caches are as cold as in training."""
+    if ahead := sys.modules.get("sb3buf.storage.ahead"):  # or our decoding would hide behind that batch
+        vars(ahead)["_SHORTEST_PAUSE"] = math.inf
+    return _steady_seconds(_batches(adapter, size).__next__, adapter.workload, size, seconds)
 
-    held: deque[Any] = deque(maxlen=1)  # the previous batch, from one pass to the next too
-    return seconds_per_call(lambda: held.extend(adapter.epoch(size)), seconds) * size / adapter.workload.transitions
+
+def _steady_seconds(call: Callable[[], Any], workload: Workload, size: int, seconds: float = TOTAL_SECONDS) -> float:
+    steady_allocator()
+    return seconds_per_call(call, seconds, before=_batches(_small_stock(workload), size).__next__)
+
+
+@cache
+def _small_stock(workload: Workload) -> Adapter:
+    steps = _STOCK_BYTES // (_transition_bytes(workload) * workload.n_envs)
+    fill(stock := Stock(workload.first(max(steps, workload.fewest_steps)), "cpu"))
+    return stock
+
+
+def _transition_bytes(workload: Workload) -> int:
+    header = workload.header
+    return math.prod(header.shape) * np.dtype(header.dtype).itemsize * (1 if workload.rollout else 2)
+
+
+def _batches(adapter: Adapter, size: int) -> Iterator[Any]:
+    """Without end. The last minibatch of a pass is left out if it is short."""
+    while True:
+        if adapter.workload.rollout:
+            yield from islice(adapter.epoch(size), adapter.workload.transitions // size)
+        else:
+            yield adapter.sample(size)
 
 
 def _share_exact(adapter: Adapter) -> float:

@@ -128,6 +128,13 @@ def other(run: Run) -> Results:
         yield workload.name, run.compare(workload, _OURS_AND_STOCK, ["zstd-3"])
 
 
+def waiting(run: Run) -> Results:
+    """a learner's wait for each minibatch of Doom's screen"""
+    for workload in run.chosen(RGB):
+        contenders = [CONTENDERS[name] for name in run.entrants(["ours", "ours-1", "stock"])]
+        yield workload.name, run.worker.run("waiting.measure", contenders, workload)
+
+
 def laps(run: Run) -> Results:
     """refilling a rollout buffer of 4,096 envs"""
     if run.wants(CROWD.name):
@@ -231,5 +238,18 @@ def startup(run: Run) -> Results:
 # The million comes before ten times the workload, which can then use the start of its recording.
 SECTIONS: dict[str, Callable[[Run], Results]] = {
     section.__name__: section
-    for section in (peers, rendered, untuned, other, laps, stall, million, tenfold, priorities, training, startup)
+    for section in (
+        peers,
+        rendered,
+        untuned,
+        other,
+        waiting,
+        laps,
+        stall,
+        million,
+        tenfold,
+        priorities,
+        training,
+        startup,
+    )
 }

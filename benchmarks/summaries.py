@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.contenders import CONTENDERS
 from benchmarks.markdown import Row, number, times
 from benchmarks.tables import Comparison, speedup
-from benchmarks.workloads import CROWD, GROUPS, MILLION, TITLES
+from benchmarks.workloads import CROWD, GROUPS, MILLION, RGB, TITLES, UNTUNED
 
 _HEADLINE = {
     "atari": "Atari (5 games)",
@@ -34,15 +34,18 @@ def headline(compared: dict[str, Comparison]) -> Iterator[Row]:
 
 def targets(compared: dict[str, Comparison], results: dict[str, Any]) -> Iterator[Row]:
     atari, rendered, million = compared["atari"], compared["rendered"], results["million"][MILLION.name][1]
-    slowest = min(speedup(compared[game], 256) for game in GROUPS["rendered"])
+    slowest = min(speedup(compared[game], 256) for game in (*GROUPS["rendered"], *(it.name for it in UNTUNED)))
+    ours, *_, stock = (row["Wait of a learner that sleeps, µs"] for row in results["waiting"][RGB.name])
     ppo, dqn = (results["training"][name][0]["sb3buf ÷ stock"] for name in ("ppo-masks", "dqn-atari"))
     compiling = max(row["Compiling, s"] for [row] in results["startup"].values())
     yield target("Atari", _SPEED, speedup(atari, 256), least=2)
     yield target("Atari", "speed at batch 32 ÷ stock's", speedup(atari, 32), least=2)
-    yield target("Doom masks", _SPEED, speedup(compared["masks"], 256), least=1.5)
+    yield target("Doom masks", _SPEED, speedup(compared["masks"], 256), least=2)
     yield target("Rendered", "size ÷ PNG", rendered["rows"]["ours"]["reported"] / rendered["limits"]["png"], most=0.75)
-    yield target("Rendered", _SPEED, speedup(rendered, 256), least=1)
-    yield target("Rendered, the slowest game", _SPEED, slowest, least=0.5)
+    yield target("Rendered", _SPEED, speedup(rendered, 256), least=1.3)
+    yield target("Rendered", "speed at batch 32 ÷ stock's", speedup(rendered, 32), least=1)
+    yield target("The slowest of 15 rendered games", _SPEED, slowest, least=0.9)
+    yield target("Doom RGB", "a learner's wait ÷ stock's", ours / stock, most=0.5)
     yield target("Doom RGB, on one thread", _SPEED, speedup(compared["rgb"], 256, "ours-1"), least=0.8)
     yield target("28×28 masks of 4,096 envs", _SPEED, speedup(compared[CROWD.name], 256), least=0.7)
     yield target("A million Atari steps", "resident ÷ reported", million["Resident, B"] / million["Reported, B"], 1.25)

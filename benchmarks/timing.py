@@ -9,23 +9,40 @@ from typing import Any
 import psutil
 import torch
 
-_FEWEST_ROUNDS = 3
+_FEWEST_ROUNDS, _FEWEST_CALLS = 3, 2
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ROUND_SECONDS, TOTAL_SECONDS = 0.02, 0.4
 
 
-def seconds_per_call(call: Callable[[], Any], seconds: float = TOTAL_SECONDS) -> float:
-    """A call's mean time in its fastest round, after one of warm-up. A shared machine only ever adds time."""
+def seconds_per_call(
+    call: Callable[[], Any], seconds: float = TOTAL_SECONDS, before: Callable[[], Any] | None = None
+) -> float:
+    """A call's mean time in its fastest round, after one of warm-up. A shared machine only ever adds time.
+
+    :param before: precedes each call, and is not timed.
+    """
     rounds: list[float] = []
     deadline = perf_counter() + seconds
     while len(rounds) <= _FEWEST_ROUNDS or perf_counter() < deadline:
-        calls, start = 0, perf_counter()
-        while not calls or perf_counter() < start + _ROUND_SECONDS:
+        calls, start, untimed = 0, perf_counter(), 0.0
+        while calls < _FEWEST_CALLS or perf_counter() < start + _ROUND_SECONDS:
+            if before:
+                untimed -= perf_counter()
+                _other = before()
+                untimed += perf_counter()
             _batch = call()  # the previous batch is alive while this one is drawn, as in training
             calls += 1
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        rounds.append((perf_counter() - start) / calls)
+        rounds.append((perf_counter() - start - untimed) / calls)
     return min(rounds[1:])
+
+
+def steady_allocator() -> None:
+    """Have glibc keep what is freed. Otherwise it may hand each batch back to the system, by chance, which is slow."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_MAX, 0)
+        set_option(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def ballast() -> list[bytes]:

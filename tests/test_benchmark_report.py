@@ -47,6 +47,8 @@ def everything():
     return {
         "peers": others | {"masks": entry(8, 0.4), "vectors": entry(2000)},
         "rendered": {game.name: entry(seconds=64.0 if game is RENDERED[2] else 1.0) for game in RENDERED},
+        "untuned": {game.name: entry(seconds=100.0 if game is UNTUNED[1] else 1.0) for game in UNTUNED},
+        "waiting": {"rgb": [{"Wait of a learner that sleeps, µs": it} for it in (1.0, 9.0, 4.0)]},
         "other": {CROWD.name: entry(seconds=1.25)},
         "million": {MILLION.name: [{"Resident, B": 9.0, "Reported, B": 1.0}, {"Resident, B": 6.0, "Reported, B": 5.0}]},
         "training": {"ppo-masks": [{"sb3buf ÷ stock": 0.9799}], "dqn-atari": [{"sb3buf ÷ stock": 1.5}]},
@@ -83,7 +85,9 @@ def test_the_summaries_follow_from_the_sections():
         ["2.50×", "met"],
         ["0.50×", "met"],
         ["0.50×", "**missed**"],  # the sixth root of 1/64
-        ["0.02×", "**missed**"],
+        ["1.00×", "met"],
+        ["0.01×", "**missed**"],
+        ["0.25×", "met"],
         ["0.50×", "**missed**"],
         ["0.80×", "met"],
         ["1.20×", "met"],
