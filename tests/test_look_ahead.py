@@ -112,6 +112,26 @@ def test_closing_a_pass_waits_for_the_decoding_that_has_begun(decodings, monkeyp
     assert ended.is_set()
 
 
+def test_an_adopted_array_is_left_to_the_caller_for_it_has_another_lock(decodings):
+    ours, stock = filled()
+    ours.observations = sb3buf.CompressedArray.from_array(stock.observations)
+    assert_same(a_pass(ours), a_pass(stock))
+    assert decodings and not any(decodings)
+
+
+def test_a_codec_that_is_not_thread_safe_is_left_to_the_caller(decodings, monkeypatch):
+    ours, stock = filled()
+    for pipeline in ours._fields.stores[None].pipelines.values():
+        monkeypatch.setattr(type(pipeline.codec), "traits", sb3buf.codecs.Traits())
+    assert_same(a_pass(ours), a_pass(stock))
+    assert decodings and not any(decodings)
+
+
+def test_a_guess_that_fails_costs_no_batch(decodings, monkeypatch):
+    monkeypatch.setattr(delivery, "next_rollout_read", lambda *_: 1 / 0)
+    assert_same(*map(a_pass, filled()))
+
+
 def test_an_error_in_the_background_is_left_to_the_real_read(decodings, monkeypatch):
     monkeypatch.setattr(HostDecoder, "read_ahead", lambda *_: 1 / 0)
     assert_same(*map(a_pass, filled()))

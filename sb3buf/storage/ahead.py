@@ -4,6 +4,7 @@ What comes next is only a guess. A decoder hands the frames over only to a read 
 guess nor an edit changes a batch.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -21,7 +22,7 @@ _MOST_OF_A_CORE = 0.75
 
 
 class Guess(NamedTuple):
-    """The next read of some stores that have one lock."""
+    """The next read of some stores."""
 
     stores: list[Store]
     slots: np.ndarray
@@ -42,8 +43,9 @@ class LookAhead:
         """The same batches. However the iteration ends, it leaves nothing running."""
         try:
             for batch in batches:
-                if self._core_is_free and (coming := guess()):
-                    self._start(*coming)
+                with suppress(Exception):  # a guess that fails must not cost the batch at hand
+                    if self._core_is_free and (coming := guess()):
+                        self._start(*coming)
                 clock, cpu = perf_counter(), process_time()
                 yield batch
                 del batch  # its memory may serve for the next
@@ -52,6 +54,7 @@ class LookAhead:
             self._stop()
 
     def _start(self, stores: list[Store], slots: np.ndarray, allocate: Callable[[int], Any] | None) -> None:
+        stores = [it for it in stores if it.lock is self._lock]  # an adopted array may be written under its own
         if len(slots) * sum(store.item_bytes for store in stores) >= _FEWEST_BYTES:
             self._served = stores
             self._waiting = [(it, slots, allocate and allocate(it.decoder.column_bytes(len(slots)))) for it in stores]
@@ -68,7 +71,8 @@ class LookAhead:
                 self._idle.clear()
                 waiting, self._waiting = self._waiting, []
                 for store, slots, memory in waiting:
-                    if request := store.request(slots):
+                    request = store.request(slots)
+                    if request and all(it.codec.traits.thread_safe for it in request.pipelines.values()):
                         store.decoder.read_ahead(request, memory)
             finally:
                 self._idle.set()
@@ -76,7 +80,7 @@ class LookAhead:
     def _stop(self) -> None:
         self.cancel()
         # The garbage collector may close a pass in any thread, even in one that the decoding waits for.
-        self._idle.wait(_LONGEST_WAIT)
+        self._idle.wait(0 if sys.is_finalizing() else _LONGEST_WAIT)
         for store in self._served:
             store.decoder.ahead = None
         self._served = []
