@@ -1,5 +1,7 @@
 """What a store chooses for which frames."""
 
+import errno
+
 import numpy as np
 import pytest
 import reference
@@ -9,6 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
 from sb3buf.codecs.selection import Selector, Tally
+from sb3buf.storage.store import Store
 
 
 @pytest.mark.parametrize("method", ["zstd", "gzip", "lz4-block"])
@@ -116,6 +119,32 @@ def test_what_a_long_trial_chose_gives_way_to_noise():
     assert array.codec == "matches"
     array[1000:1100] = noise(random, (100, 1, 3, 48, 64))
     assert array.codec == "none"
+
+
+def test_a_long_trial_after_an_undone_write_finds_nothing_to_try(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    dense = looping(np.random.default_rng(0), 900)[:, None]
+    array = sb3buf.CompressedArray(dense.shape)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Store, "_try_at_length", interrupt)
+        array[:] = dense
+    array[:] = dense
+    assert_same(array[:], dense)
+
+
+def test_a_disk_without_room_to_store_frames_again_refuses_no_write(monkeypatch):
+    def rewrite(store, places, real=Store._rewrite):
+        if store._writes > 64:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(store, places)
+
+    monkeypatch.setattr(Store, "_rewrite", rewrite)
+    dense = looping(np.random.default_rng(0), 900)[:, None]
+    array = sb3buf.CompressedArray.from_array(dense)
+    assert len(array._store.pipelines) == 2
+    assert_same(array[:], dense)
 
 
 def test_frames_that_grow_sharply_bring_the_review_forward():

@@ -83,7 +83,8 @@ class Selector:
         return False
 
     def long_trial_due(self, tally: Tally) -> bool:
-        return len(self._candidates) > 1 and tally.frames >= self._long_trial_at
+        may_choose = len(self._candidates) > 1 and any(it.codec.traits.learns for it in self._candidates)
+        return may_choose and tally.frames >= self._long_trial_at
 
     def changed(self, writes: int, tally: Tally) -> None:
         self._gap, self._patience = min(self._gap, max(TICK // 4, writes // 8), 4 * TICK), TICK

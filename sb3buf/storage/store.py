@@ -28,7 +28,7 @@ from sb3buf.storage.references import count_all, pin, refer, slots_to_move, unpi
 from sb3buf.storage.spilling import spill
 from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
-_REWRITTEN_BYTES = 64 << 20  # of items; a store that holds no more is written afresh if a long trial changes its mind
+_MOST_TO_UNIFY, _MOST_BYTES_TO_UNIFY = 1 << 14, 64 << 20  # items held, and bytes of items rewritten
 _FEW_ROWS = 64
 _FEWEST_ROWS_TO_SWEEP = 4
 _MOST_NARROW_FRAMES = (1 << 32) - (1 << 24)  # in a stream, before references get 64 bits
@@ -340,13 +340,25 @@ class Store:
     def _try_at_length(self, current: Pipeline) -> None:
         order = np.roll(np.arange(self.rows), -1 - self._recent[-1])
         held, envs = order[self._index[order, :, self._recent_column].any(axis=1)], self._envs_in_turn()
+        if not len(held):  # the recent writes were undone
+            return
         runs = map(self._read_history, spread_slots(held, envs, self.item_bytes // current.layout.stack))
         fresh = len(self._pipelines) < _MOST_PIPELINES
         chosen = self._selector.try_at_length(runs, current, fresh, self._writes, self._tally())
         if chosen.parts != current.parts:
             self._adopt(chosen)
-            if len(held) * self.envs * self.item_bytes <= _REWRITTEN_BYTES:
-                self._rewrite_if_possible((row, self._every_env) for row in held.tolist())
+        if len(held) * self.envs <= _MOST_TO_UNIFY:
+            self._unify(held)
+
+    def _unify(self, rows: np.ndarray) -> None:
+        """Rewrite those of these rows' items that have another pipeline, if they are few. Each costs a batch a pass."""
+        others = np.zeros(len(rows) * self.envs, bool)
+        if request := self.request((rows[:, None] * self.envs + self._every_env).ravel(), column=self._recent_column):
+            for number, pipeline in request.pipelines.items():
+                others |= request.has(number, slice(None))[0] & (pipeline is not self._pipeline)
+        if others.sum() * self.item_bytes <= _MOST_BYTES_TO_UNIFY:
+            places = zip(rows.tolist(), others.reshape(-1, self.envs), strict=True)
+            self._rewrite_if_possible((row, np.flatnonzero(envs)) for row, envs in places if envs.any())
 
     def _envs_in_turn(self) -> np.ndarray:
         return np.roll(self._every_env, -(self._writes // TICK))
@@ -364,7 +376,7 @@ class Store:
     def _rewrite_if_possible(self, places: Iterable[tuple[int, np.ndarray]]) -> None:
         try:
             self._rewrite(places)
-        except (MemoryError, FormatError):  # the write that was asked for may still succeed
+        except (MemoryError, FormatError, OSError):  # the write that was asked for may still succeed
             self._stop_writing()
             self._sweep()
 
