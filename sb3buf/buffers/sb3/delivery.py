@@ -57,8 +57,11 @@ def replay_batch(
     """Tensors of ``obs`` and of ``next_obs``, each at its own slots, and of some spare arrays. Hold the lock."""
     if _goes_direct(buffer, env):
         return _replay_batch_on_device(buffer, slots, numbers, env)
-    with torch_threads:
+    if buffer._fields.all_plain:  # even asking torch for its threads shows in so quick a batch
         obs, next_obs = map(buffer._unkeyed, buffer._fields.gather(*slots))
+    else:
+        with torch_threads:
+            obs, next_obs = map(buffer._unkeyed, buffer._fields.gather(*slots))
     if env is None and not buffer._has_own_hooks():
         convert = uploader(buffer.device)
     else:
