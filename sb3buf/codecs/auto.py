@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.tiles import Tiles
 from sb3buf.codecs.transforms import ColourTable, Interleave, TableFull, Transform, ValueTable
 
+if TYPE_CHECKING:
+    from sb3buf.codecs.pipeline import Pipeline
+
 
 class Candidate(NamedTuple):
     """A pipeline to try. Those of its transforms that cannot take the frames are left out."""
@@ -22,6 +25,10 @@ class Candidate(NamedTuple):
     transforms: tuple[type[Transform], ...]
     codec: Codec
     good_enough: float = 0.0  # it is not tried once a frame has shrunk to this share, nor are its kernels compiled
+
+    @classmethod
+    def of(cls, pipeline: "Pipeline") -> "Candidate":
+        return cls(tuple(map(type, pipeline.transforms)), pipeline.codec)
 
 
 _TABLES = ValueTable, ColourTable

@@ -20,6 +20,7 @@ _RAREST_REVIEWS = 128, 2048  # the gap grows to a quarter of the rows, within th
 _FIRST_LONG_TRIAL, _RAREST_LONG_TRIALS = 768, 16384  # in frames
 _LONG_TRIAL_GROWTH = 8  # the gap between them is this many times the frames so far
 _SHARP_GROWTH, _DOUBTFUL_GROWTH = 4, 2  # one brings a review forward; the other reopens the choice of a long trial
+_HOPELESS, _FEWEST_TO_GIVE_UP = 2.5, 4  # so many times the best cost, on so many frames
 _FEWEST_LONG_FRAMES = 16  # a long trial that meets fewer says nothing
 
 
@@ -60,6 +61,7 @@ class Selector:
         self._new_tables_from, self._table_patience = 0, TICK
         self._weight = _INCUMBENT_WEIGHT
         self._left: set[Codec] = set()
+        self._hopeless: set[Codec] = set()  # not tried again until frames grow, or in a long trial
         self._long_trial_at = _FIRST_LONG_TRIAL
         self._standing: Codec | None = None  # what the last long trial chose
         self._growth = 0.0  # the size of the latest frames, over what was expected
@@ -69,7 +71,7 @@ class Selector:
         every = candidates_for(self.codec)
         self._candidates = [it for it in every if codecs is None or type(it.codec) in codecs] or every
         if barred := current is not None and all(it.codec != current.codec for it in self._candidates):
-            self.next, self._standing = 0, None
+            self.next, self._standing, self._hopeless = 0, None, set()
         return barred
 
     def due(self, writes: int, tally: Tally) -> bool:
@@ -129,11 +131,16 @@ class Selector:
         if len(trial.jobs) < _FEWEST_LONG_FRAMES:
             return current
         stored = lately.frame_bytes if lately.frames >= len(trial.jobs) else 0
+        self._hopeless.clear()
         sizes = self._sizes(trial, current, stored)
-        if current.codec.traits.learns:  # it may yet shrink further, so speed alone is no reason to leave it
-            own = next((size for it, size in sizes.items() if it.parts == current.parts), math.inf)
-            sizes = {it: size for it, size in sizes.items() if size <= own or not it.codec.traits.learns}
+        own = next((it for it in sizes if it.parts == current.parts), None)
+        if own and self._cheapest(sizes, current)[0] is not own:
+            # The trial's scenes may be easier than the usual ones.
+            sizes[own] = min(sizes[own], trial.size(*trial.build(Candidate.of(own))))
+            # Sizes are what short trials get wrong, so speed alone is no reason to change here.
+            sizes = {it: size for it, size in sizes.items() if size <= sizes[own] or it.codec == Raw()}
         pipeline, self._expected = self._cheapest(sizes, current)
+        self._resist_flapping(current.codec, pipeline.codec, 0)
         # A library is slow to decode, so short trials may go on looking for better.
         self._standing = pipeline.codec if pipeline.codec.traits.releases_gil else None
         return pipeline
@@ -151,8 +158,10 @@ class Selector:
             return trial.build(self._candidates[0])[0], math.inf
         if not len(trial.jobs):  # only blanks so far, as in a key that is seldom filled; a library suits any frame
             general = max(self._candidates, key=lambda it: (it.codec.traits.any_order, it.codec != Raw()))
-            kept = current and Candidate(tuple(map(type, current.transforms)), current.codec)
+            kept = current and Candidate.of(current)
             return trial.build(kept or general)[0], 0.0
+        if self._growth > _DOUBTFUL_GROWTH:
+            self._hopeless.clear()
         sizes = self._sizes(trial, current)
         for pipeline, size in sizes.items():
             if current and pipeline.parts == current.parts and size < math.inf:
@@ -164,7 +173,11 @@ class Selector:
         usual = max(self._optimism.get(current.codec, 1.0), 1.0) if current else 1.0
         for pipeline in sizes:
             sizes[pipeline] *= self._optimism.get(pipeline.codec, usual) if pipeline.codec.traits.learns else 1.0
-        return self._cheapest(sizes, current)
+        best, size = self._cheapest(sizes, current)
+        if len(trial.jobs) >= _FEWEST_TO_GIVE_UP and best.codec.traits.learns:
+            near = {it.codec for it in sizes if it.cost(sizes[it]) < _HOPELESS * best.cost(size)}
+            self._hopeless |= {it.codec for it in sizes if not it.codec.traits.learns} - near - {Raw()}
+        return best, size
 
     def _sizes(self, trial: Trial, current: Pipeline | None, stored: float = 0) -> dict[Pipeline, float]:
         """Bytes a frame under each candidate that is worth trying.
@@ -174,13 +187,12 @@ class Selector:
         sizes: dict[Pipeline, float] = {}
         for candidate in self._candidates:
             enough = any(max(size, stored) < candidate.good_enough * it.shared.nbytes for it, size in sizes.items())
-            if enough and not (current and current.codec == candidate.codec):
+            if (enough or candidate.codec in self._hopeless) and not (current and current.codec == candidate.codec):
                 continue
             pipeline, frames = trial.build(candidate)
             if all(pipeline.parts != it.parts for it in sizes):
-                sizes[pipeline] = trial.size(pipeline, frames)
-                if stored and current and pipeline.parts == current.parts:  # its real context has seen more
-                    sizes[pipeline] = min(sizes[pipeline], stored)
+                known = stored and current and pipeline.parts == current.parts
+                sizes[pipeline] = stored if known else trial.size(pipeline, frames)
         return sizes
 
     def _cheapest(self, sizes: dict[Pipeline, float], current: Pipeline | None) -> tuple[Pipeline, float]:

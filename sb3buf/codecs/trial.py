@@ -76,7 +76,7 @@ class Trial:
             with suppress(TableFull):
                 if transform := self._transform(kinds[-1], base):
                     longer = Pipeline(base.layout, base.dtype, (*base.transforms, transform), base.codec)
-                    transform.apply(frames[-1:])  # most tables that overflow do so at once
+                    transform.apply(np.ascontiguousarray(frames[::-16]))  # most tables that overflow do so on a few
                     self._built[kinds] = longer, transform.apply(frames)
         return self._built[kinds]
 
