@@ -6,6 +6,7 @@ SHORT_STEPS = 8
 _MOST_ENVS, _SHORT_BYTES = 4, 2 << 20
 _LONG_STEPS, _LONG_BYTES = 256, 4 << 20
 _RUN, _FURTHEST_BACK = 32, 4096  # in rows
+_FEWEST_RUNS = 4
 
 
 def newest_slots(rows: list[int], coming: int, envs: np.ndarray, item_bytes: int) -> np.ndarray:
@@ -19,6 +20,6 @@ def spread_slots(rows: np.ndarray, envs: np.ndarray, frame_bytes: int) -> list[n
     """For a long trial: runs of steps, spread evenly over the last of these rows, so that they meet several scenes."""
     rows, room = rows[-_FURTHEST_BACK:], min(_LONG_BYTES // frame_bytes, _LONG_STEPS)
     steps = max(min(room, len(rows)), 1)
-    run, count = min(_RUN, steps), min(max(room // steps, 1), _MOST_ENVS)
+    run, count = min(_RUN, -(-steps // _FEWEST_RUNS)), min(max(room // steps, 1), _MOST_ENVS)
     starts = np.linspace(len(rows) - run, 0, steps // run).astype(np.int64)[::-1]
     return [envs[:count, None] + len(envs) * rows[start : start + run] for start in starts]
