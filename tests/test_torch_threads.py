@@ -1,5 +1,8 @@
 """Batches for the CPU are decoded by torch's own threads."""
 
+import threading
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch as th
@@ -8,10 +11,11 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
 from sb3buf._kernels.team import Team
-from sb3buf.buffers.sb3._torch_threads import TEAM
-from sb3buf.storage import _threads
+from sb3buf.buffers.sb3 import _torch_threads
+from sb3buf.codecs.libraries import Zstd
+from sb3buf.storage import _threads, decoder
 
-pytestmark = pytest.mark.skipif(not TEAM, reason="this build of torch has no such threads")
+pytestmark = pytest.mark.skipif(not _torch_threads.TEAM, reason="this build of torch has no such threads")
 KERNEL_CODECS = "edges", "tiles", "matches", "planes"
 
 
@@ -53,6 +57,27 @@ def test_a_damaged_record_is_an_error_in_any_thread(method, teams):
     with pytest.raises(sb3buf.FormatError, match=f"damaged {method} data"):
         ours.sample(256)
     assert teams
+
+
+@pytest.mark.parametrize("fault", [None, KeyboardInterrupt, ValueError])
+def test_they_help_with_a_library_too_and_are_free_again_however_that_ends(fault, teams, monkeypatch):
+    def decode_batch(codec, batch, real=Zstd.decode_batch):
+        if threading.get_ident() not in decoders:
+            decoders.add(threading.get_ident())
+            all_three.wait(300)
+        if fault and (threading.get_ident() == caller) == (fault is KeyboardInterrupt):
+            raise fault
+        real(codec, batch)
+
+    ours, stock = filled("zstd")
+    decoders, all_three, caller = set(), threading.Barrier(3), threading.get_ident()
+    monkeypatch.setattr(decoder.HostDecoder, "_worth_threads", lambda *_: True)
+    with monkeypatch.context() as patched, pytest.raises(fault) if fault else nullcontext():
+        patched.setattr(Zstd, "decode_batch", decode_batch)
+        assert_same_samples(ours, stock, 64)
+    assert decoders.isdisjoint(it.ident for it in threading.enumerate() if it.name == "sb3buf")
+    assert _torch_threads._openmp.omp_get_level() == 0
+    assert_same_samples(ours, stock, 64)
 
 
 def test_other_reads_and_a_torch_with_one_thread_leave_them_alone(teams):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class _Offer:
 
 class _Helpers:
     def __init__(self) -> None:
-        self.offers: SimpleQueue[_Offer] = SimpleQueue()
+        self.offers: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._running = 0
 
     def start(self, wanted: int) -> int:
@@ -67,9 +67,16 @@ class _Helpers:
                 self._running += 1
         return min(self._running, wanted)
 
+    def offer(self, tasks: list[Callable[[], None]]) -> None:
+        for task in tasks:
+            self.offers.put(task)
+
+    def end(self) -> None:
+        """Called once no task runs any more, perhaps twice."""
+
     def _serve(self) -> None:
         while True:
-            self.offers.get().take()
+            self.offers.get()()
 
 
 _helpers = _Helpers()
@@ -110,26 +117,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Helpers.__init__(_helpers))
 
 
-def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool) -> None:
-    """Call ``work`` on every piece. The caller works too, so helpers that get no core hold nothing up."""
-    queue = list(pieces)
+def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool, helpers: Any = None) -> None:
+    """Call ``work`` on every piece. The caller works too, so helpers that get no core hold nothing up.
+
+    :param helpers: other threads to use, with the methods of our own.
+    """
+    queue, helpers = list(pieces), helpers or _helpers
     remaining = iter(queue)
 
     def drain() -> None:
         for piece in remaining:
             work(piece)
 
-    offers = [_Offer(drain) for _ in range(_helpers.start(THREADS - 1) if threaded else 0)]
+    offers = [_Offer(drain) for _ in range(helpers.start(THREADS - 1) if threaded else 0)]
     try:
-        for offer in offers:
-            _helpers.offers.put(offer)
+        helpers.offer([offer.take for offer in offers])
         drain()
         for offer in offers:
             offer.withdraw()
+        helpers.end()
     except BaseException:  # even after Ctrl-C, no helper may go on reading memory that the caller can free
         queue.clear()
         for offer in offers:
             offer.withdraw()
+        helpers.end()
         raise
     for offer in offers:
         if offer.error:
@@ -139,7 +150,7 @@ def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool
 def in_background(work: Callable[[], None]) -> None:
     """Have a helper do some work, if there can be one. It takes the caller's place, so it may share that work."""
     if _helpers.start(THREADS):
-        _helpers.offers.put(_Offer(work))
+        _helpers.offer([_Offer(work).take])
 
 
 @lru_cache(maxsize=64)

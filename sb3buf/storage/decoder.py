@@ -2,6 +2,7 @@
 
 import math
 import threading
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +29,7 @@ _PIECE_BYTES = 1 << 19  # what is decoded before the transforms are undone, so t
 
 class _Borrowed(threading.local):
     team = 0  # the address that starts an OpenMP team which this thread's reads may use
+    helpers: Any = None  # the same threads, for work in Python
 
 
 borrowed = _Borrowed()
@@ -126,7 +128,7 @@ class HostDecoder:
                 else:
                     _join_some(pipeline, frames[part], request.has(number, piece)[part], items[part, piece])
 
-        _threads.share(fill, range(0, count, step), threaded)
+        _threads.share(fill, range(0, count, step), threaded, borrowed.helpers)
 
 
 def _fill_in_place(request: Request, number: int, out: np.ndarray, stride: int, threaded: bool) -> None:
@@ -135,7 +137,8 @@ def _fill_in_place(request: Request, number: int, out: np.ndarray, stride: int, 
         _carry_out(pipeline, steps, request.blocks, out, decoded)
         return
     pieces = [steps[first:end] for first, end in pairwise(_bounds(request, steps)) if first < end]
-    _threads.share(lambda piece: _carry_out(pipeline, piece, request.blocks, out, decoded), pieces, len(pieces) > 1)
+    work = partial(_carry_out, pipeline, blocks=request.blocks, out=out, decoded=decoded)
+    _threads.share(work, pieces, len(pieces) > 1, borrowed.helpers)
 
 
 def _fill_as_team(request: Request, number: int, out: np.ndarray, stride: int, start: int) -> None:

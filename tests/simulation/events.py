@@ -109,7 +109,7 @@ def patches(counts):
         note(store.Store, "_sweep", "a store held several pipelines", lambda it: len(it.pipelines) > 2),
         note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),
         note(store.Store, "_set_index", "references were widened", lambda _, index: index.dtype == np.uint64),
-        note(_threads, "share", "a read was shared with helper threads", lambda _, pieces, threaded: threaded),
+        note(_threads, "share", "a read was shared with helper threads", lambda _, pieces, threaded, helpers: threaded),
         note(decoder, "_fill_as_team", "a read was shared with torch's threads", lambda *_: True),
         count_result(decoder.HostDecoder, "take_ahead", "a minibatch was decoded ahead", lambda it: it is not None),
         watch(store.Store, "_try_at_length", try_at_length),

@@ -7,33 +7,55 @@ themselves start at once. Stock SB3's batches use them too, for their copy into 
 import ctypes
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch as th
 
 from sb3buf.storage.decoder import borrowed
 
+_NEEDED = "GOMP_parallel", "GOMP_parallel_start", "GOMP_parallel_end", "omp_get_level", "omp_pause_resource_all"
 _SOFT_PAUSE = 1
+_MOST_FOR_PYTHON = 8  # every thread of a team comes for the GIL, whether or not there is a task for it
 
-
-def _find_team() -> int:
-    """The address of the function that starts them, or 0 where torch has loaded no such OpenMP library."""
-    library = ctypes.CDLL(None) if sys.platform == "linux" else None
-    if not (library and hasattr(library, "GOMP_parallel") and hasattr(library, "omp_pause_resource_all")):
-        return 0
+_openmp: Any = ctypes.CDLL(None) if sys.platform == "linux" else None  # torch has loaded it, if it uses one
+TEAM = 0  # the address of the function that runs a kernel on them
+if all(hasattr(_openmp, name) for name in _NEEDED):
+    TEAM = ctypes.cast(_openmp.GOMP_parallel, ctypes.c_void_p).value or 0
     # This ends the threads until they are needed again. A child would wait forever for those of its parent.
-    os.register_at_fork(before=lambda: library.omp_pause_resource_all(_SOFT_PAUSE))
-    return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
+    os.register_at_fork(before=lambda: _openmp.omp_pause_resource_all(_SOFT_PAUSE))
 
 
-TEAM = _find_team()
+@ctypes.CFUNCTYPE(None, ctypes.py_object)
+def _take_a_task(tasks: list[Callable[[], None]]) -> None:
+    with suppress(IndexError):
+        tasks.pop()()
+
+
+class _AsHelpers:
+    """The threads, in place of the helpers of ``storage._threads``. The caller goes on outside any callback."""
+
+    def start(self, wanted: int) -> int:
+        return wanted
+
+    def offer(self, tasks: list[Callable[[], None]]) -> None:
+        if tasks:
+            self._tasks = tasks  # alive until the last thread has looked
+            _openmp.GOMP_parallel_start(_take_a_task, ctypes.py_object(tasks), 0)
+
+    def end(self) -> None:
+        if _openmp.omp_get_level():  # only the library knows whether Ctrl-C came before the start
+            _openmp.GOMP_parallel_end()
 
 
 class _Loan:
     def __enter__(self) -> None:
-        borrowed.team = TEAM if th.get_num_threads() > 1 else 0
+        if TEAM and (threads := th.get_num_threads()) > 1:
+            borrowed.team, borrowed.helpers = TEAM, _AsHelpers() if threads <= _MOST_FOR_PYTHON else None
 
     def __exit__(self, *_: object) -> None:
-        borrowed.team = 0
+        borrowed.team, borrowed.helpers = 0, None
 
 
 torch_threads = _Loan()
