@@ -258,11 +258,11 @@ def test_heavy_batches_are_shared_with_helper_threads(method, coloured, monkeypa
     array, rows = CompressedArray.from_array(dense, compression_method=method), np.arange(101) * 7 % 40
     carry_out, helped = decoder._carry_out, threading.Event()
 
-    def watched(*arguments):
+    def watched(*arguments, **options):
         if threading.current_thread().name == "sb3buf":
             helped.set()
         assert helped.wait(20), "no helper took a piece"
-        carry_out(*arguments)
+        carry_out(*arguments, **options)
 
     monkeypatch.setattr(_threads, "THREADS", 3)
     monkeypatch.setattr(decoder, "_carry_out", watched)

@@ -85,7 +85,7 @@ def test_the_summaries_follow_from_the_sections():
         ["2.50×", "met"],
         ["0.50×", "met"],
         ["0.50×", "**missed**"],  # the sixth root of 1/64
-        ["1.00×", "met"],
+        ["1×", "met"],
         ["0.01×", "**missed**"],
         ["0.25×", "met"],
         ["0.50×", "**missed**"],
