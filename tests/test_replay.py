@@ -189,16 +189,17 @@ def test_a_refused_add_leaves_a_full_ring_as_it_was(position, value, message):
 def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backwards, monkeypatch):
     share, counts = _threads.share, []
 
-    def watched(work, pieces, threaded):
+    def watched(work, pieces, threaded, helpers):
         counts.append(len(pieces) * threaded)
         if backwards:  # the worst order that threads could take
             share(work, reversed(pieces), False)
         else:
-            share(work, pieces, threaded)
+            share(work, pieces, threaded, helpers)
 
     monkeypatch.setattr(_threads, "share", watched)
     monkeypatch.setattr(_threads, "THREADS", 3)
     monkeypatch.setattr(decoder, "_THREADED_BYTES", 0)
+    monkeypatch.setattr(decoder, "_TEAM_BYTES", np.inf)  # torch's threads take the same pieces, but out of sight
     random = np.random.default_rng(0)
     video = np.concatenate([noise(random, (80, 84, 84)), sprites(random, 200, (84, 84))])
     video[150:154] = 0
