@@ -1,5 +1,6 @@
 """Where save writes and load reads: permissions, the home folder, file objects and foreign files."""
 
+import errno
 import gzip
 import io
 import os
@@ -7,9 +8,12 @@ import pickle
 import stat
 import struct
 import tempfile
+import time
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +22,7 @@ from oracle import assert_same, noise
 
 import sb3buf
 from sb3buf import FormatError
+from sb3buf.io.snapshots import MANIFEST
 
 DENSE = noise(np.random.default_rng(0), (6, 2, 30, 30))
 USER, OTHER = 54321, 54322
@@ -242,3 +247,47 @@ def test_a_foreign_file_is_named_with_what_opens_it(write, hint, tmp_path):
         write(file)
     with pytest.raises(FormatError, match=f"run.sb3buf.*not an sb3buf.*{hint}"):
         sb3buf.load(tmp_path / "run.sb3buf")
+
+
+def test_a_drive_that_refuses_modes_is_saved_to_and_the_file_is_no_more_open(array, target, monkeypatch):
+    target.chmod(0o640)
+    monkeypatch.setattr(os, "fchmod", mock.Mock(side_effect=PermissionError(errno.EPERM, "Operation not permitted")))
+    sb3buf.save(array, target)
+    assert not stat.S_IMODE(target.stat().st_mode) & ~0o640
+    assert_same(sb3buf.load(target)[:], DENSE)
+
+
+@pytest.fixture
+def reader(monkeypatch):
+    """As on Windows, where a file that is open can be neither replaced nor renamed. Only sleeping takes time."""
+    reader, rename = SimpleNamespace(path=None, seconds=0), os.replace
+
+    def replace(*paths):
+        if reader.path in paths and reader.seconds > 0:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        rename(*paths)
+
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(time, "sleep", lambda seconds: setattr(reader, "seconds", reader.seconds - seconds))
+    return reader
+
+
+def test_a_save_waits_for_a_reader_to_let_go(array, target, reader):
+    reader.path, reader.seconds = target, 0.5
+    sb3buf.save(array, target)
+    assert os.listdir(target.parent) == ["file"]
+    assert_same(sb3buf.load(target)[:], DENSE)
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_save_that_a_reader_outlasts_keeps_both_files_and_names_the_new_one(incremental, array, tmp_path, reader):
+    path = tmp_path / "saved"
+    sb3buf.save(sb3buf.CompressedArray.from_array(~DENSE), path, incremental=incremental)
+    reader.path, reader.seconds = path / MANIFEST if incremental else path, 60
+    with pytest.raises(PermissionError, match="may have open") as refusal:
+        sb3buf.save(array, path, incremental=incremental)
+    assert_same(sb3buf.load(path)[:], ~DENSE)
+    [kept] = reader.path.parent.glob(".*.partial")
+    assert kept.name in str(refusal.value)
+    os.rename(kept, reader.path)
+    assert_same(sb3buf.load(path)[:], DENSE)

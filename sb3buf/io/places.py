@@ -6,7 +6,8 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -19,6 +20,11 @@ else:
 Place: TypeAlias = str | os.PathLike[str] | BinaryIO
 
 _ACL = "system.posix_acl_access"
+_PAUSES = 0.01, 0.05, 0.2, 0.5, 1, 2  # in seconds, between tries to replace a file
+
+
+class NotReplaced(PermissionError):
+    """The new data is whole, and has been kept under another name."""
 
 
 def is_path(place: Any) -> bool:
@@ -100,10 +106,28 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
+        when_free(lambda: os.replace(partial, target), target, partial)
+    except NotReplaced:
+        raise
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
     sync(target.parent)
+
+
+def when_free(rename: Callable[[], None], target: Path, new: Path) -> None:
+    """Rename, so that ``new`` can become ``target``. Windows refuses that while anyone has the target open."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return rename()
+        time.sleep(pause)
+    try:
+        rename()
+    except PermissionError as error:
+        raise NotReplaced(
+            f"cannot replace {name_of(target)}, which another program may have open ({error.strerror}). "
+            f"The new data is in {name_of(new)}; give it that name once the other is free"
+        ) from error
 
 
 def partial_beside(target: Path) -> Path:
@@ -166,4 +190,5 @@ def _copy_access(target: Path, earlier: os.stat_result, file: int) -> None:
                 os.setxattr(file, _ACL, os.getxattr(target, _ACL))
     if not same_group:
         mode &= ~0o070 | mode << 3  # another group gets no more than everyone had
-    os.fchmod(file, mode)
+    with suppress(OSError):  # as on FAT and many network drives; the file was created for its owner alone
+        os.fchmod(file, mode)

@@ -19,7 +19,7 @@ from sb3buf.io import container
 from sb3buf.io.arrays import CHUNK, blank, description, layout_of, progress, replaced
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, link, new_name, pack_size
-from sb3buf.io.places import locked, name_of, partial_beside, sync, write_at
+from sb3buf.io.places import NotReplaced, locked, name_of, partial_beside, sync, write_at
 from sb3buf.io.scratch import scratch_in
 from sb3buf.io.states import stamp, stored_array
 
@@ -122,6 +122,8 @@ class _Writer:
             packs = [[name, *written] for name, written in self._history.packs.items()]
             manifest = stamp(KIND, state=tree, packs=packs, extents=np.array(rows, np.int64).reshape(-1, 4))
             container.write(manifest, self._folder / MANIFEST)
+        except NotReplaced:  # the manifest that was kept needs its packs
+            raise
         except BaseException:
             with suppress(OSError, FormatError):  # Ctrl-C may have come before the manifest was replaced, or after
                 self._keep_only(_manifest(self._folder)[1] if is_snapshot(self._folder) else {})

@@ -15,7 +15,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
-from sb3buf.io.places import is_path, name_of, partial_beside, writing
+from sb3buf.io.places import is_path, name_of, partial_beside, when_free, writing
 from sb3buf.io.snapshots import is_only_snapshot, is_snapshot
 from sb3buf.io.states import state_of
 from sb3buf.storage.saving import read_object, write_state
@@ -53,7 +53,7 @@ def _in_place_of(path: Any, folder: bool) -> Iterator[Any]:
     new, old = partial_beside(target), partial_beside(target)
     yield new
     try:
-        os.replace(target, old)
+        when_free(lambda: os.replace(target, old), target, new)
         os.replace(new, target)
     except BaseException:
         if not target.exists():
