@@ -18,6 +18,7 @@ def pytest_configure(config):
         options.nbval_kernel_startup_timeout = PATIENCE
         # Without a token, Ray's first start writes one to the home folder, and says so.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
+        os.environ["SB3BUF_QUIET"] = "1"  # no stored output says that kernels are compiling
 
 
 def pytest_itemcollected(item):

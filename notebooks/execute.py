@@ -78,6 +78,7 @@ def execute(path: Path) -> None:
 if __name__ == "__main__":
     # Without a token, Ray's first start writes one to the home folder, and says so.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
+    os.environ["SB3BUF_QUIET"] = "1"  # the notice of compiling is not for keeping
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("notebooks", nargs="*", type=Path, default=NOTEBOOKS)
     for each in parser.parse_args().notebooks:

@@ -131,6 +131,15 @@ def _notebooks(args: argparse.Namespace) -> None:
     print("To begin, run `jupyter lab` in that folder, and open notebooks/01_capture.ipynb")
 
 
+def _warmup(args: argparse.Namespace) -> None:
+    from sb3buf.compiling import compile_all
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "sb3buf cannot save", RuntimeWarning)  # an image's build should stop here
+        compile_all()
+    print("The kernels are compiled and cached.")
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         _complain(self.prog, f"{message} (see {self.prog} --help)")
@@ -208,6 +217,8 @@ def _parser() -> argparse.ArgumentParser:
 
     notebooks = command("notebooks", _notebooks, "write the notebooks, the recipes and the manual to a folder")
     notebooks.add_argument("folder", metavar="DIR", help="made if it is missing; files that you changed there are kept")
+
+    command("warmup", _warmup, "compile the kernels now, as when you build an image, and not on their first use")
     return parser
 
 

@@ -1,4 +1,8 @@
+import os
 import signal
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests start and then interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Whether a test meets a kernel that has to be compiled depends on the tests before it.
+os.environ["SB3BUF_QUIET"] = "1"

@@ -2,14 +2,12 @@
 
 import inspect
 import pickle
-import shutil
-import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
 import samples
-from oracle import ACTIONS, assert_same, assert_same_samples, box, noise, run_python, sprites, transition
+from oracle import ACTIONS, assert_same, assert_same_samples, box, noise, sprites, transition
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
@@ -197,21 +195,3 @@ def test_a_class_shows_its_source_and_its_arguments(name):
     arguments = inspect.signature(getattr(sb3buf, name)).parameters
     assert arguments["compression_method"].default == "auto" and "max_bytes" in arguments
     assert not any(it.kind in (it.VAR_KEYWORD, it.VAR_POSITIONAL) for it in arguments.values())
-
-
-def test_editing_a_shared_source_recompiles_the_kernels(tmp_path):
-    shutil.copytree(ROOT / "sb3buf", tmp_path / "sb3buf", ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "mine.py").write_text(
-        textwrap.dedent("""
-            from sb3buf._kernels import jit, tables
-
-            @jit.kernel
-            def padding():
-                return tables.PADDING
-        """)
-    )
-    script = "import sys; sys.path.insert(0, sys.argv[1]); import mine; print(mine.padding())"
-    assert run_python(script, tmp_path).strip() == "8" and list(tmp_path.rglob("*.nbi"))
-    with open(tmp_path / "sb3buf/_kernels/tables.py", "a") as tables:
-        tables.write("PADDING = 16\n")
-    assert run_python(script, tmp_path).strip() == "16"

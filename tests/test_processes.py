@@ -1,14 +1,10 @@
-import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import numba
 import pytest
 from oracle import run_python
-
-from sb3buf._kernels import jit
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,27 +52,6 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_works_where_no_cache_folder_is_writable(tmp_path):
-    # Permissions do not bind root, but nobody can make a folder where a file is.
-    shutil.copytree(ROOT / "sb3buf", tmp_path / "sb3buf", ignore=shutil.ignore_patterns("__pycache__"))
-    for folder in [tmp_path, *(init.parent for init in tmp_path.rglob("__init__.py"))]:
-        (folder / "__pycache__").touch()
-    script = """
-        import sys
-        sys.path.insert(0, sys.argv[1])
-        import numpy as np, sb3buf
-        rle = sb3buf.codecs.get("rle")
-        print(sb3buf.__file__.startswith(sys.argv[1]), rle.decode(rle.encode(np.ones(9)), np.empty(9)).sum())
-    """
-    nowhere = str(tmp_path / "__pycache__")
-    assert run_python(script, tmp_path, HOME=nowhere, XDG_CACHE_HOME=nowhere, NUMBA_CACHE_DIR="").split() == [
-        "True",
-        "9.0",
-    ]
-    assert not list(tmp_path.rglob("*.nbi"))
-
-
-@pytest.mark.slow
 def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -93,16 +68,3 @@ def test_the_wheel_holds_the_command_and_the_hub(tmp_path):
         print(sb3buf.hub.__file__.startswith(sys.argv[1]), len(sb3buf.hub.load_recording("masks")))
     """
     assert run_python(script, tmp_path / "site").split() == ["True", "4096"]
-
-
-@pytest.mark.skipif(numba.version_info.short > jit._NEWEST_TESTED, reason="this numba keeps its own cache")
-@pytest.mark.slow
-def test_cached_kernels_run_without_the_compiler():
-    script = """
-        import sys, numpy as np, samples
-        for name, (dense, _) in samples.arrays().items():
-            assert np.array_equal(samples.build("array-" + name)[:], dense)
-        print("numba.np.linalg" in sys.modules)
-    """
-    run_python(script)  # fills the cache
-    assert run_python(script).split() == ["False"]

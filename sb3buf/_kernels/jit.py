@@ -1,15 +1,14 @@
 """How kernels are compiled."""
 
 import sys
-import zlib
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial, wraps
-from pathlib import Path
+from functools import wraps
 from typing import Any
 
 import numba
 from numba.extending import register_jitable
+
+from sb3buf._kernels.cache import KernelCache
 
 if sys.byteorder != "little":
     raise ImportError("sb3buf's kernels and file format need a little-endian machine")
@@ -17,17 +16,6 @@ if sys.byteorder != "little":
 # Kernels allocate nothing, so reference counting (_nrt) would only cost time.
 _njit: Any = numba.njit  # its annotations leave out some of these options
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_NEWEST_TESTED = (0, 68)  # _load_quickly reaches into numba, so later versions load in their own way
-_SHARED_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
-
-
-def _load_quickly(cache: Any, signature: Any, target_context: Any) -> Any:
-    """Load a cached kernel without first starting the compiler, which takes most of a second and imports SciPy.
-
-    Kernels call nothing that the compiler's start provides, and a compilation starts it anyway.
-    """
-    with cache._guard_against_spurious_io_errors():
-        return cache._load_overload(signature, target_context)
 
 
 def _unavailable(function: Callable[..., Any]) -> Any:
@@ -45,14 +33,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, on first use, and cache it on disk where that is possible."""
     if getattr(numba.config, "DISABLE_JIT", False):
         return _unavailable(function)
-    # numba watches only a kernel's own file, and names its cache after the function.
-    function.__qualname__ += f"_{_SHARED_SOURCES:08x}"
     dispatcher = _njit(**_OPTIONS)(function)
-    if not getattr(numba.config, "BOUNDSCHECK", False):  # numba's cache does not tell checked code from unchecked
-        with suppress(RuntimeError):  # no cache folder is writable
-            dispatcher.enable_caching()
-            if numba.version_info.short <= _NEWEST_TESTED:
-                dispatcher._cache.load_overload = partial(_load_quickly, dispatcher._cache)
+    dispatcher._cache = KernelCache(function)
     return dispatcher
 
 

@@ -17,6 +17,7 @@ from stable_baselines3.common.policies import BasePolicy
 from tqdm.auto import tqdm
 
 from sb3buf.buffers import compress
+from sb3buf.compiling import compile_for_masks
 from sb3buf.envs import DoomEnv
 from sb3buf.hub._agents import ALGORITHMS, HYPERPARAMETERS, N_ENVS, build_model, pack_policy
 from sb3buf.hub._catalogue import FORMAT, Folder, agent_name, record_path, task_name, weights_path, whole_number
@@ -104,8 +105,10 @@ def train(
 def learn(model: BaseAlgorithm, steps: int, progress: bool, *callbacks: BaseCallback) -> None:
     """Compress the model's buffer, train, and close its envs."""
     assert model.env is not None
-    with closing(model.env), tqdm(total=steps, desc="Training", unit="step", disable=not progress) as bar:
-        compress(model).learn(steps, [_Progress(bar), *callbacks])
+    with closing(model.env):
+        compile_for_masks()  # or the bar would take the compiler's pause for the pace of training
+        with tqdm(total=steps, desc="Training", unit="step", disable=not progress) as bar:
+            compress(model).learn(steps, [_Progress(bar), *callbacks])
 
 
 def _recent_return(model: BaseAlgorithm) -> float:
