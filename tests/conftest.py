@@ -6,3 +6,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Whether a test meets a kernel that has to be compiled depends on the tests before it.
 os.environ["SB3BUF_QUIET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    # The longest test starts early, or one worker would still be at it when the other has run out.
+    items.sort(key=lambda item: item.path.name != "test_simulation.py")
