@@ -5,6 +5,11 @@ BIN = $(VENV)/bin
 OLDEST ?= .venv-oldest
 SBX ?= .venv-sbx
 OTHERS ?= .venv-others
+NEWEST ?= .venv-newest
+NEWEST_PYTHON ?= python3.14
+WINDOWS = OMP_NUM_THREADS=1 tests/platforms/wine.sh .venv-wine
+ARM = OMP_NUM_THREADS=1 tests/platforms/arm.sh .venv-arm
+CODEC_TESTS = $(patsubst %,tests/test_%.py,codecs edges matches planes format_page repair)
 # The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
 OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
 	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub interface readme recipes rllib site workloads)
@@ -13,7 +18,7 @@ OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab docs test test-quick test-oldest test-sbx test-others lint test-browser notebooks bench
-.PHONY: soak soak-plain soak-checked
+.PHONY: test-newest test-windows test-arm soak soak-plain soak-checked
 
 demo: $(VENV)/.has-doom
 	$(BIN)/sb3buf demo
@@ -37,6 +42,19 @@ test-quick: $(VENV)/.has-dev
 test-oldest: $(OLDEST)/.installed
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(OLDEST_TESTS)
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OLDEST))/sb3-2.7.0 $(OLDEST)/bin/pytest tests/test_training.py
+
+test-newest: $(NEWEST)/.installed
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest -n 2 --nbval notebooks tests
+
+test-windows:
+	$(WINDOWS) -m pytest $(CODEC_TESTS) tests/test_training.py::test_off_policy_by_class \
+		$(patsubst %,tests/test_%.py,array files file_places directory snapshots sharing checkpoints)
+	$(WINDOWS) -m simulation 3 0
+
+test-arm:
+	$(ARM) -m pytest $(CODEC_TESTS) tests/test_snapshots.py::test_stored_snapshots_open \
+		$(patsubst %,tests/test_files.py::test_stored_%,files_open pickles_open frames_decode)
+	$(ARM) -m simulation 10 0
 
 test-sbx: $(SBX)/.installed
 	$(SBX)/bin/python recipes/sbx_sac.py
@@ -86,6 +104,15 @@ $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 		h5py hatchling hypothesis pytest pytest-xdist rl_zoo3
 	$(OLDEST)/bin/python -m pip install --no-compile --no-deps --upgrade --target $(OLDEST)/sb3-2.7.0 \
 		stable-baselines3==2.7.0 sb3-contrib==2.7.0
+	touch $@
+
+# torch comes first, or pip takes an old one to suit the cuda extra. That extra then goes, since it holds NumPy back.
+$(NEWEST)/.installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv --upgrade-deps $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --no-compile --upgrade torch
+	$(NEWEST)/bin/python -m pip install --no-compile -e ".[dev]"
+	$(NEWEST)/bin/python -m pip uninstall --yes numba-cuda
+	$(NEWEST)/bin/python -m pip install --no-compile --upgrade numba numpy
 	touch $@
 
 $(SBX)/.installed: pyproject.toml constraints.txt recipes/sbx.txt
