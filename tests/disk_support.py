@@ -1,5 +1,7 @@
 """Buffers of noise, whose size on disk is known beforehand."""
 
+import sys
+
 import numpy as np
 from oracle import ACTIONS, box, noise, transition
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -34,3 +36,7 @@ def files_in(folder):
 
 def bytes_in(folder):
     return sum(files_in(folder).values())
+
+
+# There a pack has its full size from the start, and a deleted file keeps its name for as long as it is mapped.
+WINDOWS = sys.platform == "win32"

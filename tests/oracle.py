@@ -7,10 +7,13 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch as th
 from gymnasium import spaces
 
 ACTIONS = spaces.Discrete(5)
+KILLED = 15 if sys.platform == "win32" else -9  # the exit status after psutil.Process().kill()
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, limits, modes or the like")
 
 
 def assert_same(ours, stock, where="batch"):

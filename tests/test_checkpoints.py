@@ -3,7 +3,6 @@
 import copy
 import io
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 import torch as th
 from models import HER, build, weights
-from oracle import assert_same, assert_same_samples, assert_same_slots
+from oracle import KILLED, assert_same, assert_same_samples, assert_same_slots
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
@@ -53,7 +52,7 @@ def test_loading_leaves_the_models_settings(source, codec, tmp_path):
 
 
 KILLED_WHILE_SAVING = """
-import os, signal, sys
+import os, psutil, sys
 from models import build
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import CheckpointCallback
@@ -62,7 +61,7 @@ import sb3buf
 model = build(DQN, wrap=sb3buf.compressed, settings={"n_steps": 3, "gamma": 0.9})
 model.learn(96, callback=CheckpointCallback(24, sys.argv[1], save_replay_buffer=True))
 model.learn(16, reset_num_timesteps=False)
-os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = lambda descriptor: psutil.Process().kill()
 model.save_replay_buffer(sys.argv[1] + "/rl_model_replay_buffer_96_steps.pkl")
 """
 
@@ -72,7 +71,7 @@ model.save_replay_buffer(sys.argv[1] + "/rl_model_replay_buffer_96_steps.pkl")
 def test_a_run_that_is_killed_while_saving_resumes_as_stock_does(tmp_path):
     tests = Path(__file__).parent
     command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "ours"]
-    assert subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tests)}).returncode == -signal.SIGKILL
+    assert subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tests)}).returncode == KILLED
     stock = build(DQN, settings=RETURNS)
     stock.learn(96, callback=CheckpointCallback(24, str(tmp_path / "stock"), save_replay_buffer=True))
     assert sb3buf.load(tmp_path / "ours" / "rl_model_replay_buffer_96_steps.pkl").full

@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import shutil
 import tracemalloc
 from contextlib import contextmanager
@@ -13,17 +14,25 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import samples
-from disk_support import FRAME, SHAPE, bytes_in, pair, play
+from disk_support import FRAME, SHAPE, WINDOWS, bytes_in, pair, play
 from models import build, weights
-from oracle import ACTIONS, assert_same, assert_same_samples, assert_same_slots, box, noise, run_python
+from oracle import (
+    ACTIONS,
+    KILLED,
+    assert_same,
+    assert_same_samples,
+    assert_same_slots,
+    box,
+    needs_posix,
+    noise,
+    run_python,
+)
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.buffers import RolloutBuffer
 from toys import Pixels
 
 import sb3buf
 from sb3buf.storage import budget, paging
-
-resource = pytest.importorskip("resource")
 
 
 @contextmanager
@@ -37,16 +46,15 @@ def peak_below(limit):
 
 
 def test_frames_leave_memory_and_the_disk_levels_off(tmp_path):
-    play(pair(directory=tmp_path / "warm"), range(100))[0].sample(
-        1
-    )  # kernels load here, and not while memory is traced
+    # Kernels load here, and not while memory is traced.
+    play(pair(directory=tmp_path / "warm"), range(100))[0].sample(1)
     ours, stock = pair(4000, directory=tmp_path / "frames", max_bytes=1 << 20)
     with peak_below(1 << 20):
         play([ours, stock], range(10_000))
     assert_same_slots(ours, stock)
     report = ours.memory_report()
     assert 0.98 * 4000 * FRAME < report.disk_bytes < report.stored < 1.03 * 4000 * FRAME
-    assert report.disk_bytes <= bytes_in(tmp_path / "frames") < 1.1 * 4000 * FRAME
+    assert report.disk_bytes <= bytes_in(tmp_path / "frames") < (1.2 if WINDOWS else 1.1) * 4000 * FRAME
     assert f"files on disk hold {report.disk_bytes / 2**20:.1f} MiB" in repr(report)
 
 
@@ -97,7 +105,7 @@ def test_a_buffer_removes_its_files_and_no_others(tmp_path):
 
 
 FILLING = """
-    import os, signal, sys
+    import os, psutil, sys
     import numpy as np, sb3buf
     frames = np.random.default_rng(0).integers(256, size=(200, 1, 64, 64), dtype=np.uint8)
     array = sb3buf.CompressedArray.from_array(frames, compression_method="none", directory=sys.argv[1])
@@ -107,14 +115,15 @@ FILLING = """
 def test_files_of_a_killed_process_are_cleared_and_those_of_a_living_one_are_not(tmp_path):
     ours, stock = play(pair(directory=tmp_path), range(200))
     before = set(tmp_path.rglob("*"))
-    with pytest.raises(AssertionError, match="exit status -9"):
-        run_python(FILLING + "    os.kill(os.getpid(), signal.SIGKILL)", tmp_path)
+    with pytest.raises(AssertionError, match=f"exit status {KILLED}"):
+        run_python(FILLING + "    psutil.Process().kill()", tmp_path)
     assert set(tmp_path.rglob("*")) > before
     run_python(FILLING, tmp_path)
-    assert set(tmp_path.rglob("*")) == before
+    assert {it for it in tmp_path.rglob("*") if it in before or it.is_file() or not WINDOWS} == before
     assert_same_slots(*play([ours, stock], range(200, 300)))
 
 
+@needs_posix
 def test_a_forked_child_and_its_parent_leave_each_others_frames_alone(tmp_path):
     script = """
     import gc
@@ -135,6 +144,7 @@ def test_a_forked_child_and_its_parent_leave_each_others_frames_alone(tmp_path):
     run_python(FILLING + script, tmp_path)
 
 
+@needs_posix
 def test_many_files_take_no_descriptors(tmp_path, monkeypatch):
     monkeypatch.setattr("sb3buf.io.packs._LARGEST_PACK", 1)
     gc.collect()
@@ -147,6 +157,8 @@ def test_many_files_take_no_descriptors(tmp_path, monkeypatch):
 @contextmanager
 def no_file_larger_than(size):
     """To a writer, this is much like a full disk. Python ignores the signal that comes with it."""
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
@@ -155,6 +167,7 @@ def no_file_larger_than(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@needs_posix
 def test_a_full_disk_refuses_a_step_and_loses_nothing(tmp_path):
     ours, stock = play(pair(directory=tmp_path), range(100))
     with no_file_larger_than(1000):
@@ -166,6 +179,7 @@ def test_a_full_disk_refuses_a_step_and_loses_nothing(tmp_path):
     assert_same_slots(*play([ours, stock], range(ours.pos, 300)))
 
 
+@needs_posix
 def test_a_buffer_outlives_the_cleaning_of_its_directory(tmp_path):
     ours, stock = play(pair(directory=tmp_path / "frames"), range(100))
     shutil.rmtree(tmp_path / "frames")
@@ -183,14 +197,17 @@ def test_a_saved_model_opens_where_its_directory_cannot_be(tmp_path):
     settings = {"directory": tmp_path / "disk" / "frames", "compression_method": "none"}
     model = build(DQN, wrap=sb3buf.compressed, settings=settings).learn(64)
     model.save(tmp_path / "model")
+    env, trained = model.env, weights(model)
+    del model  # Windows keeps the folder of a buffer that is in use
+    gc.collect()
     shutil.rmtree(tmp_path / "disk")
     (tmp_path / "disk").write_text("a file is in the way")
-    loaded = sb3buf.compressed(DQN).load(tmp_path / "model", model.env)
-    assert_same(weights(loaded), weights(model))
-    with pytest.raises(NotADirectoryError, match="cannot keep frames in the directory"):
+    loaded = sb3buf.compressed(DQN).load(tmp_path / "model", env)
+    assert_same(weights(loaded), trained)
+    with pytest.raises(OSError if WINDOWS else NotADirectoryError, match="cannot keep frames in the directory"):
         loaded.learn(64)
     for directory in (None, tmp_path / "other"):
-        moved = sb3buf.compressed(DQN).load(tmp_path / "model", model.env, directory=directory).learn(64)
+        moved = sb3buf.compressed(DQN).load(tmp_path / "model", env, directory=directory).learn(64)
         assert bool(moved.replay_buffer.memory_report().disk_bytes) == bool(directory)
 
 
@@ -227,6 +244,7 @@ def test_compress_puts_a_loaded_pickle_back_in_the_models_directory(tmp_path):
 
 def test_files_pickles_and_copies_stream_and_outlast_the_buffer(tmp_path):
     ours, stock = play(pair(4000, directory=tmp_path / "frames"), range(4000))
+    copy.deepcopy(ours)  # kernels are compiled here, and not while memory is traced
     with peak_below(4000 * FRAME // 4):
         sb3buf.save(ours, tmp_path / "file")
         with open(tmp_path / "pickle", "wb") as file:
@@ -259,7 +277,7 @@ def test_the_warning_looks_at_the_disk_where_there_is_a_directory(tmp_path, monk
     with pytest.warns(RuntimeWarning, match="of memory is available. Pass directory="):
         play(pair(100_000)[:1], range(130))
     monkeypatch.setattr(budget, "free_space", lambda _: 1 << 20)
-    with pytest.warns(RuntimeWarning, match=f"1 MiB in '{tmp_path}' is available"):
+    with pytest.warns(RuntimeWarning, match=re.escape(f"1 MiB in {str(tmp_path)!r} is available")):
         play(pair(100_000, directory=tmp_path)[:1], range(130))
 
 
@@ -278,6 +296,7 @@ def test_estimate_offers_a_directory_and_checks_its_disk(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("codec", ["planes", "tiles", "matches", "zstd", "none"])
+@needs_posix
 def test_a_read_needs_no_page_that_it_has_not_announced(codec, tmp_path):
     """In a child process, each page of the file is unreadable until it is announced."""
     script = """
@@ -322,4 +341,5 @@ def test_an_array_that_is_put_in_a_buffer_keeps_its_directory(tmp_path):
     ours, stock = pair()
     ours.observations = sb3buf.CompressedArray(ours.observations.shape, directory=tmp_path)
     assert_same_slots(*play([ours, stock], range(100)))
-    assert 90 * FRAME < ours.memory_report().disk_bytes == bytes_in(tmp_path)
+    assert 90 * FRAME < ours.memory_report().disk_bytes <= bytes_in(tmp_path)
+    assert WINDOWS or ours.memory_report().disk_bytes == bytes_in(tmp_path)

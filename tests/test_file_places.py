@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import samples
-from oracle import assert_same, noise
+from oracle import assert_same, needs_posix, noise
 
 import sb3buf
 from sb3buf import FormatError
@@ -26,7 +26,7 @@ from sb3buf.io.snapshots import MANIFEST
 
 DENSE = noise(np.random.default_rng(0), (6, 2, 30, 30))
 USER, OTHER = 54321, 54322
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+as_root = pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can give a file away")
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +60,7 @@ def access(status):
     return status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)
 
 
+@needs_posix
 def test_a_read_only_file_is_not_replaced(array, target):
     if os.geteuid() == 0:
         os.chown(target, USER, -1)
@@ -70,6 +71,7 @@ def test_a_read_only_file_is_not_replaced(array, target):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+@needs_posix
 def test_the_new_file_is_never_more_open_than_the_earlier_one(mode, array, target, monkeypatch):
     def watched(call):
         def watch(*arguments):
@@ -122,6 +124,7 @@ def test_an_access_list_is_kept(array, target):
     assert os.getxattr(target, "system.posix_acl_access") == acl
 
 
+@needs_posix
 def test_saving_to_a_link_replaces_the_file_that_it_leads_to(array, target):
     (link := target.with_name("latest")).symlink_to(target)
     sb3buf.save(array, link)
@@ -129,20 +132,23 @@ def test_saving_to_a_link_replaces_the_file_that_it_leads_to(array, target):
     assert_same(sb3buf.load(target)[:], DENSE)
 
 
-@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+@pytest.mark.parametrize("make", ["mkdir", "mkfifo"])
+@needs_posix
 def test_a_folder_or_a_pipe_is_not_replaced(make, array, tmp_path):
-    make(path := tmp_path / "taken")
+    getattr(os, make)(path := tmp_path / "taken")
     with pytest.raises(ValueError, match="a folder, a pipe or a device"):
         sb3buf.save(array, path)
     assert os.listdir(tmp_path) == ["taken"] and not path.is_file()
 
 
+@needs_posix
 def test_missing_folders_are_made_and_a_name_may_be_as_long_as_any(array, tmp_path):
     path = tmp_path / "runs" / "first" / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
     sb3buf.save(array, path)
     assert_same(sb3buf.load(path)[:], DENSE)
 
 
+@needs_posix
 def test_the_whole_file_reaches_the_disk_before_its_name_does(array, target, monkeypatch):
     def sync(descriptor):
         status = os.fstat(descriptor)
@@ -161,7 +167,7 @@ def test_the_whole_file_reaches_the_disk_before_its_name_does(array, target, mon
 
 @pytest.mark.parametrize("kind", [str, Path])
 def test_a_tilde_is_the_home_folder(kind, array, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     sb3buf.save(array, kind("~/f"))
     assert os.listdir() == ["home"] and os.listdir("home") == ["f"]
@@ -249,6 +255,7 @@ def test_a_foreign_file_is_named_with_what_opens_it(write, hint, tmp_path):
         sb3buf.load(tmp_path / "run.sb3buf")
 
 
+@needs_posix
 def test_a_drive_that_refuses_modes_is_saved_to_and_the_file_is_no_more_open(array, target, monkeypatch):
     target.chmod(0o640)
     monkeypatch.setattr(os, "fchmod", mock.Mock(side_effect=PermissionError(errno.EPERM, "Operation not permitted")))
@@ -272,6 +279,13 @@ def reader(monkeypatch):
     return reader
 
 
+def test_a_file_that_is_really_open_for_a_moment_is_saved_over(array, target, monkeypatch):
+    with open(target, "rb") as file:
+        monkeypatch.setattr(time, "sleep", lambda _: file.close())
+        sb3buf.save(array, target)
+    assert_same(sb3buf.load(target)[:], DENSE)
+
+
 def test_a_save_waits_for_a_reader_to_let_go(array, target, reader):
     reader.path, reader.seconds = target, 0.5
     sb3buf.save(array, target)
@@ -289,5 +303,6 @@ def test_a_save_that_a_reader_outlasts_keeps_both_files_and_names_the_new_one(in
     assert_same(sb3buf.load(path)[:], ~DENSE)
     [kept] = reader.path.parent.glob(".*.partial")
     assert kept.name in str(refusal.value)
-    os.rename(kept, reader.path)
+    reader.seconds = 0
+    os.replace(kept, reader.path)
     assert_same(sb3buf.load(path)[:], DENSE)

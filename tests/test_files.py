@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import samples
 import torch as th
-from oracle import assert_same, assert_same_epoch, noise, run_python
+from oracle import assert_same, assert_same_epoch, needs_posix, noise, run_python
 
 import sb3buf
 from sb3buf import FormatError
@@ -209,6 +209,7 @@ sb3buf.save(array, sys.argv[1])
 
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
+@needs_posix
 def test_a_save_that_dies_half_way_leaves_the_earlier_file_whole(fault, tmp_path):
     path = tmp_path / "file"
     path.write_bytes(REPLAY.read_bytes())
@@ -223,6 +224,7 @@ def test_a_save_that_dies_half_way_leaves_the_earlier_file_whole(fault, tmp_path
 
 
 @pytest.mark.slow
+@needs_posix
 def test_more_than_4_gib_saves_and_loads_and_maps_into_less_memory_than_it_takes(tmp_path):
     frame = noise(np.random.default_rng(0), (1, 2048, 2048))
     array = sb3buf.CompressedArray((1040, *frame.shape), compression_method="none")

@@ -10,7 +10,7 @@ from multiprocessing.context import set_spawning_popen
 
 import numpy as np
 import pytest
-from oracle import assert_same
+from oracle import assert_same, needs_posix
 from torch.utils.data import ConcatDataset, DataLoader, default_collate, get_worker_info
 
 import sb3buf
@@ -85,6 +85,7 @@ def test_a_directory_keeps_its_files_until_the_process_has_gone(tmp_path):
     assert packs and not any(it.exists() for it in packs)
 
 
+@needs_posix
 def test_a_file_that_was_saved_over_is_never_taken_for_the_mapped_one(tmp_path):
     buffer = on_disk("file", tmp_path)
     with spawning():

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import reference
 import samples
-from disk_support import FRAME, bytes_in, files_in, pair, play
+from disk_support import FRAME, WINDOWS, bytes_in, files_in, pair, play
 from models import build, weights
-from oracle import ACTIONS, assert_same, assert_same_slots, box, run_python
+from oracle import ACTIONS, KILLED, assert_same, assert_same_slots, box, needs_posix, run_python
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.callbacks import CheckpointCallback
 from test_files import contents
@@ -83,10 +83,11 @@ def test_a_snapshot_writes_only_what_is_new(start, same_name, tmp_path, monkeypa
     if start == "other disk":
         forbid_links(monkeypatch, lambda source: "frames" not in source.parts)
     folder = snapshot(ours, tmp_path / "0")
-    assert bytes_in(tmp_path) < (2.2 if start == "other disk" else 1.1) * 3000 * FRAME
+    assert bytes_in(tmp_path) < (2.2 if start == "other disk" else 1.2 if WINDOWS else 1.1) * 3000 * FRAME
     if start.startswith("loaded"):
         before, ours = files_in(tmp_path), load(folder, start.split()[1])
-        assert sum(size for inode, size in files_in(tmp_path).items() if inode not in before) < 0.01 * 3000 * FRAME
+        added = sum(size for inode, size in files_in(tmp_path).items() if inode not in before)
+        assert added < (0.05 if WINDOWS else 0.01) * 3000 * FRAME
     for lap in range(1, 4):
         before = {it.name for it in folder.iterdir()} - {snapshots.MANIFEST}
         inodes = {(folder / name).stat().st_ino for name in before}
@@ -112,7 +113,7 @@ def test_a_snapshot_stays_whole_and_small_whatever_becomes_of_the_others(in_dire
     loaded = [load(shutil.copytree(tmp_path / "2700", tmp_path / way), way) for way in WAYS]
     del ours
     for name in os.listdir(tmp_path):
-        shutil.rmtree(tmp_path / name)
+        shutil.rmtree(tmp_path / name, ignore_errors=WINDOWS)
     (stock,) = play(pair(1000)[1:], range(2700))
     for buffer in loaded:
         assert_same_slots(buffer, stock)
@@ -137,17 +138,17 @@ def test_everything_is_on_the_disk_before_the_manifest_names_it(tmp_path, monkey
 
 def test_a_killed_save_leaves_the_earlier_snapshot_and_the_next_one_tidies_up(tmp_path):
     script = """
-    import os, signal, sys
+    import os, psutil, sys
     import numpy as np, sb3buf
     array = sb3buf.load(sys.argv[1])
     array[:] = 2
-    os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    os.replace = lambda *_: psutil.Process().kill()
     sb3buf.save(array, sys.argv[1], incremental=True)
     """
     array = sb3buf.CompressedArray.from_array(ones := np.ones((9, 2, 30, 30), np.uint8))
     folder = snapshot(array, tmp_path / "folder")
     whole = {*os.listdir(folder), ".lock"}
-    with pytest.raises(AssertionError, match="exit status -9"):
+    with pytest.raises(AssertionError, match=f"exit status {KILLED}"):
         run_python(script, folder)
     assert (leftovers := set(os.listdir(folder)) - whole)
     assert_same(sb3buf.load(folder)[:], ones)
@@ -264,15 +265,15 @@ def test_sb3s_callback_saves_snapshots_and_any_model_resumes_from_one(tmp_path):
 @pytest.mark.slow
 def test_sac_from_more_pixels_than_its_memory_may_hold_is_killed_and_resumes(tmp_path):
     script = """
-    import os, signal, sys
+    import os, psutil, sys
     from stable_baselines3.common.callbacks import CheckpointCallback
     from test_snapshots import pixel_sac, sb3buf, SAC
     os.chdir(sys.argv[1])
     model = pixel_sac(sb3buf.compressed(SAC, directory="frames", max_bytes=1 << 19))
     model.learn(500, CheckpointCallback(200, "run", save_replay_buffer=True))
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
     """
-    with pytest.raises(AssertionError, match="exit status -9"):
+    with pytest.raises(AssertionError, match=f"exit status {KILLED}"):
         run_python(script, tmp_path)
     abandoned, stock = set(os.listdir(tmp_path / "frames")), pixel_sac(SAC)
     stock.learn(500, CheckpointCallback(200, tmp_path / "stock", save_replay_buffer=True))
@@ -283,7 +284,7 @@ def test_sac_from_more_pixels_than_its_memory_may_hold_is_killed_and_resumes(tmp
         resumed.append(model.learn(200, reset_num_timesteps=False))
     assert_same(*map(weights, resumed))
     assert resumed[0].replay_buffer.memory_report().disk_bytes > 4 * resumed[0].replay_buffer.max_bytes
-    assert abandoned and abandoned.isdisjoint(os.listdir(tmp_path / "frames"))
+    assert abandoned and (WINDOWS or abandoned.isdisjoint(os.listdir(tmp_path / "frames")))
 
 
 def pixel_sac(algorithm):
@@ -293,6 +294,7 @@ def pixel_sac(algorithm):
     return algorithm("CnnPolicy", env, policy_kwargs=network, **settings)
 
 
+@needs_posix
 def test_a_child_that_is_forked_during_a_save_does_not_keep_its_lock(tmp_path):
     script = """
     import os, sys

@@ -13,8 +13,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-# Python's mmap keeps a descriptor open for each mapping, and a process may get as few as 256 of those.
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    _SHARE_READ_WRITE_DELETE = 7
+else:  # Python's mmap keeps a descriptor open for each mapping, and a process may get as few as 256 of those
     _libc = ctypes.CDLL(None, use_errno=True)
     _range = ctypes.c_void_p, ctypes.c_size_t
     _libc.mmap.argtypes = *_range, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_ssize_t
@@ -67,7 +71,12 @@ def _map(file: BinaryIO, length: int) -> tuple[int, Callable[[], Any]]:
     if sys.platform == "win32":
         if os.fstat(file.fileno()).st_size < length:
             file.truncate(length)
-        mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
+        # While a file is open as Python opens it, none of its names can be deleted, and so no snapshot that links it.
+        handle = _winapi.CreateFile(
+            os.fsdecode(file.name), _winapi.GENERIC_READ, _SHARE_READ_WRITE_DELETE, 0, _winapi.OPEN_EXISTING, 0, 0
+        )
+        with open(msvcrt.open_osfhandle(handle, os.O_RDONLY), "rb") as deletable:
+            mapping = mmap.mmap(deletable.fileno(), length, access=mmap.ACCESS_READ)
         return np.frombuffer(mapping, np.uint8).ctypes.data, mapping.close
     if (address := _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)) == -1:
         raise OSError(ctypes.get_errno(), f"cannot map the file: {os.strerror(ctypes.get_errno())}", file.name)

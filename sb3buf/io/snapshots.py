@@ -199,10 +199,12 @@ def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
 
 def _link_or_copy(pack: Pack, size: int, target: Path) -> None:
     """Under its own name, a pack is always whole."""
+    if link(pack.path, target, size):  # Windows may refuse to rename a link to a mapped file
+        sync(target)
+        return
     partial = partial_beside(target)
-    if not link(pack.path, partial, size):
-        partial.touch(exist_ok=False)
-        write_at(partial, 0, pack.view(0, size).data)
+    partial.touch(exist_ok=False)
+    write_at(partial, 0, pack.view(0, size).data)
     sync(partial)
     os.replace(partial, target)
 
