@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -34,7 +35,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     if getattr(numba.config, "DISABLE_JIT", False):
         return _unavailable(function)
     dispatcher = _njit(**_OPTIONS)(function)
-    dispatcher._cache = KernelCache(function)
+    with suppress(OSError):  # without its source, nothing tells whether cached code is current
+        dispatcher._cache = KernelCache(function)
     return dispatcher
 
 
