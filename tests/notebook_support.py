@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -148,8 +148,14 @@ class Reader(Runner):
         self.assert_nothing_is_left_running()
 
     def assert_nothing_is_left_running(self):
-        assert_ended(psutil.Process(self.km.provisioner.pid).children(recursive=True))
+        assert_ended([it for it in psutil.Process(self.km.provisioner.pid).children(True) if not _is_pythons(it)])
         assert "PolicyServer" not in self.value("str(__import__('threading').enumerate())")
+
+
+def _is_pythons(process):
+    """From Python 3.14, even a progress bar's lock starts this helper, which ends with the kernel."""
+    with suppress(psutil.Error):
+        return "multiprocessing.resource_tracker" in " ".join(process.cmdline())
 
 
 @contextmanager

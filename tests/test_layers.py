@@ -33,7 +33,7 @@ def test_no_method_of_ours_hides_another_by_accident(cls):
     for earlier, later in combinations(with_parent(cls).__mro__, 2):
         assert not issubclass(later, earlier), f"{later.__name__} comes after its own base"
         if not issubclass(earlier, later) and all(it.__module__.startswith("sb3buf") for it in (earlier, later)):
-            for name in vars(earlier).keys() & vars(later).keys():
+            for name in vars(earlier).keys() & vars(later).keys() - {"__annotate_func__"}:
                 method = vars(earlier)[name]
                 assert not inspect.isfunction(method) or "super" in method.__code__.co_names, (earlier, later, name)
 

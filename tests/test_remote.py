@@ -163,7 +163,7 @@ BAD_MESSAGES = {
     "text, not binary": "hello",
     "claims a header": b"\xff\xff",
     "not JSON": b"\3\0\0\0\x80\4N",
-    "not JSON: maximum recursion": (60_000).to_bytes(4, "little") + b"[" * 60_000,
+    "not JSON: (maximum recursion|Stack overflow)": (60_000).to_bytes(4, "little") + b"[" * 60_000,
     "must be step or end": message("start"),
     "frames must describe": message(frames=[]),
     r"shape \[8, 6, 1\].*\[6, 8, 1\]": message(frame=FRAME.reshape(8, 6, 1)),

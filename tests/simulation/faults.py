@@ -102,7 +102,7 @@ def _places(code):
         leaves_with = all(it.opname == "LOAD_CONST" and it.argval is None for it in following)
         before, same_handler = steps[at - 1], handler(step) == handler(steps[at - 1])
         changed |= step.is_jump_target or not same_handler or not before.opname.startswith(HARMLESS)
-        if before.opname.startswith("CALL") and same_handler:
+        if before.opname.startswith("CALL") and "INTRINSIC" not in before.opname and same_handler:
             found["opcode"][step.offset], changed = f"{name}:{line} after the call at {step.offset}", False
         if changed and step.opname not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with:
             found["line"][step.offset] = f"{name}:{line}"
@@ -129,7 +129,10 @@ def traced(work, visit):
             return None
         frame.f_trace_opcodes, purpose = True, _purpose(frame)
 
-        def trace(frame, event, _):
+        def trace(frame, event, argument):
+            if event == "exception" and argument[0] is GeneratorExit:  # Python drops an error from its closing
+                frame.f_trace = None
+                return None
             # Nothing is promised for a second fault that strikes while the first is being handled.
             if (where := found[event].get(frame.f_lasti)) and isinstance(sys.exception(), NO_FAULT):
                 visit(where, purpose)
