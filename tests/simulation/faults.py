@@ -109,6 +109,10 @@ def _places(code):
             changed = line == before.positions.lineno
         if step.opname == "RESUME" and not code.co_flags & inspect.CO_GENERATOR:  # which is entered to be closed, too
             found["call"][step.offset] = f"{name}:{line} entering {code.co_name}"
+    if sys.version_info[:2] == (3, 12):  # there, what a tracer raises at the turn of a loop can pass every handler
+        for step in steps:
+            if step.opname == "JUMP_BACKWARD":
+                found["line"].pop(step.argval, None)
     return found
 
 
