@@ -97,3 +97,9 @@ def own_members(cls):
 def test_the_notebooks_come_with_their_pictures(site):
     notebooks = sorted(ROOT.glob("notebooks/*.ipynb"))
     assert notebooks and all(parsed(site / f"notebooks/{it.stem}.html").select(".cell_output img") for it in notebooks)
+
+
+def test_the_entry_of_each_buffer_links_to_the_compression_arguments(site):
+    entries = parsed(site / "docs/api.html").select('dl.class > dt[id$="Buffer"]')
+    assert len(entries) > 10
+    assert [it["id"] for it in entries if not it.find_next_sibling("dd").select('a[href^="arguments.html"]')] == []

@@ -30,5 +30,6 @@ html_title = f"sb3buf {release}"
 html_static_path = ["static"]
 html_css_files = ["site.css"]
 html_extra_path = ["index.html"]
+html_search_scorer = str(Path(__file__).with_name("scorer.js"))
 html_show_search_summary = False  # a browser may not fetch them when the site is opened as files
 html_copy_source = html_show_copyright = False

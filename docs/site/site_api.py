@@ -46,6 +46,8 @@ def expand_names(app: Sphinx, page: str, source: list[str]) -> None:
 
 def link_docstring(app: Sphinx, what: str, name: str, value: object, options: object, lines: list[str]) -> None:
     """Docstrings name pages as ``docs/gpu.md``, and classes and functions without their module."""
+    if what == "class" and name.endswith(("Buffer", "Array", "Recorder")) and "docs/arguments.md" not in "".join(lines):
+        lines[lines.index("") : lines.index("")] = ["", "Its compression is set as docs/arguments.md describes."]
     for number, line in enumerate(lines):
         linked = re.sub(r"\bdocs/([\w-]+)\.md\b", r":doc:`/docs/\1`", line)
         lines[number] = re.sub(r":(class|func):`(\w+)`", r":\1:`.\2`", linked)
