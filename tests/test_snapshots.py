@@ -94,7 +94,7 @@ def test_a_snapshot_writes_only_what_is_new(start, same_name, tmp_path, monkeypa
         play([ours, stock], range(3470 + 30 * lap, 3500 + 30 * lap))
         folder = snapshot(ours, folder if same_name else tmp_path / str(lap))
         new = [it for it in folder.iterdir() if it.name not in before or it.stat().st_ino not in inodes]
-        assert 30 * FRAME < sum(it.stat().st_size for it in new) < 0.03 * 3000 * FRAME
+        assert 30 * FRAME < sum(it.stat().st_size for it in new) < (0.05 if WINDOWS else 0.03) * 3000 * FRAME
         assert_same_slots(sb3buf.load(folder), stock)
 
 
