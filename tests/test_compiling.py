@@ -111,6 +111,31 @@ def test_editing_a_source_that_a_kernel_draws_on_compiles_it_again(image):
     assert run(image)[0] == "216 8 0\n"
 
 
+def test_a_module_that_is_reloaded_after_an_edit_gets_new_code(image):
+    code = """
+        import importlib, pathlib, mine
+        print(mine.doubled(4))
+        source = pathlib.Path("mine.py")
+        source.write_text(source.read_text().replace("2 * number", "20 * number"))
+        print(importlib.reload(mine).doubled(4))
+    """
+    assert run(image, code)[0] == "8\n80\n"
+
+
+def test_a_full_cache_folder_gives_the_warning(image):
+    code = """
+        import errno, numba.core.caching as caching, mine
+        def save(file, *arguments, real=caching.IndexDataCacheFile.save):
+            if "__pycache__" in file._cache_path:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            real(file, *arguments)
+        caching.IndexDataCacheFile.save = save
+        print(mine.doubled(4))
+    """
+    out, err = run(image, code)
+    assert out == "8\n" and "NUMBA_CACHE_DIR" in err
+
+
 def test_checked_and_unchecked_code_are_kept_apart(image):
     assert [run(image, NUMBA_BOUNDSCHECK=flag)[0] for flag in "011"] == [COMPILED, COMPILED, LOADED]
 

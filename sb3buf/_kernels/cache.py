@@ -12,7 +12,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from numba.misc.appdirs import user_cache_dir
 _NEWEST_TESTED = (0, 68)  # up to here, a kernel is known to load without the compiler
 _config: Any = numba.config  # its settings are made when it is imported
 _told: set[str] = set()  # what this process has said already
+_SHARED_SOURCES = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 
 
 class KernelCache(NullCache):
@@ -50,7 +50,7 @@ class KernelCache(NullCache):
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:  # it holds addresses of this process
             return
-        for folder in filter(_is_writable, self._folders()):
+        if folder := next(filter(_is_writable, self._folders()), None):  # loading looks no further
             with suppress(OSError):
                 file = self._file(folder, signature, compiled.codegen)
                 file.flush()
@@ -77,11 +77,10 @@ class KernelCache(NullCache):
         return IndexDataCacheFile(str(folder), f"{self._name}-{stamp[:16]}", stamp)
 
 
-@cache
 def _digest_of_sources(source: Path) -> str:
     """Of a kernel's file, and of those that it may take code from: the private ones beside it, and these."""
-    files = [source, *sorted(source.parent.glob("_[a-z]*.py")), *sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    files = [source, *sorted(source.parent.glob("_[a-z]*.py"))]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + _SHARED_SOURCES).hexdigest()
 
 
 def _is_writable(folder: Path) -> bool:
