@@ -14,10 +14,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 if sys.platform == "win32":
-    import _winapi
     import msvcrt
 
-    _SHARE_READ_WRITE_DELETE = 7
+    _READ, _SHARE_READ_WRITE_DELETE = 1 << 31, 7
+    _reopen = ctypes.WinDLL("kernel32", use_last_error=True).ReOpenFile
+    _reopen.argtypes, _reopen.restype = (ctypes.c_void_p, *[ctypes.c_uint32] * 3), ctypes.c_ssize_t
 else:  # Python's mmap keeps a descriptor open for each mapping, and a process may get as few as 256 of those
     _libc = ctypes.CDLL(None, use_errno=True)
     _range = ctypes.c_void_p, ctypes.c_size_t
@@ -72,9 +73,8 @@ def _map(file: BinaryIO, length: int) -> tuple[int, Callable[[], Any]]:
         if os.fstat(file.fileno()).st_size < length:
             file.truncate(length)
         # While a file is open as Python opens it, none of its names can be deleted, and so no snapshot that links it.
-        handle = _winapi.CreateFile(
-            os.fsdecode(file.name), _winapi.GENERIC_READ, _SHARE_READ_WRITE_DELETE, 0, _winapi.OPEN_EXISTING, 0, 0
-        )
+        if (handle := _reopen(msvcrt.get_osfhandle(file.fileno()), _READ, _SHARE_READ_WRITE_DELETE, 0)) == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
         with open(msvcrt.open_osfhandle(handle, os.O_RDONLY), "rb") as deletable:
             mapping = mmap.mmap(deletable.fileno(), length, access=mmap.ACCESS_READ)
         return np.frombuffer(mapping, np.uint8).ctypes.data, mapping.close
