@@ -306,3 +306,20 @@ def test_a_save_that_a_reader_outlasts_keeps_both_files_and_names_the_new_one(in
     reader.seconds = 0
     os.replace(kept, reader.path)
     assert_same(sb3buf.load(path)[:], DENSE)
+
+
+def test_a_first_snapshot_that_cannot_take_its_name_is_kept_and_named(array, tmp_path, reader):
+    reader.path, reader.seconds = tmp_path / "saved", 60
+    with pytest.raises(PermissionError) as refusal:
+        sb3buf.save(array, reader.path, incremental=True)
+    [kept] = tmp_path.iterdir()
+    assert kept.name in str(refusal.value)
+    assert (refusal.value.errno, refusal.value.filename) == (errno.EACCES, str(reader.path))
+    assert_same(sb3buf.load(kept)[:], DENSE)
+
+
+def test_a_refusal_that_waiting_cannot_end_is_raised_at_once_and_leaves_nothing(array, target, monkeypatch):
+    monkeypatch.setattr(os, "replace", mock.Mock(side_effect=PermissionError(errno.EPERM, "Operation not permitted")))
+    with pytest.raises(PermissionError, match="not permitted"):
+        sb3buf.save(array, target)
+    assert os.replace.call_count == 1 and os.listdir(target.parent) == ["file"]

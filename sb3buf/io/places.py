@@ -20,7 +20,7 @@ else:
 Place: TypeAlias = str | os.PathLike[str] | BinaryIO
 
 _ACL = "system.posix_acl_access"
-_PAUSES = 0.01, 0.05, 0.2, 0.5, 1, 2  # in seconds, between tries to replace a file
+_PAUSES = 0.01, 0.05, 0.2, 0.5, 1, 2, 0  # in seconds, after each try to replace a file
 
 
 class NotReplaced(PermissionError):
@@ -118,16 +118,17 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def when_free(rename: Callable[[], None], target: Path, new: Path) -> None:
     """Rename, so that ``new`` can become ``target``. Windows refuses that while anyone has the target open."""
     for pause in _PAUSES:
-        with suppress(PermissionError):
+        try:
             return rename()
+        except PermissionError as error:
+            if error.errno != errno.EACCES:  # as in a sticky folder, where waiting does not help
+                raise
         time.sleep(pause)
-    try:
-        rename()
-    except PermissionError as error:
-        raise NotReplaced(
-            f"cannot replace {name_of(target)}, which another program may have open ({error.strerror}). "
-            f"The new data is in {name_of(new)}; give it that name once the other is free"
-        ) from error
+    raise NotReplaced(
+        errno.EACCES,
+        f"the new data is in {name_of(new)}. Move it by hand, in place of this, which another program may have open",
+        os.fspath(target),
+    )
 
 
 def partial_beside(target: Path) -> Path:

@@ -19,7 +19,7 @@ from sb3buf.io import container
 from sb3buf.io.arrays import CHUNK, blank, description, layout_of, progress, replaced
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, link, new_name, pack_size
-from sb3buf.io.places import NotReplaced, locked, name_of, partial_beside, sync, write_at
+from sb3buf.io.places import NotReplaced, locked, name_of, partial_beside, sync, when_free, write_at
 from sb3buf.io.scratch import scratch_in
 from sb3buf.io.states import stamp, stored_array
 
@@ -85,9 +85,10 @@ def write(state: dict[str, Any], path: str | os.PathLike[str], earlier: History 
         try:
             partial.mkdir(parents=True)
             history = _Writer(partial, earlier or History()).write(state)
-            os.replace(partial, target)
+            when_free(lambda: os.replace(partial, target), target, partial)
         except BaseException as error:
-            shutil.rmtree(partial, ignore_errors=True)
+            if not isinstance(error, NotReplaced) or is_snapshot(target):
+                shutil.rmtree(partial, ignore_errors=True)
             if isinstance(error, OSError) and is_snapshot(target):  # another save has made it meanwhile
                 return write(state, path, earlier)
             raise

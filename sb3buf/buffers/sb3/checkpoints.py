@@ -54,7 +54,7 @@ def _in_place_of(path: Any, folder: bool) -> Iterator[Any]:
     yield new
     try:
         when_free(lambda: os.replace(target, old), target, new)
-        os.replace(new, target)
+        when_free(lambda: os.replace(new, target), target, new)
     except BaseException:
         if not target.exists():
             os.replace(old, target)
