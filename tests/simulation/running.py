@@ -79,7 +79,7 @@ class Run:
             stack.enter_context(patch.dict(registry._CLASSES, album=Album))
             stack.enter_context(patch("os.fsync", lambda _: None))  # it would only wait
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
             self.subject = kind(self.random, "auto" if (kind, codec) == (Array, "plain") else codec, folder)
             self.subject.budget().use_directory(self.subject.directory)
             self.counts[f"{kind.__name__} with {codec}"] += 1
