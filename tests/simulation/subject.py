@@ -3,8 +3,10 @@
 import copy
 import os
 import pickle
+import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -126,6 +128,8 @@ class Subject:
                 if how == "file":
                     sb3buf.save(ours, self.path)
                     loaded = sb3buf.load(self.path, mapped, directory=self.directory)
+                    if mapped and os.name == "nt":  # which refuses to replace a mapped file
+                        self.path = Path(tempfile.mkdtemp(dir=self.path.parents[1]), "buffer")
                 elif how == "snapshot":
                     self.snapshots.save(ours, name, links)
                     with linking(links):
