@@ -22,6 +22,7 @@ from oracle import assert_same, needs_posix, noise
 
 import sb3buf
 from sb3buf import FormatError
+from sb3buf.io import places
 from sb3buf.io.snapshots import MANIFEST
 
 DENSE = noise(np.random.default_rng(0), (6, 2, 30, 30))
@@ -323,3 +324,9 @@ def test_a_refusal_that_waiting_cannot_end_is_raised_at_once_and_leaves_nothing(
     with pytest.raises(PermissionError, match="not permitted"):
         sb3buf.save(array, target)
     assert os.replace.call_count == 1 and os.listdir(target.parent) == ["file"]
+
+
+def test_syncing_keeps_a_last_byte_that_windows_takes_for_the_end_of_a_text(tmp_path):
+    (path := tmp_path / "pack").write_bytes(b"frames\x1a")
+    places.sync(path)
+    assert path.read_bytes() == b"frames\x1a"

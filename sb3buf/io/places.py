@@ -139,7 +139,10 @@ def partial_beside(target: Path) -> Path:
 def sync(path: Path) -> None:
     """Wait until a file, or the list of a folder's files, is on the disk."""
     with suppress(OSError) if path.is_dir() else nullcontext():  # not every system can sync a folder
-        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        if sys.platform == "win32":  # opened as text, a file would lose a last byte of 0x1A
+            descriptor = os.open(path, os.O_RDWR | os.O_BINARY)
+        else:
+            descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
