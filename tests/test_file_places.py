@@ -75,8 +75,8 @@ def test_a_read_only_file_is_not_replaced(array, target):
 @needs_posix
 def test_the_new_file_is_never_more_open_than_the_earlier_one(mode, array, target, monkeypatch):
     def watched(call):
-        def watch(*arguments):
-            result = call(*arguments)
+        def watch(*arguments, **options):
+            result = call(*arguments, **options)
             modes.extend(stat.S_IMODE(it.stat().st_mode) for it in target.parent.glob(".*.partial"))
             return result
 

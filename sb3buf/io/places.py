@@ -1,6 +1,7 @@
 """Where a file goes to or comes from: a path, which is replaced whole or not at all, or a file object."""
 
 import errno
+import functools
 import io
 import os
 import secrets
@@ -100,7 +101,8 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     partial = partial_beside(target)
     mode = earlier.st_mode & 0o600 if earlier else 0o666
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        # In an opener written in Python, Ctrl-C could leave the file open, which Windows would then not delete.
+        with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             if earlier and os.name == "posix":
                 _copy_access(target, earlier, file.fileno())
             yield file
