@@ -169,6 +169,6 @@ def test_envs_in_processes_go_on_unless_they_owe_an_answer(piped, call):
                 each()
     finally:  # a plain close would wait for answers that never come
         for process in envs.processes:
-            process.terminate()
+            process.kill()  # a forked env inherits whatever handler of SIGTERM an earlier test has left
             process.join()
         envs.closed = True
