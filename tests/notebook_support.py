@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -155,7 +156,7 @@ class Reader(Runner):
 def _is_pythons(process):
     """From Python 3.14, even a progress bar's lock starts this helper, which ends with the kernel."""
     with suppress(psutil.Error):
-        return "multiprocessing.resource_tracker" in " ".join(process.cmdline())
+        return sys.version_info >= (3, 14) and "multiprocessing.resource_tracker" in " ".join(process.cmdline())
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -49,6 +50,27 @@ if __name__ == "__main__":
 """)
     script = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
     assert run_python(script, tmp_path / "main.py", SB3BUF_THREADS="2").split() == ["True"] * 3 + ["1"]
+
+
+@pytest.mark.slow
+def test_works_where_no_cache_folder_is_writable(tmp_path):
+    # Permissions do not bind root, but nobody can make a folder where a file is.
+    shutil.copytree(ROOT / "sb3buf", tmp_path / "sb3buf", ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in [tmp_path, *(init.parent for init in tmp_path.rglob("__init__.py"))]:
+        (folder / "__pycache__").touch()
+    script = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        import numpy as np, sb3buf
+        rle = sb3buf.codecs.get("rle")
+        print(sb3buf.__file__.startswith(sys.argv[1]), rle.decode(rle.encode(np.ones(9)), np.empty(9)).sum())
+    """
+    nowhere = str(tmp_path / "__pycache__")
+    assert run_python(script, tmp_path, HOME=nowhere, XDG_CACHE_HOME=nowhere, NUMBA_CACHE_DIR="").split() == [
+        "True",
+        "9.0",
+    ]
+    assert not list(tmp_path.rglob("*.nbi"))
 
 
 @pytest.mark.slow

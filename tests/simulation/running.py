@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+from disk_support import WINDOWS
 from oracle import assert_same, is_same
 
 import sb3buf
@@ -79,7 +80,7 @@ class Run:
             stack.enter_context(patch.dict(registry._CLASSES, album=Album))
             stack.enter_context(patch("os.fsync", lambda _: None))  # it would only wait
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=WINDOWS)))
             self.subject = kind(self.random, "auto" if (kind, codec) == (Array, "plain") else codec, folder)
             self.subject.budget().use_directory(self.subject.directory)
             self.counts[f"{kind.__name__} with {codec}"] += 1
