@@ -5,6 +5,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 from sb3buf.codecs.auto import Auto
@@ -24,6 +25,7 @@ _CLASSES = {codec.name: codec for codec in _BUILT_IN}
 # Users' codecs may have had these names first. So they stay free, and a config names these two by another id.
 _LATECOMERS: dict[str, type[Codec]] = {codec().get_config()["id"]: codec for codec in (Matches, Planes)}
 _ALIASES = {"rle-jit": "rle", "rle-old": "rle", "lz4": "lz4-frame"}
+_signature = cache(inspect.signature)  # for a class without __init__, each call leaves a copy of sys.modules as garbage
 
 
 def names() -> list[str]:
@@ -81,9 +83,9 @@ def get(codec: str | Mapping[str, Any] | Codec, **options: Any) -> Codec:
             raise ValueError(f"{codec!r} was given more than one level: {levels}")
         options["level"] = levels[0]
     try:
-        inspect.signature(codec_class).bind(**options)
+        _signature(codec_class).bind(**options)
     except TypeError as error:
-        accepted = ", ".join(inspect.signature(codec_class).parameters) or "no options"
+        accepted = ", ".join(_signature(codec_class).parameters) or "no options"
         raise ValueError(f"codec {codec_class.name!r} takes {accepted}: {error}") from None
     return codec_class(**options)
 
@@ -99,7 +101,7 @@ def _lookup(spelling: str) -> tuple[type[Codec], int | None] | None:
     for name in sorted([*_CLASSES, *_ALIASES], key=len, reverse=True):
         if match := re.fullmatch(rf"{re.escape(name)}(?:/?(-?\d{{1,9}}))?", spelling):
             codec_class = _CLASSES[_ALIASES.get(name, name)]
-            parameters = inspect.signature(codec_class).parameters.values()
+            parameters = _signature(codec_class).parameters.values()
             takes_level = any(it.name == "level" or it.kind is it.VAR_KEYWORD for it in parameters)
             if not match[1] or takes_level or codec_class is Raw:
                 return codec_class, int(match[1]) if match[1] else None
