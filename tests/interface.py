@@ -19,8 +19,8 @@ PROTOCOLS = {"__array__", "__enter__", "__exit__", "__getitem__", "__iter__", "_
 
 
 def signature(function):
-    """[name, kind, default] for each parameter."""
-    parameters = inspect.signature(function).parameters.values()
+    """[name, kind, default] for each public parameter."""
+    parameters = [it for it in inspect.signature(function).parameters.values() if it.name[0] != "_"]
     return [[it.name, it.kind.name, None if it.default is it.empty else repr(it.default)] for it in parameters]
 
 
@@ -31,9 +31,9 @@ def describe_class(name, cls):
     for base in cls.__mro__[1:]:
         if base not in ours and base.__name__ not in ("ABC", "Generic", "object"):
             yield f"{name} is a {base.__name__}", None
-    members = {member for base in ours for member in vars(base) if member[0] != "_" or member in PROTOCOLS}
+    members = {member for base in ours for member in vars(base)}
     members |= {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    for member in sorted(members):
+    for member in sorted(it for it in members if it[0] != "_" or it in PROTOCOLS):
         value = getattr(cls, member, None)
         yield f"{name}.{member}", signature(value) if inspect.isroutine(value) else None
 

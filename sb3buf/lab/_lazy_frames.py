@@ -38,7 +38,7 @@ class Frames:
     dtype: np.dtype
     note: str = ""  # what the source holds besides these frames
     class_names: tuple[str, ...] = ()
-    palettes: Sequence[bytes] = ()  # for each step of palette images
+    _palettes: Sequence[bytes] = ()  # for each step of palette images
 
     def __len__(self) -> int:
         return self.steps * self.envs
@@ -46,8 +46,8 @@ class Frames:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) or (isinstance(index, list | np.ndarray) and np.ndim(index) == 1):
             chosen = np.arange(len(self))[index]
-            palettes = [self.palettes[it] for it in chosen] if self.palettes else ()
-            changes: dict[str, Any] = {"steps": len(chosen), "envs": 1, "palettes": palettes}
+            palettes = [self._palettes[it] for it in chosen] if self._palettes else ()
+            changes: dict[str, Any] = {"steps": len(chosen), "envs": 1, "_palettes": palettes}
             return replace(self, read=lambda steps: self._gather(chosen[steps])[:, None], **changes)
         if not hasattr(index, "__index__") or np.ndim(index):
             raise TypeError(
@@ -58,9 +58,9 @@ class Frames:
             raise IndexError(f"there is no frame {index} among {len(self):,}")
         env, step = divmod(int(index) % len(self), self.steps)
         frame = self.read(np.array([step]))[0, env]
-        if self.palettes:
+        if self._palettes:
             frame = frame.view(Indexed)
-            frame.palette = self.palettes[step]
+            frame.palette = self._palettes[step]
         return frame
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
