@@ -16,7 +16,7 @@ from sb3buf.storage.warmup import init_jit
 if TYPE_CHECKING:
     from sb3buf.buffers import *  # noqa: F403
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CompressedArray",
     "Estimate",

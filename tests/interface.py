@@ -19,8 +19,9 @@ PROTOCOLS = {"__array__", "__enter__", "__exit__", "__getitem__", "__iter__", "_
 
 
 def signature(function):
-    """[name, kind, default] for each public parameter."""
-    parameters = [it for it in inspect.signature(function).parameters.values() if it.name[0] != "_"]
+    """[name, kind, default] for each parameter, but for private options."""
+    parameters = inspect.signature(function).parameters.values()
+    parameters = [it for it in parameters if it.name[0] != "_" or it.default is it.empty]
     return [[it.name, it.kind.name, None if it.default is it.empty else repr(it.default)] for it in parameters]
 
 

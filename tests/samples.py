@@ -1,6 +1,6 @@
 """One small, deterministic object of each kind that can be stored.
 
-`python tests/samples.py` adds the fixtures that are missing. It never replaces one: they stand for
+`python tests/samples.py` adds the fixtures that the newest format lacks. It never replaces one: they stand for
 what users have stored, and must open in every later release.
 """
 
@@ -8,6 +8,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 import sb3buf
@@ -19,8 +20,15 @@ SETTINGS = {name: name for name in sb3buf.codecs.names()} | {"rle-sliced": {"id"
 
 
 def fixture(name):
-    """A fixture lies in the folder of the format that was current when it was added."""
+    """The oldest of that name. Each lies in the folder of the format that was current when it was added."""
     return next((folder for folder in FORMATS if (folder / name).exists()), NEWEST) / name
+
+
+def stored(names, pattern):
+    """(name, path) for the newest format's fixture of each name, and for those that earlier formats have."""
+    paths = [(name, folder / pattern.format(name)) for folder in FORMATS for name in names]
+    found = [(name, path) for name, path in paths if path.parent == NEWEST or path.exists()]
+    return [pytest.param(name, path, id=f"{path.parent.name}-{name}") for name, path in found]
 
 
 def picture(time, env=0):
@@ -172,19 +180,19 @@ if __name__ == "__main__":
 
     NEWEST.mkdir(exist_ok=True)
     for name in [*FILES, "unfilled"]:
-        if not (path := fixture(f"{name}.sb3buf")).exists():
+        if not (path := NEWEST / f"{name}.sb3buf").exists():
             sb3buf.save(build(name), path)
     for name in PICKLES + PRIORITIZED:
         if not (path := NEWEST / f"{name}.pkl").exists():
             path.write_bytes(pickle.dumps(build(name), protocol=4))
     for name in SNAPSHOTS:
-        if not (path := fixture(f"{name}.snapshot")).exists():
+        if not (path := NEWEST / f"{name}.snapshot").exists():
             sb3buf.save(build(name), path, incremental=True)
     for name, setting in SETTINGS.items():
         if not (path := fixture(f"{name}.frame")).exists():
             path.write_bytes(sb3buf.codecs.get(setting).encode(np.tile(picture(3), (3, 3))))
     for name in MODELS:
-        if not (path := fixture(f"model-{name}.zip")).exists():
+        if not (path := NEWEST / f"model-{name}.zip").exists():
             trained = model(name).learn(16)
             trained.save(path)
             weights = {key: tensor.clone() for key, tensor in trained.policy.state_dict().items()}

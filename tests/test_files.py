@@ -32,9 +32,9 @@ def contents(stored):
     return frames, [getattr(stored, name, None) for name in names], described
 
 
-@pytest.mark.parametrize("name", [*samples.FILES, "unfilled"])
-def test_stored_files_open(name):
-    loaded, expected = sb3buf.load(samples.fixture(f"{name}.sb3buf")), samples.build(name)
+@pytest.mark.parametrize(("name", "path"), samples.stored([*samples.FILES, "unfilled"], "{}.sb3buf"))
+def test_stored_files_open(name, path):
+    loaded, expected = sb3buf.load(path), samples.build(name)
     assert type(loaded) is type(expected)
     dense = samples.arrays().get(name.removeprefix("array-"))
     assert_same(contents(loaded), dense[0] if dense else contents(expected))

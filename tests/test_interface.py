@@ -9,6 +9,8 @@ import samples
 from oracle import assert_same
 from safetensors.torch import load_file
 
+import sb3buf
+
 RELEASES = sorted((Path(__file__).parent / "fixtures" / "interfaces").glob("*.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # What a buffer's **options took, where a release did not write them out.
@@ -65,13 +67,17 @@ def test_the_comparison_sees_a_break(changed, fault):
 
 
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
-@pytest.mark.parametrize("name", samples.MODELS)
-def test_models_that_a_release_saved_load_and_go_on_learning(name):
+@pytest.mark.parametrize(("name", "path"), samples.stored(samples.MODELS, "model-{}.zip"))
+def test_models_that_a_release_saved_load_and_go_on_learning(name, path):
     built = samples.model(name)
-    loaded = type(built).load(samples.fixture(f"model-{name}.zip"), built.env, device="cpu")
-    saved = load_file(samples.fixture(f"model-{name}.safetensors"))
+    loaded = type(built).load(path, built.env, device="cpu")
+    saved = load_file(path.with_suffix(".safetensors"))
     assert_same(dict(sorted(loaded.policy.state_dict().items())), dict(sorted(saved.items())))
     buffer = loaded.learn(16).rollout_buffer if name == "ppo" else loaded.learn(16).replay_buffer
     assert type(buffer) is samples.MODELS[name]
     assert getattr(buffer, "alpha", 0.5) == 0.5 and getattr(loaded, "double_q", True)
     assert "gzip1" in buffer.memory_report().codec and getattr(buffer, "n_steps", 3) == 3
+
+
+def test_this_release_has_its_record():
+    assert sb3buf.__version__ in [path.stem for path in RELEASES]
