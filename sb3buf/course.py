@@ -18,7 +18,7 @@ _PARTS = (
     "README.md",
     "data/README.md",
     "data/*-LICENSE.txt",
-    "tests/reference.py",
+    "tests/reference*.py",
     "tests/test_extension.py",
 )
 # The checksum of each file as it was written, which tells an older release's file from one that the reader changed.

@@ -46,6 +46,12 @@ def test_it_writes_every_notebook_and_recipe_and_every_link_leads_to_a_file(tmp_
     assert not [link for link in links if not link.is_file()], "ship these too: see sb3buf/course.py"
 
 
+def test_the_plain_reader_of_the_format_imports_where_it_is_written(tmp_path):
+    course.write_course(tmp_path)
+    done = subprocess.run([sys.executable, "-E", "-c", "import reference"], cwd=tmp_path / "tests", capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
 def test_a_second_run_keeps_what_was_changed_and_restores_what_was_deleted(tmp_path, capsys):
     (tmp_path / "README.md").write_text("the reader's own project")
     course.write_course(tmp_path)
