@@ -52,6 +52,12 @@ def test_the_plain_reader_of_the_format_imports_where_it_is_written(tmp_path):
     assert done.returncode == 0, done.stderr.decode()
 
 
+def test_nbval_finds_a_clone_s_notebooks_without_the_developers_plugins():
+    command = [sys.executable, "-m", "pytest", "-p", "no:xdist", "--nbval", "--collect-only", "-q", "notebooks"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True)
+    assert done.returncode == 0 and b"01_capture" in done.stdout, (done.stdout + done.stderr).decode()
+
+
 def test_a_second_run_keeps_what_was_changed_and_restores_what_was_deleted(tmp_path, capsys):
     (tmp_path / "README.md").write_text("the reader's own project")
     course.write_course(tmp_path)
