@@ -4,6 +4,7 @@ import pickle
 import re
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -27,7 +28,8 @@ pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    with ray_folder() as folder, loopback_settings():
+    # A node's exit hook would outlive it. Python 3.14 frees such hooks in a forked child, where freeing a node crashes.
+    with ray_folder() as folder, loopback_settings(), mock.patch("ray._private.node.Node._register_shutdown_hooks"):
         cluster = Cluster()
         try:
             cluster.add_node(num_cpus=1, include_dashboard=False)
