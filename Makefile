@@ -12,7 +12,7 @@ ARM = OMP_NUM_THREADS=1 tests/platforms/arm.sh .venv-arm
 CODEC_TESTS = $(patsubst %,tests/test_%.py,codecs edges matches planes format_page repair)
 # The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
 OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
-	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub interface readme recipes rllib site workloads)
+	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub readme recipes rllib site workloads)
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE

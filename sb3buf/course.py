@@ -16,6 +16,7 @@ _PARTS = (
     "docs/*.md",
     "docs/images/*",
     "README.md",
+    "CHANGELOG.md",
     "data/README.md",
     "data/*-LICENSE.txt",
     "tests/reference*.py",

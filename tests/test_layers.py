@@ -7,8 +7,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 from gymnasium import spaces
-from interface import CONTRIB
 from oracle import ACTIONS, assert_same_epoch, assert_same_samples, box, noise, step, transition
+from public_names import CONTRIB
 from sb3_contrib.common.maskable import buffers as maskable
 from stable_baselines3.common import buffers as stock
 

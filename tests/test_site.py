@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import interface
 import pytest
 from bs4 import BeautifulSoup
+from public_names import public_objects
 
 ROOT = Path(__file__).parents[1]
 
@@ -76,9 +76,9 @@ def test_the_reference_describes_every_public_name(site):
     entries = parsed(site / "docs/api.html").select("dl.py > dt[id]")
     described = {it["id"] for it in entries if it.find_next_sibling("dd").get_text().strip()}
     missing, seen = [], []
-    for name, value in interface.public_objects():
-        if inspect.ismodule(value) or name.endswith("()") or any(value is it for it in seen):
-            continue  # its names come by themselves, its function describes it, or it has a shorter name
+    for name, value in public_objects():
+        if inspect.ismodule(value) or any(value is it for it in seen):
+            continue  # its names come by themselves, or it has a shorter name
         seen.append(value)
         members = own_members(value) if inspect.isclass(value) and "Dict" not in name else []
         missing += [it for it in (name, *(f"{name}.{member}" for member in members)) if it not in described]

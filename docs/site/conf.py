@@ -11,7 +11,7 @@ project, author, release = "sb3buf", "The sb3buf authors", sb3buf.__version__
 extensions = ["myst_nb", "sphinx.ext.autodoc", "site_navigation", "site_api"]
 
 root_doc = "docs/index"
-include_patterns = ["README.md", "data/README.md", "docs/*.md", "notebooks/*.ipynb"]
+include_patterns = ["README.md", "CHANGELOG.md", "data/README.md", "docs/*.md", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "build"]  # so that virtual environments are not even searched
 nitpicky = True
 
