@@ -350,7 +350,7 @@ def test_a_difference_from_the_host_warns_and_gives_decoding_back(monkeypatch, h
     items = masks(6)
     ours, stock = play(replays(items[0], compression_method="edges"), items)
     monkeypatch.setitem(_decoder.KERNELS, _decoder.Edges, _decoder.KERNELS[_decoder.Raw])
-    with pytest.warns(RuntimeWarning, match="decoded on the host from now on"):
+    with pytest.warns(RuntimeWarning, match="decoded on the host from now on.*differently"):
         assert_same_samples(ours, stock, 2)
     host_reads.clear()
     assert_same_samples(ours, stock, seed=1)
@@ -384,7 +384,7 @@ def test_no_kernel_runs_on_the_mirror_once_it_is_given_up(monkeypatch):
     for each in steps:
         ours.add(each)
     monkeypatch.setitem(_decoder.KERNELS, _decoder.Edges, _decoder.KERNELS[_decoder.Raw])
-    with pytest.warns(RuntimeWarning, match="decoded on the host from now on") as warned:
+    with pytest.warns(RuntimeWarning, match="decoded on the host from now on.*differently") as warned:
         batch = ours.sample(2, 2)
     times = batch["time"].cpu().numpy()
     assert_same([batch["obs"], batch["next_obs"]], [th.from_numpy(frames[times]), th.from_numpy(frames[times + 1])])

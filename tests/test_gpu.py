@@ -8,14 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch as th
-from oracle import ACTIONS, assert_same, assert_same_samples, box, run_python, sprites, transition
+from oracle import ACTIONS, assert_same_samples, box, run_python, sprites, transition
 from packaging.requirements import Requirement
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import ReplayBuffer
 from toys import Masks
 
 import sb3buf
-from sb3buf.gpu import batches, pinned
 
 needs_extra = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the cuda extra")
 FRAMES = sprites(np.random.default_rng(0), 9, (24, 28))
@@ -119,37 +118,3 @@ def test_a_missing_extra_is_named():
             print(error)
     """
     assert 'pip install "sb3buf[cuda]"' in run_python(code, NUMBA_ENABLE_CUDASIM="1")
-
-
-def test_the_host_decodes_straight_into_the_memory_that_is_uploaded(monkeypatch):
-    handed_out = []
-    monkeypatch.setattr(
-        pinned, "pinned_bytes", lambda size, _: handed_out.append(th.empty(size, dtype=th.uint8)) or handed_out[-1]
-    )
-    ours = filled(sb3buf.CompressedReplayBuffer(8, box(FRAMES.shape[1:], np.float32), ACTIONS, "cpu"))
-    slots = np.array([5, 0, 3])
-    rows, _ = batches.gather(ours._fields, (slots, slots), th.device("cpu"))
-    assert_same([row[None] for row in rows], [th.from_numpy(FRAMES[it]).float() for it in (slots, slots + 1)])
-    assert [row[None].untyped_storage().data_ptr() for row in rows] == [it.data_ptr() for it in handed_out] * 2
-
-
-def test_where_pinning_fails_it_warns_once_and_uploads_from_ordinary_memory(monkeypatch):
-    empty, tries = th.empty, []
-
-    def refusing(*args, pin_memory=False, **kwargs):
-        if pin_memory:
-            tries.append(1)
-            raise RuntimeError("CUDA error: out of memory")
-        return empty(*args, **kwargs)
-
-    monkeypatch.setattr(pinned, "_pins", True)
-    monkeypatch.setattr(th, "empty", refusing)
-    if not th.cuda.is_available():
-        monkeypatch.setattr(th.Tensor, "to", lambda tensor, *_, **__: tensor.clone())
-    arguments = 8, box(FRAMES.shape[1:]), ACTIONS, "cpu"
-    ours, stock = filled(sb3buf.CompressedReplayBuffer(*arguments)), filled(ReplayBuffer(*arguments))
-    ours.device = th.device("cuda:0")
-    with pytest.warns(RuntimeWarning, match="uploaded from ordinary memory.*out of memory") as warned:
-        for batch_size in (4, 9):
-            assert_same_samples(ours, stock, batch_size)
-    assert len(warned) == len(tries) == 1

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from oracle import ACTIONS, assert_same, blobs, box, step
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
@@ -54,14 +55,15 @@ def decodings(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("as_for_a_gpu", [False, True])
+@pytest.mark.parametrize("default_device", ["cpu", "meta"])
 @pytest.mark.parametrize("keys", [None, "ab"])
-def test_each_later_minibatch_is_decoded_once_in_the_background(keys, as_for_a_gpu, decodings, monkeypatch):
-    monkeypatch.setattr(delivery, "_is_cuda", lambda _: as_for_a_gpu)
+def test_each_later_minibatch_is_decoded_once_in_the_background(keys, default_device, decodings):
     ours, stock = filled(keys)
     for in_the_foreground in (2, 1):  # the first pause of a rollout shows whether a core is free
         decodings.clear()
-        assert_same(a_pass(ours), a_pass(stock))
+        with th.device(default_device):
+            passes = a_pass(ours), a_pass(stock)
+        assert_same(*passes)
         assert decodings == [number >= in_the_foreground for number in range(5) for _ in keys or "a"]
 
 

@@ -1,7 +1,6 @@
 """Carrying out a request on a device."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -23,7 +22,7 @@ from sb3buf.gpu._mirror import Mirror
 from sb3buf.gpu._runtime import grid, launch
 from sb3buf.gpu._transfer import Transfer
 from sb3buf.gpu.pinned import pinned_bytes, read_on_host
-from sb3buf.gpu.support import has_kernel, torch_dtype
+from sb3buf.gpu.support import KernelError, has_kernel, torch_dtype
 from sb3buf.storage.plan import Request
 from sb3buf.storage.store import Store
 
@@ -48,7 +47,6 @@ class DeviceDecoder:
         self.device, self._dtype = device, torch_dtype(dtype)
         self._mirror = Mirror(device)
         self._routes: WeakKeyDictionary[Pipeline, _Route] = WeakKeyDictionary()
-        self._trusted = True
         with th.inference_mode(False):  # or they could not be written to outside it
             self._damage = th.empty(1, dtype=th.uint8, device=device).zero_()  # kernels set this
             self._damage_seen = pinned_bytes(1, device).zero_()  # and it is copied here behind them
@@ -69,9 +67,8 @@ class DeviceDecoder:
         self._raise_if_damaged()
         routes = {number: self._route(pipeline) for number, pipeline in store.pipelines.items()}
         on_host = [number for number, route in routes.items() if not route.on_device]
-        if self._trusted:
-            self._mirror.catch_up(store.streams, on_host, transfer)
-        if not self._trusted or request.pipelines.keys() <= set(on_host):
+        self._mirror.catch_up(store.streams, on_host, transfer)
+        if request.pipelines.keys() <= set(on_host):
             return partial(read_on_host, store.decoder, request, self.device)
 
         shape = (request.count, *store.item_shape)
@@ -89,14 +86,12 @@ class DeviceDecoder:
                     untried.append((routes[number], bool(plan.decoded)))
 
         def finish() -> list[th.Tensor]:
-            if not self._trusted:  # another key of this store has just failed, and the mirror is gone
-                return read_on_host(store.decoder, request, self.device)
             expected = store.decoder.read(request, False) if untried else None  # first, for it raises on damage
             for each in launches:
                 each()
             if expected and not _equal(outputs, expected):
-                self._give_up(request)
-                return read_on_host(store.decoder, request, self.device)
+                names = ", ".join(map(str, request.pipelines.values()))
+                raise KernelError(f"{self.device} decoded a batch of {names} differently from the host")
             self._damage_seen.copy_(self._damage, non_blocking=True)
             for route, decoded in untried:
                 route.compared.add(decoded)
@@ -134,16 +129,6 @@ class DeviceDecoder:
                 launch(KERNELS[codec], self.device, grid(number), *arguments)
 
         return run
-
-    def _give_up(self, request: Request) -> None:
-        self._trusted = False
-        self.forget()
-        warnings.warn(
-            f"{self.device} decoded a batch of {', '.join(map(str, request.pipelines.values()))} differently from the "
-            "host. That batch was replaced by the host's, and these frames are decoded on the host from now on.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
     def _raise_if_damaged(self) -> None:
         if self._damage_seen.item():

@@ -13,7 +13,7 @@ import numpy as np
 import torch as th
 
 from sb3buf.extras import require
-from sb3buf.gpu.support import SIMULATED, CompileError
+from sb3buf.gpu.support import SIMULATED, KernelError
 
 require("numba_cuda", "cuda")  # else numba would fall back on its own, older CUDA target
 
@@ -88,4 +88,4 @@ def _compiled(kernel: Callable[..., None], index: int) -> Any:
     try:
         return cuda.jit(kernel) if SIMULATED else cuda.jit(argument_types(kernel))(kernel)
     except Exception as error:  # numba, NVVM, the linker and the driver each have their own
-        raise CompileError(f"{type(error).__name__}: {error}") from error
+        raise KernelError(f"a kernel did not compile ({type(error).__name__}: {error})") from error

@@ -1,22 +1,17 @@
 """Gathering fields as tensors on a device."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import torch as th
 
-from sb3buf.gpu import pinned
-from sb3buf.gpu.support import CompileError, runs_kernels, torch_dtype
+from sb3buf.gpu.support import KernelError, runs_kernels, torch_dtype
 from sb3buf.storage.fields import Fields, Row
-from sb3buf.storage.plan import Request
-from sb3buf.storage.store import Store
 
-_Pending = Callable[[], list[th.Tensor]]  # gives a tensor for each column, once the uploads are queued
-_without_kernels: WeakSet[Fields] = WeakSet()  # those for which one did not compile
+_without_kernels: WeakSet[Fields] = WeakSet()  # those for which a kernel has failed
 
 
 def load_kernels() -> None:
@@ -25,104 +20,82 @@ def load_kernels() -> None:
 
 
 def decodes_there(fields: Fields, device: th.device | str) -> bool:
-    return fields.device_codecs is not None and runs_kernels(th.device(device))
+    if fields.device_codecs is None or fields in _without_kernels:
+        return False
+    return runs_kernels(th.device(device))
 
 
 def gather(
-    fields: Fields, slots: Sequence[np.ndarray], device: th.device, arrays: Sequence[np.ndarray] = (),
+    fields: Fields,
+    slots: Sequence[np.ndarray],
+    device: th.device,
+    arrays: Sequence[np.ndarray] = (),
     keys: Collection[Any] | None = None,
-) -> tuple[list[Row], list[th.Tensor]]:  # fmt: skip
+) -> tuple[list[Row], list[th.Tensor]]:
     """What ``fields.gather`` gives, for all keys or for some; and tensors of arrays that nothing else will use."""
+    if keys is None:
+        keys = fields.items
+    with fields.lock:
+        if decodes_there(fields, device):
+            try:
+                return _gather_on_device(fields, slots, device, arrays, keys)
+            except KernelError as error:
+                _give_up(fields, error)
+        decoded = fields.gather(*slots, keys=keys)
+    rows = [{key: th.from_numpy(array).to(device) for key, array in row.items()} for row in decoded]
+    return rows, [th.from_numpy(array).to(device) for array in arrays]
+
+
+def _gather_on_device(
+    fields: Fields, slots: Sequence[np.ndarray], device: th.device, arrays: Sequence[np.ndarray], keys: Collection[Any]
+) -> tuple[list[Row], list[th.Tensor]]:
+    """Send all that the batch needs in one transfer, and then launch the kernels."""
+    from sb3buf.gpu import _decoder, _transfer  # they need numba-cuda
+
     if device.type == "cuda" and device.index is None:
         device = th.device("cuda", th.cuda.current_device())
-    with fields.lock:
-        if decodes_there(fields, device) and fields not in _without_kernels:
-            try:
-                return _gather(fields, slots, arrays, keys, _OnDevice(device))
-            except CompileError as error:
-                _give_up(fields, error)
-        return _gather(fields, slots, arrays, keys, _OnHost(device))
-
-
-def _gather(
-    fields: Fields, slots: Sequence[np.ndarray], arrays: Sequence[np.ndarray], keys: Collection[Any] | None,
-    route: "_OnHost",
-) -> tuple[list[Row], list[th.Tensor]]:  # fmt: skip
+    transfer = _transfer.Transfer(device)
     rows: list[Row] = [{} for _ in slots]
+    decoders = []
+    pending = {}
     try:
-        pending = {key: _begin(fields, key, slots, route) for key in (fields.items if keys is None else keys)}
-        tensors = list(map(route.tensor, arrays))
-        route.send()
+        for key in keys:
+            store, column = fields.source(key) or (None, 0)
+            # An elem_type of floats is widened on the host, for a device may change the bits of a NaN.
+            is_exact = store is not None and (store.dtype == fields.items[key][1] or store.dtype.kind in "biu")
+            request = store.request(*slots, column=column) if store and is_exact else None
+            if store is None or request is None:
+                for row, decoded in zip(rows, fields.gather(*slots, keys=[key]), strict=True):
+                    row[key] = transfer.tensor(decoded[key])
+                continue
+            if store.device_decoder is None or store.device_decoder.device != device:
+                store.device_decoder = _decoder.DeviceDecoder(device, store.dtype)
+            decoders.append(store.device_decoder)
+            pending[key] = store.device_decoder.begin(store, request, transfer)
+            for row in rows:
+                row[key] = None  # so that the keys keep their order
+        tensors = [transfer.tensor(array) for array in arrays]
+        transfer.send()
     except BaseException:
-        route.abandon()
+        for decoder in decoders:  # their mirrors have counted on the transfer
+            decoder.forget()
         raise
-    for key, finish in pending.items():
-        for row, tensor in zip(rows, finish(), strict=True):
-            row[key] = tensor
+
+    for key, decode in pending.items():
+        dtype = torch_dtype(fields.items[key][1])
+        for row, tensor in zip(rows, decode(), strict=True):
+            row[key] = tensor if tensor.dtype == dtype else tensor.to(dtype)
     return rows, tensors
 
 
-def _give_up(fields: Fields, error: CompileError) -> None:
+def _give_up(fields: Fields, error: KernelError) -> None:
     """``decode_on`` stays as it is, since it also says whether batches are tensors."""
     _without_kernels.add(fields)
     for store, _ in filter(None, map(fields.source, fields.items)):
         store.device_decoder = None
     warnings.warn(
-        f"A GPU kernel did not compile, so this buffer decodes on the host from now on. Check that the installed "
-        f"packages fit sb3buf's 'cuda' extra. The cause: {error}",
+        f"This buffer's batches are decoded on the host from now on, and stay exact, because {error}. "
+        "Check that the installed packages fit sb3buf's 'cuda' extra.",
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-def _begin(fields: Fields, key: Any, slots: Sequence[np.ndarray], route: "_OnHost") -> _Pending:
-    (store, column), dtype = fields.source(key) or (None, 0), fields.items[key][1]
-    # An elem_type of floats is widened on the host, for a device may change the bits of a NaN.
-    exact = store is not None and (store.dtype == dtype or store.dtype.kind in "biu")
-    if store and exact and (request := store.request(*slots, column=column)):
-        finish = route.begin(store, request)
-        return finish if store.dtype == dtype else lambda: [it.to(torch_dtype(dtype)) for it in finish()]
-    return partial(list, [route.tensor(row[key]) for row in fields.gather(*slots, keys=[key])])
-
-
-class _OnHost:
-    def __init__(self, device: th.device) -> None:
-        self.device = device
-
-    def tensor(self, array: np.ndarray) -> th.Tensor:
-        return pinned.upload(array, self.device)
-
-    def begin(self, store: Store, request: Request) -> _Pending:
-        return partial(pinned.read_on_host, store.decoder, request, self.device)
-
-    def send(self) -> None:
-        """Queue what has been held back."""
-
-    def abandon(self) -> None:
-        """Undo whatever counted on :meth:`send`."""
-
-
-class _OnDevice(_OnHost):
-    def __init__(self, device: th.device) -> None:
-        from sb3buf.gpu._decoder import DeviceDecoder
-        from sb3buf.gpu._transfer import Transfer
-
-        super().__init__(device)
-        self._transfer, self._decoder_class = Transfer(device), DeviceDecoder
-        self._decoders: list[DeviceDecoder] = []
-
-    def tensor(self, array: np.ndarray) -> th.Tensor:
-        return self._transfer.tensor(array)
-
-    def begin(self, store: Store, request: Request) -> _Pending:
-        if store.device_decoder is None or store.device_decoder.device != self.device:
-            store.device_decoder = self._decoder_class(self.device, store.dtype)
-        self._decoders.append(store.device_decoder)
-        return self._decoders[-1].begin(store, request, self._transfer)
-
-    def send(self) -> None:
-        self._transfer.send()
-
-    def abandon(self) -> None:
-        for decoder in self._decoders:
-            decoder.forget()

@@ -19,8 +19,8 @@ CODECS: frozenset[type[Codec]] = frozenset((Raw, Edges, Tiles, Planes))
 _WIDEST_ROW = (1 << 24) - 1  # in bytes: the edges kernel packs a run into one integer
 
 
-class CompileError(RuntimeError):
-    """A kernel could not be compiled or loaded for a device."""
+class KernelError(RuntimeError):
+    """A kernel could not be compiled for a device, or it decoded a batch differently from the host."""
 
 
 def resolve_device(device: th.device | str | None) -> th.device:

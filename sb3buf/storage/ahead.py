@@ -26,7 +26,6 @@ class Guess(NamedTuple):
 
     stores: list[Store]
     slots: np.ndarray
-    allocate: Callable[[int], Any] | None = None  # gives bytes to decode into, in place of a decoder's own
 
 
 class LookAhead:
@@ -34,7 +33,7 @@ class LookAhead:
 
     def __init__(self, lock: Any) -> None:
         self._lock, self._core_is_free = lock, False
-        self._waiting: list[tuple[Store, np.ndarray, Any]] = []
+        self._waiting: list[tuple[Store, np.ndarray]] = []
         self._served: list[Store] = []
         self._idle = threading.Event()
         self._idle.set()
@@ -53,11 +52,11 @@ class LookAhead:
         finally:
             self._stop()
 
-    def _start(self, stores: list[Store], slots: np.ndarray, allocate: Callable[[int], Any] | None) -> None:
+    def _start(self, stores: list[Store], slots: np.ndarray) -> None:
         stores = [it for it in stores if it.lock is self._lock]  # an adopted array may be written under its own
         if len(slots) * sum(store.item_bytes for store in stores) >= _FEWEST_BYTES:
             self._served = stores
-            self._waiting = [(it, slots, allocate and allocate(it.decoder.column_bytes(len(slots)))) for it in stores]
+            self._waiting = [(store, slots) for store in stores]
             _threads.in_background(self._decode)
 
     def cancel(self) -> None:
@@ -70,10 +69,10 @@ class LookAhead:
             try:
                 self._idle.clear()
                 waiting, self._waiting = self._waiting, []
-                for store, slots, memory in waiting:
+                for store, slots in waiting:
                     request = store.request(slots)
                     if request and all(it.codec.traits.thread_safe for it in request.pipelines.values()):
-                        store.decoder.read_ahead(request, memory)
+                        store.decoder.read_ahead(request)
             finally:
                 self._idle.set()
 

@@ -42,7 +42,7 @@ class HostDecoder:
         self._shape, self._dtype, self._slots = item_shape, dtype, slots
         self._item_bytes = math.prod(item_shape) * dtype.itemsize
         self._pool, self._pager = Pool(), Pager()
-        self.ahead: tuple[bytes, Any] | None = None  # the identity of a read that is expected, and its memory, filled
+        self.ahead: tuple[bytes, list[np.ndarray]] | None = None  # the identity of an expected read, and its result
 
     @property
     def nbytes(self) -> int:
@@ -54,20 +54,21 @@ class HostDecoder:
 
     def read(self, request: Request, reuse: bool) -> list[np.ndarray]:
         """An array of (slots, *item_shape) for each column. ``reuse`` takes them from the pool."""
-        if self.ahead and (memory := self.take_ahead(request)) is not None:
-            return self.columns_in(request, np.asarray(memory))
+        if self.ahead:
+            columns = self.take_ahead(request)
+            if columns is not None:
+                return columns
         size = self.output_bytes(request)
         return self.read_into(request, self._pool.take(size) if reuse else allocate(size))
 
-    def read_ahead(self, request: Request, memory: Any = None) -> None:
-        """Decode now, into the pool or a flat array or tensor of bytes, and keep that for an identical request."""
+    def read_ahead(self, request: Request) -> None:
+        """Decode now, and keep the result for an identical request."""
         self.ahead = None
-        memory = self._pool.take(self.output_bytes(request)) if memory is None else memory
-        self.read_into(request, np.asarray(memory))
-        self.ahead = request.identity(), memory
+        columns = self.read(request, reuse=True)
+        self.ahead = request.identity(), columns
 
-    def take_ahead(self, request: Request) -> Any:
-        """The memory that :meth:`read_ahead` has filled for such a request, or None. It is given only once."""
+    def take_ahead(self, request: Request) -> list[np.ndarray] | None:
+        """What :meth:`read_ahead` has decoded for such a request, or None. It is given only once."""
         ahead = self.ahead
         if not ahead or request.columns > 1 or ahead[0] != request.identity():
             return None
@@ -80,10 +81,6 @@ class HostDecoder:
     def output_bytes(self, request: Request) -> int:
         """The memory that a read takes, in equal shares for its columns."""
         return request.columns * self.column_bytes(request.count)
-
-    def columns_in(self, request: Request, out: np.ndarray) -> list[np.ndarray]:
-        shape, stride = (request.count, *self._shape), self.column_bytes(request.count)
-        return [np.ndarray(shape, self._dtype, out, part * stride) for part in range(request.columns)]
 
     def read_into(self, request: Request, out: np.ndarray) -> list[np.ndarray]:
         stride, paged = self.column_bytes(request.count), request.blocks.disk_bytes
@@ -99,7 +96,8 @@ class HostDecoder:
                 _fill_in_place(request, number, out, stride, self._worth_threads(pipeline, request, size))
         if paged:
             self._pager.after()
-        return self.columns_in(request, out)
+        shape = (request.count, *self._shape)
+        return [np.ndarray(shape, self._dtype, out, part * stride) for part in range(request.columns)]
 
     def _worth_threads(self, pipeline: Pipeline, request: Request, output_bytes: int) -> bool:
         if _threads.THREADS == 1:

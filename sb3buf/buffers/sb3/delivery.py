@@ -1,7 +1,8 @@
 """How a batch becomes tensors on its buffer's device. No other part of an SB3 buffer knows of devices.
 
-On the CPU, a tensor takes over the decoded array. For a CUDA device, observations go from the fields to the device
-directly, unless some code needs them on the host: a subclass's hooks, ``VecNormalize``, or HER's relabelling.
+On the CPU, a tensor takes over the decoded array, and any other device gets it by SB3's own copy. With
+``decode_on="gpu"`` observations are decoded on the device, unless some code needs them on the host: a subclass's hooks,
+``VecNormalize``, or HER's relabelling.
 """
 
 from collections.abc import Callable, Collection
@@ -14,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.sb3._torch_threads import torch_threads
-from sb3buf.gpu import batches, pinned
+from sb3buf.gpu import batches
 from sb3buf.storage.ahead import Guess
 from sb3buf.storage.array import CompressedArray, is_env_after_env
 from sb3buf.storage.fields import Fields
@@ -30,7 +31,9 @@ _GOALS = "achieved_goal", "desired_goal"
 
 def uploader(device: th.device | str) -> Callable[[np.ndarray], th.Tensor]:
     """How to make a tensor of an array that nothing else will use."""
-    return th.from_numpy if device == _CPU else partial(pinned.upload, device=th.device(device))
+    if device == _CPU:
+        return th.from_numpy
+    return lambda array: th.from_numpy(array).to(device)
 
 
 def quick_tensor(array: Any, device: th.device | str, copy: bool, spare: bool) -> th.Tensor | None:
@@ -42,7 +45,7 @@ def quick_tensor(array: Any, device: th.device | str, copy: bool, spare: bool) -
         return uploader(device)(np.asarray(array))
     if not isinstance(array, np.ndarray):
         return None
-    if spare and (is_decoded(array) or (_is_cuda(device) and array.flags.carray)):
+    if spare and is_decoded(array):
         return uploader(device)(array)
     if copy and array.ndim == 1 and device == _CPU:
         return th.from_numpy(array.copy())
@@ -55,7 +58,7 @@ def replay_batch(
     buffer: "InnerBuffer", slots: tuple[np.ndarray, np.ndarray], numbers: list[np.ndarray], env: VecNormalize | None
 ) -> tuple[Any, Any, list[th.Tensor]]:
     """Tensors of ``obs`` and of ``next_obs``, each at its own slots, and of some spare arrays. Hold the lock."""
-    if _goes_direct(buffer, env):
+    if _decodes_on_device(buffer, env):
         return _replay_batch_on_device(buffer, slots, numbers, env)
     if buffer._fields.all_plain:  # even asking torch for its threads shows in so quick a batch
         obs, next_obs = map(buffer._unkeyed, buffer._fields.gather(*slots))
@@ -89,7 +92,7 @@ def _replay_batch_on_device(
 
 def rollout_batch(buffer: "InnerBuffer", sample: Callable[[], Any], indices: Any) -> Any:
     """What SB3's ``sample`` gives for these indices into the flattened arrays. Hold the lock."""
-    if not _goes_direct(buffer, None) or type(indices) is not np.ndarray or indices.dtype.kind != "i":
+    if not _decodes_on_device(buffer, None) or type(indices) is not np.ndarray or indices.dtype.kind != "i":
         return _without_copies(buffer, sample)
     fields, keys = buffer._fields, _flattened_keys(buffer)
     batch = _hiding(buffer, keys, (fields.rows * fields.envs,), sample)
@@ -107,8 +110,7 @@ def next_rollout_read(buffer: "InnerBuffer", indices: Any) -> Guess | None:
     following = order[end : end + len(indices)]
     if batches.decodes_there(fields, buffer.device) or not len(following) or len(order) != fields.rows * fields.envs:
         return None
-    pin = partial(pinned.pinned_bytes, device=th.device(buffer.device)) if _goes_direct(buffer, None) else None
-    return Guess([fields.stores[key] for key in _flattened_keys(buffer)], _slots(fields, following), pin)
+    return Guess([fields.stores[key] for key in _flattened_keys(buffer)], _slots(fields, following))
 
 
 def _flattened_keys(buffer: "InnerBuffer") -> list[Any]:
@@ -127,7 +129,7 @@ def her_batch(
     """What one of SB3's two methods gives for these rows and envs. Hold the lock."""
     # A subclass's own way of choosing goals might read any key.
     own_goals = getattr(type(buffer), "_sample_goals", None) is not HerReplayBuffer._sample_goals
-    if own_goals or not _goes_direct(buffer, env):
+    if own_goals or not _decodes_on_device(buffer, env):
         return _without_copies(buffer, partial(sample, rows, envs, env))
     fields, on_host = buffer._follow(), (*_GOALS, *_normalised_keys(buffer, env))
     keys, slots = [key for key in fields.stores if key not in on_host], rows * fields.envs + envs
@@ -138,13 +140,9 @@ def her_batch(
     return batch
 
 
-def _is_cuda(device: th.device | str) -> bool:
-    return device != _CPU and th.device(device).type == "cuda"
-
-
-def _goes_direct(buffer: "InnerBuffer", env: VecNormalize | None) -> bool:
-    """Whether observations go from the fields to the device, apart from :func:`_normalised_keys`."""
-    if not _is_cuda(buffer.device) and not batches.decodes_there(buffer._fields, buffer.device):
+def _decodes_on_device(buffer: "InnerBuffer", env: VecNormalize | None) -> bool:
+    """Whether observations are decoded on the device, apart from :func:`_normalised_keys`."""
+    if not batches.decodes_there(buffer._fields, buffer.device):
         return False
     return (env is None or type(env) is VecNormalize) and not buffer._has_own_hooks()
 
