@@ -15,7 +15,7 @@ from sb3buf.codecs.casting import cast, cast_exactly, numeric_dtype
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.options import Dtypes, Method, resolve
 from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype, stored_shape
-from sb3buf.storage.atomic import Journal, wholly
+from sb3buf.storage.atomic import Journal, between_calls, wholly
 from sb3buf.storage.budget import Budget, Directory, format_bytes
 from sb3buf.storage.indexing import Selection, Shape, in_bounds, selection_of
 from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, piece_length, without_repeats
@@ -209,6 +209,7 @@ class CompressedArray(ActsAsArray, Stateful):
             else:
                 wholly(partial(self._put_pieces, selection, values))
 
+    @between_calls
     def _state(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"dtype": self._dtype.name, "column": self._column, "flat": self._flat}
         if self._axes:

@@ -39,6 +39,9 @@ class Fields:
     """
 
     device_codecs: Collection[type[Codec]] | None = None  # see :meth:`suit_device`
+    arrays: list[Row]  # for each column
+    _places: list[dict[Any, Any]]  # for each column, the store and its column behind each compressed array
+    _members: dict[Store, list[tuple[int, Any]]]  # the columns and keys that each store holds
 
     def __init__(
         self, items: Mapping[Any, Item], slots: tuple[int, int, int], options: Options, max_bytes: int | None,
@@ -84,16 +87,17 @@ class Fields:
             finish(self._adopt, columns, sizes.pop() if sizes else (self.rows, self.envs))
 
     def _adopt(self, columns: Sequence[Row], size: tuple[int, ...]) -> None:
-        self.rows, self.envs = size
-        self.arrays = [{key: column[key] for key in self.items} for column in columns]
-        self._places: list[dict[Any, Any]] = [
+        arrays = [{key: column[key] for key in self.items} for column in columns]
+        places: list[dict[Any, Any]] = [
             {key: store_behind(it) for key, it in column.items() if isinstance(it, CompressedArray)}
-            for column in self.arrays
+            for column in arrays
         ]
-        self._members: dict[Store, list[tuple[int, Any]]] = {}
-        for column, places in enumerate(self._places):
-            for key, (store, _) in sorted(places.items(), key=lambda it: it[0] in self._leaders):
-                self._members.setdefault(store, []).append((column, key))
+        members: dict[Store, list[tuple[int, Any]]] = {}
+        for column, in_column in enumerate(places):
+            for key, (store, _) in sorted(in_column.items(), key=lambda it: it[0] in self._leaders):
+                members.setdefault(store, []).append((column, key))
+        # In one call, since a save that interrupts a rollout's reset adopts other arrays.
+        vars(self).update(rows=size[0], envs=size[1], arrays=arrays, _places=places, _members=members)
         self.stores = {key: store for key in self.items if (store := self._whole_store(key))}
         self._lone = self.stores.get(None) if len(self.items) == 1 else None
         self.other_locks: list[Any] = [store.lock for store in self._members if store.lock is not self.lock]
@@ -360,14 +364,15 @@ class Fields:
             self.suit_device(self.device_codecs)
         plain = [it for column in self.arrays for it in column.values() if isinstance(it, np.ndarray)]
         self.budget.plain_bytes = sum(array.nbytes for array in plain)
-        self._wanted: list[dict[Any, tuple[tuple[int, ...], np.dtype, np.dtype | None]]] = []
+        wanted: list[dict[Any, tuple[tuple[int, ...], np.dtype, np.dtype | None]]] = []
         for arrays, places in zip(self.arrays, self._places, strict=True):
             narrow = {key: store.dtype for key, (store, _) in places.items() if store.dtype != arrays[key].dtype}
             if None not in places:  # a lone array is held to its elem_type even where it stays plain
                 narrow[None] = self.options.elem_type
-            self._wanted.append({key: (it.shape[1:], it.dtype, narrow.get(key)) for key, it in arrays.items()})
+            wanted.append({key: (it.shape[1:], it.dtype, narrow.get(key)) for key, it in arrays.items()})
+        self._wanted = wanted
         self.all_plain = not self._members
-        self.narrows = any(narrow is not None for wanted in self._wanted for _, _, narrow in wanted.values())
+        self.narrows = any(narrow is not None for column in wanted for _, _, narrow in column.values())
 
     def _state(self, key: Any) -> Any:
         if key in self._leaders:
