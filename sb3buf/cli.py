@@ -82,10 +82,7 @@ def _table(args: argparse.Namespace) -> None:
     else:
         stream = envs.workload("masks", args.steps)
         print(f"Capturing {stream.n_envs} envs × {len(stream):,} masks from ViZDoom", file=sys.stderr)
-        with warnings.catch_warnings():
-            # A few frames of the workload are this crowded. Nobody can change that, and it is stored like any other.
-            warnings.filterwarnings("ignore", "so many objects are in view", RuntimeWarning)
-            frames = lab.open_frames(hub.record(stream))
+        frames = lab.open_frames(hub.record(stream))
     print(lab.masks_table(frames, progress=True))
 
 

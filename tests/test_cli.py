@@ -2,8 +2,6 @@ import os
 import pickle
 import subprocess
 import sys
-import warnings
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -172,22 +170,6 @@ def test_a_capture_gives_the_sizes_of_the_recording(run):
     assert {name: row[:2] for name, row in captured.items()} == {name: row[:2] for name, row in shipped.items()}
     assert captured["uint8 (stock SB3)"][0] == "2.25 MiB"
     assert len(captured["gzip-9"]) == 3, "the published figures are for the whole workload only"
-
-
-@pytest.mark.slow
-def test_the_table_does_not_warn_of_the_workload_s_crowded_frames(run, monkeypatch, recwarn):
-    crowded = []
-
-    def record(stream, record=hub.record):
-        with mock.patch("warnings.warn", wraps=warnings.warn) as warn:
-            recording = record(stream)
-        crowded.extend(call for call in warn.call_args_list if "labels collide" in str(call))
-        return recording
-
-    monkeypatch.setattr(hub, "record", record)
-    monkeypatch.setattr(lab, "masks_table", lambda frames, progress: frames, raising=False)
-    assert "4 envs × 420 frames" in run("table", "--steps", "420")
-    assert crowded and not [it for it in recwarn if "labels collide" in str(it.message)]
 
 
 @pytest.mark.slow
