@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +18,7 @@ import vizdoom
 from gymnasium.utils.env_checker import check_env
 
 from sb3buf.envs import CLASS_NAMES, SCENARIOS, DoomEnv, MaskCNN
+from sb3buf.envs._classes import class_mask
 
 MONSTER = CLASS_NAMES.index("Monster")
 BASIC = "doom_scenario_path = my map.wad\nepisode_start_time = 14\navailable_buttons = { TURN_LEFT ATTACK }\n"
@@ -106,6 +108,36 @@ def test_a_monster_keeps_its_class_while_it_walks_and_death_terminates():
     assert terminated and not truncated and (obs == MONSTER).any()
 
 
+@pytest.mark.parametrize(
+    ("scenario", "ending", "rules"),
+    [
+        ("defend_the_center", "death", ""),
+        ("basic", "success", "episode_start_time = 14"),
+        ("defend_the_center", "time limit", "episode_timeout = 50"),
+    ],
+)
+def test_the_last_step_has_the_final_variables(config, scenario, ending, rules):
+    path = config(
+        f"doom_scenario_path = {Path(vizdoom.scenarios_path, scenario)}.wad\n{rules}\n"
+        "available_buttons = { MOVE_LEFT MOVE_RIGHT ATTACK }\n"
+        "available_game_variables = { HEALTH DEAD KILLCOUNT POSITION_X POSITION_Y }"
+    )
+    with DoomEnv(path, "dict") as env:
+        env.action_space.seed(0)
+        env.reset(seed=0)
+        infos = []
+        terminated = truncated = False
+        while not (terminated or truncated):
+            obs, _, terminated, truncated, info = env.step(env.action_space.sample())
+            assert obs["variables"].tolist() == np.float32(list(info.values())).tolist()
+            infos.append(info)
+        assert env.reset()[1]["KILLCOUNT"] == 0
+    assert truncated == (ending == "time limit")
+    assert info["DEAD"] == (info["HEALTH"] <= 0) == (ending == "death")
+    assert info["KILLCOUNT"] == 1 or ending != "success"
+    assert info != infos[-2]
+
+
 def test_dict_observations_at_another_resolution():
     with DoomEnv("health_gathering", "dict", resolution=(160, 120), render_mode="rgb_array") as env:
         obs, info = env.reset(seed=0)
@@ -142,6 +174,35 @@ def test_a_users_config_may_name_its_wad_by_an_absolute_path(config):
     path = config(BASIC.replace("my map.wad", str(Path(vizdoom.scenarios_path, "basic.wad"))))
     with DoomEnv(path.parent / ".." / path.parent.name / path.name) as env:
         assert (env.reset(seed=0)[0] == MONSTER).any()
+
+
+def test_a_users_engine_settings_apply_and_are_not_rewritten(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with DoomEnv(config(BASIC), "rgb") as env:
+        usual = env.reset(seed=0)[0]
+    path = config(BASIC + "doom_config_path = mine.ini")
+    settings = "[Doom.Player]\nstillbob=1"
+    path.with_name("mine.ini").write_text(settings)
+    with DoomEnv(path, "rgb") as env:
+        assert not np.array_equal(env.reset(seed=0)[0], usual)
+    assert path.with_name("mine.ini").read_text() == settings
+    assert list(tmp_path.iterdir()) == [path.parent]
+
+
+def test_files_in_the_working_folder_do_not_change_the_game(tmp_path, monkeypatch):
+    with DoomEnv("deathmatch", "rgb") as env:
+        usual = play(env, seed=0)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "_vizdoom").mkdir()
+    for name in ("vizdoom", "vizdoom.pk3", "doom2.wad"):
+        (tmp_path / name).write_text("something else")
+    (tmp_path / "_vizdoom.ini").write_text("[Doom.Player]\nstillbob=1")
+    (tmp_path / "_vizdoom" / "autoexec.cfg").write_text("stillbob 1")
+    with DoomEnv("deathmatch", "rgb") as env:
+        assert np.array_equal(play(env, seed=0), usual)
+    (tmp_path / "_vizdoom.cfg").write_text("living_reward = 5")
+    with pytest.raises(ValueError, match=r"_vizdoom\.cfg"):
+        DoomEnv()
 
 
 def test_a_config_as_windows_saves_it(config):
@@ -189,17 +250,49 @@ def test_a_map_in_doom_s_binary_format_has_its_start_found(config):
         assert "-deathmatch" not in env._game.get_game_args()
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("pickups", [100, 130])
-def test_a_warning_when_labels_collide(config, pickups):
-    tree, stimpack = 54, 2011
-    things = [(1, 0, 0), (tree, 1200, 0)] + [(stimpack, 300 + n // 10 * 40, n % 10 * 40 - 180) for n in range(pickups)]
-    with DoomEnv(room(config, things)) as env:
-        if pickups > 127:
-            with pytest.warns(RuntimeWarning, match="labels collide"):
-                env.reset(seed=0)
-        else:
-            assert CLASS_NAMES.index("Vegetation") in env.reset(seed=0)[0]
+def first_mask(config, things):
+    with DoomEnv(room(config, [(1, 0, 0), *things])) as env:
+        return env.reset(seed=0)[0][0]
+
+
+def crowd(count):
+    """A tree, and things in front of it, the furthest first."""
+    tree, stimpack, clip, pillar = 54, 2011, 2007, 30
+    kinds = np.random.default_rng(0).choice([stimpack, clip, pillar], count, p=[0.49, 0.49, 0.02])
+    things = [(kind, 1000 - n * 800 // count, n * 97 % 400 - 200) for n, kind in enumerate(kinds)]
+    return [(tree, 1400, 500), *things]
+
+
+def test_no_pixel_of_a_crowd_has_a_wrong_class(config):
+    """The oracle lays the masks of smaller crowds over each other."""
+    things = crowd(260)
+    empty = first_mask(config, [])
+    expected = empty.copy()
+    for start in range(0, len(things), 110):
+        part = first_mask(config, things[start : start + 110])
+        np.copyto(expected, part, where=part != empty)
+    mask = first_mask(config, things)
+    unknown = mask == CLASS_NAMES.index("Unknown")
+    assert np.array_equal(mask[~unknown], expected[~unknown])
+    assert 0 < unknown.sum() < (expected != empty).sum() / 20
+
+
+def test_a_crowd_beyond_vizdooms_labels_has_a_screen_and_no_mask(config):
+    with DoomEnv(room(config, [(1, 0, 0), *crowd(300)]), "rgb", render_mode="rgb_array") as env:
+        assert np.array_equal(env.reset(seed=0)[0], env.render())
+    with pytest.raises(RuntimeError, match="observation='rgb'"):
+        first_mask(config, crowd(300))
+
+
+def test_objects_that_share_a_label_are_told_apart_by_their_boxes():
+    def label(value, category, x, width):
+        return SimpleNamespace(value=value, object_category=category, x=x, width=width, y=0, height=1)
+
+    labels = [label(1, "Key", 1, 2), label(1, "Key", 4, 3), label(9, "Ammo", 7, 2), label(9, "Health", 8, 2)]
+    mask = class_mask(np.array([[1, 1, 1, 1, 1, 0, 1, 9, 9, 9]], np.uint8), labels)
+    floor = "Floor/ceiling"
+    expected = [floor, "Key", "Key", floor, "Unknown", "Wall", "Unknown", "Ammo", "Unknown", "Health"]
+    assert [CLASS_NAMES[value] for value in mask[0]] == expected
 
 
 @pytest.mark.parametrize(

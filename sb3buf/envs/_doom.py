@@ -119,9 +119,7 @@ class DoomEnv(gym.Env[Any, Any]):
 
     def view(self) -> DoomView:
         """The current screen, raw labels and class mask, whatever ``observation`` is."""
-        state = self._state
-        if state is None:
-            raise gym.error.ResetNeeded("there is nothing to see yet; call reset() first")
+        state = self._visible_state()
         return DoomView(
             screen=state.screen_buffer.copy(),
             labels=state.labels_buffer.copy(),
@@ -130,11 +128,16 @@ class DoomEnv(gym.Env[Any, Any]):
         )
 
     def render(self) -> Any:
-        return self.view().screen if self.render_mode else None
+        return self._visible_state().screen_buffer.copy() if self.render_mode else None
 
     def close(self) -> None:
         self._closed = True
         self._engine.close()
+
+    def _visible_state(self) -> Any:
+        if self._state is None:
+            raise gym.error.ResetNeeded("there is nothing to see yet; call reset() first")
+        return self._state
 
     def _pressed(self, action: Any) -> list[int]:
         if not self.action_space.contains(action):
@@ -149,20 +152,30 @@ class DoomEnv(gym.Env[Any, Any]):
         return self._part(self._observation)
 
     def _info(self) -> dict[str, Any]:
-        return dict(zip(self.variables, self._state.game_variables.tolist(), strict=True)) if self.variables else {}
+        return dict(zip(self.variables, self._read_variables(), strict=True))
+
+    def _read_variables(self) -> list[float]:
+        """Ask the game itself, because it gives no state for the step that ends an episode."""
+        return [self._game.get_game_variable(variable) for variable in self._game.get_available_game_variables()]
 
     def _part(self, key: str) -> np.ndarray:
         if key == "mask":
             return class_mask(self._state.labels_buffer, self._state.labels)[None]
         if key == "rgb":
             return self._state.screen_buffer.copy()
-        return self._state.game_variables.astype(np.float32)
+        return np.array(self._read_variables(), np.float32)
 
 
 def _configure(config: Path, resolution: tuple[int, int], buttons: Sequence[str] | None) -> Any:
     """A ``DoomGame`` that is ready to start: the scenario's settings, then the ones we depend on."""
     vizdoom = require("vizdoom", "doom")
+    if os.path.exists("_vizdoom.cfg"):
+        raise ValueError(
+            "ViZDoom would apply the working folder's _vizdoom.cfg over the scenario and the arguments. "
+            "Move what you need of it into the .cfg that you give as scenario, and remove it"
+        )
     game = vizdoom.DoomGame()
+    game.set_vizdoom_path(str(Path(vizdoom.root_path, "vizdoom").absolute()))  # or ./vizdoom would come first
     apply_config(game, config)
     prepare_wads(game, Path(vizdoom.root_path), config.parent)
 

@@ -6,10 +6,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,7 +21,8 @@ read _
 grep -qs "$2" "/proc/$1/cmdline" && kill -KILL "$1"
 rm -rf "$3" /dev/shm/ViZDoom*"$2"
 """
-_CHDIR = threading.Lock()
+# For each of these sections that its settings lack, the engine makes ./_vizdoom/ to look for scripts in.
+_SCRIPT_SECTIONS = ("Doom.AutoExec", "Heretic.AutoExec", "Hexen.AutoExec", "Strife.AutoExec", "Chex.AutoExec")
 
 
 class Engine:
@@ -32,8 +33,9 @@ class Engine:
         janitors: list[subprocess.Popen[bytes]] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), game, folder, janitors)
         try:
+            _keep_files_in(folder, game)
             with _interrupts_blocked():
-                _start_in(folder, game)
+                game.init()
             if sys.platform == "linux":
                 janitors += _start_janitors(game.get_instance_id(), folder)
         except BaseException:
@@ -55,15 +57,18 @@ def _interrupts_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _start_in(folder: str, game: Any) -> None:
-    """The engine makes ./_vizdoom/ wherever it starts, and has no setting for that."""
-    with _CHDIR:
-        here = os.getcwd()
-        os.chdir(folder)
-        try:
-            game.init()
-        finally:
-            os.chdir(here)
+def _keep_files_in(folder: str, game: Any) -> None:
+    """Give the engine a copy of its settings, which it rewrites as it exits, and a place for its saved games."""
+    settings = b""
+    scenario_settings = Path(game.get_doom_config_path())
+    if scenario_settings.is_file():
+        settings = scenario_settings.read_bytes()
+    for section in _SCRIPT_SECTIONS:
+        settings += f"\n[{section}]\n".encode()
+    settings += os.fsencode(f"\n[GlobalSettings]\nsave_dir={folder}\n")
+    path = Path(folder, "engine.ini")
+    path.write_bytes(settings)
+    game.set_doom_config_path(str(path))
 
 
 def _start_janitors(instance: str, folder: str) -> list[subprocess.Popen[bytes]]:

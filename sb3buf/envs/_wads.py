@@ -35,7 +35,7 @@ def prepare_wads(game: Any, install: Path, config_folder: Path) -> None:
         if written := getattr(game, f"get_{setting}")():
             getattr(game, f"set_{setting}")(str(config_folder / written.replace("\\", "/")))
     wanted = Path(game.get_doom_game_path() or install / "freedoom2.wad")
-    # ViZDoom's own search order; the engine starts in another folder, so it gets the result.
+    # ViZDoom's own search order. It gets the result, so that it plays the file that was checked.
     places = (wanted, Path.cwd() / wanted.name, install / wanted.name)
     paths = [next((path for path in places if path.is_file()), wanted).absolute()]
     game.set_doom_game_path(str(paths[0]))
