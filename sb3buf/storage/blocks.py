@@ -84,8 +84,8 @@ class Blocks:
 
     def seal(self, number: int, data: np.ndarray) -> None:
         """Put the last copy in an open block's place."""
+        self.move(number, data)  # first, for a save takes a sealed block's array to be one that never changes
         self.table[number, SEAL_AT], self.newly_sealed = 0, True
-        self.move(number, data)
 
     def keep_only(self, numbers: np.ndarray) -> None:
         dead = self.table[:, SERIAL] > 0

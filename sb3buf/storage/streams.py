@@ -66,7 +66,7 @@ class Streams:
         if context is not self._context:
             self.seal()
             if number:
-                blocks.seal(number, blocks.arrays[number][: self._context_used].copy())
+                blocks.seal(number, blocks.arrays[number][: blocks.table[number, t.USED]].copy())
             number = blocks.add([_bytes_of(context)], 0, _LARGEST_SEAL)[0] if context else 0
             self._context, self.context_block, self._context_used = context, number, 0
         if context and (context.used != self._context_used or context.data is not blocks.arrays[number]):
