@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -182,7 +183,7 @@ def test_a_damaged_pack_is_named(harm, way, tmp_path):
         pack.write_bytes(data[:-1] if harm == "truncated" else data[:-9999] + bytes([data[-9999] ^ 1]) + data[-9998:])
     with pytest.raises(FormatError, match=f"cannot load .*folder.*{pack.name} .*{harm}"):
         load(folder, way)
-    if harm == "checksum":
+    if harm == "checksum" and way != "memory":  # what is copied is checked in any case
         assert load(folder, way, verify=False).size() == 100
     else:
         with pytest.raises(FormatError, match=harm):
@@ -190,14 +191,15 @@ def test_a_damaged_pack_is_named(harm, way, tmp_path):
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-def test_a_files_checksums_can_be_skipped_too(mmap, tmp_path):
+def test_a_files_checksums_can_be_skipped_only_where_it_is_mapped(mmap, tmp_path):
     sb3buf.save(play(pair(), range(100))[0], path := tmp_path / "file")
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
     with pytest.raises(FormatError, match="checksum"):
         sb3buf.load(path, mmap)
-    assert sb3buf.load(path, mmap, verify=False).size() == 100
+    with nullcontext() if mmap else pytest.raises(FormatError, match="checksum"):
+        assert sb3buf.load(path, mmap, verify=False).size() == 100
 
 
 def test_a_long_check_shows_its_progress(tmp_path, monkeypatch):

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from sb3buf.codecs.contract import FormatError, as_bytes
+from sb3buf.io.checksums import verify
+from sb3buf.io.mapping import PrivateCopy
 from sb3buf.io.states import stored_dtype, stored_shape
 
-CHUNK = 1 << 22  # the bytes that are read at a time
 _LONG_READ, _SCAN = 1 << 28, 1 << 18
 
 
@@ -27,6 +28,11 @@ def description(array: Any) -> dict[str, Any]:
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
         raise TypeError(f"a file holds numbers, text and arrays, not {array!r:.80}")
     return {"dtype": array.dtype.name, "shape": array.shape, "frozen": not array.flags.writeable}
+
+
+def stored_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of an array in the byte order that its description implies."""
+    return as_bytes(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
 def layout_of(described: dict[str, Any]) -> tuple[np.dtype, tuple[int, ...], int]:
@@ -54,6 +60,11 @@ def filled_bytes(data: np.ndarray) -> int:
 
 def copy_filled(array: np.ndarray) -> np.ndarray:
     """A copy in which those zeros take no memory, as they take none in the original."""
+    owner = array.base
+    while type(owner) is np.ndarray:
+        owner = owner.base
+    if isinstance(owner, PrivateCopy):
+        verify([owner.original])
     if not array.flags.c_contiguous or array.nbytes < _SCAN:
         return np.array(array)
     copy, data = np.zeros(array.shape, array.dtype), as_bytes(array)

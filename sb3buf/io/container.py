@@ -11,9 +11,10 @@ from zlib import crc32
 
 import numpy as np
 
-from sb3buf.codecs.contract import FormatError, as_bytes
-from sb3buf.io.arrays import CHUNK, blank, description, filled_bytes, layout_of, progress, replaced
-from sb3buf.io.mapping import MappedFile
+from sb3buf.codecs.contract import FormatError
+from sb3buf.io import checksums
+from sb3buf.io.arrays import blank, description, filled_bytes, layout_of, progress, replaced, stored_bytes
+from sb3buf.io.mapping import MappedFile, PrivateCopy
 from sb3buf.io.packs import PackWriter
 from sb3buf.io.places import Place, is_path, reading, writing
 from sb3buf.io.upgrade import check_version
@@ -25,30 +26,36 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEAD_BYTES = _LOCAL_HEADER.size + len(_MARKER)
 _ALIGNED_FROM, _ALIGNMENT, _ALIGNMENT_FIELD = 1 << 16, 64, 0xD935
 _FEWEST_ZEROS, _LARGEST_TRIMMED = 1 << 12, 1 << 28  # an array that is trimmed cannot be mapped
-_LARGEST_MANIFEST = 1 << 30
+_SMALLEST_MAPPED = 1 << 22  # of the arrays that may be written to
 
 
 def write(state: dict[str, Any], place: Place) -> None:
     arrays: list[np.ndarray] = []
 
     def describe(value: Any) -> dict[str, Any]:
-        described, data = description(value), as_bytes(value)
+        described, data = description(value), stored_bytes(value)
         zeros = 0 if described["frozen"] else _final_zeros(data)
         arrays.append(data[: data.size - zeros])
         return {_ARRAY: len(arrays) - 1, **described, **({"zeros": zeros} if zeros else {})}
 
     manifest = json.dumps(state, default=describe, separators=(",", ":")).encode()
-    with writing(place) as file, zipfile.ZipFile(file, "w") as archive:
-        # The marker comes first, so that a truncated file can still be told from a foreign one.
-        archive.writestr(zipfile.ZipInfo(_MARKER), b"")
-        archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
-        for number, array in enumerate(arrays):
-            info, large = zipfile.ZipInfo(str(number)), array.nbytes > 1 << 30
-            if array.flags.writeable and array.nbytes >= _ALIGNED_FROM:
-                gap = -(file.tell() + _LOCAL_HEADER.size + len(info.filename) + 6 + 20 * large) % _ALIGNMENT
-                info.extra = struct.pack("<HHH", _ALIGNMENT_FIELD, 2 + gap, _ALIGNMENT) + bytes(gap)
-            with archive.open(info, "w", force_zip64=large) as member:
-                member.write(array.data)
+    checksums.verify(arrays)
+    with writing(place) as file:
+        archive = zipfile.ZipFile(file, "w")
+        try:
+            # The marker comes first, so that a truncated file can still be told from a foreign one.
+            archive.writestr(zipfile.ZipInfo(_MARKER), b"")
+            archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
+            for number, array in enumerate(arrays):
+                info, large = zipfile.ZipInfo(str(number)), array.nbytes > 1 << 30
+                if array.flags.writeable and array.nbytes >= _ALIGNED_FROM:
+                    gap = -(file.tell() + _LOCAL_HEADER.size + len(info.filename) + 6 + 20 * large) % _ALIGNMENT
+                    info.extra = struct.pack("<HHH", _ALIGNMENT_FIELD, 2 + gap, _ALIGNMENT) + bytes(gap)
+                with archive.open(info, "w", force_zip64=large) as member:
+                    member.write(array.data)
+            archive.close()
+        finally:
+            archive.fp = None  # closing it half way could raise a ValueError in place of a handler's SystemExit
 
 
 def _final_zeros(data: np.ndarray) -> int:
@@ -81,7 +88,7 @@ def read(place: Place, mapped: bool = False, directory: str | None = None, verif
         try:
             with progress(file.seek(0, os.SEEK_END) - start) as advance:
                 reader = _Reader(file, members, mapped, directory, verify, advance)
-                manifest = json.loads(reader.load(MANIFEST, range(_LARGEST_MANIFEST)).tobytes())
+                manifest = json.loads(reader.load(MANIFEST, None).tobytes())
                 check_version(manifest)
                 state: dict[str, Any] = replaced(manifest, reader.array, _ARRAY)
         except FormatError:
@@ -120,28 +127,35 @@ class _Reader:
     ) -> None:  # fmt: skip
         self._file, self._members, self._verify, self._advance = file, members, verify, advance
         self._size = self._unclaimed = file.seek(0, os.SEEK_END)
-        self._map = np.asarray(MappedFile(file, self._size)) if mapped else None
+        self._map = MappedFile(file, self._size) if mapped else None
         self._writer = None if mapped or directory is None else PackWriter(directory)
 
     def array(self, node: dict[str, Any]) -> np.ndarray:
         (dtype, shape, size), zeros, frozen = layout_of(node), node.get("zeros", 0), bool(node.get("frozen"))
         if type(zeros) is not int or not 0 <= zeros <= size:
             raise FormatError(f"it is damaged: an array of {size:,} bytes cannot end in {zeros!r:.40} zeros")
-        data = self.load(str(node[_ARRAY]), range(size - zeros, size - zeros + 1), frozen)
+        # Arrays with one number for each step are small, and restoring a buffer may copy them unchecked.
+        large = len(shape) > 2 and size >= _SMALLEST_MAPPED
+        data = self.load(str(node[_ARRAY]), size - zeros, mappable=(frozen or large) and not zeros)
         if zeros:
             filled, data = data, blank(size)
             data[: filled.size] = filled
         elif frozen and size and self._writer:
             data = self._writer.keep(data, self._size)
+        elif not frozen and not data.flags.writeable and self._map:
+            copy = PrivateCopy(self._file, np.uint8, "c", data.ctypes.data - self._map.address, size)
+            copy.original = data
+            data = np.asarray(copy)
         return data.view(dtype).reshape(shape)
 
-    def load(self, name: str, sizes: range, frozen: bool = False) -> np.ndarray:
+    def load(self, name: str, expected_size: int | None, mappable: bool = False) -> np.ndarray:
         info = self._members.pop(name, None)
         if info is None:
             raise FormatError(f"it is damaged: its member {name!r:.40} is missing, or is used twice")
         size = info.file_size
         self._unclaimed -= size  # members that overlap could otherwise ask for more memory than the file's size
-        if size not in sizes or self._unclaimed < 0 or not 0 <= info.header_offset <= self._size - _LOCAL_HEADER.size:
+        fits = expected_size in (None, size) and self._unclaimed >= 0
+        if not fits or not 0 <= info.header_offset <= self._size - _LOCAL_HEADER.size:
             raise FormatError(f"it is damaged: the size of member {name} fits neither the manifest nor the file")
         self._file.seek(info.header_offset)
         signature, name_size, extra_size = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
@@ -149,17 +163,17 @@ class _Reader:
         if signature != b"PK\3\4" or info.compress_type != zipfile.ZIP_STORED or start + size > self._size:
             raise FormatError(f"it is damaged or repacked: member {name} does not lie uncompressed in the file")
 
-        in_memory = self._map is None or not (frozen or size >= CHUNK)
-        if in_memory or self._verify:
-            data, checksum = np.empty(size if in_memory else min(size, CHUNK), np.uint8), 0
-            for at in range(0, size, CHUNK):
-                chunk = data[at : at + CHUNK] if in_memory else data[: size - at]
-                self._advance(self._file.readinto(chunk.data))  # type: ignore[attr-defined]
-                checksum = crc32(chunk.data, checksum) if self._verify else info.CRC
-            if size and checksum != info.CRC:
-                raise FormatError(f"it is damaged: member {name} does not match its checksum")
-        if in_memory:
-            return data
-        if frozen and self._map is not None:
-            return self._map[start : start + size]
-        return np.asarray(np.memmap(self._file, np.uint8, "c", start, size))  # writes stay in memory
+        if self._map and mappable and size:
+            self._map.checksums[start] = size, info.CRC
+            if self._verify:
+                checksums.verify_stretch(self._map, start, self._advance)
+            return self._map.view(start, size)
+        data = np.empty(size, np.uint8)
+        checksum = 0
+        for at in range(0, size, checksums.CHUNK):
+            chunk = data[at : at + checksums.CHUNK].data
+            self._advance(self._file.readinto(chunk))  # type: ignore[attr-defined]
+            checksum = crc32(chunk, checksum)
+        if size and checksum != info.CRC:
+            raise FormatError(f"it is damaged: member {name} does not match its checksum")
+        return data

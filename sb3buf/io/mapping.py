@@ -36,6 +36,7 @@ class MappedFile:
     def __init__(self, file: BinaryIO, length: int, temporary: bool = False) -> None:
         self.path, self.length = Path(os.fsdecode(file.name)).absolute(), length
         self.identity = os.fstat(file.fileno())  # the path may later lead to another file
+        self.checksums: dict[int, tuple[int, int]] = {}  # by the start of each stretch, its size and its CRC-32
         self.address, unmap = _map(file, length)
         release = weakref.finalize(self, _release, unmap, self.path if temporary else None, os.getpid())
         release.atexit = False  # a thread may read until the very end
@@ -46,6 +47,12 @@ class MappedFile:
 
     def view(self, start: int, size: int) -> np.ndarray:
         return np.asarray(self)[start : start + size]
+
+
+class PrivateCopy(np.memmap):
+    """A mapped array whose changes stay in memory. Its other pages still come from the file."""
+
+    original: np.ndarray  # the same bytes in a MappedFile
 
 
 def file_behind(array: np.ndarray) -> MappedFile | None:

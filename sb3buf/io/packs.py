@@ -32,8 +32,13 @@ class Pack(MappedFile):
     def __init__(self, file: BinaryIO, length: int, name: str, scratch: Scratch | None) -> None:
         super().__init__(file, length, temporary=scratch is not None)
         self.name, self.scratch = name, scratch
-        self.written = 0, 0  # its size and its checksum, which another thread must see together
+        self.checksums[0] = 0, 0
         self.is_open = False  # whether it may be appended to
+
+    @property
+    def written(self) -> tuple[int, int]:
+        """Its size and its checksum, which another thread must see together."""
+        return self.checksums[0]
 
 
 class PackWriter:
@@ -66,15 +71,13 @@ class PackWriter:
             self.pack, self._process = pack, os.getpid()
         size, checksum = pack.written
         write_at(pack.path, size, data.data)  # through the mapping, a full disk would be a signal and not an error
-        pack.written = size + data.size, crc32(data.data, checksum)
+        pack.checksums[0] = size + data.size, crc32(data.data, checksum)
         return pack.view(size, data.size)
 
 
-def link(source: Path, target: Path, size: int) -> bool:
-    """Give a pack of at least this size a second name, and say whether that was possible."""
+def link(source: Path, target: Path) -> bool:
+    """Give a pack a second name, and say whether that was possible."""
     try:
-        if source.stat().st_size < size:
-            return False
         os.link(source, target)
     except OSError:  # it has been deleted, lies on another disk, or the file system has no links
         return False

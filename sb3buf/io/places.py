@@ -7,8 +7,10 @@ import os
 import secrets
 import stat
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -22,6 +24,7 @@ Place: TypeAlias = str | os.PathLike[str] | BinaryIO
 
 _ACL = "system.posix_acl_access"
 _PAUSES = 0.01, 0.05, 0.2, 0.5, 1, 2, 0  # in seconds, after each try to replace a file
+_lock_files: weakref.WeakValueDictionary[tuple[int, int, Path], BinaryIO] = weakref.WeakValueDictionary()
 
 
 class NotReplaced(PermissionError):
@@ -30,6 +33,11 @@ class NotReplaced(PermissionError):
 
 def is_path(place: Any) -> bool:
     return isinstance(place, str | bytes | os.PathLike)
+
+
+def full_path(path: str | os.PathLike[str]) -> Path:
+    """Where a path leads, whatever ``~``, links and the working folder mean later."""
+    return Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
 
 
 def name_of(place: Any) -> str:
@@ -52,10 +60,15 @@ def reading(place: Any) -> Iterator[BinaryIO]:
 def writing(place: Any) -> Iterator[Any]:
     if is_path(place):
         with _replacing(place) as file:
+            vars(file)["seek"] = _refuse_to_seek  # zipfile would go back, which mounts of cloud storage do not allow
             yield file
     else:
         _check_binary(place, "write")
         yield _Forwards(place)
+
+
+def _refuse_to_seek(*position: int) -> int:
+    raise io.UnsupportedOperation("this file is written from start to end")
 
 
 def _check_binary(place: Any, method: str) -> None:
@@ -90,7 +103,7 @@ class _Forwards:
 @contextmanager
 def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Write beside ``path`` and rename, so that the earlier file stays whole until the new one is."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = full_path(path)
     earlier = target.stat() if target.exists() else None
     if earlier and not stat.S_ISREG(earlier.st_mode):
         raise ValueError(f"cannot save to {name_of(path)}: it is a folder, a pipe or a device")
@@ -152,34 +165,55 @@ def sync(path: Path) -> None:
 
 
 def write_at(path: Path, start: int, data: memoryview) -> None:
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(data)
+
+
+def write_new(path: Path, pieces: Iterable[memoryview]) -> None:
+    """Write a file from start to end, which is all that some mounts allow, and wait until it is on the disk."""
     try:
-        with open(path, "r+b") as file:
-            file.seek(start)
-            file.write(data)
+        with open(path, "xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
     except OSError as error:
         error.filename = os.fspath(path)  # a failed write does not say which disk is full
         raise
 
 
 @contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     """Hold a lock between processes. A forked child neither ends its parent's, nor keeps it from ending.
 
     Where the file system has no locks, those who would wait go ahead, and the others get OSError.
+    Gives True to a signal's handler that has interrupted the holder, and so shares its lock.
     """
+    process = os.getpid()
+    key = process, threading.get_ident(), path
+    interrupted = _lock_files.get(key)
+    if wait and interrupted and not interrupted.closed:
+        _lock(interrupted, wait)  # the interrupted call may still have been waiting for it
+        yield True
+        return
     with open(path, "ab") as file:
-        with suppress(OSError) if wait else nullcontext():
-            if sys.platform == "win32":
-                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
-            else:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        process = os.getpid()
+        if wait:
+            _lock_files[key] = file
         try:
-            yield
+            _lock(file, wait)
+            yield False
         finally:
             if sys.platform != "win32" and process == os.getpid():  # closing is not enough while a child has the file
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _lock(file: BinaryIO, wait: bool) -> None:
+    with suppress(OSError) if wait else nullcontext():
+        if sys.platform == "win32":
+            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 def _copy_access(target: Path, earlier: os.stat_result, file: int) -> None:

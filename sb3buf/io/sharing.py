@@ -33,7 +33,8 @@ def references(arrays: list[np.ndarray]) -> dict[int, Any]:
     for array in arrays:
         file: Any = file_behind(array)
         if file not in files:
-            files[file] = _Call(_map_again, file.path, file.length, stat) if (stat := _stat(file)) else None
+            stat = _stat(file)
+            files[file] = _Call(_map_again, file.path, file.length, file.checksums, stat) if stat else None
         if files[file] and array.flags.c_contiguous:
             found[id(array)] = _Call(_view, files[file], array.ctypes.data - file.address, array.shape, array.dtype)
     # A directory's file goes with its last array here, which further adds could bring about before it is opened there.
@@ -49,11 +50,13 @@ def _stat(file: MappedFile) -> os.stat_result | None:
         return None
 
 
-def _map_again(path: Any, length: int, expected: os.stat_result) -> MappedFile:
+def _map_again(path: Any, length: int, checksums: dict[int, tuple[int, int]], expected: os.stat_result) -> MappedFile:
     with open(path, "rb") as file:
         if not os.path.samestat(found := os.fstat(file.fileno()), expected) or found.st_size < expected.st_size:
             raise FormatError(f"{path} was replaced or truncated while this process was being started to read it")
-        return MappedFile(file, length)
+        mapped = MappedFile(file, length)
+    mapped.checksums = checksums
+    return mapped
 
 
 def _view(file: MappedFile, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

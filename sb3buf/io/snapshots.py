@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +14,12 @@ from zlib import crc32
 
 import numpy as np
 
-from sb3buf.codecs.contract import FormatError, as_bytes
-from sb3buf.io import container
-from sb3buf.io.arrays import CHUNK, blank, description, layout_of, progress, replaced
+from sb3buf.codecs.contract import FormatError
+from sb3buf.io import checksums, container
+from sb3buf.io.arrays import blank, description, layout_of, progress, replaced, stored_bytes
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, link, new_name, pack_size
-from sb3buf.io.places import NotReplaced, locked, name_of, partial_beside, sync, when_free, write_at
+from sb3buf.io.places import NotReplaced, full_path, locked, name_of, partial_beside, sync, when_free, write_new
 from sb3buf.io.scratch import scratch_in
 from sb3buf.io.states import stamp, stored_array
 
@@ -64,7 +64,7 @@ def _key(data: np.ndarray, frozen: bool) -> Any:
 
 
 def is_snapshot(path: str | os.PathLike[str]) -> bool:
-    return (Path(path).expanduser() / MANIFEST).is_file()
+    return (full_path(path) / MANIFEST).is_file()
 
 
 def is_only_snapshot(folder: Path) -> bool:
@@ -74,12 +74,12 @@ def is_only_snapshot(folder: Path) -> bool:
 
 def write(state: dict[str, Any], path: str | os.PathLike[str], earlier: History | None) -> History:
     """Make a snapshot, or replace one; a kill leaves the folder as it was before or after."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = full_path(path)
     if target.exists():
         if not (is_snapshot(target) or (target.is_dir() and all(map(_is_ours, os.listdir(target))))):
             raise ValueError(f"cannot save a snapshot as {name_of(path)}: that is a file, or a folder of other files")
-        with locked(target / _LOCK):  # another save would take this one's new packs for leftovers
-            history = _Writer(target, earlier or History()).write(state)
+        with locked(target / _LOCK) as is_nested:  # another save would take this one's new packs for leftovers
+            history = _Writer(target, earlier or History(), is_nested).write(state)
     else:
         partial = partial_beside(target)
         try:
@@ -102,9 +102,23 @@ def _is_ours(name: str) -> bool:
 
 
 class _Writer:
-    def __init__(self, folder: Path, earlier: History) -> None:
+    """Writes one state to a folder.
+
+    :param is_nested: a signal's handler has interrupted another save to this folder, which may go on afterwards.
+        That one may be about to make or delete any file that the manifest does not name. So this one relies on no
+        such file, gives its own files new names, and deletes nothing.
+    """
+
+    def __init__(self, folder: Path, earlier: History, is_nested: bool = False) -> None:
         self._folder, self._earlier, self._history = folder, earlier, History()
-        self._own: dict[bool, str] = {}  # the packs being written: of frozen arrays, and of those that soon change
+        self._is_nested = is_nested
+        self._names: dict[str, str] = {}  # for each pack that was taken over, its name in this folder
+        self._open: dict[bool, str] = {}  # the packs being filled: of frozen arrays, and of those that soon change
+        self._new: dict[str, list[np.ndarray]] = defaultdict(list)  # what each new pack will hold
+        self._named: dict[str, tuple[int, int]] = {}
+        if is_nested:
+            with suppress(OSError, FormatError):
+                self._named = _manifest(folder)[1]
 
     def write(self, state: dict[str, Any]) -> History:
         pieces: list[tuple[int, np.ndarray, Any]] = []  # each with its offset in its array, and its key
@@ -122,20 +136,30 @@ class _Writer:
             rows = [(numbers[it.pack], *it[1:], piece[0]) for it, piece in zip(extents, pieces, strict=True)]
             packs = [[name, *written] for name, written in self._history.packs.items()]
             manifest = stamp(KIND, state=tree, packs=packs, extents=np.array(rows, np.int64).reshape(-1, 4))
+            # Where each host has locks of its own, another host's save may have taken them for leftovers.
+            if not self._history.packs.keys() <= set(os.listdir(self._folder)):
+                raise OSError(
+                    f"cannot save to {self._folder}, for another host saves there too: give each its own path"
+                )
             container.write(manifest, self._folder / MANIFEST)
         except NotReplaced:  # the manifest that was kept needs its packs
             raise
         except BaseException:
-            with suppress(OSError, FormatError):  # Ctrl-C may have come before the manifest was replaced, or after
-                self._keep_only(_manifest(self._folder)[1] if is_snapshot(self._folder) else {})
+            self._delete_leftovers()
             raise
-        self._keep_only(self._history.packs)
+        self._delete_leftovers()
         return self._history
 
-    def _keep_only(self, packs: dict[str, Any]) -> None:
-        for name in filter(_is_ours, set(os.listdir(self._folder)) - {_LOCK, *packs}):
-            with suppress(OSError):  # Windows deletes no file that is mapped
-                (self._folder / name).unlink()
+    def _delete_leftovers(self) -> None:
+        """The manifest is read again, since it may be the earlier one, this save's or that of a nested save."""
+        if self._is_nested:
+            return
+        with suppress(OSError, FormatError):
+            names = set(filter(_is_ours, os.listdir(self._folder)))  # first, so that no later save's files are in it
+            named = _manifest(self._folder)[1] if is_snapshot(self._folder) else {}
+            for name in names - {_LOCK, *named}:
+                with suppress(OSError):  # Windows deletes no file that is mapped
+                    (self._folder / name).unlink()
 
     def _place(self, pieces: list[tuple[np.ndarray, Any]]) -> list[_Extent]:
         """Get every piece into the folder, and safely onto the disk."""
@@ -144,51 +168,76 @@ class _Writer:
         for extent in known.values():
             use[extent.pack] += extent.size
         for name, used in use.items():
-            if used >= _LEAST_USE * (written := earlier.packs[name])[0] and self._inherit(name, written[0]):
-                history.packs[name] = written
-        history.extents = {key: extent for key, extent in known.items() if extent.pack in history.packs}
+            if used >= _LEAST_USE * earlier.packs[name][0]:
+                self._inherit(name, earlier.packs[name])
+        for key, extent in known.items():
+            if extent.pack in self._names:
+                history.extents[key] = extent._replace(pack=self._names[extent.pack])
+        checksums.verify(data for data, key in pieces if isinstance(key, _Frozen) and key not in history.extents)
         largest, extents = pack_size(sum(data.size for data, _ in pieces)), []
         for data, key in pieces:
             if isinstance(key, Pack):
-                self._share(key)
-                extents.append(_Extent(key.name, data.ctypes.data - key.address, data.size))
+                extents.append(_Extent(self._share(key), data.ctypes.data - key.address, data.size))
                 continue
             if key not in history.extents:
                 history.extents[key] = self._append(data, isinstance(key, _Frozen), largest)
             extents.append(history.extents[key])
-        for name, _ in history.packs.items() - earlier.packs.items():
-            sync(self._folder / name)
+        for name, arrays in self._new.items():
+            write_new(self._folder / name, (array.data for array in arrays))
         return extents
 
-    def _inherit(self, name: str, size: int) -> bool:
-        """Take a pack over from the snapshot that is being replaced, or from the buffer's latest."""
-        target = self._folder / name
-        if target.exists() and target.stat().st_size >= size:
+    def _inherit(self, name: str, written: tuple[int, int], *sources: Path) -> bool:
+        """Take over a pack that is undamaged: in this folder, in the buffer's latest snapshot, or in ``sources``."""
+        may_stay = name in self._named or not self._is_nested
+        if may_stay and checksums.is_whole(self._folder / name, *written):
+            self._hold(name, name, written)
             return True
-        return self._earlier.folder is not None and link(self._earlier.folder / name, target, size)
+        if self._earlier.folder is not None:
+            sources = self._earlier.folder / name, *sources
+        for source in sources:
+            target = self._free_path(name)
+            if link(source, target) and checksums.is_whole(target, *written):
+                self._hold(name, target.name, written)
+                return True
+        return False
 
-    def _share(self, pack: Pack) -> None:
-        """Put a pack that the buffer reads from in the folder."""
-        if pack.name not in self._history.packs:
+    def _hold(self, name: str, name_here: str, written: tuple[int, int]) -> None:
+        if self._earlier.packs.get(name) != written:  # a directory's files need not be on the disk yet
+            sync(self._folder / name_here)
+        self._names[name] = name_here
+        self._history.packs[name_here] = written
+
+    def _free_path(self, name: str) -> Path:
+        if self._is_nested or (self._folder / name).exists():
+            name = new_name()
+        return self._folder / name
+
+    def _share(self, pack: Pack) -> str:
+        """Put a pack that the buffer reads from in the folder, and give its name there."""
+        if pack.name not in self._names:
             pack.is_open = False  # so that the snapshot's files no longer grow
-            size, _ = self._history.packs[pack.name] = pack.written
-            if not self._inherit(pack.name, size):
-                _link_or_copy(pack, size, self._folder / pack.name)
+            written = pack.written
+            if not self._inherit(pack.name, written, pack.path):
+                checksums.verify_stretch(pack)
+                target = self._free_path(pack.name)
+                write_new(target, [pack.view(0, written[0]).data])
+                self._hold(pack.name, target.name, written)
+        return self._names[pack.name]
 
     def _append(self, data: np.ndarray, frozen: bool, largest: int) -> _Extent:
         packs = self._history.packs
-        if frozen not in self._own or packs[self._own[frozen]][0] >= largest:
-            self._own[frozen] = new_name()
-            (self._folder / self._own[frozen]).touch(exist_ok=False)
-        size, checksum = packs.get(name := self._own[frozen], (0, 0))
-        write_at(self._folder / name, size, data.data)
+        if frozen not in self._open or packs[self._open[frozen]][0] >= largest:
+            self._open[frozen] = new_name()
+        name = self._open[frozen]
+        size, checksum = packs.get(name, (0, 0))
+        self._new[name].append(data)
         packs[name] = size + data.size, crc32(data.data, checksum)
         return _Extent(name, size, data.size)
 
 
 def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
     """Those that are not all zeros, each with its offset, and with the pack that holds it or else with its key."""
-    data = as_bytes(array)
+    data = stored_bytes(array)
     if array.flags.writeable:
         for start in range(0, data.size, _PLAIN_CHUNK):
             if (chunk := data[start : start + _PLAIN_CHUNK]).max():
@@ -198,29 +247,21 @@ def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
         yield 0, data, pack if isinstance(pack, Pack) else _key(data, frozen=True)
 
 
-def _link_or_copy(pack: Pack, size: int, target: Path) -> None:
-    """Under its own name, a pack is always whole."""
-    if link(pack.path, target, size):  # Windows may refuse to rename a link to a mapped file
-        sync(target)
-        return
-    partial = partial_beside(target)
-    partial.touch(exist_ok=False)
-    write_at(partial, 0, pack.view(0, size).data)
-    sync(partial)
-    os.replace(partial, target)
-
-
 def read(
     path: str | os.PathLike[str], mapped: bool, directory: str | None, verify: bool
 ) -> tuple[dict[str, Any], History]:
     """The state in a snapshot. Its frozen arrays go to memory, or stay in packs: its own, or links in a directory."""
-    folder = Path(path).expanduser().absolute()
+    folder = full_path(path)
     if not is_snapshot(folder):
         raise FormatError(f"it is a folder without a {MANIFEST}, and so is no snapshot")
+    manifest, packs = _open_all(folder)
     history = History(folder)
-    manifest, history.packs = _manifest(folder)
-    with progress(sum(size for size, _ in history.packs.values()) * verify) as advance:
-        packs = [_open(folder / name, *written, advance if verify else None) for name, written in history.packs.items()]
+    history.packs = {pack.name: pack.written for pack in packs}
+    if verify:
+        with progress(sum(pack.length for pack in packs)) as advance:
+            for pack in packs:
+                checksums.verify_stretch(pack, advance=advance)
+    unverified = set() if verify else set(range(len(packs)))
     if directory is not None and not mapped:
         packs = [_moved_to(directory, pack) for pack in packs]
     table = stored_array(manifest.get("extents"), np.int64, (None, 4), "table of extents")
@@ -236,6 +277,9 @@ def read(
             return packs[extents[0][0]].view(*extents[0][1:3]).view(dtype).reshape(shape)
         data = blank(size)
         for number, start, length, offset in extents:
+            if number in unverified:  # a copy could not be checked later
+                checksums.verify_stretch(packs[number])
+                unverified.remove(number)
             piece = data[offset : offset + length].reshape(length)  # which raises beyond the array's end
             piece[:] = packs[number].view(start, length)
             history.extents[_key(piece, frozen)] = _Extent(packs[number].name, start, length)
@@ -261,29 +305,36 @@ def _manifest(folder: Path) -> tuple[dict[str, Any], dict[str, tuple[int, int]]]
     return manifest, {name: (size, checksum) for name, size, checksum in listed}
 
 
-def _open(path: Path, size: int, checksum: int, verified: Callable[[int], Any] | None) -> Pack:
+def _open_all(folder: Path) -> tuple[dict[str, Any], list[Pack]]:
+    """The manifest and its packs. Once those are mapped, it does no harm if a save deletes them."""
+    manifest, listed = _manifest(folder)
+    while True:
+        try:
+            return manifest, [_open(folder / name, written) for name, written in listed.items()]
+        except FileNotFoundError as error:
+            tried = listed
+            manifest, listed = _manifest(folder)
+            if listed == tried:  # otherwise a save has replaced the snapshot meanwhile
+                raise FormatError(f"its file {Path(error.filename).name} is missing") from None
+
+
+def _open(path: Path, written: tuple[int, int]) -> Pack:
     """Touching a mapping beyond its file's end would kill the process, so the size is always checked."""
-    if not path.is_file():
-        raise FormatError(f"its file {path.name} is missing")
+    size = written[0]
     with open(path, "rb") as file:
         if (found := os.fstat(file.fileno()).st_size) < size or size < 1:
             raise FormatError(f"its file {path.name} is truncated: it has {found:,} of {size:,} bytes")
-        if verified:
-            running = 0
-            for start in range(0, size, CHUNK):
-                running = crc32(chunk := file.read(min(CHUNK, size - start)), running)
-                verified(len(chunk))
-            if running != checksum:
-                raise FormatError(f"it is damaged: its file {path.name} does not match its checksum")
         pack = Pack(file, size, path.name, None)
-    pack.written = size, checksum
+    pack.checksums[0] = written
     return pack
 
 
 def _moved_to(directory: str, pack: Pack) -> Pack:
     scratch = scratch_in(directory)
-    _link_or_copy(pack, pack.length, path := scratch.folder / new_name())  # two buffers may load one snapshot
+    path = scratch.folder / new_name()  # two buffers may load one snapshot
+    if not link(pack.path, path):
+        write_new(path, [pack.view(0, pack.length).data])
     with open(path, "rb") as file:
         moved = Pack(file, pack.length, pack.name, scratch)
-    moved.written = pack.written
+    moved.checksums = pack.checksums
     return moved

@@ -8,19 +8,21 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from sb3buf.codecs.contract import FormatError
-from sb3buf.io import sharing, upgrade
+from sb3buf.io import checksums, sharing, upgrade
 from sb3buf.io.mapping import file_behind
 
 LARGEST_ITEM = 256 << 20
 MOST_ENVS = 1 << 16
-MOST_AXES = 16
+MOST_AXES = 16  # of a compressed array
+_MOST_STORED_AXES = 64  # as many as NumPy allows
 
+_USERS_PARTS = "attributes", "infos"  # these may hold cycles, and hold no frames
 _DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefdgFDG"}
 
 
@@ -49,10 +51,15 @@ class Stateful(ABC):
         return {name: value for name, value in attributes.items() if name not in self._own_attributes}
 
     def __getstate__(self) -> dict[str, Any]:
-        state = state_of(self)
-        if sharing.is_spawning() and (arrays := list(_on_disk(state))):
-            state = copy.deepcopy(state, sharing.references(arrays))  # which puts each reference in its array's place
-        return {**state, "attributes": self._added_attributes()}
+        return {**state_of(self), "attributes": self._added_attributes()}
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Every pickle and every copy passes through here, whichever ``__getstate__`` its class has."""
+        rebuild, arguments, state, *items = super().__reduce_ex__(protocol)
+        arrays = list(_on_disk(state))
+        references = sharing.references(arrays) if sharing.is_spawning() else {}
+        checksums.verify(array for array in arrays if id(array) not in references)
+        return rebuild, arguments, _with_references(state, references) if references else state, *items
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(restore(self, state)).update(state.get("attributes", {}))
@@ -73,12 +80,18 @@ class Stateful(ABC):
 def _on_disk(tree: Any) -> Iterator[np.ndarray]:
     if isinstance(tree, np.ndarray) and file_behind(tree):
         yield tree
-    elif isinstance(tree, dict):  # a user's attributes may hold cycles, and hold no frames
+    elif isinstance(tree, dict):
         for key, branch in tree.items():
-            yield from () if key in ("attributes", "infos") else _on_disk(branch)
+            yield from () if key in _USERS_PARTS else _on_disk(branch)
     elif isinstance(tree, list):
         for branch in tree:
             yield from _on_disk(branch)
+
+
+def _with_references(state: dict[str, Any], references: dict[int, Any]) -> dict[str, Any]:
+    """A copy of a state with each reference in its array's place. What a user has put there is left to pickle."""
+    unchanged = {id(state[key]): state[key] for key in _USERS_PARTS if key in state}
+    return copy.deepcopy(state, references | unchanged)
 
 
 Restored = TypeVar("Restored", bound=Stateful)
@@ -126,8 +139,8 @@ def stored_dtype(name: Any) -> np.dtype:
 
 
 def stored_shape(shape: Any, dtype: np.dtype, limit: int = LARGEST_ITEM) -> tuple[int, ...]:
-    if not isinstance(shape, list) or len(shape) > MOST_AXES or any(type(n) is not int or n < 0 for n in shape):
-        raise FormatError(f"{shape!r:.100} is not a shape of up to {MOST_AXES} axes")
+    if not isinstance(shape, list) or len(shape) > _MOST_STORED_AXES or any(type(n) is not int or n < 0 for n in shape):
+        raise FormatError(f"{shape!r:.100} is not a shape of up to {_MOST_STORED_AXES} axes")
     if math.prod(max(n, 1) for n in shape) * dtype.itemsize > limit:
         raise FormatError(f"shape {tuple(shape)} of {dtype} exceeds the limit of {limit:,} bytes")
     return tuple(shape)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3buf._kernels.tables import DELTA, ENTRY, OFFSET_BITS, OFFSET_MASK
+from sb3buf.io.checksums import verify
 
 _LEADING_REPEAT = DELTA << OFFSET_BITS  # the entry of a delta that ends at offset 0
 
@@ -49,6 +50,7 @@ def _leading_repeats(segment: StoredSegment) -> int:
 
 
 def _with_repeats(segment: StoredSegment, count: int) -> StoredSegment:
+    verify([segment.data])
     entries = np.full(count, _LEADING_REPEAT | int(segment.entries[-1]) & OFFSET_MASK, "<u4")
     data = np.insert(segment.data, segment.data.size - ENTRY * segment.frames, entries.view(np.uint8))
     return segment._replace(frames=segment.frames + count, data=data)

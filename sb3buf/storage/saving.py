@@ -12,12 +12,18 @@ from sb3buf.storage.budget import Budget, Directory, checked_directory
 
 
 def write_state(state: dict[str, Any], place: Any, budget: Budget, incremental: bool) -> None:
-    if not incremental:
-        container.write(state, place)
-    elif is_path(place):
-        budget.histories[state["kind"]] = snapshots.write(state, place, budget.histories.get(state["kind"]))
-    else:
+    if incremental and not is_path(place):
         raise ValueError("incremental=True needs the path of a folder, not a file object")
+    try:
+        if incremental:
+            budget.histories[state["kind"]] = snapshots.write(state, place, budget.histories.get(state["kind"]))
+        else:
+            container.write(state, place)
+    except FormatError as error:
+        raise FormatError(
+            f"cannot save to {name_of(place)}: {error}. The buffer reads frames from that file, so go on from an "
+            "earlier save, or save again once those frames have been overwritten"
+        ) from error
 
 
 def read_object(

@@ -102,7 +102,7 @@ def patches(counts):
         count_result(store, "slots_to_move", "sparse segments were compacted", np.any),
         count_result(spilling, "_stragglers", "the stragglers of a pack were moved", len),
         count_result(snapshots._Writer, "_inherit", "a snapshot took a pack over from the one before", bool),
-        note(snapshots, "write_at", "a snapshot copied a pack", lambda path, *_: path.suffix == ".partial"),
+        note(snapshots, "write_new", "a snapshot copied a pack", lambda _, pieces: isinstance(pieces, list)),
         note(paging, "announce", "a read was announced to the system", lambda starts, _: len(starts)),
         note(Selector, "overflowed", "a table overflowed", lambda *_: True),
         note(store.Store, "_adopt", "a store changed its pipeline", lambda it, _: it._writes),

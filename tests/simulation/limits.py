@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from sb3buf.buffers.sb3 import _torch_threads
 from sb3buf.codecs import matches, planes, selection, tiles, transforms
-from sb3buf.io import container, packs, snapshots
+from sb3buf.io import checksums, container, packs, snapshots
 from sb3buf.storage import _threads, _writer, ahead, decoder, history, inputs, paging, references, store, streams
 
 # For each constant, the modules that hold it, and the values that it may take besides its real one.
@@ -39,7 +39,8 @@ CHOICES = {
     "_TEAM_BYTES": ([decoder], [1]),
     "_FEWEST_BYTES": ([ahead], [1]),
     "_PIECE_BYTES": ([decoder, inputs], [1, 5000]),
-    "CHUNK": ([container, snapshots], [512]),
+    "CHUNK": ([checksums], [512]),
+    "_SMALLEST_MAPPED": ([container], [512]),
     "_FEWEST_ZEROS": ([container], [1]),
     "_PLAIN_CHUNK": ([snapshots], [300, 2000]),
     "_LEAST_USE": ([snapshots], [0, 0.9]),
