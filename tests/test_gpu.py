@@ -47,7 +47,7 @@ def test_the_cases_on_a_gpu():
 
 @needs_extra
 @pytest.mark.slow
-def test_every_kernel_compiles_to_ptx_without_floats(monkeypatch):
+def test_every_kernel_compiles_to_ptx_with_its_stores_and_without_floats(monkeypatch):
     from sb3buf.gpu._blockwise import copy_rows
     from sb3buf.gpu._decoder import KERNELS
     from sb3buf.gpu._runtime import argument_types, cuda
@@ -60,6 +60,8 @@ def test_every_kernel_compiles_to_ptx_without_floats(monkeypatch):
         ptx, _ = cuda.compile_ptx(kernel, argument_types(kernel), cc=(7, 5))
         assert ".entry" in ptx and "st.global" in ptx
         assert not re.search(r"\.f(32|64)", ptx), "numba has made a float of signed and unsigned integers"
+        # The simulator cannot show that a compiler has dropped stores. Only a frame's last step stores two bytes.
+        assert kernel is copy_rows or "st.global.u16" in ptx
 
 
 @needs_extra

@@ -41,22 +41,24 @@ if SIMULATED:
         return host_array(address, count, dtype)
 
 else:
-    from llvmlite import ir
     from numba.cuda.extending import intrinsic
-    from numba.cuda.np.numpy_support import carray
 
-    def _type_pointer(typing_context: Any, address: Any) -> Any:
+    def _type_view(typing_context: Any, address: Any, count: Any, dtype: Any) -> Any:
+        array_type = cuda.types.Array(dtype.instance_type, 1, "C")
+
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            in_global_memory = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer(1))
-            return builder.addrspacecast(in_global_memory, ir.IntType(8).as_pointer())
+            element = context.get_data_type(array_type.dtype)
+            in_global_memory = builder.inttoptr(arguments[0], element.as_pointer(1))
+            data = builder.addrspacecast(in_global_memory, element.as_pointer())
+            size = context.get_constant(cuda.types.int64, context.get_abi_sizeof(element))
+            array = context.make_array(array_type)(context, builder)
+            context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+            return array._getvalue()
 
-        return cuda.types.voidptr(cuda.types.int64), generate
+        return array_type(cuda.types.int64, cuda.types.int64, dtype), generate
 
-    _pointer: Any = intrinsic(_type_pointer)
-
-    @cuda.jit(device=True, inline="always")
-    def view(address: int, count: int, dtype: Any) -> np.ndarray:
-        return carray(_pointer(address), count, dtype)
+    # Not a function that numba inlines: it would then take the array for a local one, and drop the stores to it.
+    view = intrinsic(_type_view)
 
 
 def argument_types(kernel: Callable[..., None]) -> tuple[Any, ...]:
