@@ -13,6 +13,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 import sb3buf
 from sb3buf import codecs
 from sb3buf.codecs import registry
+from sb3buf.codecs.options import resolve_keys
 from sb3buf.io import upgrade
 from sb3buf.storage.decoder import HostDecoder
 
@@ -195,3 +196,66 @@ def test_a_class_shows_its_source_and_its_arguments(name):
     arguments = inspect.signature(getattr(sb3buf, name)).parameters
     assert arguments["compression_method"].default == "auto" and "max_bytes" in arguments
     assert not any(it.kind in (it.VAR_KEYWORD, it.VAR_POSITIONAL) for it in arguments.values())
+
+
+class Masked(codecs.Codec):
+    """Its arguments are spelt like those that the built-in codecs accept from sb3-extra-buffers."""
+
+    def __init__(self, level=5, compresslevel=5, block_size=5, threads=5, elem_type=5, len_type=5, runs_type=5):
+        self.level, self.compresslevel, self.block_size, self.threads = level, compresslevel, block_size, threads
+        self.elem_type, self.len_type, self.runs_type = elem_type, len_type, runs_type
+
+    encode, decode = Sparse.encode, Sparse.decode
+
+
+@pytest.mark.parametrize("name", ["zstd-mine", "lz4mine", "rle-mine", "none-mine"])
+@pytest.mark.parametrize("value", [64, None])
+def test_a_users_codec_gets_each_argument_however_it_is_given(name, value):
+    mine = codecs.register(type("Mine", (Masked,), {"name": name}))
+    for argument in inspect.signature(Masked).parameters:
+        wanted = mine(**{argument: value})
+        for given in [(name, {argument: value}), ({"id": name, argument: value},), (wanted,)]:
+            options = resolve_keys(*given)
+            assert options.codec.get_config() == wanted.get_config() and options.elem_type is None
+            assert resolve_keys(**options.arguments()).codec.get_config() == wanted.get_config()
+
+
+@pytest.mark.parametrize("argument", ["threads", "block_size", "elem_type", "pos_type", "level", "other"])
+def test_an_argument_that_nothing_takes_is_refused(argument):
+    codecs.register(type("Mine", (Sparse,), {"name": "zstd-mine"}))
+    for method in ("zstd-mine", "plain"):
+        with pytest.raises(ValueError, match=argument):
+            sb3buf.CompressedReplayBuffer(
+                4, box((30, 30)), ACTIONS, compression_method=method, compression_kwargs={argument: 1}
+            )
+
+
+@pytest.mark.parametrize("options", [{"auto_slice": True}, {"decompression_kwargs": {"threads": 2}}])
+def test_arguments_for_the_built_in_codecs_are_refused_for_a_users(options):
+    codecs.register(Sparse)
+    for method in ("sparse", {"key": "sparse"}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            resolve_keys(method, **options)
+
+
+def test_a_codec_whose_arguments_would_not_survive_saving_is_refused():
+    @codecs.register
+    class Forgetful(Sparse):
+        name = "forgetful"
+
+        def __init__(self, level=0, bits=1):
+            self._level, self.bits = level, bits
+
+    @codecs.register
+    class Doubling(Sparse):
+        name = "doubling"
+
+        def __init__(self, size=1):
+            self.size = 2 * size
+
+    assert resolve_keys("forgetful", {"bits": 2}).codec.bits == 2
+    for given in [("forgetful3",), ("forgetful", {"level": 3}), ({"id": "forgetful", "level": 3},), (Forgetful(3),)]:
+        with pytest.raises(ValueError, match="lose its argument 'level'"):
+            resolve_keys(*given)
+    with pytest.raises(ValueError, match="loading would turn"):
+        resolve_keys("doubling")

@@ -57,30 +57,19 @@ def get(codec: str | Mapping[str, Any] | Codec, **options: Any) -> Codec:
         if options:
             raise ValueError(f"{codec!r} is already built, so it cannot take {sorted(options)}")
         return codec
+    codec_class, level = _find(codec)
     if isinstance(codec, Mapping):
         options = {**codec, **options}
-        codec = options.pop("id", None)
-        if _CLASSES.get(str(codec)) in _LATECOMERS.values():
-            raise ValueError(
-                f"unknown codec id {codec!r}: register your codec of that name with sb3buf.codecs.register. "
-                f"The built-in one has the id 'sb3buf:{codec}'"
-            )
-    if not isinstance(codec, str):
-        raise TypeError(f"a codec is given by its name, its config or itself, not by {codec!r}")
-    spelling = codec.strip().lower()
-    found = _lookup(spelling)
-    if found is None:
-        nearest = difflib.get_close_matches(spelling.rstrip("/-0123456789"), [*_CLASSES, *_ALIASES], 1, 0)
-        raise ValueError(
-            f"unknown codec {codec!r}; the nearest is {nearest[0]!r}. The registered codecs are "
-            f"{', '.join(_CLASSES)}, and sb3buf.codecs.register adds your own"
-        )
-    codec_class, level = found
-    given = [level, options.pop("compresslevel", None), options.pop("level", None)]
-    levels = [level for level in given if level is not None]
-    if levels and codec_class is not Raw:  # sb3-extra-buffers lets `none` ignore a level
-        if any(level != levels[0] for level in levels):
-            raise ValueError(f"{codec!r} was given more than one level: {levels}")
+        del options["id"]
+    spelt = [level, options.get("level")]
+    if "compresslevel" not in _signature(codec_class).parameters:
+        spelt.append(options.pop("compresslevel", None))
+    levels = [level for level in spelt if level is not None]
+    if any(level != levels[0] for level in levels):
+        raise ValueError(f"{codec!r} was given more than one level: {levels}")
+    if codec_class is Raw:  # as in "none1", which sb3-extra-buffers allows
+        options.pop("level", None)
+    elif levels:
         options["level"] = levels[0]
     try:
         _signature(codec_class).bind(**options)
@@ -88,6 +77,38 @@ def get(codec: str | Mapping[str, Any] | Codec, **options: Any) -> Codec:
         accepted = ", ".join(_signature(codec_class).parameters) or "no options"
         raise ValueError(f"codec {codec_class.name!r} takes {accepted}: {error}") from None
     return codec_class(**options)
+
+
+def built_in_class(codec: str | Mapping[str, Any] | Codec) -> type[Codec] | None:
+    """The class of ours that a codec, its name or its config stands for. None for a user's."""
+    if isinstance(codec, Codec):
+        codec_class = type(codec)
+    else:
+        codec_class, _ = _find(codec)
+    return codec_class if codec_class in _BUILT_IN else None
+
+
+def _find(codec: str | Mapping[str, Any]) -> tuple[type[Codec], int | None]:
+    """The class that a name or a config stands for, and the level that follows the name."""
+    name: object = codec
+    if isinstance(codec, Mapping):
+        name = codec.get("id")
+        if _CLASSES.get(str(name)) in _LATECOMERS.values():
+            raise ValueError(
+                f"unknown codec id {name!r}: register your codec of that name with sb3buf.codecs.register. "
+                f"The built-in one has the id 'sb3buf:{name}'"
+            )
+    if not isinstance(name, str):
+        raise TypeError(f"a codec is given by its name, its config or itself, not by {name!r}")
+    spelling = name.strip().lower()
+    found = _lookup(spelling)
+    if found is None:
+        nearest = difflib.get_close_matches(spelling.rstrip("/-0123456789"), [*_CLASSES, *_ALIASES], 1, 0)
+        raise ValueError(
+            f"unknown codec {name!r}; the nearest is {nearest[0]!r}. The registered codecs are "
+            f"{', '.join(_CLASSES)}, and sb3buf.codecs.register adds your own"
+        )
+    return found
 
 
 for _class in _BUILT_IN:  # a pickle holds the config, so that the class is free to move

@@ -25,6 +25,16 @@ from sb3buf.storage.inputs import as_numbers
 from sb3buf.storage.report import MemoryReport
 
 _KIND = "CompressedEpisodeReplayBuffer"
+_OTHER_BUFFERS_ARGUMENTS = (
+    "max_bytes",
+    "directory",
+    "decode_on",
+    "normalize_images",
+    "output_dtype",
+    "dtypes",
+    "auto_slice",
+    "decompression_kwargs",
+)
 
 
 class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
@@ -42,6 +52,9 @@ class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
         compression_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        for name in _OTHER_BUFFERS_ARGUMENTS:
+            if name in kwargs:  # RLlib's constructor would ignore it
+                raise TypeError(f"{type(self).__name__} takes compression_method and compression_kwargs, not {name}")
         codec, elem_type = resolve(compression_method, compression_kwargs)
         super().__init__(capacity, **kwargs)
         self._pages = Pages(capacity, {"compression_method": codec, "dtypes": {"elem_type": elem_type}})
