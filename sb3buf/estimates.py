@@ -11,10 +11,12 @@ import numpy as np
 
 from sb3buf.codecs.options import resolve_keys
 from sb3buf.io.scratch import free_space
-from sb3buf.storage.budget import available_memory, checked_directory, format_bytes
+from sb3buf.storage.budget import Budget, available_memory, checked_directory, format_bytes
 from sb3buf.storage.fields import Fields
 
 DISK_FACTOR = 1.25  # files also hold some frames that have been overwritten
+_CODEC_OPTIONS = ("compression_method", "compression_kwargs", "dtypes", "auto_slice", "decompression_kwargs")
+_OTHER_OPTIONS = ("max_bytes", "directory", "decode_on", "optimize_memory_usage", "normalize_images", "output_dtype")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Estimate:
     buffer_size: int  #: The transitions in the full buffer.
     expected: int  #: The bytes that sb3buf's buffer is expected to take.
     uncompressed: int  #: The bytes that SB3's buffer takes.
-    available: int  #: The bytes that this process can still get.
+    available: int  #: The bytes that this process can still get, or ``max_bytes`` if that is less.
     codec: str  #: How the frames were stored, in words.
     frames: int = 0  #: The part of ``expected`` that a directory takes out of memory.
     directory: str | None = None  #: The one that was asked about.
@@ -85,7 +87,18 @@ def estimate(
     for name, count in (("buffer_size", buffer_size), ("transitions", transitions)):
         if not isinstance(count, Integral) or count < 1:
             raise ValueError(f"{name} must be a positive integer, not {count!r}")
-    directory = checked_directory(options.pop("directory", None))
+    for name in options:
+        if name not in _CODEC_OPTIONS + _OTHER_OPTIONS:
+            raise TypeError(
+                f"estimate takes no {name}. Of a buffer's arguments, it takes those that concern observations: "
+                + ", ".join(_CODEC_OPTIONS + _OTHER_OPTIONS)
+            )
+    storage = resolve_keys(**{name: options[name] for name in _CODEC_OPTIONS if name in options})
+    directory = checked_directory(options.get("directory"))
+    max_bytes = Budget(options.get("max_bytes")).max_bytes
+    decode_on = options.get("decode_on", "cpu")
+    if decode_on not in ("cpu", "gpu"):
+        raise ValueError(f"decode_on must be 'cpu' or 'gpu', not {decode_on!r}")
     with ExitStack() as cleanup:
         if isinstance(env, str):
             env = cleanup.enter_context(closing(_make(env, seed)))
@@ -98,17 +111,25 @@ def estimate(
         steps = max(transitions // envs, 64)
         of_gymnasium = isinstance(venv, VectorEnv)
         space = venv.single_observation_space if of_gymnasium else venv.observation_space
-        fields = _fields(observation_items(space), (steps, envs, columns), **options)
+        fields = Fields(observation_items(space), (steps, envs, columns), storage, None)
+        if decode_on == "gpu":  # `auto` then chooses among fewer codecs
+            from sb3buf.gpu.support import CODECS
+
+            fields.suit_device(CODECS)
         written = _store(play_vector(venv, steps, seed) if of_gymnasium else play(venv, steps, seed), fields)
 
     rows = max(buffer_size // envs, 1)
-    uncompressed = rows * envs * columns * fields.item_bytes
+    stock_columns = 1 if options.get("optimize_memory_usage") else columns
+    uncompressed = rows * envs * stock_columns * fields.item_bytes
     fixed = sum(store.nbytes - store.written - store.index_bytes for store in fields.stores.values())
     per_row = (fields.budget.plain_bytes + sum(store.index_bytes for store in fields.stores.values())) / steps
     codecs = ", ".join(dict.fromkeys(store.describe() for store in fields.stores.values())) or "plain"
     frames = int(extrapolate(written, rows - 1))
     expected, disk = int(max(fixed, 0) + frames + per_row * rows), free_space(directory or ".")
-    return Estimate(int(buffer_size), expected, uncompressed, available_memory(), codecs, frames, directory, disk)
+    available = available_memory()
+    if max_bytes is not None:
+        available = min(available, max_bytes)
+    return Estimate(int(buffer_size), expected, uncompressed, available, codecs, frames, directory, disk)
 
 
 def extrapolate(written: Sequence[int], step: float) -> float:
@@ -117,16 +138,6 @@ def extrapolate(written: Sequence[int], step: float) -> float:
     first, last = len(written) // 3, len(written) - 1
     rate = (written[last] - written[first]) / (last - first)
     return float(np.interp(step, range(len(written)), written)) + rate * max(step - last, 0)
-
-
-def _fields(
-    items: Any,
-    slots: tuple[int, int, int],
-    max_bytes: int | None = None,
-    decompression_kwargs: Any = None,
-    **options: Any,
-) -> Fields:
-    return Fields(items, slots, resolve_keys(**options), max_bytes)
 
 
 def _make(env_id: str, seed: int) -> Any:
