@@ -15,8 +15,7 @@ _SUFFIX = "NoFrameskip-v4"
 
 def atari_id(game: str) -> str:
     """The Gymnasium id of a game such as ``"Pong"``."""
-    ale = require("ale_py", "atari")
-    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # or each env prints a banner
+    require("ale_py", "atari")  # which registers the games
     games = [name.removesuffix(_SUFFIX) for name in gym.registry if name.endswith(_SUFFIX)]
     if game not in games:
         hint = "".join(f"; did you mean {name!r}?" for name in difflib.get_close_matches(game, games, n=1))
@@ -34,6 +33,8 @@ def make_atari(game: str, n_envs: int = 1, seed: int | None = None) -> "VecEnv":
     if n_envs < 1:
         raise ValueError(f"n_envs must be at least 1, not {n_envs!r}")
     env_id = atari_id(game)
+    ale = require("ale_py", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # as each env does, but before the first prints a banner
     require("cv2", "atari")
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import VecFrameStack

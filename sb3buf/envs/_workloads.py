@@ -111,7 +111,8 @@ def _recipe(name: str) -> tuple[Callable[[int], "VecEnv"], int]:
             f"a workload is masks, rgb, noise, a Doom .cfg, a Doom scenario ({', '.join(SCENARIOS)}) "
             f"or an Atari game: {error}"
         ) from None
-    return partial(make_atari, name), 10_000
+    # Playing seeds the games again. Without a seed here, SB3 would draw one from NumPy's global generator.
+    return partial(make_atari, name, seed=0), 10_000
 
 
 def _vectorize(make: Callable[[], gym.Env], n_envs: int) -> "VecEnv":
