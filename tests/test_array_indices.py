@@ -67,7 +67,7 @@ def test_any_index_reads_and_writes_as_numpy_does(view, piece_bytes, monkeypatch
             with pytest.raises(IndexError):
                 ours[key] = 0
             continue
-        assert type(ours[key]) is type(expected), key
+        assert isinstance(ours[key], type(expected)), key
         assert_same(ours[key], expected, repr(key))
         axes = expected.shape[random.integers(expected.ndim + 1) :] if random.random() < 0.5 else expected.shape
         value = np.asarray(random.integers(0, 256, [size if random.random() < 0.8 else 1 for size in axes]))

@@ -1,7 +1,9 @@
 """A CompressedArray under NumPy's methods, operators and functions, and under torch. NumPy runs the same code."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from oracle import assert_same
 import sb3buf
 from sb3buf import CompressedArray, FormatError
 from sb3buf.storage.array import env_after_env, rows_and_envs, store_behind
+from sb3buf.storage.views import DecodedView
 
 READS = """
 a.copy(); a.astype(np.float32); a.mean(); a.mean(axis=(0, 1)); a.max(); a.min(-1, keepdims=True); a.std(); a.argmax(0)
@@ -28,6 +31,24 @@ a += 1; a *= b; a //= 2; a /= 2; a -= a; a[1:] += 1; a.fill(3); a.sort(0); a.put
 np.add(b, 1, out=a); np.add(b, 1, a, where=b > 1); np.add.at(a, [0, 0], 1); np.copyto(a, b); np.cumsum(b, 0, out=a)
 np.putmask(a, b > 1, 0); a[a > 2] = 0; a[...] = a[::-1]
 a.squeeze()[-1] = 1; np.divmod(b, 2, out=(a, b.copy()))
+"""
+# Each of these gives a view in NumPy, or else a copy. Each of the writes below is then made to it, as ``v``.
+PARTS = """
+a[1]; a[1:3]; a[::-2]; a[...]; a[-1, ...][0]; a[None, :, 0]; a[..., 1]; a[:, ::-1, ..., :1]; a[np.int64(2)][::-1]
+next(iter(a)); list(a[1:])[1]; a[1:].T; a[1].swapaxes(0, -1); a[:].squeeze(); np.sort(a[1])
+a[0].view(np.int8); a[1].real; np.moveaxis(a, 0, -1); np.flip(a[1:], 0); np.array_split(a[:], 2)[1]
+np.asanyarray(a[1]); a[1].astype(a.dtype, copy=False); a[th.tensor(1)]; a[:0]; a[1:][:0]
+a[[1, 2]]; a[np.array(1)]; a[:][[1, 2]]; a[1].copy(); a[1].flatten(); a[1] + 1; np.array(a); np.array(a[1])
+a[:2].repeat(2); copy.copy(a[1]); copy.deepcopy(a[1]); pickle.loads(pickle.dumps(a[1])); a[..., :1].T.copy()
+"""
+RESHAPED = "a[2].reshape(-1); a[:2].ravel()[3:9]; np.reshape(a, (4, -1)); a[1:3].T.reshape(-1); np.ravel(a[1, 1:])"
+WRITES_TO_PARTS = """
+v[0] = 9; v[...] = 7; v[-1, ...] += 1; v[(0,) * v.ndim] = 8; v[v > 2] = 0; v[[0, 0]] = 3; v[...] = v[::-1]; v += 1
+v *= v; v.fill(4); v.sort(); v.partition(0, 0); v.put([0], 9); v.clip(1, 2, out=v); np.add(v, 1, out=v); np.add(v, 2, v)
+np.add.at(v, [0, 0], 1); np.copyto(v, 6); np.putmask(v, v > 1, 0); np.clip(v, 2, 3, out=v); np.cumsum(v + 0, 0, out=v)
+np.take(v + 1, range(len(v)), 0, out=v); np.divmod(v + 3, 2, out=(v, v.copy()));
+np.random.default_rng(0).shuffle(v); np.place(v, v > 1, [1, 2]); v[len(v)] = 1; v[...] = np.ones(7)
+[row.fill(9) for row in v[:, None]]
 """
 VIEWS = """
 a; a.swapaxes(0, 1); a.reshape(-1, *a.shape[2:]); a.swapaxes(0, 1).reshape(-1, *a.shape[2:]); a.squeeze()
@@ -59,7 +80,7 @@ def assert_same_outcome(ours, stock, code):
     if isinstance(stock, type | np.dtype):
         assert ours == stock, code
     else:
-        assert type(ours) in (type(stock), CompressedArray), code
+        assert type(ours) in (type(stock), CompressedArray, DecodedView), code
         assert_same(ours, stock, code)
 
 
@@ -85,6 +106,9 @@ def test_methods_operators_and_functions_in_any_order(view, shape, dtype):
     a.T[0] = 9; a.ravel()[0] = 9; a.reshape(-1)[0] = 9; a.swapaxes(2, 3)[...] = 9; a.flat[0] = 9; a.flat = 9; a.real = 9
     a.view()[0] = 9; a.resize(2); a.setflags(write=False); a.shape = (-1,); a.byteswap(True); np.cumsum(b, 0, None, a)
     a.fill(300); a.fill([1, 2]); np.asarray(a, copy=False); a.__dlpack__(copy=False); np.copyto(dst=a, src=b)
+    np.asarray(a)[0] = 9; np.ascontiguousarray(a)[0] = 9; a[1].flat[0] = 9; a[1].flat = 9; a[1].real = 9
+    a[1].byteswap(True); a[1].setfield(9, np.uint8); np.take(b, [0], 0, a[1:2]); np.copyto(dst=a[1], src=b[0])
+    a[:, 0].reshape(-1)[0] = 9; np.ravel(a[::2])[:2].fill(9); a.swapaxes(0, 1)[1].ravel().sort()
     """),
 )
 def test_a_write_that_cannot_reach_the_array_raises(code):
@@ -94,13 +118,81 @@ def test_a_write_that_cannot_reach_the_array_raises(code):
     assert_same(array[:], dense)
 
 
-@pytest.mark.parametrize("code", statements("a[1]; np.asarray(a); np.reshape(a, (12, 8)); np.moveaxis(a, 0, 1)"))
-def test_indexing_and_functions_give_a_copy_that_can_be_written_to(code):
+@pytest.mark.parametrize("view", statements(VIEWS)[:3])
+def test_a_write_to_what_was_read_reaches_the_array_just_where_it_does_in_numpy(view):
     array, dense = pair()
-    result = eval(code, {"a": array, "np": np})
-    result[0] = 9
-    assert type(result) is np.ndarray
+    random, writes = np.random.default_rng(len(view)), statements(WRITES_TO_PARTS)
+    modules = {"np": np, "th": th, "copy": copy, "pickle": pickle}
+    for part in statements(PARTS) + statements(RESHAPED) * (view != "a.swapaxes(0, 1)"):
+        for write in writes if view == "a" else random.choice(writes, 4):
+            array[:] = dense[:] = random.integers(6, size=dense.shape)
+            results = []
+            for whole in (array, dense):
+                names = {**modules, "v": eval(part, {**modules, "a": eval(view, {"a": whole})})}
+                try:
+                    exec(write, names)
+                    results.append(names["v"])
+                except (IndexError, ValueError):
+                    results.append(None)
+            assert_same((results[0], array[:]), (results[1], dense), f"v = {part}; {write}")
+
+
+def test_a_write_to_what_was_read_earlier_starts_from_what_the_array_holds_by_then():
+    array, dense = pair()
+    for whole in (array, dense):
+        rows = whole[1:]
+        whole[...] = 3
+        rows[0, 0, 0, 0] += 1
+        rows += 1
     assert_same(array[:], dense)
+
+
+def test_what_was_read_can_be_put_back():
+    array, dense = pair()
+    array[0], array[1] = array[1], array[0]
+    row = array[2]
+    array[2] = 0
+    array[2] = row
+    assert_same(array[:], dense[[1, 0, 2, 3]])
+
+
+def test_each_item_that_is_edited_in_place_is_stored_once(monkeypatch):
+    (array, _), stored = pair(), []
+    prepare = array._store.prepare
+    monkeypatch.setattr(
+        array._store, "prepare", lambda items, envs: stored.append(len(envs)) or prepare(items, envs=envs)
+    )
+    for row in array[:]:
+        row += 1
+    assert sum(stored) == 12
+    array[1:] += 1
+    assert sum(stored) == 12 + 9
+
+
+def test_a_write_to_what_was_read_is_refused_as_one_to_the_array_is():
+    array = CompressedArray((3, 2, 5), np.int32, dtypes={"elem_type": np.uint8})
+    with pytest.raises(ValueError, match="256"):
+        array[1:][...] = np.arange(237, 257).reshape(2, 2, 5)
+    assert not array.any()
+
+
+@pytest.mark.parametrize("code", statements("a[1]; a[:]; a[1, 0].T; np.moveaxis(a, 0, 1); np.array(a); a[[1]]"))
+def test_what_was_read_passes_for_an_ordinary_array(code):
+    ours, stock = (eval(code, {"a": whole, "np": np}) for whole in pair())
+    assert ours.flags.writeable  # torch warns otherwise, though only once in a process
+    assert_same((th.from_numpy(ours), th.as_tensor(ours)), (th.from_numpy(stock),) * 2)
+    assert (repr(ours), pickle.dumps(ours)) == (repr(stock), pickle.dumps(stock))
+    for result in (ours.copy(), ours.astype(float), ours + 1, np.stack([ours]), np.zeros_like(ours), ours.max(0)):
+        assert type(result) is np.ndarray
+
+
+def test_a_copy_of_everything_does_not_keep_the_array_alive():
+    array, _ = pair()
+    copies = [np.array(array), np.asarray(array), th.as_tensor(array), array[1].copy(), array + 1, np.sort(array)]
+    store = weakref.ref(array._store)
+    del array
+    gc.collect()
+    assert store() is None and len(copies) == 6
 
 
 def test_nan_to_num_writes_only_when_asked():

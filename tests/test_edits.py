@@ -1,6 +1,7 @@
 """What people do to a buffer besides adding and sampling gives what it gives on SB3's, or raises."""
 
 import copy
+import gc
 import pickle
 import weakref
 
@@ -158,6 +159,7 @@ EDITS = {
     "shared": lambda obs, next_obs: (obs, obs),
     "copied": lambda obs, next_obs: (copy.deepcopy(obs), copy.deepcopy(next_obs)),
     "strided": lambda obs, next_obs: (np.asarray(obs)[::-1], np.asarray(next_obs)[::-1]),
+    "sliced": lambda obs, next_obs: (obs[::-1], next_obs[:]),
 }
 
 
@@ -178,6 +180,41 @@ def test_replaced_observations_are_sampled_added_to_and_saved(edit, key, tmp_pat
         assert_same_samples(each, theirs, 100)
         assert_same_slots(each, theirs)
         assert each.memory_report().uncompressed == ours.memory_report().uncompressed
+
+
+def test_a_slice_that_replaces_an_array_lets_go_of_it():
+    ours, _ = fill(replays(), 3)
+    store = weakref.ref(ours.observations._store)
+    ours.observations, ours.next_observations = ours.observations[:], ours.next_observations[:]
+    fill([ours], 1)
+    gc.collect()
+    assert store() is None
+
+
+@pytest.mark.parametrize("space", [IMAGE, box((3,), np.float32)], ids=["image", "vector"])
+def test_a_read_only_array_is_sampled_and_refuses_a_whole_step(space):
+    ours, theirs = fill(replays(space), 3)
+    ours.next_observations = ours.next_observations[:].copy()
+    ours.next_observations.flags.writeable = False
+    with pytest.raises(ValueError, match=r"read-only\. np\.array"):
+        fill([ours], 1)
+    assert_same_slots(ours, theirs)
+    assert_same_samples(ours, theirs)
+
+
+@pytest.mark.parametrize("space", [IMAGE, KEYED], ids=["image", "dict"])
+@pytest.mark.parametrize("make", [replays, rollouts])
+def test_an_edit_through_a_row_or_a_slice_changes_the_buffer(make, space):
+    arrays = []
+    for buffer in fill(make(space), 8):
+        array = buffer.observations["mask"] if space is KEYED else buffer.observations
+        array[0][1] = 9
+        for frame in array[1]:
+            frame[:, :3] = 7
+        held = array[: buffer.pos]
+        held += 8
+        arrays.append(array[:])
+    assert_same(*arrays)
 
 
 def test_bytes_are_cast_for_compressed_arrays_of_floats_that_replace_the_buffers_own():

@@ -17,17 +17,18 @@ from sb3buf.codecs.options import Dtypes, Method, resolve
 from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype, stored_shape
 from sb3buf.storage.atomic import Journal, between_calls, wholly
 from sb3buf.storage.budget import Budget, Directory, format_bytes
-from sb3buf.storage.indexing import Selection, Shape, in_bounds, selection_of
+from sb3buf.storage.indexing import MaskSelection, Selection, Shape, as_slice, gives_view, in_bounds, selection_of
 from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, piece_length, without_repeats
 from sb3buf.storage.protocols import ActsAsArray, apply
 from sb3buf.storage.store import Prepared, Store
+from sb3buf.storage.views import DecodedView, Source
 
 
 class CompressedArray(ActsAsArray, Stateful):
     """An array of ``(rows, envs, *item_shape)`` that holds each frame once, compressed. It starts as zeros.
 
-    Reading follows NumPy's rules and gives a decoded copy. Writing is cheapest a whole row at a time, in
-    order, since each env's item is compared with the one written before it. NumPy's methods, operators and
+    Indexing follows NumPy's rules, so ``array[3][0] = 5`` changes the array. Writing is cheapest a whole row at a
+    time, in order, since each env's item is compared with the one written before it. NumPy's methods, operators and
     functions work too, on a decoded copy of the whole array (see docs/arrays.md).
 
     :param shape: ``(rows, envs, *item_shape)``, or ``(rows, *item_shape)`` with ``env_axis=False``.
@@ -175,21 +176,31 @@ class CompressedArray(ActsAsArray, Stateful):
         if len(lead) == 1 and type(key) is np.ndarray and key.ndim and key.dtype.kind == "i":  # a rollout's batch
             return self._read(in_bounds(key, lead[0], 0), reuse=True).reshape(key.shape + item)
         selection = selection_of(key, lead, item)
+        first = key[0] if isinstance(key, tuple) and key else key
+        result = self._select(selection, reuse=isinstance(first, np.ndarray))
+        if selection.scalar:
+            return result[()]
+        if isinstance(selection, Selection) and result.size and gives_view(key):
+            return DecodedView.of(_Region(result, self, selection.ranges()))
+        return result
+
+    def _select(self, selection: Selection | MaskSelection, reuse: bool = False) -> np.ndarray:
         if isinstance(selection, Selection) and selection.whole and 0 not in selection.shape:
-            first = key[0] if isinstance(key, tuple) and key else key
-            result = self._read(selection.positions, reuse=isinstance(first, np.ndarray)).reshape(selection.shape)
-        else:
-            result = np.empty(selection.shape, self._dtype)
-            arranged = selection.arrange(result)
-            with self._store.lock:
-                for positions, within, where in selection.pieces(self._piece_items):
-                    arranged[where] = self._read(positions)[within]
-        return result[()] if selection.scalar else result
+            return self._read(selection.positions, reuse).reshape(selection.shape)
+        result = np.empty(selection.shape, self._dtype)
+        arranged = selection.arrange(result)
+        with self._store.lock:
+            for positions, within, where in selection.pieces(self._piece_items):
+                arranged[where] = self._read(positions)[within]
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store = self._store
         if type(value) is np.ndarray and value.dtype.kind == "O" and not value.ndim and type(value[()]) is Prepared:
             store.commit(key, self._column, value[()])
+            return
+        # `array[key] += 1` ends by assigning what it has stored already, and that must not fail in its turn.
+        if isinstance(value, DecodedView) and _is_same_bytes(value, self, key):
             return
         self._assign(key, value)
 
@@ -318,13 +329,68 @@ class CompressedArray(ActsAsArray, Stateful):
 
     def _decode(self) -> np.ndarray:
         # Laid out as NumPy's would be, since that decides the order in which floats are summed.
-        return self.swapaxes(0, 1)[:].swapaxes(0, 1) if self._swapped and self._has_both_axes else self[:]
+        if self._swapped and self._has_both_axes:
+            return self.swapaxes(0, 1)._decode().swapaxes(0, 1)
+        return self._select(selection_of(..., self._lead, self._item))
+
+    def _as_view(self) -> np.ndarray:
+        if self._swapped and self._has_both_axes:
+            return self.swapaxes(0, 1)[:].swapaxes(0, 1)
+        return self[:]
 
     def _update(self, values: np.ndarray, journal: Journal) -> None:
         self._assign(..., values, journal)
 
     def _locked(self) -> AbstractContextManager[Any]:
         return self._store.lock
+
+
+class _Region(Source):
+    """Values that were read from a range of each of an array's axes."""
+
+    def __init__(self, values: np.ndarray, array: CompressedArray, ranges: list[range]) -> None:
+        super().__init__(values)
+        self.array = array
+        self._ranges = ranges
+
+    @property
+    def has_gaps(self) -> bool:  # type: ignore[override]
+        lengths = [len(taken) for taken in self._ranges]
+        first = int(np.argmax(np.array(lengths) > 1))
+        is_in_order = all(len(taken) == 1 or taken.step == 1 for taken in self._ranges)
+        return self.array._swapped or not is_in_order or tuple(lengths[first + 1 :]) != self.array.shape[first + 1 :]
+
+    def locked(self) -> AbstractContextManager[object]:
+        return self.array._locked()
+
+    def refresh(self, part: np.ndarray) -> None:
+        key, values = self._around(part)
+        values[...] = self.array[key].view(np.ndarray)
+
+    def store(self, part: np.ndarray, journal: Journal) -> None:
+        self.array._assign(*self._around(part), journal)
+
+    def _around(self, part: np.ndarray) -> tuple[tuple[slice, ...], np.ndarray]:
+        """A key of the array, and its values, that cover a view. So a loop over a long slice stores each row once."""
+        ranges = list(self._ranges)
+        values = self.values.reshape([len(taken) for taken in ranges])
+        axis = int(np.argmax(np.array(values.shape) > 1))
+        offset = part.ctypes.data - values.ctypes.data
+        reaches = (np.array(part.shape, np.int64) - 1) * part.strides
+        first = (offset + int(reaches[reaches < 0].sum())) // values.strides[axis]
+        last = (offset + int(reaches[reaches > 0].sum()) + part.itemsize - 1) // values.strides[axis]
+        ranges[axis] = ranges[axis][first : last + 1]
+        return tuple(map(as_slice, ranges)), values[(slice(None),) * axis + (slice(first, last + 1),)]
+
+
+def _is_same_bytes(view: DecodedView, array: CompressedArray, key: Any) -> bool:
+    """Whether a view of an array holds just what the array holds under a key."""
+    if not isinstance(view.source, _Region) or view.source.array is not array:
+        return False
+    held = np.asarray(array[key])
+    if (held.shape, held.dtype) != (view.shape, view.dtype):
+        return False
+    return np.array_equal(held.reshape(-1).view(np.uint8), np.ravel(view).view(np.uint8))
 
 
 def env_after_env(array: CompressedArray) -> CompressedArray:

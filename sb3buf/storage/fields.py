@@ -17,8 +17,10 @@ from sb3buf.storage.array import CompressedArray, store_behind
 from sb3buf.storage.atomic import Journal, finish, wholly
 from sb3buf.storage.budget import Budget
 from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
+from sb3buf.storage.pool import is_decoded
 from sb3buf.storage.report import MemoryReport
 from sb3buf.storage.store import Prepared, Store
+from sb3buf.storage.views import DecodedView
 
 Item = tuple[tuple[int, ...], np.dtype]  # the shape and dtype of what one env gives in one step
 Row = dict[Any, Any]  # by key, the items of every env
@@ -83,6 +85,12 @@ class Fields:
                 )
         if len(sizes := {array.shape[:2] for column in columns for array in column.values()}) > 1:
             raise ValueError(f"the arrays of a buffer must all have the same (rows, envs), not {sorted(sizes)}")
+        for array in (array for column in columns for array in column.values()):
+            # What was read from a compressed array takes its place, so writes belong there from now on.
+            if isinstance(array, DecodedView):
+                array.drop_source()
+            elif isinstance(array, np.ndarray) and is_decoded(array):
+                array.flags.writeable = True
         with self.lock:
             finish(self._adopt, columns, sizes.pop() if sizes else (self.rows, self.envs))
 
@@ -116,6 +124,11 @@ class Fields:
 
     def conform(self, row: Mapping[Any, Any], field: str, like_sb3: bool = False, column: int = 0) -> Row:
         """Each value as (envs, *item) in the dtype it is stored in, or an error that says why not."""
+        if self._is_read_only:
+            raise ValueError(
+                "nothing can be added, since an array that was put in the buffer is read-only. np.array(array) gives a "
+                "copy that can be written to, and np.asarray(array) may not"
+            )
         conformed = {}
         for key, (shape, dtype, narrow) in self._wanted[column].items():
             values = row[key]
@@ -364,6 +377,7 @@ class Fields:
             self.suit_device(self.device_codecs)
         plain = [it for column in self.arrays for it in column.values() if isinstance(it, np.ndarray)]
         self.budget.plain_bytes = sum(array.nbytes for array in plain)
+        self._is_read_only = not all(array.flags.writeable for array in plain)
         wanted: list[dict[Any, tuple[tuple[int, ...], np.dtype, np.dtype | None]]] = []
         for arrays, places in zip(self.arrays, self._places, strict=True):
             narrow = {key: store.dtype for key, (store, _) in places.items() if store.dtype != arrays[key].dtype}

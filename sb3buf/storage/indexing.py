@@ -42,6 +42,10 @@ class Selection:
             for number, ((taken, axis), size) in enumerate(zip(self._axes[len(lead) :], item, strict=True))
         )
 
+    def ranges(self) -> list[range]:
+        """What an index without arrays takes of each of the array's axes."""
+        return [taken if type(taken) is range else range(taken, taken + 1) for taken, _ in self._axes]
+
     def arrange(self, result: np.ndarray) -> np.ndarray:
         """A view with the axes that go from item to item first, after a spare one in case there are none."""
         across = self._across()
@@ -77,7 +81,7 @@ class Selection:
             for taken, axis in inner:
                 while type(taken) is range and spare.pop(0) != axis:
                     basic.append(None)
-                basic.append(_as_slice(taken) if type(taken) is range else taken)
+                basic.append(as_slice(taken) if type(taken) is range else taken)
             return *basic, *(None for _ in spare)
         within = [which.reshape(-1, *(1 for _ in rest))]
         for taken in inner:
@@ -135,6 +139,12 @@ def selection_of(index: Any, lead: Shape, item: Shape) -> Selection | MaskSelect
     if len(parts) == 1 and _is_mask(parts[0]) and len(lead) < parts[0].ndim <= len(lead + item):
         return MaskSelection(parts[0], lead, item)
     return Selection(parts, lead, item)
+
+
+def gives_view(index: Any) -> bool:
+    """Whether NumPy answers this index with a view, or with a scalar, rather than with a copy."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return not any(isinstance(part, np.ndarray) or isinstance(_part(part), np.ndarray) for part in parts)
 
 
 def leading_positions(index: Any, lead: Shape) -> np.ndarray | None:
@@ -243,7 +253,7 @@ def _check_mask(mask: np.ndarray, sizes: Shape, axis: int) -> None:
         raise IndexError(f"a boolean index of shape {mask.shape} does not match the axes {wanted} from axis {axis}")
 
 
-def _as_slice(taken: range) -> slice:
+def as_slice(taken: range) -> slice:
     return slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)
 
 

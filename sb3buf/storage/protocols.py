@@ -4,7 +4,6 @@ A copy that is meant to be written to is stored again. Any other is read-only, s
 """
 
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from sb3buf.storage.atomic import Journal, wholly
 
-_WRITING_METHODS = {"partition", "put", "sort"}
+WRITING_METHODS = {"fill", "partition", "put", "sort"}
 _WRITING_FUNCTIONS = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 _NEED_NO_VALUES = {np.can_cast, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size}
 _ABOUT_MEMORY = {"base", "ctypes", "data", "flags", "resize", "setflags", "strides"}
@@ -26,29 +25,57 @@ def _decoded_attribute(name: str) -> Any:
     return property(lambda self: apply(getattr, (self, name), {}), doc=f"NumPy's ``{name}`` of a read-only copy.")
 
 
-class ActsAsArray(NDArrayOperatorsMixin, ABC):
-    """Gives the rest of an ndarray's behaviour to a class that can decode itself and store the result again."""
+class Decodable:
+    """An array that NumPy's functions take by way of :func:`apply`."""
 
     shape: Any
     dtype: Any
 
-    T, mT, real, imag, flat = map(_decoded_attribute, ("T", "mT", "real", "imag", "flat"))
-
-    @abstractmethod
     def _decode(self) -> np.ndarray:
-        """All values, in new memory."""
+        """All values, in an array that passes no write on."""
+        raise NotImplementedError
 
-    @abstractmethod
+    def _decode_to_write(self) -> np.ndarray:
+        """All values, as they are stored at this moment. Hold the lock."""
+        return self._decode()
+
+    def _as_view(self) -> np.ndarray:
+        """All values, in an array that passes writes on."""
+        raise NotImplementedError
+
     def _update(self, values: np.ndarray, journal: Journal) -> None:
-        """Store what :meth:`_decode` gave, after a change."""
+        """Store what :meth:`_decode_to_write` gave, after a change."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _locked(self) -> AbstractContextManager[Any]:
         """Keeps other threads out between the two."""
+        raise NotImplementedError
 
     def _stand_in(self) -> np.ndarray:
         """An array of this shape and dtype that takes no memory."""
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return apply(getattr(ufunc, method), inputs, kwargs, writes_first=method == "at")
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        def undispatched(*args: Any, **kwargs: Any) -> Any:
+            return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+
+        if function in _NEED_NO_VALUES:
+            return undispatched(*(it._stand_in() if isinstance(it, Decodable) else it for it in args), **kwargs)
+        writes = function in _WRITING_FUNCTIONS
+        if function is np.nan_to_num:
+            writes = not (args[1] if len(args) > 1 else kwargs.get("copy", True))
+        if not writes and args and isinstance(args[0], Decodable):  # np.moveaxis and its like give a view of it
+            return apply(functools.partial(undispatched, args[0]._as_view()), args[1:], kwargs)
+        return apply(undispatched, args, kwargs, writes)
+
+
+class ActsAsArray(Decodable, NDArrayOperatorsMixin):
+    """Gives the rest of an ndarray's behaviour to a class that can decode itself and store the result again."""
+
+    T, mT, real, imag, flat = map(_decoded_attribute, ("T", "mT", "real", "imag", "flat"))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name) or hasattr(type(self), name):
@@ -57,28 +84,14 @@ class ActsAsArray(NDArrayOperatorsMixin, ABC):
             raise AttributeError(f"a {type(self).__name__} is not in plain memory, so it has no {name!r}")
         if not callable(method := getattr(np.ndarray, name)):
             return getattr(self._stand_in(), name)
-        return functools.wraps(method)(lambda *args, **kw: apply(method, (self, *args), kw, name in _WRITING_METHODS))
+        return functools.wraps(method)(lambda *args, **kw: apply(method, (self, *args), kw, name in WRITING_METHODS))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError(f"a {type(self).__name__} cannot become a NumPy array without decoding into a copy")
-        return np.asarray(self._decode(), dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return apply(getattr(ufunc, method), inputs, kwargs, writes_first=method == "at")
-
-    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def undispatched(*args: Any, **kwargs: Any) -> Any:
-            return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
-
-        if function in _NEED_NO_VALUES:
-            return undispatched(*(it._stand_in() if isinstance(it, ActsAsArray) else it for it in args), **kwargs)
-        writes = function in _WRITING_FUNCTIONS
-        if function is np.nan_to_num:
-            writes = not (args[1] if len(args) > 1 else kwargs.get("copy", True))
-        if not writes and args and isinstance(args[0], ActsAsArray):
-            args = args[0]._decode(), *args[1:]  # programs count on writing to what np.moveaxis and its like give
-        return apply(undispatched, args, kwargs, writes)
+        values = self._decode()
+        values.flags.writeable = bool(copy)  # np.asarray gives the array itself in NumPy, so a write must not be lost
+        return np.asarray(values, dtype)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """How torch takes all values at once; it would otherwise go through them one by one."""
@@ -110,17 +123,20 @@ def apply(
     """Call ``function`` on decoded copies, and store ``out`` again, as well as the first argument if it is written."""
     out = kwargs.get("out")
     written = [*(out if isinstance(out, tuple) else [out]), *(args[:1] if writes_first else ())]
-    targets = {id(it): it for it in written if isinstance(it, ActsAsArray)}
+    targets = {id(it): it for it in written if isinstance(it, Decodable)}
     copies: dict[int, np.ndarray] = {}
 
     def decoded(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(decoded, value))
-        if not isinstance(value, ActsAsArray):
+        if not isinstance(value, Decodable):
             return value
         if id(value) not in copies:
-            copies[id(value)] = value._decode()
-            copies[id(value)].flags.writeable = id(value) in targets
+            if id(value) in targets:
+                copies[id(value)] = value._decode_to_write()
+            else:
+                copies[id(value)] = value._decode()
+                copies[id(value)].flags.writeable = False
         return copies[id(value)]
 
     def original(value: Any) -> Any:
@@ -131,7 +147,8 @@ def apply(
             with locks[0]:
                 return call_under(locks[1:])
         result = function(*decoded(args), **{name: decoded(value) for name, value in kwargs.items()})
-        wholly(lambda journal: [target._update(copies[key], journal) for key, target in targets.items()])
+        if targets:
+            wholly(lambda journal: [target._update(copies[key], journal) for key, target in targets.items()])
         return result
 
     # The inputs are decoded before any lock is taken, so that `a += b` and `b += a` cannot wait for each other.

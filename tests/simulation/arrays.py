@@ -15,7 +15,7 @@ def assign(key, value):
 class Array(Subject):
     CALLS = Subject.CALLS | {
         "add": 6, "write_rows": 2, "write_items": 3, "write_parts": 2, "write_flat": 1, "fill": 1, "in_place": 1,
-        "read": 2,
+        "read": 2, "write_through": 1,
     }  # fmt: skip
     INTRUDERS = "add", "write_rows", "write_items", "read"
 
@@ -57,6 +57,10 @@ class Array(Subject):
         count, item = random.integers(1, 9), self.oracle.shape[2:]
         key, items = random.integers(self.rows * self.envs, size=count), self.camera.any_items(random, count)
         return Act(lambda array: operator.setitem(array.reshape(-1, *item), key, items))
+
+    def write_through(self, random):
+        first, env, item = random.integers(self.rows), random.integers(self.envs), self.camera.any_items(random, 1)
+        return Act(lambda array: operator.setitem(array[first:], (slice(None), env), item))
 
     def fill(self, random):
         value = random.integers(2)
