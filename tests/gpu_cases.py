@@ -5,6 +5,7 @@ import pickle
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ import sb3buf
 from sb3buf._kernels.tables import BLOCK, USED
 from sb3buf.gpu import _decoder, _runtime, _transfer
 from sb3buf.gpu.support import SIMULATED
+from sb3buf.storage import ahead
 from sb3buf.storage.decoder import HostDecoder
 
 DEVICE = "cpu" if SIMULATED else "cuda"
@@ -77,6 +79,7 @@ def guarded_memory(monkeypatch):
 
     monkeypatch.setattr("numba.cuda.simulator.kernel.BlockThread.is_alive", is_alive)
     monkeypatch.setattr(th, "empty", tracked)
+    _decoder._damage_flag.cache_clear()  # so that it is tracked too
     monkeypatch.setattr(_runtime, "host_array", guarded)
 
 
@@ -242,7 +245,6 @@ def test_only_new_bytes_are_uploaded_and_once_a_batch(uploads):
 
 def test_a_store_too_large_for_one_parcel(monkeypatch, uploads, host_reads):
     monkeypatch.setattr(_transfer, "_LARGEST_PARCEL", 700)
-    monkeypatch.setattr(_transfer, "_PIECE_BYTES", 256)
     items = noise(np.random.default_rng(0), (6, 9, 99))
     assert_decoded_on_device(*play(replays(items[0]), items), host_reads)
     assert len(uploads) > 6 and max(uploads) < 1024
@@ -370,7 +372,7 @@ def test_a_kernel_that_does_not_compile_warns_once_and_the_host_decodes(failing,
             return compiled.__wrapped__(kernel, index)
 
     monkeypatch.setattr(_runtime, "_compiled", compile_some)
-    _runtime._configured.cache_clear()
+    _runtime._function.cache_clear()
     with pytest.warns(RuntimeWarning, match="did not compile.*no_such_function"):
         assert_same_samples(ours, stock, 2)
     assert_same_samples(ours, stock, seed=1)
@@ -392,12 +394,12 @@ def test_no_kernel_runs_on_the_mirror_once_it_is_given_up(monkeypatch):
 
 
 def test_frames_take_turns_where_their_scratch_memory_is_scarce(monkeypatch):
-    items, counts, launch = masks(8), [], _decoder.launch
+    items, blocks, launch = masks(8), [], _decoder.launch
     ours, stock = play(replays(items[0], compression_method="edges"), items)
     monkeypatch.setattr(_decoder, "_SCRATCH_BYTES", 1)
-    monkeypatch.setattr(_decoder, "launch", lambda *args: counts.append(args[4]) or launch(*args))
+    monkeypatch.setattr(_decoder, "launch", lambda *args: blocks.append(args[2]) or launch(*args))
     assert_same_samples(ours, stock, 3)
-    assert set(counts) == {1}
+    assert set(blocks) == {1}
 
 
 def test_a_key_that_starts_blank_is_compressed():
@@ -616,11 +618,10 @@ def test_real_sizes(make, codec, host_reads):
 
 
 @real_sizes
-@pytest.mark.parametrize("place", ["cpu", "gpu"])
-def test_sampling_never_waits_even_across_streams(place):
+@pytest.mark.parametrize("codec", ["tiles", "zstd"])
+def test_sampling_never_waits_even_across_streams(codec):
     items = stacks(video(200, (84, 84))[:, None], 4, 0)
-    ours, _ = play(replays(items[0], 256, compression_method="tiles"), items[:100])
-    ours.decode_on = place
+    ours, _ = play(replays(items[0], 256, compression_method=codec), items[:100])
     ours.sample(256)
     streams, batches = [th.cuda.current_stream(), th.cuda.Stream()], []
     th.cuda.set_sync_debug_mode("error")
@@ -649,3 +650,29 @@ def test_batches_follow_the_device_and_memory_is_given_back():
     ours.decode_on = "cpu"
     gc.collect()
     assert th.cuda.memory_allocated() == before
+
+
+@real_sizes
+def test_a_thread_that_has_never_used_the_device_samples():
+    items = masks(20)
+    buffers = play(replays(items[0]), items)
+    for seed in range(2):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(assert_same_samples, *buffers, seed=seed).result()
+    assert buffers[0].memory_report().device_bytes
+
+
+@real_sizes
+@pytest.mark.parametrize("decode_on", ["cpu", "gpu"])
+@pytest.mark.parametrize("default_device", ["cpu", "cuda"])
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+def test_a_cnn_ends_on_the_same_weights_by_either_route(algorithm, default_device, decode_on, monkeypatch):
+    monkeypatch.setattr(th.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(ahead, "_left_a_core", lambda *_: True)
+    settings = {"n_steps": 512, "batch_size": 256} if algorithm is PPO else {"buffer_size": 200, "learning_starts": 50}
+    models = []
+    with th.device(default_device):
+        for kind in (algorithm, sb3buf.compressed(algorithm, decode_on=decode_on)):
+            model = kind("CnnPolicy", Pixels((84, 84, 1)), seed=0, device=DEVICE, **settings)
+            models.append(model.learn(300))
+    assert_same(*(dict(model.policy.state_dict()) for model in models))

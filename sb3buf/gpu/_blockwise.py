@@ -3,8 +3,10 @@
 import numpy as np
 
 from sb3buf.gpu._runtime import THREADS, cuda, device_function, view, wide
+from sb3buf.gpu.support import SIMULATED
 
 SOURCE, DESTINATION, LENGTH, COPY_COLUMNS = range(4)
+COPY_SHARES = 2 if SIMULATED else 16  # the blocks that share one copy
 
 
 @device_function
@@ -47,6 +49,9 @@ def copy(source: int, target: int, size: int) -> None:
 
 def copy_rows(address: int, count: int) -> None:
     """The kernel that carries out a table of copies."""
-    for number in range(cuda.blockIdx.x, count, cuda.gridDim.x):
-        row = view(address + 8 * COPY_COLUMNS * number, COPY_COLUMNS, np.int64)
-        copy(row[SOURCE], row[DESTINATION], row[LENGTH])
+    for number in range(cuda.blockIdx.x, count * COPY_SHARES, cuda.gridDim.x):
+        row_number, share = divide(number, COPY_SHARES)
+        row = view(address + 8 * COPY_COLUMNS * row_number, COPY_COLUMNS, np.int64)
+        share_bytes = row[LENGTH] // COPY_SHARES + 8 & -8  # in whole words
+        start = min(share * share_bytes, row[LENGTH])
+        copy(row[SOURCE] + start, row[DESTINATION] + start, min(share_bytes, row[LENGTH] - start))

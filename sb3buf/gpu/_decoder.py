@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,33 +24,49 @@ from sb3buf.gpu._runtime import grid, launch
 from sb3buf.gpu._transfer import Transfer
 from sb3buf.gpu.pinned import pinned_bytes, read_on_host
 from sb3buf.gpu.support import KernelError, has_kernel, torch_dtype
-from sb3buf.storage.plan import Request
+from sb3buf.storage.plan import Plan, Request
 from sb3buf.storage.store import Store
 
 # Each has ``decode``, for :func:`frame_kernel`, and ``work_bytes(frame, longest record)``, a multiple of 8.
 _MODULES: dict[type[Codec], ModuleType] = {Raw: _raw, Edges: _edges, Tiles: _tiles, Planes: _planes}
 KERNELS = {codec: frame_kernel(module.decode) for codec, module in _MODULES.items()}
-_SCRATCH_BYTES = 256 << 20  # beyond this, the frames take turns in several launches
+_SCRATCH_BYTES = 256 << 20  # beyond this, fewer blocks are launched
 
 
 class _Route:
     """What is known of a pipeline on this device."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.on_device, self.arrangement = has_kernel(pipeline), Arrangement(pipeline)
+        self.on_device = has_kernel(pipeline)
+        self.arrangement = Arrangement(pipeline)
+        self.frame = pipeline.coded
+        self.frame_bytes = pipeline.coded.nbytes
+        self.stack = pipeline.layout.stack
+        self.codec = type(pipeline.writing_codec)
+        self.canvas_bytes = 0 if pipeline.decodes_in_place else self.frame_bytes + -self.frame_bytes % 8
         self.compared: set[bool] = set()  # whether the batches that were compared with the host's needed the codec
+
+
+class _Launch(NamedTuple):
+    """The frames of one pipeline in one batch."""
+
+    route: _Route
+    table: th.Tensor  # the settings, and then the jobs
+    settings_bytes: int
+    jobs: int
+    scratch_bytes: int  # for each block
+    needs_codec: bool
 
 
 class DeviceDecoder:
     """A store's ``device_decoder``."""
 
     def __init__(self, device: th.device, dtype: np.dtype) -> None:
-        self.device, self._dtype = device, torch_dtype(dtype)
+        self.device = device
+        self._dtype = torch_dtype(dtype)
         self._mirror = Mirror(device)
         self._routes: WeakKeyDictionary[Pipeline, _Route] = WeakKeyDictionary()
-        with th.inference_mode(False):  # or they could not be written to outside it
-            self._damage = th.empty(1, dtype=th.uint8, device=device).zero_()  # kernels set this
-            self._damage_seen = pinned_bytes(1, device).zero_()  # and it is copied here behind them
+        self._damage = _damage_flag(device)
 
     @property
     def nbytes(self) -> int:
@@ -64,7 +81,9 @@ class DeviceDecoder:
 
         Call :meth:`forget` if the transfer is not sent.
         """
-        self._raise_if_damaged()
+        if self._damage.item():
+            self._damage.numpy().fill(0)
+            raise FormatError(f"damaged data: an earlier batch on {self.device} had zeros in the place of a frame")
         routes = {number: self._route(pipeline) for number, pipeline in store.pipelines.items()}
         on_host = [number for number, route in routes.items() if not route.on_device]
         self._mirror.catch_up(store.streams, on_host, transfer)
@@ -73,68 +92,82 @@ class DeviceDecoder:
 
         shape = (request.count, *store.item_shape)
         outputs = [th.empty(shape, dtype=self._dtype, device=self.device) for _ in range(request.columns)]
-        addresses = np.array([it.data_ptr() for it in outputs], np.int64)
-        launches, untried = [], []
-        for number, pipeline in request.pipelines.items():
-            if number in on_host:
+        launches = []
+        for number in request.pipelines:
+            route = routes[number]
+            if not route.on_device:
                 _put_from_host(store, request, number, outputs, transfer)
                 continue
-            plan = request.plan(number, request.count * pipeline.layout.stack * pipeline.coded.nbytes)
+            plan = request.plan(number, request.count * route.stack * route.frame_bytes)
             if plan.items:
-                launches.append(self._prepare(store, pipeline, plan.steps, request.count, addresses, transfer))
-                if bool(plan.decoded) not in routes[number].compared:
-                    untried.append((routes[number], bool(plan.decoded)))
-
-        def finish() -> list[th.Tensor]:
-            expected = store.decoder.read(request, False) if untried else None  # first, for it raises on damage
-            for each in launches:
-                each()
-            if expected and not _equal(outputs, expected):
-                names = ", ".join(map(str, request.pipelines.values()))
-                raise KernelError(f"{self.device} decoded a batch of {names} differently from the host")
-            self._damage_seen.copy_(self._damage, non_blocking=True)
-            for route, decoded in untried:
-                route.compared.add(decoded)
-            return outputs
-
-        return finish
+                launches.append(self._prepare(store, route, plan, outputs, transfer))
+        return partial(self._decode, store, request, launches, outputs, transfer.stream)
 
     def _route(self, pipeline: Pipeline) -> _Route:
         return self._routes.get(pipeline) or self._routes.setdefault(pipeline, _Route(pipeline))
 
     def _prepare(
-        self, store: Store, pipeline: Pipeline, steps: np.ndarray, slots: int, outputs: np.ndarray, transfer: Transfer
-    ) -> Callable[[], None]:
-        arrangement, frame, stack = self._route(pipeline).arrangement, pipeline.coded, pipeline.layout.stack
-        settings = arrangement.settings()
-        table = np.empty(len(settings) + len(outputs) * slots * stack * JOB_COLUMNS, np.int64)
+        self, store: Store, route: _Route, plan: Plan, outputs: list[th.Tensor], transfer: Transfer
+    ) -> _Launch:
+        """Add the jobs of a plan to the transfer."""
+        slots = outputs[0].size(0)
+        settings = route.arrangement.settings()
+        table = np.empty(len(settings) + len(outputs) * slots * route.stack * JOB_COLUMNS, np.int64)
         table[: len(settings)] = settings
         count, longest = list_jobs(
-            steps, frame.nbytes, stack, slots, store.streams.blocks.table, self._mirror.addresses, outputs,
-            store.item_bytes, arrangement.frame_step, table[len(settings) :].reshape(-1, JOB_COLUMNS),
-        )  # fmt: skip
+            plan.steps,
+            route.frame_bytes,
+            route.stack,
+            slots,
+            store.streams.blocks.table,
+            self._mirror.addresses,
+            (outputs[0].data_ptr(), outputs[-1].data_ptr()),
+            store.item_bytes,
+            route.arrangement.frame_step,
+            table[len(settings) :].reshape(-1, JOB_COLUMNS),
+        )
         uploaded = transfer.tensor(table[: len(settings) + count * JOB_COLUMNS])
-        codec = type(pipeline.writing_codec)
-        canvas = 0 if pipeline.decodes_in_place else frame.nbytes + -frame.nbytes % 8
-        stride = canvas + _MODULES[codec].work_bytes(frame, longest)
+        scratch_bytes = route.canvas_bytes + _MODULES[route.codec].work_bytes(route.frame, longest)
+        return _Launch(route, uploaded, settings.nbytes, count, scratch_bytes, plan.decoded > 0)
 
-        def run() -> None:
-            room = max(_SCRATCH_BYTES // max(stride, 1), 1)
-            at_once = count if room >= min(grid(count), count) else room
-            scratch = th.empty(min(grid(at_once), at_once) * stride, dtype=th.uint8, device=self.device)
-            address = uploaded.data_ptr()
-            for first in range(0, count, at_once):
-                jobs, number = address + settings.nbytes + 8 * JOB_COLUMNS * first, min(at_once, count - first)
-                arguments = jobs, number, address, scratch.data_ptr(), stride, self._damage.data_ptr()
-                launch(KERNELS[codec], self.device, grid(number), *arguments)
+    def _decode(
+        self,
+        store: Store,
+        request: Request,
+        launches: list[_Launch],
+        outputs: list[th.Tensor],
+        stream: th.cuda.Stream | None,
+    ) -> list[th.Tensor]:
+        """Launch the kernels. A pipeline's first batch is also decoded on the host, and compared."""
+        untried = [each for each in launches if each.needs_codec not in each.route.compared]
+        # The host goes first, for it raises on damage.
+        expected = store.decoder.read(request, False) if untried else None
+        for each in launches:
+            self._launch(each, stream)
+        if expected and not _equal(outputs, expected):
+            names = ", ".join(map(str, request.pipelines.values()))
+            raise KernelError(f"{self.device} decoded a batch of {names} differently from the host")
+        for each in untried:
+            each.route.compared.add(each.needs_codec)
+        return outputs
 
-        return run
+    def _launch(self, work: _Launch, stream: th.cuda.Stream | None) -> None:
+        blocks = grid(work.jobs)
+        scratch_address = 0
+        if work.scratch_bytes:
+            blocks = min(blocks, max(_SCRATCH_BYTES // work.scratch_bytes, 1))
+            scratch = th.empty(blocks * work.scratch_bytes, dtype=th.uint8, device=self.device)
+            scratch_address = scratch.data_ptr()
+        settings = work.table.data_ptr()
+        jobs = settings + work.settings_bytes
+        arguments = jobs, work.jobs, settings, scratch_address, work.scratch_bytes, self._damage.data_ptr()
+        launch(KERNELS[work.route.codec], stream, blocks, *arguments)
 
-    def _raise_if_damaged(self) -> None:
-        if self._damage_seen.item():
-            self._damage.zero_()
-            self._damage_seen.zero_()
-            raise FormatError("damaged data: a record did not decode, so an earlier batch had zeros in its place")
+
+@cache
+def _damage_flag(device: th.device) -> th.Tensor:
+    """A byte that kernels set, and that the host reads without waiting. It is never freed, as one may yet set it."""
+    return pinned_bytes(1, device).zero_()
 
 
 def _equal(tensors: list[th.Tensor], arrays: list[np.ndarray]) -> bool:

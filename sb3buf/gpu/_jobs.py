@@ -64,7 +64,7 @@ class Arrangement:
 @kernel
 def list_jobs(
     steps: np.ndarray, frame_bytes: int, stack: int, count: int, blocks: np.ndarray, addresses: np.ndarray,
-    outputs: np.ndarray, item_bytes: int, frame_step: int, jobs: np.ndarray,
+    outputs: tuple[int, int], item_bytes: int, frame_step: int, jobs: np.ndarray,
 ) -> tuple[int, int]:  # fmt: skip
     """Turn a plan for ``count`` slots into jobs that need no order. Returns their number, and the longest to decode.
 

@@ -3,7 +3,8 @@
 import numpy as np
 import torch as th
 
-from sb3buf._kernels.tables import BLOCK, CONTEXT, PIPELINE, SEAL_AT, SIZE, USED
+from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.tables import BLOCK, BLOCK_COLUMNS, CONTEXT, PIPELINE, SEAL_AT, SERIAL, SIZE, USED
 from sb3buf.gpu._transfer import Transfer
 from sb3buf.storage.streams import Streams
 
@@ -17,53 +18,84 @@ class Mirror:
         self.device = device
         self.addresses = np.zeros(1, np.int64)  # by block
         self._tensors: dict[int, th.Tensor] = {}
-        self._seen: np.ndarray | None = None
-        self._totals: tuple[int, ...] = ()
+        self._seen = np.zeros((1, BLOCK_COLUMNS), np.int64)  # the store's table of blocks, when this last caught up
         self._stream: th.cuda.Stream | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(it.nbytes for it in self._tensors.values())
+        return sum(tensor.nbytes for tensor in self._tensors.values())
 
     def catch_up(self, streams: Streams, unwanted: list[int], transfer: Transfer) -> None:
         """Add what is new to a transfer, but for the blocks of ``unwanted`` pipelines. Discard this if that fails."""
-        self._follow_stream()
-        blocks = streams.blocks
-        if self._totals == (totals := (streams.record_bytes, streams.context_bytes, blocks.nbytes)):
-            return
-        dropped, appended, sealed, self._seen = blocks.changes(self._seen)
-        if len(self.addresses) < len(blocks.table):
-            self.addresses = np.pad(self.addresses, (0, len(blocks.table) - len(self.addresses)))
-        for number in dropped:
-            self._tensors.pop(number, None)
-            self.addresses[number] = 0
-        if unwanted and any(number not in self._tensors for number, _, _ in appended):
-            named, left = streams.segments[..., BLOCK : CONTEXT + 1], np.isin(streams.segments[..., PIPELINE], unwanted)
-            skipped = set(np.setdiff1d(named[left], named[~left]).tolist())
-            appended = [it for it in appended if it[0] not in skipped]
-        for number, start, stop in appended:
-            start = start if number in self._tensors else 0
-            is_open = blocks.table.item(number, SEAL_AT)
-            self._resize(number, blocks.table.item(number, SIZE) if is_open else stop, start, transfer)
-            transfer.put(self._tensors[number], start, blocks.arrays[number][start:stop])
-        for number in sealed:
+        self._follow_stream(transfer.stream)
+        table = streams.blocks.table
+        new_ids = len(table) - len(self._seen)
+        if new_ids:
+            self._seen = np.pad(self._seen, ((0, new_ids), (0, 0)))
+            self.addresses = np.pad(self.addresses, (0, new_ids))
+
+        changed = np.empty(len(table), np.int64)
+        count = _list_changes(table, self._seen, changed)
+        skipped = None
+        for number in changed[:count].tolist():
+            now = table[number].tolist()
+            before = self._seen[number].tolist()
+            self._seen[number] = now
+            if now[SERIAL] != before[SERIAL]:  # the block was dropped, and its id may be another's
+                self._tensors.pop(number, None)
+                self.addresses[number] = 0
             if number in self._tensors:
-                self._resize(number, used := blocks.table.item(number, USED), used, transfer)
-        self._totals = totals
+                start = before[USED]
+            else:
+                if skipped is None:
+                    skipped = _blocks_of(unwanted, streams.segments)
+                if number in skipped or not now[USED]:
+                    continue
+                start = 0
+            # An open block gets room to grow in, and a sealed one gives that back.
+            tensor = self._resized(number, now[SIZE] if now[SEAL_AT] else now[USED], start, transfer)
+            transfer.put(tensor, start, streams.blocks.arrays[number][start : now[USED]])
 
-    def _resize(self, number: int, size: int, kept: int, transfer: Transfer) -> None:
-        old, size = self._tensors.get(number), size + -size % _GRAIN
-        if old is None or old.nbytes != size:
-            new = self._tensors[number] = th.empty(size, dtype=th.uint8, device=self.device)
-            self.addresses[number] = new.data_ptr()
-            if old is not None:
-                transfer.copy(old, new, kept)
+    def _resized(self, number: int, size: int, kept: int, transfer: Transfer) -> th.Tensor:
+        old = self._tensors.get(number)
+        size += -size % _GRAIN
+        if old is not None and old.nbytes == size:
+            return old
+        new = th.empty(size, dtype=th.uint8, device=self.device)
+        self._tensors[number] = new
+        self.addresses[number] = new.data_ptr()
+        if old is not None:
+            transfer.copy(old, new, kept)
+        return new
 
-    def _follow_stream(self) -> None:
+    def _follow_stream(self, stream: th.cuda.Stream | None) -> None:
         """torch orders work, and reuses memory, only within a stream. So a new one is told of the work before it."""
-        if self.device.type == "cuda" and (stream := th.cuda.current_stream(self.device)) != self._stream:
-            if self._stream is not None:
-                stream.wait_stream(self._stream)
-                for tensor in self._tensors.values():
-                    tensor.record_stream(stream)
-            self._stream = stream
+        if stream is not None and self._stream is not None and stream != self._stream:
+            stream.wait_stream(self._stream)
+            for tensor in self._tensors.values():
+                tensor.record_stream(stream)
+        self._stream = stream
+
+
+def _blocks_of(pipelines: list[int], segments: np.ndarray) -> set[int]:
+    """The segments and contexts that only these pipelines use."""
+    if not pipelines:
+        return set()
+    blocks = segments[..., BLOCK : CONTEXT + 1]
+    is_theirs = np.isin(segments[..., PIPELINE], pipelines)
+    return set(np.setdiff1d(blocks[is_theirs], blocks[~is_theirs]).tolist())
+
+
+@kernel
+def _list_changes(table: np.ndarray, seen: np.ndarray, changed: np.ndarray) -> int:
+    """List the blocks that have come, gone, grown or been sealed. Returns their number."""
+    count = 0
+    for number in range(len(table)):
+        if (
+            table[number, SERIAL] != seen[number, SERIAL]
+            or table[number, USED] != seen[number, USED]
+            or table[number, SEAL_AT] != seen[number, SEAL_AT]
+        ):
+            changed[count] = number
+            count += 1
+    return count

@@ -4,7 +4,8 @@ A kernel's arguments are all integers, and it reaches torch's memory by address.
 """
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from ctypes import c_int64
+from functools import cache
 from inspect import signature
 from types import SimpleNamespace
 from typing import Any
@@ -26,7 +27,6 @@ wide: Any = np.int64
 
 THREADS = 3 if SIMULATED else 128  # in a block. The simulator runs a Python thread for each
 _MOST_BLOCKS = 2 if SIMULATED else 2048  # about as many as a large card runs at once. Each takes jobs in turn
-_GRID_STEP = 1 if SIMULATED else 128  # numba warns of smaller grids, and sets up anew for each size
 
 device_function: Callable[[Callable[..., Any]], Any] = cuda.jit(device=True)
 
@@ -41,6 +41,7 @@ if SIMULATED:
         return host_array(address, count, dtype)
 
 else:
+    from cuda.bindings import driver
     from numba.cuda.extending import intrinsic
 
     def _type_view(typing_context: Any, address: Any, count: Any, dtype: Any) -> Any:
@@ -66,22 +67,28 @@ def argument_types(kernel: Callable[..., None]) -> tuple[Any, ...]:
 
 
 def grid(jobs: int) -> int:
-    """How many blocks to launch. Those beyond the jobs do nothing."""
-    return min(max(jobs + -jobs % _GRID_STEP, _GRID_STEP), _MOST_BLOCKS)
+    """How many blocks to launch."""
+    return min(jobs, _MOST_BLOCKS)
 
 
-def launch(kernel: Callable[..., None], device: th.device, blocks: int, *arguments: int) -> None:
-    """Queue a kernel on torch's current stream, without waiting."""
-    if SIMULATED:
+def launch(kernel: Callable[..., None], stream: th.cuda.Stream | None, blocks: int, *arguments: int) -> None:
+    """Queue a kernel on a stream of the current device, without waiting. The simulator has no streams."""
+    if stream is None:
         _compiled(kernel, 0)[blocks, THREADS](*arguments)
         return
-    with th.cuda.device(device):  # numba works in whichever context is current
-        _configured(kernel, device.index, th.cuda.current_stream(device).cuda_stream, blocks)(*arguments)
+    # The driver's own call takes a fraction of the time of numba's.
+    function = _function(kernel, stream.device_index)
+    parameters = arguments, (c_int64,) * len(arguments)
+    (status,) = driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream.cuda_stream, parameters, 0)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise KernelError(f"a kernel did not start ({status.name})")
 
 
-@lru_cache(maxsize=256)
-def _configured(kernel: Callable[..., None], index: int, stream: int, blocks: int) -> Any:
-    return _compiled(kernel, index)[blocks, THREADS, cuda.external_stream(stream) if stream else 0]
+@cache
+def _function(kernel: Callable[..., None], index: int) -> Any:
+    """The driver's handle of a kernel."""
+    (compiled,) = _compiled(kernel, index).overloads.values()
+    return driver.CUfunction(int(compiled.library.get_cufunc().handle))
 
 
 @cache

@@ -4,12 +4,11 @@ import numpy as np
 import torch as th
 
 from sb3buf.codecs.contract import as_bytes
-from sb3buf.gpu._blockwise import COPY_COLUMNS, copy_rows
+from sb3buf.gpu._blockwise import COPY_COLUMNS, COPY_SHARES, copy_rows
 from sb3buf.gpu._runtime import grid, launch
 from sb3buf.gpu.pinned import pinned_bytes
 from sb3buf.gpu.support import torch_dtype
 
-_PIECE_BYTES = 16 << 10  # what one block copies
 _LARGEST_PARCEL = 31 << 20  # torch keeps pinned memory for good, in powers of two
 
 
@@ -22,6 +21,7 @@ class Transfer:
 
     def __init__(self, device: th.device) -> None:
         self.device = device
+        self.stream = th.cuda.current_stream(device) if device.type == "cuda" else None
         self._start()
 
     def tensor(self, array: np.ndarray) -> th.Tensor:
@@ -44,22 +44,26 @@ class Transfer:
 
     def copy(self, source: th.Tensor, target: th.Tensor, size: int) -> None:
         """Copy the first bytes of one tensor on the device to another."""
-        self._rows += _pieces(source.data_ptr(), target.data_ptr(), size)
+        self._rows += source.data_ptr(), target.data_ptr(), size
         self._held += source, target
 
     def send(self) -> None:
-        count = len(self._rows) // COPY_COLUMNS + sum(-(-len(part) // _PIECE_BYTES) for *_, part in self._parts)
-        if count:
-            table = self._size + -self._size % 8
-            parcel = pinned_bytes(table + 8 * COPY_COLUMNS * count, self.device)
-            arrived = th.empty(parcel.shape, dtype=th.uint8, device=self.device)
-            contents, address, rows = parcel.numpy(), arrived.data_ptr(), self._rows
-            for start, target, part in self._parts:
-                contents[start : start + len(part)] = part
-                rows += _pieces(address + start, target, len(part))
-            contents[table:].view(np.int64)[:] = rows
-            arrived.copy_(parcel, non_blocking=True)
-            launch(copy_rows, self.device, grid(count), address + table, count)
+        """Upload the parts, followed by the table of copies, and launch the kernel that carries that out."""
+        count = len(self._rows) // COPY_COLUMNS + len(self._parts)
+        if not count:
+            return
+        table_start = self._size + -self._size % 8
+        size = table_start + 8 * COPY_COLUMNS * count
+        parcel = pinned_bytes(size, self.device)
+        arrived = th.empty(size, dtype=th.uint8, device=self.device)
+        contents = parcel.numpy()
+        address = arrived.data_ptr()
+        for start, target, part in self._parts:
+            contents[start : start + len(part)] = part
+            self._rows += address + start, target, len(part)
+        contents[table_start:].view(np.int64)[:] = self._rows
+        arrived.copy_(parcel, non_blocking=True)
+        launch(copy_rows, self.stream, grid(count * COPY_SHARES), address + table_start, count)
         self._start()
 
     def _start(self) -> None:
@@ -67,8 +71,3 @@ class Transfer:
         self._parts: list[tuple[int, int, np.ndarray]] = []
         self._rows: list[int] = []
         self._held: list[th.Tensor] = []  # so that their memory goes to no other tensor before the copies are queued
-
-
-def _pieces(source: int, target: int, size: int) -> list[int]:
-    starts = range(0, size, _PIECE_BYTES)
-    return [it for start in starts for it in (source + start, target + start, min(size - start, _PIECE_BYTES))]

@@ -52,8 +52,12 @@ def _gather_on_device(
     """Send all that the batch needs in one transfer, and then launch the kernels."""
     from sb3buf.gpu import _decoder, _transfer  # they need numba-cuda
 
-    if device.type == "cuda" and device.index is None:
-        device = th.device("cuda", th.cuda.current_device())
+    if device.type == "cuda":
+        current = th.device("cuda", th.cuda.current_device())
+        if device.index not in (None, current.index):
+            with th.cuda.device(device):  # kernels are loaded and launched on the current device
+                return _gather_on_device(fields, slots, device, arrays, keys)
+        device = current
     transfer = _transfer.Transfer(device)
     rows: list[Row] = [{} for _ in slots]
     decoders = []
