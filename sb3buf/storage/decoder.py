@@ -30,6 +30,7 @@ _PIECE_BYTES = 1 << 19  # what is decoded before the transforms are undone, so t
 class _Borrowed(threading.local):
     team = 0  # the address that starts an OpenMP team which this thread's reads may use
     helpers: Any = None  # the same threads, for work in Python
+    is_awake = False  # whether a read has started those threads
 
 
 borrowed = _Borrowed()
@@ -91,6 +92,7 @@ class HostDecoder:
             if not pipeline.decodes_in_place:
                 self._fill_in_pieces(request, number, out, stride, self._worth_threads(pipeline, request, size))
             elif borrowed.team and _threads.THREADS > 1 and size >= _TEAM_BYTES and pipeline.codec._shares_calls:
+                borrowed.is_awake = True
                 _fill_as_team(request, number, out, stride, borrowed.team)
             else:
                 _fill_in_place(request, number, out, stride, self._worth_threads(pipeline, request, size))

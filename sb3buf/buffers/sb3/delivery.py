@@ -42,7 +42,7 @@ def quick_tensor(array: Any, device: th.device | str, copy: bool, spare: bool) -
     :param spare: nothing else will use the array.
     """
     if isinstance(array, CompressedArray):
-        return uploader(device)(np.asarray(array))
+        return uploader(device)(np.array(array))
     if not isinstance(array, np.ndarray):
         return None
     if spare and is_decoded(array):
