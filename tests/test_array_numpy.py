@@ -1,7 +1,6 @@
 """A CompressedArray under NumPy's methods, operators and functions, and under torch. NumPy runs the same code."""
 
 import copy
-import gc
 import pickle
 import weakref
 
@@ -191,7 +190,6 @@ def test_a_copy_of_everything_does_not_keep_the_array_alive():
     copies = [np.array(array), np.asarray(array), th.as_tensor(array), array[1].copy(), array + 1, np.sort(array)]
     store = weakref.ref(array._store)
     del array
-    gc.collect()
     assert store() is None and len(copies) == 6
 
 

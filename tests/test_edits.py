@@ -1,7 +1,6 @@
 """What people do to a buffer besides adding and sampling gives what it gives on SB3's, or raises."""
 
 import copy
-import gc
 import pickle
 import weakref
 
@@ -187,7 +186,6 @@ def test_a_slice_that_replaces_an_array_lets_go_of_it():
     store = weakref.ref(ours.observations._store)
     ours.observations, ours.next_observations = ours.observations[:], ours.next_observations[:]
     fill([ours], 1)
-    gc.collect()
     assert store() is None
 
 

@@ -126,34 +126,39 @@ def apply(
     targets = {id(it): it for it in written if isinstance(it, Decodable)}
     copies: dict[int, np.ndarray] = {}
 
-    def decoded(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(decoded, value))
-        if not isinstance(value, Decodable):
-            return value
-        if id(value) not in copies:
-            if id(value) in targets:
-                copies[id(value)] = value._decode_to_write()
-            else:
-                copies[id(value)] = value._decode()
-                copies[id(value)].flags.writeable = False
-        return copies[id(value)]
-
-    def original(value: Any) -> Any:
-        return next((target for key, target in targets.items() if value is copies[key]), value)
-
-    def call_under(locks: list[AbstractContextManager[Any]]) -> Any:
-        if locks:  # Ctrl-C could leave an ExitStack holding one
-            with locks[0]:
-                return call_under(locks[1:])
-        result = function(*decoded(args), **{name: decoded(value) for name, value in kwargs.items()})
+    def call() -> Any:
+        for key, target in targets.items():
+            copies[key] = target._decode_to_write()
+        result = function(*_decoded(args, copies), **{name: _decoded(value, copies) for name, value in kwargs.items()})
         if targets:
             wholly(lambda journal: [target._update(copies[key], journal) for key, target in targets.items()])
         return result
 
+    def original(value: Any) -> Any:
+        return next((target for key, target in targets.items() if value is copies[key]), value)
+
     # The inputs are decoded before any lock is taken, so that `a += b` and `b += a` cannot wait for each other.
     for value in (*args, *kwargs.values()):
         if id(value) not in targets and value is not out:
-            decoded(value)
-    result = call_under(sorted((target._locked() for target in targets.values()), key=id))
+            _decoded(value, copies)
+    result = _call_under(sorted((target._locked() for target in targets.values()), key=id), call)
     return tuple(map(original, result)) if targets and type(result) is tuple else original(result)
+
+
+def _decoded(value: Any, copies: dict[int, np.ndarray]) -> Any:
+    """An argument with a copy in place of each decodable array. One that is not among the copies yet is read-only."""
+    if type(value) in (list, tuple):
+        return type(value)(_decoded(element, copies) for element in value)
+    if not isinstance(value, Decodable):
+        return value
+    if id(value) not in copies:
+        copies[id(value)] = value._decode()
+        copies[id(value)].flags.writeable = False
+    return copies[id(value)]
+
+
+def _call_under(locks: list[AbstractContextManager[Any]], call: Callable[[], Any]) -> Any:
+    if not locks:
+        return call()
+    with locks[0]:  # Ctrl-C could leave an ExitStack holding one
+        return _call_under(locks[1:], call)
