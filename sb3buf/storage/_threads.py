@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +28,7 @@ def _count_threads() -> int:
 
 
 THREADS = _count_threads()
+_LONGEST_IDLE = 2.0  # seconds, after which a helper ends
 
 
 class _Offer:
@@ -55,17 +56,18 @@ class _Offer:
 class _Helpers:
     def __init__(self) -> None:
         self.offers: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._running = 0
+        self._running: set[threading.Thread] = set()
 
     def start(self, wanted: int) -> int:
         """How many of them there are to use."""
         if sys.is_finalizing():  # no thread runs any more, and starting one may hang
             return 0
         with suppress(RuntimeError):  # no thread can be started
-            while self._running < wanted:
-                threading.Thread(target=self._serve, name="sb3buf", daemon=True).start()
-                self._running += 1
-        return min(self._running, wanted)
+            for _ in range(wanted - len(self._running)):
+                thread = threading.Thread(target=self._serve, name="sb3buf", daemon=True)
+                thread.start()
+                self._running.add(thread)
+        return min(len(self._running), wanted)
 
     def offer(self, tasks: list[Callable[[], None]]) -> None:
         for task in tasks:
@@ -75,13 +77,22 @@ class _Helpers:
         """Called once no task runs any more, perhaps twice."""
 
     def _serve(self) -> None:
-        while True:
-            self.offers.get()()
+        with suppress(Empty):
+            while True:
+                self.offers.get(timeout=_LONGEST_IDLE)()
+        self._running.discard(threading.current_thread())
 
 
 _helpers = _Helpers()
 _locks: set[weakref.ref[threading.RLock]] = set()
-_held_for_fork = threading.local()
+
+
+class _HeldForFork(threading.local):
+    def __init__(self) -> None:
+        self.locks: set[threading.RLock] = set()
+
+
+_held_for_fork = _HeldForFork()
 
 
 def new_lock() -> threading.RLock:
@@ -92,8 +103,7 @@ def new_lock() -> threading.RLock:
 
 
 def _take_every_lock() -> None:
-    held: set[threading.RLock] = set()
-    _held_for_fork.locks = held
+    held = _held_for_fork.locks
     while busy := [lock for it in _locks.copy() if (lock := it()) and lock not in held and not _take(lock, held)]:
         _release_every_lock()  # a thread with one lock may be waiting for another
         _take(busy[0], held, wait=True)
