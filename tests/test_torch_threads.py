@@ -108,3 +108,33 @@ def test_a_child_can_sample_and_use_torch_after_its_parent_has():
         print(child.exitcode, torch.get_num_threads())
     """
     assert run_python(script, SB3BUF_THREADS="2").split() == ["0", "3"]
+
+
+@pytest.mark.slow
+def test_forks_work_whoever_has_woken_them_and_wherever_we_are_first_used():
+    script = """
+        import multiprocessing, signal, sys, torch
+        import oracle, sb3buf
+
+        def in_child(work, *arguments):
+            child = multiprocessing.get_context("fork").Process(target=lambda: (signal.alarm(120), work(*arguments)))
+            child.start()
+            child.join()
+            assert child.exitcode == 0, (work.__name__, arguments)
+
+        def use_and_fork(threads, batch_size):
+            from test_torch_threads import filled
+
+            torch.set_num_threads(threads)
+            filled("tiles")[0].sample(batch_size)
+            in_child(int)
+
+        torch.set_num_threads(2)
+        (torch.ones(1 << 20) * 2).sum()
+        assert "sb3buf.buffers.sb3._torch_threads" not in sys.modules
+        in_child(use_and_fork, 1, 256)
+        in_child(use_and_fork, 2, 1)
+        use_and_fork(2, 1)
+        in_child(use_and_fork, 2, 256)
+    """
+    run_python(script, SB3BUF_THREADS="2")

@@ -23,8 +23,27 @@ _openmp: Any = ctypes.CDLL(None) if sys.platform == "linux" else None  # torch h
 TEAM = 0  # the address of the function that runs a kernel on them
 if all(hasattr(_openmp, name) for name in _NEEDED):
     TEAM = ctypes.cast(_openmp.GOMP_parallel, ctypes.c_void_p).value or 0
-    # This ends the threads until they are needed again. A child would wait forever for those of its parent.
-    os.register_at_fork(before=lambda: _openmp.omp_pause_resource_all(_SOFT_PAUSE))
+
+
+def _end_woken_threads() -> None:
+    """End them until they are needed again, since torch would wait forever for them in the child.
+
+    Only threads that have just served us are known to exist. In a process that is itself forked, OpenMP may still
+    count on those of the parent, and ending them would hang.
+    """
+    if borrowed.is_awake:
+        borrowed.is_awake = False
+        _openmp.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+def _stop_borrowing() -> None:
+    """In a child, which lacks any threads that torch itself woke in the parent."""
+    global TEAM
+    TEAM = 0
+
+
+if TEAM:
+    os.register_at_fork(before=_end_woken_threads, after_in_child=_stop_borrowing)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.py_object)
@@ -41,6 +60,7 @@ class _AsHelpers:
 
     def offer(self, tasks: list[Callable[[], None]]) -> None:
         if tasks:
+            borrowed.is_awake = True
             self._tasks = tasks  # alive until the last thread has looked
             _openmp.GOMP_parallel_start(_take_a_task, ctypes.py_object(tasks), 0)
 
