@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 Bookmark = Callable[[], Callable[[], object]]  # notes some values, and gives the call that puts them back
 
 _SPENT = -1  # in place of a reference that a journal does not hold
+_ATTEMPTS = range(100)  # at mending; not endless, in case the change itself exits
 
 
 def finish(
@@ -40,8 +41,14 @@ def finish(
         return change(*args)
     except BaseException:
         rewind()
-        with suppress(Exception):  # a change that is refused is refused again
-            (mend or change)(*args)
+        for _ in _ATTEMPTS:
+            try:
+                (mend or change)(*args)
+                break
+            except Exception:  # a change that is refused is refused again
+                break
+            except BaseException:  # Ctrl-C once more
+                continue
         raise
 
 
@@ -94,6 +101,7 @@ class Journal:
     def keep(self, store: "Store", slots: np.ndarray, column: int) -> None:
         """Call this before the slots are written."""
         pins = np.full(len(slots), _SPENT, np.int64)
+        store.unpin(slots, column, pins, undo=False)  # only to compile it, which a save that interrupts us could not
         self._entries.append((store, slots, column, pins))
         store.pin(slots, column, pins)
 
