@@ -24,6 +24,7 @@ a @ b.swapaxes(-1, -2); 3 in a; a.reshape(7); a.swapaxes(0, 9); a.squeeze(0); a.
 np.sqrt(a); np.add.reduce(a); np.add(b, 1, where=a > 1, out=b.copy()); np.concatenate([a, b]); np.stack((a, a), 1)
 np.where(a > 1, a, 0); np.unique(a); np.moveaxis(a, 0, -1); np.shape(a); np.zeros_like(a); np.array_equal(a, b)
 np.mean(a=a); np.result_type(a, 1.0); np.nan_to_num(a); th.as_tensor(a); th.tensor(a, dtype=th.float64)
+bool(a)
 """
 WRITES = """
 a += 1; a *= b; a //= 2; a /= 2; a -= a; a[1:] += 1; a.fill(3); a.sort(0); a.put([0, 5], 1); a.clip(1, 2, out=a)
@@ -108,6 +109,7 @@ def test_methods_operators_and_functions_in_any_order(view, shape, dtype):
     np.asarray(a)[0] = 9; np.ascontiguousarray(a)[0] = 9; a[1].flat[0] = 9; a[1].flat = 9; a[1].real = 9
     a[1].byteswap(True); a[1].setfield(9, np.uint8); np.take(b, [0], 0, a[1:2]); np.copyto(dst=a[1], src=b[0])
     a[:, 0].reshape(-1)[0] = 9; np.ravel(a[::2])[:2].fill(9); a.swapaxes(0, 1)[1].ravel().sort()
+    a[1][0] = 1.5; a[1][...] = np.array([300])
     """),
 )
 def test_a_write_that_cannot_reach_the_array_raises(code):
@@ -191,6 +193,10 @@ def test_a_copy_of_everything_does_not_keep_the_array_alive():
     store = weakref.ref(array._store)
     del array
     assert store() is None and len(copies) == 6
+
+
+def test_an_array_of_one_element_is_as_true_as_that():
+    assert [bool(CompressedArray.from_array(np.full((1, 1), value))) for value in (0, 2)] == [False, True]
 
 
 def test_nan_to_num_writes_only_when_asked():

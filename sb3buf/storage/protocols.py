@@ -113,6 +113,9 @@ class ActsAsArray(Decodable, NDArrayOperatorsMixin):
     def __pow__(self, other: Any) -> Any:
         return self._decode() ** other
 
+    def __bool__(self) -> bool:
+        return bool(self._decode() if self._stand_in().size == 1 else self._stand_in())  # NumPy refuses the latter
+
     def __contains__(self, value: Any) -> bool:
         return value in self._decode()
 

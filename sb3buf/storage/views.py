@@ -10,6 +10,7 @@ import numpy as np
 
 from sb3buf.storage.atomic import Journal
 from sb3buf.storage.indexing import gives_view
+from sb3buf.storage.inputs import as_numbers, fit_dtype
 from sb3buf.storage.protocols import WRITING_METHODS, Decodable, apply
 
 
@@ -120,6 +121,7 @@ class DecodedView(Decodable, np.ndarray):
         if self.source is _NOWHERE:
             self.view(np.ndarray)[key] = value
             return
+        value = fit_dtype(as_numbers(value, "value"), self.dtype, "value")
         target = self
         if gives_view(key):  # then only what that view covers is stored again
             parts = key if isinstance(key, tuple) else (key,)
