@@ -56,7 +56,7 @@ def train(buffer_class: type) -> SAC:
         batch_size=BATCH_SIZE,
         gamma=GAMMA,
         replay_buffer_class=buffer_class,
-        replay_buffer_kwargs={"n_steps": 3, "gamma": GAMMA},  # SB3 passes neither to a class of your own
+        replay_buffer_kwargs={"n_steps": 3, "gamma": GAMMA},  # SB3's class needs both; ours follows the model
         policy_kwargs={"features_extractor_kwargs": {"features_dim": 50}, "share_features_extractor": True},
         seed=0,
         device="cpu",

@@ -29,7 +29,7 @@ def save(model: DQN, folder: Path) -> None:
 def load(folder: Path) -> DQN:
     env, (python, numpy, torch, actions) = pickle.loads((folder / "world.pkl").read_bytes())
     model = CompressedDQN.load(folder / "model", env, device="cpu", force_reset=False)
-    model.load_replay_buffer(folder / "buffer")
+    model.load_replay_buffer(folder / "buffer", truncate_last_traj=False)  # the episodes go on
     random.setstate(python)  # last, since loading seeds them all again
     np.random.set_state(numpy)
     th.set_rng_state(torch)

@@ -43,6 +43,17 @@ class Flatten(th.nn.Module):
         return th.cat([observations[key].flatten(1) for key in sorted(observations)], dim=1)
 
 
+def end_episodes(buffer):
+    """What a stock replay buffer needs before its envs are reset, and does not get from SB3."""
+    newest = (buffer.pos - 1) % buffer.buffer_size
+    running = buffer.dones[newest] == 0
+    buffer.dones[newest, running] = 1
+    buffer.timeouts[newest, running] = 1
+    if isinstance(buffer, HerReplayBuffer):
+        for env in range(buffer.n_envs):
+            buffer._compute_episode_length(env)
+
+
 def weights(model):
     return dict(model.policy.state_dict())
 

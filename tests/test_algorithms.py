@@ -4,10 +4,8 @@ import copy
 import io
 import json
 import pickle
-import re
 import tracemalloc
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ import torch as th
 from models import HER, buffer_of, build, weights
 from oracle import assert_same, run_python
 from sb3_contrib import MaskablePPO, RecurrentPPO
-from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from toys import Pixels, Reach
 
@@ -83,12 +81,14 @@ def test_n_steps_in_the_kwargs_discounts_by_the_models_gamma():
 
 
 WITHOUT_SB3BUF = """
-import json, sys
+import json, sys, warnings
+warnings.filterwarnings("error", "Could not deserialize")
 sys.modules["sb3buf"] = None
-import stable_baselines3, sb3_contrib, torch
-for name, path, custom_objects in json.loads(sys.argv[1]):
+import stable_baselines3, sb3_contrib, torch, toys
+for name, path in json.loads(sys.argv[1]):
     algorithm = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
-    model = algorithm.load(path, custom_objects=custom_objects)
+    env = toys.Reach(continuous=True) if name == "TD3" else None  # HER needs its env
+    model = algorithm.load(path, env)
     torch.save(dict(model.policy.state_dict()), path + ".weights")
     print(type(getattr(model, "replay_buffer", None) or model.rollout_buffer).__name__)
 """
@@ -96,25 +96,24 @@ for name, path, custom_objects in json.loads(sys.argv[1]):
 
 @pytest.mark.slow
 def test_saved_models_open_where_sb3buf_cannot_be_imported(tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
-    recipe = eval(re.search(r"^stock = (\{.*?\})$", page, re.MULTILINE | re.DOTALL)[1])
     zstd = {"compression_method": sb3buf.codecs.get("zstd"), "dtypes": np.uint8}
     by_class = {"replay_buffer_class": sb3buf.CompressedReplayBuffer, "replay_buffer_kwargs": zstd}
     cases = [
-        (build(DQN, wrap=compressed, settings=RETURNS | zstd), None, "NStepReplayBuffer"),
-        (build(DQN, wrap=compressed, settings=by_class), None, "ReplayBuffer"),
-        (sb3buf.compress(build(PPO, wrap=compressed), **zstd), None, "RolloutBuffer"),
-        (build(MaskablePPO, wrap=compressed), None, "MaskableRolloutBuffer"),
-        (build(RecurrentPPO, wrap=compressed), None, "RecurrentRolloutBuffer"),
-        (build(DQN, settings=by_class), recipe, "ReplayBuffer"),
-        (sb3buf.compress(build(SAC, settings=RETURNS), **zstd), recipe, "NStepReplayBuffer"),
-        (sb3buf.compress(build(PPO), **zstd), recipe, "RolloutBuffer"),
-        (sb3buf.compress(build(SAC, toy=Reach, settings=HER)), recipe, "DictReplayBuffer"),
+        (build(DQN, wrap=compressed, settings=RETURNS | zstd), "NStepReplayBuffer"),
+        (build(DQN, wrap=compressed, settings=by_class), "ReplayBuffer"),
+        (sb3buf.compress(build(PPO, wrap=compressed), **zstd), "RolloutBuffer"),
+        (build(MaskablePPO, wrap=compressed), "MaskableRolloutBuffer"),
+        (build(RecurrentPPO, wrap=compressed), "RecurrentRolloutBuffer"),
+        (build(DQN, settings=by_class), "ReplayBuffer"),
+        (sb3buf.compress(build(SAC, settings=RETURNS), **zstd), "NStepReplayBuffer"),
+        (sb3buf.compress(build(PPO), **zstd), "RolloutBuffer"),
+        (sb3buf.compress(build(MaskablePPO, keyed=True)), "MaskableDictRolloutBuffer"),
+        (sb3buf.compress(build(TD3, toy=Reach, settings=HER)), "HerReplayBuffer"),
     ]
     jobs = []
-    for number, (model, custom_objects, _) in enumerate(cases):
+    for number, (model, _) in enumerate(cases):
         model.learn(32).save(path := f"{tmp_path}/{number}")
-        jobs.append([type(model).__name__.removeprefix("Compressed"), path, custom_objects])
+        jobs.append([type(model).__name__.removeprefix("Compressed"), path])
     assert run_python(WITHOUT_SB3BUF, json.dumps(jobs)).split() == [name for *_, name in cases]
     for number, (model, *_) in enumerate(cases):
         assert_same(th.load(tmp_path / f"{number}.weights"), weights(model))

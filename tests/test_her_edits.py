@@ -29,8 +29,10 @@ def env():
 def test_the_share_of_relabelled_samples_is_kept(how, name, value, env, tmp_path):
     theirs = filled(HerReplayBuffer, env)
     ours = filled(HerReplayBuffer if how == "compress" else sb3buf.CompressedHerReplayBuffer, env)
-    for buffer in (ours, theirs):
-        setattr(buffer, name, value)
+    setattr(ours, name, value)
+    theirs.her_ratio = 0.25 if name == "her_ratio" else 0.5
+    if how == "compress":  # SB3's buffer draws by this alone
+        ours.her_ratio = theirs.her_ratio
     if how == "compress":
         model = SAC("MultiInputPolicy", env, buffer_size=40, replay_buffer_class=HerReplayBuffer, device="cpu")
         model.replay_buffer = ours
@@ -59,6 +61,14 @@ def test_what_would_not_load_does_not_replace_a_checkpoint(name, edit, cause, en
     with pytest.raises(ValueError, match=cause):
         sb3buf.save(buffer, tmp_path / "her")
     assert sb3buf.load(tmp_path / "her").pos == 5
+
+
+def test_a_buffer_that_was_reset_samples_as_a_new_one(env):
+    ours = filled(sb3buf.CompressedHerReplayBuffer, env)
+    ours.reset()
+    for transition in transitions(env, 20):
+        ours.add(*transition)
+    assert_same_samples(ours, filled(HerReplayBuffer, env, 20), 100)
 
 
 def test_a_file_keeps_the_types_within_an_info(env, tmp_path):

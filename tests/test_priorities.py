@@ -3,7 +3,6 @@
 import copy
 import pickle
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -241,14 +240,37 @@ def test_damaged_priorities_are_refused(damage, message, tmp_path):
         sb3buf.load(tmp_path / "file")
 
 
-def test_a_buffer_warns_once_if_nothing_updates_its_priorities():
-    neglected, tended = pickle.loads(pickle.dumps(holding([1, 2]))), holding([1, 2])
-    for buffer, count in [(neglected, 1), (tended, 0)]:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(50):
-                buffer.sample(2)
-        assert ["update_priorities has never" in str(it.message) for it in caught] == [True] * count
+CONTAINERS = {
+    "itself": lambda indices: indices,
+    "a tensor": th.as_tensor,
+    "a list": lambda indices: indices.tolist(),
+    "a column of int32": lambda indices: np.array(indices, np.int32)[:, None],
+    "a pickle": lambda indices: pickle.loads(pickle.dumps(indices)),
+    "a slice": lambda indices: indices[:400],
+    "a choice": lambda indices: indices[np.arange(len(indices)) % 5 > 0],
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_an_update_skips_what_was_overwritten_since_its_batch_was_drawn(container):
+    buffer = holding([1, 2, 3, 4, 5, 6], size=6)
+    early = CONTAINERS[container](buffer.sample(500).indices)
+    add(buffer)
+    late = CONTAINERS[container](buffer.sample(500).indices)
+    add(buffer)
+    buffer.update_priorities(early, np.full(len(early), 0.5))
+    assert buffer.priorities.tolist() == [6, 6, 6, 6, 0.5, 0.5]
+    buffer.update_priorities(late, np.full(len(late), 0.25))
+    assert buffer.priorities.tolist() == [0.25, 0.25, 6, 6, 0.25, 0.25]
+    buffer.update_priorities([2], [3])  # no batch's indices, so they mean what is there now
+    assert buffer.priorities[2] == 3
+
+
+def test_batches_that_get_no_update_are_not_remembered_without_end():
+    buffer = holding([1, 2, 3, 4, 5, 6])
+    for _ in range(300):
+        buffer.sample(20)
+    assert len(buffer._awaited) == 256
 
 
 def test_one_thread_adds_while_another_draws_updates_and_pickles():
@@ -321,7 +343,7 @@ def test_a_stamp_keeps_an_update_from_the_transitions_that_came_later(adds, expe
     batch, stamp = buffer.sample(500, return_stamp=True)
     add(buffer, adds)
     buffer.alpha = 0.5
-    buffer.update_priorities(batch.indices, np.full(500, 9), stamp=stamp)
+    buffer.update_priorities(np.tile(np.array(batch.indices), 2), np.full(1000, 9), stamp=stamp)
     assert buffer.priorities.tolist() == expected
     add(buffer)
     assert buffer.priorities[2 * (buffer.pos - 1)] == max(expected)  # one that was skipped is not the largest so far

@@ -93,7 +93,7 @@ def test_a_checkpoint_keeps_the_settings_and_the_priorities(keyed, tmp_path):
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
     loaded = PrioritizedDQN.load(tmp_path / "model", model.env)
-    loaded.load_replay_buffer(tmp_path / "buffer")
+    loaded.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
     loaded.set_logger(model.logger)
     buffer = loaded.replay_buffer
     assert (buffer.alpha, buffer.n_steps, buffer.gamma, loaded.beta, loaded.double_q) == (0.3, 3, 0.9, 0.2, True)
@@ -128,7 +128,7 @@ def test_models_and_buffers_pass_between_uniform_and_prioritized_dqn(uniform, tm
     if uniform is not DQN:
         back.load_replay_buffer(tmp_path / "ours")
         assert type(back.replay_buffer) is sb3buf.CompressedReplayBuffer
-        back.save_replay_buffer(tmp_path / "back")  # would warn of anything left of the tree
+        assert not back.replay_buffer._added_attributes()  # nothing is left of the tree
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_setting_trains_the_same_whether_it_was_given_assigned_or_loaded(name,
 
 @pytest.mark.parametrize("owner", [lambda model: model, lambda model: model.replay_buffer], ids=["model", "buffer"])
 def test_the_model_and_its_buffer_have_one_alpha(owner, tmp_path):
-    model = sb3buf.compress(build(alpha=0.3), compression_method="zstd")  # which notes alpha among the buffer's kwargs
+    model = sb3buf.compress(build(alpha=0.3), compression_method="zstd")
     owner(model).alpha = 0.9
     model.save(tmp_path / "model")
     for each in (model, PrioritizedDQN.load(tmp_path / "model"), sb3buf.compress(model, buffer_size=40)):
@@ -190,15 +190,35 @@ def test_a_model_with_options_on_its_class_pickles_as_a_prioritized_dqn():
 
 
 @pytest.mark.parametrize("algorithm", [DQN, sb3buf.compressed(DQN)])
-def test_other_algorithms_keep_the_buffer_and_are_warned_that_they_ignore_it(algorithm, tmp_path):
+def test_sb3s_own_algorithms_refuse_priorities_unless_they_count_for_nothing(algorithm):
+    with pytest.raises(ValueError, match=r"does not update the priorities.*sb3buf.PrioritizedDQN"):
+        build(algorithm, replay_buffer_class=CompressedPrioritizedReplayBuffer).learn(2)
+    with pytest.raises(ValueError, match="does not update the priorities"):
+        sb3buf.compress(build(algorithm), alpha=0.5)
+    uniform = {"replay_buffer_class": CompressedPrioritizedReplayBuffer, "replay_buffer_kwargs": {"alpha": 0}}
+    assert build(algorithm, **uniform).learn(120).num_timesteps == 120
+
+
+@pytest.mark.parametrize("wrap", [lambda algorithm: algorithm, sb3buf.compressed], ids=["class", "compressed"])
+def test_a_users_own_train_may_have_priorities_if_it_updates_them(wrap, tmp_path):
+    class Mine(DQN):
+        updates = True
+
+        def train(self, gradient_steps, batch_size):
+            batch = self.replay_buffer.sample(batch_size)
+            if self.updates:
+                self.replay_buffer.update_priorities(batch.indices, batch.rewards.abs())
+
     buffer = {"replay_buffer_class": CompressedPrioritizedReplayBuffer, "replay_buffer_kwargs": {"alpha": 0.3}}
-    with pytest.warns(UserWarning, match="use sb3buf.PrioritizedDQN"):
-        build(algorithm, **buffer).learn(120).save(tmp_path / "model")
-    model = algorithm.load(tmp_path / "model")
-    assert model.replay_buffer.alpha == 0.3
+    model = build(wrap(Mine), **buffer).learn(120)
+    model.save(tmp_path / "model")
+    model = wrap(Mine).load(tmp_path / "model", model.env)
     build(DQN).learn(8).save_replay_buffer(tmp_path / "stock")
     model.load_replay_buffer(tmp_path / "stock")
     assert sb3buf.compress(model).replay_buffer.alpha == 0.3
+    model.updates = False
+    with pytest.raises(ValueError, match=r"Mine\.train does not update the priorities"):
+        model.learn(120)
 
 
 def test_a_buffer_class_must_have_priorities():

@@ -223,6 +223,30 @@ def test_every_step_is_held_to_a_narrow_elem_type(shape):
     assert_same_slots(*buffers)
 
 
+def test_n_step_returns_need_a_gamma_however_they_are_asked_for():
+    with pytest.raises(ValueError, match="n_steps=3 needs the gamma"):
+        pair(FRAME, 6, ours_only={"n_steps": 3})
+    with pytest.raises(ValueError, match="n_steps=3 needs the gamma"):
+        sb3buf.compress(pair(FRAME, 6)[1], n_steps=3)
+    buffer = pair(FRAME, 6)[0]
+    for each in (pickle.loads(pickle.dumps(buffer)), buffer):
+        with pytest.raises(ValueError, match="n_steps=3 needs the gamma"):
+            each.n_steps = 3
+        each.gamma = 0.99
+        each.n_steps = 3
+        assert copy.deepcopy(each).n_steps == 3
+
+
+@pytest.mark.parametrize(("n_steps", "size"), [(1, 5), (2, 5), (2, 3)])
+def test_a_full_buffer_refuses_a_size_at_which_it_would_draw_steps_that_never_were(n_steps, size):
+    buffer = pair(FRAME, 6, ours_only={"n_steps": n_steps, "gamma": 0.9})[0]
+    buffer.buffer_size = 4
+    feed([buffer], [transition(counter(n), counter(n + 1), 1) for n in range(5)])
+    with pytest.raises(ValueError, match="use compress"):
+        buffer.buffer_size = size
+    assert buffer.buffer_size == 4
+
+
 def test_an_empty_buffer_says_so():
     with pytest.raises(ValueError, match="empty"):
         pair(FRAME, 6)[0].sample(1)

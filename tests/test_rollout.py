@@ -95,11 +95,36 @@ def test_floats_are_exact_by_default_and_refused_by_a_narrow_elem_type():
             filled(box((3,), np.float32), rows, n_envs=1, dtypes={"elem_type": np.uint8}, compression_method=method)
 
 
-def test_observations_of_another_dtype_are_cast_as_sb3_does_and_a_loss_is_announced():
+def test_floats_are_rounded_as_sb3_rounds_them():
     rows = np.random.default_rng(0).normal(size=(3, 2, 30, 30))
     assert_same_epoch(*filled(box((30, 30), np.float32), rows))
-    with pytest.warns(RuntimeWarning, match="float64 values that the space's int16 cannot"):
-        assert_same_epoch(*filled(box((30, 30), np.int16), rows * 9))
+
+
+@pytest.mark.parametrize("kind", ["Rollout", "Replay"])
+@pytest.mark.parametrize("field", ["obs", "action", "reward"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64", "float32"])
+def test_a_value_is_stored_as_it_is_or_refused_whatever_its_dtype(kind, field, dtype):
+    space = spaces.Box(0, 9, (1,), dtype)
+    buffer = getattr(sb3buf, f"Compressed{kind}Buffer")(9, space, space, "cpu")
+    array = getattr(buffer, {"obs": "observations", "action": "actions", "reward": "rewards"}[field])
+    for value in [np.float64(3), np.float32(0.5), np.int16(-1), np.int64(300), np.float64(1e300), np.True_, 2j]:
+        given = {"obs": np.zeros((1, 1), dtype), "action": np.zeros((1, 1), dtype), "reward": np.zeros(1, np.float32)}
+        given[field] = np.full(given[field].shape, value)
+        obs, action, reward = given.values()
+        if kind == "Rollout":
+            arguments = obs, action, reward, np.zeros(1), th.zeros(1), th.zeros(1)
+        else:
+            arguments = obs, obs, action, reward, np.zeros(1), [{}]
+        with np.errstate(all="ignore"):
+            fits = given[field].real.astype(array.dtype).item() == value
+        row = buffer.pos
+        if fits:
+            buffer.add(*arguments)
+            assert array[row].item() == value
+        else:
+            with pytest.raises(ValueError, match=f"{field} holds"):
+                buffer.add(*arguments)
+            assert buffer.pos == row
 
 
 def test_normalize_images_touches_images_only():

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import pickle
 import re
 import sys
 
@@ -9,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from models import HER, OFF_POLICY, SETTINGS, build, weights
+from models import HER, OFF_POLICY, SETTINGS, build, end_episodes, weights
 from oracle import assert_same, assert_same_samples, assert_same_slots, run_python
 from sb3_contrib import QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
@@ -26,7 +27,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch 
 def assert_trains_alike(make_ours, make_stock, steps=96):
     stock = make_stock()
     start = {name: tensor.clone() for name, tensor in weights(stock).items()}
-    stock.learn(steps).learn(32)
+    stock.learn(steps)
+    if hasattr(stock, "replay_buffer"):
+        end_episodes(stock.replay_buffer)  # the next call resets the envs
+    stock.learn(32)
     ours = make_ours().learn(steps).learn(32)
     assert (getattr(ours, "replay_buffer", None) or ours.rollout_buffer).observation_nbytes > 0
     assert_same(weights(ours), weights(stock))
@@ -135,7 +139,7 @@ def test_on_cuda(algorithm):
     assert_trains_alike(lambda: sb3buf.compress(build(algorithm, **options)), lambda: build(algorithm, **options))
 
 
-@pytest.mark.filterwarnings("ignore:The last trajectory", "ignore:`n_steps=3` is ignored")
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
 @pytest.mark.parametrize("steps", [32, 96])
 @pytest.mark.parametrize("options", [{"stack": True}, {"settings": {"n_steps": 3}}, {"toy": Reach, "settings": HER}])
 def test_compress_carries_over_and_lasts_through_saving(options, steps, tmp_path):
@@ -147,7 +151,7 @@ def test_compress_carries_over_and_lasts_through_saving(options, steps, tmp_path
 
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
-    assert not re.search(rb"sb3buf[a-z0-9.]*\._", (tmp_path / "buffer.pkl").read_bytes())  # no private module
+    assert not re.search(rb"sb3buf[a-z0-9.]*\._", pickle.dumps(model.replay_buffer))  # no private module
     loaded = SAC.load(tmp_path / "model", model.env)
     assert type(loaded.replay_buffer) is type(model.replay_buffer)
     assert loaded.replay_buffer.n_steps == model.replay_buffer.n_steps
@@ -169,7 +173,7 @@ def test_compress_carries_over_an_optimized_buffer():
 
 def test_compressing_again_keeps_the_earlier_options():
     model = sb3buf.compress(build(DQN), output_dtype="float", max_bytes=10**7, compression_method="gzip1")
-    buffer = sb3buf.compress(model, normalize_images=True).replay_buffer
+    buffer = sb3buf.compress(model, decode_on="cpu").replay_buffer
     assert (buffer.output_dtype, buffer.max_bytes, buffer.memory_report().codec) == ("float", 10**7, "gzip")
 
 

@@ -1,6 +1,6 @@
 """Checking what is given to be stored."""
 
-import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -74,28 +74,31 @@ def fit_batch(values: np.ndarray, envs: int, item: tuple[int, ...], field: str) 
 
 
 def fit_dtype(values: np.ndarray, dtype: np.dtype, field: str, like_sb3: bool = False) -> np.ndarray:
-    """``values`` as ``dtype``. Floats round to a shorter float; any other change of value is refused.
-
-    :param like_sb3: warn and cast instead, since that is what SB3 would store.
-    """
+    """``values`` as ``dtype``. Floats round to a shorter float; any other change of value is refused."""
     if values.dtype == dtype:
         return values
-    converted = cast(values, dtype)
     if values.dtype.kind == dtype.kind and dtype.kind in "fc":
+        with suppress(FloatingPointError), np.errstate(over="raise", under="ignore"):
+            return values.astype(dtype)
+        converted = cast(values, dtype)
         changed = np.isinf(converted) & ~np.isinf(values)
+    elif dtype.kind in "iu" and np.can_cast(values.dtype, dtype):
+        return values.astype(dtype)
     else:
+        converted = cast(values, dtype)
         changed = (converted != values) | (cast(converted, values.dtype) != values)
         changed &= (converted == converted) | (values == values)
     if changed.any():
-        if not like_sb3:
-            first = int(changed.argmax())
-            raise ValueError(
-                f"{field} holds {values.flat[first]!s}, which {dtype} would turn into {converted.flat[first]!s}"
-            )
-        warnings.warn(
-            f"{field} holds {values.dtype} values that the space's {dtype} cannot. They are cast as SB3 casts them, "
-            "which loses them. Give the space a dtype that fits (VecNormalize needs floats).",
-            RuntimeWarning,
-            stacklevel=4,
+        first = int(changed.argmax())
+        raise ValueError(
+            f"{field} holds {values.flat[first]!s}, which {dtype} would turn into {converted.flat[first]!s}. "
+            "Give the space a dtype that holds such values"
         )
     return converted
+
+
+def fit_quantities(values: np.ndarray, dtype: np.dtype, field: str) -> np.ndarray:
+    """Rewards or actions as ``dtype``, by :func:`fit_dtype`'s rule, except that integers too may round to a float."""
+    if values.dtype.kind in "biu" and dtype.kind == "f" and dtype.itemsize >= 4:
+        return values.astype(dtype)
+    return fit_dtype(values, dtype, field)

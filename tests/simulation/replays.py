@@ -3,6 +3,7 @@
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from models import end_episodes
 from oracle import ACTIONS, box
 from stable_baselines3.common import buffers as stock
 from stable_baselines3.her import HerReplayBuffer
@@ -15,7 +16,7 @@ from simulation.subject import Act, refuse
 
 
 class Replay(LikeSB3):
-    CALLS = LikeSB3.CALLS | {"sample": 3, "get_samples": 1, "resize": 1, "compress": 1}
+    CALLS = LikeSB3.CALLS | {"sample": 3, "get_samples": 1, "resize": 1, "compress": 1, "end_episodes": 1}
     INTRUDERS = "add", "add", "reset", "sample", "copy"
     ALONE = *LikeSB3.ALONE, "compress"
     COLUMNS = "observations", "next_observations"
@@ -39,7 +40,19 @@ class Replay(LikeSB3):
 
     def add(self, random):
         transition = self.transition(random)
-        return Act(lambda buffer: buffer.add(*transition))
+
+        def add_to_stock(oracle):
+            oracle.timeouts[oracle.pos] = 0  # where time limits are not handled, SB3 would keep an earlier step's cut
+            oracle.add(*transition)
+
+        return Act(lambda ours: ours.add(*transition), add_to_stock)
+
+    def end_episodes(self, random):
+        def end_stocks(oracle):
+            if oracle.size():
+                end_episodes(oracle)
+
+        return Act(lambda ours: ours.end_episodes(), end_stocks)
 
     def refused(self, random):
         transition, at = self.transition(random), random.integers(1, 5 + self.oracle.handle_timeout_termination)
@@ -52,7 +65,6 @@ class Replay(LikeSB3):
         return Act(np.errstate(all="raise")(lambda buffer: buffer.add(*transition)), refuse)
 
     def sample(self, random):
-        """Ours refuses whenever it is empty, while SB3's HER buffer still offers the episodes from before a reset."""
         count = random.integers(1, 20)
         sample = seeded(random, lambda buffer: buffer.sample(count))
         return Act(sample, lambda oracle: sample(oracle) if oracle.size() else refuse(oracle))
@@ -63,7 +75,9 @@ class Replay(LikeSB3):
         return Act(seeded(random, lambda buffer: buffer._get_samples(rows)))
 
     def resize(self, random):
-        self.ours.buffer_size = self.oracle.buffer_size = int(random.integers(self.oracle.pos, self.rows) + 1)
+        most = self.oracle.buffer_size if self.oracle.full else self.rows
+        if not (self.oracle.full and self.ours.n_steps > 1):  # which is refused
+            self.ours.buffer_size = self.oracle.buffer_size = int(random.integers(self.oracle.pos, most) + 1)
         return self.add(random)
 
     def compress(self, random):
@@ -146,6 +160,7 @@ class Prioritized(Replay):
 
     def update_priorities(self, random):
         indices = random.integers(max(len(self.oracle.priorities), 1), size=random.integers(1, 9))
+        indices = np.resize(indices, 20)  # longer than any batch, so that they cannot be taken for one
         priorities = random.integers(self.oracle.largest + 3, size=len(indices)).astype(float)
         return Act(lambda buffer: buffer.update_priorities(indices, priorities))
 
@@ -187,7 +202,7 @@ class Distance:
 
 
 class Her(Replay):
-    CALLS = LikeSB3.CALLS | {"sample": 3, "truncate": 2}
+    CALLS = LikeSB3.CALLS | {"sample": 3, "truncate": 2, "end_episodes": 1}
     INTRUDERS = *Replay.INTRUDERS, "truncate"
     GOALS = "achieved_goal", "desired_goal"
 
@@ -214,6 +229,14 @@ class Her(Replay):
         for obs in transition[:2]:
             obs |= {goal: random.random((self.envs, 2), np.float32) for goal in self.GOALS}
         return transition
+
+    def reset(self, random):
+        def reset_stock(oracle):
+            oracle.reset()
+            oracle.ep_length[:] = 0  # SB3 keeps the episodes
+            oracle._current_ep_start[:] = 0
+
+        return Act(lambda ours: ours.reset(), reset_stock)
 
     def truncate(self, random):
         return Act(lambda buffer: buffer.truncate_last_trajectory())

@@ -1,5 +1,7 @@
 """All of a batch but its observations: the slots of ``next_obs``, actions, dones, rewards and perhaps discounts."""
 
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import take_slots
 
 
@@ -27,12 +30,14 @@ def n_step(buffer: Any, slots: np.ndarray, env: VecNormalize | None) -> tuple[np
         observations=_Rows(), next_observations=_Rows(), to_torch=np.asarray,
         _normalize_obs=lambda rows, _: rows, _normalize_reward=buffer._normalize_reward,
     )  # fmt: skip
-    newest = buffer.timeouts[buffer.pos - 1].copy()  # SB3 marks the newest step as cut, while it works
-    try:
-        batch: Any = NStepReplayBuffer._get_samples(stand_in, rows, env)
-    except BaseException:
-        buffer.timeouts[buffer.pos - 1] = newest
-        raise
+
+    def bookmark() -> Callable[[], None]:
+        """SB3 marks the newest step as cut, while it works."""
+        newest = buffer.timeouts[buffer.pos - 1]
+        return partial(np.copyto, newest, newest.copy())
+
+    sample = partial(NStepReplayBuffer._get_samples, stand_in, rows, env)
+    batch: Any = finish(sample, mend=bookmark(), bookmark=bookmark)
     return batch.next_observations * width + envs, batch.actions, *batch[3:]
 
 

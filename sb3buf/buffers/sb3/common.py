@@ -1,19 +1,34 @@
 """The outer layer of a compressed buffer, which takes our arguments. See "The two layers" in docs/architecture.md."""
 
+import sys
 from abc import ABCMeta
+from importlib import import_module
+from types import FrameType
 from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3buf.buffers.decode_on import ChoosesDecoder
+from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3.inner import InnerBuffer
+from sb3buf.buffers.sb3.settings import check_count, check_flag, checked
 from sb3buf.storage.report import MemoryReport
 
 
 def is_stock(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("stable_baselines3", "sb3_contrib")
+
+
+def _model_that_builds(buffer_class: type, caller: FrameType) -> Any:
+    """The model that is building its buffer of this class, if any. SB3 hands a buffer nothing that leads to it."""
+    if caller.f_code.co_name != "_setup_model":
+        return None
+    model = caller.f_locals.get("self")
+    chosen = getattr(model, "replay_buffer_class", None), getattr(model, "rollout_buffer_class", None)
+    return model if isinstance(model, BaseAlgorithm) and buffer_class in chosen else None
 
 
 class _Layered(ABCMeta):  # a saved model names this, where it holds a user's buffer class
@@ -36,10 +51,24 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
 
     _takes_dict = False
     _dict_class: ClassVar[Any]  # what the class itself, but not a subclass, builds for a Dict space
+    _model_settings: ClassVar[tuple[str, ...]]  # the attributes that it shares with a model that has them too
 
-    normalize_images: bool
+    buffer_size: int = checked(check_count)
+    n_envs: int = checked(check_count)
+    gamma: float = checked(exponent)
+    normalize_images: bool = checked(check_flag)
 
     def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
+        buffer = cls._for_space(buffer_size, observation_space, *args, **kwargs)
+        model = _model_that_builds(cls, sys._getframe(1))
+        if model is not None:
+            import_module("sb3buf.buffers.sb3.algorithms").adopt(model)  # which imports the buffer classes
+            buffer.gamma = model.gamma
+        return buffer
+
+    @classmethod
+    def _for_space(cls, buffer_size: Any, observation_space: Any, *args: Any, **kwargs: Any) -> Any:
+        """A new object of this class, or of its variant for a Dict space."""
         keyed = isinstance(observation_space, spaces.Dict)
         if keyed == cls._takes_dict or not isinstance(observation_space, spaces.Space):  # a subclass's own arguments
             return super().__new__(cls)

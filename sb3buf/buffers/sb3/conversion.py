@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from contextlib import nullcontext
 from importlib import import_module
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,10 @@ from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
 from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer, CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+from sb3buf.buffers.sb3.settings import check_count
 from sb3buf.buffers.spaces import observation_items
 
-UNIFORM_STOCK = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer)
-STOCK_REPLAY = (*UNIFORM_STOCK, HerReplayBuffer)
+STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer, HerReplayBuffer)
 PRIORITIZED = (CompressedPrioritizedReplayBuffer, CompressedPrioritizedDictReplayBuffer)
 OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer, *PRIORITIZED)
 
@@ -45,9 +44,14 @@ def options_of(buffer: Any) -> dict[str, Any]:
         return {}
     codec: dict[str, Any] = buffer._fields.options.arguments()
     options = codec | {name: getattr(buffer, name) for name in ATTRIBUTE_OPTIONS if hasattr(buffer, name)}
-    if buffer.decode_on == "cpu":  # so that the saved model also opens in a release that lacks the argument
-        del options["decode_on"]
     return options | ({"directory": buffer._store_budget.directory} if buffer._store_budget.directory else {})
+
+
+def split_options(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The compression arguments, and the others."""
+    options = {name: value for name, value in kwargs.items() if name in OPTIONS}
+    others = {name: value for name, value in kwargs.items() if name not in OPTIONS}
+    return options, others
 
 
 def overridden(earlier: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -68,12 +72,13 @@ def rollout_like(old: Any, steps: int, options: dict[str, Any]) -> Any:
     )  # fmt: skip
 
 
-def rollout_class(old: Any) -> Any:
-    name = "Compressed" + type(old).__name__.removeprefix("Compressed").replace("Dict", "")
+def rollout_class(old: Any) -> type:
+    library = next(base for base in type(old).__mro__ if is_library_class(base))
+    name = "Compressed" + library.__name__.removeprefix("Compressed").replace("Dict", "")
     return getattr(rollout, name, None) or getattr(import_module("sb3buf.buffers.sb3.contrib"), name)
 
 
-def replay_class(old_class: type, arguments: Collection[str] = ()) -> Any:
+def replay_class(old_class: type, arguments: Collection[str] = ()) -> type:
     """The class that takes the place of ``old_class``. It has priorities if ``alpha`` is among its arguments."""
     if old_class not in STOCK_REPLAY + OUR_REPLAY:
         raise refusal(old_class)
@@ -96,8 +101,8 @@ def replay_arguments(old: Any) -> dict[str, Any]:
 def replay_like(old: Any, kwargs: dict[str, Any], buffer_size: int | None = None) -> Any:
     """A buffer that is built with ``kwargs``, and holds what ``old`` holds; in another size, the newest that fit."""
     buffer_class, rows = replay_class(type(old), kwargs), _rows(old)
-    if buffer_size is not None and (not isinstance(buffer_size, Integral) or buffer_size < 1):
-        raise ValueError(f"buffer_size must be a positive integer, not {buffer_size!r}")
+    if buffer_size is not None:
+        check_count(buffer_size, "buffer_size")
     size = buffer_size or rows * old.n_envs
     env = {"env": old.env} if isinstance(old, HerReplayBuffer) else {}
     spaces = old.observation_space, old.action_space

@@ -4,19 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.algorithms import compressed
+from sb3buf.buffers.sb3.models import ReplayModel, SharedSetting
 from sb3buf.buffers.sb3.prioritized import DEFAULT_ALPHA, CompressedPrioritizedReplayBuffer, PrioritizedSamples
 
 if TYPE_CHECKING:
-    from sb3buf.buffers.sb3.algorithms import _BuildsReplay
 
-    class _CompressedDQN(_BuildsReplay, DQN): ...
+    class _CompressedDQN(ReplayModel, DQN): ...
 
 else:
     _CompressedDQN = compressed(DQN)
@@ -39,6 +39,10 @@ class PrioritizedDQN(_CompressedDQN):
     Each of these is also an attribute, and assigning to it takes effect from the next call of ``train``.
     """
 
+    # alpha is saved with the model and not with its buffer's arguments, so other DQNs load it as uniform.
+    _shared = (*ReplayModel._shared, "alpha")
+    alpha: Any = SharedSetting()
+
     def __init__(
         self,
         policy: str | type[DQNPolicy],
@@ -59,34 +63,18 @@ class PrioritizedDQN(_CompressedDQN):
         is_number = name in _NUMBERS and not (name == "beta" and callable(value))
         super().__setattr__(name, exponent(value, name) if is_number else value)
 
-    @property
-    def alpha(self) -> float:
-        """How much priorities count. It is the buffer's, so assigning to either changes both."""
-        buffer = getattr(self, "replay_buffer", None)
-        return buffer.alpha if isinstance(buffer, CompressedPrioritizedReplayBuffer) else vars(self)["alpha"]
-
-    @alpha.setter
-    def alpha(self, alpha: float) -> None:
-        if isinstance(buffer := getattr(self, "replay_buffer", None), CompressedPrioritizedReplayBuffer):
-            buffer.alpha = alpha
-        vars(self)["alpha"] = alpha  # where SB3 saves and loads it
-
     def _setup_model(self) -> None:
         for name in _NUMBERS:  # SB3's load goes round __setattr__
             setattr(self, name, vars(self)[name])
         self.alpha = self.replay_buffer_kwargs.get("alpha", self.alpha)
         super()._setup_model()
 
-    def _name_stock_buffer(self) -> None:
-        """``alpha`` is saved with the model and not with its buffer's arguments, so other DQNs load it as uniform."""
-        vars(self)["alpha"] = self.alpha
-        self.replay_buffer_kwargs = {name: it for name, it in self.replay_buffer_kwargs.items() if name != "alpha"}
-        super()._name_stock_buffer()
-        self._compression.pop("alpha", None)
-
     def _new_buffer(self, **more: Any) -> Any:
         chosen: Any = self.replay_buffer_class
-        if chosen not in conversion.UNIFORM_STOCK and not issubclass(chosen, CompressedPrioritizedReplayBuffer):
+        is_replaceable = chosen in conversion.STOCK_REPLAY + conversion.OUR_REPLAY
+        if issubclass(chosen, HerReplayBuffer) or not (
+            is_replaceable or issubclass(chosen, CompressedPrioritizedReplayBuffer)
+        ):
             raise TypeError(
                 f"PrioritizedDQN cannot use a {chosen.__name__}. Leave replay_buffer_class out, or derive yours from "
                 "CompressedPrioritizedReplayBuffer"
@@ -100,6 +88,7 @@ class PrioritizedDQN(_CompressedDQN):
                 f"PrioritizedDQN cannot learn from a {type(buffer).__name__}, which has no priorities. Open a saved "
                 "buffer with load_replay_buffer, which adds them"
             )
+        self._check_buffer(buffer)
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         beta, losses = self._present_beta(), []

@@ -9,14 +9,17 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
+from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 
 from sb3buf.buffers.decode_on import DecodeOn
+from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, InnerReplay
+from sb3buf.buffers.sb3.settings import check_count, checked
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stamp, stored_dtype
 from sb3buf.storage import FormatError
-from sb3buf.storage.atomic import finish
+from sb3buf.storage.atomic import between_calls, finish_from_start
 from sb3buf.storage.budget import Directory
 
 
@@ -25,7 +28,18 @@ class _InnerHer(InnerReplay, HerReplayBuffer):
 
     def truncate_last_trajectory(self) -> None:
         with self._fields.lock:
-            finish(super().truncate_last_trajectory, rewind=self._bookmark())
+            finish_from_start(super().truncate_last_trajectory, self._bookmark)
+
+    def _commit_reset(self, reset: Callable[[], None]) -> None:
+        """SB3 would go on drawing the earlier episodes, and would begin the next one where the last began."""
+        self.ep_length[:] = 0
+        self._current_ep_start[:] = 0
+        super()._commit_reset(reset)
+
+    def _cut_newest(self) -> None:
+        super()._cut_newest()
+        for env in range(self.n_envs):
+            self._compute_episode_length(env)
 
     def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
         with self._fields.lock:
@@ -46,20 +60,34 @@ class _InnerHer(InnerReplay, HerReplayBuffer):
         return rewind
 
 
+def _check_one_step(buffer: HerReplayBuffer, n_steps: int) -> None:
+    if n_steps != 1:
+        raise ValueError(f"a HER buffer has no n-step returns, so n_steps must be 1, not {n_steps}")
+
+
+def _check_share(share: float, name: str) -> None:
+    if exponent(share, name) > 1:
+        raise ValueError(f"{name} is a share of each batch, so it cannot be {share}")
+
+
 class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
     """SB3's ``HerReplayBuffer``, for hindsight experience replay, with each frame stored once.
 
     It takes SB3's arguments, and those of :class:`CompressedReplayBuffer` except ``n_steps`` and ``gamma``.
 
-    Like SB3's, it is saved without its env: call ``set_env`` after loading.
+    It is saved without its env, which ``load_replay_buffer`` gives it again. After :func:`load`, call ``set_env``.
     """
 
     _kind = "CompressedHerReplayBuffer"
     _arrays = (*CompressedDictReplayBuffer._arrays, "ep_start", "ep_length")
     _own_attributes = (
         *CompressedDictReplayBuffer._own_attributes, *_arrays, "_current_ep_start", "env", "infos", "copy_info_dict",
-        "n_sampled_goal", "her_ratio", "goal_selection_strategy",
+        "_n_sampled_goal", "her_ratio", "_goal_selection_strategy",
     )  # fmt: skip
+    _model_settings = ()
+
+    n_steps: int = checked(check_count, _check_one_step)
+    her_ratio: float = checked(_check_share)
 
     def __init__(
         self,
@@ -86,7 +114,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
         decode_on: DecodeOn = "cpu",
         directory: Directory = None,
     ) -> None:
-        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
+        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
         self._set_up(
             self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes),
             observation_space, action_space, device, 1, 1.0, normalize_images, output_dtype, handle_timeout_termination,
@@ -96,6 +124,29 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
         self.decode_on = decode_on
         self._store_budget.use_directory(directory)
 
+    @property
+    def n_sampled_goal(self) -> int:
+        """Relabelled transitions for each real one. Assigning to it sets ``her_ratio``, by which batches are drawn."""
+        return self._n_sampled_goal
+
+    @n_sampled_goal.setter
+    def n_sampled_goal(self, count: int) -> None:
+        self.her_ratio = 1 - 1.0 / (exponent(count, "n_sampled_goal") + 1)
+        self._n_sampled_goal = count
+
+    @property
+    def goal_selection_strategy(self) -> GoalSelectionStrategy:
+        """Which steps of an episode give the new goals. It can be assigned by name."""
+        return self._goal_selection_strategy
+
+    @goal_selection_strategy.setter
+    def goal_selection_strategy(self, strategy: GoalSelectionStrategy | str) -> None:
+        if isinstance(strategy, str):
+            strategy = KEY_TO_GOAL_STRATEGY.get(strategy.lower(), strategy)
+        if not isinstance(strategy, GoalSelectionStrategy):
+            raise ValueError(f"goal_selection_strategy must be one of {list(KEY_TO_GOAL_STRATEGY)}, not {strategy!r}")
+        self._goal_selection_strategy = strategy
+
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
     ) -> None:
@@ -104,6 +155,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
             raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
         super().add(obs, next_obs, action, reward, done, infos)
 
+    @between_calls
     def _state(self, pickling: bool = False) -> dict[str, Any]:
         with self._fields.lock:
             infos = self.infos.reshape(-1).tolist() if self.copy_info_dict else None
@@ -122,6 +174,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
 
     def _restore(self, state: dict[str, Any], **parents: Any) -> None:
         her = {name: state[name] for name in ("n_sampled_goal", "goal_selection_strategy")}
+        state = state | {"n_steps": 1}  # earlier releases stored whatever was assigned, and never used it
         super()._restore(state, env=None, copy_info_dict=state["infos"] is not None, **her)
         _check_episodes(state, FormatError)
         self.her_ratio, self._current_ep_start = float(state["her_ratio"]), np.array(state["current_ep_start"])

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from stable_baselines3.common.buffers import BaseBuffer
 from sb3buf.buffers.nests import check_names
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.storage.array import CompressedArray, env_after_env, store_behind
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.fields import Fields, Row
 from sb3buf.storage.inputs import as_numbers
 
@@ -47,15 +49,23 @@ class InnerBuffer(BaseBuffer):
 
     def _meanwhile(self, attributes: dict[str, Any], work: Callable[[], Any]) -> Any:
         """Do some work with other values in some attributes."""
-        held = {name: getattr(self, name) for name in attributes}
-        try:
+        bookmark = partial(self._bookmark_of, *attributes)
+        put_back = bookmark()
+
+        def work_meanwhile() -> Any:
             self._set_attributes(attributes)
             result = work()
-            self._set_attributes(held)
-        except BaseException:  # Ctrl-C could cut a `finally` short
-            self._set_attributes(held)
-            raise
-        return result
+            put_back()
+            return result
+
+        return finish(work_meanwhile, mend=put_back, bookmark=bookmark)
+
+    def _bookmark(self) -> Callable[[], None]:
+        """A call that puts back what SB3's ``add`` both reads and changes, after which that may be repeated."""
+        return partial(self._set_attributes, {"pos": self.pos, "full": self.full})
+
+    def _bookmark_of(self, *names: str) -> Callable[[], None]:
+        return partial(self._set_attributes, {name: getattr(self, name) for name in names})
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
         for name, value in attributes.items():
@@ -100,10 +110,10 @@ class InnerBuffer(BaseBuffer):
     def _keyed(self, observation: Any, field: str, column: int = 0) -> Row:
         """An observation, checked, by key."""
         if not self._takes_dict:
-            return self._fields.conform({None: observation}, field, True, column)
+            return self._fields.conform({None: observation}, field, column=column)
         if not isinstance(observation, dict) or not observation.keys() >= self._fields.items.keys():
             check_names(observation, self._fields.items, field)  # SB3 ignores spare keys, so they alone pass
-        return self._fields.conform(observation, field, True, column)
+        return self._fields.conform(observation, field, column=column)
 
     def _per_env(self, value: Any, field: str, width: int | None = None) -> np.ndarray:
         """``value`` if SB3 can store it: ``width`` numbers for each env, or else one for each or for all."""

@@ -1,8 +1,8 @@
 """A replay buffer that draws by priority."""
 
 import itertools
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
@@ -15,15 +15,29 @@ from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.priorities import SumTree, exponent
 from sb3buf.buffers.sb3.delivery import uploader
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer
+from sb3buf.codecs.casting import cast
 from sb3buf.codecs.options import Dtypes, Method
+from sb3buf.storage.atomic import between_calls, finish
 from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
 
 DEFAULT_ALPHA = 0.6
-_PATIENCE = 10  # batches that may be drawn before any update, as a prefetching loader does
+_REMEMBERED = 256  # batches that can await their update at one time, and still be known by their indices' values
 # Orders writes and draws. All buffers share it, so one that was loaded since a draw counts as written since.
 _CLOCK = itertools.count()
+
+
+class _DrawnIndices(np.ndarray):
+    """A batch's indices, which know when they were drawn. So does any part or copy of them."""
+
+    stamp: int | None
+
+    def __array_finalize__(self, source: np.ndarray | None) -> None:
+        self.stamp = getattr(source, "stamp", None)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
 
 
 class PrioritizedSamples(NamedTuple):
@@ -43,18 +57,25 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
     """A :class:`CompressedReplayBuffer` that draws each transition in proportion to ``priority ** alpha``.
 
     Unless ``add`` is given one, a new transition gets the largest priority so far, which starts at 1. SB3's own
-    algorithms neither weigh their loss nor update priorities, so use :class:`PrioritizedDQN` or a loop of your own.
+    algorithms neither weigh their loss nor update priorities, so they refuse it. Use :class:`PrioritizedDQN` or a loop
+    of your own.
 
     :param alpha: how much priorities count. With 0, draws are uniform.
     """
 
     _kind = "CompressedPrioritizedReplayBuffer"
-    _own_attributes = (*CompressedReplayBuffer._own_attributes, "_tree", "_tree_shape", "_written", "_patience")
+    _own_attributes = (
+        *CompressedReplayBuffer._own_attributes,
+        *("_tree", "_tree_shape", "_written", "_awaited", "_draws", "_is_ranked"),
+    )
+    _model_settings = (*CompressedReplayBuffer._model_settings, "alpha")
 
     _tree: SumTree  # over the indices that ``gather`` takes
     _tree_shape: tuple[int, int]  # the rows and envs that those indices number
     _written: np.ndarray  # for each row, when it was last written
-    _patience: int  # batches until the warning that nothing updates priorities; 0 for never
+    _awaited: dict[int, int]  # the stamps of the latest batches that have had no update, by the hash of their indices
+    _draws = 0  # batches that have been drawn
+    _is_ranked = False  # whether it has been given any priority
 
     def __init__(
         self,
@@ -91,7 +112,8 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
     def _set_up(self, fields: Fields, *settings: Any, **parents: Any) -> None:
         self._tree, self._tree_shape = SumTree(fields.rows * fields.envs, DEFAULT_ALPHA), (fields.rows, fields.envs)
-        self._written, self._patience = np.full(fields.rows, next(_CLOCK)), _PATIENCE
+        self._written = np.full(fields.rows, next(_CLOCK))
+        self._awaited = {}
         super()._set_up(fields, *settings, **parents)
 
     @property
@@ -122,19 +144,29 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         :param priority: a number, or one for each env. By default, the largest priority so far.
         """
         with self._fields.lock:
-            tree, row, commits = self._follow_tree(), self.pos, self._commits
+            tree, row = self._follow_tree(), self.pos
             held, first = tree.held, row * self.n_envs
             if priority is not None:
                 given = as_numbers(priority, "priority")
                 priority = _real_numbers(given if given.ndim else given.repeat(self.n_envs), self.n_envs, "env")
                 tree.check(np.arange(first, first + self.n_envs), priority)
-            try:
-                super().add(obs, next_obs, action, reward, done, infos)
-                self._rank_new(row, held, priority)
-            except BaseException:
-                if self._commits != commits:  # the step was added before Ctrl-C struck
-                    self._rank_new(row, held, priority)
-                raise
+                self._is_ranked = True
+            add = partial(super().add, obs, next_obs, action, reward, done, infos)
+            self._follow_up(add, partial(self._rank_new, row, held, priority))
+
+    def _follow_up(self, change: Callable[[], None], rank: Callable[[], None]) -> None:
+        """Make a change of the plain buffer, and then that of the priorities: both, or neither."""
+        commits = self._commits
+
+        def change_and_rank() -> None:
+            change()
+            rank()
+
+        def mend() -> None:
+            if self._commits != commits:  # the plain buffer's change has taken effect
+                rank()
+
+        finish(change_and_rank, mend=mend)
 
     def _rank_new(self, row: int, held: int, priorities: np.ndarray | None) -> None:
         tree, first = self._follow_tree(), row * self.n_envs
@@ -151,7 +183,8 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
         :param beta: how far the weights undo the bias of priorities, from 0 for not at all to 1 for wholly. They are
             divided by the largest weight in the buffer.
-        :param return_stamp: give ``(batch, stamp)``. The stamp tells :meth:`update_priorities` when this was drawn.
+        :param return_stamp: give ``(batch, stamp)``. That is for indices that you merge or compute anew, from which
+            :meth:`update_priorities` cannot tell when they were drawn.
         """
         if env is not None and isinstance(env, Real):
             raise TypeError(f"the second argument is SB3's env; to give beta, write sample({batch_size}, beta={env})")
@@ -163,15 +196,13 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             indices = tree.draw(np.random.random(batch_size))
             weights = tree.weights(indices, beta).astype(np.float32)[:, None]
             batch, stamp = self._gather_indices(indices, env), next(_CLOCK)
-            neglected, self._patience = self._patience == 1, max(self._patience - 1, 0)
-        if neglected and self.alpha:
-            warnings.warn(
-                f"{_PATIENCE} batches have been drawn from this prioritized buffer, and update_priorities has never "
-                "been called. SB3's own algorithms neither call it nor use the weights: use sb3buf.PrioritizedDQN, "
-                "or do both in your training loop.",
-                stacklevel=2,
-            )
-        batch = PrioritizedSamples._make((*self._finished(batch), indices, uploader(self.device)(weights)))
+            self._awaited[hash(indices.tobytes())] = stamp
+            if len(self._awaited) > _REMEMBERED:
+                del self._awaited[next(iter(self._awaited))]
+            self._draws += 1
+        drawn = indices.view(_DrawnIndices)
+        drawn.stamp = stamp
+        batch = PrioritizedSamples._make((*self._finished(batch), drawn, uploader(self.device)(weights)))
         return (batch, stamp) if return_stamp else batch
 
     def update_priorities(self, indices: Any, priorities: Any, *, stamp: int | None = None) -> None:
@@ -179,32 +210,39 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
         A priority must be finite and not negative. A transition with priority 0 is not drawn, unless ``alpha`` is 0.
 
-        :param stamp: that of the batch. Transitions that have been overwritten or reset since are then skipped.
+        Given a batch's indices, it skips the transitions that have been overwritten or reset since the draw.
+
+        :param stamp: when the indices were drawn, if they are no longer the batch's own.
         """
         values = as_numbers(priorities, "priorities")
         if stamp is not None and (isinstance(stamp, bool) or not isinstance(stamp, Integral)):
             raise ValueError(f"stamp must be what sample(..., return_stamp=True) gave, not {stamp!r:.40}")
+        if stamp is None and isinstance(indices, _DrawnIndices):
+            stamp = indices.stamp
         with self._fields.lock:
             tree = self._follow_tree()
+            indices = as_numbers(indices, "indices")
+            key = hash(cast(indices, np.dtype(np.int64)).tobytes())  # the same for a tensor or a list of them
+            if stamp is None:
+                stamp = self._awaited.get(key)
             indices = self._checked_indices(indices, tree.held if stamp is None else len(tree.priorities))
             values = _real_numbers(values, len(indices), "index")
             if stamp is not None:
-                tree.check(indices, values)  # a bad priority is refused, whether or not it comes too late
                 still_there = (indices < tree.held) & (self._written[indices // self.n_envs] < stamp)
-                indices, values = indices[still_there], values[still_there]
+                if not still_there.all():
+                    tree.check(indices, values)  # a bad priority is refused, whether or not it comes too late
+                    indices = indices[still_there]
+                    values = values[still_there]
             tree.update(indices, values)
-            self._patience = 0
+            self._awaited.pop(key, None)
+            self._is_ranked = True
 
     def reset(self) -> None:
         with self._fields.lock:
-            commits = self._commits
-            try:
-                super().reset()
-                self._follow_tree().largest = 1.0
-            except BaseException:
-                if self._commits != commits:
-                    self._follow_tree().largest = 1.0
-                raise
+            self._follow_up(super().reset, self._forget_largest)
+
+    def _forget_largest(self) -> None:
+        self._follow_tree().largest = 1.0
 
     def _follow_tree(self) -> SumTree:
         """The tree, holding the transitions that SB3's attributes say are there, for those may have been edited."""
@@ -224,6 +262,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             self._written = np.full(shape[0], next(_CLOCK))
         self._tree, self._tree_shape = SumTree.from_state(state, shape[0] * shape[1], self._held()), shape
 
+    @between_calls
     def _state(self) -> dict[str, Any]:
         with self._fields.lock:
             return super()._state() | self._follow_tree().state()

@@ -3,9 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import cached_property, partial
-from numbers import Integral
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -15,22 +13,25 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.decode_on import DecodeOn
+from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.samplers import uniform_slots
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3._returns import n_step, one_step
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
+from sb3buf.buffers.sb3.settings import check_count, check_flag, check_output_dtype, checked
 from sb3buf.buffers.spaces import observation_items, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
 from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import stored_array
 from sb3buf.storage import FormatError
-from sb3buf.storage.atomic import finish
+from sb3buf.storage.atomic import between_calls, finish, finish_from_start
 from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields, Row
-from sb3buf.storage.inputs import as_numbers
+from sb3buf.storage.inputs import as_numbers, fit_quantities
 
 _CUT = "TimeLimit.truncated"
 _FLAGS = frozenset((bool, np.bool_))
@@ -44,6 +45,9 @@ class _Unstated(float):
 
 
 DEFAULT_GAMMA = _Unstated(0.99)
+
+# SB3 says this before it builds a class that it was given. It is untrue of ours, which follow their model.
+warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored because a custom `replay_buffer_class` \(`Compressed")
 
 
 class InnerReplay(InnerBuffer, ReplayBuffer):
@@ -91,31 +95,30 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
                 action = self._per_env(action, "action", self.action_dim)
                 action = action if action.shape[:1] == (self.n_envs,) else action.reshape(self.n_envs, -1)
                 reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
-                done = done if done.dtype.kind in "biu" else done.astype(self.dones.dtype, copy=False)
+                done = done if done.dtype.kind in "biu" else fit_quantities(done, self.dones.dtype, "done")
                 cuts = self._time_limits(infos)
                 self._check_arrays(exact_envs=True)
                 unchanged = all(map(operator.is_, given, (*map(self._unkeyed, rows), action, reward, done)))
                 if step and unchanged and not fields.narrows:
                     self._checked_step = step
 
-            # Prepare. Under np.seterr or warnings as errors even a cast can raise, so none is left for the commit.
+            # Prepare. A cast can be refused, so none is left for the commit.
             if action.dtype is not self.actions.dtype:
-                action = action.astype(self.actions.dtype)
+                action = fit_quantities(action, self.actions.dtype, "action")
             if reward.dtype is not self.rewards.dtype:
-                reward = reward.astype(self.rewards.dtype)
+                reward = fit_quantities(reward, self.rewards.dtype, "reward")
             rows = rows and fields.prepare(*rows)
 
             # Commit.
             if self._parent_adds:  # HER's add ends in SB3's, which assigns the prepared rows
-                finish(super().add, *map(self._unkeyed, rows), action, reward, done, infos, rewind=self._bookmark())
-                return
-            pos = self.pos
-            try:
-                self._commit_step(pos, rows, obs, next_obs, action, reward, done, cuts)
-            except BaseException:  # as finish() would, which is too slow for every small step
-                with suppress(Exception):
-                    self._commit_step(pos, rows, obs, next_obs, action, reward, done, cuts)
-                raise
+                add = partial(self._add_by_parent, *map(self._unkeyed, rows), action, reward, done, infos)
+                finish_from_start(add, self._bookmark)
+            else:
+                finish(self._commit_step, self.pos, rows, obs, next_obs, action, reward, done, cuts)
+
+    def _add_by_parent(self, *transition: Any) -> None:
+        self.timeouts[self.pos] = 0.0  # SB3 leaves it as it was where it does not handle time limits
+        super().add(*transition)
 
     def _commit_step(
         self, pos: int, rows: tuple[Row, ...], obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray,
@@ -132,6 +135,8 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         self.rewards[pos], self.dones[pos] = reward, done
         if self.handle_timeout_termination:
             self.timeouts[pos] = cuts
+        else:
+            self.timeouts[pos] = 0.0  # end_episodes may have marked the step that was here
         if pos + 1 == self.buffer_size:
             self.full, self.pos = True, 0
         else:
@@ -142,6 +147,13 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         with self._fields.lock:
             finish(self._commit_reset, super().reset)
 
+    def _cut_newest(self) -> None:
+        """Mark the newest step of each running episode as a time limit would. It may be repeated."""
+        newest = (self.pos - 1) % self.buffer_size
+        running = self.dones[newest] == 0
+        self.timeouts[newest, running] = 1
+        self.dones[newest, running] = 1
+
     def _commit_reset(self, reset: Callable[[], None]) -> None:
         reset()
         self._commits += 1
@@ -149,10 +161,6 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
     @cached_property
     def _parent_adds(self) -> bool:
         return super().add.__module__ != ReplayBuffer.__module__
-
-    def _bookmark(self) -> Callable[[], None]:
-        """A call that puts back what SB3's ``add`` both reads and changes, after which that may be repeated."""
-        return partial(self._set_attributes, {"pos": self.pos, "full": self.full})
 
     def _adopt(self, columns: list[Row]) -> None:
         self._checked_step = ()
@@ -194,14 +202,30 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         return samples(obs, actions, next_obs, *rest)
 
 
+def _check_has_gamma(buffer: "CompressedReplayBuffer", n_steps: int) -> None:
+    if n_steps > 1 and buffer.gamma is DEFAULT_GAMMA:
+        raise ValueError(f"n_steps={n_steps} needs the gamma with which to discount; give or assign gamma first")
+
+
+def _check_new_size(buffer: "CompressedReplayBuffer", rows: int) -> None:
+    """A full buffer would draw rows that it does not hold, or follow an episode from its last row into another."""
+    if not getattr(buffer, "full", False) or rows == buffer.buffer_size:
+        return
+    if rows > buffer.buffer_size or buffer.n_steps > 1 or isinstance(buffer, HerReplayBuffer):
+        raise ValueError(
+            f"this buffer is full, so it cannot take buffer_size={rows}; use compress(buffer, buffer_size=)"
+        )
+
+
 class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     """SB3's ``ReplayBuffer``, ``DictReplayBuffer`` or ``NStepReplayBuffer``, with each frame stored once.
 
     It takes the arguments of SB3 and of :class:`CompressedRolloutBuffer`, and:
 
     :param optimize_memory_usage: accepted and without effect, since ``next_obs`` is shared anyway.
-    :param n_steps: steps of return. SB3 passes neither this nor ``gamma`` to a custom class, so give both
-        in ``replay_buffer_kwargs``, or use :func:`compress`.
+    :param n_steps: steps of return. A model's buffer follows the model's.
+    :param gamma: the discount of those steps. A model's buffer follows the model's, and any other needs one if
+        ``n_steps`` is more than 1.
     :param output_dtype: ``"raw"`` for the space's dtype, as SB3 gives, or ``"float"`` for float32.
     """
 
@@ -214,8 +238,12 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         "_fields", "_exposed", "_commits", "_copying", "_checked_step", "_parent_adds",
     )  # fmt: skip
 
-    gamma: float
-    output_dtype: str
+    _model_settings: ClassVar[tuple[str, ...]] = "gamma", "n_steps"
+
+    buffer_size: int = checked(check_count, _check_new_size)
+    n_steps: int = checked(check_count, _check_has_gamma)
+    output_dtype: str = checked(check_output_dtype)
+    handle_timeout_termination: bool = checked(check_flag)
 
     def __init__(
         self,
@@ -240,18 +268,14 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         decode_on: DecodeOn = "cpu",
         directory: Directory = None,
     ) -> None:
-        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
+        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
         fields = self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes)
+        if gamma is DEFAULT_GAMMA:
+            gamma = vars(self).get("gamma", gamma)  # the model's, if one is building this
         settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
         self._set_up(fields, observation_space, action_space, device, *settings)
         self.decode_on = decode_on
         self._store_budget.use_directory(directory)
-        if self.n_steps > 1 and isinstance(gamma, _Unstated):
-            warnings.warn(
-                f"n_steps={n_steps} was given without gamma, so returns are discounted by {gamma}, whatever the "
-                "model's gamma is. Add gamma to replay_buffer_kwargs, or use sb3buf.compressed.",
-                stacklevel=2,
-            )
 
     @staticmethod
     def _make_fields(size: int, space: spaces.Space, envs: int, options: Options, max_bytes: int | None) -> Fields:
@@ -262,21 +286,22 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         n_steps: int, gamma: float, normalize_images: bool, output_dtype: str, handle_timeout_termination: bool,
         **parents: Any,
     ) -> None:  # fmt: skip
-        if not isinstance(n_steps, Integral) or n_steps < 1:
-            raise ValueError(f"n_steps must be a positive integer, not {n_steps!r}")
-        if output_dtype not in ("raw", "float"):
-            raise ValueError(f"output_dtype must be 'raw' or 'float', not {output_dtype!r}")
-        self._fields, self.n_steps, self.gamma = fields, int(n_steps), float(gamma)
-        self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
+        self._fields = fields
+        self.gamma = exponent(gamma, "gamma")
+        self.n_steps = n_steps
+        self.normalize_images = normalize_images
+        self.output_dtype = output_dtype
         parents |= {
             "device": device,
             "n_envs": fields.envs,
-            "handle_timeout_termination": bool(handle_timeout_termination),
+            "handle_timeout_termination": handle_timeout_termination,
         }
         super().__init__(fields.rows * fields.envs, observation_space, action_space, **parents)
         if self._exposed is UNKNOWN:  # a parent has called SB3's by name
             self._expose()
-        self.n_steps, self.gamma = int(n_steps), float(gamma)  # whatever a parent's defaults are
+        # Again, whatever a parent's defaults are.
+        self.gamma = gamma if gamma is DEFAULT_GAMMA else float(gamma)
+        self.n_steps = int(n_steps)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """The batch that SB3's buffer would draw, from NumPy's global generator.
@@ -297,6 +322,15 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         with self._fields.lock:
             batch = self._gather_indices(self._checked_indices(indices, self._held()), env)
         return self._finished(batch)
+
+    def end_episodes(self) -> None:
+        """Say that the next ``add`` begins new episodes, as it does once the envs have been reset.
+
+        A running episode ends as if at a time limit: its last step still bootstraps, and no n-step return goes past it.
+        """
+        with self._fields.lock:
+            if self.size():
+                finish(self._cut_newest)
 
     def size(self) -> int:
         with self._fields.lock:  # it reads two counters, which change together when the buffer wraps
@@ -331,6 +365,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         with self._fields.lock:
             super().reset()
 
+    @between_calls
     def _state(self) -> dict[str, Any]:
         with self._fields.lock:
             self._check_arrays()
@@ -365,6 +400,8 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
             raise FormatError(f"a {self._kind} cannot have the space {observation_space}")
         fields = Fields.from_state(state["fields"], observation_items(observation_space), (rows, envs, 2))
         device = _present(th.device(state["device"]))
+        if state["n_steps"] == 1 and state["gamma"] == DEFAULT_GAMMA:  # a state does not say whether that was given
+            state = state | {"gamma": DEFAULT_GAMMA}
         self._set_up(fields, observation_space, action_space, device, *(state[it] for it in _SETTINGS), **parents)
         for name in self._arrays:
             dtype = state[name].dtype  # a user may have narrowed it

@@ -14,18 +14,21 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.utils import get_device
 
 from sb3buf.buffers.decode_on import DecodeOn
+from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
+from sb3buf.buffers.sb3.settings import checked
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import stamp
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.ahead import LookAhead
 from sb3buf.storage.array import rows_and_envs
-from sb3buf.storage.atomic import finish
+from sb3buf.storage.atomic import between_calls, finish, finish_from_start
 from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields, Row
+from sb3buf.storage.inputs import fit_quantities
 
 
 class _InnerRollout(InnerBuffer, RolloutBuffer):
@@ -74,13 +77,16 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
         with self._fields.lock:
             self._unflat = vars(self) | {"observations": self._unkeyed(dict(self._as_dict(self.observations)))}
             try:
-                return next(batches)
-            except BaseException:
-                if self._unflat and not self.generator_ready:
-                    vars(self).update(self._unflat, _exposed=UNKNOWN)
-                raise
+                return finish(partial(next, batches), mend=self._unflatten, bookmark=self._bookmark_of_all)
             finally:
                 self._unflat = None
+
+    def _unflatten(self) -> None:
+        if self._unflat and not self.generator_ready:
+            vars(self).update(self._unflat, _exposed=UNKNOWN)
+
+    def _bookmark_of_all(self) -> Callable[[], None]:
+        return partial(vars(self).update, vars(self).copy(), _exposed=UNKNOWN)
 
     def compute_returns_and_advantage(self, *args: Any, **kwargs: Any) -> None:
         with self._fields.lock:
@@ -101,6 +107,8 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
             row = self._keyed(obs, "obs")
             action = self._per_env(action, "action", self.action_dim)
             reward, episode_start = self._per_env(reward, "reward"), self._per_env(episode_start, "episode_start")
+            action = fit_quantities(action, self.actions.dtype, "action")
+            reward = fit_quantities(reward, self.rewards.dtype, "reward")
             for field, tensor in (("value", value), ("log_prob", log_prob)):
                 if not isinstance(tensor, th.Tensor) or tensor.numel() not in (1, self.n_envs):
                     found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, th.Tensor) else type(tensor).__name__
@@ -108,14 +116,7 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
             if self.n_envs != fields.envs:
                 raise ValueError(f"n_envs is {self.n_envs}, but the arrays are for {fields.envs}; call reset() first")
             step = self._unkeyed(fields.prepare(row)[0]), action, reward, episode_start, value, log_prob, *args
-            before = self.pos, self.full
-            try:
-                super().add(*step, **kwargs)
-            except BaseException:  # as finish() would, which is too slow for every small step
-                self.pos, self.full = before
-                with suppress(Exception):
-                    super().add(*step, **kwargs)
-                raise
+            finish_from_start(partial(super().add, *step, **kwargs), self._bookmark)
 
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         with self._fields.lock:
@@ -147,6 +148,9 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
         "_fields", "_unbuilt", "_exposed", "_commits", "_copying", "_unflat", "_ahead", "_latest_indices",
         "observations",
     )  # fmt: skip
+    _model_settings = "gamma", "gae_lambda"
+
+    gae_lambda: float = checked(exponent)
 
     def __init__(
         self,
@@ -165,10 +169,8 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
         normalize_images: bool = False,
         **kwargs: Any,
     ) -> None:
-        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
+        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
         self.normalize_images, self._unbuilt = normalize_images, (options, max_bytes)
-        if directory is not None and "directory" in inspect.signature(super().__init__).parameters:
-            kwargs["directory"], directory = directory, None  # so common a name may be a parent's own argument
         super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
         self.decode_on = decode_on
         self._store_budget.use_directory(directory)
@@ -196,6 +198,7 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
     def _state(self) -> dict[str, Any]:
         raise TypeError("a rollout buffer lasts for one update and has no file format; it can be pickled")
 
+    @between_calls
     def __getstate__(self) -> dict[str, Any]:
         # SB3's own attributes go as SB3 pickles them; ours go as a versioned state.
         with self._fields.lock:
@@ -230,7 +233,8 @@ class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
     :param decompression_kwargs: accepted for sb3-extra-buffers' sake; no decoder needs any.
     :param dtypes: ``elem_type`` to store values in, and ``len_type`` and ``pos_type`` for ``rle``.
     :param auto_slice: for ``rle``, cut frames so that lengths and positions fit uint8.
-    :param normalize_images: give images as float32 in [0, 1]. SB3's policies do that themselves.
+    :param normalize_images: give images as float32 in [0, 1], for a loop of your own. A model refuses it, because
+        SB3's policies scale images themselves.
     :param max_bytes: raise :class:`MemoryLimitError` rather than take more memory for observations.
     :param directory: keep the frames in files there, instead of in memory (see docs/disk.md).
     :param decode_on: ``"gpu"`` keeps a copy of the frames on a CUDA device, and decodes them there (see docs/gpu.md).
