@@ -30,6 +30,8 @@ class SumTree:
         self.priorities = np.zeros(size)
         self._sums = np.zeros(self._starts[-1] + 1)
         self._least = np.full(len(self._sums) - self._starts[1], np.inf)  # from level 1 on
+        # This compiles the kernel. A save that interrupts a real update repeats it, and could not.
+        self._assign(np.arange(0, dtype=np.int64), np.zeros(0), self.held, self.largest)
 
     @property
     def total(self) -> float:
