@@ -39,9 +39,10 @@ class SumTree:
 
     def hold(self, count: int) -> None:
         """Draw from the first ``count`` slots. Those that join get the largest priority so far."""
-        if count != self.held:
-            slots = np.arange(min(count, self.held), max(count, self.held))
-            finish(self._assign, slots, np.array([self.largest * (count > self.held)]), count, self.largest)
+        held = self.held  # once, for a save that interrupts this call holds them too
+        if count != held:
+            slots = np.arange(min(count, held), max(count, held))
+            finish(self._assign, slots, np.array([self.largest * (count > held)]), count, self.largest)
 
     def renew(self, start: int, stop: int, priorities: np.ndarray | None = None) -> None:
         """Give the held slots of a range these priorities, or else the largest so far."""
