@@ -159,7 +159,7 @@ def _store(steps: Iterable[tuple[Any, ...]], fields: Fields) -> list[int]:
 
     written = []
     for position, step in enumerate(steps):
-        rows = (fields.conform(flatten(it), "obs", like_sb3=True) for it in step[: fields.columns])
+        rows = (fields.conform(flatten(it), "obs") for it in step[: fields.columns])
         fields.commit(position, fields.prepare(*rows))
         written.append(sum(store.written for store in fields.stores.values()))
     return written

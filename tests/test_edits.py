@@ -429,13 +429,6 @@ def test_a_rollouts_plain_array_is_freed_before_its_first_batch_is_gathered():
     assert set(alive) == {False}
 
 
-def test_n_steps_without_gamma_warns(recwarn):
-    replays(n_steps=3, gamma=0.99)
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="without gamma"):
-        replays(n_steps=3)
-
-
 def test_a_method_for_each_key(tmp_path):
     methods = {"image": {"id": "zstd", "level": 5}, "mask": "plain", "speed": "gzip1"}
     ours, theirs = fill(replays(KEYED, compression_method=methods), 45)

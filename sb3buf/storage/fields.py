@@ -122,7 +122,7 @@ class Fields:
             for store in self._members:
                 store.suit_device(codecs)
 
-    def conform(self, row: Mapping[Any, Any], field: str, like_sb3: bool = False, column: int = 0) -> Row:
+    def conform(self, row: Mapping[Any, Any], field: str, column: int = 0) -> Row:
         """Each value as (envs, *item) in the dtype it is stored in, or an error that says why not."""
         if self._is_read_only:
             raise ValueError(
@@ -135,7 +135,7 @@ class Fields:
             if type(values) is not np.ndarray or values.dtype != dtype or values.shape != shape:
                 name = field + subscripts(key)
                 values = fit_batch(as_numbers(values, name), self.envs, shape[1:], name)
-                values = fit_dtype(values, dtype, name, like_sb3)
+                values = fit_dtype(values, dtype, name)
             conformed[key] = values if narrow is None else self._narrowed(values, narrow, field, column, key)
         return conformed
 
