@@ -32,13 +32,15 @@ def process_state():
     mask = os.umask(0o22)
     os.umask(mask)
     process = psutil.Process()
+    # One filter is ours, for something untrue that SB3 says of our own classes. It can match nothing else.
+    filters = [entry for entry in warnings.filters if "`Compressed" not in getattr(entry[1], "pattern", "")]
     return {
         "working folder": os.getcwd(),
         **{f"the variable {name}": value for name, value in os.environ.items()},
         "umask": mask,
         "signal handlers": [signal.getsignal(number) for number in signal.valid_signals()],
         "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),
-        "warnings": (list(warnings.filters), warnings.showwarning, warnings.formatwarning),
+        "warnings": (filters, warnings.showwarning, warnings.formatwarning),
         "logging": (logging.root.level, list(logging.root.handlers)),
         "interpreter": (list(sys.path), sys.excepthook, sys.stdout, sys.stderr, sys.getswitchinterval()),
         "start method": multiprocessing.get_start_method(allow_none=True),

@@ -28,7 +28,6 @@ def finish(
     *args: Any,
     mend: Callable[..., object] | None = None,
     bookmark: Bookmark | None = None,
-    rewind: Callable[[], None] = lambda: None,
 ) -> Result:
     """Make a change that nobody sees half made. Ctrl-C is raised only once the change has been mended.
 
@@ -40,7 +39,6 @@ def finish(
     try:
         return change(*args)
     except BaseException:
-        rewind()
         for _ in _ATTEMPTS:
             try:
                 (mend or change)(*args)

@@ -171,7 +171,10 @@ class Fields:
     def commit(self, position: int, rows: Sequence[Row]) -> None:
         """Put prepared rows at a position. It may be repeated. Hold the lock."""
         if position >= self.rows:
-            raise IndexError(f"position {position} is out of bounds for arrays of {self.rows} rows")
+            raise IndexError(
+                f"position {position} is out of bounds for arrays of {self.rows} rows. Assigning to buffer_size does "
+                "not make them grow; compress(buffer, buffer_size=...) does"
+            )
         if self._lone and position >= 0:  # one compiled call serves every column
             self._lone.commit_row(position, rows[0][None], rows[-1][None])
             return
