@@ -266,6 +266,13 @@ def test_an_update_skips_what_was_overwritten_since_its_batch_was_drawn(containe
     assert buffer.priorities[2] == 3
 
 
+def test_a_batchs_indices_behave_as_a_plain_array():
+    indices = holding([1, 2, 3, 4]).sample(5).indices
+    for use in (repr, np.max, np.unique, lambda array: array // 2, lambda array: array[0], lambda array: array.sum()):
+        assert repr(use(indices)) == repr(use(np.array(indices)))
+    assert type(indices.max()) is np.int64 and type(indices > 0) is np.ndarray
+
+
 def test_batches_that_get_no_update_are_not_remembered_without_end():
     buffer = holding([1, 2, 3, 4, 5, 6])
     for _ in range(300):

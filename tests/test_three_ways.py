@@ -176,6 +176,12 @@ def test_a_new_buffer_size_applies_and_loses_no_step_that_fits(way, size):
     assert_same_samples(ours, stock)
 
 
+def test_compress_applies_a_buffer_size_that_is_still_waiting():
+    model = made("compress", DQN)
+    model.buffer_size = 20
+    assert compress(model).replay_buffer.buffer_size == 10
+
+
 @every_way
 def test_hers_assigned_settings_apply_and_last(way, tmp_path):
     model = made(way, SAC, HER | IDLE, toy=Reach).learn(32)

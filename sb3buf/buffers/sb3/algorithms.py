@@ -48,7 +48,7 @@ def adopt(model: Any) -> None:
         return
     model.__class__ = compressed(type(model))
     model._is_adopted = True
-    model._share_settings(model._buffer)
+    model._share_settings(model._held_buffer)
 
 
 @cache
@@ -68,7 +68,7 @@ def _layered(algorithm: type) -> type:
             options, kwargs = split_options(kwargs)
             self._compression = overridden(self._options, options)
             super().__init__(*args, **kwargs)
-            self._check_buffer(self._buffer)  # ``load`` has none yet, so whatever was saved opens
+            self._check_buffer(self._held_buffer)  # ``load`` has none yet, so whatever was saved opens
 
         @classmethod
         def load(cls, *args: Any, **kwargs: Any) -> Any:
@@ -78,8 +78,8 @@ def _layered(algorithm: type) -> type:
 
         def _setup_model(self) -> None:
             super()._setup_model()
-            if not isinstance(self._buffer, CompressedBuffer):  # a subclass has built its own
-                self._compress({})
+            if not isinstance(self._held_buffer, CompressedBuffer):  # a subclass has built its own
+                self._compress_buffer({})
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             self._note_buffer()

@@ -42,8 +42,8 @@ def compress(model: Any, *, buffer_size: int | None = None, **options: Any) -> A
     attributes = vars(model).copy()
     try:
         adopt(adopted)
-        adopted._compress(options, buffer_size)
-        adopted._check_buffer(adopted._buffer)
+        adopted._compress_buffer(options, buffer_size)
+        adopted._check_buffer(adopted._held_buffer)
     except BaseException:
         adopted.__dict__ = attributes
         adopted.__class__ = algorithm

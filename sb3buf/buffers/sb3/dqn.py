@@ -40,7 +40,7 @@ class PrioritizedDQN(_CompressedDQN):
     """
 
     # alpha is saved with the model and not with its buffer's arguments, so other DQNs load it as uniform.
-    _shared = (*ReplayModel._shared, "alpha")
+    _shared_settings = (*ReplayModel._shared_settings, "alpha")
     alpha: Any = SharedSetting()
 
     def __init__(

@@ -37,15 +37,15 @@ class SharedSetting:
     def __get__(self, model: "BufferModel | None", owner: type) -> Any:
         if model is None:
             return self
-        if self._name in model._shared_with(model._buffer):
-            return getattr(model._buffer, self._name)
+        if self._name in model._shared_with(model._held_buffer):
+            return getattr(model._held_buffer, self._name)
         if self._name not in vars(model):
             raise AttributeError(self._name)
         return vars(model)[self._name]
 
     def __set__(self, model: "BufferModel", value: Any) -> None:
-        if self._name in model._shared_with(model._buffer):
-            setattr(model._buffer, self._name, value)
+        if self._name in model._shared_with(model._held_buffer):
+            setattr(model._held_buffer, self._name, value)
         vars(model)[self._name] = value  # where SB3 saves and loads it
         model._disputes = {name: stated for name, stated in model._disputes.items() if name != self._name}
 
@@ -55,7 +55,7 @@ class BufferModel(BaseAlgorithm):
 
     _buffer_name: ClassVar[str]
     _size_name: ClassVar[str]  # of the attribute that gives the buffer's size
-    _shared: ClassVar[tuple[str, ...]]  # the names of the SharedSettings
+    _shared_settings: ClassVar[tuple[str, ...]]  # the names of the SharedSettings
 
     gamma: Any = SharedSetting()
     _compression: dict[str, Any] = {}  # noqa: RUF012  # saved as JSON, which plain SB3 carries along unread
@@ -64,26 +64,26 @@ class BufferModel(BaseAlgorithm):
     _is_adopted = False  # whether its class was SB3's own, whose ``load`` will then open it
 
     @property
-    def _buffer(self) -> Any:
+    def _held_buffer(self) -> Any:
         return vars(self).get(self._buffer_name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == self._buffer_name:
             self._note_buffer()
             self._share_settings(value)
-        elif name == self._size_name and self._buffer is not None:
+        elif name == self._size_name and self._held_buffer is not None:
             check_count(value, name)
             self._size_asked = value
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._share_settings(self._buffer)
+        self._share_settings(self._held_buffer)
 
     def _shared_with(self, buffer: Any) -> list[str]:
         if not isinstance(buffer, CompressedBuffer):
             return []
-        return [name for name in self._shared if name in buffer._model_settings]
+        return [name for name in self._shared_settings if name in buffer._model_settings]
 
     def _share_settings(self, buffer: Any) -> None:
         """Give a new buffer the model's settings."""
@@ -92,7 +92,7 @@ class BufferModel(BaseAlgorithm):
 
     def _note_buffer(self) -> None:
         """Copy the buffer's settings and options to where SB3 saves them, and where the next buffer finds them."""
-        buffer = self._buffer
+        buffer = self._held_buffer
         for name in self._shared_with(buffer):
             vars(self)[name] = getattr(buffer, name)
         if isinstance(buffer, CompressedBuffer) and is_library_class(type(buffer)) and not self._has_own_class():
@@ -114,7 +114,7 @@ class BufferModel(BaseAlgorithm):
         setattr(self, name, others)
         self._compression = overridden(overridden(self._compression, options), vars(self).pop("_overrides", {}))
 
-    def _compress(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
+    def _compress_buffer(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
         """Put a compressed buffer in the place of the present one."""
         raise NotImplementedError
 
@@ -134,7 +134,7 @@ class BufferModel(BaseAlgorithm):
         return super()._setup_learn(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_buffer(self._buffer)
+        self._check_buffer(self._held_buffer)
         return super().train(*args, **kwargs)  # type: ignore[misc]
 
     def save(self, path: Any, *args: Any, **kwargs: Any) -> None:
@@ -152,7 +152,7 @@ class BufferModel(BaseAlgorithm):
     def load(cls, path: Any, *args: Any, **kwargs: Any) -> Any:
         model = super().load(checkpoints.found(path, "zip"), *args, **kwargs)
         given = (kwargs.get("custom_objects") or {}) | kwargs
-        for name in cls._shared:
+        for name in cls._shared_settings:
             if name in given:  # it wins over what the saved buffer kwargs say
                 setattr(model, name, given[name])
         return model
@@ -169,7 +169,7 @@ class BufferModel(BaseAlgorithm):
         kwargs_name = f"{self._buffer_name}_kwargs"
         if self._has_own_class():
             kwargs = getattr(self, kwargs_name)
-            settings = {name: getattr(self, name) for name in self._shared if name in kwargs}
+            settings = {name: getattr(self, name) for name in self._shared_settings if name in kwargs}
             return {kwargs_name: self._compression | kwargs | settings}
         stock_class, stock_kwargs = self._stock_buffer_choice()
         if not self._is_adopted:
@@ -190,7 +190,7 @@ class BufferModel(BaseAlgorithm):
 class RolloutModel(BufferModel, OnPolicyAlgorithm):
     _buffer_name = "rollout_buffer"
     _size_name = "n_steps"
-    _shared = "gamma", "gae_lambda"
+    _shared_settings = "gamma", "gae_lambda"
 
     gae_lambda: Any = SharedSetting()
     n_steps: int
@@ -214,9 +214,9 @@ class RolloutModel(BufferModel, OnPolicyAlgorithm):
             super()._setup_model()
         finally:
             vars(self)["n_steps"] = steps
-        self._compress({})
+        self._compress_buffer({})
 
-    def _compress(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
+    def _compress_buffer(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
         if buffer_size is not None:
             raise ValueError("buffer_size is for a replay buffer; a rollout buffer's size is the model's n_steps")
         self._note_buffer()
@@ -245,7 +245,7 @@ class RolloutModel(BufferModel, OnPolicyAlgorithm):
 class ReplayModel(BufferModel, OffPolicyAlgorithm):
     _buffer_name = "replay_buffer"
     _size_name = "buffer_size"
-    _shared: ClassVar[tuple[str, ...]] = "gamma", "n_steps"
+    _shared_settings: ClassVar[tuple[str, ...]] = "gamma", "n_steps"
 
     n_steps: Any = SharedSetting()
     _episodes_go_on = False  # whether load_replay_buffer has been told so, since the last call of learn
@@ -266,7 +266,7 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
     def _note_arguments(self, buffer: Any) -> None:
         super()._note_arguments(buffer)
         arguments = conversion.replay_arguments(buffer)
-        if "alpha" in arguments and "alpha" not in self._shared:
+        if "alpha" in arguments and "alpha" not in self._shared_settings:
             self._compression["alpha"] = arguments["alpha"]  # SB3 alone will draw uniformly
         self.replay_buffer_kwargs = _without_settings(arguments)
 
@@ -302,16 +302,17 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         sizes = self.buffer_size, self.observation_space, self.action_space
         return buffer_class(*sizes, device=self.device, n_envs=self.n_envs, optimize_memory_usage=False, **kwargs)
 
-    def _compress(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
+    def _compress_buffer(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
         self._note_buffer()
         self._gather_options()
-        old = self._buffer
+        buffer_size = self._size_asked if buffer_size is None else buffer_size
+        old = self._held_buffer
         kwargs = overridden(self._compression | conversion.replay_arguments(old), options)
         if "n_steps" in kwargs:
             kwargs.setdefault("gamma", self.gamma)
         self.replay_buffer = conversion.replay_like(old, kwargs, buffer_size)
         self._disputes = {}  # SB3's buffer does not follow its model, so the model has the later word
-        for name in self._shared:
+        for name in self._shared_settings:
             if name in options:
                 setattr(self, name, options[name])
         self.buffer_size = buffer_size or self.buffer_size
@@ -345,7 +346,7 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
-        buffer = self._buffer
+        buffer = self._held_buffer
         resets_envs = reset_num_timesteps or self._last_obs is None
         if isinstance(buffer, CompressedReplayBuffer) and resets_envs and not self._episodes_go_on:
             buffer.end_episodes()
@@ -358,8 +359,8 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         self, env: Any, callback: Any, train_freq: Any, replay_buffer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if self._size_asked is not None and replay_buffer is self.replay_buffer:
-            if max(self._size_asked // self.n_envs, 1) != self._buffer.buffer_size:
-                self._compress({}, self._size_asked)
+            if max(self._size_asked // self.n_envs, 1) != self._held_buffer.buffer_size:
+                self._compress_buffer({})
             self._size_asked = None
             replay_buffer = self.replay_buffer
         self._check_buffer(replay_buffer)
@@ -367,7 +368,7 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
 
     def _stock_buffer_choice(self) -> tuple[type | None, dict[str, Any]]:
         kwargs = _without_settings(self.replay_buffer_kwargs)
-        if isinstance(self._buffer, HerReplayBuffer):
+        if isinstance(self._held_buffer, HerReplayBuffer):
             return HerReplayBuffer, kwargs
         if self.n_steps > 1 and not isinstance(self.observation_space, spaces.Dict):
             return None, kwargs  # only then does SB3 build its n-step buffer with the model's settings
@@ -391,7 +392,7 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
 
         :param truncate_last_traj: end the episodes that were running. Pass False if the envs really go on with them.
         """
-        like = self._buffer
+        like = self._held_buffer
         if not isinstance(like, CompressedBuffer):
             like = self._new_buffer()
             self._share_settings(like)
@@ -408,9 +409,8 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
 
 def _without_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
     """A replay buffer's kwargs, less those that a model saves in other places."""
-    return {
-        name: value for name, value in split_options(kwargs)[1].items() if name not in ("n_steps", "gamma", "alpha")
-    }
+    _, others = split_options(kwargs)
+    return {name: value for name, value in others.items() if name not in ("n_steps", "gamma", "alpha")}
 
 
 def _check_normalized(space: spaces.Space, keys: list[str] | None) -> None:
