@@ -1,6 +1,6 @@
 """A TrajectoryBuffer as a torch dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,14 @@ from sb3buf.buffers.samplers import WindowSampler
 
 
 class Windows(Dataset[Any]):
-    """Every window that lies within an episode, or with offsets every step. It follows the buffer as that grows."""
+    """Every window that lies within an episode, or with offsets every step. It follows the buffer as that grows.
+
+    A loader draws its indices from the length that it was told. Since then, windows may have been overwritten, and a
+    worker has only its own copy of the buffer. So such an index goes round among the windows that there are.
+    """
 
     _offsets: Offsets | None = None  # which an earlier release's pickle lacks
+    _longest_told = 0
 
     def __init__(self, buffer: Any, num_steps: int | None, offsets: Offsets | None) -> None:
         self._buffer, self._num_steps, self._offsets = buffer, num_steps, offsets
@@ -25,17 +30,35 @@ class Windows(Dataset[Any]):
 
     def __len__(self) -> int:
         with self._buffer._fields.lock:
-            return len(self._windows())
+            length = len(self._windows())
+            self._longest_told = max(self._longest_told, length)
+            return length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         with self._buffer._fields.lock:
-            return self._buffer._read(np.asarray(self._windows()[index]), self._num_steps, self._offsets)
+            windows = self._windows()
+            if not isinstance(index, slice) and np.max(index, initial=-1) >= len(windows):
+                index = self._wrapped(np.asarray(index), len(windows))
+            return self._buffer._read(np.asarray(windows[index]), self._num_steps, self._offsets)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """What a DataLoader calls for a batch. It is decoded at once, and each sample is a view of that."""
         batch = self[np.asarray(indices, np.int64)]
         leaves = flatten(batch).items()
         return [unflatten({key: _Row.of(it, at) for key, it in leaves}, batch) for at in range(len(indices))]
+
+    def _wrapped(self, indices: np.ndarray, length: int) -> np.ndarray:
+        if indices.max() >= self._longest_told and not get_worker_info():
+            raise IndexError(f"there is no sample {indices.max()} among {length}")
+        if not length:
+            raise IndexError(
+                "the buffer holds no window. A worker sees it as it was when the worker started, so do not use "
+                "persistent_workers with a buffer that is still empty"
+            )
+        return indices % length
 
     def _windows(self) -> np.ndarray:
         ring = self._buffer._ring
