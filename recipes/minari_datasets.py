@@ -27,7 +27,7 @@ def to_minari(recording: sb3buf.TrajectoryBuffer, dataset_id: str) -> minari.Min
     # Unless it is told not to, Minari stores images as JPEG, which changes them.
     dataset = minari.create_dataset_from_buffers(dataset_id, [], **spaces, jpeg_encoding=False)
     for episode in recording.episodes(whole_only=True):
-        if episode["terminated"][-1] or episode["truncated"][-1]:  # one that a reset cut has no final observation
+        if episode["terminated"][-1] or episode["truncated"][-1]:  # only then is the final observation known
             steps = EpisodeBuffer(
                 observations=with_final(episode["observation"], episode["terminal_observation"]),
                 actions=episode["action"],
@@ -40,8 +40,7 @@ def to_minari(recording: sb3buf.TrajectoryBuffer, dataset_id: str) -> minari.Min
 
 
 def from_minari(dataset: minari.MinariDataset) -> sb3buf.TrajectoryBuffer:
-    ends = ["terminations", "truncations"]
-    return sb3buf.TrajectoryBuffer.from_episodes(dataset, max_length=int(dataset.total_steps), end_fields=ends)
+    return sb3buf.TrajectoryBuffer.from_episodes(dataset, max_length=int(dataset.total_steps))
 
 
 def record() -> sb3buf.TrajectoryBuffer:

@@ -29,14 +29,14 @@ def test_a_rollout_of_torchrl():
     env.set_seed(0)
     steps = env.rollout(300, break_when_any_done=False)
     buffer = ReplayBuffer(300, game.observation_space, game.action_space, "cpu")
-    assert fill_replay(buffer, read(steps, end_fields="next/done")) == 300
+    assert fill_replay(buffer, read(steps)) == 300
     batch = buffer._get_samples(np.arange(300))
     assert steps["next", "truncated"].any() and steps["next", "terminated"].any()
     assert_same([batch.observations, batch.actions[:, 0]], [steps["observation"], steps["action"]])
     assert_same([batch.next_observations, batch.rewards], [steps["next", "observation"], steps["next", "reward"]])
     assert_same(batch.dones.bool(), steps["next", "terminated"])
 
-    recording = TrajectoryBuffer(steps[0], end_fields="next/done")
+    recording = TrajectoryBuffer(steps[0])
     for step in steps:
         recording.add(step)
     assert_same(recording[:, 0]["next"]["observation"], steps["next", "observation"].numpy())

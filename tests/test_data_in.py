@@ -68,9 +68,8 @@ def test_a_lone_env_with_its_ends_apart_and_a_shorter_ring():
 def test_end_fields_hold_for_arrays_too():
     nest = {"reward": np.zeros(9), "terminals": np.arange(9) % 3 == 2}
     assert TrajectoryBuffer.from_arrays(nest, env_axis=False, end_fields="terminals").count_episodes() == 3
-    with pytest.warns(UserWarning, match="end_fields") as caught:
-        TrajectoryBuffer.from_arrays(nest, env_axis=False)
-    assert caught[0].filename == __file__
+    assert TrajectoryBuffer.from_arrays(nest, env_axis=False).count_episodes() == 3
+    assert TrajectoryBuffer.from_arrays(nest, env_axis=False, end_fields=[]).count_episodes() == 1
 
 
 @pytest.mark.parametrize(
@@ -79,7 +78,7 @@ def test_end_fields_hold_for_arrays_too():
         ({"obs": np.zeros((9, 4)), "reward": np.zeros(9)}, {}, r"\['reward'\] has shape \(9,\).*env_axis=False"),
         ({"obs": np.zeros(10), "reward": np.zeros(9)}, {"env_axis": False}, r"same steps.*\(10,\).*\(9,\)"),
         ({"obs": np.zeros((9, 2))}, {"done": np.zeros(9)}, r"done has shape \(9,\), but \(9, 2\)"),
-        ({"mission": np.array([["go"]])}, {}, r"arrays\['mission'\] must be an array of numbers"),
+        ({"mission": np.array([["go"]])}, {}, r"arrays\['mission'\] must be an array of numbers.*leave a field out"),
         ({}, {}, "there are none"),
     ],
 )
@@ -95,6 +94,8 @@ def test_joined_recordings_keep_every_episode_apart(sizes, envs):
     joined = TrajectoryBuffer.join(iter(parts))
     assert (joined.batch_size, len(joined)) == (envs, 25 * sum(sizes) // envs)
     assert_episodes(joined, [it for nest in nests for it in episodes_of(sliced(nest, slice(-25, None)))])
+    whole = [episode["tag"][0] for part in parts for episode in part.episodes(whole_only=True)]
+    assert sorted(episode["tag"][0] for episode in joined.episodes(whole_only=True)) == sorted(whole)
     assert "lz4" in joined.fields["observation"]["eye"].codec
     assert_same(TrajectoryBuffer.join(parts, max_length=5)[:], sliced(nests[-1], np.s_[-5:, -envs:]))
 

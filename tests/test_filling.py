@@ -67,16 +67,19 @@ def test_a_dict_space_with_and_without_time_limits(handle):
     assert_same_samples(ours, stock, 500)
 
 
-def test_without_a_terminal_observation_the_one_that_the_step_gave_is_stored_as_stock_does():
+def test_without_a_terminal_observation_the_steps_at_time_limits_are_left_out():
     class LikeProcgen(DummyVecEnv):
         def step_wait(self):
             *step, infos = super().step_wait()
             return *step, [{"TimeLimit.truncated": it["TimeLimit.truncated"]} for it in infos]
 
     stock, recording = learnt(DQN, LikeProcgen([Pixels] * 2), 40)
-    fill_replay(ours := like(stock), recording)
-    assert stock.timeouts.any()
-    assert_same_slots(ours, stock)
+    ours = like(stock)
+    fill_replay(ours, recording)
+    wrong = {row for row in rows_of(stock) if row[3] in stock.rewards[stock.timeouts == 1]}  # with a reset's frame
+    right = set(rows_of(stock)) - wrong
+    assert wrong and not wrong & set(rows_of(ours))
+    assert len(right & set(rows_of(ours))) >= len(right) - 2  # the last step may find no row
 
 
 def test_actions_are_scaled_as_stock_scales_them():
@@ -164,14 +167,26 @@ def counting(envs, steps):
     return TrajectoryBuffer.from_arrays(nest)
 
 
-def test_a_buffer_that_keeps_no_next_observations_never_learns_from_one_of_another_episode():
-    options = {"optimize_memory_usage": True, "handle_timeout_termination": False}
-    buffer = ReplayBuffer(50, box((1,), np.float32), ACTIONS, "cpu", **options)
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(ReplayBuffer, optimize_memory_usage=True),
+        partial(NStepReplayBuffer, n_steps=3, gamma=0.9),
+        partial(CompressedReplayBuffer, n_steps=3, gamma=0.9),
+    ],
+)
+def test_a_buffer_that_reads_on_and_cannot_mark_a_cut_takes_only_episodes_that_end(make):
+    buffer = make(50, box((1,), np.float32), ACTIONS, "cpu", handle_timeout_termination=False)
+    with pytest.raises(ValueError, match="handle_timeout_termination=True"):
+        fill_replay(buffer, counting(2, 6))
+    assert not buffer.size()
+    episode = {"obs": np.ones((4, 1)), "action": [1, 1, 1], "reward": [1, 1, 1], "terminated": True}
+    ending = TrajectoryBuffer.from_episodes([episode])
+    assert fill_replay(buffer, ending) + fill_replay(buffer, ending) == 6
     buffer.add(np.array([[50]]), np.array([[51]]), np.zeros(1), 0, False, [{}])
-    assert fill_replay(buffer, counting(2, 6)) == 10
-    batch = buffer._get_samples(np.arange(11))
-    assert batch.dones.ravel().nonzero().ravel().tolist() == [0, 5, 10]
-    assert (batch.next_observations == batch.observations + 1)[batch.dones == 0].all()
+    with pytest.raises(ValueError, match="handle_timeout_termination=True"):
+        fill_replay(buffer, ending)
+    assert buffer.dones[:7, 0].tolist() == [0, 0, 1, 0, 0, 1, 0]
 
 
 def test_no_return_runs_on_from_where_filling_was_interrupted():
@@ -198,8 +213,9 @@ def test_terminal_steps_under_an_unknown_name_are_not_silently_taken_for_cuts():
     }
     recording = TrajectoryBuffer.from_arrays(nest, env_axis=False, end_fields=["lost", "timeout"])
     buffer = ReplayBuffer(9, box((1,), np.float32), ACTIONS, "cpu")
-    with pytest.warns(UserWarning, match="no step counts as terminal"):
-        assert fill_replay(buffer, recording) == 3
+    with pytest.raises(ValueError, match="no field that says why an episode ended"):
+        fill_replay(buffer, recording)
+    assert fill_replay(buffer, recording, names={"terminated": None}) == 3
     assert fill_replay(buffer, recording, names={"terminated": "lost"}) == 4
 
 
@@ -218,11 +234,12 @@ def test_her_gets_whole_episodes():
 @pytest.mark.parametrize(
     ("change", "names", "message"),
     [
-        ({"obs": np.zeros((4, 5, 6))}, {}, r"observation is float64, which the buffer's uint8"),
+        ({"obs": np.full((4, 5, 6), 0.5)}, {}, "observation holds 0.5, which uint8 would turn into 0"),
         ({"obs": np.zeros((4, 6, 6), np.uint8)}, {}, r"has shape \(6, 6\), but the buffer's has \(5, 6\)"),
         ({"obs": {"eye": np.zeros((4, 5, 6), np.uint8)}}, {}, r"needs one array.*has the keys \['eye'\]"),
         ({"action": np.zeros((4, 2), int)}, {}, r"action has shape \(2,\)"),
-        ({"action": np.zeros(4)}, {}, "actions are float64"),
+        ({"action": np.array([0, 1, 2, 2.5])}, {}, "action holds 2.5"),
+        ({"reward": np.array([0, 1, 2, np.nan])}, {}, "reward holds nan"),
         ({}, {"reward": "score"}, r"none of \['score'\]"),
         ({}, {"prize": "reward"}, r"not \['prize'\]"),
         ({}, {"reward": "done"}, "no field that says why an episode ended"),
@@ -234,6 +251,56 @@ def test_a_recording_that_does_not_suit_adds_nothing(change, names, message):
     with pytest.raises(ValueError, match=message):
         fill_replay(buffer, TrajectoryBuffer.from_arrays(nest | change, env_axis=False), names=names)
     assert not buffer.size()
+
+
+MISFITS = [  # a space, a value that it holds, and one that it does not
+    (gym.spaces.Discrete(3), 2.0, 3),
+    (gym.spaces.Discrete(3, start=1), 3, 0),
+    (gym.spaces.MultiDiscrete([2, 5]), [1, 4], [2, 4]),
+    (gym.spaces.MultiBinary(2), [True, False], [2, 0]),
+    (gym.spaces.Box(-1, 1, (2,)), [-1.0, 0.5], [255, 0]),
+    (gym.spaces.Box(-1, 1, (2,)), [1, 1], [np.nan, 0]),
+    (gym.spaces.Box(-1, 1, (1, 2, 2)), np.ones((2, 2)), np.full((2, 2), 1.5)),
+    (gym.spaces.Box(0, 9, (2, 2, 1), np.uint8), np.full((2, 2), 9.0), np.full((2, 2), 10)),
+    (gym.spaces.Box(0, 255, (2, 2), np.uint8), np.full((1, 2, 2), 255), np.full((1, 2, 2), -1)),
+]
+
+
+@pytest.mark.parametrize("field", ["obs", "next_obs", "action"])
+@pytest.mark.parametrize(("space", "fitting", "misfit"), MISFITS)
+def test_a_value_is_stored_as_it_is_or_nothing_is_added(field, space, fitting, misfit, monkeypatch):
+    monkeypatch.setattr("sb3buf.storage.inputs._PIECE_BYTES", 1)  # so the misfit comes in the last of several pieces
+    nest = dict.fromkeys(["obs", "next_obs", "action"], np.array([fitting] * 3)) | {"reward": np.ones(3)}
+    buffer = ReplayBuffer(9, space, space, "cpu")
+    with pytest.raises(ValueError, match=r"the recording's \w+ holds"):
+        odd = TrajectoryBuffer.from_arrays(nest | {field: np.array([fitting, fitting, misfit])}, env_axis=False)
+        fill_replay(buffer, odd)
+    assert not buffer.size()
+    assert fill_replay(buffer, TrajectoryBuffer.from_arrays(nest, env_axis=False), scale_actions=False) == 3
+    for stored in (buffer.observations, buffer.next_observations, buffer.actions):
+        assert np.array_equal(stored[:3].ravel(), nest["obs"].ravel())
+
+
+def test_a_sensor_may_overshoot_its_bounds_but_an_action_may_not():
+    space = gym.spaces.Box(0, 1, (1,))
+    nest = {"obs": np.full((3, 1), 1.5), "action": np.full((3, 1), -0.5), "reward": np.ones(3)}
+    recording = TrajectoryBuffer.from_arrays(nest, env_axis=False)
+    buffer = ReplayBuffer(9, space, space, "cpu")
+    with pytest.raises(ValueError, match=r"action holds -0\.5"):
+        fill_replay(buffer, recording)
+    assert fill_replay(buffer, recording, scale_actions=False) == 2
+    assert buffer.observations[:2].ravel().tolist() == [1.5, 1.5]
+
+
+def test_her_gets_no_terminal_step_whose_achieved_goal_is_unknown():
+    venv = DummyVecEnv([Reach])
+    recorder = sb3buf.VecRecorder(venv, 100)
+    list(transitions(recorder, 40))
+    steps = recorder.buffer[:]
+    del steps["terminal_observation"]
+    steps["terminated"] = steps["terminated"] | steps.pop("truncated")
+    buffer = HerReplayBuffer(200, venv.observation_space, ACTIONS, venv, "cpu")
+    assert fill_replay(buffer, TrajectoryBuffer.from_arrays(steps)) == np.count_nonzero(~steps["terminated"][:-1]) < 39
 
 
 STOCK = {

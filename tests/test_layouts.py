@@ -131,13 +131,13 @@ def test_the_episodes_of_drq_have_only_a_discount():
         filled(recording)
 
 
-def test_one_sign_of_final_rows_gives_a_warning():
+def test_one_sign_of_final_rows_is_refused():
     rows = with_final_rows(lambda it: np.append(it, 3), before)
-    with pytest.warns(UserWarning, match=r"has \['is_first'.*DreamerV3"):
+    with pytest.raises(ValueError, match=r"has \['is_last'.*DreamerV3"):
         filled(read(rows, end_fields="is_last"))
     rows = with_final_rows(before, before)
     rows = {"obs": rows["observation"], "action": rows["action"] / 9, "reward": rows["reward"], "done": rows["is_last"]}
-    with pytest.warns(UserWarning, match="action is zero in every episode's first row"):
+    with pytest.raises(ValueError, match="action is zero in every episode's first row"):
         fill_replay(ReplayBuffer(99, SPACE, spaces.Box(-1, 1), "cpu"), read(rows))
 
 
@@ -186,30 +186,25 @@ MARKS = {"episode_starts": STARTS, "is_first": STARTS, "episode_index": NUMBERS,
 
 
 @pytest.mark.parametrize("name", MARKS)
-def test_a_mark_of_starts_gives_the_episodes_or_a_warning(name):
+def test_a_mark_of_starts_gives_the_episodes_unless_the_caller_states_others(name):
     rows = {"obs": FLAT["obs"], name: MARKS[name]}
-    assert lengths(read(rows, first=STARTS)) == LENGTHS == lengths(read(rows, done=DONE))
+    assert lengths(read(rows)) == LENGTHS
     assert lengths(read(rows, end_fields=[])) == [TOTAL]
-    with pytest.warns(UserWarning, match=rf"'{name}' begins an episode after step 3 .* 3 more.*first=") as caught:
-        read(rows)
-    assert [it.filename for it in caught] == [__file__]
+    assert lengths(read(rows, first=np.arange(TOTAL) == 2)) == [2, TOTAL - 2]
+    assert lengths(read(rows, done=np.arange(TOTAL) == 2)) == [3, TOTAL - 3]
 
-    def add_all(heed):
-        buffer = TrajectoryBuffer({key: it[0] for key, it in rows.items()}, max_length=7)
-        for time in range(TOTAL):
-            buffer.end_episodes([heed and STARTS[time]])
-            buffer.add_batch({key: it[time - 1] for key, it in rows.items()}, mask=[False])
-            buffer.add({key: it[time] for key, it in rows.items()})
-
-    add_all(heed=True)
-    with pytest.warns(UserWarning, match="Call end_episodes") as caught:
-        add_all(heed=False)
-    assert len(caught) == 1
+    buffer = TrajectoryBuffer({key: it[0] for key, it in rows.items()}, max_length=TOTAL)
+    for time in range(TOTAL):
+        buffer.add_batch({key: it[time - 1] for key, it in rows.items()}, mask=[False])
+        buffer.add({key: it[time] for key, it in rows.items()})
+    assert lengths(buffer) == LENGTHS and buffer.count_episodes(whole_only=True) == len(LENGTHS) - 1
 
 
-def test_starts_of_several_envs_go_together_with_the_end_fields():
+def test_starts_of_several_envs_go_together_with_end_fields_that_are_named():
     steps = np.arange(24).reshape(12, 2)
-    recording = TrajectoryBuffer.from_arrays({"step": steps, "done": steps == 3}, first=np.isin(steps, (8, 21)))
+    rows = {"step": steps, "done": steps == 3}
+    assert TrajectoryBuffer.from_arrays(rows, first=np.isin(steps, (8, 21))).count_episodes() == 4
+    recording = TrajectoryBuffer.from_arrays(rows, first=np.isin(steps, (8, 21)), end_fields="done")
     expected = [range(0, 8, 2), range(1, 5, 2), range(5, 21, 2), range(8, 24, 2), range(21, 24, 2)]
     assert [it["step"].tolist() for it in recording.episodes()] == list(map(list, expected))
     with pytest.raises(ValueError, match="first must be flags"):
@@ -219,21 +214,17 @@ def test_starts_of_several_envs_go_together_with_the_end_fields():
 
 
 @pytest.mark.parametrize("name", ["next.done", "next_done", "TimeLimit.truncated"])
-def test_a_mark_of_ends_gives_a_warning_whatever_its_prefix(name):
-    with pytest.warns(UserWarning, match=rf"end_fields=\['{name}'\]"):
-        read({"obs": FLAT["obs"], name: DONE})
+def test_a_mark_of_ends_counts_whatever_its_prefix(name):
+    assert lengths(read({"obs": FLAT["obs"], name: DONE})) == LENGTHS
 
 
-@pytest.mark.parametrize(
-    ("more", "message"), [({}, "not the .* that comes after step 4"), ({"episode_index": NUMBERS}, "begins an episode")]
-)
-def test_time_limits_that_only_the_data_shows_are_warned_of_and_cut(more, message):
+@pytest.mark.parametrize("more", [{}, {"episode_index": NUMBERS}])
+def test_time_limits_that_only_the_data_shows_are_never_crossed(more):
     rows = {key: it for key, it in TIANSHOU.items() if key not in ("truncated", "done")} | more
-    with pytest.warns(UserWarning, match=message):
-        recording = read(rows)
-    with pytest.warns(UserWarning, match=f"{message}.*is cut there") as caught:
-        assert_same(filled(recording), held(stock()))
-    assert [it.filename for it in caught] == [__file__]
+    assert lengths(read(rows)) == LENGTHS
+    assert lengths(read(rows, end_fields="terminated")) == [4, 10, 5]
+    for end_fields in (None, "terminated"):
+        assert_same(filled(read(rows, end_fields=end_fields)), held(stock()))
 
 
 def test_a_nan_follows_a_nan():
@@ -241,9 +232,27 @@ def test_a_nan_follows_a_nan():
     assert lengths(read({"obs": values[:-1], "next_obs": values[1:]})) == [3]
 
 
-def test_reset_frames_in_the_place_of_final_ones_are_warned_of():
-    with pytest.warns(UserWarning, match="final observations are lost"):
-        filled(read(TIANSHOU | {"obs_next": np.roll(FLAT["obs"], -1, axis=0)}))
+def test_only_an_observation_shows_a_break_and_not_by_its_precision():
+    values = np.random.default_rng(0).random(6)
+    rows = {"obs": values[:-1], "next_obs": values[1:].astype(np.float32)}
+    assert lengths(read(rows)) == [5]
+    guesses = {
+        "value": values[:-1],
+        "next_value": values[:-1],
+        "action": FLAT["obs"][:5],
+        "next_action": FLAT["obs"][:5],
+    }
+    assert lengths(read(rows | guesses)) == lengths(read(guesses)) == [5]
+    shuffled = read({"pixels": FLAT["obs"][::-1], "next_pixels": FLAT["next"][::-1]})
+    with pytest.raises(ValueError, match=r"no episode .* Unless end_fields is given"):
+        shuffled.sample(1, 2)
+
+
+def test_reset_frames_in_the_place_of_final_ones_are_left_out_unless_they_are_named_as_final():
+    rows = TIANSHOU | {"obs_next": np.roll(FLAT["obs"], -1, axis=0)}
+    assert_same(filled(read(rows))["rewards"].ravel(), FLAT["r"][~FLAT["late"]])
+    assert len(filled(read(rows), names={"terminal_observation": "obs_next"})["rewards"]) == TOTAL
+    assert_same(filled(read(rows | {"final_obs": FLAT["next"]})), held(stock()))
 
 
 @pytest.mark.parametrize(
@@ -251,16 +260,33 @@ def test_reset_frames_in_the_place_of_final_ones_are_warned_of():
     [
         ("next_state", FLAT["next"], "next_observation"),
         ("final_image", FLAT["next"], "terminal_observation"),
-        ("infos/TimeLimit.truncated", FLAT["late"], "truncated"),
+        ("infos/timeout", FLAT["late"], "truncated"),
+        ("infos/terminated", FLAT["over"], "terminated"),
+        ("discount", 1.0 - FLAT["over"], "discount"),
         ("next_reward", FLAT["r"], "reward"),
     ],
 )
 def test_a_field_that_would_change_the_transitions_is_not_passed_over_silently(name, values, role):
     rows = {"obs": FLAT["obs"], "action": FLAT["a"], "reward": FLAT["r"], "done": DONE, "unrelated": FLAT["r"]}
     recording = read(rows | {name: values})
-    with pytest.warns(UserWarning, match=f"names={{'{role}': '{name}'}}"):
+    with pytest.raises(ValueError, match=f"names={{'{role}': '{name}'}}"):
         filled(recording)
-    filled(recording, names={role: name})
+    assert filled(recording, names={role: name})["dones"].any()
+    ignored = filled(recording, names={role: role if role in rows else None})
+    assert_same(ignored, filled(read(rows)))
+
+
+def test_masks_say_what_bootstraps_unless_they_are_pictures_or_are_contradicted():
+    solved = np.arange(TOTAL) % 4 == 1
+    rows = {"obs": FLAT["obs"], "action": FLAT["a"], "reward": FLAT["r"], "next_obs": FLAT["next"]}
+    recording = read(rows | {"terminals": DONE, "masks": 1.0 - solved})
+    ours = filled(recording)
+    assert lengths(recording) == LENGTHS
+    assert_same((ours["dones"] > ours["timeouts"]).ravel(), solved)
+    assert_same(ours["next_observations"], held(stock())["next_observations"])
+    assert_same(filled(read(TIANSHOU | {"masks": FLAT["obs"]})), held(stock()))
+    with pytest.raises(ValueError, match="'masks' has no role"):
+        filled(read(TIANSHOU | {"masks": np.ones(TOTAL)}))
 
 
 def test_an_empty_recording_adds_nothing():
@@ -303,6 +329,9 @@ def test_an_episode_may_be_a_dataclass_with_values_for_the_whole_of_it():
         ([{"obs": {"a": np.zeros(4), "b": np.zeros(3)}, "act": np.zeros(3)}], "not in all of its arrays"),
         ([{"obs": np.zeros(4), "next_obs": np.zeros(3)}], "'next_obs' is there already"),
         ([{"obs": np.zeros(4), "act": np.zeros(3)}, {"obs": np.zeros(3), "act": np.zeros(3)}], "episode 1 lacks"),
+        ([{"obs": np.zeros(3), "act": np.zeros(4)}], r"\['act'\] have 4 rows, but \['obs'\] have 3"),
+        ([{"front": np.zeros(3), "wrist": np.zeros(4)}], "Only an observation may have one row more"),
+        ([{"obs": np.zeros(4), "act": np.zeros(3), "rew": np.zeros(4)}], "Only an observation may have one row more"),
         ([{"obs": np.zeros(3), "task": "lift"}], r"\['task'\] must be an array of numbers"),
         ([{"obs": np.zeros(3, int)}, {"obs": np.full(3, 0.5)}], "would turn into 0"),
     ],

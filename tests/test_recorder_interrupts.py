@@ -76,6 +76,9 @@ class Player:
             assert episode["terminal_observation"].ravel().tolist() == (rewards * episode["terminated"]).tolist()
             seen += observations
         assert len(set(seen)) == len(seen)
+        for episode in self.recorder.buffer.episodes(whole_only=True):
+            longest = episode["observation"][0, 0] // 1000
+            assert len(episode["reward"]) == longest, "a fragment counts as whole"
         return set(seen)
 
 

@@ -1,9 +1,9 @@
 """Windows across episodes, writing back, episodes by number, end fields and shared frames. The oracle is a list."""
 
 import collections
+import copy
 import io
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -66,8 +66,12 @@ class Diary:
             assert self.buffer.count_episodes(whole_only) == len(episodes)
             assert_same([self.buffer.episode(at, whole_only) for at in range(-len(episodes), 0)], episodes)
         assert len(self.buffer) == min(len(self.held(env)) for env in range(ENVS))
-        for env in range(ENVS if len(self.buffer) else 0):
-            assert_same(self.buffer[:, env], self.stacked(env, self.held(env)[: len(self.buffer)]))
+        for env in range(ENVS):
+            assert_same(self.buffer[:, env], self.stacked(env, self.held(env)))
+        newest = [self.steps[env][-1]["time"] for env in range(ENVS)]
+        assert self.buffer[-1]["time"].tolist() == newest
+        shared = [self.held(env)[: len(self.buffer)] for env in range(ENVS)]
+        assert self.buffer[: len(self.buffer)]["time"].T.tolist() == list(map(list, shared))
 
 
 @pytest.mark.parametrize("cross", [False, True])
@@ -85,6 +89,22 @@ def test_windows_are_even_and_their_first_and_last_steps_are_marked(steps, skipp
         assert info["is_last"][at].tolist() == [(env, time) in diary.ends for time in times]
         assert info["is_first"][at].tolist() == [(env, t - 1) in diary.ends or t == diary.held(env)[0] for t in times]
         assert info["indices"][at].tolist() == [time * ENVS + env for time in times]
+
+
+def test_an_index_leaves_out_no_step_of_envs_that_hold_different_numbers():
+    diary = Diary(50).add(40, skipping=0.3)
+    held = [len(steps) for steps in diary.steps]
+    assert held[0] > held[1] > held[2] > 3
+    for index in (np.s_[:], np.s_[2:], np.s_[:, :2], np.s_[::-1], np.s_[: held[2] + 1], held[2]):
+        with pytest.raises(ValueError, match=r"would leave some out.*buffer\[:, env\]"):
+            diary.buffer[index]
+    with pytest.raises(ValueError, match="would leave some out"):
+        list(diary.buffer)
+    with pytest.raises(IndexError):
+        diary.buffer[held[2], 2]
+    assert diary.buffer[-3:]["time"].T.tolist() == [list(range(count - 3, count)) for count in held]
+    assert diary.buffer[[0, -1], :2]["time"].tolist() == [[0, 0], [held[0] - 1, held[1] - 1]]
+    assert diary.buffer[held[2], :2]["time"].tolist() == [held[2]] * 2
 
 
 def test_crossing_windows_may_be_longer_than_every_episode():
@@ -181,21 +201,16 @@ def three_episodes(buffer, step):
 
 
 @pytest.mark.parametrize("name", ["terminations", "truncations", "terminals", "dones", "is_last", "next/done"])
-def test_other_end_fields_can_be_named_and_are_warned_of_otherwise(name, tmp_path):
+def test_the_usual_end_fields_count_unless_others_are_named(name, tmp_path):
     def step(ended):
         return {"reward": 0.0, "terminated": False, **({"next": {"done": ended}} if "/" in name else {name: ended})}
 
-    with pytest.warns(UserWarning, match=rf"end_fields=\['terminated', '{name}'\]") as caught:
-        assert three_episodes(TrajectoryBuffer(step(False)), step) == [9]
-    assert len(caught) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        sb3buf.save(TrajectoryBuffer(step(False), end_fields=name), tmp_path / "file")
-        assert three_episodes(sb3buf.load(tmp_path / "file"), step) == [3, 3, 3]
-        assert three_episodes(TrajectoryBuffer(step(False), end_fields=[]), step) == [9]
-        assert (
-            three_episodes(TrajectoryBuffer(step(False) | {"done": False}), lambda it: step(it) | {"done": it})[0] == 3
-        )
+    for end_fields, lengths in [(None, [3, 3, 3]), (name, [3, 3, 3]), ("terminated", [9]), ([], [9])]:
+        sb3buf.save(TrajectoryBuffer(step(False), end_fields=end_fields), tmp_path / "file")
+        assert three_episodes(sb3buf.load(tmp_path / "file"), step) == lengths
+        assigned = TrajectoryBuffer(step(False))
+        assigned.end_fields = end_fields
+        assert three_episodes(assigned, step) == lengths
 
 
 @pytest.mark.parametrize("name", ["finished", "latent"])
@@ -235,7 +250,7 @@ def test_an_observation_and_the_next_share_their_frames(layout):
 
 def test_shared_fields_are_updated_apart_and_can_be_given_methods_apart():
     buffer = paired(LAYOUTS["next_obs"], range(20), compression_method={"obs": "zstd"})
-    before = buffer[:]
+    before = copy.deepcopy(buffer[:])
     buffer.update([5], {"next_obs": np.ones((1, 4, 32, 32), np.uint8)})
     before["next_obs"][2, 1] = 1
     assert_same(buffer[:], before)

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 from oracle import assert_same, box
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 from toys import Pixels, transitions
 
 import sb3buf
@@ -125,6 +125,70 @@ def test_episodes_are_counted_afresh_after_an_early_end():
     assert buffer.count_episodes(whole_only=True) == 4
 
 
+def test_episodes_that_were_cut_are_not_whole_until_they_are_overwritten():
+    buffer = counted(4, max_length=6)
+    buffer.end_episodes(cut=True)
+    assert buffer.count_episodes() == 3 and buffer.count_episodes(whole_only=True) == 1
+    for time in range(4, 30):
+        buffer.add_batch(numbered(time), mask=[True, time != 9, True])
+        if time == 8:
+            buffer = pickle.loads(pickle.dumps(buffer))
+    assert not buffer.__getstate__()["cuts"].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("space", spaces.Discrete(2), ValueError),
+        ("space", EXAMPLE, ValueError),
+        ("end_fields", "finished", ValueError),
+        ("device", "graphics card", RuntimeError),
+        ("decode_on", "cuda", ValueError),
+        ("max_bytes", -1, ValueError),
+        ("batch_size", 2, AttributeError),
+        ("max_length", 99, AttributeError),
+        ("fields", {}, AttributeError),
+    ],
+)
+def test_an_attribute_is_checked_when_it_is_assigned(name, value, error):
+    buffer = counted(5)
+    before = pickle.dumps(buffer)
+    with pytest.raises(error):
+        setattr(buffer, name, value)
+    assert pickle.dumps(buffer) == before and buffer.device is None
+
+
+def test_attributes_that_suit_are_taken_and_the_buffer_still_saves(tmp_path):
+    buffer = counted(5)
+    buffer.space = spaces.Dict(list({**buffer.space, "time": spaces.Discrete(99)}.items()))
+    buffer.device = "cpu"
+    sb3buf.save(buffer, tmp_path / "file")
+    assert sb3buf.load(tmp_path / "file").space["time"] == spaces.Discrete(99)
+
+
+def nested(depth):
+    return {"inner": nested(depth - 1)} if depth else 0
+
+
+@pytest.mark.parametrize("method", ["plain", "zstd"])
+@pytest.mark.parametrize(
+    ("largest", "beyond"),
+    [
+        ([np.zeros((2,) * 14, np.uint8)], [np.zeros((2,) * 15, np.uint8)]),
+        ([nested(64)], [nested(65)]),
+        ([np.zeros((0, 1 << 28), np.uint8)], [np.zeros((0, 1 << 29), np.uint8)]),
+        ([0, 1 << 16], [0, 1 + (1 << 16)]),
+    ],
+    ids=["axes", "depth", "bytes", "envs"],
+)
+def test_whatever_can_be_built_loads_again(largest, beyond, method, tmp_path):
+    buffer = TrajectoryBuffer(*largest, max_length=2, compression_method=method)
+    sb3buf.save(buffer, tmp_path / "file")
+    assert sb3buf.load(tmp_path / "file").space == buffer.space
+    with pytest.raises(ValueError, match=r"limit|deep"):
+        TrajectoryBuffer(*beyond, max_length=2, compression_method=method)
+
+
 def test_adding_while_the_episodes_are_walked_is_an_error():
     buffer = counted(29)
     next(episodes := buffer.episodes())
@@ -162,6 +226,40 @@ def test_the_dataset_works_in_dataloader_workers(context):
     assert len(dataset) == len(valid_windows(34, 3)) and buffer.as_dataset()[0]["time"] == 14
 
 
+LOADERS = {
+    "plain": lambda dataset: DataLoader(dataset, 4),
+    "shuffled": lambda dataset: DataLoader(dataset, 4, shuffle=True),
+    "joined": lambda dataset: DataLoader(ConcatDataset([dataset, dataset]), 4),
+    "subset": lambda dataset: DataLoader(Subset(dataset, range(len(dataset))), 4),
+    "persistent": lambda dataset: DataLoader(dataset, 4, num_workers=1, persistent_workers=True),
+}
+
+
+@pytest.mark.parametrize("steps", [6, 20])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_an_epoch_finishes_with_true_windows_while_steps_are_added(kind, steps):
+    """From now on every step ends an episode. So a short buffer grows, and a full one loses windows."""
+    buffer = counted(steps)
+    dataset = buffer.as_dataset(num_steps=3)
+    loader = LOADERS[kind](dataset)
+    for _ in range(2):
+        wanted = len(loader.dataset)
+        batches = []
+        for batch in loader:
+            batches.append(batch)
+            if len(batches) < 5:
+                buffer.add_batch(numbered(steps), done=[True] * 3)
+                steps += 1
+            len(loader)  # as a progress bar asks
+        times = np.concatenate([batch["time"] for batch in batches])
+        assert len(times) == wanted or kind == "shuffled"  # whose sampler asks for the length again at its end
+        assert len(times) >= wanted and (np.diff(times) == 1).all()
+        assert not any(batch["done"][:, :-1].any() for batch in batches)
+    assert len(list(dataset)) == len(dataset)
+    with pytest.raises(IndexError, match="there is no sample 99"):
+        dataset[99]
+
+
 @pytest.mark.parametrize("keyed", [False, True])
 def test_the_recorder_keeps_everything_that_happened(keyed):
     recorder = sb3buf.VecRecorder(VecFrameStack(DummyVecEnv([lambda: Pixels(keyed=keyed)] * 2), 3), 100)
@@ -179,3 +277,21 @@ def test_the_recorder_keeps_everything_that_happened(keyed):
     resumed = sb3buf.VecRecorder(recorder.venv, pickle.loads(pickle.dumps(recorder.buffer)))
     list(transitions(resumed, 1))
     assert len(list(resumed.buffer.episodes())) == episodes + 2
+
+
+@pytest.mark.parametrize("key", [1, slice(None), (slice(1, 3), 0), (2, 1)])
+def test_a_write_to_what_indexing_gave_is_refused(key):
+    frames = np.zeros((4, 2, 30, 30), np.uint8)
+    buffer = sb3buf.TrajectoryBuffer.from_arrays({"frame": frames, "info": {"score": np.zeros((4, 2))}})
+    steps = buffer[key]
+    for array in (steps["frame"], steps["info"]["score"]):
+        with pytest.raises(ValueError, match=r"buffer\.fields"):
+            array[...] = 1
+        with pytest.raises(ValueError, match=r"buffer\.fields"):
+            array += 1
+        assert array.flags.writeable  # torch would warn otherwise
+        array.copy()[...] = 1
+    buffer[[1, 2]]["frame"][...] = 1  # a copy in NumPy too
+    buffer.fields["frame"][1][0] = 5
+    frames[1, 0] = 5
+    assert np.array_equal(buffer[:]["frame"], frames)

@@ -10,7 +10,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 from oracle import assert_same
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from torch.utils.data import default_convert
 from toys import Pixels
 
@@ -56,14 +56,14 @@ def alone(env, seed, calls, resets_take_a_call):
     return [{key: np.stack([step[key] for step in steps]) for key in steps[0]} for steps in episodes if steps]
 
 
-def assert_holds(buffer, expected):
+def assert_holds(buffer, expected, whole_only=False):
     def order(episode):
         return episode["reward"].tolist()
 
     def plain(episode):  # adding 0 drops the sign that a product gave to some zeros
         return {key: array + np.zeros((), array.dtype) for key, array in episode.items()}
 
-    found = sorted((plain(flatten(it)) for it in buffer.episodes()), key=order)
+    found = sorted((plain(flatten(it)) for it in buffer.episodes(whole_only)), key=order)
     assert_same(found, sorted(map(plain, expected), key=order))
 
 
@@ -96,6 +96,9 @@ def test_a_reset_ends_the_running_episodes_and_a_loaded_recording_goes_on(mode):
     record(env, mode, 13, seed=20)
     expected = played_alone(mode, 21) + played_alone(mode, 13, seed=20) + played_alone(mode, 9, seed=30)
     assert_holds(record(env, mode, 9, seed=30), expected)
+    whole = [episode for episode in expected if episode["terminated"][-1] or episode["truncated"][-1]]
+    assert len(whole) < len(expected)
+    assert_holds(sb3buf.TrajectoryBuffer.join([env.buffer]), whole, whole_only=True)
 
 
 @pytest.mark.slow
@@ -148,6 +151,72 @@ def test_a_recording_goes_on_only_with_its_own_options_envs_and_spaces():
     ]:
         with pytest.raises(ValueError, match="to go on with a buffer"):
             sb3buf.VectorRecorder(env, buffer, **options)
+
+
+def test_an_assigned_recording_is_checked_and_begins_with_no_whole_episode():
+    game = gym.make("Pendulum-v1", max_episode_steps=4)
+    env = sb3buf.VecRecorder(DummyVecEnv([lambda: game]), 20)
+    env.reset()
+    env.step(np.zeros((1, 1)))
+    with pytest.raises(ValueError, match="to go on with a buffer"):
+        env.buffer = sb3buf.TrajectoryBuffer(env.buffer.space, 2)
+    with pytest.raises(TypeError, match="must be a TrajectoryBuffer"):
+        env.buffer = 20
+    env.buffer = sb3buf.TrajectoryBuffer(env.buffer.space)
+    for _ in range(8):
+        env.step(np.zeros((1, 1)))
+    assert VecMonitor(env).buffer is env.buffer
+    assert [len(episode["reward"]) for episode in env.buffer.episodes()] == [3, 4, 1]
+    assert [len(episode["reward"]) for episode in env.buffer.episodes(whole_only=True)] == [4]
+
+
+class Counter(gym.Env):
+    """It is rewarded, and terminated, at every step from the third on. Its keys are named like marks of episodes."""
+
+    observation_space = gym.spaces.Dict({name: gym.spaces.Discrete(9) for name in ("first", "done", "episode_id")})
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return dict.fromkeys(self.observation_space, 0), {}
+
+    def step(self, action):
+        self.count += 1
+        return dict.fromkeys(self.observation_space, self.count), self.count >= 3, self.count >= 3, False, {}
+
+
+def test_only_the_env_ends_an_episode_and_play_beyond_the_end_is_kept_but_is_no_whole_episode():
+    env = sb3buf.EnvRecorder(Counter(), 20)
+    env.reset()
+    for _ in range(5):
+        env.step(0)
+    assert [episode["observation"]["first"].tolist() for episode in env.buffer.episodes()] == [[0, 1, 2], [3], [4]]
+    assert env.buffer.count_episodes(whole_only=True) == 1
+
+
+@pytest.mark.parametrize(("final", "message"), [(0.5, "would turn into 0"), (np.ones(2), r"has shape \(2,\)")])
+def test_a_final_observation_is_checked_like_any_other(final, message):
+    class Odd(Counter):
+        def step(self, action):
+            return dict.fromkeys(self.observation_space, final), 0.0, True, False, {}
+
+    env = sb3buf.EnvRecorder(Odd(), 20)
+    env.reset()
+    with pytest.raises(ValueError, match=f"final observation.*{message}"):
+        env.step(0)
+
+
+def test_an_env_that_cannot_be_recorded_is_told_the_way_out():
+    game = Counter()
+    game.observation_space = gym.spaces.Dict(**Counter.observation_space, mission=gym.spaces.Text(8))
+    with pytest.raises(ValueError, match=r"mission.*FilterObservation"):
+        sb3buf.EnvRecorder(game, 9)
+    env = sb3buf.EnvRecorder(gym.wrappers.FilterObservation(game, ["first"]), 9)
+    env.reset()
+    env.step(0)
+    assert env.buffer[0, 0]["observation"] == {"first": 0}
+    with pytest.raises(TypeError, match=r"single_observation_space.*VecRecorder"):
+        sb3buf.VectorRecorder(gym.vector.VectorEnv(), 9)
 
 
 def test_each_recorder_names_the_other():
@@ -211,13 +280,16 @@ class Unnamed(gym.vector.VectorEnv):
 
 @pytest.mark.skipif(not HAS_MODES, reason="it is built on the mode that Gymnasium 1.1 calls Disabled")
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_an_env_that_names_no_mode_is_read_by_its_info_or_warned_of():
+def test_an_env_that_names_no_mode_is_read_by_its_info_or_refused():
     for keyed in (False, True):
         env = sb3buf.VectorRecorder(Unnamed(keyed), 100)
         assert_holds(record(env, "SameStep", 30), played_alone("SameStep", 30, keyed))
-    with pytest.warns(UserWarning, match="names no autoreset mode"):
+    with pytest.raises(ValueError, match="names no autoreset mode"):
         record(sb3buf.VectorRecorder(Unnamed(final="other"), 100), "SameStep", 5)
-    with pytest.warns(UserWarning, match="final observation, which is ignored"):
+    with pytest.raises(ValueError, match=r"has a final observation\. Set env\.unwrapped\.autoreset_mode"):
         record(sb3buf.VectorRecorder(Unnamed(autoreset_mode="NextStep"), 100), "SameStep", 5)
+    told = Unnamed(autoreset_mode="NextStep")
+    told.autoreset_mode = "SameStep"
+    assert_holds(record(sb3buf.VectorRecorder(told, 100), "SameStep", 30), played_alone("SameStep", 30))
     with pytest.raises(ValueError, match="has no 'final_obs'"):
         record(sb3buf.VectorRecorder(Unnamed(final="other", autoreset_mode="SameStep"), 100), "SameStep", 5)

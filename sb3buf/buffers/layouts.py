@@ -1,16 +1,22 @@
-"""Reading a recording as transitions: which field plays which role, in which row, and what speaks against that."""
+"""Reading a recording as transitions: which field plays which role, and in which row."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from sb3buf.buffers.contradictions import before_marked_start, not_followed, where
-from sb3buf.buffers.names import LIKELY_ENDS, ROLES, last_name, next_step_keys
+from sb3buf.buffers.episodes import differ, is_start_mark, marks_end
+from sb3buf.buffers.names import END_FLAGS, ROLES, last_name, next_step_keys, role_of
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.storage.fields import label, take_slots
+from sb3buf.storage.inputs import piece_length
 
+Names = Mapping[str, str | None]  # for some roles, the field that plays it, or None if no field does
+
+_NEEDED = "observation", "action", "reward"
+_FINALS = "terminal_observation", "next_observation"  # what may hold an episode's final observation, the likelier first
 _FLAGS = "terminated", "truncated", "done", "discount"
 _OUTCOMES = "reward", *_FLAGS
 _FINAL_ROWS = (
@@ -27,18 +33,17 @@ class Layout:
     """
 
     def __init__(
-        self, recording: TrajectoryBuffer, keys: Collection[str], names: Mapping[str, str],
-        offsets: Mapping[str, int] | None,
-    ) -> None:  # fmt: skip
+        self, recording: TrajectoryBuffer, keys: Collection[str], names: Names, offsets: Mapping[str, int] | None
+    ) -> None:
         self._recording, self._ring = recording, recording._ring
         self._arrays = {label(key): it for key, it in recording._fields.arrays[0].items()}
         self._followers = {label(it): label(key) for key, it in next_step_keys(recording._fields.items).items()}
+        self._named = names
         self._names = self._find_roles(keys, names)
         self.roles = {role: {key: self._arrays[it] for key, it in found.items()} for role, found in self._names.items()}
         self.offsets = _checked_offsets(offsets, self.roles)
         self.final_rows = any(self.offsets.values())  # each episode's last row is only its final observation
-        self._stated = offsets is not None
-        self.doubts: list[str] = []
+        self._has_offsets = offsets is not None
 
     def lone(self, role: str, size: int = 1) -> Any:
         arrays = self.roles[role]
@@ -52,38 +57,57 @@ class Layout:
         return items.reshape(places.shape + items.shape[1:])
 
     def judge(self) -> None:
-        """Set ``usable``, ``last`` (of a run of transitions), ``ended`` and ``terminated``; and gather the doubts."""
+        """Work out these flags, or raise where the recording can be read in two ways.
+
+        ``usable``: the row is a transition. ``has_next``: its next observation is known. ``last``: no transition of
+        its episode comes in the following row. ``ended``: a field says that it ends its episode. ``terminated``.
+        """
         ring = self._ring
-        steps, ends = np.arange(ring.longest)[:, None], ring.in_order(ring.ends)
-        self._held, inner = steps < ring.held, steps < ring.held - 1
+        steps = np.arange(ring.longest)[:, None]
+        self._held = steps < ring.held
+        self._inner = steps < ring.held - 1
+        self._ends = ring.in_order(ring.ends) & self._held
         flags = {role: self._flags(self.lone(role)) for role in _FLAGS if role in self.roles}
-        terminated, truncated, done = (flags.get(role, np.zeros_like(ends)) for role in _FLAGS[:3])
+        terminated, ended = self._outcomes(flags)
+        self._check_unused(flags)
+        self._check_reasons(flags, ended)
+        last = ended | self._ends | ~self._inner | self._marked_ends()
+        has_next = ~last
+        if "next_observation" in self.roles:
+            has_next = self._held.copy()
+            last |= self._differ("next_observation", ~last, 1)
+        resets = np.zeros_like(last)
+        final = next((role for role in _FINALS if role in self.roles), None)
+        if final == "terminal_observation":
+            has_next |= ended
+        if final and "terminal_observation" not in self._named:
+            resets = self._resets(final, ended | (self._ends & (final == "next_observation")))
+        if not self._has_offsets and final != "terminal_observation":
+            self._check_rows(ended | self._ends, resets.any())
+        if self.final_rows:
+            self.usable = self.has_next = ~last
+            self.last, self.ended, self.terminated = np.roll([last, ended, terminated], -1, axis=1)
+        else:
+            self.has_next = has_next & ~resets
+            self.usable = self.has_next | terminated
+            self.last, self.ended, self.terminated = last, ended, terminated
+
+    def _outcomes(self, flags: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows are terminal, and which end an episode, by these flags."""
+        terminated, truncated, done = (flags.get(role, np.zeros_like(self._held)) for role in _FLAGS[:3])
+        ended = terminated | truncated | done
         if "discount" in flags:
             terminated = ~flags["discount"] & self._held
+            if not ((ended | self._ends) & self._inner).any():  # otherwise play may go on after a terminal state
+                ended = ended | terminated
         elif "terminated" not in flags:
             terminated = done & ~truncated
-        ended = terminated | truncated | done
-        self._check_rows(ends | ended)
-        if flags.keys() <= {"truncated"} and (ends & ~truncated & inner).any():
-            advice = "no field that says why an episode ended; name one, as in names={'terminated': ...}"
-            if not flags:
-                raise ValueError(f"the recording has {advice}")
-            self.doubts.append(f"no step counts as terminal, for apart from time limits there is {advice}")
-        last = ended | ends | ~inner
-        last |= self._breaks(last, ended & ~terminated & inner)
-        self._check_unused(last, terminated)
-        if self.final_rows:
-            self.usable = ~last
-            self.last, self.ended, self.terminated = (np.roll(it, -1, axis=0) for it in (last, ended, terminated))
-        else:
-            has_final = ended if "terminal_observation" in self.roles else terminated
-            self.usable = self._held & (~last | has_final | ("next_observation" in self.roles))
-            self.last, self.ended, self.terminated = last, ended, terminated
+        return terminated, ended
 
     def _flags(self, array: Any) -> np.ndarray:
         return self._ring.in_order(np.asarray(array).reshape(self._ring.ends.shape) != 0) & self._held
 
-    def _find_roles(self, keys: Collection[str], names: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    def _find_roles(self, keys: Collection[str], names: Names) -> dict[str, dict[str, str]]:
         """For each role that fields play, their names by what remains of them; "" for a lone one."""
 
         def under(name: str) -> dict[str, str]:
@@ -93,85 +117,158 @@ class Layout:
             raise ValueError(f"names takes {', '.join(ROLES)}, not {sorted(unknown)}")
         roles: dict[str, dict[str, str]] = {}
         for role, usual in ROLES.items():
+            named = names.get(role)
             # Where there is a next/done, the plain one speaks of the step before.
             prefixes = ("next/", "next.", "") if role in _OUTCOMES else ("",)
-            unnamed = [it for prefix in prefixes for name in usual if (it := prefix + name) not in names.values()]
-            found = list(map(under, [names[role]] if role in names else unnamed))
-            if role == "observation" and role not in names:  # its keys may lie among the other fields
-                found.append({it: it for it in keys} if self._arrays.keys() >= set(keys) else {})
-            if role == "next_observation" and role not in names:
+            candidates = [prefix + name for prefix in prefixes for name in usual]
+            if role == "truncated":
+                candidates += [name for name in self._arrays if name.endswith("TimeLimit.truncated")]
+            if role == "discount":  # other masks are pictures
+                candidates = [name for name in candidates if self._is_number(name)]
+            found = [under(name) for name in candidates if name not in names.values()]
+            if role == "observation" and self._arrays.keys() >= set(keys):  # its keys may lie among the other fields
+                found.append({key: key for key in keys})
+            if role == "next_observation":
                 following = {key: self._followers.get(roles["observation"].get(key, ""), "") for key in keys}
                 found.insert(0, following if all(following.values()) else {})
+            if role in names:
+                found = [] if named is None else [under(named)]
             if any(found):
                 roles[role] = next(filter(None, found))
-            elif role in names or role in ("observation", "action", "reward"):
+            elif named is not None or role in _NEEDED:
                 raise ValueError(
-                    f"the recording has none of {[names[role]] if role in names else list(usual)}, only "
-                    f"{list(self._arrays)}; say which it is, as in names={{{role!r}: ...}}"
+                    f"the recording has none of {[named] if named else list(usual)}, only {list(self._arrays)}; "
+                    f"say which it is, as in names={{{role!r}: ...}}"
                 )
-        if "discount" not in names and roles.keys() & {"terminated", "done"}:
-            roles.pop("discount", None)
+        if "discount" in roles and "discount" not in names:
+            rivals = {last_name(roles[role].get("", "")) for role in ("terminated", "done") if role in roles}
+            if last_name(roles["discount"][""]) == "masks":  # beside that, these only say where an episode ends
+                rivals -= {"terminals", *ROLES["done"]}
+            if rivals or names.get("terminated"):
+                del roles["discount"]
         return roles
 
-    def _check_rows(self, ends: np.ndarray) -> None:
-        """Look for the zeros with which the layouts that have final rows fill an episode's spare action and reward."""
-        if self._stated or self.roles.keys() & {"next_observation", "terminal_observation"}:
-            return
-        ends = ends & self._held
-        firsts, lasts = np.flatnonzero(np.roll(ends, 1, axis=0)[1:] & self._held[1:]), np.flatnonzero(ends)
-        firsts += self._ring.envs
-        if not len(firsts):
-            firsts = np.flatnonzero(self._held[:1])
-        action, reward = self.roles["action"][""], self.roles["reward"][""]
-        blank_firsts = not (self.take(action, firsts).any() or self.take(reward, firsts).any())
-        blank = (blank_firsts or (len(lasts) and not self.take(action, lasts).any())) and np.asarray(action).any()
-        signs = [it for it in self._arrays if it in ("is_first", "is_last", "is_terminal", "discount", "step_type")]
-        zeros = f"the action is zero in every episode's {'first' if blank_firsts else 'last'} row"
-        if signs and blank:
-            raise ValueError(f"the recording has {signs}, and {zeros}, so {_FINAL_ROWS}")
-        if signs or (blank and len(lasts) and action.dtype.kind == "f"):
-            self.doubts.append(f"{f'the recording has {signs}' if signs else zeros}, so {_FINAL_ROWS}")
+    def _is_number(self, name: str) -> bool:
+        return name in self._arrays and math.prod(self._arrays[name].shape[2:]) == 1
 
-    def _breaks(self, last: np.ndarray, time_limits: np.ndarray) -> np.ndarray:
-        """The steps after which the data itself says that something else comes."""
-        breaks, cut = np.zeros_like(last), "so the episode is cut there, as by a time limit"
-        for key in self._recording._end_fields.start_marks:
-            if (found := before_marked_start(self._recording._fields, self._ring, key) & ~last & ~breaks).any():
-                self.doubts.append(f"{label(key)!r} begins an episode {where(found)}, but none ends there, {cut}")
-                breaks |= found
-        if following := self.roles.get("next_observation"):
-            pairs = [(it, following[key]) for key, it in self.roles["observation"].items() if key in following]
-            differs = not_followed(self._ring, pairs)
-            if (found := differs & ~last & ~breaks).any():
-                self.doubts.append(f"the next observation is not the one that comes {where(found)}, {cut}")
-                breaks |= found
-            if time_limits.any() and not differs[time_limits].any():
-                self.doubts.append(
-                    "at every time limit, the next observation is the following episode's first. If the env was "
-                    "reset there, the final observations are lost, and these transitions are wrong"
-                )
-        return breaks
-
-    def _check_unused(self, last: np.ndarray, terminated: np.ndarray) -> None:
+    def _unused(self) -> list[str]:
         used = {name for found in self._names.values() for name in found.values()}
-        shapes = {it.shape for it in self.roles["observation"].values()}
-        has_next = self.final_rows or self.roles.keys() & {"next_observation", "terminal_observation"}
-        for name, array in self._arrays.items():
-            word, is_number, role = last_name(name), math.prod(array.shape[2:]) == 1, None
-            if name in used or self._followers.get(name) in used:
+        return [name for name in self._arrays if name not in used and self._followers.get(name) not in used]
+
+    def _marked_ends(self) -> np.ndarray:
+        """Ends that the recording may lack, because its caller stated others or an earlier release made it."""
+        marked = np.zeros_like(self._held)
+        for name in self._unused() if self._recording.end_fields != [] else ():
+            if self._is_number(name) and (is_start_mark(name) or (name in END_FLAGS and not role_of(name))):
+                values = self._ring.in_order(np.asarray(self._arrays[name]).reshape(self._ring.ends.shape))
+                marked[:-1] |= marks_end(name, values[:-1].ravel(), values[1:].ravel()).reshape(-1, self._ring.envs)
+        return marked
+
+    def _differ(self, role: str, among: np.ndarray, rows_on: int) -> np.ndarray:
+        """Where among some rows a role's value is not the observation that lies some rows on."""
+        places = np.flatnonzero(among)
+        different = np.zeros(among.shape, np.bool_)
+        length = piece_length(self._recording._fields.item_bytes)
+        for key, array in self.roles[role].items():
+            observations = self.roles["observation"].get(key)
+            if observations is None or observations.shape != array.shape:
                 continue
-            if is_number and word in ROLES["truncated"] and "truncated" not in self.roles:
-                role = "truncated" if (self._flags(array) & (terminated | ~last)).any() else None
-            elif is_number and word in LIKELY_ENDS:
-                role = "done" if (self._flags(array) & ~last).any() else None
+            for start in range(0, len(places), length):
+                piece = places[start : start + length]
+                expected = self.take(observations, piece + rows_on * self._ring.envs)
+                different.flat[piece] |= differ(self.take(array, piece), expected)
+        return different
+
+    def _resets(self, role: str, ends: np.ndarray) -> np.ndarray:
+        """The ends at which a role holds the next episode's first observation in place of the final one."""
+        moved = self._differ(role, ends, 0)  # a scene that stands still is no evidence
+        telling = moved & self._inner
+        restarts = telling & ~self._differ(role, telling, 1)
+        if 2 * restarts.sum() <= telling.sum():  # a few episodes may end where the next begins
+            return np.zeros_like(ends)
+        return restarts | (moved & ~self._inner)
+
+    def _check_reasons(self, flags: Mapping[str, np.ndarray], ended: np.ndarray) -> None:
+        if flags.keys() - {"truncated"} or "terminated" in self._named:
+            return
+        unexplained = self._ends & ~self._ring.in_order(self._ring.cuts) & ~ended
+        if (unexplained & (self._inner | ("next_observation" in self.roles))).any():
+            raise ValueError(
+                "the recording has no field that says why an episode ended. Name the one that is true at a terminal "
+                "state, as in names={'terminated': ...}, or give names={'terminated': None} if there is no such state"
+            )
+
+    def _check_rows(self, ends: np.ndarray, has_resets: bool) -> None:
+        """Look for rows that are no transitions. Layouts that have them fill a spare action or reward with zeros."""
+        unrewarded = self._zeros(np.asarray(self.roles["reward"][""]))
+        after_ends = np.roll(ends & self._inner, 1, axis=0)
+        firsts = after_ends.copy()
+        firsts[:1] |= self._held[:1] & (self._ring.added <= self._ring.rows)
+        begins_unrewarded = firsts.any() and unrewarded[firsts].all()
+        if has_resets:
+            has_reset_rows = unrewarded[after_ends].all() and not unrewarded[self._held].all()
+        else:
+            has_reset_rows = "next_observation" not in self.roles and self._only_at(unrewarded, after_ends)
+        if has_reset_rows and (has_resets or not begins_unrewarded):
+            raise ValueError(
+                "the reward is zero in every row that follows an episode's end, so those rows may only be resets, as "
+                "in Gymnasium's vector envs. Leave them out, as VectorRecorder does, or give offsets={} to keep them"
+            )
+        if "next_observation" in self.roles:
+            return
+        signs = ["is_last", "is_terminal", "step_type"]
+        if begins_unrewarded:
+            signs += ["is_first", "discount"]
+        signs = [name for name in signs if name in self._arrays]
+        if signs:
+            raise ValueError(f"the recording has {signs}, so {_FINAL_ROWS}")
+        actions = np.asarray(self.roles["action"][""])
+        idle = self._zeros(actions)
+        is_continuous = actions.dtype.kind == "f" and bool((actions % 1).any())
+        if begins_unrewarded and self._only_at(idle, firsts, is_continuous):
+            raise ValueError(f"the action is zero in every episode's first row, so {_FINAL_ROWS}")
+        if (is_continuous or begins_unrewarded or unrewarded[ends].all()) and self._only_at(idle, ends, is_continuous):
+            raise ValueError(f"the action is zero in every episode's last row, so {_FINAL_ROWS}")
+
+    def _zeros(self, values: np.ndarray) -> np.ndarray:
+        return self._ring.in_order(~values.any(axis=tuple(range(2, values.ndim))))
+
+    def _only_at(self, zeros: np.ndarray, rows: np.ndarray, is_continuous: bool = False) -> bool:
+        """Whether all of some rows have zeros, which are too rare in the others for that to be chance."""
+        others = zeros[self._held & ~rows]
+        if not (len(others) and zeros[rows].all()):
+            return False
+        chance = others.mean()
+        if not is_continuous:  # a few rows cannot show that a zero is impossible
+            chance = (others.sum() + 1) / (len(others) + 1)
+        # Episodes begin alike, so beyond ten they add no evidence.
+        return bool(chance ** min(rows.sum(), 10) < 0.001)
+
+    def _check_unused(self, flags: Mapping[str, np.ndarray]) -> None:
+        shapes = {array.shape for array in self.roles["observation"].values()}
+        has_next = self.final_rows or self.roles.keys() & set(_FINALS)
+        terminated, ended = self._outcomes(flags)
+        for name in self._unused():
+            role = role_of(name)
+            if role in _FLAGS and self._is_number(name):
+                # In RLDS, the discount of a final row is a dummy.
+                is_settled = last_name(name) == "discount" and "terminated" in flags
+                is_settled |= role == "discount" and bool(self._named.get("terminated"))
+                terminated_then, ended_then = self._outcomes({**flags, role: self._flags(self._arrays[name])})
+                changes = (terminated_then != terminated) | ((ended_then != ended) & ~self._ends)
+                if is_settled or not changes.any():
+                    continue
             elif name == self._followers.get(self._names["reward"][""]):
                 role = "reward"
-            elif not has_next and array.shape in shapes and any(it in name for it in ("next", "new_", "final")):
+            elif not has_next and self._arrays[name].shape in shapes and re.search("next|new_|final", name):
                 role = "terminal_observation" if "final" in name else "next_observation"
-            if role:
-                self.doubts.append(
-                    f"{name!r} is ignored, though it would change the transitions. To use it, give "
-                    f"names={{{role!r}: {name!r}}}; otherwise leave it out of the recording"
+            else:
+                continue
+            if role not in self._named:
+                otherwise = self._names.get(role, {}).get("")
+                raise ValueError(
+                    f"{name!r} has no role, though it would change the transitions. Give names={{{role!r}: {name!r}}} "
+                    f"to use it, or names={{{role!r}: {otherwise!r}}} to ignore it"
                 )
 
 
@@ -186,6 +283,6 @@ def _checked_offsets(offsets: Mapping[str, int] | None, roles: Collection[str]) 
             raise ValueError(
                 "with an offset of 1, an episode ends in the row of its final observation, as its flags do"
             )
-        if own := [role for role in ("next_observation", "terminal_observation") if role in roles]:
+        if own := [role for role in _FINALS if role in roles]:
             raise ValueError(f"with an offset of 1, the next observation is the next row's, but there is a {own[0]}")
     return {role: int(it) for role, it in offsets.items()}

@@ -3,6 +3,7 @@
 A leaf's key is None where there is no nest, its name one level down, and a tuple of names further down.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,16 +14,34 @@ from sb3buf.storage.fields import path, subscripts
 
 
 def children(node: Any) -> Mapping[Any, Any] | None:
-    if type(node) is dict or type(node) is np.ndarray:  # the usual ones, without the slow checks against ABCs
-        return node if type(node) is dict else None
-    if isinstance(node, tuple | spaces.Tuple):
+    """The branches of a nest by name, or None for a leaf. Whatever names its parts serves as a dict."""
+    if type(node) is dict:  # the usual nest and the usual leaf, without the slow checks against ABCs
+        return node
+    if type(node) is np.ndarray:
+        names = node.dtype.names
+    elif isinstance(node, spaces.Space) and not isinstance(node, spaces.Tuple):
+        return node.spaces if isinstance(node, spaces.Dict) else None
+    elif is_sequence(node):
         return dict(enumerate(node))
-    if isinstance(node, spaces.Dict):
-        return node.spaces
-    # A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have keys().
-    if isinstance(node, Mapping) or (hasattr(node, "keys") and not hasattr(type(node), "__array__")):
-        return {name: node[name] for name in node.keys()}  # noqa: SIM118
-    return None
+    elif isinstance(node, tuple):
+        return node._asdict()  # type: ignore[attr-defined]
+    elif dataclasses.is_dataclass(node) and not hasattr(node, "__array__"):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    elif isinstance(node, Mapping) or (hasattr(node, "keys") and not hasattr(type(node), "__array__")):
+        # A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have keys().
+        names = node.keys()
+    elif hasattr(node, "column_names"):  # a table of Hugging Face or Arrow
+        names = node.column_names
+    elif hasattr(node, "keys") and all(isinstance(name, str) for name in node.keys()):  # noqa: SIM118
+        names = node.keys()  # a table of pandas, or one of its rows
+    else:
+        names = getattr(getattr(node, "dtype", None), "names", None)
+    return None if names is None else {name: node[name] for name in names}
+
+
+def is_sequence(nest: Any) -> bool:
+    """Whether the branches of a nest have numbers, and no names."""
+    return isinstance(nest, tuple | spaces.Tuple) and not hasattr(nest, "_fields")
 
 
 def descend(key: Any, name: Any) -> Any:
@@ -35,10 +54,10 @@ def flatten(nest: Any, like: Any = None, field: str = "step", key: Any = None) -
     if branches is None:
         return {key: nest}
     if like is not None:
-        if not isinstance(nest, tuple | list | spaces.Tuple):
-            nest = children(nest) or nest
-        elif not isinstance(like, Mapping):
+        if isinstance(nest, tuple | list | spaces.Tuple) and is_sequence(like):
             nest = dict(enumerate(nest))
+        else:
+            nest = children(nest) or nest
         check_names(nest, branches, field + subscripts(key))
     leaves: dict[Any, Any] = {}
     for name, branch in branches.items():
@@ -51,7 +70,7 @@ def unflatten(leaves: Mapping[Any, Any], like: Any, key: Any = None) -> Any:
     if (branches := children(like)) is None:
         return leaves[key]
     nest = {name: unflatten(leaves, branch, descend(key, name)) for name, branch in branches.items()}
-    return tuple(nest.values()) if isinstance(like, tuple | spaces.Tuple) else nest
+    return tuple(nest.values()) if is_sequence(like) else nest
 
 
 def check_names(given: Any, wanted: Mapping[Any, Any], field: str) -> None:

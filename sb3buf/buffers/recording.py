@@ -1,7 +1,6 @@
 """Recording play: the layout of a recording, and the recorders for Gymnasium's envs."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,8 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 from sb3buf.buffers.nests import children, flatten, unflatten
 from sb3buf.buffers.spaces import items_of, space_from_example
 from sb3buf.buffers.trajectory import TrajectoryBuffer
-from sb3buf.storage.inputs import as_numbers
+from sb3buf.storage.fields import subscripts
+from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
 
 _FINAL_KEYS = "final_obs", "final_observation"  # the second is that of ManiSkill, and of Gymnasium before 1.0
 
@@ -20,11 +20,22 @@ _FINAL_KEYS = "final_obs", "final_observation"  # the second is that of ManiSkil
 class Recorder:
     """What all recorders know between calls. Ctrl-C can strike anywhere, so a call counts as failed until its end."""
 
-    buffer: TrajectoryBuffer
     _piped: bool  # the envs are in other processes
     _observation: Any = None
     _playing: np.ndarray | None = None  # the envs whose next step starts from _observation; None after a failed call
     _unanswered = False  # answers to an earlier call may still lie in the pipes
+
+    @property
+    def buffer(self) -> TrajectoryBuffer:
+        """The recording. Another of the same fields and envs may be assigned, and is then continued."""
+        return vars(self)["buffer"]  # where the wrappers around a VecRecorder look for it
+
+    @buffer.setter
+    def buffer(self, buffer: TrajectoryBuffer) -> None:
+        if "buffer" in vars(self):
+            _check_suits(buffer, self.buffer.space, self.buffer.batch_size)
+        _leave_gap(buffer)
+        vars(self)["buffer"] = buffer
 
     def _leave(self) -> np.ndarray:
         """Call this before the envs move. Returns which of them were playing."""
@@ -35,7 +46,7 @@ class Recorder:
             )
         playing, self._playing = self._playing, None
         if playing is None:
-            self.buffer.end_episodes()  # no window may bridge the missing step
+            _leave_gap(self.buffer)
             playing = np.zeros(self.buffer.batch_size, np.bool_)
         self._unanswered = self._piped
         return playing
@@ -48,6 +59,14 @@ class Recorder:
             self._unanswered &= isinstance(error, MemoryError)
             raise
 
+    def _record(self, step: dict[str, Any], ended: np.ndarray, played: np.ndarray) -> None:
+        # The env's own word counts, and no key of its observations that is named like a mark.
+        done = ended if self.buffer.end_fields is None else None
+        self.buffer.add_batch(step, done, mask=played)
+        unrecorded_ends = ended & ~played
+        if unrecorded_ends.any():
+            self.buffer.end_episodes(unrecorded_ends)  # what follows there begins an episode, even after a gap
+
     def _arrive(self, observation: Any, playing: np.ndarray) -> None:
         """Call this once the recording is up to date."""
         self._observation = copy.deepcopy(observation)  # some envs and wrappers reuse their array
@@ -58,10 +77,11 @@ class EnvRecorder(Recorder, Wrapper[Any, Any, Any, Any]):
     """Records one Gymnasium env in ``self.buffer``, and changes nothing that passes through.
 
     The steps and the arguments are those of :class:`VectorRecorder`. A step that follows an episode's end without a
-    ``reset`` is left out, since it is an ``Autoreset`` wrapper's reset.
+    ``reset`` is left out as an ``Autoreset`` wrapper's reset, unless it has a reward or ends an episode.
     """
 
     _piped = False
+    _resetting = False  # the next step is presumed to be a reset
 
     def __init__(self, env: Env[Any, Any], buffer: int | TrajectoryBuffer, **options: Any) -> None:
         if not isinstance(env, Env):
@@ -73,9 +93,10 @@ class EnvRecorder(Recorder, Wrapper[Any, Any, Any, Any]):
         self.buffer = recording_for(env.observation_space, env.action_space, 1, buffer, options)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._resetting = False
         self._leave()
         observation, info = self.env.reset(seed=seed, options=options)
-        self.buffer.end_episodes()
+        self.buffer.end_episodes(cut=True)
         self._arrive(observation, np.ones(1, np.bool_))
         return observation, info
 
@@ -83,13 +104,19 @@ class EnvRecorder(Recorder, Wrapper[Any, Any, Any, Any]):
         if self._observation is None:
             raise RuntimeError("call reset() on the EnvRecorder before step()")
         step = {"observation": self._observation, "action": copy.deepcopy(action)}
+        resetting = self._resetting
+        self._resetting = False
         played = self._leave()
         observation, reward, terminated, truncated, info = self.env.step(action)
         ended = bool(terminated or truncated)
+        if resetting and (ended or reward != 0):  # play goes on beyond the end
+            _leave_gap(self.buffer)
+            played = np.ones(1, np.bool_)
         step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
         step["terminal_observation"] = terminal_batch(self.observation_space, 1, {0: observation} if ended else {})
-        self.buffer.add_batch(step, mask=played)
+        self._record(step, np.array([ended]), played)
         self._arrive(observation, np.array([not ended]))
+        self._resetting = ended
         return observation, reward, terminated, truncated, info
 
 
@@ -111,6 +138,11 @@ class VectorRecorder(Recorder, VectorWrapper):
                 f"VectorRecorder takes a Gymnasium vector env, not a {type(env).__name__}. For a lone env, use "
                 "EnvRecorder; for SB3's VecEnv, use VecRecorder"
             )
+        if not (hasattr(env, "single_observation_space") and hasattr(env, "single_action_space")):
+            raise TypeError(
+                f"this {type(env).__name__} lacks single_observation_space or single_action_space; assign it one env's "
+                "spaces. With SuperSuit, give concat_vec_envs_v1 base_class='stable_baselines3', and use VecRecorder"
+            )
         super().__init__(env)
         self.buffer = recording_for(
             env.single_observation_space, env.single_action_space, env.num_envs, buffer, options
@@ -124,7 +156,7 @@ class VectorRecorder(Recorder, VectorWrapper):
         observation, infos = self._ask(self.env.reset, seed=seed, options=options)
         self._unanswered = False
         self._resetting &= np.logical_not(mask)
-        self.buffer.end_episodes(mask)
+        self.buffer.end_episodes(mask, cut=True)
         self._arrive(observation, playing | mask)
         return observation, infos
 
@@ -139,22 +171,20 @@ class VectorRecorder(Recorder, VectorWrapper):
         ended = np.logical_or(as_numbers(terminated, "terminated"), as_numbers(truncated, "truncated"))
         mode = autoreset_mode(self.env, infos)
         if (resetting & (ended | (as_numbers(rewards, "rewards").ravel() != 0))).any():
-            warnings.warn(
-                "the env names no autoreset mode, so the step after an episode's end is left out as a reset. But that "
+            raise ValueError(
+                "the env names no autoreset mode, so the step after an episode's end was taken for a reset. But that "
                 "step had a reward or ended an episode. If the env resets in the ending step, its info must have "
-                "'final_obs'; if not, set its metadata['autoreset_mode'] to 'NextStep'",
-                stacklevel=2,
+                "'final_obs'; if not, set env.unwrapped.autoreset_mode to 'NextStep' or 'Disabled'"
             )
-        if mode == "NextStep" and _has_finals(infos):
-            warnings.warn(
-                "the env's autoreset mode is 'NextStep', but its info has a final observation, which is ignored. If it "
-                "resets in the ending step, set its metadata['autoreset_mode'] to 'SameStep'",
-                stacklevel=2,
+        if mode == "NextStep" and _has_finals(infos) and not getattr(self.env.unwrapped, "autoreset_mode", None):
+            raise ValueError(
+                "the env's metadata says that it resets on the next step, but its info has a final observation. Set "
+                "env.unwrapped.autoreset_mode to 'SameStep' if it resets in the ending step, or else to 'NextStep'"
             )
         self._resetting = ended & (mode == "NextStep" and not _named_mode(self.env))
         finals = final_observations(self.env, observation, ended, infos)
         step["terminal_observation"] = terminal_batch(self.single_observation_space, self.num_envs, finals)
-        self.buffer.add_batch(step, mask=played)
+        self._record(step, ended, played)
         self._arrive(observation, ~ended | (mode == "SameStep"))
         return observation, rewards, terminated, truncated, infos
 
@@ -176,9 +206,23 @@ def recording_for(
     )
     if not isinstance(buffer, TrajectoryBuffer):
         return TrajectoryBuffer(space, envs, buffer, **options)
-    if options or buffer.batch_size != envs or items_of(buffer.space) != items_of(space):
-        raise ValueError(f"to go on with a buffer, give no options, {buffer.batch_size} envs and its own spaces")
+    if options:
+        raise ValueError(f"to go on with a buffer, give no options such as {list(options)}")
+    _check_suits(buffer, space, envs)
     return buffer
+
+
+def _check_suits(buffer: TrajectoryBuffer, space: spaces.Space, envs: int) -> None:
+    if not isinstance(buffer, TrajectoryBuffer):
+        raise TypeError(f"a recorder's buffer must be a TrajectoryBuffer, not a {type(buffer).__name__}")
+    if buffer.batch_size != envs or items_of(buffer.space) != items_of(space):
+        raise ValueError(f"to go on with a buffer, give {buffer.batch_size} envs and its own spaces")
+
+
+def _leave_gap(buffer: TrajectoryBuffer) -> None:
+    """Steps are missing here. No window may bridge them, and neither side is whole, unless a reset follows."""
+    buffer.end_episodes(cut=True)
+    buffer._ring.midway = set(range(buffer.batch_size))
 
 
 def terminal_batch(space: spaces.Space, envs: int, finals: Mapping[int, Any]) -> Any:
@@ -186,7 +230,9 @@ def terminal_batch(space: spaces.Space, envs: int, finals: Mapping[int, Any]) ->
     arrays = {key: np.zeros((envs, *shape), dtype) for key, (shape, dtype) in items_of(space).items()}
     for env, final in finals.items():
         for key, value in flatten(final, space).items():
-            arrays[key][env] = as_numbers(value, "the final observation")
+            name = "the final observation" + subscripts(key)
+            value = fit_batch(as_numbers(value, name), 1, arrays[key].shape[1:], name)
+            arrays[key][env] = fit_dtype(value, arrays[key].dtype, name)[0]
     return unflatten(arrays, space)
 
 

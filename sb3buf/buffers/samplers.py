@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3buf._kernels.jit import kernel
+from sb3buf.storage.indexing import leading_positions
 
 _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
 
@@ -22,9 +23,15 @@ class Ring:
 
     A *place* is ``step × envs + env``, where step 0 is the oldest that the env holds. An *index* is the same with
     step 0 the first ever added, so it means one step for good. Its remainder by the ring's size is the slot.
+
+    :ivar ends: (rows, envs) flags for the last step of each episode, whether that ended or was cut.
+    :ivar cuts: the same for a first or a last step beyond which some of its episode is missing.
+    :ivar midway: the envs whose next step will have missed the start of its episode.
     """
 
-    def __init__(self, ends: np.ndarray, added: np.ndarray) -> None:
+    def __init__(self, ends: np.ndarray, cuts: np.ndarray, added: np.ndarray) -> None:
+        self.cuts = cuts
+        self.midway: set[int] = set()
         self.ends, self.added, (self.rows, self.envs) = ends, added, ends.shape
         self._fewest, self._most = int(added.min()), int(added.max())
         self.changes = 0  # for those that keep something worked out from the ring
@@ -57,10 +64,44 @@ class Ring:
         self.added[:] = added
         self._fewest, self._most = (added, added) if isinstance(added, int) else (int(added.min()), int(added.max()))
 
-    def end_newest(self, mask: np.ndarray) -> None:
-        envs = np.flatnonzero(mask & (self.added > 0))
-        self.changes += 1  # first, so that Ctrl-C cannot leave a change uncounted
-        self.ends[(self.added[envs] - 1) % self.rows, envs] = True
+    def newest_slots(self) -> np.ndarray:
+        """One for each env. It means nothing for an env that has no step."""
+        return (self.added - 1) % self.rows * self.envs + np.arange(self.envs)
+
+    def end_newest(self, mask: np.ndarray, cut: bool) -> None:
+        """End or cut the running episodes of some envs, whose next steps will begin new ones. It may be repeated."""
+        slots = self.newest_slots()[mask & (self.added > 0)]
+        running = slots[~self.ends.take(slots)]
+        self.changes += 1
+        if cut:
+            self.cuts.put(running, True)
+        self.ends.put(running, True)
+        self.midway -= set(np.flatnonzero(mask).tolist())
+
+    def places(self, key: Any) -> np.ndarray:
+        """Those that an index of steps and envs selects. It must mean as many steps in each of its envs."""
+        places = leading_positions(key, (self.longest, self.envs))
+        if places is None:
+            raise IndexError("a TrajectoryBuffer is indexed by steps and then envs")
+        if len(self) == self.longest or not places.size:
+            return places
+        held = self.held[np.unique(places % self.envs)]
+        fewest = int(held.min())
+        most = int(held.max())
+        try:
+            in_shortest: Any = leading_positions(key, (fewest, self.envs))
+        except IndexError:
+            if fewest == most:
+                raise
+            in_shortest = None
+        in_longest: Any = leading_positions(key, (most, self.envs))
+        if in_shortest is None or in_shortest.shape != in_longest.shape:
+            raise ValueError(
+                f"these envs hold from {fewest:,} to {most:,} steps, so this index would leave some out. Take one env "
+                "at a time, as in buffer[:, env]; or episodes(); or the steps that all have, as buffer[: len(buffer)]"
+            )
+        counts_back = in_shortest != in_longest  # from each env's own newest step
+        return np.asarray(in_shortest + counts_back * (self.held[in_shortest % self.envs] - fewest) * self.envs)
 
     def indices(self, places: np.ndarray, length: int | None = None) -> np.ndarray:
         """Those of some places; with ``length``, of the windows that start there."""
@@ -101,7 +142,10 @@ class Ring:
         firsts = np.where(np.diff(envs, prepend=-1), 0, np.roll(lasts, 1) + 1)
         spans = np.column_stack([firsts * self.envs + envs, lasts + 1 - firsts])
         if whole_only:
-            spans = spans[ends[lasts, envs] & ((firsts > 0) | (self.added[envs] <= self.rows))]
+            cuts = self.in_order(self.cuts)
+            has_start = ~cuts[firsts, envs] & ((firsts > 0) | (self.added[envs] <= self.rows))
+            has_end = ~cuts[lasts, envs] & ends[lasts, envs]
+            spans = spans[has_start & has_end]
         return spans[np.argsort(spans[:, 0])]
 
 
@@ -150,5 +194,8 @@ class WindowSampler:
         windows = self.every(ring, length, cross_episodes)
         if not len(windows):
             unit = "env" if cross_episodes else "episode"
-            raise ValueError(f"no {unit} in the buffer has {length} steps; it holds {len(ring)} for each env")
+            message = f"no {unit} in the buffer has {length} steps; it holds {len(ring)} for each env"
+            if ring.cuts.any() and not cross_episodes:
+                message += ". Unless end_fields is given, an episode is cut wherever next_obs is not the following obs"
+            raise ValueError(message)
         return np.concatenate([drawn, self.random.choice(windows, count - len(drawn))])

@@ -1,33 +1,25 @@
-"""Reading steps a piece at a time, from arrays or from a recording, so that neither is ever held whole."""
+"""Reading arrays of steps a piece at a time, so that they are never held whole."""
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from sb3buf.buffers.names import role_of
 from sb3buf.buffers.nests import children, flatten, unflatten
-from sb3buf.buffers.samplers import Ring
-from sb3buf.storage.fields import Fields, Row, subscripts, take_slots
-from sb3buf.storage.inputs import as_numbers, as_sliceable, piece_length
-
-
-class Piece(NamedTuple):
-    present: np.ndarray  # (steps, envs) flags
-    items: Row  # (n, *item), in the order of the flags that are true
-    ends: np.ndarray | None  # (n,), or None where the end fields decide
-    cuts: np.ndarray | None = None  # (n,) further ends, which lie before the starts that were given
+from sb3buf.storage.fields import Row, subscripts
+from sb3buf.storage.inputs import as_numbers, as_sliceable
 
 
 class Arrays:
     """A nest of arrays of (steps, envs, ...), or of (steps, ...) for a lone env."""
 
-    def __init__(self, nest: Any, env_axis: bool, done: Any = None, first: Any = None) -> None:
+    def __init__(self, nest: Any, env_axis: bool) -> None:
         self._leaves = {
-            key: as_sliceable(it, "arrays" + subscripts(key), env_axis) for key, it in flatten(nest).items()
+            key: _as_array(leaf, "arrays" + subscripts(key), env_axis) for key, leaf in flatten(nest).items()
         }
-        self._done = None if done is None else as_sliceable(done, "done")
-        self._first = None if first is None else as_numbers(first, "first")
         axes, wanted = (2, "(steps, envs)") if env_axis else (1, "steps")
         shapes = {"arrays" + subscripts(key): tuple(it.shape) for key, it in self._leaves.items()}
         lead = next(iter(shapes.values()), ())[:axes]
@@ -37,28 +29,37 @@ class Arrays:
             if len(lengths := {it[0] for it in shapes.values() if it}) == 2 and max(lengths) - min(lengths) == 1:
                 hint += "; for an episode with one more observation than actions, use from_episodes"
             raise ValueError(f"the arrays must all begin with the same {wanted}, at least 1, but {found}{hint}")
-        for name, flags in {"done": self._done, "first": self._first}.items():
-            if flags is not None and tuple(flags.shape) not in (lead, (*lead, 1)):
-                raise ValueError(f"{name} has shape {flags.shape}, but {lead} is expected")
-        if self._first is not None and not np.isin(self._first, (0, 1)).all():
-            raise ValueError("first must be flags; from episodes' numbers, np.diff(numbers, axis=0, prepend=-1) != 0")
-        self.steps, self.envs, self._axes = lead[0], lead[1] if env_axis else 1, axes
-        self.example = unflatten({key: np.zeros(it.shape[axes:], it.dtype) for key, it in self._leaves.items()}, nest)
+        self._lead = lead
+        self.steps = lead[0]
+        self.envs = math.prod(lead[1:])
+        self.items = {key: (tuple(leaf.shape[axes:]), leaf.dtype) for key, leaf in self._leaves.items()}
+        examples = {key: np.zeros(*item) for key, item in self.items.items()}
+        self.example = unflatten(examples, nest)
+        self.step_bytes = self.envs * sum(example.nbytes for example in examples.values())
 
-    def pieces(self, into: Fields) -> Iterator[Piece]:
-        length = min(piece_length(into.item_bytes * self.envs), into.rows)
-        for start in range(0, self.steps, length):
-            steps = slice(start, min(start + length, self.steps))
-            present = np.ones((steps.stop - start, self.envs), np.bool_)
-            items = {
-                key: np.asarray(array[steps]).reshape(present.size, *array.shape[self._axes :])
-                for key, array in self._leaves.items()
-            }
-            ends, cuts = None if self._done is None else np.ravel(self._done[steps]) != 0, None
-            if self._first is not None:
-                following = self._first[start + 1 : steps.stop + 1].ravel() != 0
-                cuts = np.pad(following, (0, present.size - len(following)), constant_values=True)
-            yield Piece(present, items, ends, cuts)
+    def read(self, start: int, stop: int, keys: Iterable[Any]) -> Row:
+        """Some fields of some steps, as (steps × envs, *item)."""
+        count = (stop - start) * self.envs
+        return {key: np.asarray(self._leaves[key][start:stop]).reshape(count, *self.items[key][0]) for key in keys}
+
+    def numbers(self, given: ArrayLike, name: str) -> np.ndarray:
+        """An argument that has a number for each step, as (steps, envs)."""
+        numbers = as_numbers(given, name)
+        if numbers.shape not in (self._lead, (*self._lead, 1)):
+            raise ValueError(f"{name} has shape {numbers.shape}, but {self._lead} is expected")
+        return numbers.reshape(self.steps, self.envs)
+
+
+def _as_array(leaf: Any, name: str, env_axis: bool) -> Any:
+    if hasattr(leaf, "to_numpy"):  # a table's column
+        leaf = np.asarray(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # it may hold an array for each step
+        leaf = leaf.tolist()
+    try:
+        return as_sliceable(leaf, name, env_axis)
+    except ValueError as error:
+        advice = "To leave a field out, pick the others, as in {name: arrays[name] for name in names}"
+        raise ValueError(f"{error}. {advice}") from None
 
 
 class _Rows:
@@ -73,16 +74,17 @@ class _Rows:
 
 def episode_arrays(episode: Any) -> Arrays:
     """One episode, with a row for each step in every field. See ``TrajectoryBuffer.from_episodes``."""
-    if dataclasses.is_dataclass(episode):
-        episode = {it.name: getattr(episode, it.name) for it in dataclasses.fields(episode)}
-    if isinstance(episode, tuple) or (branches := children(episode)) is None:
+    branches = children(episode)
+    if branches is None or type(episode) is tuple:
         raise TypeError(f"an episode must be a dict, a group or a dataclass of arrays, not a {type(episode).__name__}")
     parts = {
-        name: {key: as_sliceable(it, subscripts(name) + subscripts(key), False) for key, it in flatten(branch).items()}
+        name: {key: _as_array(it, subscripts(name) + subscripts(key), False) for key, it in flatten(branch).items()}
         for name, branch in branches.items()
         if branch is not None
     }
-    steps = min((it.shape[0] for leaves in parts.values() for it in leaves.values() if it.shape), default=0)
+    lengths = {name: {leaf.shape[0] for leaf in leaves.values() if leaf.shape} for name, leaves in parts.items()}
+    steps = min(set().union(*lengths.values()), default=0)
+    _check_extra_rows(lengths, steps)
 
     def fitted(array: Any, start: int) -> Any:
         if not array.shape:  # a flag says how the episode ended; a number, such as an id, holds for all of it
@@ -98,15 +100,18 @@ def episode_arrays(episode: Any) -> Arrays:
             raise ValueError(f"{name!r} has {steps + 1} rows for {steps} steps, but {fault}")
         for start, new_name in enumerate([name, f"next_{name}"][: bool(leaves) + any(longer)]):
             nest[new_name] = unflatten({key: fitted(it, start) for key, it in leaves.items()}, branches[name])
-    return Arrays(nest, env_axis=False, first=np.arange(steps) == 0)
+    return Arrays(nest, env_axis=False)
 
 
-def recorded_pieces(fields: Fields, ring: Ring, envs: range, into: Fields) -> Iterator[Piece]:
-    """The steps that some envs of a recording hold, oldest first. Hold its lock."""
-    length = min(piece_length(fields.item_bytes * len(envs)), into.rows)
-    for start in range(0, ring.longest, length):
-        steps = np.arange(start, min(start + length, ring.longest))[:, None]
-        present = steps < ring.held[envs]
-        slots = ring.slots(ring.indices((steps * ring.envs + envs)[present]))
-        items = {key: take_slots(array, slots) for key, array in fields.arrays[0].items()}
-        yield Piece(present, items, ring.ends.take(slots))
+def _check_extra_rows(lengths: dict[Any, set[int]], steps: int) -> None:
+    """A field may be longer because it ends with the final observation, but also because another has lost a row."""
+    longer = [name for name in lengths if steps + 1 in lengths[name]]
+    shorter = [name for name in lengths if steps in lengths[name]]
+    longer_roles = {role_of(str(name)) for name in longer}
+    shorter_roles = {role_of(str(name)) for name in shorter}
+    is_explained = "observation" in longer_roles or shorter_roles & {"action", "reward", "next_observation"}
+    if longer and (longer_roles - {"observation", None} or not is_explained):
+        raise ValueError(
+            f"{longer} have {steps + 1} rows, but {shorter} have {steps}. Only an observation may have one row more "
+            "than the actions. Trim the others, or give an observation x as the two fields x and next_x"
+        )

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3buf.buffers.nests import children, descend, flatten
-from sb3buf.io.states import LARGEST_ITEM, stored_array, stored_dtype, stored_shape
+from sb3buf.buffers.nests import children, descend, flatten, is_sequence
+from sb3buf.io.states import LARGEST_ITEM, MOST_AXES, stored_array, stored_dtype, stored_shape
 from sb3buf.storage import FormatError
-from sb3buf.storage.fields import Item, subscripts
+from sb3buf.storage.fields import Item, path, subscripts
 from sb3buf.storage.inputs import as_numbers
 
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LARGEST_FILLED_STEP = 8 << 20
+_DEEPEST_NEST = 64
 
 
 def space_from_example(example: Any) -> spaces.Space:
@@ -30,7 +31,7 @@ def _space_of(example: Any, key: Any) -> spaces.Space:
         return example
     if (branches := children(example)) is not None:
         parts = [(name, _space_of(value, descend(key, name))) for name, value in branches.items()]
-        return spaces.Tuple(part for _, part in parts) if isinstance(example, tuple) else spaces.Dict(parts)
+        return spaces.Tuple(part for _, part in parts) if is_sequence(example) else spaces.Dict(parts)
     array = as_numbers(example, "example" + subscripts(key))
     dtype: Any = array.dtype.newbyteorder("=")
     if dtype.kind in "iu":
@@ -45,7 +46,10 @@ def items_of(space: spaces.Space) -> dict[Any, Item]:
     leaves = flatten(space)
     for key, leaf in leaves.items():
         if not isinstance(leaf, LEAF_SPACES):
-            raise ValueError(f"step{subscripts(key)} is {leaf}; only arrays of a fixed shape can be stored")
+            raise ValueError(
+                f"step{subscripts(key)} is {leaf}; only arrays of a fixed shape can be stored. To leave a key out of "
+                "an env's observations, wrap the env in gymnasium.wrappers.FilterObservation"
+            )
     return {key: (tuple(map(int, leaf.shape)), np.dtype(leaf.dtype)) for key, leaf in leaves.items()}
 
 
@@ -56,6 +60,19 @@ def observation_items(space: spaces.Space) -> dict[Any, Item]:
         raise ValueError(f"SB3's buffers take a Box, a discrete space or one Dict of those, not {odd[0]}")
     items = items_of(space)
     return items | {key: ((1,), items[key][1]) for key, part in parts.items() if isinstance(part, spaces.Discrete)}
+
+
+def check_storable(space: spaces.Space) -> None:
+    """Refuse a space whose steps could not be saved and loaded again."""
+    for key, (shape, dtype) in items_of(space).items():
+        name = "step" + subscripts(key)
+        if len(path(key)) > _DEEPEST_NEST:
+            raise ValueError(f"{name} lies more than {_DEEPEST_NEST} levels deep")
+        if len(shape) > MOST_AXES - 2:  # the steps and the envs take two
+            raise ValueError(f"{name} has {len(shape)} axes; the limit is {MOST_AXES - 2}")
+        if math.prod(max(length, 1) for length in shape) * dtype.itemsize > LARGEST_ITEM:
+            raise ValueError(f"{name} of shape {shape} is too large; the limit is {LARGEST_ITEM:,} bytes")
+    space_state(space)
 
 
 def space_state(space: spaces.Space) -> dict[str, Any]:

@@ -2,58 +2,67 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from sb3buf.buffers.contradictions import doubts
 from sb3buf.buffers.decode_on import ChoosesDecoder, DecodeOn
-from sb3buf.buffers.names import EndFields, is_terminal_observation, marks_start, next_step_keys
+from sb3buf.buffers.episodes import EpisodeRule, find_ends
+from sb3buf.buffers.names import is_terminal_observation, next_step_keys
 from sb3buf.buffers.nests import flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
 from sb3buf.buffers.samplers import Ring, WindowSampler
-from sb3buf.buffers.sources import Arrays, Piece, episode_arrays, recorded_pieces
-from sb3buf.buffers.spaces import items_of, space_from_example, space_from_state, space_state
+from sb3buf.buffers.sources import Arrays, episode_arrays
+from sb3buf.buffers.spaces import check_storable, items_of, space_from_example, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.io.states import stored_array
+from sb3buf.io.states import MOST_ENVS, stored_array
 from sb3buf.storage import FormatError
-from sb3buf.storage.atomic import finish
+from sb3buf.storage.atomic import between_calls, finish
 from sb3buf.storage.budget import Directory
-from sb3buf.storage.fields import Fields, Row, label, subscripts
-from sb3buf.storage.indexing import leading_positions
-from sb3buf.storage.inputs import as_numbers, fit_batch
+from sb3buf.storage.fields import Fields, Row, label, subscripts, take_slots
+from sb3buf.storage.indexing import gives_view
+from sb3buf.storage.inputs import as_numbers, fit_batch, piece_length
 from sb3buf.storage.report import MemoryReport
+from sb3buf.storage.views import unwritable
 
 if TYPE_CHECKING:
+    import torch as th
     from torch.utils.data import Dataset
+
+
+class Boundary(NamedTuple):
+    """What a new step shows about the episodes that were running."""
+
+    end_slots: np.ndarray  # of the steps that turn out to be an episode's last
+    cut_slots: np.ndarray  # those of them at which it is cut
+    midway: np.ndarray  # for each env, whether the new step may have missed its episode's start
 
 
 class TrajectoryBuffer(ChoosesDecoder):
     """The last ``max_length`` steps of each of ``batch_size`` envs.
 
-    A step is an array, or a nest of dicts and tuples of arrays. It ends an episode when ``done`` is passed
-    with it, or else when one of its end fields is true. Fields named like ``obs`` and ``next_obs`` share their frames.
+    A step is an array, or a nest of dicts and tuples of arrays. Fields named like ``obs`` and ``next_obs`` share
+    their frames.
 
     :param spec: a Gymnasium space, or one example step without a batch axis.
     :param batch_size: the number of envs.
     :param max_length: the steps to keep for each env. After that many, each new step overwrites the oldest.
     :param seed: for :meth:`sample`, which uses no other generator.
     :param end_fields: the names of the scalar fields that end an episode, with ``"outer/inner"`` for a nested one.
-        By default, those of ``done``, ``terminated`` and ``truncated`` that a step has.
+        By default, the usual marks count, such as ``done``, ``is_first`` and ``episode_index``. See docs/sequences.md.
     :param decode_on: with ``"gpu"``, :meth:`sample` gives torch tensors on ``device``. See docs/gpu.md.
 
     The other arguments are those of docs/arguments.md.
     """
 
     _kind = "TrajectoryBuffer"
-    _own_attributes = "space", "_fields", "_ring", "_sampler", "_end_fields", "_listed"
-    device: Any = None  #: Where ``decode_on="gpu"`` puts batches. None means the current CUDA device.
+    _own_attributes = "_space", "device", "_fields", "_ring", "_sampler", "_rule", "_newest", "_listed"
+    _newest: Row | None = None  # what the rule reads in each env's newest step, so that an add decodes nothing
     _listed: tuple[Any, Any] = (None, None)  # what the episodes were last listed for, and that list
 
     def __init__(
@@ -74,12 +83,16 @@ class TrajectoryBuffer(ChoosesDecoder):
         directory: Directory = None,
     ) -> None:
         _check_positive(batch_size=batch_size, max_length=max_length)
-        self.space: spaces.Space = space_from_example(spec)  #: The space of one step of one env.
-        items, options = items_of(self.space), resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice)
-        space_state(self.space)  # refuse now a key that could not be saved later
-        self._end_fields, slots = EndFields(items, end_fields), (int(max_length), int(batch_size), 1)
-        self._fields = Fields(items, slots, options, max_bytes, leaders=next_step_keys(items))
-        self._ring = Ring(np.zeros((max_length, batch_size), np.bool_), np.zeros(batch_size, np.int64))
+        if batch_size > MOST_ENVS:
+            raise ValueError(f"batch_size is the number of envs, whose limit is {MOST_ENVS:,}, not {batch_size:,}")
+        self._space = space_from_example(spec)
+        check_storable(self._space)
+        items = items_of(self._space)
+        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
+        shape = int(max_length), int(batch_size)
+        self._rule = EpisodeRule(items, end_fields)
+        self._fields = Fields(items, (*shape, 1), options, max_bytes, leaders=next_step_keys(items))
+        self._ring = Ring(np.zeros(shape, np.bool_), np.zeros(shape, np.bool_), np.zeros(shape[1], np.int64))
         self._sampler = WindowSampler(seed)
         self.decode_on = decode_on
         self._store_budget.use_directory(directory)
@@ -91,16 +104,15 @@ class TrajectoryBuffer(ChoosesDecoder):
     ) -> "TrajectoryBuffer":  # fmt: skip
         """Compress a nest of (steps, envs, ...) arrays, a few steps at a time if they are memmaps, h5py's or the like.
 
-        :param done: (steps, envs) flags that end episodes, in place of the end fields.
+        :param done: (steps, envs) flags that end episodes. Where this or ``first`` is given, no mark is looked for.
         :param first: (steps, envs) flags that begin episodes, so that the step before each ends one. So does the last.
         :param env_axis: False for arrays of (steps, ...), which become one env.
         :param max_length: the steps to keep for each env; by default, just as many as there are.
         :param options: the constructor's.
         """
-        source = Arrays(arrays, env_axis, done, first)
+        source = Arrays(arrays, env_axis)
         buffer = cls(source.example, source.envs, source.steps if max_length is None else max_length, **options)
-        buffer._extend(source.pieces(buffer._fields))
-        buffer._voice_doubts()
+        buffer._extend(source, done, first)
         return buffer
 
     @classmethod
@@ -126,10 +138,9 @@ class TrajectoryBuffer(ChoosesDecoder):
             if buffer is None:
                 buffer = cls(source.example, 1, max_length, **options)
             flatten(source.example, buffer.space, f"episode {number}")  # which checks its names
-            buffer._extend(source.pieces(buffer._fields))
+            buffer._extend(source, first=np.arange(source.steps) == 0)
         if buffer is None:
             raise ValueError("from_episodes takes one or more episodes")
-        buffer._voice_doubts()
         return buffer
 
     @classmethod
@@ -152,17 +163,48 @@ class TrajectoryBuffer(ChoosesDecoder):
                 raise ValueError(f"recordings 0 and {number} differ in the presence, shape or dtype of {odd}")
         steps = np.concatenate([it._ring.held for it in parts]).reshape(-1, envs).sum(axis=0).max()
         codec = {} if "compression_method" in options else parts[0]._fields.options.arguments()
-        like_first = {"end_fields": parts[0]._end_fields.names, "directory": parts[0]._store_budget.directory}
+        like_first = {"end_fields": parts[0].end_fields, "directory": parts[0]._store_budget.directory}
         options = codec | like_first | options
         joined = cls(parts[0].space, envs, max(int(steps), 1) if max_length is None else max_length, **options)
         for part in parts:
             with part._fields.lock:
                 for first in range(0, part.batch_size, envs):
-                    joined.end_episodes()
-                    joined._extend(
-                        recorded_pieces(part._fields, part._ring, range(first, first + envs), joined._fields)
-                    )
+                    joined._copy_envs(part, np.arange(first, first + envs))
         return joined
+
+    @property
+    def space(self) -> spaces.Space:
+        """The space of one step of one env. Another may be assigned, if it has the same fields."""
+        return self._space
+
+    @space.setter
+    def space(self, space: spaces.Space) -> None:
+        if not isinstance(space, spaces.Space) or list(items_of(space).items()) != list(self._fields.items.items()):
+            raise ValueError(f"space must have the fields, shapes and dtypes of {self._space}, in that order")
+        self._space = space
+
+    @property
+    def end_fields(self) -> list[str] | None:
+        """The fields that end an episode, or None for the usual marks. Assigning it affects only later steps."""
+        return None if self._rule.end_fields is None else list(self._rule.end_fields)
+
+    @end_fields.setter
+    def end_fields(self, names: str | Sequence[str] | None) -> None:
+        rule = EpisodeRule(self._fields.items, names)
+        with self._fields.lock:
+            self._newest = None
+            self._rule = rule
+
+    @property
+    def device(self) -> "th.device | None":
+        """Where ``decode_on="gpu"`` puts batches. None means the current CUDA device."""
+        return vars(self).get("device")  # where a pickle of release 0.3.0 puts it
+
+    @device.setter
+    def device(self, device: "th.device | str | None") -> None:
+        import torch as th
+
+        vars(self)["device"] = None if device is None else th.device(device)
 
     @property
     def batch_size(self) -> int:
@@ -182,7 +224,7 @@ class TrajectoryBuffer(ChoosesDecoder):
     @property
     def nbytes(self) -> int:
         """All the bytes that are held."""
-        return self._fields.nbytes + self._ring.ends.nbytes
+        return self._fields.nbytes + self._ring.ends.nbytes + self._ring.cuts.nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each field.
@@ -203,20 +245,28 @@ class TrajectoryBuffer(ChoosesDecoder):
     def add_batch(self, step: Any, done: ArrayLike | None = None, *, mask: ArrayLike | None = None) -> None:
         """Add one step of every env, each array with a leading axis of ``batch_size``; or raise and add nothing.
 
+        :param done: a flag for each env that says whether this step ends its episode, whatever the step's fields say.
         :param mask: a flag for each env. Those that are false are left out of this step, and get no gap for it.
         """
-        row, ring = self._fields.conform(flatten(step, self.space), "step"), self._ring
-        ends = self._end_fields.of(row, ring.envs) if done is None else self._flags(done, "done")
+        row, ring = self._fields.conform(flatten(step, self._space), "step"), self._ring
         present = None if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
-            if self._end_fields.watches_starts:
-                self._check_starts(row, present)
-            if (number := ring.next_step) is not None and (present is None or present.all()):
+            rule = self._rule
+            ends = rule.ends(row, ring.envs) if done is None else self._flags(done, "done")
+            boundary = None
+            newest = None
+            if rule.earlier_keys and done is None:
+                boundary = self._look_back(row, present)
+                newest = {key: row[key].copy() for key in rule.earlier_keys}
+            self._newest = None
+            number = ring.next_step
+            has_every_env = present is None or present.all()
+            if number is not None and has_every_env and boundary is None and not ring.midway:
                 finish(self._commit_step, number, self._fields.prepare(row), ends)
-            elif present is None:
-                self._append(np.ones((1, ring.envs), np.bool_), row, ends)
             else:
-                self._append(present[None], {key: it[present] for key, it in row.items()}, ends[present])
+                self._add_apart(row, ends, present, boundary)
+            if has_every_env:
+                self._newest = newest
 
     def add(self, step: Any, done: bool | None = None) -> None:
         """Add one step, without a batch axis, to a buffer of one env."""
@@ -229,21 +279,27 @@ class TrajectoryBuffer(ChoosesDecoder):
             )
         self.add_batch(step, done)
 
-    def end_episodes(self, mask: ArrayLike | None = None) -> None:
-        """Make the newest step of every env, or of those in ``mask``, the last of its episode, as at an early reset."""
+    def end_episodes(self, mask: ArrayLike | None = None, *, cut: bool = False) -> None:
+        """Make the newest step of every env, or of those in ``mask``, the last of its episode.
+
+        :param cut: the running episodes were broken off, as when a recording is resumed, so they are not whole.
+        """
         ending = np.ones(self.batch_size, np.bool_) if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
-            self._ring.end_newest(ending)
+            finish(self._ring.end_newest, ending, cut)
 
     def __getitem__(self, key: Any) -> Any:
-        """``buffer[steps, envs]``, where step 0 is the oldest held: a nest of decoded arrays."""
+        """``buffer[steps, envs]``, where step 0 is an env's oldest and -1 its newest: a nest of decoded arrays."""
         if isinstance(key, str):
             raise TypeError(f"index by steps and envs; for one field, use buffer.fields[{key!r}]")
         with self._fields.lock:
-            slots = leading_positions(key, (len(self), self.batch_size))
-            if slots is None:
-                raise IndexError("a TrajectoryBuffer is indexed by steps and then envs")
-            return self._read(slots)
+            steps = self._read(self._ring.places(key))
+        if not gives_view(key):
+            return steps
+        # A write to these would look like one to the buffer, and be lost.
+        refusal = "indexing a TrajectoryBuffer gives a copy. Call .copy() to change that, or write to buffer.fields"
+        arrays = {name: unwritable(array, refusal) for name, array in flatten(steps, self._space).items()}
+        return unflatten(arrays, self._space)
 
     def sample(
         self, batch_size: int, num_steps: int | None = None, *, cross_episodes: bool = False, return_info: bool = False,
@@ -290,13 +346,14 @@ class TrajectoryBuffer(ChoosesDecoder):
             held = ring.still_held(flat)
             if np.count_nonzero(held) < held.size:
                 flat, items = flat[held], {key: it[held] for key, it in items.items()}
+            self._newest = None
             self._fields.put(ring.slots(flat), items)
         return held.reshape(indices.shape)
 
     def episodes(self, whole_only: bool = False) -> Iterator[Any]:
         """Each episode as (steps, ...), in the order in which they began, and by env where they began together.
 
-        :param whole_only: leave out those still running, and those whose start may have been overwritten.
+        :param whole_only: leave out those still running, those that were cut, and those whose start may be lost.
         """
         with self._fields.lock:
             added, spans = self._ring.added.sum(), self._spans(whole_only)
@@ -338,45 +395,88 @@ class TrajectoryBuffer(ChoosesDecoder):
     def _commit_step(self, number: int, prepared: Sequence[Row], ends: np.ndarray) -> None:
         self._fields.commit(number % self._ring.rows, prepared)
         self._ring.ends[number % self._ring.rows] = ends
+        self._ring.cuts[number % self._ring.rows] = False
         self._ring.reach(number + 1)
 
-    def _append(self, present: np.ndarray, items: Row, ends: np.ndarray, undo: bool = True) -> None:
+    def _look_back(self, row: Row, present: np.ndarray | None) -> Boundary | None:
+        """What a step shows about the one before, if anything. Hold the lock."""
+        ring = self._ring
+        slots = ring.newest_slots()
+        earlier = self._newest or self._fields.gather(slots, keys=self._rule.earlier_keys)[0]
+        judged = ring.added > 0
+        if present is not None:
+            judged &= present
+        ended, cut = self._rule.between(earlier, row, ring.ends.take(slots), judged)
+        closing = ended | cut
+        if len(ring) and not np.count_nonzero(closing):
+            return None
+        midway = cut | (self._rule.midway(row, ring.envs) & (ring.added == 0))
+        return Boundary(slots[closing], slots[cut], midway)
+
+    def _add_apart(self, row: Row, ends: np.ndarray, present: np.ndarray | None, boundary: Boundary | None) -> None:
+        """Add a step to some envs, each at its own row. Hold the lock."""
+        ring = self._ring
+        if present is None:
+            present = np.ones(ring.envs, np.bool_)
+        else:
+            row = {key: items[present] for key, items in row.items()}
+        cuts = np.zeros(ring.envs, np.bool_)
+        cuts[list(ring.midway)] = True
+        if boundary is not None:
+            cuts |= boundary.midway
+        self._append(present[None], row, ends[present], cuts[present], boundary)
+
+    def _append(
+        self,
+        present: np.ndarray,
+        items: Row,
+        ends: np.ndarray,
+        cuts: np.ndarray,
+        boundary: Boundary | None = None,
+        undo: bool = True,
+    ) -> None:
         """Add the steps that are marked in (steps, envs), whose conformed items come in that order. Hold the lock."""
         ring = self._ring
         slots, added = ring.next_slots(present), ring.added + present.sum(axis=0)
+        midway = {env for env in ring.midway if not present[0, env]}
 
         def advance() -> None:
+            if boundary is not None:
+                ring.ends.put(boundary.end_slots, True)
+                ring.cuts.put(boundary.cut_slots, True)
             ring.ends.put(slots, ends)
+            ring.cuts.put(slots, cuts)
+            ring.midway = midway
             ring.reach(added)
 
         self._fields.put(slots, items, advance, undo)
 
-    def _extend(self, pieces: Iterable[Piece]) -> None:
-        """Fill a buffer that nobody has been given yet."""
-        for present, values, ends, cuts in pieces:
-            count = int(present.sum())
-            items = self._fields.conform_items(values, (count,), "step")
-            flags = self._end_fields.of(items, count, 4, cuts) if ends is None else ends
-            with self._fields.lock:
-                self._append(present, items, flags if cuts is None else flags | cuts, undo=False)
+    def _extend(self, source: Arrays, done: ArrayLike | None = None, first: ArrayLike | None = None) -> None:
+        """Add arrays of steps to a buffer that nobody has been given yet."""
+        ends, cuts = find_ends(source, self._rule, done, first)
+        length = min(piece_length(source.step_bytes), self.max_length)
+        for start in range(0, source.steps, length):
+            stop = min(start + length, source.steps)
+            present = np.ones((stop - start, source.envs), np.bool_)
+            self._fill(present, source.read(start, stop, source.items), ends[start:stop], cuts[start:stop])
 
-    def _voice_doubts(self) -> None:
-        for doubt in doubts(self._fields, self._ring, self._end_fields):
-            warnings.warn(doubt, stacklevel=3)
+    def _copy_envs(self, part: "TrajectoryBuffer", envs: np.ndarray) -> None:
+        """Add some envs of a recording to a buffer that nobody has been given yet. Hold the recording's lock."""
+        ring = part._ring
+        self.end_episodes(cut=True)
+        length = min(piece_length(part._fields.item_bytes * len(envs)), self.max_length)
+        for start in range(0, ring.longest, length):
+            steps = np.arange(start, min(start + length, ring.longest))[:, None]
+            present = steps < ring.held[envs]
+            slots = ring.slots(ring.indices((steps * ring.envs + envs)[present]))
+            items = {key: take_slots(array, slots) for key, array in part._fields.arrays[0].items()}
+            lost_start = (steps == 0) & (ring.added[envs] > ring.rows)
+            self._fill(present, items, ring.ends.take(slots), ring.cuts.take(slots) | lost_start[present])
 
-    def _check_starts(self, row: Row, present: np.ndarray | None) -> None:
-        """Warn, once, if a field says that this step begins an episode while one is running. Hold the lock."""
-        ring = self._ring
-        newest = (ring.added - 1) % ring.rows, np.arange(ring.envs)
-        running = (ring.added > 0) & ~ring.ends[newest] & (True if present is None else present)
-        for key in self._end_fields.start_marks:
-            if (running & marks_start(key, self._fields.arrays[0][key][newest], row[key])).any():
-                warnings.warn(
-                    f"{label(key)!r} begins an episode, but the one before has not ended. Call end_episodes before "
-                    "adding such a step",
-                    stacklevel=3,
-                )
-                self._end_fields.watches_starts = False
+    def _fill(self, present: np.ndarray, values: Row, ends: np.ndarray, cuts: np.ndarray) -> None:
+        items = self._fields.conform_items(values, (ends.size,), "step")
+        with self._fields.lock:
+            self._append(present, items, ends, cuts, undo=False)
 
     def _spans(self, whole_only: bool) -> np.ndarray:
         with self._fields.lock:
@@ -392,28 +492,34 @@ class TrajectoryBuffer(ChoosesDecoder):
             if offsets:
                 return offsets.read(self._ring, places, gather, self._as_tensor if as_tensors else np.asarray)
             row = gather(self._ring.slots(self._ring.indices(places, length)))
-        return unflatten(row, self.space)
+        return unflatten(row, self._space)
 
     def _gather(self, slots: np.ndarray, keys: Collection[Any] | None = None, as_tensors: bool = False) -> Row:
         flat = slots.ravel()
         row = self._gather_tensors(flat, keys) if as_tensors else self._fields.gather(flat, keys=keys)[0]
         return {key: it.reshape(slots.shape + it.shape[1:]) for key, it in row.items()}
 
+    @between_calls
     def _state(self) -> dict[str, Any]:
         with self._fields.lock:
-            position = {"ends": self._ring.ends.copy(), "added": self._ring.added.copy()}
-            settings = {"random": self._sampler.random.bit_generator.state, "end_fields": self._end_fields.names}
+            position = {
+                "ends": self._ring.ends.copy(),
+                "cuts": self._ring.cuts.copy(),
+                "added": self._ring.added.copy(),
+            }
+            settings = {"random": self._sampler.random.bit_generator.state, "end_fields": self.end_fields}
             return {"space": space_state(self.space), **position, **settings, "fields": self._fields.state()}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self.space = space_from_state(state["space"])
+        self._space = space_from_state(state["space"])
         ends = stored_array(state["ends"], np.bool_, (None, None), "array of episode ends")
+        cuts = stored_array(state["cuts"], np.bool_, ends.shape, "array of episode cuts")
         added = stored_array(state["added"], np.int64, ends.shape[1:], "count of added steps")
         if not ends.size or not 0 <= added.min() <= added.max() < (1 << 62) // len(added):
             raise FormatError(f"{added} steps cannot have been added to a buffer of shape {ends.shape}")
-        self._ring, self._sampler = Ring(ends, added), WindowSampler(None)
+        self._ring, self._sampler = Ring(ends, cuts, added), WindowSampler(None)
         self._fields = Fields.from_state(state["fields"], items_of(self.space), (len(ends), len(added), 1))
-        self._end_fields = EndFields(self._fields.items, state["end_fields"])
+        self._rule = EpisodeRule(self._fields.items, state["end_fields"])
         self._sampler.random.bit_generator.state = state["random"]
 
 

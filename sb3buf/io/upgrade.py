@@ -48,4 +48,6 @@ def upgrade(state: Any) -> dict[str, Any]:
     check_version(state)
     for version in range(state["version"], VERSION):
         state = {**_STEPS[version](state), "version": version + 1}
+    if state.get("kind") == "TrajectoryBuffer" and "cuts" not in state:  # up to release 0.3.0, every end was alike
+        state = {**state, "cuts": np.zeros(state["ends"].shape, np.bool_)}
     return state

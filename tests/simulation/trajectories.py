@@ -12,6 +12,7 @@ class PlainTrajectories:
     def __init__(self, step, rows, envs):
         self.fields = each(lambda it: np.zeros((rows, *it.shape), it.dtype), step)
         self.rows, self.ends, self.added = rows, np.zeros((rows, envs), bool), np.zeros(envs, np.int64)
+        self.cuts = np.zeros((rows, envs), bool)
 
     def __len__(self):
         return min(self.added.min(), self.rows)
@@ -26,14 +27,23 @@ class PlainTrajectories:
     def add_batch(self, step, mask=None):
         for env in range(len(self.added)) if mask is None else np.flatnonzero(mask):
             row = self.added[env] % self.rows
+            newest = (row - 1) % self.rows, env
+            is_cut = False
+            if "next_obs" in step and self.added[env] and not self.ends[newest]:
+                is_cut = not np.array_equal(self.fields["next_obs"][newest], step["obs"][env], equal_nan=True)
+            if is_cut:
+                self.ends[newest] = self.cuts[newest] = True
+            self.cuts[row, env] = is_cut
             for array, items in zip(leaves(self.fields), leaves(step), strict=True):
                 array[row, env] = items[env]
             self.ends[row, env] = step["done"][env]
             self.added[env] += 1
 
-    def end_episodes(self, mask):
+    def end_episodes(self, mask, cut):
         for env in np.flatnonzero(mask & (self.added > 0)):
-            self.ends[(self.added[env] - 1) % self.rows, env] = True
+            newest = (self.added[env] - 1) % self.rows, env
+            self.cuts[newest] |= cut and not self.ends[newest]
+            self.ends[newest] = True
 
     def update(self, indices, values):
         numbers, envs = np.divmod(indices, len(self.added))
@@ -97,7 +107,8 @@ class Trajectories(Subject):
 
     def view(self, buffer):
         ring = getattr(buffer, "_ring", buffer)
-        return dense(buffer.fields), ring.ends.copy(), ring.added.copy(), len(buffer), buffer.count_episodes()
+        marks = ring.ends.copy(), ring.cuts.copy()
+        return dense(buffer.fields), marks, ring.added.copy(), len(buffer), buffer.count_episodes()
 
     def arrays(self):
         return leaves(self.ours.fields)
@@ -130,7 +141,8 @@ class Trajectories(Subject):
 
     def end_episodes(self, random):
         mask = random.random(self.envs) < 0.6
-        return Act(lambda buffer: buffer.end_episodes(mask))
+        cut = bool(mask[0])
+        return Act(lambda buffer: buffer.end_episodes(mask, cut=cut))
 
     def update(self, random):
         envs = random.integers(self.envs, size=random.integers(1, 9))
@@ -176,6 +188,8 @@ class Trajectories(Subject):
 
     def window(self, random):
         number = int(random.integers(-3, len(self.oracle.windows()) + 1))
+        if number == len(self.oracle.windows()):  # an index that once was valid goes round
+            number = self.rows * self.envs
         return Act(lambda _: self.dataset[number], lambda oracle: oracle.read(*oracle.windows()[number]))
 
     def report(self, random):

@@ -36,7 +36,7 @@ class VecRecorder(Recorder, VecEnvWrapper):
         self._leave()
         observation = self._ask(self.venv.reset)
         self._unanswered = False
-        self.buffer.end_episodes()
+        self.buffer.end_episodes(cut=True)
         self._arrive(observation, np.ones(self.num_envs, np.bool_))
         return observation
 
@@ -59,9 +59,9 @@ class VecRecorder(Recorder, VecEnvWrapper):
         step = {"observation": self._observation, "action": actions, "reward": rewards}
         step |= {"terminated": dones & ~truncated, "truncated": truncated}
         finals = {env: infos[env].get("terminal_observation") for env in np.flatnonzero(dones).tolist()}
-        for env in [env for env, final in finals.items() if final is None]:  # as Procgen's; SB3 then stores this too
+        for env in [env for env, final in finals.items() if final is None]:  # as Procgen's; fill_replay notices
             finals[env] = item_of(observation, self.observation_space, env)
         step["terminal_observation"] = terminal_batch(self.observation_space, self.num_envs, finals)
-        self.buffer.add_batch(step, mask=played)
+        self._record(step, np.asarray(dones, np.bool_), played)
         self._arrive(observation, np.ones(self.num_envs, np.bool_))
         return observation, rewards, dones, infos
