@@ -1,5 +1,6 @@
 """PolicyServer and PolicyClient, on loopback."""
 
+import errno
 import json
 import socket
 import subprocess
@@ -17,7 +18,7 @@ from distributed_games import Blocks, assert_same
 from gymnasium import spaces
 from oracle import run_python
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
@@ -108,7 +109,6 @@ def test_two_clients_give_what_dummy_vec_env_gives(kind, serve, pool):
         assert_same(server.step(np.full(2, step % 3)), result)
         endings |= {info["TimeLimit.truncated"] for info in result[3] if "terminal_observation" in info}
     assert endings == {True, False}
-    assert_same(server.reset(), result[0])  # as a second learn() does; the games go on
 
 
 @pytest.mark.parametrize(
@@ -317,6 +317,7 @@ def test_a_client_says_when_nothing_answers():
         ({"action_space": spaces.Dict(a=SPACE)}, "actions are"),
         ({"n_envs": 0}, "n_envs"),
         ({"step_timeout": 0}, "step_timeout"),
+        ({"reset_timeout": -1}, "reset_timeout"),
     ],
 )
 def test_bad_arguments(arguments, cause, serve):
@@ -366,8 +367,8 @@ def test_a_port_in_use_says_what_to_do(serve):
         serve(port=int(serve().address.rpartition(":")[2]))
 
 
-def test_a_server_goes_on_after_an_interrupted_step(serve, pool):
-    server = serve()
+def test_endless_games_go_on_after_an_interrupted_step(serve, pool):
+    server = serve(endless=True)
     asked = pool.submit(ask, server.address, FRAME, 2 * FRAME, 3 * FRAME)
     server.reset()
     server.step_async(np.array([1]))  # and step_wait never returned
@@ -375,3 +376,99 @@ def test_a_server_goes_on_after_an_interrupted_step(serve, pool):
     assert np.array_equal(server.step(np.array([2]))[0][0], 3 * FRAME)
     server.step_async(np.array([0]))
     assert asked.result(PATIENCE) == [1, 2, 0]
+
+
+CLOCK = spaces.Box(0, np.inf, (2,), np.float32)
+
+
+def count_to(address, length, actions):
+    """A game that shows its length and its time, and pays 1 a step."""
+    with PolicyClient(address) as client, suppress(ConnectionError):
+        while True:
+            episode = client.start_episode()
+            for time in range(length):
+                assert actions.contains(client.get_action(episode, [length, time]))
+                client.log_returns(episode, 1)
+            client.end_episode(episode, [length, length])
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "actions"), [(1, spaces.Discrete(3)), (2, spaces.Box(-1, 1, (2, 2))), (3, spaces.MultiBinary(2))]
+)
+def test_only_whole_episodes_are_seen_wherever_a_reset_falls(n_envs, actions, serve, pool):
+    server = serve(CLOCK, actions, n_envs)
+    games = [pool.submit(count_to, server.address, length, actions) for length in (7, 4, 1)]
+    env = VecMonitor(server)
+    random = np.random.default_rng(0)
+    action = np.array([actions.sample()] * n_envs)
+    episodes = 0
+    for _ in range(25):
+        assert not env.reset()[:, 1].any()
+        for _ in range(random.integers(10)):
+            _, _, dones, infos = env.step(action)
+            for info in np.array(infos)[dones]:
+                assert info["episode"]["r"] == info["episode"]["l"] == info["terminal_observation"][0]
+                episodes += 1
+        if random.random() < 0.3:
+            env.step_async(action)  # and Ctrl-C
+    assert episodes > 5 and not any(game.done() for game in games)
+
+
+def test_a_reset_gives_up_on_a_game_without_end(serve, pool):
+    server = serve(CLOCK, reset_timeout=0.05)
+    pool.submit(count_to, server.address, 2**24, server.action_space)
+    server.reset()
+    server.step(np.array([0]))
+    with pytest.raises(TimeoutError, match="endless=True"):
+        server.reset()
+    with pytest.raises(RuntimeError, match="reset"):
+        server.step(np.array([0]))
+
+
+def test_a_reset_passes_over_a_client_that_left_before_its_first_action(serve, pool):
+    server = serve()
+    with raw(server) as connection:
+        connection.recv()
+        connection.send(message("start"))
+        assert_same(server.reset()[0], FRAME)
+    pool.submit(ask, server.address, 2 * FRAME)
+    assert_same(server.reset()[0], 2 * FRAME)
+
+
+def test_options_for_a_reset_are_refused(serve):
+    server = serve()
+    for nothing in (None, {}, [{}]):
+        server.set_options(nothing)
+    for options in ({"level": 2}, [{"level": 2}]):
+        with pytest.raises(ValueError, match="level"):
+            server.set_options(options)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (socket.socket, "accept", OSError(errno.EMFILE, "Too many open files")),
+        (socket.socket, "accept", ConnectionAbortedError()),
+        (socket.socket, "accept", MemoryError()),
+        (threading.Thread, "start", RuntimeError("can't start new thread")),
+    ],
+)
+def test_a_server_accepts_clients_again_after_a_shortage(owner, name, error, serve, pool, monkeypatch):
+    def short(*arguments):
+        if errors and threading.current_thread().name == "PolicyServer":
+            raise errors.pop()
+        return original(*arguments)
+
+    original = getattr(owner, name)
+    errors = [error, error]
+    monkeypatch.setattr(owner, name, short)
+    server = serve(CLOCK)
+    pool.submit(count_to, server.address, 5, server.action_space)
+    assert server.reset().tolist() == [[5, 0]] and not errors
+
+
+def test_a_closed_server_frees_its_port_although_a_forked_child_holds_the_socket(serve):
+    server = serve()
+    with server._listener._server.socket.dup():
+        server.close()
+        assert serve(port=int(server.address.rpartition(":")[2])).address == server.address

@@ -30,6 +30,7 @@ _SPARE_CLIENTS = 64
 _CLOSE_SECONDS = 2.0
 _POLL_SECONDS = 0.5
 _PONG_SECONDS = 20.0
+_RETRY_SECONDS = 0.1
 _LOGGER = logging.getLogger("sb3buf.distributed")
 _LOGGER.addHandler(logging.NullHandler())  # websockets logs a traceback for each failed handshake
 
@@ -40,8 +41,17 @@ class Episode:
     def __init__(self, connection: ServerConnection, first: Message) -> None:
         self.connection, self.observation, self.info = connection, first.observation, first.info
         self.client = _name(connection)
+        self.has_acted = False
         self.actions: SimpleQueue[Any] = SimpleQueue()
         self.replies: SimpleQueue[Message | str] = SimpleQueue()  # a string says why there is no message
+
+    @property
+    def is_connected(self) -> bool:
+        return self.connection.state is State.OPEN
+
+    def act(self, action: object) -> None:
+        self.has_acted = True
+        self.actions.put(action)
 
     def reply(self, timeout: float | None) -> Message | str:
         try:
@@ -80,6 +90,7 @@ class Listener:
         self.closed = False
 
         sock = _listen(host, port)
+        sock.settimeout(_POLL_SECONDS)  # not every system wakes accept() when the socket is shut down
         self.address = f"ws://{f'[{host}]' if ':' in host else host}:{sock.getsockname()[1]}"
         self._server = serve(
             self._serve,
@@ -92,11 +103,11 @@ class Listener:
             # A game that is paused answers no ping, and step_timeout says how long it may be.
             ping_timeout=None if step_timeout is None else step_timeout + _PONG_SECONDS,
             close_timeout=_CLOSE_SECONDS,
-            create_connection=self._accept,  # type: ignore[arg-type]
+            create_connection=self._track,  # type: ignore[arg-type]
             logger=_LOGGER,
         )
         # Client threads inherit being daemons, so a server that is never closed does not hold up exit.
-        self._thread = threading.Thread(target=self._server.serve_forever, name="PolicyServer", daemon=True)
+        self._thread = threading.Thread(target=self._accept_clients, name="PolicyServer", daemon=True)
         self._thread.start()
 
     def next_episode(self, timeout: float | None) -> Episode:
@@ -104,7 +115,8 @@ class Listener:
             while self._lock.wait_for(lambda: self.closed or self._waiting, timeout):
                 if self.closed:
                     raise RuntimeError("this PolicyServer is closed")
-                if (episode := self._waiting.pop(0)).connection.state is State.OPEN:
+                episode = self._waiting.pop(0)
+                if episode.is_connected:
                     return episode
         raise TimeoutError(f"no client began an episode at {self.address} in {timeout} s")
 
@@ -123,10 +135,34 @@ class Listener:
             closer.join(max(deadline - time.monotonic(), 0))
         for connection in accepted:
             _cut(connection)
-        self._server.shutdown()
+        with suppress(OSError):  # this also frees the port where a forked child holds the socket
+            self._server.socket.shutdown(socket.SHUT_RDWR)
         self._thread.join()
+        self._server.socket.close()
+        self._server.serve_forever()  # it returns at once on a closed socket, and shutdown() waits for that
+        self._server.shutdown()
 
-    def _accept(self, *arguments: Any, **options: Any) -> ServerConnection:
+    def _accept_clients(self) -> None:
+        """websockets' own loop ends for good when the process once lacks a descriptor, a thread or memory."""
+        while not self.closed:
+            try:
+                self._accept_client()
+            except TimeoutError:
+                continue
+            except (OSError, RuntimeError, MemoryError) as error:
+                if not self.closed:
+                    _LOGGER.warning("cannot accept a client for now: %r", error)
+                    time.sleep(_RETRY_SECONDS)
+
+    def _accept_client(self) -> None:
+        client, address = self._server.socket.accept()
+        try:
+            threading.Thread(target=self._server.handler, args=(client, address)).start()
+        except BaseException:
+            client.close()  # so that it tries again
+            raise
+
+    def _track(self, *arguments: Any, **options: Any) -> ServerConnection:
         connection = ServerConnection(*arguments, **options)
         with self._lock:
             self._accepted.add(connection)
