@@ -53,7 +53,7 @@ def _start(options: dict[str, Any]) -> None:
     """When ``ray.init`` fails, it leaves the processes that it had started until Python exits."""
     earlier = set(psutil.Process().children())
     try:
-        with loopback_settings():
+        with loopback_settings(), _sigterm_handler_kept():
             ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
     except BaseException as error:
         for process in set(psutil.Process().children()) - earlier:
@@ -87,6 +87,32 @@ def _interrupt_postponed() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
+@contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """Ray's own handler would take the place of one that saves a checkpoint. Its processes end with ours anyway."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _environment_for_ray() -> Iterator[None]:
+    """Put back only what we and Ray set, since another thread may use the other variables meanwhile."""
+    before = {name: os.environ.get(name) for name in [*_ENVIRONMENT, "PYTHONBREAKPOINT"]}
+    try:
+        os.environ.update(_ENVIRONMENT)
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
 def _node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
@@ -95,7 +121,7 @@ def _node() -> str:
 def loopback_settings() -> Iterator[None]:
     """Ray nodes that start within this block bind to loopback and contact nothing else."""
     with (
-        mock.patch.dict(os.environ, _ENVIRONMENT),
+        _environment_for_ray(),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
         # Even with the dashboard and the statistics off, Ray starts the dashboard's process, which
         # asks three clouds' metadata addresses where it runs. No setting prevents that.
