@@ -1,6 +1,7 @@
 """Small games for the distributed tests. Actors and clients import this, so it must not load torch."""
 
 import os
+import threading
 from pathlib import Path
 
 import gymnasium as gym
@@ -67,6 +68,56 @@ class Faulty(Blocks):
         if action == 2:
             os._exit(1)
         return super().step(action)
+
+
+class Tunable(gym.Env):
+    """Shows everything that was done to it. It cannot be pickled, and it draws each observation into one array."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float32)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, settings):
+        self.engine = threading.Lock()
+        self.settings = settings
+        self.level = self.bonus = self.map = self.time = 0
+        self.tasks = []
+        self.screen = np.zeros(5, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.map = (options or {}).get("map", self.map)
+        self.time = 0
+        self.world = "built"
+        return self.observe(), {}
+
+    def step(self, action):
+        if action == 2:
+            os._exit(1)
+        self.time += 1
+        return self.observe(), 1.0, self.time == 3, False, {}
+
+    def observe(self):
+        self.screen[:] = self.settings["size"], self.level, self.map, sum(self.tasks), self.time
+        return self.screen
+
+    def set_level(self, level, times=1):
+        self.level = level * times + self.bonus
+
+    def set_tasks(self, tasks):
+        self.tasks = tasks
+
+    def set_from_file(self, path):
+        self.level = int(Path(path).read_text())
+
+    def add_task(self, task):
+        assert self.world == "built"
+        self.tasks.append(task)
+        return len(self.tasks)
+
+    def get_level(self):
+        return self.level
+
+    def action_masks(self):
+        return [True, self.level > 0, False]
 
 
 def assert_same(ours, theirs):

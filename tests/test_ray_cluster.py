@@ -12,14 +12,14 @@ import psutil
 import pytest
 import ray
 import torch
-from distributed_games import Blocks, Faulty, assert_same
+from distributed_games import Blocks, Faulty, Tunable, assert_same
 from ray.cluster_utils import Cluster
 from ray_support import assert_ended, assert_on_loopback, ray_folder, started_by
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import sb3buf
-from sb3buf.distributed import RayVecEnv
+from sb3buf.distributed import RayVecEnv, _history
 from sb3buf.distributed._local_ray import loopback_settings
 from sb3buf.envs import DoomEnv
 
@@ -129,7 +129,7 @@ def test_masks_are_exact_and_fifty_times_smaller():
 
 
 def test_a_dead_actor_is_restarted_and_only_its_episodes_are_truncated():
-    with closing(RayVecEnv([Faulty] * 3, 2)) as env:
+    with closing(RayVecEnv([Faulty] * 3, 2, getters=["pid"])) as env:
         stock = DummyVecEnv([Blocks] * 3)
         env.seed(0), stock.seed(0)
         first, _ = env.reset(), stock.reset()
@@ -159,10 +159,96 @@ def test_an_envs_exception_arrives_with_its_traceback_and_endless_deaths_stop(tm
         with pytest.raises(KeyError) as raised:
             env.step(np.array([1]))
         assert "distributed_games.py" in str(raised.value) and 'KeyError("the game broke")' in str(raised.value)
+        with pytest.raises(RuntimeError, match=r"reset.*after a step that raised"):
+            env.step(np.array([0]))
         env.reset()
         (tmp_path / "fuse").touch()
         with pytest.warns(RuntimeWarning, match="died"), pytest.raises(RuntimeError, match="max_restarts=1"):
             env.step(np.array([2]))
+
+
+def draw_call(random):
+    """Any call of the VecEnv interface but a step, for three Tunable envs."""
+    indices = [None, 0, -1, [2, 0], [1, 1], range(2), []][random.integers(7)]
+    value = int(random.integers(1, 9))
+    name = str(random.choice(["level", "bonus", "engine", "action_masks", "absent"]))
+    calls = [
+        lambda env: env.has_attr(name),
+        lambda env: env.get_attr("tasks", indices),
+        lambda env: env.set_attr("bonus", value, indices),
+        lambda env: env.env_method("set_level", value, times=2, indices=indices),
+        lambda env: env.env_method("set_tasks", [value], indices=indices),
+        lambda env: env.env_method("add_task", value, indices=indices),
+        lambda env: env.env_method("get_level", indices=indices),
+        lambda env: env.env_method("action_masks"),
+        lambda env: env.env_is_wrapped(gym.Wrapper, indices),
+        lambda env: env.get_images(),
+        lambda env: env.seed(value),
+        lambda env: [env.set_options({"map": value}), env.reset()],
+        lambda env: env.reset(),
+    ]
+    return calls[random.integers(len(calls))]
+
+
+@pytest.mark.filterwarnings("ignore:The render mode is None", "ignore:the actor for envs", "ignore:.*use of fork")
+def test_any_calls_give_what_subproc_vec_env_gives_also_after_a_restart():
+    settings = {"size": 1}
+    env_fns = [partial(Tunable, settings)] * 3
+    stay = np.zeros(3, int)
+    random = np.random.default_rng(0)
+    stock = SubprocVecEnv(env_fns, "fork")  # the other ways import torch again, and leave a process running
+    with closing(stock), closing(RayVecEnv(env_fns, 3, setters=["add_task"])) as ours:
+        settings["size"] = 2  # as for the next VecEnv
+        assert_same(ours.reset(), stock.reset())
+        for _ in range(2):
+            for _ in range(80):
+                call = draw_call(random)
+                assert_same(call(ours), call(stock))
+                obs, rewards, dones, infos = ours.step(stay)
+                expected = stock.step(stay)
+                assert_same([obs, rewards.tolist(), dones], [expected[0], expected[1].tolist(), expected[2]])
+                assert all(infos[at]["terminal_observation"][-1] == 3 for at in np.flatnonzero(dones))
+            tasks = [5]
+            for env in (ours, stock):
+                env.env_method("set_tasks", tasks, indices=0)
+            tasks.append(6)
+            obs, _, dones, _ = ours.step(stay + 2)
+            assert dones.all()
+            assert_same(obs, stock.reset())
+
+
+@pytest.mark.filterwarnings("ignore:the actor for envs")
+def test_an_env_that_cannot_be_restored_never_plays_again(tmp_path):
+    with closing(RayVecEnv([partial(Tunable, {"size": 1})] * 2, 2)) as env:
+        env.reset()
+        (tmp_path / "level").write_text("7")
+        env.env_method("set_from_file", tmp_path / "level", indices=0)
+        (tmp_path / "level").unlink()
+        with pytest.raises(FileNotFoundError):
+            env.step(np.array([2, 0]))
+        (tmp_path / "level").write_text("7")
+        assert env.reset()[:, 1].tolist() == [7, 0]
+
+        env.env_method("add_task", 1, indices=1)
+        for call in (partial(env.step, np.array([0, 2])), env.reset):
+            with pytest.raises(RuntimeError, match=r"env 1 cannot be restored.*setters=\['add_task'\]"):
+                call()
+
+        with pytest.raises(TypeError):
+            env.env_method("set_level", None, indices=0)
+        assert "did not finish" in env._histories[0].obstacle
+
+
+def test_a_history_is_bounded(monkeypatch):
+    monkeypatch.setattr(_history, "_MOST_BYTES", 1000)
+    history = _history.History(b"build")
+    for number in range(200):
+        history.add(bytes([number]), "level")
+    history.add(b"method")
+    assert history.calls() == [b"build", bytes([199]), b"method"]
+    for _ in range(200):
+        history.add(b"method")
+    assert "Use set_attr" in history.obstacle and not history.calls()
 
 
 def test_envs_that_cannot_start():
@@ -233,7 +319,8 @@ def test_rllib_dqn_trains_to_the_same_weights_and_keeps_its_replay_in_a_checkpoi
 def test_training_outlives_a_whole_node(cluster):
     node = cluster.add_node(num_cpus=1)
     strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.node_id, soft=True)
-    with closing(RayVecEnv([Blocks] * 2, 2, actor_options={"scheduling_strategy": strategy})) as env:
+    options = {"scheduling_strategy": strategy}
+    with closing(RayVecEnv([Blocks] * 2, 2, actor_options=options, getters=["pid"])) as env:
         model, pids = ppo(env), env.env_method("pid")
 
         def lose_node(*_):

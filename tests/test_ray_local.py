@@ -15,9 +15,24 @@ from sb3buf.distributed import RayVecEnv
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
 
-def test_default_ray_stays_on_loopback_and_ends_with_its_last_env():
+@pytest.fixture
+def own_sigterm_handler():
+    def save_a_checkpoint(*_):
+        pass
+
+    before = signal.signal(signal.SIGTERM, save_a_checkpoint)
+    yield save_a_checkpoint
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_default_ray_stays_on_loopback_and_ends_with_its_last_env(monkeypatch, own_sigterm_handler):
+    def meanwhile(*args, start=services.start_raylet, **kwargs):
+        os.environ["SET_BY_ANOTHER_THREAD"] = "1"
+        return start(*args, **kwargs)
+
+    monkeypatch.setattr(services, "start_raylet", meanwhile)
     with ray_folder() as folder:
-        environment = dict(os.environ)
+        environment = {**os.environ, "SET_BY_ANOTHER_THREAD": "1"}
         first = RayVecEnv([Blocks])
         try:
             second = RayVecEnv([Blocks])
@@ -31,6 +46,7 @@ def test_default_ray_stays_on_loopback_and_ends_with_its_last_env():
             assert_on_loopback(processes)
             assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
             assert dict(os.environ) == environment
+            assert signal.getsignal(signal.SIGTERM) is own_sigterm_handler
         finally:
             second.close()
         assert not ray.is_initialized()
@@ -76,6 +92,9 @@ def test_a_start_that_times_out_says_what_to_do_and_leaves_nothing_running(monke
         ({"env_fns": [Blocks()]}, "env_fns"),
         ({"env_fns": [Blocks], "envs_per_actor": 0}, "envs_per_actor"),
         ({"env_fns": [Blocks], "max_restarts": -1}, "max_restarts"),
+        ({"env_fns": [Blocks], "actor_options": {"max_restarts": 2}}, "not in actor_options"),
+        ({"env_fns": [Blocks], "setters": "level_up"}, "lists"),
+        ({"env_fns": [Blocks], "setters": ["a"], "getters": ["a"]}, "different names"),
     ],
 )
 def test_bad_arguments_start_no_ray(arguments, cause):

@@ -1,5 +1,6 @@
 """What runs in a Ray actor. It imports no SB3, so an actor loads torch only if its envs do."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,11 @@ class EnvGroup:
         method, jobs = self._messages.unpack(request)
         return self._messages.pack([getattr(self, method)(*job) for job in jobs])
 
+    def run(self, at: int, packed_call: bytes) -> Any:
+        """Unpack a call for this env alone, so that it shares no argument with the others of its actor."""
+        method, arguments = self._messages.unpack(packed_call)
+        return getattr(self, method)(at, *arguments)
+
     def make(self, _: int, env_fn: Callable[[], gym.Env]) -> None:
         env = env_fn()
         if not isinstance(env, gym.Env):
@@ -39,10 +45,17 @@ class EnvGroup:
         obs, reward, terminated, truncated, info = self._envs[at].step(action)
         info["TimeLimit.truncated"], reset_info = truncated and not terminated, None
         if terminated or truncated:
-            info["terminal_observation"] = obs
+            info["terminal_observation"] = copy.deepcopy(obs)  # the reset may draw into the same array
             obs, reset_info = self._envs[at].reset()
             reset_info = reset_info or {}
         return self._parts(at, obs), float(np.asarray(reward, np.float32).item()), info, reset_info
+
+    def has_attr(self, at: int, name: str) -> bool:
+        try:
+            self.get_attr(at, name)
+        except AttributeError:
+            return False
+        return True
 
     def get_attr(self, at: int, name: str) -> Any:
         return self._envs[at].get_wrapper_attr(name)

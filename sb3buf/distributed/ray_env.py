@@ -1,9 +1,9 @@
 """RayVecEnv: envs in Ray actors."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +13,7 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskErro
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3buf.distributed._actor import EnvGroup
+from sb3buf.distributed._history import History
 from sb3buf.distributed._local_ray import local_ray
 from sb3buf.distributed._messages import Messages, sample_messages
 from sb3buf.distributed._observations import Parts, batch, interrupted, subspaces
@@ -20,8 +21,9 @@ from sb3buf.distributed._observations import Parts, batch, interrupted, subspace
 # A token share of a CPU: a second RayVecEnv, or an actor whose node is gone, still finds room.
 _ACTOR_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
 _CLOSE_SECONDS = 30
+_GETTERS = ("render", "action_masks", "compute_reward")  # SB3 and sb3-contrib call these
 
-Jobs = dict[int, tuple[Any, ...]]  # env number: arguments
+Jobs = list[tuple[int, Any]]  # an env's number, with its action or a packed call
 
 
 @dataclass(eq=False)
@@ -30,7 +32,6 @@ class _Group:
 
     envs: range
     actor: Any = None
-    attributes: dict[tuple[int, str], Any] = field(default_factory=dict)  # from set_attr, for a new actor
     deaths: int = 0  # since its last good step
     lost: str | None = None  # why its episodes ended, until a step or reset has said so
 
@@ -45,6 +46,9 @@ class RayVecEnv(VecEnv):
     :param actor_options: Ray's options for each actor, such as ``num_cpus`` or ``resources``.
     :param max_restarts: give up on an actor that dies more often than this without completing a step.
     :param start_timeout: seconds for Ray to place an actor and for that to build its envs.
+    :param setters: methods whose calls by ``env_method`` are repeated on a restarted env, besides any ``set_*``.
+    :param getters: methods that change nothing in an env, besides any ``get_*`` and those that SB3 calls.
+        After a call of a method that is neither, the death of an actor raises RuntimeError.
     """
 
     def __init__(
@@ -55,23 +59,33 @@ class RayVecEnv(VecEnv):
         actor_options: Mapping[str, Any] | None = None,
         max_restarts: int = 3,
         start_timeout: float = 300.0,
+        setters: Collection[str] = (),
+        getters: Collection[str] = (),
     ) -> None:
-        self._env_fns = list(env_fns)
-        if not self._env_fns or not all(map(callable, self._env_fns)):
-            raise ValueError(f"env_fns must be one or more functions that each build an env, not {self._env_fns}")
+        env_fns = list(env_fns)
+        if not env_fns or not all(map(callable, env_fns)):
+            raise ValueError(f"env_fns must be one or more functions that each build an env, not {env_fns}")
         if envs_per_actor is not None and (not isinstance(envs_per_actor, int) or envs_per_actor < 1):
             raise ValueError(f"envs_per_actor must be a positive integer, not {envs_per_actor!r}")
         if max_restarts < 0 or not start_timeout > 0:
             raise ValueError(
                 f"max_restarts ({max_restarts}) must be 0 or more, and start_timeout ({start_timeout}) > 0"
             )
+        if isinstance(setters, str) or isinstance(getters, str) or set(setters) & set(getters):
+            raise ValueError(f"setters and getters are two lists of different names, not {setters!r} and {getters!r}")
+        if actor_options and actor_options.get("max_restarts"):
+            raise ValueError("give max_restarts to RayVecEnv and not in actor_options; Ray would not restore the envs")
+        self._setters = set(setters)
+        self._getters = {*getters, *_GETTERS} - self._setters
         self._actor_options = {**_ACTOR_OPTIONS, **(actor_options or {}), "max_restarts": 0}
         self._max_restarts, self._start_timeout = max_restarts, start_timeout
-        self.num_envs = count = len(self._env_fns)
+        self.num_envs = count = len(env_fns)
         self.bytes_received = 0
         """The size of the actors' replies so far, without Ray's framing."""
         self._messages = Messages(sample_messages())
+        self._histories = [History(self._pack("make", env_fn)) for env_fn in env_fns]
         self._last: list[Parts] = []
+        self._can_step = False  # whether the caller has seen the observations that the envs are at
         self._restart_seeds: dict[int, np.random.Generator] = {}
         self._stepping: dict[_Group, Any] | None = None
         self._groups: list[_Group] = []
@@ -93,8 +107,14 @@ class RayVecEnv(VecEnv):
 
     def reset(self) -> VecEnvObs:
         self._stepping = None
-        replies = self._call("reset", {env: (self._seeds[env], self._options[env]) for env in range(self.num_envs)})
-        self._last, self.reset_infos = map(list, zip(*replies.values(), strict=True))
+        self._can_step = False
+        jobs = [(env, self._pack("reset", self._seeds[env], self._options[env])) for env in range(self.num_envs)]
+        replies = self._call(jobs)
+        for history, options in zip(self._histories, self._options, strict=True):
+            # An env may keep its options, and a method may need what the first reset built.
+            if options or not self._last:
+                history.add(self._pack("reset", None, options))
+        self._last, self.reset_infos = map(list, zip(*replies, strict=True))
         for env, seed in enumerate(self._seeds):
             if seed is not None:
                 self._restart_seeds[env] = np.random.default_rng([seed, 1])
@@ -102,14 +122,18 @@ class RayVecEnv(VecEnv):
             group.lost = None
         self._reset_seeds()
         self._reset_options()
+        self._can_step = True
         return batch(self.observation_space, self._last)
 
     def step_async(self, actions: np.ndarray) -> None:
-        if not self._last or self._stepping is not None:
-            raise RuntimeError("call step_wait() first" if self._last else "call reset() before step()")
+        if self._stepping is not None:
+            raise RuntimeError("call step_wait() first")
+        if not self._can_step:
+            raise RuntimeError("call reset() before step(), at the start and after a step that raised or was stopped")
         if len(actions) != self.num_envs:
             raise ValueError(f"there are {self.num_envs} envs, but {len(actions)} actions")
-        jobs = {env: (action,) for env, action in enumerate(actions)}
+        self._can_step = False
+        jobs = list(enumerate(actions))
         self._stepping = {group: self._send(group, "step", jobs) for group in self._groups if not group.lost}
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -127,6 +151,7 @@ class RayVecEnv(VecEnv):
         self._last, rewards, infos, reset_infos = map(list, zip(*ordered, strict=True))
         self.reset_infos = [old if new is None else new for old, new in zip(self.reset_infos, reset_infos, strict=True)]
         dones = np.array([info is not None for info in reset_infos])
+        self._can_step = True
         return batch(self.observation_space, self._last), np.array(rewards, np.float32), dones, infos
 
     def close(self) -> None:
@@ -145,24 +170,39 @@ class RayVecEnv(VecEnv):
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode != "rgb_array":
-            warnings.warn(f"images need the render mode 'rgb_array', not {self.render_mode!r}", stacklevel=2)
             return [None] * self.num_envs
         return self.env_method("render")
 
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._ask(None, self._pack("has_attr", attr_name)))
+
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._each(indices, "get_attr", attr_name)
+        return self._ask(indices, self._pack("get_attr", attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        envs = self._numbers(indices)
-        self._each(envs, "set_attr", attr_name, value)
-        for group in self._groups:
-            group.attributes.update({(env, attr_name): value for env in envs if env in group.envs})
+        self._change(self._numbers(indices), self._pack("set_attr", attr_name, value), attr_name, is_attribute=True)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        return self._each(indices, "env_method", method_name, args, kwargs)
+        envs = self._numbers(indices)
+        call = self._pack("env_method", method_name, args, kwargs)
+        if method_name in self._getters:
+            return self._ask(envs, call)
+        if method_name in self._setters or method_name.startswith("set_"):
+            return self._change(envs, call, method_name)
+        if method_name.startswith("get_"):
+            return self._ask(envs, call)
+        # To repeat the call could do harm, as if it writes a file. To leave it out could lose a setting.
+        try:
+            return self._ask(envs, call)
+        finally:
+            for env in envs:
+                self._histories[env].give_up(
+                    f"env_method({method_name!r}) may have changed it. Give RayVecEnv setters=[{method_name!r}] to "
+                    f"repeat such calls on a new env, or getters=[{method_name!r}] if they change nothing"
+                )
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return self._each(indices, "is_wrapped", wrapper_class)
+        return self._ask(indices, self._pack("is_wrapped", wrapper_class))
 
     def _common(self, name: str) -> gym.Space:
         first, *others = self.get_attr(name)
@@ -179,23 +219,39 @@ class RayVecEnv(VecEnv):
             raise IndexError(f"there are {self.num_envs} envs, so {envs} is out of range")
         return [int(env) % self.num_envs for env in envs]
 
-    def _each(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
-        envs = self._numbers(indices)
-        replies = self._call(method, dict.fromkeys(envs, args))
-        return [replies[env] for env in envs]
+    def _pack(self, method: str, *arguments: Any) -> bytes:
+        """A call of one of EnvGroup's methods, with its arguments as they are at this moment."""
+        return self._messages.pack((method, arguments))
 
-    def _call(self, method: str, jobs: Jobs) -> dict[int, Any]:
-        """Each env's result, in order of envs. An actor that dies is replaced, and asked again."""
-        results: dict[int, Any] = {}
-        while groups := [g for g in self._groups if any(env in jobs and env not in results for env in g.envs)]:
-            for group, reply in self._gather({group: self._send(group, method, jobs) for group in groups}).items():
-                results.update(zip((env for env in group.envs if env in jobs), reply, strict=True))
-        return dict(sorted(results.items()))
+    def _ask(self, indices: VecEnvIndices, call: bytes) -> list[Any]:
+        return self._call([(env, call) for env in self._numbers(indices)])
+
+    def _change(self, envs: list[int], call: bytes, name: str, is_attribute: bool = False) -> list[Any]:
+        """Make a call that a restarted env must get too."""
+        try:
+            results = self._ask(envs, call)
+            for env in envs:
+                self._histories[env].add(call, name if is_attribute else None)
+        except BaseException:
+            for env in envs:
+                self._histories[env].give_up(f"a call for {name!r} did not finish, and may have changed it in part")
+            raise
+        return results
+
+    def _call(self, jobs: Jobs) -> list[Any]:
+        """Each packed call's result, in order. An actor that dies is replaced, and asked again."""
+        replies: dict[_Group, list[Any]] = {}
+        waiting = [group for group in self._groups if any(env in group.envs for env, _ in jobs)]
+        while waiting:
+            replies.update(self._gather({group: self._send(group, "run", jobs) for group in waiting}))
+            waiting = [group for group in waiting if group not in replies]
+        reply_of = {env: reply for group, reply in replies.items() for env in group.envs}
+        return [reply_of[env].pop(0) for env, _ in jobs]
 
     def _send(self, group: _Group, method: str, jobs: Jobs) -> Any:
         if self._closed:
             raise RuntimeError("this RayVecEnv is closed")
-        own = [(at, *jobs[env]) for at, env in enumerate(group.envs) if env in jobs]
+        own = [(env - group.envs.start, argument) for env, argument in jobs if env in group.envs]
         return group.actor.call.remote(self._messages.pack((method, own)))
 
     def _gather(self, pending: dict[_Group, Any]) -> dict[_Group, list[Any]]:
@@ -217,14 +273,13 @@ class RayVecEnv(VecEnv):
 
     # Starting actors
 
-    def _start(self, group: _Group) -> list[Any]:
+    def _start(self, group: _Group) -> Any:
+        """Build the group's envs in a new actor, and repeat the calls that have changed them."""
+        jobs = [(env, call) for env in group.envs for call in self._histories[env].calls()]
         group.actor = ray.remote(EnvGroup).options(**self._actor_options).remote(self._messages.sample)
-        started = [self._send(group, "make", {env: (self._env_fns[env],) for env in group.envs})]
-        for (env, name), value in group.attributes.items():
-            started.append(self._send(group, "set_attr", {env: (name, value)}))
-        return started
+        return self._send(group, "run", jobs)
 
-    def _await_start(self, group: _Group, started: list[Any]) -> RayActorError | None:
+    def _await_start(self, group: _Group, started: Any) -> RayActorError | None:
         """Returns the actor's death, if it dies."""
         try:
             ray.get(started, timeout=self._start_timeout)
@@ -233,7 +288,6 @@ class RayVecEnv(VecEnv):
         except RayActorError as error:
             return error
         except GetTimeoutError:
-            ray.kill(group.actor)
             raise TimeoutError(
                 f"the actor for envs {list(group.envs)} did not start within start_timeout={self._start_timeout} s. "
                 f"It asks for {self._actor_options}, and the cluster has {ray.available_resources()} free"
@@ -245,20 +299,28 @@ class RayVecEnv(VecEnv):
             ray.kill(group.actor)  # it may only be out of reach
             group.deaths += 1
             group.lost = f"the actor for envs {list(group.envs)} died"
+            for env in group.envs:
+                obstacle = self._histories[env].obstacle
+                if obstacle:
+                    raise RuntimeError(f"{group.lost}, and env {env} cannot be restored: {obstacle}") from death
             if group.deaths > self._max_restarts:
                 raise RuntimeError(
                     f"{group.lost}, and max_restarts={self._max_restarts} is used up without a completed step"
                 ) from death
             message = f"{group.lost}. It is being restarted, and its episodes end as truncated. Ray says: {death}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            death = self._await_start(group, self._start(group))
+            try:
+                death = self._await_start(group, self._start(group))
+            except BaseException:
+                ray.kill(group.actor)  # or a later call would find envs that are restored only in part
+                raise
 
     def _start_episodes(self, group: _Group, reason: str) -> dict[int, tuple[Any, ...]]:
         """A restarted actor's step. Its seeds are new, or it would replay the run's first episodes."""
         seeds = {env: int(rng.integers(2**31)) for env, rng in self._restart_seeds.items() if env in group.envs}
-        replies = self._call("reset", {env: (seeds.get(env), {}) for env in group.envs})
+        replies = self._call([(env, self._pack("reset", seeds.get(env), {})) for env in group.envs])
         group.lost = None
         return {
             env: (obs, 0.0, interrupted(self.observation_space, self._last[env], reason), info or {})
-            for env, (obs, info) in replies.items()
+            for env, (obs, info) in zip(group.envs, replies, strict=True)
         }
