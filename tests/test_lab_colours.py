@@ -93,15 +93,25 @@ def test_a_palette_png_is_drawn_in_its_own_colours_with_a_legend(tmp_path):
         assert all((part == colour).all(axis=-1).sum() > 400 for colour in palette[IDS[0, ::8]])
 
 
-def test_quantised_frames_each_keep_their_own_palette(tmp_path):
+def test_frames_with_a_palette_each_are_read_as_colours(tmp_path):
     images = [Image.fromarray(screen.repeat(13, 0).repeat(11, 1)).quantize(100) for screen in SCREENS]
     for number, image in enumerate(images):
         image.save(tmp_path / f"{number}.png")
     frames = lab.open_frames(tmp_path)
+    assert np.array_equal(frames, [image.convert("RGB") for image in images])
     lab.browse(frames[::-1]).save_gif(file := io.BytesIO())
     played = [np.asarray(it.convert("RGB")) for it in ImageSequence.Iterator(Image.open(file))]
     assert np.array_equal(played, [it.convert("RGB") for it in images[::-1]])
     assert "palettes differ" in repr(frames) and not lab.draw_frames({"mine": frames[0]}).axes[0].get_legend()
+    images[0].save(tmp_path / "0.png", transparency=3)
+    assert np.array_equal(lab.open_frames(tmp_path)[0][..., 3] == 0, np.asarray(images[0]) == 3)
+
+
+def test_masks_whose_palettes_differ_only_in_length_keep_their_ids(tmp_path):
+    palette = SCREENS.reshape(-1, 3)[:200]
+    save_with_palette(IDS % 20, palette[:20], tmp_path / "0.png")
+    save_with_palette(IDS, palette, tmp_path / "1.png")
+    assert np.array_equal(lab.open_frames(tmp_path), [IDS % 20, IDS])
 
 
 def test_a_palette_of_each_id_s_own_grey_leaves_classes_their_colours(tmp_path):

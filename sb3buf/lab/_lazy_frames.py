@@ -1,7 +1,7 @@
 """Frames of any origin, seen as (steps, envs, *frame) and read as they are needed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -38,7 +38,7 @@ class Frames:
     dtype: np.dtype
     note: str = ""  # what the source holds besides these frames
     class_names: tuple[str, ...] = ()
-    _palettes: Sequence[bytes] = ()  # for each step of palette images
+    _palette: bytes = b""  # of palette images
 
     def __len__(self) -> int:
         return self.steps * self.envs
@@ -46,9 +46,7 @@ class Frames:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) or (isinstance(index, list | np.ndarray) and np.ndim(index) == 1):
             chosen = np.arange(len(self))[index]
-            palettes = [self._palettes[it] for it in chosen] if self._palettes else ()
-            changes: dict[str, Any] = {"steps": len(chosen), "envs": 1, "_palettes": palettes}
-            return replace(self, read=lambda steps: self._gather(chosen[steps])[:, None], **changes)
+            return replace(self, read=lambda steps: self._gather(chosen[steps])[:, None], steps=len(chosen), envs=1)
         if not hasattr(index, "__index__") or np.ndim(index):
             raise TypeError(
                 f"frames take a number, a slice or a list of numbers, not {index!r:.60}; "
@@ -58,9 +56,9 @@ class Frames:
             raise IndexError(f"there is no frame {index} among {len(self):,}")
         env, step = divmod(int(index) % len(self), self.steps)
         frame = self.read(np.array([step]))[0, env]
-        if self._palettes:
+        if self._palette:
             frame = frame.view(Indexed)
-            frame.palette = self._palettes[step]
+            frame.palette = self._palette
         return frame
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

@@ -35,6 +35,7 @@ class FileHeader(NamedTuple):
     frames: int = 1
     cut: bool = False  # Pillow would keep only the high byte of each value
     palette: bytes = b""
+    transparent: bool = False
 
 
 def natural_order(path: Path) -> tuple[list[Any], str]:
@@ -74,18 +75,23 @@ def from_files(path: Path, size: tuple[int, int] | None, match: str | None) -> F
         )
 
     places = [(file, number) for file, header in headers.items() for number in range(header.frames)]
-    decoded = lru_cache(1)(lambda file: _pixels(file, headers[file]))  # an animation decodes from its start
+    palette = max((header.palette for header in headers.values()), key=len)
+    mode = None
+    # Where palettes differ, an id means another colour in each file. Some writers only cut a palette short.
+    if not all(palette.startswith(header.palette) for header in headers.values()):
+        mode = "RGBA" if any(header.transparent for header in headers.values()) else "RGB"
+        palette = b""
+    decoded = lru_cache(1)(lambda file: _pixels(file, headers[file], mode))  # an animation decodes from its start
     left_out = sorted([*others, *(found.keys() - headers.keys())], key=natural_order)
-    palettes = [headers[file].palette for file, _ in places]
     notes = [f"left out: {names_of(left_out)}"] if left_out else []
-    if len(set(palettes)) > 1:
-        notes.append("the frames are ids without their colours, and the files' palettes differ")
+    if mode:
+        notes.append("read as colours, since the files' palettes differ")
 
     def read(steps: np.ndarray) -> np.ndarray:
         return np.stack([decoded(file)[number] for file, number in (places[step] for step in steps)])[:, None]
 
     first = read(np.array([0]))
-    return Frames(read, len(places), 1, first.shape[2:], first.dtype, "; ".join(notes), (), palettes * any(palettes))
+    return Frames(read, len(places), 1, first.shape[2:], first.dtype, "; ".join(notes), (), palette)
 
 
 def verify(file: Path) -> None:
@@ -148,18 +154,19 @@ def _file_header(file: Path) -> FileHeader:
             cut = raw.read(_PNG_DEPTH + 1)[-1] == 16 and len(image.getbands()) > 1
         mode = f"{image.mode};16" if cut else image.mode
         palette = bytes(image.palette.palette) if image.mode == "P" and image.palette else b""
-        return FileHeader("PNG", size, mode, getattr(image, "n_frames", 1), cut, palette)
+        return FileHeader("PNG", size, mode, getattr(image, "n_frames", 1), cut, palette, "transparency" in image.info)
 
 
-def _pixels(file: Path, header: FileHeader) -> list[np.ndarray]:
-    """Without conversion, so that a palette image gives its ids and not their colours."""
+def _pixels(file: Path, header: FileHeader, mode: str | None) -> list[np.ndarray]:
+    """A file's frames. Without a ``mode`` to convert to, a palette image gives its ids and not their colours."""
     if header.format == "NumPy":
         array = read_array(file, "", list_arrays(file)[""])
         if array.dtype.kind not in "biufc" or not array.size:
             raise ValueError(f"{file} holds no frame, but an array of shape {array.shape} and dtype {array.dtype}")
         return [np.array(array, array.dtype.newbyteorder("="), order="C", ndmin=1)]
     with _opened(file) as image:
-        frames = [np.asarray(it) for it in (ImageSequence.Iterator(image) if header.frames > 1 else [image])]
+        pictures = ImageSequence.Iterator(image) if header.frames > 1 else [image]
+        frames = [np.asarray(picture.convert(mode) if mode else picture) for picture in pictures]
         if len(frames) < header.frames:
             raise EOFError(f"it has {len(frames)} of its {header.frames} frames")
     return [it.view(np.uint8) != 0 if it.dtype == bool else it for it in frames]  # Pillow's true is the byte 255
