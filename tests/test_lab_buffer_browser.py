@@ -233,3 +233,39 @@ def test_an_observation_named_reward_is_shown_beside_the_reward():
     numbers = {name: it.tolist() for name, it in tracks.numbers(0, 0, 4).items()}
     assert numbers == {"observation/reward": [102, 102], "action": [102], "reward": -102}
     assert tracks.series(range(2), 0)["reward"].tolist() == [[-102], [-103]]
+
+
+@pytest.mark.parametrize("kind", [stock.ReplayBuffer, sb3buf.CompressedReplayBuffer, sb3buf.TrajectoryBuffer])
+def test_a_buffer_is_shown_as_it_was_until_its_steps_are_overwritten(kind):
+    def add(numbers, done, _):
+        frames = observation(IMAGE, numbers)
+        if kind is sb3buf.TrajectoryBuffer:
+            buffer.add_batch({"observation": frames, "done": done})
+        else:
+            buffer.add(frames, frames, numbers, -numbers, done, [{}, {}])
+
+    if kind is sb3buf.TrajectoryBuffer:
+        buffer = kind(spaces.Dict(observation=IMAGE, done=spaces.Box(0, 1, (), bool)), 2, 10)
+    else:
+        buffer = kind(20, IMAGE, ACTIONS, "cpu", 2)
+    steps = list(played(11))
+    for step in steps[:6]:
+        add(*step)
+    tracks = Tracks(buffer)
+    for step in steps[6:10]:
+        add(*step)
+    assert tracks.span(0, 1) == range(4, 6)
+    add(*steps[10])
+    with pytest.raises(RuntimeError, match="call it again"):
+        tracks.span(0, 1)
+
+
+@pytest.mark.parametrize("kind", [stock.RolloutBuffer, sb3buf.CompressedRolloutBuffer])
+def test_the_next_rollout_is_not_shown_with_the_actions_of_the_last(kind):
+    buffer = rollout(kind, IMAGE, used=True)
+    tracks = Tracks(buffer)
+    buffer.reset()
+    for numbers, _, starts in list(played(12))[2:]:
+        buffer.add(observation(IMAGE, numbers + 1), numbers + 1, -numbers, starts, torch.zeros(2), torch.zeros(2))
+    step = tracks.span(0, 0)[0]
+    assert tracks.item("observation", step, 0).max() == tracks.numbers(step, 0, 1)["action"]

@@ -25,6 +25,7 @@ class Tracks:
 
     def __init__(self, source: Any) -> None:
         self.kind = type(source).__name__ if is_buffer(source) or isinstance(source, CompressedArray) else "Frames"
+        self._source = source
         if is_buffer(source):
             contents = contents_of(source)
             self.frames = {name: contents.frames(name) for name in contents.pictures()}
@@ -54,11 +55,23 @@ class Tracks:
 
     def span(self, env: int, episode: int) -> range:
         """The steps of an episode, as far as they are held."""
+        self._check_current()
         if not 0 <= env < self.envs:
             raise ValueError(f"env must be from 0 to {self.envs - 1}, not {env}")
         if not 0 <= episode < len(cuts := self.cuts(env)) - 1:
             raise ValueError(f"episode must be from 0 to {len(cuts) - 2} in env {env}, not {episode}")
         return range(cuts[episode], cuts[episode + 1])
+
+    def _check_current(self) -> None:
+        """Refuse to show a buffer whose steps have been overwritten, since its episodes would lie elsewhere."""
+        if not is_buffer(self._source):
+            return
+        contents = contents_of(self._source)
+        for env, rows in enumerate(self._rows):
+            same_rows = np.array_equal(contents.rows[: len(rows), env], rows)
+            earlier_ends = self.ends[env][:-1]  # a rollout learns of an end only with the next step
+            if not same_rows or not np.array_equal(contents.ends[: len(earlier_ends), env], earlier_ends):
+                raise RuntimeError("the buffer has overwritten steps since browse was called; call it again")
 
     def item(self, key: str, step: int, env: int) -> np.ndarray:
         if key in self._numbers:  # without decoding the other envs
