@@ -32,7 +32,8 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from toys import Pixels
 
 import sb3buf
-from sb3buf.storage import budget, paging
+from sb3buf._kernels.tables import SIZE
+from sb3buf.storage import budget, paging, streams
 
 
 @contextmanager
@@ -343,3 +344,61 @@ def test_an_array_that_is_put_in_a_buffer_keeps_its_directory(tmp_path):
     assert_same_slots(*play([ours, stock], range(100)))
     assert 90 * FRAME < ours.memory_report().disk_bytes <= bytes_in(tmp_path)
     assert WINDOWS or ours.memory_report().disk_bytes == bytes_in(tmp_path)
+
+
+@pytest.mark.parametrize("start", ["built", "moved", "rollout"])
+@pytest.mark.parametrize(("envs", "side"), [(1, 256), (8, 128), (24, 200)])
+def test_the_newest_frames_take_the_memory_that_the_manual_states(envs, side, start, tmp_path, monkeypatch):
+    """At an eighth of the real limits. Beyond those, each env has its last item and part of one more frame."""
+    monkeypatch.setattr(streams, "_TAILS_BESIDE_DISK", streams._TAILS_BESIDE_DISK // 8)
+    monkeypatch.setattr(streams, "_TAIL_BESIDE_DISK", streams._TAIL_BESIDE_DISK // 8)
+    frames = noise(np.random.default_rng(0), (2, envs, side, side))
+    options = {"compression_method": "none", "directory": None if start == "moved" else tmp_path}
+    if start == "rollout":
+        buffer = sb3buf.CompressedRolloutBuffer(40, box((side, side)), ACTIONS, "cpu", n_envs=envs, **options)
+        array = buffer.observations
+    else:
+        array = sb3buf.CompressedArray((10_000, *frames.shape[1:]), **options)
+    held = array._store_budget
+    promised = held.held + 1.2 * max(4 << 20, envs << 18) / 8 + 2 * frames[0].nbytes
+    for row in range(40):
+        array[row] = frames[row % 2]
+        if start == "moved":
+            held.use_directory(tmp_path)
+        assert held.held < promised + 300 * len(array._store.streams.blocks.arrays)
+    assert_same(array[38:40], frames)
+
+
+def test_the_newest_frames_do_not_wait_in_memory_for_a_keyframe(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_TAILS_BESIDE_DISK", 0)
+    monkeypatch.setattr(streams, "_TAIL_BESIDE_DISK", 20_000)
+    random = np.random.default_rng(0)
+    frames = noise(random, (3, 2, 32, 32)).repeat(4, axis=2).repeat(4, axis=3)[np.arange(200) % 3]  # 4 kB a delta
+    array = sb3buf.CompressedArray((10_000, 2, 128, 128), compression_method="tiles", directory=tmp_path)
+    blocks = array._store.streams.blocks
+    for row, items in enumerate(frames):
+        array[row] = items
+        assert blocks.table[array._store.streams._tails(), SIZE].max() < 20_000 + 3 * 4100
+    assert_same(array[:200], frames)
+
+
+@pytest.mark.parametrize("in_directory", [False, True])
+@pytest.mark.parametrize("limit", [500_000, 600_000, 900_000])
+def test_max_bytes_refuses_only_a_step_that_cannot_fit(limit, in_directory, tmp_path):
+    """With a directory, that is none: the newest frames of every key give way."""
+    random = np.random.default_rng(0)
+    frames = {"large": noise(random, (60, 2, 100, 100)), "small": noise(random, (60, 2, 50, 50))}
+    options = {"compression_method": "none", "max_bytes": limit, "directory": tmp_path if in_directory else None}
+    buffer = sb3buf.TrajectoryBuffer({key: array[0, 0] for key, array in frames.items()}, 2, 10_000, **options)
+    for row in range(60):
+        step = {key: array[row] for key, array in frames.items()}
+        try:
+            buffer.add_batch(step)
+        except sb3buf.MemoryLimitError:
+            assert not in_directory
+            with pytest.raises(sb3buf.MemoryLimitError):
+                buffer.add_batch(step)
+            break
+        assert buffer._store_budget.held <= limit
+    assert_same(buffer[:], {key: array[: len(buffer)] for key, array in frames.items()})
+    assert (len(buffer) == 60) == in_directory

@@ -166,13 +166,24 @@ def test_the_whole_file_reaches_the_disk_before_its_name_does(array, target, mon
             os.fstat(descriptor)
 
 
-@pytest.mark.parametrize("kind", [str, Path])
-def test_a_tilde_is_the_home_folder(kind, array, tmp_path, monkeypatch):
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("kind", [str, Path, os.fsencode])
+def test_a_tilde_is_the_home_folder(kind, incremental, array, tmp_path, monkeypatch):
     monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
-    sb3buf.save(array, kind("~/f"))
+    sb3buf.save(array, kind("~/f"), incremental=incremental)
     assert os.listdir() == ["home"] and os.listdir("home") == ["f"]
     assert_same(sb3buf.load(kind("~/f"), mmap=True)[:], DENSE)
+    loaded = sb3buf.load(kind("~/f"), directory=kind("~/frames"))
+    assert_same(loaded[:], DENSE)
+    assert os.listdir() == ["home"] and list(Path("home/frames").rglob("*.pack"))
+
+
+@needs_posix
+def test_a_tilde_that_names_no_user_is_part_of_the_name(array, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sb3buf.save(array, "~no such user", incremental=True)
+    assert_same(sb3buf.load("~no such user")[:], DENSE)
 
 
 @pytest.mark.parametrize(("opener", "mode"), [(open, "wb"), (open, "ab"), (gzip.open, "wb"), (io.FileIO, "wb")])
@@ -191,7 +202,7 @@ def test_file_objects_are_used_from_their_position_and_stay_open(opener, mode, b
 def test_a_stream_that_cannot_seek_and_takes_a_little_at_a_time(array, tmp_path):
     class Pipe(io.RawIOBase):
         def write(self, data):
-            return held.write(data[:100])
+            return held.write(bytes(data)[:100])
 
         def readinto(self, data):
             return held.readinto(memoryview(data)[:100])
@@ -203,6 +214,11 @@ def test_a_stream_that_cannot_seek_and_takes_a_little_at_a_time(array, tmp_path)
     (tmp_path / "file").write_bytes(held.getvalue())
     assert_same(sb3buf.load(tmp_path / "file", mmap=True)[:], DENSE)
     assert zipfile.ZipFile(held).testzip() is None
+    held = io.BytesIO()
+    large = np.tile(DENSE, 10)
+    with places.writing(Pipe()) as file:
+        pickle.dump(large, file, protocol=5)
+    assert_same(pickle.loads(held.getvalue()), large)
 
 
 def test_a_file_object_is_flushed(array, tmp_path):

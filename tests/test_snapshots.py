@@ -368,3 +368,19 @@ def test_info_and_the_lab_open_a_snapshot(tmp_path, capsys):
     assert cli.main(["info", "--check", str(snapshot(ours, tmp_path / "folder"))]) == 0
     assert f"100 of 1,000 steps of 1 env; {bytes_in(tmp_path) / 1024:.0f} KiB on disk" in capsys.readouterr().out
     assert_same(lab.open_frames(tmp_path / "folder").read(np.arange(100)), stock.observations[:100])
+
+
+@needs_posix
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("when", ["_open", "progress"])
+def test_a_snapshot_loads_while_it_is_being_saved_over(when, way, tmp_path, monkeypatch):
+    def save_first(*arguments):
+        monkeypatch.undo()
+        snapshot(later, folder)
+        return getattr(snapshots, when)(*arguments)
+
+    folder = snapshot(play(pair(), range(10))[0], tmp_path / "folder")
+    later, _ = play(pair(), range(20))
+    monkeypatch.setattr(snapshots, when, save_first)
+    loaded = load(folder, way)
+    assert_same_slots(loaded, play(pair(), range(20 if when == "_open" else 10))[1])

@@ -17,11 +17,16 @@ _LONG_READ, _SCAN = 1 << 28, 1 << 18
 
 def replaced(tree: Any, replace: Callable[[Any], Any], tag: str | None = None) -> Any:
     """A state with something else in place of each array; or, given a tag, of each dict that has it."""
-    if isinstance(tree, np.ndarray) if tag is None else isinstance(tree, dict) and tag in tree:
+    if isinstance(tree, np.ndarray) if tag is None else _is_tagged(tree, tag):
         return replace(tree)
     if isinstance(tree, dict):
         return {key: replaced(it, replace, tag) for key, it in tree.items()}
     return [replaced(it, replace, tag) for it in tree] if isinstance(tree, list | tuple) else tree
+
+
+def _is_tagged(tree: Any, tag: str) -> bool:
+    """A user's key may be spelt as the tag is, but it leads to a codec."""
+    return isinstance(tree, dict) and isinstance(tree.get(tag), int | list)
 
 
 def description(array: Any) -> dict[str, Any]:

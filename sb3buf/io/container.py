@@ -38,7 +38,8 @@ def write(state: dict[str, Any], place: Place) -> None:
         arrays.append(data[: data.size - zeros])
         return {_ARRAY: len(arrays) - 1, **described, **({"zeros": zeros} if zeros else {})}
 
-    manifest = json.dumps(state, default=describe, separators=(",", ":")).encode()
+    # Loading walks the state in the same way, so one that is too deep for that is refused here.
+    manifest = json.dumps(replaced(state, describe), default=description, separators=(",", ":")).encode()
     checksums.verify(arrays)
     with writing(place) as file:
         archive = zipfile.ZipFile(file, "w")

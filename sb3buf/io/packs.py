@@ -2,6 +2,8 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 from zlib import crc32
@@ -47,14 +49,26 @@ class PackWriter:
     def __init__(self, directory: str) -> None:
         self.directory, self._process = directory, os.getpid()
         self.pack: Pack | None = None
+        self.has_new_pack = False  # since the caller last cleared this
+        self._scratch: Scratch | None = None
+
+    def open(self) -> None:
+        """Raise OSError now if the directory cannot be used, rather than once there is something to move."""
+        with self._naming_the_directory():
+            self._scratch = scratch_in(self.directory)
 
     def keep(self, data: np.ndarray, whole: int) -> np.ndarray:
         """The same bytes in a file, or OSError.
 
         :param whole: how many bytes the caller has on disk.
         """
-        try:
+        with self._naming_the_directory():
             return self._append(data, whole)
+
+    @contextmanager
+    def _naming_the_directory(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             self.pack = None
             raise OSError(
@@ -67,7 +81,7 @@ class PackWriter:
             scratch, name = scratch_in(self.directory), new_name()
             with open(scratch.folder / name, "x+b") as file:
                 pack = Pack(file, max(pack_size(whole), data.size), name, scratch)
-            pack.is_open = True
+            pack.is_open = self.has_new_pack = True
             self.pack, self._process = pack, os.getpid()
         size, checksum = pack.written
         write_at(pack.path, size, data.data)  # through the mapping, a full disk would be a signal and not an error

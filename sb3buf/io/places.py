@@ -4,6 +4,7 @@ import errno
 import functools
 import io
 import os
+import pickle
 import secrets
 import stat
 import sys
@@ -83,7 +84,7 @@ class _Forwards:
         self._file, self._written = file, 0
 
     def write(self, data: Any) -> int:
-        rest = whole = memoryview(data)
+        rest = whole = pickle.PickleBuffer(data).raw()  # flat bytes, for pickle hands over arrays as they are
         while rest:
             count = self._file.write(rest)  # an unbuffered file may take only a part
             if count is None and isinstance(self._file, io.RawIOBase):
@@ -196,7 +197,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
         _lock(interrupted, wait)  # the interrupted call may still have been waiting for it
         yield True
         return
-    with open(path, "ab") as file:
+    with open(path, "wb") as file:  # mounts of cloud storage refuse to append
         if wait:
             _lock_files[key] = file
         try:

@@ -1,16 +1,20 @@
 """A process's own folder within a directory that others may use too."""
 
+import errno
+import hashlib
 import os
 import re
 import secrets
 import shutil
+import socket
 import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from sb3buf.io.places import locked
+from sb3buf.io.mapping import MappedFile
+from sb3buf.io.places import full_path, locked, write_at
 
-_NAME = re.compile(r"sb3buf-[0-9a-f]{16}")
+_MEMORY_FILE_SYSTEMS = b"tmpfs", b"ramfs"
 _in_use: weakref.WeakValueDictionary[tuple[int, str], "Scratch"] = weakref.WeakValueDictionary()
 
 
@@ -19,11 +23,18 @@ class Scratch:
 
     def __init__(self, directory: Path) -> None:
         directory.mkdir(parents=True, exist_ok=True)
-        _clear_abandoned(directory)
-        self.folder, lock = directory / f"sb3buf-{secrets.token_hex(8)}", ExitStack()
+        prefix = f"sb3buf-{_host()}-"
+        _clear_abandoned(directory, prefix)
+        self.folder = directory / f"{prefix}{secrets.token_hex(8)}"
+        lock = ExitStack()
         weakref.finalize(self, _close, self.folder, lock, os.getpid())
         lock.enter_context(locked(_lock_of(self.folder)))
         self.folder.mkdir(0o700)
+        try:
+            _try_mapping(self.folder)
+        except OSError as error:
+            advice = "Pass a directory on a local disk, or directory=None"
+            raise OSError(error.errno, f"a file cannot be written and mapped ({error.strerror}). {advice}") from error
 
 
 def scratch_in(directory: str) -> Scratch:
@@ -34,19 +45,60 @@ def scratch_in(directory: str) -> Scratch:
     return scratch
 
 
+def is_in_memory(directory: str | os.PathLike[str]) -> bool:
+    """Whether the files of a directory would take memory, as on tmpfs."""
+    with suppress(OSError):  # only Linux has this list
+        mounts = Path("/proc/self/mountinfo").read_bytes()
+        device = _nearest_folder(directory).stat().st_dev
+        for line in mounts.splitlines():
+            mount, _, file_system = line.partition(b" - ")
+            if mount.split()[2].decode() == f"{os.major(device)}:{os.minor(device)}":
+                return file_system.split()[0] in _MEMORY_FILE_SYSTEMS
+    return False
+
+
 def free_space(directory: str | os.PathLike[str]) -> int:
-    """The bytes that are free on the disk where a directory is, or would be made."""
-    path = Path(directory).expanduser().absolute()
-    return shutil.disk_usage(next(it for it in (path, *path.parents) if os.path.exists(it))).free
+    """The bytes that are free on the disk where a directory is, or would be made. In memory, there is no disk."""
+    if is_in_memory(directory):
+        return 0
+    return shutil.disk_usage(_nearest_folder(directory)).free
+
+
+def _nearest_folder(directory: str | os.PathLike[str]) -> Path:
+    path = full_path(directory)
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+
+
+def _host() -> str:
+    """A tag for this host, which outlasts a restart. Hosts may share a name, and clones may share an id."""
+    identity = socket.gethostname().encode()
+    with suppress(OSError):
+        identity += Path("/etc/machine-id").read_bytes()
+    return hashlib.sha256(identity).hexdigest()[:12]
+
+
+def _try_mapping(folder: Path) -> None:
+    """Use a file as a pack is used. Some mounts allow each step, and then kill whoever touches the mapping."""
+    with open(folder / "trial", "x+b") as file:
+        mapped = MappedFile(file, 2, temporary=True)
+    for start in range(2):
+        write_at(mapped.path, start, memoryview(b"!"))
+        # Where the system reads the mapping for us, a bad page is an error and not a signal.
+        with open(folder / "copy", "wb", buffering=0) as copy:
+            copy.write(mapped.view(start, 1).data)
+        if (folder / "copy").read_bytes() != b"!":
+            raise OSError(errno.EIO, "the mapping does not show what was written")
+    (folder / "copy").unlink()
 
 
 def _lock_of(folder: Path) -> Path:
     return folder.with_suffix(".lock")
 
 
-def _clear_abandoned(directory: Path) -> None:
+def _clear_abandoned(directory: Path, prefix: str) -> None:
+    """Clear only this host's folders. On many clusters, one host does not see the locks of another."""
     for folder in directory.iterdir():
-        if _NAME.fullmatch(folder.name):
+        if re.fullmatch(prefix + "[0-9a-f]{16}", folder.name):
             with suppress(OSError):  # it is in use, or is another user's
                 with locked(_lock_of(folder), wait=False):
                     shutil.rmtree(folder)

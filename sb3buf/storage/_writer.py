@@ -52,6 +52,9 @@ class Writer:
         jobs = self._jobs[:count]
         if pipeline.coded is not pipeline.shared:
             frames = pipeline.prepare(frames, jobs[:, JOB_FRAME])
+        if streams.wants_keyframes:
+            encoder.forget()
+            streams.wants_keyframes = False
         while True:
             payload, done = encoder.run(frames, jobs)
             if encoder.context or streams.context_block:

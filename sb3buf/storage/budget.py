@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import psutil
 
 from sb3buf.io.places import is_path
-from sb3buf.io.scratch import free_space
+from sb3buf.io.scratch import free_space, is_in_memory
 from sb3buf.io.snapshots import History
 from sb3buf.storage._threads import new_lock
 
@@ -77,6 +77,8 @@ def _cgroup_room(folder: Path, limit: str, usage: str, reclaimable: str) -> int:
 class Holder(Protocol):
     """What a budget needs to know of a store."""
 
+    lock: Any
+
     @property
     def nbytes(self) -> int: ...
 
@@ -89,6 +91,10 @@ class Holder(Protocol):
     def pinned_bytes(self) -> int: ...
 
     def use_directory(self, directory: str | None) -> None: ...
+
+    def spill_tails(self) -> None: ...
+
+    def verify_frames(self) -> None: ...
 
 
 class Budget:
@@ -131,6 +137,18 @@ class Budget:
             for store in self.stores:
                 store.use_directory(self.directory)
 
+    def spill_tails(self, held_lock: object) -> None:
+        """Make room, where there is a directory, in each store that this lock guards."""
+        for store in self.stores:
+            if store.lock is held_lock:
+                store.spill_tails()
+
+    def verify_frames(self) -> None:
+        """Raise FormatError if frames on disk have been damaged. Call it before they are encoded again."""
+        with self.lock:
+            for store in self.stores:
+                store.verify_frames()
+
     def enrol(self, store: Holder) -> None:
         if store not in self.stores:
             self._stores.append(weakref.ref(store))
@@ -157,13 +175,17 @@ class Budget:
         if before is None or not before[0] < written_rows < rows:
             return
         to_come = (self._checkpoint[1] - before[1]) / (written_rows - before[0]) * (rows - written_rows)
-        if self.directory is not None:
+        if self.directory is None:
+            advice = "Pass directory= to keep frames on disk, set max_bytes"
+        elif is_in_memory(self.directory):
+            advice = f"{self.directory!r} is in memory too, so pass a directory on a disk, set max_bytes"
+        else:
+            advice = "Set max_bytes"
             self._warn(to_come, partial(free_space, self.directory), f"in {self.directory!r}", "Choose another disk")
             to_come = 0
         to_come += self.plain_bytes * (1 - written_rows / rows)  # reserved, but not resident until written
         if self._max_bytes is not None:
             to_come = min(to_come, self._max_bytes - self.held + self.plain_bytes)
-        advice = "Set max_bytes" if self.directory else "Pass directory= to keep frames on disk, set max_bytes"
         self.expect(to_come, advice)
 
     def expect(self, to_come: float, advice: str = "Set max_bytes") -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from sb3buf.codecs.contract import FormatError
 from sb3buf.io import container, snapshots
 from sb3buf.io.places import is_path, name_of
+from sb3buf.io.scratch import is_in_memory
 from sb3buf.io.states import restore
 from sb3buf.storage.budget import Budget, Directory, checked_directory
 
@@ -32,11 +33,12 @@ def read_object(
 ) -> Any:  # fmt: skip
     """:param class_of: gives the class for a kind of state, or None to have it refused with those words."""
     directory, history = checked_directory(directory), None
+    disk = None if directory is None or is_in_memory(directory) else directory
     try:
         if is_path(place) and os.path.isdir(os.path.expanduser(place)):
-            state, history = snapshots.read(place, mapped, directory, verify)
+            state, history = snapshots.read(place, mapped, disk, verify)
         else:
-            state = container.read(place, mapped, directory, verify)
+            state = container.read(place, mapped, disk, verify)
         kind = state.get("kind") if isinstance(state, dict) else None
         if kind == snapshots.KIND:
             raise FormatError("it is the manifest of a snapshot: give the path of the folder that it lies in")

@@ -1,8 +1,12 @@
 """Moving a store's sealed blocks from memory to packs in a directory."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from sb3buf._kernels.tables import SEAL_AT, SIZE
+from sb3buf.codecs.contract import FormatError
+from sb3buf.io.checksums import verify
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, PackWriter
 from sb3buf.storage.blocks import Blocks
@@ -13,16 +17,21 @@ _TOLERATED_WASTE, _SPARSE_SHARE, _PACKS_AT_ONCE = 1 / 8, 7 / 8, 2
 
 def spill(blocks: Blocks, writer: PackWriter) -> None:
     """If this raises, each block is whole, in its old place or its new one."""
-    pack, table = writer.pack, blocks.table
-    _move(np.flatnonzero((table[:, SEAL_AT] == 0) & (table[:, SIZE] > 0) & (blocks.files == 0)), blocks, writer)
-    if writer.pack is not pack:  # often enough, since each pack is a small share of the whole
-        _move(_stragglers(blocks, writer), blocks, writer)
+    table = blocks.table
+    for number in np.flatnonzero((table[:, SEAL_AT] == 0) & (table[:, SIZE] > 0) & (blocks.files == 0)).tolist():
+        spill_block(blocks, number, writer)
+    if writer.has_new_pack:  # often enough, since each pack is a small share of the whole
+        stragglers = _stragglers(blocks, writer).tolist()
+        with suppress(FormatError):  # damaged blocks stay under the checksum that shows it
+            verify(blocks.arrays[number] for number in stragglers)
+            for number in stragglers:
+                spill_block(blocks, number, writer)
+        writer.has_new_pack = False
     blocks.newly_sealed = False
 
 
-def _move(numbers: np.ndarray, blocks: Blocks, writer: PackWriter) -> None:
-    for number in numbers.tolist():
-        blocks.move(number, writer.keep(blocks.arrays[number], blocks.disk_bytes))
+def spill_block(blocks: Blocks, number: int, writer: PackWriter) -> None:
+    blocks.move(number, writer.keep(blocks.arrays[number], blocks.disk_bytes))
 
 
 def _stragglers(blocks: Blocks, writer: PackWriter) -> np.ndarray:

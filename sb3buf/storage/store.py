@@ -16,7 +16,10 @@ from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.selection import TICK, Selector, Tally
 from sb3buf.codecs.transforms import TableFull, Transform
+from sb3buf.io.arrays import copy_filled
+from sb3buf.io.checksums import verify
 from sb3buf.io.packs import PackWriter
+from sb3buf.io.scratch import is_in_memory
 from sb3buf.io.states import LARGEST_ITEM, MOST_ENVS, stored_array, stored_dtype, stored_shape
 from sb3buf.storage._writer import Writer
 from sb3buf.storage.atomic import Journal, finish, wholly
@@ -74,7 +77,7 @@ class Store:
         self._pipelines: dict[int, Pipeline] = {}
         self._pipeline: Pipeline | None = None
         self._writer: Writer | None = None
-        self._packs: PackWriter | None = None  # where there is a directory
+        self.directory: str | None = None
         self._every_env = np.arange(self.envs)
         self._writes = self._next_chore = self._replaced = self._unpinned = self._recent_column = 0
         rows_to_sweep = max(self.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
@@ -88,10 +91,6 @@ class Store:
         tables = {table for pipeline in self._pipelines.values() for table in pipeline.transforms}
         held = self._index.nbytes + self._every_env.nbytes + self.streams.nbytes + sum(it.nbytes for it in tables)
         return held + (self._writer.nbytes if self._writer else 0)
-
-    @property
-    def directory(self) -> str | None:
-        return self._packs.directory if self._packs else None
 
     @property
     def disk_bytes(self) -> int:
@@ -131,8 +130,7 @@ class Store:
         self._stop_writing()
         old.release(self)
         self.budget, self.streams.claim = new, new.claim
-        if new.directory and new.directory != self.directory:  # otherwise it keeps its own
-            self._packs = PackWriter(new.directory)
+        self._set_directory(new.directory or self.directory)
         new.enrol(self)
 
     # Writing
@@ -147,10 +145,8 @@ class Store:
             try:
                 return self._attempt(rows, envs)
             except MemoryLimitError:
-                held = self.nbytes
                 self._sweep()
-                if self.nbytes >= held:
-                    raise
+                self.budget.spill_tails(self.lock)
             return self._attempt(rows, envs)
 
     def commit(self, row: int, column: int, prepared: Prepared) -> None:
@@ -184,10 +180,26 @@ class Store:
 
     def use_directory(self, directory: str | None) -> None:
         """Move the sealed blocks that are in memory there, and later ones too. Hold the lock."""
-        if directory != self.directory:
-            self._packs = None if directory is None else PackWriter(directory)
-        if self._packs:
-            spill(self.streams.blocks, self._packs)
+        self._set_directory(directory)
+        if self.streams.packs:
+            spill(self.streams.blocks, self.streams.packs)
+
+    def spill_tails(self) -> None:
+        """Move even the newest frames to the directory, if there is one. Prepared ones stay valid. Hold the lock."""
+        if self.streams.packs:
+            self._stop_writing()
+            spill(self.streams.blocks, self.streams.packs)
+
+    def verify_frames(self) -> None:
+        verify(self.streams.blocks.arrays)
+
+    def _set_directory(self, directory: str | None) -> None:
+        if directory == self.directory:
+            return
+        self._stop_writing()  # tails that were sized for memory would be used again and again
+        # Files on tmpfs would take more memory than the frames do, and no limit or forecast would count it.
+        self.streams.packs = None if directory is None or is_in_memory(directory) else PackWriter(directory)
+        self.directory = directory
 
     # A journal's calls
 
@@ -246,8 +258,8 @@ class Store:
     def _append(self, rows: Sequence[np.ndarray], envs: np.ndarray) -> list[Prepared]:
         streams = self.streams
         # First, so that a full disk refuses these items and leaves nothing half done.
-        if self._packs and streams.blocks.newly_sealed:
-            spill(streams.blocks, self._packs)
+        if streams.packs and streams.blocks.newly_sealed:
+            spill(streams.blocks, streams.packs)
         prepared: list[Prepared] = []
         for items in rows:
             while True:
@@ -272,6 +284,8 @@ class Store:
     def _start_writing(self) -> Writer:
         pipeline = self._pipeline
         assert pipeline
+        if self.streams.packs:
+            self.streams.packs.open()
         others = {number: it for number, it in self._pipelines.items() if it is not pipeline}
         number = min(self._pipelines.keys() - others.keys(), default=max(others, default=-1) + 1)
         self.budget.claim(sum(table.nbytes for table in pipeline.transforms))
@@ -382,7 +396,10 @@ class Store:
 
     def _rewrite(self, places: Iterable[tuple[int, np.ndarray]]) -> None:
         """Store some envs of some rows afresh."""
-        for row, envs in places:
+        rows = list(places)
+        if rows:  # damage must not get fresh checksums
+            self.verify_frames()
+        for row, envs in rows:
             items = self.read(*[row * self.envs + envs] * self.columns)
             for column, prepared in enumerate(self._append(items, envs)):
                 prepared.ends *= self._index[row, :, column] > 0
@@ -441,7 +458,7 @@ class Store:
         dtype = stored_dtype(state["dtype"])
         shape = stored_shape(state["item_shape"], dtype)
         store = cls(index.shape, shape, dtype, get(state["codec"]), bool(state["narrow"]), budget)
-        store._set_index(index)
+        store._set_index(copy_filled(index))  # out of a mapped file, whose damage no save would notice
         tables: dict[Any, Transform] = {}
         store._pipelines = {int(it["number"]): Pipeline.from_state(it, shape, dtype, tables) for it in state["formats"]}
         if not all(0 <= number < 1 << 60 for number in store._pipelines):

@@ -12,9 +12,12 @@ from sb3buf._kernels.jit import helper, kernel
 from sb3buf._kernels.tables import block, record_kind
 from sb3buf._kernels.words import copy, store32
 from sb3buf.codecs.contract import Context, FormatError
+from sb3buf.io.arrays import blank
+from sb3buf.io.packs import PackWriter
 from sb3buf.io.states import frozen, stored_array
 from sb3buf.storage.blocks import ARRAY_OVERHEAD, Blocks
 from sb3buf.storage.repair import StoredSegment, with_repeats_rejoined
+from sb3buf.storage.spilling import spill_block
 
 _SMALLEST_TAIL, _USUAL_SEAL, _LARGEST_SEAL = 1 << 10, 16 << 10, 64 << 20
 # Where sealed segments are in files, the open tails are kept small: all of them together, or with many envs, each.
@@ -35,6 +38,8 @@ class Streams:
         self._context: Context | None = None
         self.context_block = self._context_used = 0
         self.claim = claim
+        self.packs: PackWriter | None = None  # where sealed blocks go, if they leave memory
+        self.wants_keyframes = False  # a tail is due to leave memory, and only a keyframe can start the next
         self.rows_left: int | None = None  # before everything is dropped; None for streams that go round
         self._rows = rows
         self._lap_start, self._lap_row_bytes = 0, 0.0
@@ -77,6 +82,7 @@ class Streams:
 
     def seal(self) -> None:
         """Seal every tail."""
+        self.wants_keyframes = False
         for stream in np.flatnonzero(self.blocks.table[self._tails(), t.SEAL_AT]).tolist():
             self._seal(self.segments[stream, self.counts[stream] - 1])
 
@@ -129,12 +135,11 @@ class Streams:
         contexts = [stored_array(data, np.uint8, (None,), "context", writable=False) for data in state["contexts"]]
         stored = with_repeats_rejoined(_checked_segments(state, len(self.counts), stacks))
         longest = max(Counter(it.stream for it in stored).values(), default=1)
-        if longest * len(self.counts) > max(1 << 22, 64 * len(stored)):
-            raise FormatError("the segments are spread too unevenly over the envs")
         # All at once, so that the table of blocks has no spare rows, and is no larger than the one that was saved.
         records = [min(it.data.size - t.PADDING - t.ENTRY * it.frames, t.OFFSET_MASK) for it in stored]
         numbers = self.blocks.add(contexts + [it.data for it in stored], [it.size for it in contexts] + records, 0)
-        self.segments = np.zeros((len(self.counts), longest, t.SEGMENT_COLUMNS), np.int64)
+        table = blank(longest * self.segments[:, 0].nbytes).view(np.int64)
+        self.segments = table.reshape(len(self.counts), longest, t.SEGMENT_COLUMNS)
         for (stream, first, count, pipeline, context, _), number in zip(stored, numbers[len(contexts) :], strict=True):
             row = first, count, number, numbers[context] if context >= 0 else 0, pipeline, stacks[pipeline]
             self.segments[stream, self.counts[stream], : t.NEEDS] = row
@@ -164,6 +169,8 @@ class Streams:
             larger = max(filled + needed, min(2 * capacity, max(is_open, capacity) * 9 // 8))
             self.claim(larger - capacity)
             blocks.move(row[t.BLOCK], self._copy(row, larger))
+            if self.packs and size and filled >= is_open:
+                self.wants_keyframes = True
             return
         if is_open:
             streams = np.array([stream])
@@ -172,10 +179,13 @@ class Streams:
         seal_at, rest = self._tail_sizes(size, frame_bytes)
         fresh, longest = max(rest or _SMALLEST_TAIL, needed), self.segments.shape[1]
         more = longest // 4 + 1 if longest in self.counts[streams].tolist() else 0
-        recycled = is_open and not rest  # the sealed segment moves out, and its memory becomes the new tail
+        oversized = self.packs and capacity > seal_at * 9 // 8
+        recycled = is_open and not rest and not oversized  # the sealed segment moves out, and leaves its memory
         growth = filled + t.PADDING if recycled else fresh
         self.claim(blocks.cost(growth, len(streams)) + more * self.segments[:, 0].nbytes)
         roomy = [self._seal(row)] if is_open else []
+        if is_open and self.packs:  # at once, since every env's tail may be sealed in this one step
+            spill_block(blocks, row[t.BLOCK], self.packs)
         if more:
             self.segments = np.pad(self.segments, ((0, 0), (0, more), (0, 0)))
         tails = roomy if recycled else [np.empty(fresh, np.uint8) for _ in range(len(streams))]
@@ -190,7 +200,7 @@ class Streams:
         # A segment is a fixed share of its stream. While that is still short, the share is guessed from this record.
         share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
         beside_disk = max(_TAILS_BESIDE_DISK // len(self.counts), _TAIL_BESIDE_DISK)
-        largest = beside_disk if self.blocks.disk_bytes else _LARGEST_SEAL
+        largest = beside_disk if self.packs else _LARGEST_SEAL
         seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), largest)
         if self.rows_left is None:
             # A ring of n bytes in segments of s wastes about s + overhead × n / s, which is least at this root.
@@ -205,8 +215,9 @@ class Streams:
         if done > self.rows_left:
             row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * done)
         rest = int(self.rows_left * (alike if 2 * size > frame_bytes else 1.25 * row_bytes))
-        if 0 < rest <= 2 * max(seal_at, _USUAL_SEAL):
-            return 2 * max(seal_at, _USUAL_SEAL), rest + t.PADDING
+        longest_last = min(2 * max(seal_at, _USUAL_SEAL), largest)
+        if 0 < rest <= longest_last:
+            return longest_last, rest + t.PADDING
         return max(seal_at, _USUAL_SEAL), 0
 
     def _seal(self, row: np.ndarray) -> np.ndarray:

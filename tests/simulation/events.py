@@ -19,6 +19,7 @@ RARE = [
     *(f"{codec} replaced its context" for codec in ("tiles", "matches", "planes", "album")),
     "a new context came between a frame and its repeat",
     "a run of frames without bytes was ended",
+    "a tail beside a directory asked for keyframes",
     "a table overflowed",
     "a store changed its pipeline",
     "a store held several pipelines",
@@ -61,6 +62,7 @@ def patches(counts):
     def append(real, streams, jobs, *args):
         repeats = jobs[:, JOB_KIND] == DELTA
         real(streams, jobs, *args)
+        counts["a tail beside a directory asked for keyframes"] += streams.wants_keyframes
         counts["a new context came between a frame and its repeat"] += RAW in jobs[repeats, JOB_KIND]
 
     def drop_unused(real, streams, writing):

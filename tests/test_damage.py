@@ -1,0 +1,135 @@
+"""Bytes that were damaged on the disk are never passed on, however they came there and however they leave."""
+
+import copy
+import io
+import os
+import pickle
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from oracle import assert_same, needs_posix, noise
+from test_sharing import spawning
+
+import sb3buf
+from sb3buf import FormatError
+from sb3buf.io import snapshots
+
+pytestmark = needs_posix  # Windows lets nobody edit a mapped file
+
+FRAMES = noise(np.random.default_rng(0), (40, 1, 64, 64))
+HOMES = ["directory", "mapped file", "mapped snapshot", "linked snapshot", "copied file", "plain array", "spawned"]
+
+
+def recording(**options):
+    return sb3buf.TrajectoryBuffer.from_arrays(FRAMES, **{"compression_method": "none", **options})
+
+
+def held_in(home, folder):
+    """A recording that reads its frames from files in a folder."""
+    if home == "directory":
+        return recording(directory=folder)
+    saved = recording(compression_method="plain" if home == "plain array" else "none")
+    sb3buf.save(saved, folder / "saved", incremental="snapshot" in home)
+    if home in ("linked snapshot", "copied file"):
+        return sb3buf.load(folder / "saved", directory=folder / "frames")
+    mapped = sb3buf.load(folder / "saved", mmap=True)
+    if home != "spawned":
+        return mapped
+    with spawning():
+        return pickle.loads(pickle.dumps(mapped))
+
+
+def damage(folder, frame, harm="flip"):
+    """Harm each file that holds a frame, and leave its times as they were, as a failing disk does."""
+    files = {path.stat().st_ino: path for path in folder.rglob("*") if path.is_file()}
+    places = {path: path.read_bytes().find(frame.tobytes()) for path in files.values()}
+    assert max(places.values()) >= 0
+    for path, place in places.items():
+        if place >= 0:
+            before = path.stat()
+            with open(path, "r+b") as file:
+                file.seek(place)
+                if harm == "flip":
+                    file.write(bytes([frame.flat[0] ^ 1]))
+                else:
+                    file.truncate()
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("harm", ["flip", "truncate"])
+@pytest.mark.parametrize("home", HOMES)
+def test_no_save_passes_on_damage_and_earlier_saves_stay(home, harm, tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3buf.io.container._SMALLEST_MAPPED", 1000)
+    buffer = held_in(home, tmp_path / "home")
+    for name in ("file", "snapshot"):
+        sb3buf.save(recording(), tmp_path / name, incremental=name == "snapshot")
+    damage(tmp_path / "home", FRAMES[5], harm)
+    stream = io.BytesIO()
+    for save in (
+        lambda: sb3buf.save(buffer, tmp_path / "file"),
+        lambda: sb3buf.save(buffer, stream),
+        lambda: sb3buf.save(buffer, tmp_path / "snapshot", incremental=True),
+        lambda: sb3buf.save(buffer, tmp_path / "new", incremental=True),
+        lambda: pickle.dumps(buffer),
+        lambda: copy.deepcopy(buffer),
+        lambda: copy.copy(buffer.fields if home != "plain array" else buffer),
+    ):
+        with pytest.raises(FormatError, match=r"home.* is damaged"):
+            save()
+    assert not stream.getvalue()
+    assert sorted(os.listdir(tmp_path)) == ["file", "home", "snapshot"]
+    for name in ("file", "snapshot"):
+        assert_same(sb3buf.load(tmp_path / name)[:], FRAMES)
+
+
+def test_a_mapped_file_is_checked_even_after_it_has_been_deleted(tmp_path):
+    buffer = held_in("mapped file", tmp_path)
+    damage(tmp_path, FRAMES[5])
+    (tmp_path / "saved").unlink()
+    with pytest.raises(FormatError, match="is damaged"):
+        pickle.dumps(buffer)
+
+
+@pytest.mark.parametrize("name", ["first", "second"])
+@pytest.mark.parametrize("home", ["memory", "loaded", "another disk"])
+def test_a_snapshot_mends_what_the_one_before_has_lost(home, name, tmp_path, monkeypatch):
+    buffer = recording(directory=tmp_path / "frames" if home == "another disk" else None)
+    with monkeypatch.context() as patches:
+        patches.setattr(snapshots, "link", lambda *_: False)
+        sb3buf.save(buffer, tmp_path / "first", incremental=True)
+    if home == "loaded":
+        buffer = sb3buf.load(tmp_path / "first")
+    damage(tmp_path / "first", FRAMES[5])
+    sb3buf.save(buffer, tmp_path / name, incremental=True)
+    assert_same(sb3buf.load(tmp_path / name)[:], FRAMES)
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"directory": "frames"}])
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("method", ["none", "plain"])
+def test_what_load_did_not_verify_is_not_saved_unverified(method, incremental, options, tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3buf.io.container._SMALLEST_MAPPED", 1000)
+    monkeypatch.chdir(tmp_path)
+    sb3buf.save(recording(compression_method=method), "saved", incremental=incremental)
+    damage(tmp_path, FRAMES[5])
+    with pytest.raises(FormatError, match="checksum"):
+        sb3buf.save(sb3buf.load("saved", verify=False, **options), io.BytesIO())
+
+
+@pytest.mark.parametrize("mover", ["stragglers", "compaction"])
+def test_housekeeping_gives_damage_no_fresh_checksum_and_overwriting_ends_it(mover, tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3buf.io.packs._SMALLEST_PACK", 30_000)
+    monkeypatch.setattr("sb3buf.storage.streams._USUAL_SEAL", 1)
+    monkeypatch.setattr("sb3buf.storage.streams._SMALLEST_TAIL", 1 if mover == "stragglers" else 20_000)
+    random = np.random.default_rng(1)
+    dense = FRAMES.copy()
+    array = sb3buf.CompressedArray.from_array(dense, compression_method="none", directory=tmp_path)
+    damage(tmp_path, FRAMES[10])
+    for row in [row for row in range(40) if row % 5] * 8:  # each fifth frame is left among dead ones
+        array[row] = dense[row] = noise(random, dense[row].shape)
+    with suppress(FormatError):
+        assert_same(copy.deepcopy(array)[:], dense)
+    array[:] = dense
+    array[:] = dense
+    assert_same(copy.deepcopy(array)[:], dense)
