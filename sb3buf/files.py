@@ -1,10 +1,9 @@
 """``save`` and ``load``."""
 
-import warnings
 from typing import Any
 
 from sb3buf import buffers
-from sb3buf.io.places import Place, name_of
+from sb3buf.io.places import Place
 from sb3buf.io.states import Stateful, state_of
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.budget import Directory
@@ -16,7 +15,7 @@ _KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "Comp
           "CompressedPrioritizedDictReplayBuffer")  # fmt: skip
 
 
-def save(obj: Any, path: Place, *, incremental: bool = False) -> None:
+def save(obj: Any, path: Place, *, incremental: bool = False, drop_attributes: bool = False) -> None:
     """Write a CompressedArray, a TrajectoryBuffer or a compressed replay buffer, still encoded.
 
     :param obj: the array or buffer to save.
@@ -24,18 +23,20 @@ def save(obj: Any, path: Place, *, incremental: bool = False) -> None:
         object, which is written to from its position and left open.
     :param incremental: write a *snapshot* instead of a file. That is a folder, which shares by hard links whatever
         the buffer's directory or its latest snapshot holds already (see docs/disk.md).
+    :param drop_attributes: save although ``obj`` has attributes of your own, which a file cannot hold.
+    :raises TypeError: it has such attributes, and ``drop_attributes`` is false.
+    :raises FormatError: frames that it keeps on disk have been damaged.
     :raises PermissionError: there is a file at ``path`` that you may not write to.
     """
     if not isinstance(obj, Stateful):
         raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
-    write_state(state_of(obj), path, obj._store_budget, incremental)
-    # Last, so that the file is there even where warnings are errors.
-    if names := list(obj._added_attributes()):
-        warnings.warn(
-            f"{name_of(path)} loads as a {obj._kind}, without these attributes of this {type(obj).__name__}: "
-            f"{', '.join(names)}. A pickle keeps them",
-            stacklevel=2,
+    added = obj._added_attributes()
+    if added and not drop_attributes:
+        raise TypeError(
+            f"a file would load as a {obj._kind}, without these attributes of this {type(obj).__name__}: "
+            f"{', '.join(added)}. Pickle it to keep them, or pass drop_attributes=True"
         )
+    write_state(state_of(obj), path, obj._store_budget, incremental)
 
 
 def load(path: Place, mmap: bool = False, *, directory: Directory = None, verify: bool = True) -> Any:
@@ -46,7 +47,7 @@ def load(path: Place, mmap: bool = False, *, directory: Directory = None, verify
     :param mmap: leave the data in the file, which may be larger than memory. It is never written to.
     :param directory: keep the frames in files there, as the buffer's argument of that name does. With ``mmap``, only
         new frames go there.
-    :param verify: False skips the checksums, which saves reading frames that stay on disk.
+    :param verify: False skips the checksums of what stays on disk unread. The next save checks those.
     :raises FormatError: the file is damaged, truncated, foreign, or from a newer sb3buf.
     """
     return read_object(path, _class_of, "which this sb3buf does not know", mmap, directory, verify)
