@@ -248,6 +248,7 @@ class Store:
                 self._do_chores(rows)
             prepared = self._append(rows, envs)
         except BaseException:
+            self._writer = None  # before any call, at which a second Ctrl-C could strike
             self._stop_writing()
             raise
         self._writes += 1
@@ -289,6 +290,9 @@ class Store:
         others = {number: it for number, it in self._pipelines.items() if it is not pipeline}
         number = min(self._pipelines.keys() - others.keys(), default=max(others, default=-1) + 1)
         self.budget.claim(sum(table.nbytes for table in pipeline.transforms))
+        # A commit of nothing compiles its kernel. A save that interrupts a real one repeats it, and could not.
+        nothing = Prepared(self._every_env[:0], self.streams.heads, newest=False)
+        self._refer(0, 0, nothing, 0, nothing)
         self.streams.seal()
         self._pipelines = others | {number: pipeline}
         self._writer = Writer(
