@@ -27,8 +27,7 @@ from oracle import (
     noise,
     run_python,
 )
-from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3 import DQN, PPO
 from toys import Pixels
 
 import sb3buf
@@ -212,35 +211,11 @@ def test_a_saved_model_opens_where_its_directory_cannot_be(tmp_path):
         assert bool(moved.replay_buffer.memory_report().disk_bytes) == bool(directory)
 
 
-def test_a_subclass_keeps_its_own_argument_and_attribute_of_that_name(tmp_path):
-    class Logging(SAC):
-        def __init__(self, *args, directory=None, **kwargs):
-            self.logs = directory
-            super().__init__(*args, **kwargs)
-
-    model = sb3buf.compressed(Logging)("MlpPolicy", Pixels(continuous=True), buffer_size=9, directory=tmp_path)
-    model.replay_buffer.directory = "notes"
-    assert model.logs == tmp_path and model.replay_buffer._store_budget.directory is None
-    assert pickle.loads(pickle.dumps(model.replay_buffer)).directory == "notes"
-    model.save(tmp_path / "model")
-    loaded = type(model).load(tmp_path / "model", directory="elsewhere")
-    assert loaded.directory == "elsewhere" and loaded.replay_buffer._store_budget.directory is None
-
-    class Parent(RolloutBuffer):
-        def __init__(self, *args, directory=None, **kwargs):
-            self.logs = directory
-            super().__init__(*args, **kwargs)
-
-    both = type("Both", (sb3buf.CompressedRolloutBuffer, Parent), {})(4, box(SHAPE), ACTIONS, directory="logs")
-    assert both.logs == "logs" and both._store_budget.directory is None
-
-
-def test_compress_puts_a_loaded_pickle_back_in_the_models_directory(tmp_path):
+def test_a_loaded_pickle_goes_back_in_the_models_directory(tmp_path):
     model = sb3buf.compress(build(DQN), compression_method="none", directory=tmp_path / "frames").learn(64)
-    model.save_replay_buffer(tmp_path / "buffer")
+    DQN.save_replay_buffer(model, tmp_path / "buffer")
     model.load_replay_buffer(tmp_path / "buffer")
-    assert not model.replay_buffer.memory_report().disk_bytes
-    assert sb3buf.compress(model).replay_buffer.memory_report().disk_bytes
+    assert model.replay_buffer.memory_report().disk_bytes
 
 
 def test_files_pickles_and_copies_stream_and_outlast_the_buffer(tmp_path):

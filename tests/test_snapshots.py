@@ -259,7 +259,7 @@ def test_sb3s_callback_saves_snapshots_and_any_model_resumes_from_one(tmp_path):
     model.save_replay_buffer(tmp_path / "last")
     for options in ({}, {"directory": None}, {"compression_method": "zstd"}):
         resumed = sb3buf.compressed(DQN).load(tmp_path / "run" / "rl_model_64_steps", model.env, **options)
-        resumed.load_replay_buffer(tmp_path / "last")
+        resumed.load_replay_buffer(tmp_path / "last", truncate_last_traj=False)
         assert_same(contents(resumed.replay_buffer), contents(model.replay_buffer))
         assert bool(resumed.replay_buffer.memory_report().disk_bytes) == ("directory" not in options)
 
