@@ -179,7 +179,7 @@ class Streams:
         seal_at, rest = self._tail_sizes(size, frame_bytes)
         fresh, longest = max(rest or _SMALLEST_TAIL, needed), self.segments.shape[1]
         more = longest // 4 + 1 if longest in self.counts[streams].tolist() else 0
-        oversized = self.packs and capacity > seal_at * 9 // 8
+        oversized = self.packs and capacity > self._largest_seal * 9 // 8
         recycled = is_open and not rest and not oversized  # the sealed segment moves out, and leaves its memory
         growth = filled + t.PADDING if recycled else fresh
         self.claim(blocks.cost(growth, len(streams)) + more * self.segments[:, 0].nbytes)
@@ -192,6 +192,12 @@ class Streams:
         numbers = np.array(blocks.add(tails, 0, seal_at))
         _start_segments(streams, numbers, self.context_block, pipeline, stack, self.segments, self.counts, self.heads)
 
+    @property
+    def _largest_seal(self) -> int:
+        if self.packs:
+            return max(_TAILS_BESIDE_DISK // len(self.counts), _TAIL_BESIDE_DISK)
+        return _LARGEST_SEAL
+
     def _tail_sizes(self, size: int, frame_bytes: int) -> tuple[int, int]:
         """When to seal a tail that starts with such a record; and its size, if it can be the last, or else 0.
 
@@ -199,8 +205,7 @@ class Streams:
         """
         # A segment is a fixed share of its stream. While that is still short, the share is guessed from this record.
         share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
-        beside_disk = max(_TAILS_BESIDE_DISK // len(self.counts), _TAIL_BESIDE_DISK)
-        largest = beside_disk if self.packs else _LARGEST_SEAL
+        largest = self._largest_seal
         seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), largest)
         if self.rows_left is None:
             # A ring of n bytes in segments of s wastes about s + overhead × n / s, which is least at this root.
