@@ -30,13 +30,14 @@ def save(obj: Any, path: Place, *, incremental: bool = False, drop_attributes: b
     """
     if not isinstance(obj, Stateful):
         raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
+    state = state_of(obj)
     added = obj._added_attributes()
     if added and not drop_attributes:
         raise TypeError(
             f"a file would load as a {obj._kind}, without these attributes of this {type(obj).__name__}: "
             f"{', '.join(added)}. Pickle it to keep them, or pass drop_attributes=True"
         )
-    write_state(state_of(obj), path, obj._store_budget, incremental)
+    write_state(state, path, obj._store_budget, incremental)
 
 
 def load(path: Place, mmap: bool = False, *, directory: Directory = None, verify: bool = True) -> Any:

@@ -79,7 +79,7 @@ def test_a_snapshot_that_another_host_has_tidied_away_is_not_named(local_locks, 
     ours, _ = play(pair(), range(10))
     other, stock = play(pair(), range(20))
     monkeypatch.setattr(snapshots, "write_new", write_and_be_overtaken)
-    with pytest.raises(OSError, match="another host saves there too"):
+    with pytest.raises(OSError, match="If another host saves there too"):
         sb3buf.save(ours, tmp_path, incremental=True)
     assert_same_slots(sb3buf.load(tmp_path), stock)
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import zipfile
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -52,6 +53,7 @@ def run_with_signal(work, handler, struck, files):
         ("snapshot", True),
         ("no links", False),
         ("another name", False),
+        ("another host", False),
     ],
 )
 def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits, tmp_path, monkeypatch):
@@ -60,6 +62,8 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
     monkeypatch.setattr("sb3buf.storage.streams._USUAL_SEAL", 1)
     if case == "no links":
         monkeypatch.setattr(snapshots, "link", lambda *_: False)
+    if case == "another host":  # which sees none of our locks
+        monkeypatch.setattr(places.fcntl, "flock", lambda *_: None)
     options = {"compression_method": "none", "directory": tmp_path / "frames"}
     first, second = (sb3buf.CompressedArray.from_array(frames, **options) for frames in FRAMES[:2])
     incremental = case != "file"
@@ -69,18 +73,25 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
     struck = set()
 
     def handler():
-        sb3buf.save(second, handlers_path, incremental=incremental)
+        with patch.object(places, "_lock_files", {}) if case == "another host" else contextlib.nullcontext():
+            sb3buf.save(second, handlers_path, incremental=incremental)
         assert_same(sb3buf.load(handlers_path)[:], FRAMES[1])
         if exits:
             sys.exit()
+
+    def save_first():
+        with contextlib.suppress(FileNotFoundError) if case == "another host" else contextlib.nullcontext():
+            sb3buf.save(first, path, incremental=incremental)
 
     while True:
         if case == "first snapshot":
             shutil.rmtree(path, ignore_errors=True)
         else:
             sb3buf.save(second, path, incremental=incremental)
-            assert not incremental or len(list(path.glob("*.pack"))) == 3, "a save has not tidied up"
-        if not run_with_signal(lambda: sb3buf.save(first, path, incremental=incremental), handler, struck, files):
+        if incremental and path.exists():
+            leftovers = set(os.listdir(path)) - snapshots._manifest(path)[1].keys()
+            assert leftovers <= {snapshots.MANIFEST, ".lock"}, "a later save has not tidied up"
+        if not run_with_signal(save_first, handler, struck, files):
             break
         for saved in {path, handlers_path}:
             found = sb3buf.load(saved)[:]

@@ -6,7 +6,7 @@ import re
 import shutil
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,17 @@ from sb3buf.io import checksums, container
 from sb3buf.io.arrays import blank, description, layout_of, progress, replaced, stored_bytes
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, link, new_name, pack_size
-from sb3buf.io.places import NotReplaced, full_path, locked, name_of, partial_beside, sync, when_free, write_new
+from sb3buf.io.places import (
+    NotReplaced,
+    full_path,
+    locked,
+    name_of,
+    partial_beside,
+    sync,
+    when_free,
+    write_new,
+    writing,
+)
 from sb3buf.io.scratch import scratch_in
 from sb3buf.io.states import stamp, stored_array
 
@@ -104,9 +114,11 @@ def _is_ours(name: str) -> bool:
 class _Writer:
     """Writes one state to a folder.
 
-    :param is_nested: a signal's handler has interrupted another save to this folder, which may go on afterwards.
-        That one may be about to make or delete any file that the manifest does not name. So this one relies on no
-        such file, gives its own files new names, and deletes nothing.
+    No lock keeps out a signal's handler, nor another host where locks are local. Such a save may be about to delete
+    any file that the manifest does not name, so this one relies on no such file unless it has made it.
+
+    :param is_nested: a handler has interrupted another save to this folder, which may go on afterwards. So this one
+        gives its files new names, and deletes nothing.
     """
 
     def __init__(self, folder: Path, earlier: History, is_nested: bool = False) -> None:
@@ -115,10 +127,7 @@ class _Writer:
         self._names: dict[str, str] = {}  # for each pack that was taken over, its name in this folder
         self._open: dict[bool, str] = {}  # the packs being filled: of frozen arrays, and of those that soon change
         self._new: dict[str, list[np.ndarray]] = defaultdict(list)  # what each new pack will hold
-        self._named: dict[str, tuple[int, int]] = {}
-        if is_nested:
-            with suppress(OSError, FormatError):
-                self._named = _manifest(folder)[1]
+        self._named: Collection[str] = ()  # the packs of the snapshot that is being replaced
 
     def write(self, state: dict[str, Any]) -> History:
         pieces: list[tuple[int, np.ndarray, Any]] = []  # each with its offset in its array, and its key
@@ -130,18 +139,23 @@ class _Writer:
 
         tree = replaced(state, describe)
         try:
-            extents = self._place([piece[1:] for piece in pieces])
-            sync(self._folder)
-            numbers = {name: number for number, name in enumerate(self._history.packs)}
-            rows = [(numbers[it.pack], *it[1:], piece[0]) for it, piece in zip(extents, pieces, strict=True)]
-            packs = [[name, *written] for name, written in self._history.packs.items()]
-            manifest = stamp(KIND, state=tree, packs=packs, extents=np.array(rows, np.int64).reshape(-1, 4))
-            # Where each host has locks of its own, another host's save may have taken them for leftovers.
-            if not self._history.packs.keys() <= set(os.listdir(self._folder)):
-                raise OSError(
-                    f"cannot save to {self._folder}, for another host saves there too: give each its own path"
-                )
-            container.write(manifest, self._folder / MANIFEST)
+            # The new manifest's file comes first. A save that deletes our packs deletes it too, so it cannot name them.
+            with writing(self._folder / MANIFEST) as file:
+                with suppress(OSError, FormatError):
+                    self._named = _manifest(self._folder)[1]
+                extents = self._place([piece[1:] for piece in pieces])
+                sync(self._folder)
+                numbers = {name: number for number, name in enumerate(self._history.packs)}
+                rows = [(numbers[it.pack], *it[1:], piece[0]) for it, piece in zip(extents, pieces, strict=True)]
+                packs = [[name, *written] for name, written in self._history.packs.items()]
+                table = np.array(rows, np.int64).reshape(-1, 4)
+                container.write(stamp(KIND, state=tree, packs=packs, extents=table), file)
+        except FileNotFoundError as error:
+            self._delete_leftovers()
+            raise FileNotFoundError(
+                f"cannot save to {self._folder}, for its new files were deleted meanwhile. If another host saves "
+                "there too, give each a path of its own"
+            ) from error
         except NotReplaced:  # the manifest that was kept needs its packs
             raise
         except BaseException:
@@ -155,11 +169,16 @@ class _Writer:
         if self._is_nested:
             return
         with suppress(OSError, FormatError):
-            names = set(filter(_is_ours, os.listdir(self._folder)))  # first, so that no later save's files are in it
+            names = set(filter(_is_ours, os.listdir(self._folder))) - {_LOCK}
+            packs = set(filter(_PACK_NAME.fullmatch, names))
+            self._delete(names - packs)  # after this, no save that has made any of those packs can end
             named = _manifest(self._folder)[1] if is_snapshot(self._folder) else {}
-            for name in names - {_LOCK, *named}:
-                with suppress(OSError):  # Windows deletes no file that is mapped
-                    (self._folder / name).unlink()
+            self._delete(packs - named.keys())
+
+    def _delete(self, names: set[str]) -> None:
+        for name in names:
+            with suppress(OSError):  # Windows deletes no file that is mapped
+                (self._folder / name).unlink()
 
     def _place(self, pieces: list[tuple[np.ndarray, Any]]) -> list[_Extent]:
         """Get every piece into the folder, and safely onto the disk."""
@@ -188,8 +207,7 @@ class _Writer:
 
     def _inherit(self, name: str, written: tuple[int, int], *sources: Path) -> bool:
         """Take over a pack that is undamaged: in this folder, in the buffer's latest snapshot, or in ``sources``."""
-        may_stay = name in self._named or not self._is_nested
-        if may_stay and checksums.is_whole(self._folder / name, *written):
+        if name in self._named and checksums.is_whole(self._folder / name, *written):
             self._hold(name, name, written)
             return True
         if self._earlier.folder is not None:
