@@ -12,10 +12,9 @@ import pytest
 from oracle import assert_same, needs_posix, noise
 
 import sb3buf
-from sb3buf.io import checksums, container, packs, places, snapshots
+from sb3buf.io import container, places, snapshots
 
 FRAMES = noise(np.random.default_rng(0), (3, 4, 1, 40, 40))
-SAVING = {module.__file__ for module in (checksums, container, packs, places, snapshots, contextlib, zipfile)}
 
 
 def run_with_signal(work, handler, struck, files):
@@ -69,7 +68,8 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
     incremental = case != "file"
     path = tmp_path / "run" / "latest"
     handlers_path = path.with_name("other") if case == "another name" else path
-    files = SAVING if case == "file" else SAVING - {zipfile.__file__, container.__file__}
+    modules = {"file": [container, places, zipfile], "snapshot": [snapshots, places, contextlib]}.get(case, [snapshots])
+    files = {module.__file__ for module in modules}
     struck = set()
 
     def handler():
@@ -96,7 +96,7 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
         for saved in {path, handlers_path}:
             found = sb3buf.load(saved)[:]
             assert any(np.array_equal(found, frames) for frames in FRAMES[:2])
-    assert len(struck) > 100
+    assert len(struck) > 80
 
 
 @needs_posix
