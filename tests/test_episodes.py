@@ -184,6 +184,7 @@ KNOWN = {
     "LeRobot": lambda p: Written(
         p.rows("observation action next.reward", **{"next.done": p.terminated}) | {"episode_index": p.numbers}, False
     ),
+    "CleanRL": lambda p: Written(p.rows(NEXT, done=p.first, next_done=p.done, next_terminated=p.terminated)),
     "jaxrl": lambda p: Written(p.rows(NEXT, masks=~p.terminated, dones_float=p.done)),
     "OGBench": lambda p: Written(p.rows(NEXT, masks=~p.terminated, terminals=p.done)),
     "TD3": lambda p: Written(p.rows(NEXT, not_done=~p.terminated)),

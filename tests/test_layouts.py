@@ -341,8 +341,11 @@ def test_episodes_that_do_not_fit_together_are_refused(episodes, message):
         TrajectoryBuffer.from_episodes(episodes)
 
 
+@dataclasses.dataclass
 class Group:
-    """Like zarr's, it is no Mapping; like a TensorDict, it does not iterate over its names."""
+    """Like zarr's, it is a dataclass and no Mapping; like a TensorDict, it does not iterate over its names."""
+
+    arrays: dict
 
     def __init__(self, **arrays):
         self.arrays = arrays

@@ -166,6 +166,9 @@ def test_attributes_that_suit_are_taken_and_the_buffer_still_saves(tmp_path):
     assert sb3buf.load(tmp_path / "file").space["time"] == spaces.Discrete(99)
 
 
+AXES = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
+
+
 def nested(depth):
     return {"inner": nested(depth - 1)} if depth else 0
 
@@ -174,7 +177,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("largest", "beyond"),
     [
-        ([np.zeros((2,) * 14, np.uint8)], [np.zeros((2,) * 15, np.uint8)]),
+        ([np.zeros((1,) * (AXES - 4) + (40, 40), np.uint8)], [np.zeros((1,) * (AXES - 3) + (40, 40), np.uint8)]),
         ([nested(64)], [nested(65)]),
         ([np.zeros((0, 1 << 28), np.uint8)], [np.zeros((0, 1 << 29), np.uint8)]),
         ([0, 1 << 16], [0, 1 + (1 << 16)]),
@@ -185,7 +188,7 @@ def test_whatever_can_be_built_loads_again(largest, beyond, method, tmp_path):
     buffer = TrajectoryBuffer(*largest, max_length=2, compression_method=method)
     sb3buf.save(buffer, tmp_path / "file")
     assert sb3buf.load(tmp_path / "file").space == buffer.space
-    with pytest.raises(ValueError, match=r"limit|deep"):
+    with pytest.raises(ValueError, match=r"limit|deep|dimension"):
         TrajectoryBuffer(*beyond, max_length=2, compression_method=method)
 
 

@@ -80,7 +80,7 @@ class Layout:
         final = next((role for role in _FINALS if role in self.roles), None)
         if final == "terminal_observation":
             has_next |= ended
-        if final and "terminal_observation" not in self._named:
+        if final and not self._named.get("terminal_observation"):
             resets = self._resets(final, ended | (self._ends & (final == "next_observation")))
         if not self._has_offsets and final != "terminal_observation":
             self._check_rows(ended | self._ends, resets.any())
@@ -119,7 +119,9 @@ class Layout:
         for role, usual in ROLES.items():
             named = names.get(role)
             # Where there is a next/done, the plain one speaks of the step before.
-            prefixes = ("next/", "next.", "") if role in _OUTCOMES else ("",)
+            prefixes = ["next/", "next.", ""] if role in _OUTCOMES else [""]
+            if role in _FLAGS:  # unlike a next_reward, which may be the following step's
+                prefixes.insert(0, "next_")
             candidates = [prefix + name for prefix in prefixes for name in usual]
             if role == "truncated":
                 candidates += [name for name in self._arrays if name.endswith("TimeLimit.truncated")]
@@ -231,7 +233,7 @@ class Layout:
             raise ValueError(f"the action is zero in every episode's last row, so {_FINAL_ROWS}")
 
     def _zeros(self, values: np.ndarray) -> np.ndarray:
-        return self._ring.in_order(~values.any(axis=tuple(range(2, values.ndim))))
+        return self._ring.in_order(np.count_nonzero(values, axis=tuple(range(2, values.ndim))) == 0)
 
     def _only_at(self, zeros: np.ndarray, rows: np.ndarray, is_continuous: bool = False) -> bool:
         """Whether all of some rows have zeros, which are too rare in the others for that to be chance."""

@@ -25,11 +25,11 @@ def children(node: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(node))
     elif isinstance(node, tuple):
         return node._asdict()  # type: ignore[attr-defined]
-    elif dataclasses.is_dataclass(node) and not hasattr(node, "__array__"):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     elif isinstance(node, Mapping) or (hasattr(node, "keys") and not hasattr(type(node), "__array__")):
         # A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have keys().
         names = node.keys()
+    elif dataclasses.is_dataclass(node) and not hasattr(node, "dtype"):  # zarr's arrays are dataclasses too
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     elif hasattr(node, "column_names"):  # a table of Hugging Face or Arrow
         names = node.column_names
     elif hasattr(node, "keys") and all(isinstance(name, str) for name in node.keys()):  # noqa: SIM118

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3buf.buffers.nests import children, descend, flatten, is_sequence
-from sb3buf.io.states import LARGEST_ITEM, MOST_AXES, stored_array, stored_dtype, stored_shape
+from sb3buf.io.states import LARGEST_ITEM, stored_array, stored_dtype, stored_shape
 from sb3buf.storage import FormatError
 from sb3buf.storage.fields import Item, path, subscripts
 from sb3buf.storage.inputs import as_numbers
@@ -68,10 +68,9 @@ def check_storable(space: spaces.Space) -> None:
         name = "step" + subscripts(key)
         if len(path(key)) > _DEEPEST_NEST:
             raise ValueError(f"{name} lies more than {_DEEPEST_NEST} levels deep")
-        if len(shape) > MOST_AXES - 2:  # the steps and the envs take two
-            raise ValueError(f"{name} has {len(shape)} axes; the limit is {MOST_AXES - 2}")
         if math.prod(max(length, 1) for length in shape) * dtype.itemsize > LARGEST_ITEM:
             raise ValueError(f"{name} of shape {shape} is too large; the limit is {LARGEST_ITEM:,} bytes")
+        np.empty((0, 0, *shape))  # NumPy has a limit on axes, and the steps and the envs take two
     space_state(space)
 
 
