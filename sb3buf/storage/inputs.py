@@ -73,7 +73,7 @@ def fit_batch(values: np.ndarray, envs: int, item: tuple[int, ...], field: str) 
     raise ValueError(f"{field} has shape {found}, but {wanted} is expected: {cause}")
 
 
-def fit_dtype(values: np.ndarray, dtype: np.dtype, field: str, like_sb3: bool = False) -> np.ndarray:
+def fit_dtype(values: np.ndarray, dtype: np.dtype, field: str) -> np.ndarray:
     """``values`` as ``dtype``. Floats round to a shorter float; any other change of value is refused."""
     if values.dtype == dtype:
         return values
@@ -92,7 +92,7 @@ def fit_dtype(values: np.ndarray, dtype: np.dtype, field: str, like_sb3: bool = 
         first = int(changed.argmax())
         raise ValueError(
             f"{field} holds {values.flat[first]!s}, which {dtype} would turn into {converted.flat[first]!s}. "
-            "Give the space a dtype that holds such values"
+            "Such values need a space or an array of another dtype"
         )
     return converted
 
