@@ -221,6 +221,17 @@ def test_a_users_own_train_may_have_priorities_if_it_updates_them(wrap, tmp_path
         model.learn(120)
 
 
+def test_batches_that_a_callback_draws_are_not_held_against_the_model():
+    model = build(learning_starts=40)
+
+    def look(*_):
+        if model.replay_buffer.size():
+            model.replay_buffer.sample(1)
+        return True
+
+    assert len(set(model.learn(60, look).replay_buffer.priorities)) > 1
+
+
 def test_a_buffer_class_must_have_priorities():
     mine = type("Mine", (CompressedPrioritizedReplayBuffer,), {})
     buffer = build(replay_buffer_class=mine, alpha=0.3).learn(40).replay_buffer

@@ -72,9 +72,8 @@ class PrioritizedDQN(_CompressedDQN):
     def _new_buffer(self, **more: Any) -> Any:
         chosen: Any = self.replay_buffer_class
         is_replaceable = chosen in conversion.STOCK_REPLAY + conversion.OUR_REPLAY
-        if issubclass(chosen, HerReplayBuffer) or not (
-            is_replaceable or issubclass(chosen, CompressedPrioritizedReplayBuffer)
-        ):
+        has_priorities = is_replaceable or issubclass(chosen, CompressedPrioritizedReplayBuffer)
+        if not has_priorities or issubclass(chosen, HerReplayBuffer):
             raise TypeError(
                 f"PrioritizedDQN cannot use a {chosen.__name__}. Leave replay_buffer_class out, or derive yours from "
                 "CompressedPrioritizedReplayBuffer"
@@ -88,6 +87,7 @@ class PrioritizedDQN(_CompressedDQN):
                 f"PrioritizedDQN cannot learn from a {type(buffer).__name__}, which has no priorities. Open a saved "
                 "buffer with load_replay_buffer, which adds them"
             )
+        buffer._is_ranked = True  # by the loop below, however many batches a callback has drawn first
         self._check_buffer(buffer)
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
