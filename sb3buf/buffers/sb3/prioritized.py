@@ -36,7 +36,7 @@ class _DrawnIndices(np.ndarray):
     def __array_finalize__(self, source: np.ndarray | None) -> None:
         self.stamp = getattr(source, "stamp", None)
 
-    def __array_wrap__(self, result: np.ndarray, *_: Any) -> Any:  # type: ignore[override]
+    def __array_wrap__(self, result: np.ndarray, *_: Any) -> Any:
         """What is computed from the indices is a plain array or a number."""
         return np.asarray(result)[()]
 
