@@ -272,3 +272,10 @@ def test_a_file_whose_field_follows_one_of_another_shape_is_refused():
     state["space"] = state_of(paired(lambda obs, other: {"obs": obs, "next_obs": other[..., :9]}, range(3)))["space"]
     with pytest.raises(sb3buf.FormatError, match="cannot share"):
         restore(TrajectoryBuffer.__new__(TrajectoryBuffer), state)
+
+
+def test_the_bfloat16_of_jax_is_read_as_float32():
+    latents = np.full((3, 2), 1.5, pytest.importorskip("ml_dtypes").bfloat16)
+    buffer = TrajectoryBuffer.from_arrays({"latent": latents}, env_axis=False, max_length=4)
+    buffer.add({"latent": latents[0]})
+    assert_same(buffer[:, 0], {"latent": np.full((4, 2), 1.5, np.float32)})

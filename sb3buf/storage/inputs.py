@@ -17,6 +17,8 @@ def as_numbers(value: Any, field: str) -> np.ndarray:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{field} is not an array of one shape: {error}") from None
     if value.dtype.kind not in "biufc":
+        if np.can_cast(value.dtype, np.float32):  # as JAX's bfloat16 can
+            return value.astype(np.float32)
         found = (
             f"a {type(value.item()).__name__}" if value.dtype == object and not value.ndim else f"dtype {value.dtype}"
         )
