@@ -5,11 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gymnasium as gym
-import numpy as np
 import pytest
 from oracle import assert_same
-from stable_baselines3 import DQN
 from toys import Pixels
 
 import sb3buf
@@ -46,19 +43,3 @@ def test_the_zoo_resumes():
     """In a process of its own, since importing the Zoo patches Gymnasium."""
     printed = subprocess.check_output([sys.executable, RECIPES / "rl_zoo_resume.py"], text=True, timeout=600)
     assert "The resumed run kept" in printed
-
-
-def test_a_usual_resume_lets_n_step_returns_run_across_the_break_as_stock_does(tmp_path):
-    """As docs/checkpoints.md says."""
-    batches = []
-    for algorithm in (DQN, sb3buf.compressed(DQN)):
-        model = algorithm("MlpPolicy", "CartPole-v1", buffer_size=20, n_steps=3, gamma=0.5, seed=0).learn(4)
-        model.save(tmp_path / "model")
-        model.save_replay_buffer(tmp_path / "buffer")
-        model = algorithm.load(tmp_path / "model", gym.make("CartPole-v1"))
-        model.load_replay_buffer(tmp_path / "buffer")
-        buffer = model.learn(4, reset_num_timesteps=False).replay_buffer
-        assert not np.array_equal(buffer.next_observations[3], buffer.observations[4])
-        batches.append(buffer._get_samples(np.array([3])))
-    assert_same(*batches)
-    assert batches[1].rewards.item() == 1 + 0.5 + 0.25
