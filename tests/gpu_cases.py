@@ -79,7 +79,6 @@ def guarded_memory(monkeypatch):
 
     monkeypatch.setattr("numba.cuda.simulator.kernel.BlockThread.is_alive", is_alive)
     monkeypatch.setattr(th, "empty", tracked)
-    _decoder._damage_flag.cache_clear()  # so that it is tracked too
     monkeypatch.setattr(_runtime, "host_array", guarded)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -66,7 +66,8 @@ class DeviceDecoder:
         self._dtype = torch_dtype(dtype)
         self._mirror = Mirror(device)
         self._routes: WeakKeyDictionary[Pipeline, _Route] = WeakKeyDictionary()
-        self._damage = _damage_flag(device)
+        self._damage = pinned_bytes(1, device).zero_()  # kernels set this, and the host reads it without waiting
+        self._streams: set[th.cuda.Stream | None] = set()  # those that have had a kernel
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +84,11 @@ class DeviceDecoder:
         """
         if self._damage.item():
             self._damage.numpy().fill(0)
-            raise FormatError(f"damaged data: an earlier batch on {self.device} had zeros in the place of a frame")
+            raise FormatError("damaged data: a record did not decode, so an earlier batch had zeros in its place")
+        if transfer.stream not in self._streams:
+            # Once a stream has copied pinned memory, torch does not reuse that while the stream has earlier work.
+            self._damage.to(self.device, non_blocking=True)
+            self._streams.add(transfer.stream)
         routes = {number: self._route(pipeline) for number, pipeline in store.pipelines.items()}
         on_host = [number for number, route in routes.items() if not route.on_device]
         self._mirror.catch_up(store.streams, on_host, transfer)
@@ -162,12 +167,6 @@ class DeviceDecoder:
         jobs = settings + work.settings_bytes
         arguments = jobs, work.jobs, settings, scratch_address, work.scratch_bytes, self._damage.data_ptr()
         launch(KERNELS[work.route.codec], stream, blocks, *arguments)
-
-
-@cache
-def _damage_flag(device: th.device) -> th.Tensor:
-    """A byte that kernels set, and that the host reads without waiting. It is never freed, as one may yet set it."""
-    return pinned_bytes(1, device).zero_()
 
 
 def _equal(tensors: list[th.Tensor], arrays: list[np.ndarray]) -> bool:
