@@ -20,7 +20,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import sb3buf
 from sb3buf.distributed import RayVecEnv, _history
+from sb3buf.distributed._actor import EnvGroup
 from sb3buf.distributed._local_ray import loopback_settings
+from sb3buf.distributed._messages import sample_messages
 from sb3buf.envs import DoomEnv
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
@@ -237,6 +239,21 @@ def test_an_env_that_cannot_be_restored_never_plays_again(tmp_path):
         with pytest.raises(TypeError):
             env.env_method("set_level", None, indices=0)
         assert "did not finish" in env._histories[0].obstacle
+
+
+@pytest.mark.parametrize(
+    ("obs", "cause"), [([0.5, 1], r"0\.5"), ([300, 1], "300"), ([1], "shape"), (1, "shape"), ([[1], [1]], "shape")]
+)
+def test_an_observation_that_its_space_would_change_is_refused(obs, cause):
+    game = Blocks()
+    game.observation_space = gym.spaces.Box(0, 255, (2,), np.uint8)
+    actor = EnvGroup(sample_messages())
+    actor.make(0, lambda: game)
+    game.observe = lambda: [2.0, 1]
+    assert_same(actor.reset(0, None, {})[0], {None: np.array([2, 1], np.uint8)})
+    game.observe = lambda: obs
+    with pytest.raises(ValueError, match=cause):
+        actor.step(0, 0)
 
 
 def test_a_history_is_bounded(monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 
 from sb3buf.distributed._messages import Messages
 from sb3buf.distributed._observations import Parts, subspaces
+from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
 
 
 class EnvGroup:
@@ -81,6 +82,9 @@ class EnvGroup:
     def _parts(self, at: int, obs: Any) -> Parts:
         parts = {}
         for key, space in subspaces(self._envs[at].observation_space).items():
-            parts[key] = np.empty(space.shape or (), space.dtype)
-            parts[key][...] = obs if key is None else obs[key]
+            name = "the observation" if key is None else f"observation {key!r}"
+            shape = space.shape or ()
+            values = as_numbers(obs if key is None else obs[key], name)
+            values = fit_batch(values[None], 1, shape, name).reshape(shape)
+            parts[key] = fit_dtype(values, np.dtype(space.dtype), name).copy()
         return parts
