@@ -140,15 +140,15 @@ def _check_keeps_arguments(codec: Codec, method: Method, options: Mapping[str, A
 def _check_rebuilds(codec: Codec) -> None:
     """Find out now, not when a run is saved, whether the codec can be stored by its config."""
     try:
-        config = json.loads(json.dumps(codec.get_config()))
-        rebuilt = get(config)
+        config = json.dumps(codec.get_config())
+        rebuilt = get(json.loads(config))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{type(codec).__name__} cannot be rebuilt from its config, as loading needs: {error}"
         ) from None
     if type(rebuilt) is not type(codec):
         raise ValueError(f"{codec.name!r} is registered for another class than {type(codec).__name__}")
-    if json.loads(json.dumps(rebuilt.get_config())) != config:
+    if json.dumps(rebuilt.get_config()) != config:
         raise ValueError(
             f"loading would turn {config} into {rebuilt.get_config()}; keep each argument of the codec as it was given"
         )
