@@ -231,14 +231,14 @@ def test_an_env_that_cannot_be_restored_never_plays_again(tmp_path):
         (tmp_path / "level").write_text("7")
         assert env.reset()[:, 1].tolist() == [7, 0]
 
-        env.env_method("add_task", 1, indices=1)
-        for call in (partial(env.step, np.array([0, 2])), env.reset):
-            with pytest.raises(RuntimeError, match=r"env 1 cannot be restored.*setters=\['add_task'\]"):
-                call()
-
         with pytest.raises(TypeError):
-            env.env_method("set_level", None, indices=0)
-        assert "did not finish" in env._histories[0].obstacle
+            env.env_method("set_level", None, indices=1)
+        assert "did not finish" in env._histories[1].obstacle
+
+        env.env_method("add_task", 1, indices=0)
+        for call in (partial(env.step, np.array([0, 2])), env.reset):
+            with pytest.raises(RuntimeError, match=r"env 0 cannot be restored.*setters=\['add_task'\]"):
+                call()
 
 
 @pytest.mark.parametrize(
