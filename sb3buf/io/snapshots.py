@@ -86,7 +86,8 @@ def write(state: dict[str, Any], path: str | os.PathLike[str], earlier: History 
     """Make a snapshot, or replace one; a kill leaves the folder as it was before or after."""
     target = full_path(path)
     if target.exists():
-        if not (is_snapshot(target) or (target.is_dir() and all(map(_is_ours, os.listdir(target))))):
+        is_unfinished = target.is_dir() and all(map(_is_ours, os.listdir(target)))
+        if not (is_unfinished or is_snapshot(target)):  # in this order, since another save may end meanwhile
             raise ValueError(f"cannot save a snapshot as {name_of(path)}: that is a file, or a folder of other files")
         with locked(target / _LOCK) as is_nested:  # another save would take this one's new packs for leftovers
             history = _Writer(target, earlier or History(), is_nested).write(state)

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, SupportsIndex, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -51,15 +51,7 @@ class Stateful(ABC):
         return {name: value for name, value in attributes.items() if name not in self._own_attributes}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**state_of(self), "attributes": self._added_attributes()}
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Every pickle and every copy passes through here, whichever ``__getstate__`` its class has."""
-        rebuild, arguments, state, *items = super().__reduce_ex__(protocol)
-        arrays = list(_on_disk(state))
-        references = sharing.references(arrays) if sharing.is_spawning() else {}
-        checksums.verify(array for array in arrays if id(array) not in references)
-        return rebuild, arguments, _with_references(state, references) if references else state, *items
+        return for_pickle({**state_of(self), "attributes": self._added_attributes()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(restore(self, state)).update(state.get("attributes", {}))
@@ -88,10 +80,15 @@ def _on_disk(tree: Any) -> Iterator[np.ndarray]:
             yield from _on_disk(branch)
 
 
-def _with_references(state: dict[str, Any], references: dict[int, Any]) -> dict[str, Any]:
-    """A copy of a state with each reference in its array's place. What a user has put there is left to pickle."""
+def for_pickle(state: dict[str, Any]) -> dict[str, Any]:
+    """A state whose frames on disk are known to be undamaged; or for a new process, one that refers to their files."""
+    arrays = list(_on_disk(state))
+    references = sharing.references(arrays) if sharing.is_spawning() else {}
+    checksums.verify(array for array in arrays if id(array) not in references)
+    if not references:
+        return state
     unchanged = {id(state[key]): state[key] for key in _USERS_PARTS if key in state}
-    return copy.deepcopy(state, references | unchanged)
+    return copy.deepcopy(state, references | unchanged)  # which puts each reference in its array's place
 
 
 Restored = TypeVar("Restored", bound=Stateful)
