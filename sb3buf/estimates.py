@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sb3buf.codecs.options import resolve_keys
-from sb3buf.io.scratch import free_space
+from sb3buf.io.scratch import free_space, is_in_memory
 from sb3buf.storage.budget import Budget, available_memory, checked_directory, format_bytes
 from sb3buf.storage.fields import Fields
 
@@ -95,6 +95,8 @@ def estimate(
             )
     storage = resolve_keys(**{name: options[name] for name in _CODEC_OPTIONS if name in options})
     directory = checked_directory(options.get("directory"))
+    if directory is not None and is_in_memory(directory):  # the frames would stay in memory
+        directory = None
     max_bytes = Budget(options.get("max_bytes")).max_bytes
     decode_on = options.get("decode_on", "cpu")
     if decode_on not in ("cpu", "gpu"):

@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import samples
+from disk_support import frame, pair, play
 from oracle import assert_same, needs_posix, noise
 from test_sharing import spawning
 
@@ -81,6 +83,28 @@ def test_no_save_passes_on_damage_and_earlier_saves_stay(home, harm, tmp_path, m
     assert sorted(os.listdir(tmp_path)) == ["file", "home", "snapshot"]
     for name in ("file", "snapshot"):
         assert_same(sb3buf.load(tmp_path / name)[:], FRAMES)
+
+
+def test_damaged_frames_are_not_encoded_again_for_another_buffer(tmp_path):
+    recorded = recording(directory=tmp_path)
+    replay, _ = play(pair(directory=tmp_path), range(40))
+    damage(tmp_path, FRAMES[5])
+    damage(tmp_path, frame(5))
+    with pytest.raises(FormatError, match="is damaged"):
+        sb3buf.TrajectoryBuffer.join([recorded])
+    with pytest.raises(FormatError, match="is damaged"):
+        sb3buf.compress(replay, compression_method="zstd")
+
+
+@pytest.mark.parametrize("name", [*samples.BUFFERS, "rollout"])
+def test_the_pickle_of_every_kind_of_buffer_is_checked(name, tmp_path):
+    buffer = samples.build(name)
+    buffer._store_budget.use_directory(tmp_path)
+    pickle.dumps(buffer)
+    for path in tmp_path.rglob("*.pack"):
+        path.write_bytes(bytes(byte ^ 1 for byte in path.read_bytes()))
+    with pytest.raises(FormatError, match="is damaged"):
+        pickle.dumps(buffer)
 
 
 def test_a_mapped_file_is_checked_even_after_it_has_been_deleted(tmp_path):

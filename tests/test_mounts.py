@@ -13,6 +13,7 @@ from disk_support import FRAME, pair, play
 from models import build
 from oracle import assert_same, assert_same_slots, needs_posix
 from stable_baselines3 import DQN
+from toys import Pixels
 
 import sb3buf
 from sb3buf.io import mapping, places, scratch, snapshots
@@ -46,6 +47,8 @@ def test_frames_in_a_directory_on_tmpfs_count_as_memory(start, tmpfs, tmp_path):
 def test_forecasts_find_no_disk_on_tmpfs(tmpfs, tmp_path, monkeypatch):
     (tmp_path / "link").symlink_to(tmpfs)
     assert scratch.free_space(tmp_path / "link") == 0 < scratch.free_space(tmp_path)
+    estimate = sb3buf.estimate(Pixels(), 1000, transitions=64, directory=tmpfs)
+    assert estimate.fits and estimate.directory is None
     monkeypatch.setattr(budget, "available_memory", lambda: 1 << 20)
     with pytest.warns(RuntimeWarning, match=r"of memory is available.* is in memory too"):
         play(pair(100_000, directory=tmp_path / "link")[:1], range(130))

@@ -12,7 +12,7 @@ import sb3buf
 from sb3buf.io import container
 
 SHAPES = [(), (0,), (3,), (40, 40), (1,) * 14 + (2,), (1,) * 16 + (40, 40), (1,) * 29 + (2,)]
-DTYPES = ["?", "i1", "u8", "f2", "f4", "g"]
+DTYPES = ["?", "i1", "u8", "f2", "f4", ">f4", ">i2", "g"]
 KEYS = ["$array", "$extents", "id", "spaces", "attributes", "infos", "\ud800"]
 
 
@@ -39,6 +39,13 @@ def test_observations_of_any_shape_and_dtype(dtype, tmp_path, monkeypatch):
         for loaded in copies(buffer, tmp_path):
             assert np.array_equal(loaded.observations[0], steps[0])
             assert np.array_equal(loaded.next_observations[0], steps[1])
+
+
+@pytest.mark.parametrize("space", [spaces.Dict({(1, 2): box((3,))}), box((0, 100_000, 100_000))])
+def test_a_space_that_could_not_be_loaded_is_refused_when_the_buffer_is_built(space):
+    for pair in ((space, ACTIONS), (box((3,)), space)):
+        with pytest.raises(ValueError, match=r"a key must be|too large"):
+            sb3buf.CompressedReplayBuffer(2, *pair, "cpu")
 
 
 def test_arrays_in_the_other_byte_order_keep_their_values(tmp_path):

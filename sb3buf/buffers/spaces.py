@@ -50,7 +50,8 @@ def items_of(space: spaces.Space) -> dict[Any, Item]:
                 f"step{subscripts(key)} is {leaf}; only arrays of a fixed shape can be stored. To leave a key out of "
                 "an env's observations, wrap the env in gymnasium.wrappers.FilterObservation"
             )
-    return {key: (tuple(map(int, leaf.shape)), np.dtype(leaf.dtype)) for key, leaf in leaves.items()}
+    # A state names a dtype without its byte order.
+    return {key: (tuple(map(int, leaf.shape)), np.dtype(leaf.dtype).newbyteorder("=")) for key, leaf in leaves.items()}
 
 
 def observation_items(space: spaces.Space) -> dict[Any, Item]:

@@ -168,6 +168,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         joined = cls(parts[0].space, envs, max(int(steps), 1) if max_length is None else max_length, **options)
         for part in parts:
             with part._fields.lock:
+                part._store_budget.verify_frames()
                 for first in range(0, part.batch_size, envs):
                     joined._copy_envs(part, np.arange(first, first + envs))
         return joined

@@ -106,6 +106,8 @@ def replay_like(old: Any, kwargs: dict[str, Any], buffer_size: int | None = None
     size = buffer_size or rows * old.n_envs
     env = {"env": old.env} if isinstance(old, HerReplayBuffer) else {}
     spaces = old.observation_space, old.action_space
+    if isinstance(old, CompressedBuffer):
+        old._store_budget.verify_frames()
     new = buffer_class(size, *spaces, device=old.device, n_envs=old.n_envs, **env, **kwargs)
     with old._fields.lock if isinstance(old, CompressedBuffer) else nullcontext():
         if buffer_size is None:

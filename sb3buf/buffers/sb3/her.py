@@ -17,7 +17,7 @@ from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, InnerReplay
 from sb3buf.buffers.sb3.settings import check_count, checked
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.io.states import stamp, stored_dtype
+from sb3buf.io.states import for_pickle, stamp, stored_dtype
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import between_calls, finish_from_start
 from sb3buf.storage.budget import Directory
@@ -116,7 +116,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
         self._set_up(
-            self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes),
+            self._make_fields(buffer_size, observation_space, action_space, n_envs, options, max_bytes),
             observation_space, action_space, device, 1, 1.0, normalize_images, output_dtype, handle_timeout_termination,
             env=env, n_sampled_goal=n_sampled_goal, goal_selection_strategy=goal_selection_strategy,
             copy_info_dict=copy_info_dict,
@@ -170,7 +170,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        return stamp(self._kind, **self._state(pickling=True), attributes=self._added_attributes())
+        return for_pickle(stamp(self._kind, **self._state(pickling=True), attributes=self._added_attributes()))
 
     def _restore(self, state: dict[str, Any], **parents: Any) -> None:
         her = {name: state[name] for name in ("n_sampled_goal", "goal_selection_strategy")}

@@ -3,9 +3,9 @@
 While a model has such a buffer, that holds the one copy of the settings that they share, such as ``gamma``.
 """
 
+import io
 import os
 import warnings
-from contextlib import nullcontext
 from typing import Any, ClassVar
 
 from gymnasium import spaces
@@ -143,10 +143,16 @@ class BufferModel(BaseAlgorithm):
         # SB3 saves an object's attributes, so a twin carries those that differ in the file.
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **self._saved_buffer_choice())
-        if self._is_adopted and is_path(path):
+        if not is_path(path):
+            super(BufferModel, twin).save(path, *args, **kwargs)
+            return
+        if self._is_adopted:
             path = os.path.abspath(path)  # SB3's own ``load`` takes ~ for an ordinary name
-        with writing(checkpoints.named(path, "zip")) if is_path(path) else nullcontext(path) as file:
-            super(BufferModel, twin).save(file, *args, **kwargs)
+        # SB3 may start a process as it saves, and on a mount of cloud storage that ends any file that is open.
+        saved = io.BytesIO()
+        super(BufferModel, twin).save(saved, *args, **kwargs)
+        with writing(checkpoints.named(path, "zip")) as file:
+            file.write(saved.getbuffer())
 
     @classmethod
     def load(cls, path: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ from sb3buf.buffers.sb3._returns import n_step, one_step
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
 from sb3buf.buffers.sb3.settings import check_count, check_flag, check_output_dtype, checked
-from sb3buf.buffers.spaces import observation_items, space_from_state, space_state
+from sb3buf.buffers.spaces import check_storable, observation_items, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
 from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import stored_array
@@ -269,7 +269,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         directory: Directory = None,
     ) -> None:
         options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
-        fields = self._make_fields(buffer_size, observation_space, n_envs, options, max_bytes)
+        fields = self._make_fields(buffer_size, observation_space, action_space, n_envs, options, max_bytes)
         if gamma is DEFAULT_GAMMA:
             gamma = vars(self).get("gamma", gamma)  # the model's, if one is building this
         settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
@@ -278,8 +278,13 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         self._store_budget.use_directory(directory)
 
     @staticmethod
-    def _make_fields(size: int, space: spaces.Space, envs: int, options: Options, max_bytes: int | None) -> Fields:
-        return Fields(observation_items(space), (max(size // envs, 1), envs, 2), options, max_bytes)
+    def _make_fields(
+        size: int, space: spaces.Space, action_space: spaces.Space, envs: int, options: Options, max_bytes: int | None
+    ) -> Fields:
+        items = observation_items(space)
+        check_storable(space)
+        check_storable(action_space)
+        return Fields(items, (max(size // envs, 1), envs, 2), options, max_bytes)
 
     def _set_up(
         self, fields: Fields, observation_space: spaces.Space, action_space: spaces.Space, device: th.device | str,

@@ -21,7 +21,7 @@ from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
 from sb3buf.buffers.sb3.settings import checked
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.io.states import stamp
+from sb3buf.io.states import for_pickle, stamp
 from sb3buf.storage import CompressedArray
 from sb3buf.storage.ahead import LookAhead
 from sb3buf.storage.array import rows_and_envs
@@ -204,7 +204,8 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
         with self._fields.lock:
             fields, added = self._follow(), self._added_attributes()
             attributes = {name: it.copy() if isinstance(it, np.ndarray) else it for name, it in added.items()}
-            return stamp(self._kind, attributes=attributes, shape=[fields.rows, fields.envs], fields=fields.state())
+            state = stamp(self._kind, attributes=attributes, shape=[fields.rows, fields.envs], fields=fields.state())
+        return for_pickle(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
