@@ -15,10 +15,13 @@ def search(first_seed, keep_going=lambda: True):
         if not keep_going():
             break
         run = Run(seed, counts, struck)
+        failure = None
         try:
             run.make(plan(seed))
         except Exception as error:
-            raise AssertionError(_report(run, error)) from error
+            failure = error
+        if failure:  # shrunk out here, since no traced fault strikes while an exception is being handled
+            raise AssertionError(_report(run, failure)) from failure
         counts["runs"] += 1
     return counts
 
