@@ -1,4 +1,4 @@
-"""Things that go wrong during one call: Ctrl-C, a lack of memory, a failing disk, or another thread."""
+"""Things that go wrong during one call: Ctrl-C, a lack of memory, a failing disk, a signal, or another thread."""
 
 import dis
 import errno
@@ -6,7 +6,9 @@ import functools
 import inspect
 import io
 import os
+import re
 import sys
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -19,12 +21,18 @@ import sb3buf
 from sb3buf.codecs.transforms import TableFull
 from sb3buf.io import places
 from sb3buf.storage import store
+from sb3buf.storage.atomic import finish, wholly
 from sb3buf.storage.budget import Budget
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
 SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
 # The places of these are struck both before and after the buffer has wrapped round.
 DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py"
+# A signal in these files, in a codec or on entering a function finds a buffer as one at the next place does.
+CHANGE_NO_STATE = re.compile(
+    r"(decoder|indexing|inputs|plan|pool|paging|history|casting|spaces|nests|names|offsets|options|registry|contract|"
+    r"libraries|rle|team|_threads|_torch_threads|preprocessing|references|budget|protocols|views|conversion)\.py"
+)
 LONG_CALLS = "save", "copy", "snapshot", "reload", "compress"  # too long to be taken to their end by one fault
 HARMLESS = "LOAD", "STORE_FAST", "POP", "BUILD", "UNPACK", "BINARY_SUBSCR", "COMPARE", "IS_OP", "RESUME", "PUSH_NULL"
 UNTRACED = "<module>", "_release", "_close", "_lock_of", "locked"  # Python drops an error from a finalizer
@@ -69,6 +77,8 @@ class Striker:
             if where.startswith(DEPEND_ON_FILLING):
                 # Another thread harms a read there only if its call moves the very steps that are read.
                 call = self.call, self._wrapped, self.fault.kind == "thread" and self.fault.number
+            if self.fault.kind == "signal":  # its purpose tells as much, in far fewer attempts
+                call = None
             key = self.fault.kind, call, purpose, where, min(visits, VISITS)
             self.again = key not in self.struck
             due = self.again or (self._left == 0 and (len(self.places) == 1 or self.call.endswith(LONG_CALLS)))
@@ -78,6 +88,16 @@ class Striker:
         if due:
             self.places[-1] = f"{where} #{visits}"
         return due
+
+    def passes(self, where, purpose):
+        """Whether a fault strikes here that does not end the attempt. Its place is then no longer new."""
+        visits = self._visits.get(where, 0) + 1
+        key = self.fault.kind, None, purpose, where, min(visits, VISITS)
+        if key in self.struck or self.place or f"{where} #{visits}" in self.fault.places:
+            return False
+        self._visits[where] = visits
+        self.struck.add(key)
+        return True
 
 
 @functools.cache
@@ -167,6 +187,31 @@ def intruded(work, striker, intrude, locks):
         if "after the call" not in where and not any(it._is_owned() for it in locks) and striker.strikes(where):
             intrude()
             sys.settrace(None)  # tracing is slow, and has done its work
+
+    return traced(work, visit)
+
+
+def signalled(work, striker, handler):
+    """A signal's handler runs on top of the call, and so gets every lock that the call holds.
+
+    A save that finishes a change, or writes files, could hide the harm of one before it, so it is the last of its
+    attempt. Any other leaves all as it was, and one attempt takes many of those.
+    """
+
+    def visit(where, purpose):
+        if purpose or "entering" in where or CHANGE_NO_STATE.match(where):
+            return
+        unfinished = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is finish.__code__]
+        if where.startswith(SERVE_MANY_CALLS + DEPEND_ON_FILLING):
+            purpose = tuple((frame.f_back.f_code, frame.f_back.f_lasti) for frame in unfinished)
+        # A write of many rows is undone, and its journal is then put back.
+        only_looks = all(frame.f_back.f_code is wholly.__code__ for frame in unfinished)
+        only_looks &= not any(frame.f_back.f_locals.get("written") for frame in unfinished)
+        if only_looks and not striker.call.endswith(LONG_CALLS) and striker.passes(where, purpose):
+            handler(is_last=False)
+        elif striker.strikes(where, purpose):
+            sys.settrace(None)
+            handler(is_last=True)
 
     return traced(work, visit)
 

@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -57,7 +58,14 @@ def plan(seed):
             most = 2 if fault_kind in DISK_FAULTS and not saves else OPPORTUNITIES.get(fault_kind, 40)
             fault = Fault(fault_kind, int(random.integers(1, most + 1)))
         calls.append(Call(name, int(random.integers(1 << 30)), fault))
-    return calls
+    return [_perhaps_signalled(call) for call in calls]
+
+
+def _perhaps_signalled(call):
+    """Signals take no turns from the other faults."""
+    if call.fault or call.name in ("play", "reload", "compress") or call.seed % 4:
+        return call
+    return call._replace(fault=Fault("signal", call.seed % OPPORTUNITIES["interrupt"] + 1))
 
 
 class Run:
@@ -68,6 +76,7 @@ class Run:
         self.counts, self.struck = Counter() if counts is None else counts, set() if struck is None else struck
         self.limits, self.claims, self.subject = limits.draw(self.random), faults.Claims(), None
         self.made = []  # the calls so far, each fault with the place at which it struck
+        self.checkpoints = []  # what a signal's handler has saved during the latest attempt at a call
 
     def make(self, calls):
         kind = KINDS[self.seed % len(KINDS)]
@@ -118,29 +127,37 @@ class Run:
             self.counts["faults"] += sum(map(bool, striker.places))
             if call.fault.kind not in ("max_bytes", "crash"):
                 replay = call.fault._replace(places=tuple(striker.places))
-                self.made[-1] = call._replace(fault=replay if any(striker.places) else None)
+                self.made[-1] = call._replace(fault=replay if any(striker.places) or self.checkpoints else None)
 
     def _is_stopped(self, act, call, striker, random):
         """Make one attempt at a call, and judge what it did."""
         kind, other = call.fault.kind, []
         striker.begin_attempt(self.subject.has_wrapped())
+        self.checkpoints = []
+        before = self.subject.view(self.subject.oracle) if kind == "signal" else None
         try:
             result = self._under(striker, lambda: _on_ours(act, self.subject.ours), call, random, other)
         except BaseException as error:
             over_limit = isinstance(error, sb3buf.MemoryLimitError) and kind == "max_bytes"
             if isinstance(error, AssertionError) or not (over_limit or faults.is_injected(error)):
                 raise
-            return self._judge_failure(act, kind)
-        assert not (kind == "interrupt" and striker.place), "Ctrl-C was swallowed"
-        self._judge([(act, result), *other], call.name)
-        self.counts["a short write was completed"] += bool(striker.place and kind == "short write")
-        return False
+            stopped = self._judge_failure(act, kind)
+        else:
+            assert not (kind == "interrupt" and striker.place), "Ctrl-C was swallowed"
+            self._judge([(act, result), *other], call.name)
+            self.counts["a short write was completed"] += bool(striker.place and kind == "short write")
+            stopped = False
+        for found in self.checkpoints:
+            self._judge_checkpoint(found, before)
+        return stopped
 
     def _under(self, striker, work, call, random, other):
         """Do the work while its fault lies in wait. Another thread's act and result are put in ``other``."""
         kind, subject = call.fault.kind, self.subject
         if kind == "interrupt":
             return faults.interrupted(work, striker)
+        if kind == "signal":
+            return faults.signalled(work, striker, partial(self._handle_signal, call, len(striker.places)))
         if kind in ("memory", "limit"):
             return self.claims.refused(work, striker)
         if kind in DISK_FAULTS:
@@ -162,6 +179,27 @@ class Run:
 
             return faults.intruded(work, striker, intrude, subject.locks())
         return work()
+
+    def _handle_signal(self, call, attempt, is_last):
+        """Save, as a job does that is being pre-empted, and then go on or exit."""
+        random = np.random.default_rng([call.seed, attempt])
+        how = "copy"
+        if call.name in ("save", "snapshot"):
+            how = call.name
+            self.counts["a signal's handler saved during a save"] += 1
+        elif is_last and "save" in self.subject.CALLS:
+            how = random.choice(["save", "snapshot", "copy"], p=[0.05, 0.05, 0.9])  # all take the same state
+        self.checkpoints.append(self.subject.checkpoint(how))
+        if is_last and random.random() < 0.2:
+            raise SystemExit("injected")
+
+    def _judge_checkpoint(self, found, before):
+        after = self.subject.view(self.subject.oracle)
+        if is_same(found, before):
+            self.counts["a signal's handler saved the state before a call"] += not is_same(found, after)
+        else:
+            assert_same(found, after, "neither as before the call nor as after it: the handler's checkpoint")
+            self.counts["a signal's handler saved the state after a call"] += 1
 
     def _near_max_bytes(self, work, room):
         budget = self.subject.budget()
@@ -201,7 +239,7 @@ class Run:
             return True
         _on_oracle(act, subject.oracle)
         assert_same(found, subject.view(subject.oracle), "neither as before the call nor as after it: the state")
-        assert kind in ("interrupt", "memory", "limit"), "the call raised, and yet it happened"
+        assert kind in ("interrupt", "signal", "memory", "limit"), "the call raised, and yet it happened"
         self.counts[f"{kind} came too late to stop a call"] += 1
         return False
 
@@ -240,6 +278,9 @@ def expected_events():
         "a full disk stopped an add",
         "a snapshot was stopped at every file operation",
         "a short write was completed",
+        "a signal's handler saved the state before a call",
+        "a signal's handler saved the state after a call",
+        "a signal's handler saved during a save",
         "another thread came first",
         "another thread came last",
     ]

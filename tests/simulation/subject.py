@@ -116,6 +116,19 @@ class Subject:
                 camera.restart(env)
         return obs, next_obs, done
 
+    def checkpoint(self, how):
+        """Save from a signal's handler, and view what a kill would then leave. A save meets one to its own place."""
+        if how == "copy":
+            return self.view(pickle.loads(pickle.dumps(self.ours)))
+        if how == "save":
+            place = self.path
+        elif self.snapshots.pending:
+            place = self.snapshots.folder / self.snapshots.pending[0]
+        else:
+            place = self.snapshots.folder / "pre-empted"
+        sb3buf.save(self.ours, place, incremental=how == "snapshot")
+        return self.view(sb3buf.load(place))
+
     # Calls
 
     def reload(self, random):
