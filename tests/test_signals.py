@@ -1,0 +1,147 @@
+"""A job that is being pre-empted saves in a signal's handler. The simulation tries that at each line of each call."""
+
+import copy
+import os
+import pickle
+import signal
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from oracle import ACTIONS, assert_same, box, is_same, noise, run_python, step, transition
+from stable_baselines3 import DQN
+from toys import Pixels
+
+import sb3buf
+from sb3buf._kernels.cache import KernelCache
+from sb3buf.storage import inputs
+
+SPACE = box((1, 30, 30))
+
+
+def signalled_at(number, work, handler):
+    """Do some work, with a real signal at one of its calls or returns. Gives the handler's result in a list, if any."""
+    results = []
+
+    def count_down(*_):
+        nonlocal number
+        number -= 1
+        if not number:
+            signal.raise_signal(signal.SIGTERM)
+
+    earlier = signal.signal(signal.SIGTERM, lambda *_: results.append(handler()))
+    sys.setprofile(count_down)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGTERM, earlier)
+    return results
+
+
+def contents(buffer):
+    names = "observations", "next_observations", "actions", "rewards", "dones", "timeouts", "pos", "full"
+    return {name: np.array(getattr(buffer, name)) for name in names}
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_save_replay_buffer_gives_the_buffer_before_an_add_or_after_it(on_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # it would only wait
+    options = {"compression_method": "zstd", "directory": tmp_path / "frames" if on_disk else None}
+    model = sb3buf.compressed(DQN, **options)("MlpPolicy", Pixels(), buffer_size=4, learning_starts=99, device="cpu")
+    buffer = model.learn(8).replay_buffer
+    random = np.random.default_rng(0)
+    saved_after = set()
+
+    def checkpoint():
+        model.save_replay_buffer(tmp_path / "replay")
+        return contents(sb3buf.load(tmp_path / "replay.pkl"))
+
+    for number in range(1, 1000, 5):
+        obs, next_obs = noise(random, (2, 1, *buffer.obs_shape))
+        arguments = transition(obs, next_obs, 1, reward=number)
+        before = contents(buffer)
+        found = signalled_at(number, lambda arguments=arguments: buffer.add(*arguments), checkpoint)
+        assert buffer.pos == number % 4 and buffer.rewards[buffer.pos - 1] == number
+        if not found:
+            break
+        saved_after.add(is_same(found[0], contents(buffer)))
+        assert is_same(found[0], before) or is_same(found[0], contents(buffer)), number
+    assert saved_after == {False, True}
+
+
+def test_a_second_signal_may_interrupt_the_handler_of_the_first():
+    array = sb3buf.CompressedArray.from_array(np.ones((3, 2, 30), np.uint8), compression_method="none")
+    commit, rows_written, seen = array._store.commit, [], []
+
+    def commit_and_save(row, *arguments):
+        commit(row, *arguments)
+        rows_written.append(row)
+        for number in range(1, 1000 if row == 1 else 0):
+            first = []
+            second = signalled_at(number, lambda first=first: first.append(pickle.dumps(array)), array.__getstate__)
+            if not second:
+                break
+            twin = sb3buf.CompressedArray.__new__(sb3buf.CompressedArray)
+            twin.__setstate__(second[0])
+            seen.extend([twin.max(), pickle.loads(first[0]).max()])
+
+    array._store.commit = commit_and_save
+    array[:] = 2
+    assert rows_written == [0, 1, 2] and set(seen) == {1}
+    assert_same(array[:], np.full(array.shape, 2, np.uint8))
+
+
+def test_a_second_ctrl_c_does_not_cut_the_undoing_of_a_write_short(monkeypatch):
+    array = sb3buf.CompressedArray.from_array(np.ones((4, 2, 30), np.uint8), compression_method="none")
+    monkeypatch.setattr(inputs, "_PIECE_BYTES", 1)  # so that each row is undone by itself
+    calls = Counter()
+
+    def interrupted(name, numbers):
+        real = getattr(array._store, name)
+
+        def call(*arguments, **options):
+            calls[name] += not options  # the unpin that only compiles has one
+            if calls[name] in numbers:
+                raise KeyboardInterrupt
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(array._store, name, call)
+
+    interrupted("commit", [4])
+    interrupted("unpin", [1, 4])
+    with pytest.raises(KeyboardInterrupt):
+        array[:] = 2
+    assert calls["unpin"] > 4
+    assert_same(array[:], np.ones(array.shape, np.uint8))
+
+
+def save_during_each_first_use_of_a_kernel():
+    """numba cannot compile a kernel from within its own compilation, so mending a change must need no new one."""
+    buffers, load, loading = [], KernelCache.load_overload, []
+
+    def save_and_load(cache, *arguments):
+        assert not loading, f"a save needed {cache._name} while {loading[0]} was being compiled"
+        loading.append(cache._name)
+        pickle.dumps(buffers)
+        loading.clear()
+        return load(cache, *arguments)
+
+    KernelCache.load_overload = save_and_load
+    frames = np.ones((2, *SPACE.shape), np.uint8)
+    buffers.append(sb3buf.CompressedPrioritizedReplayBuffer(8, SPACE, ACTIONS, "cpu", 2, compression_method="zstd"))
+    buffers.append(sb3buf.CompressedRolloutBuffer(4, SPACE, ACTIONS, "cpu", n_envs=2, compression_method="rle"))
+    replay, rollout = buffers
+    replay.add(*transition(frames, frames, 2))
+    replay.update_priorities(replay.sample(2).indices, [2, 3])
+    rollout.observations[:] = 1
+    rollout.add(*step(frames, 2))
+    rollout.reset()
+    print(len(copy.deepcopy(buffers)))
+
+
+@pytest.mark.slow
+def test_a_save_needs_no_kernel_that_the_interrupted_call_may_be_compiling():
+    script = "import test_signals; test_signals.save_during_each_first_use_of_a_kernel()"
+    assert run_python(script).split() == ["2"]
