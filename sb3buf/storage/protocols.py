@@ -134,8 +134,12 @@ def apply(
             copies[key] = target._decode_to_write()
         result = function(*_decoded(args, copies), **{name: _decoded(value, copies) for name, value in kwargs.items()})
         if targets:
-            wholly(lambda journal: [target._update(copies[key], journal) for key, target in targets.items()])
+            wholly(store_targets)
         return result
+
+    def store_targets(journal: Journal) -> None:
+        for key, target in targets.items():
+            target._update(copies[key], journal)
 
     def original(value: Any) -> Any:
         return next((target for key, target in targets.items() if value is copies[key]), value)

@@ -93,9 +93,9 @@ class DecodedView(Decodable, np.ndarray):
     # These could write unseen, so they get a read-only array, or have no setter.
     byteswap = _through_apply("byteswap")
     setfield = _through_apply("setfield")
-    flat = property(lambda self: apply(getattr, (self, "flat"), {}))  # type: ignore[assignment]
-    real = property(np.ndarray.real.__get__)  # type: ignore[assignment, attr-defined]
-    imag = property(np.ndarray.imag.__get__)  # type: ignore[assignment, attr-defined]
+    flat = property(lambda self: apply(getattr, (self, "flat"), {}))
+    real = property(np.ndarray.real.__get__)
+    imag = property(np.ndarray.imag.__get__)
 
     ravel = _reshaping(np.ndarray.ravel)
     reshape = _reshaping(np.ndarray.reshape)
@@ -122,7 +122,7 @@ class DecodedView(Decodable, np.ndarray):
             self.view(np.ndarray)[key] = value
             return
         value = fit_dtype(as_numbers(value, "value"), self.dtype, "value")
-        target = self
+        target: np.ndarray = self
         if gives_view(key):  # then only what that view covers is stored again
             parts = key if isinstance(key, tuple) else (key,)
             target = self[parts if any(part is Ellipsis for part in parts) else (*parts, ...)]
