@@ -59,7 +59,7 @@ else:
         return array_type(cuda.types.int64, cuda.types.int64, dtype), generate
 
     # Not a function that numba inlines: it would then take the array for a local one, and drop the stores to it.
-    view = intrinsic(_type_view)
+    view = intrinsic(_type_view)  # type: ignore[assignment]
 
 
 def argument_types(kernel: Callable[..., None]) -> tuple[Any, ...]:
