@@ -119,6 +119,17 @@ def test_a_class_or_an_attribute_that_needs_a_pickle_gets_one(buffer_class, tmp_
     assert_same_samples(other.replay_buffer, model.replay_buffer)
 
 
+def test_a_users_class_is_known_though_the_model_was_loaded_with_a_copy_of_it(tmp_path):
+    build(DQN, settings={"replay_buffer_class": Counting}).learn(16).save_replay_buffer(tmp_path / "buffer")
+    twin = type("Counting", Counting.__bases__, {"__module__": __name__})  # as cloudpickle makes in another process
+    model = build(DQN, settings={"replay_buffer_class": twin})
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer.size() == 8
+    build(DQN).save_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(ValueError, match="model needs a Counting"):
+        model.load_replay_buffer(tmp_path / "buffer")
+
+
 def test_an_info_that_needs_a_pickle_gets_one(tmp_path):
     model = build(SAC, toy=Reach, wrap=compressed, settings=HER | IDLE).learn(32)
     model.replay_buffer.infos[2, 1] = {"seen": {1, 2}}

@@ -1,6 +1,8 @@
 """A model treats its buffer alike, whether it got it from ``compressed``, from ``compress`` or by naming a class."""
 
+import copy
 import functools
+import io
 import os
 import pickle
 
@@ -8,14 +10,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from models import HER, buffer_of, build, weights
+from models import HER, SETTINGS, buffer_of, build, end_episodes, weights
 from oracle import assert_same, assert_same_samples
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from toys import Reach
+from toys import Pixels, Reach
 
 import sb3buf
 from sb3buf import compress, compressed
@@ -144,17 +146,21 @@ def test_a_buffer_that_is_assigned_to_a_model_follows_it():
     assert (model.replay_buffer.gamma, earlier.gamma) == (0.5, 0.9)
 
 
-class Assign(BaseCallback):
-    """Assigns in the middle of the first rollout."""
+class Call(BaseCallback):
+    """Calls a function of the model in the middle of the first rollout."""
 
-    def __init__(self, name, value):
+    def __init__(self, function):
         super().__init__()
-        self.assignment = name, value
+        self.function = function
 
     def _on_step(self):
         if self.n_calls == 2:
-            setattr(self.model, *self.assignment)
+            self.function(self.model)
         return True
+
+
+def assigning(name, value):
+    return Call(lambda model: setattr(model, name, value))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +168,7 @@ class Assign(BaseCallback):
 )
 @pytest.mark.parametrize("n_steps", [8, 24])
 def test_a_new_n_steps_sizes_the_next_rollout(way, algorithm, n_steps):
-    model = made(way, algorithm).learn(33, Assign("n_steps", n_steps))
+    model = made(way, algorithm).learn(33, assigning("n_steps", n_steps))
     assert model.num_timesteps == 2 * (16 + n_steps)
     assert model.rollout_buffer.full and len(model.rollout_buffer.rewards) == n_steps
 
@@ -170,16 +176,10 @@ def test_a_new_n_steps_sizes_the_next_rollout(way, algorithm, n_steps):
 @every_way
 @pytest.mark.parametrize("size", [20, 200])
 def test_a_new_buffer_size_applies_and_loses_no_step_that_fits(way, size):
-    ours = made(way, DQN, IDLE).learn(80, Assign("buffer_size", size)).replay_buffer
+    ours = made(way, DQN, IDLE).learn(80, assigning("buffer_size", size)).replay_buffer
     stock = build(DQN, settings=IDLE | {"buffer_size": size}, **SMALL).learn(80).replay_buffer
     assert ours.buffer_size == stock.buffer_size
     assert_same_samples(ours, stock)
-
-
-def test_compress_applies_a_buffer_size_that_is_still_waiting():
-    model = made("compress", DQN)
-    model.buffer_size = 20
-    assert compress(model).replay_buffer.buffer_size == 10
 
 
 @every_way
@@ -372,3 +372,194 @@ def test_vec_normalize_is_refused_for_integers_alone(algorithm, settings):
     with pytest.raises(ValueError, match=r"VecNormalize.*uint8.*norm_obs"):
         learn()
     assert learn(norm_obs=False).num_timesteps == learn(norm_obs_keys=["speed"]).num_timesteps == 4
+
+
+def reload_buffer(model):
+    file = io.BytesIO()
+    model.save_replay_buffer(file)
+    model.load_replay_buffer(io.BytesIO(file.getvalue()), truncate_last_traj=False)
+
+
+def assign_copy(model):
+    model.replay_buffer = copy.deepcopy(model.replay_buffer)
+
+
+@pytest.mark.parametrize("replace", [compress, reload_buffer, assign_copy])
+@pytest.mark.parametrize("is_stock", [True, False])
+def test_a_replay_buffer_that_a_callback_replaces_misses_no_step(replace, is_stock):
+    model = build(DQN, settings={"n_steps": 3}, wrap=None if is_stock else compressed, **SMALL)
+    model.learn(40, Call(lambda model: replace(compress(model))))
+    stock = build(DQN, settings={"n_steps": 3}, **SMALL).learn(40)
+    assert_same(weights(model), weights(stock))
+    for each in (model, stock):
+        each.learning_starts = 999
+    end_episodes(stock.replay_buffer)
+    assert_same(model.learn(8).replay_buffer.timeouts, stock.learn(8).replay_buffer.timeouts)
+
+
+def test_a_rollout_can_fill_a_buffer_that_the_model_has_given_up():
+    model = made("compressed", DQN)
+    earlier = model.replay_buffer
+    _, callback = compress(model)._setup_learn(8)
+    model.collect_rollouts(model.env, callback, model.train_freq, earlier)
+    assert (earlier.size(), model.replay_buffer.size()) == (4, 0)
+
+
+@pytest.mark.parametrize("wrap", [None, compressed])
+def test_a_rollout_buffer_that_a_callback_replaces_is_refused(wrap):
+    with pytest.raises(ValueError, match="replaced in the middle of a rollout"):
+        build(PPO, wrap=wrap, **SMALL).learn(8, Call(compress))
+
+
+@every_way
+@pytest.mark.parametrize("drop", [delattr, lambda model, name: setattr(model, name, None)], ids=["del", "None"])
+@pytest.mark.parametrize(("algorithm", "settings"), [(PPO, {}), (DQN, {"n_steps": 3}), (DQN, HER)])
+def test_a_model_that_has_let_go_of_its_buffer_saves_as_it_was(way, drop, algorithm, settings, tmp_path):
+    model = made(way, algorithm, settings, {"max_bytes": 10**7}, toy=Reach if settings is HER else Pixels)
+    buffer = buffer_of(model)
+    drop(model, "rollout_buffer" if algorithm is PPO else "replay_buffer")
+    again = buffer_of(reopened(way, algorithm, model, tmp_path))
+    assert type(again) is type(buffer)
+    for name in ("max_bytes", "n_steps", "n_sampled_goal"):
+        assert getattr(again, name, None) == getattr(buffer, name, None)
+
+
+def limited_buffer(*args, **kwargs):
+    return sb3buf.CompressedRolloutBuffer(*args, **{"max_bytes": 10**7} | kwargs)
+
+
+@pytest.mark.parametrize("wrap", [None, compressed])
+@pytest.mark.parametrize("make", [functools.partial(sb3buf.CompressedRolloutBuffer, max_bytes=10**7), limited_buffer])
+def test_a_function_that_builds_the_buffer_counts_as_its_class(wrap, make, tmp_path):
+    model = build(PPO, wrap=wrap, settings={"rollout_buffer_class": make}, **SMALL)
+    model.gamma = 0.5
+    for change in (lambda model: model, lambda model: compress(model, compression_method="gzip1")):
+        model = reopened("compressed" if wrap else "class", PPO, change(model), tmp_path)
+        assert type(model) is compressed(PPO)
+        assert (model.rollout_buffer.gamma, model.rollout_buffer.max_bytes) == (0.5, 10**7)
+    assert "gzip" in model.rollout_buffer.memory_report().codec
+
+
+class WithDefault(DQN):
+    gamma = 0.99
+
+
+class WithProperty(DQN):
+    @property
+    def gamma(self):
+        return 1 - 1 / self.horizon
+
+    @gamma.setter
+    def gamma(self, gamma):
+        self.horizon = 1 / (1 - gamma)
+
+
+@every_way
+@pytest.mark.parametrize("algorithm", [WithDefault, WithProperty])
+def test_the_buffer_follows_a_setting_that_a_subclass_defines(way, algorithm, tmp_path, monkeypatch):
+    monkeypatch.setitem(SETTINGS, algorithm, SETTINGS[DQN])
+    model = made(way, algorithm, {"n_steps": 3, "gamma": 0.75})
+    model.gamma = 0.5
+    resumed = reopened(way, algorithm, model, tmp_path)
+    stock = build(DQN, settings={"n_steps": 3, "gamma": 0.5}, **SMALL).learn(32)
+    assert_same(weights(made(way, algorithm, {"n_steps": 3, "gamma": 0.5}).learn(32)), weights(stock))
+    assert model.learn(2).replay_buffer.gamma == resumed.replay_buffer.gamma == 0.5
+
+
+@pytest.mark.parametrize("wrap", [None, compressed])
+def test_a_rollout_class_of_the_users_trains_as_it_does_over_sb3s(wrap):
+    class Twice:
+        """Monte Carlo returns, of each step twice."""
+
+        def __init__(self, steps, *args, **kwargs):
+            super().__init__(2 * steps, *args, **kwargs | {"gae_lambda": 1.0})
+
+        def add(self, *step):
+            super().add(*step)
+            super().add(*step)
+
+    def trained(base, wrap):
+        settings = {"rollout_buffer_class": type("Mine", (Twice, base), {"__module__": __name__})}
+        return weights(build(PPO, wrap=wrap, settings=settings, **SMALL).learn(32))
+
+    assert_same(trained(sb3buf.CompressedRolloutBuffer, wrap), trained(RolloutBuffer, None))
+
+
+class OwnDiscount(sb3buf.CompressedReplayBuffer):
+    def __init__(self, *args, discount=0.99, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.gamma = discount
+
+
+def test_a_replay_class_of_the_users_does_not_lose_its_own_gamma_silently():
+    settings = {"replay_buffer_class": OwnDiscount, "gamma": 0.9}
+    assert build(DQN, settings=settings, **SMALL).learn(2).replay_buffer.gamma == 0.9
+    with pytest.raises(ValueError, match=r"model has gamma=0\.9.*given gamma=0\.5"):
+        build(DQN, settings=settings | {"replay_buffer_kwargs": {"discount": 0.5}}, **SMALL).learn(2)
+
+
+def test_a_replay_class_of_the_users_is_resized_by_giving_the_model_another_buffer():
+    model = build(DQN, settings={"replay_buffer_class": OwnDiscount}, **SMALL)
+    with pytest.raises(ValueError, match="cannot resize a OwnDiscount"):
+        model.buffer_size = 20
+    assert model.buffer_size == 50
+    model.replay_buffer = OwnDiscount(20, model.observation_space, model.action_space, n_envs=2)
+    model.buffer_size = 20
+
+
+@every_way
+def test_setting_a_model_up_again_keeps_its_buffer_and_settings(way):
+    model = made(way, DQN, {"n_steps": 3, "gamma": 0.9})
+    buffer = model.replay_buffer
+    buffer.gamma = 0.5
+    model._setup_model()  # as algorithms do that reset their networks
+    assert model.learn(2).replay_buffer is buffer and model.gamma == 0.5
+
+
+@every_way
+def test_a_tilde_means_home_and_makes_no_folder(way, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    model = made(way, DQN)
+    model.save("~/agent")
+    model.save_replay_buffer("~/buffer")
+    assert os.listdir() == ["home"] and sorted(os.listdir("home")) == ["agent.zip", "buffer.pkl"]
+
+
+@every_way
+def test_models_that_share_a_buffer_each_learn_with_their_own_gamma(way):
+    def trained(make):
+        first = make({"gamma": 0.9})
+        second = make({"gamma": 0.5})
+        second.replay_buffer = first.replay_buffer
+        for model in (first, second, first):
+            model.learn(32, reset_num_timesteps=False)
+            second.gamma = 0.25
+        return [weights(first), weights(second)]
+
+    stock = trained(lambda settings: build(DQN, settings=settings, **SMALL))
+    assert_same(trained(lambda settings: made(way, DQN, settings)), stock)
+
+
+class Narrow(DQN):
+    """Its methods take fewer arguments than SB3's, and it tidies up when it is deleted."""
+
+    def save(self, path):
+        super().save(path)
+
+    @classmethod
+    def load(cls, path):
+        return super().load(path)
+
+    def __del__(self):
+        vars(self).get("resources", []).clear()
+
+
+@every_way
+def test_a_subclass_saves_and_loads_by_its_own_methods(way, tmp_path, monkeypatch):
+    monkeypatch.setitem(SETTINGS, Narrow, SETTINGS[DQN])
+    model = made(way, Narrow)
+    model.resources = ["open"]
+    model.save(tmp_path / "model")
+    assert type(model).load(tmp_path / "model").resources == model.resources == ["open"]

@@ -74,7 +74,9 @@ def _layered(algorithm: type) -> type:
         def load(cls, *args: Any, **kwargs: Any) -> Any:
             """SB3's ``load``. Compression arguments that are given here or to ``compressed`` replace the saved ones."""
             options, kwargs = split_options(kwargs)
-            return super().load(*args, **kwargs, _overrides=overridden(cls._options, options))
+            if options or cls._options:  # a subclass's own load may take no other arguments
+                kwargs["_overrides"] = overridden(cls._options, options)
+            return super().load(*args, **kwargs)
 
         def _setup_model(self) -> None:
             super()._setup_model()
@@ -82,7 +84,6 @@ def _layered(algorithm: type) -> type:
                 self._compress_buffer({})
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            self._note_buffer()
             reduced = super().__reduce_ex__(max(protocol, 2))
             made_here = type(self).__module__ == __name__  # then pickle cannot find the class by its name
             return (_blank, (self._algorithm,), *reduced[2:]) if made_here else reduced

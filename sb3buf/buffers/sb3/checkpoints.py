@@ -28,6 +28,17 @@ def named(path: Any, suffix: str) -> Any:
     return f"{Path(path)}.{suffix}" if is_path(path) and not Path(path).suffix else path
 
 
+def write_model(content: memoryview, path: Any) -> None:
+    name = Path(named(path, "zip"))
+    places = [name]
+    # SB3's own ``load`` takes ~ for a folder's name, and must find no older model there.
+    if str(name).startswith("~") and os.path.isdir(name.parts[0]):
+        places.append(name.absolute())
+    for place in places:
+        with writing(place) as file:
+            file.write(content)
+
+
 def found(path: Any, suffix: str) -> Any:
     """What a save to ``path`` wrote; or else what SB3 would open, which takes ``~`` for an ordinary name."""
     if not is_path(path):
@@ -136,7 +147,9 @@ def load_buffer(path: Any, like: Any) -> Any:
 def _check_suits(buffer: Any, like: Any, name: str) -> None:
     """Refuse a buffer whose transitions are not of the kind that the model adds to ``like``."""
     needed_class = ReplayBuffer if type(like) in conversion.OUR_REPLAY else type(like)
-    if not isinstance(buffer, needed_class) or isinstance(buffer, HerReplayBuffer) != isinstance(like, HerReplayBuffer):
+    # By name, for SB3 saves a script's own class with the model, and loads a copy of it.
+    is_derived = needed_class.__name__ in (base.__name__ for base in type(buffer).__mro__)
+    if not is_derived or isinstance(buffer, HerReplayBuffer) != isinstance(like, HerReplayBuffer):
         raise ValueError(f"{name} holds a {type(buffer).__name__}, but the model needs a {type(like).__name__}")
     stored = _description(buffer)
     for what, needed in _description(like).items():

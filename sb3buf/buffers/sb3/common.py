@@ -1,9 +1,9 @@
 """The outer layer of a compressed buffer, which takes our arguments. See "The two layers" in docs/architecture.md."""
 
 import sys
+import traceback
 from abc import ABCMeta
 from importlib import import_module
-from types import FrameType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,13 +22,15 @@ def is_stock(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("stable_baselines3", "sb3_contrib")
 
 
-def _model_that_builds(buffer_class: type, caller: FrameType) -> Any:
+def _model_that_builds(buffer_class: type) -> Any:
     """The model that is building its buffer of this class, if any. SB3 hands a buffer nothing that leads to it."""
-    if caller.f_code.co_name != "_setup_model":
-        return None
-    model = caller.f_locals.get("self")
-    chosen = getattr(model, "replay_buffer_class", None), getattr(model, "rollout_buffer_class", None)
-    return model if isinstance(model, BaseAlgorithm) and buffer_class in chosen else None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_setup_model":
+            model = frame.f_locals.get("self")
+            chosen = getattr(model, "replay_buffer_class", None) or getattr(model, "rollout_buffer_class", None)
+            is_function = callable(chosen) and not isinstance(chosen, type)  # such as a partial of the class
+            return model if isinstance(model, BaseAlgorithm) and (chosen is buffer_class or is_function) else None
+    return None
 
 
 class _Layered(ABCMeta):  # a saved model names this, where it holds a user's buffer class
@@ -60,7 +62,7 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
 
     def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
         buffer = cls._for_space(buffer_size, observation_space, *args, **kwargs)
-        model = _model_that_builds(cls, sys._getframe(1))
+        model = _model_that_builds(cls)
         if model is not None:
             import_module("sb3buf.buffers.sb3.algorithms").adopt(model)  # which imports the buffer classes
             buffer.gamma = model.gamma

@@ -11,7 +11,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.algorithms import compressed
-from sb3buf.buffers.sb3.models import ReplayModel, SharedSetting
+from sb3buf.buffers.sb3.models import ReplayModel
 from sb3buf.buffers.sb3.prioritized import DEFAULT_ALPHA, CompressedPrioritizedReplayBuffer, PrioritizedSamples
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class PrioritizedDQN(_CompressedDQN):
 
     # alpha is saved with the model and not with its buffer's arguments, so other DQNs load it as uniform.
     _shared_settings = (*ReplayModel._shared_settings, "alpha")
-    alpha: Any = SharedSetting()
+    alpha: float
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class PrioritizedDQN(_CompressedDQN):
 
     def _setup_model(self) -> None:
         for name in _NUMBERS:  # SB3's load goes round __setattr__
-            setattr(self, name, vars(self)[name])
+            setattr(self, name, getattr(self, name))
         self.alpha = self.replay_buffer_kwargs.get("alpha", self.alpha)
         super()._setup_model()
 

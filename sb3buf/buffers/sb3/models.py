@@ -1,11 +1,15 @@
 """What a model does for its compressed buffer, in whichever of the three ways it got one.
 
-While a model has such a buffer, that holds the one copy of the settings that they share, such as ``gamma``.
+- The two share some settings, such as ``gamma``. A new buffer gets the model's (``_share_settings``), and from then on
+  assigning to either assigns to both (``__setattr__`` here, and ``tell_model`` in ``settings.py``).
+- Before the model lets go of a buffer, or is saved, it notes how to build that buffer again (``_note_buffer``).
+- Before each rollout and update, it refuses a buffer that would teach it something wrong (``_check_buffer``). Loading
+  refuses none, so that whatever was saved opens.
 """
 
 import io
-import os
 import warnings
+import weakref
 from typing import Any, ClassVar
 
 from gymnasium import spaces
@@ -19,48 +23,28 @@ from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.sb3 import checkpoints, conversion, portable
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.conversion import is_library_class, options_of, overridden, split_options
-from sb3buf.buffers.sb3.prioritized import DEFAULT_ALPHA, CompressedPrioritizedReplayBuffer
+from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedReplayBuffer
-from sb3buf.buffers.sb3.settings import check_count
-from sb3buf.io.places import is_path, writing
+from sb3buf.buffers.sb3.rollout import CompressedRollout
+from sb3buf.buffers.sb3.settings import check_count, checked
+from sb3buf.io.places import is_path
 
-_DEFAULT_RETURNS = {"n_steps": 1, "gamma": float(DEFAULT_GAMMA)}  # of SB3's off-policy algorithms
+_DEFAULT_RETURNS = {"n_steps": 1, "gamma": DEFAULT_GAMMA}  # of SB3's off-policy algorithms
 _PATIENCE = 10  # batches that may be drawn before any priority is updated, as a prefetching loader does
-
-
-class SharedSetting:
-    """An attribute of a model that is its buffer's, so that assigning to either changes both."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, model: "BufferModel | None", owner: type) -> Any:
-        if model is None:
-            return self
-        if self._name in model._shared_with(model._held_buffer):
-            return getattr(model._held_buffer, self._name)
-        if self._name not in vars(model):
-            raise AttributeError(self._name)
-        return vars(model)[self._name]
-
-    def __set__(self, model: "BufferModel", value: Any) -> None:
-        if self._name in model._shared_with(model._held_buffer):
-            setattr(model._held_buffer, self._name, value)
-        vars(model)[self._name] = value  # where SB3 saves and loads it
-        model._disputes = {name: stated for name, stated in model._disputes.items() if name != self._name}
+# The replay buffers that a model has let go of since a rollout began with them, by their ids.
+_REPLACED: weakref.WeakValueDictionary[int, stock.BaseBuffer] = weakref.WeakValueDictionary()
 
 
 class BufferModel(BaseAlgorithm):
     """What on-policy and off-policy models share."""
 
     _buffer_name: ClassVar[str]
-    _size_name: ClassVar[str]  # of the attribute that gives the buffer's size
-    _shared_settings: ClassVar[tuple[str, ...]]  # the names of the SharedSettings
+    _shared_settings: ClassVar[tuple[str, ...]]
 
-    gamma: Any = SharedSetting()
-    _compression: dict[str, Any] = {}  # noqa: RUF012  # saved as JSON, which plain SB3 carries along unread
+    gamma: float
+    # The compression arguments, saved as JSON, which plain SB3 carries along unread.
+    _compression: dict[str, Any] = {}  # noqa: RUF012
     _disputes: dict[str, float] = {}  # noqa: RUF012  # settings that the buffer was given, and the model contradicts
-    _size_asked: int | None = None  # a size that has been assigned, and waits for the next rollout to begin
     _is_adopted = False  # whether its class was SB3's own, whose ``load`` will then open it
 
     @property
@@ -71,9 +55,11 @@ class BufferModel(BaseAlgorithm):
         if name == self._buffer_name:
             self._note_buffer()
             self._share_settings(value)
-        elif name == self._size_name and self._held_buffer is not None:
-            check_count(value, name)
-            self._size_asked = value
+        elif name in self._shared_settings:
+            if name in self._shared_with(self._held_buffer):
+                self._lead(self._held_buffer)
+                setattr(self._held_buffer, name, value)  # first, for the buffer checks it
+            self._disputes = {other: stated for other, stated in self._disputes.items() if other != name}
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -86,20 +72,26 @@ class BufferModel(BaseAlgorithm):
         return [name for name in self._shared_settings if name in buffer._model_settings]
 
     def _share_settings(self, buffer: Any) -> None:
-        """Give a new buffer the model's settings."""
+        """Settle the settings that the model and a new buffer come with."""
+        self._lead(buffer)
+
+    def _lead(self, buffer: Any) -> None:
+        """Give a buffer the model's settings. Of several models that have it, it follows the one that used it last."""
         for name in self._shared_with(buffer):
-            setattr(buffer, name, vars(self)[name])
+            buffer._leading_model = weakref.ref(self)
+            value = getattr(self, name)
+            if getattr(buffer, name) is not value:
+                setattr(buffer, name, value)
 
     def _note_buffer(self) -> None:
-        """Copy the buffer's settings and options to where SB3 saves them, and where the next buffer finds them."""
+        """Copy the buffer's class and options to where SB3 saves them, and where the next buffer finds them."""
         buffer = self._held_buffer
-        for name in self._shared_with(buffer):
-            vars(self)[name] = getattr(buffer, name)
         if isinstance(buffer, CompressedBuffer) and is_library_class(type(buffer)) and not self._has_own_class():
             self._note_arguments(buffer)
 
     def _note_arguments(self, buffer: Any) -> None:
         self._gather_options()
+        setattr(self, f"{self._buffer_name}_class", type(buffer))
         self._compression = options_of(buffer)
 
     def _has_own_class(self) -> bool:
@@ -120,6 +112,7 @@ class BufferModel(BaseAlgorithm):
 
     def _check_buffer(self, buffer: Any) -> None:
         """Refuse a buffer from which the model would learn something wrong."""
+        self._lead(self._held_buffer)  # another model may have used it since, or a subclass may compute a setting
         if isinstance(buffer, CompressedBuffer) and buffer.normalize_images:
             raise ValueError(
                 "normalize_images=True would scale the images that the policy learns from, and not those that it acts "
@@ -143,16 +136,14 @@ class BufferModel(BaseAlgorithm):
         # SB3 saves an object's attributes, so a twin carries those that differ in the file.
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **self._saved_buffer_choice())
-        if not is_path(path):
-            super(BufferModel, twin).save(path, *args, **kwargs)
-            return
-        if self._is_adopted:
-            path = os.path.abspath(path)  # SB3's own ``load`` takes ~ for an ordinary name
         # SB3 may start a process as it saves, and on a mount of cloud storage that ends any file that is open.
-        saved = io.BytesIO()
-        super(BufferModel, twin).save(saved, *args, **kwargs)
-        with writing(checkpoints.named(path, "zip")) as file:
-            file.write(saved.getbuffer())
+        saved = io.BytesIO() if is_path(path) else path
+        try:
+            super(BufferModel, twin).save(saved, *args, **kwargs)
+        finally:
+            vars(twin).clear()  # or a subclass's __del__ would close what the model still uses
+        if is_path(path):
+            checkpoints.write_model(saved.getbuffer(), path)
 
     @classmethod
     def load(cls, path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +158,7 @@ class BufferModel(BaseAlgorithm):
         super().set_parameters(checkpoints.found(load_path_or_dict, "zip"), *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_disputes", "_is_adopted", "_size_asked", "_episodes_go_on"]
+        return [*super()._excluded_save_params(), "_disputes", "_is_adopted", "_episodes_go_on"]
 
     def _saved_buffer_choice(self) -> dict[str, object]:
         """The buffer's class and kwargs, as the file holds them."""
@@ -177,11 +168,12 @@ class BufferModel(BaseAlgorithm):
             kwargs = getattr(self, kwargs_name)
             settings = {name: getattr(self, name) for name in self._shared_settings if name in kwargs}
             return {kwargs_name: self._compression | kwargs | settings}
+        self._gather_options()
         stock_class, stock_kwargs = self._stock_buffer_choice()
         if not self._is_adopted:
             return {class_name: stock_class, kwargs_name: stock_kwargs}
         return {
-            class_name: portable.class_where_installed(self._our_buffer_class(), stock_class),
+            class_name: portable.class_where_installed(getattr(self, class_name), stock_class),
             kwargs_name: portable.where_installed(stock_kwargs | self._compression, stock_kwargs),
         }
 
@@ -189,84 +181,110 @@ class BufferModel(BaseAlgorithm):
         """The class and the kwargs with which SB3 alone would build the equal of our buffer."""
         raise NotImplementedError
 
-    def _our_buffer_class(self) -> type:
-        raise NotImplementedError
-
 
 class RolloutModel(BufferModel, OnPolicyAlgorithm):
     _buffer_name = "rollout_buffer"
-    _size_name = "n_steps"
     _shared_settings = "gamma", "gae_lambda"
 
-    gae_lambda: Any = SharedSetting()
-    n_steps: int
+    n_steps: int = checked(check_count)
+
+    def _share_settings(self, buffer: Any) -> None:
+        if self._held_buffer is None and not is_library_class(type(buffer)):
+            # SB3 has just handed it the settings, so a user's class has changed them on purpose.
+            for name in self._shared_with(buffer):
+                setattr(self, name, getattr(buffer, name))
+        super()._share_settings(buffer)
 
     def _setup_model(self) -> None:
         self._gather_options()
         chosen = self.rollout_buffer_class
-        is_compressed = chosen is not None and issubclass(chosen, CompressedBuffer)
-        if is_compressed and self._has_own_class():
+        is_dense = isinstance(chosen, type) and not issubclass(chosen, CompressedBuffer)
+        if self._has_own_class() and not is_dense:
             kwargs = self.rollout_buffer_kwargs
             self.rollout_buffer_kwargs = kwargs | self._compression
             super()._setup_model()
             self.rollout_buffer_kwargs = kwargs
             return
-        if is_compressed:
+        if not is_dense:
             self.rollout_buffer_class = None
         steps = self.n_steps
         # RecurrentPPO takes no class, so let SB3 build a buffer of one step to copy the settings from.
-        vars(self)["n_steps"] = 1
+        self.n_steps = 1
         try:
             super()._setup_model()
         finally:
-            vars(self)["n_steps"] = steps
+            self.n_steps = steps
         self._compress_buffer({})
 
     def _compress_buffer(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
         if buffer_size is not None:
             raise ValueError("buffer_size is for a replay buffer; a rollout buffer's size is the model's n_steps")
-        self._note_buffer()
         self._gather_options()
-        options = overridden(self._compression, options)
+        options = overridden(options_of(self.rollout_buffer) or self._compression, options)
         self.rollout_buffer = conversion.rollout_like(self.rollout_buffer, self.n_steps, options)
+        self._note_arguments(self.rollout_buffer)
 
     def collect_rollouts(
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int, *args: Any, **kwargs: Any
     ) -> bool:
         self._check_buffer(rollout_buffer)
-        if self._size_asked is not None and isinstance(rollout_buffer, CompressedBuffer):
-            self._size_asked = None
+        if getattr(type(rollout_buffer), "add", None) is CompressedRollout.add:  # so it has one row for each step
             rollout_buffer.buffer_size = n_rollout_steps  # SB3 is about to reset the buffer, which resizes it
             if hasattr(rollout_buffer, "hidden_state_shape"):
                 rollout_buffer.hidden_state_shape = (n_rollout_steps, *rollout_buffer.hidden_state_shape[1:])
         return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps, *args, **kwargs)
 
+    def train(self) -> None:
+        if isinstance(self.rollout_buffer, CompressedBuffer) and self.rollout_buffer.size() == 0:
+            raise ValueError(
+                "the rollout buffer is empty, as when it is replaced in the middle of a rollout. Call compress before "
+                "learn, or in a callback's _on_training_start"
+            )
+        super().train()
+
     def _stock_buffer_choice(self) -> tuple[type | None, dict[str, Any]]:
         return None, self.rollout_buffer_kwargs
-
-    def _our_buffer_class(self) -> type:
-        return conversion.rollout_class(self.rollout_buffer)
 
 
 class ReplayModel(BufferModel, OffPolicyAlgorithm):
     _buffer_name = "replay_buffer"
-    _size_name = "buffer_size"
     _shared_settings: ClassVar[tuple[str, ...]] = "gamma", "n_steps"
 
-    n_steps: Any = SharedSetting()
-    _episodes_go_on = False  # whether load_replay_buffer has been told so, since the last call of learn
+    _episodes_go_on = False  # whether load_replay_buffer has been told so, and no step has been stored since
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = self._held_buffer
+        if name == "buffer_size" and isinstance(held, CompressedBuffer):
+            self._resize_buffer(value)
+        super().__setattr__(name, value)
+        if name == "replay_buffer" and isinstance(held, stock.BaseBuffer):
+            _REPLACED[id(held)] = held
+
+    def _resize_buffer(self, buffer_size: int) -> None:
+        check_count(buffer_size, "buffer_size")
+        buffer = self._held_buffer
+        if max(buffer_size // buffer.n_envs, 1) == buffer.buffer_size:
+            return
+        if not is_library_class(type(buffer)):
+            raise ValueError(
+                f"sb3buf cannot resize a {type(buffer).__name__}; first assign a replay_buffer of that size"
+            )
+        self._compress_buffer({}, buffer_size)
 
     def _share_settings(self, buffer: Any) -> None:
         """A buffer may come with n-step returns of its own. Those hold where the model has only SB3's defaults."""
         self._disputes = {}
         self.optimize_memory_usage = False  # or SB3 would store a false end of an episode at each call of learn
+        is_users = self._shared_with(buffer) and not is_library_class(type(buffer))
         if isinstance(buffer, CompressedReplayBuffer) and buffer.n_steps > 1:
             for name, default in _DEFAULT_RETURNS.items():
                 stated = getattr(buffer, name)
-                if vars(self)[name] == default:
-                    vars(self)[name] = stated
-                elif vars(self)[name] != stated:
+                if getattr(self, name) == default:
+                    object.__setattr__(self, name, stated)  # and not to the buffer that is being replaced
+                elif getattr(self, name) != stated:
                     self._disputes[name] = stated
+        elif is_users and buffer.gamma not in (DEFAULT_GAMMA, self.gamma):  # it may have its own use for gamma
+            self._disputes["gamma"] = buffer.gamma
         super()._share_settings(buffer)
 
     def _note_arguments(self, buffer: Any) -> None:
@@ -283,8 +301,8 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
             self.replay_buffer_kwargs = {"n_steps": 3} | self.replay_buffer_kwargs  # that class's default
         if chosen in (None, stock.NStepReplayBuffer):
             self.replay_buffer_class = self._plain_class()
-        buffer = vars(self).pop("replay_buffer", None)  # one that was saved with the model
-        self.replay_buffer = buffer or self._new_buffer()
+        buffer = self._held_buffer  # there is one if it was saved with the model, or if that is set up again
+        self.replay_buffer = self._new_buffer() if buffer is None else buffer
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")
             super()._setup_model()
@@ -301,9 +319,8 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
             kwargs["env"] = self.env
         if "n_steps" in kwargs:
             kwargs.setdefault("gamma", self.gamma)
-        if buffer_class in conversion.PRIORITIZED:
-            kwargs.setdefault("alpha", DEFAULT_ALPHA)
-        if is_library_class(buffer_class) or not issubclass(buffer_class, CompressedBuffer):
+        gains_priorities = "alpha" in kwargs and is_library_class(buffer_class)
+        if gains_priorities or not issubclass(buffer_class, CompressedBuffer):
             buffer_class = conversion.replay_class(buffer_class, kwargs)
         sizes = self.buffer_size, self.observation_space, self.action_space
         return buffer_class(*sizes, device=self.device, n_envs=self.n_envs, optimize_memory_usage=False, **kwargs)
@@ -311,7 +328,6 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
     def _compress_buffer(self, options: dict[str, Any], buffer_size: int | None = None) -> None:
         self._note_buffer()
         self._gather_options()
-        buffer_size = self._size_asked if buffer_size is None else buffer_size
         old = self._held_buffer
         kwargs = overridden(self._compression | conversion.replay_arguments(old), options)
         if "n_steps" in kwargs:
@@ -321,8 +337,8 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         for name in self._shared_settings:
             if name in options:
                 setattr(self, name, options[name])
-        self.buffer_size = buffer_size or self.buffer_size
-        self._size_asked = None
+        if buffer_size is not None:
+            self.buffer_size = buffer_size
         self._note_buffer()
 
     def _check_buffer(self, buffer: Any) -> None:
@@ -356,7 +372,6 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         resets_envs = reset_num_timesteps or self._last_obs is None
         if isinstance(buffer, CompressedReplayBuffer) and resets_envs and not self._episodes_go_on:
             buffer.end_episodes()
-        self._episodes_go_on = False
         if isinstance(buffer, CompressedPrioritizedReplayBuffer):
             buffer._draws = 0  # those so far were not the model's
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
@@ -364,25 +379,23 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
     def collect_rollouts(
         self, env: Any, callback: Any, train_freq: Any, replay_buffer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._size_asked is not None and replay_buffer is self.replay_buffer:
-            if max(self._size_asked // self.n_envs, 1) != self._held_buffer.buffer_size:
-                self._compress_buffer({})
-            self._size_asked = None
-            replay_buffer = self.replay_buffer
         self._check_buffer(replay_buffer)
+        _REPLACED.pop(id(replay_buffer), None)
         return super().collect_rollouts(env, callback, train_freq, replay_buffer, *args, **kwargs)
+
+    def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
+        if id(replay_buffer) in _REPLACED:  # by a callback, whereas SB3 keeps the buffer with which the rollout began
+            replay_buffer = self.replay_buffer
+        super()._store_transition(replay_buffer, *args, **kwargs)
+        self._episodes_go_on = False
 
     def _stock_buffer_choice(self) -> tuple[type | None, dict[str, Any]]:
         kwargs = _without_settings(self.replay_buffer_kwargs)
-        if isinstance(self._held_buffer, HerReplayBuffer):
+        if issubclass(self.replay_buffer_class or stock.ReplayBuffer, HerReplayBuffer):
             return HerReplayBuffer, kwargs
         if self.n_steps > 1 and not isinstance(self.observation_space, spaces.Dict):
             return None, kwargs  # only then does SB3 build its n-step buffer with the model's settings
         return self._plain_class(), kwargs
-
-    def _our_buffer_class(self) -> type:
-        stock_class, _ = self._stock_buffer_choice()
-        return conversion.replay_class(stock_class or stock.ReplayBuffer, self._compression)
 
     def save_replay_buffer(self, path: Any) -> None:
         """Save atomically, in the format of :func:`sb3buf.save`, under the name that SB3 would use.
@@ -410,7 +423,7 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         self.replay_buffer = buffer
         self._episodes_go_on = not truncate_last_traj
         if buffer.buffer_size > like.buffer_size:  # no transition is dropped to fit a smaller size
-            vars(self)["buffer_size"] = buffer.buffer_size * buffer.n_envs
+            self.buffer_size = buffer.buffer_size * buffer.n_envs
 
 
 def _without_settings(kwargs: dict[str, Any]) -> dict[str, Any]:

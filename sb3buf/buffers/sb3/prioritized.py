@@ -15,6 +15,7 @@ from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.priorities import SumTree, exponent
 from sb3buf.buffers.sb3.delivery import uploader
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedDictReplayBuffer, CompressedReplayBuffer
+from sb3buf.buffers.sb3.settings import tell_model
 from sb3buf.codecs.casting import cast
 from sb3buf.codecs.options import Dtypes, Method
 from sb3buf.storage.atomic import between_calls, finish
@@ -130,6 +131,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         with self._fields.lock:
             if exponent(alpha, "alpha") != self.alpha:
                 self._take_priorities(self._follow_tree().state() | {"alpha": alpha})
+        tell_model(self, "alpha")
 
     @property
     def priorities(self) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Replay buffers, for DQN, SAC, TD3 and the like."""
 
 import operator
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
@@ -45,9 +44,6 @@ class _Unstated(float):
 
 
 DEFAULT_GAMMA = _Unstated(0.99)
-
-# SB3 says this before it builds a class that it was given. It is untrue of ours, which follow their model.
-warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored because a custom `replay_buffer_class` \(`Compressed")
 
 
 class InnerReplay(InnerBuffer, ReplayBuffer):
@@ -203,7 +199,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
 
 
 def _check_has_gamma(buffer: "CompressedReplayBuffer", n_steps: int) -> None:
-    if n_steps > 1 and buffer.gamma is DEFAULT_GAMMA:
+    if n_steps > 1 and getattr(buffer, "gamma", None) is DEFAULT_GAMMA:
         raise ValueError(f"n_steps={n_steps} needs the gamma with which to discount; give or assign gamma first")
 
 
@@ -235,7 +231,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     _own_attributes: tuple[str, ...] = (
         *_columns, *_ARRAYS, *_COUNTERS, *_SETTINGS,
         "observation_space", "action_space", "obs_shape", "action_dim", "full", "device", "optimize_memory_usage",
-        "_fields", "_exposed", "_commits", "_copying", "_checked_step", "_parent_adds",
+        "_fields", "_exposed", "_commits", "_copying", "_checked_step", "_parent_adds", "_leading_model",
     )  # fmt: skip
 
     _model_settings: ClassVar[tuple[str, ...]] = "gamma", "n_steps"

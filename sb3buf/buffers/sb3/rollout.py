@@ -146,7 +146,7 @@ class CompressedRollout(CompressedBuffer, _InnerRollout):
     _kind, _columns = "CompressedRolloutBuffer", ("observations",)
     _own_attributes = (
         "_fields", "_unbuilt", "_exposed", "_commits", "_copying", "_unflat", "_ahead", "_latest_indices",
-        "observations",
+        "_leading_model", "observations",
     )  # fmt: skip
     _model_settings = "gamma", "gae_lambda"
 
