@@ -465,9 +465,9 @@ def test_compress_refuses_observations_of_another_dtype():
 
 
 @pytest.mark.parametrize("make", [lambda: sb3buf.CompressedArray((2, 1, 9)), lambda: sb3buf.TrajectoryBuffer(IMAGE)])
-def test_added_attributes_outlast_a_pickle_and_are_named_when_a_file_drops_them(make, tmp_path):
+def test_added_attributes_outlast_a_pickle_and_are_named_when_a_file_would_drop_them(make, tmp_path):
     stateful = make()
     stateful.note = "mine"
     assert pickle.loads(pickle.dumps(stateful)).note == "mine"
-    with pytest.warns(UserWarning, match="note"):
+    with pytest.raises(TypeError, match="note"):
         sb3buf.save(stateful, tmp_path / "file")
