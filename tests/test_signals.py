@@ -58,16 +58,15 @@ def test_save_replay_buffer_gives_the_buffer_before_an_add_or_after_it(on_disk, 
         model.save_replay_buffer(tmp_path / "replay")
         return contents(sb3buf.load(tmp_path / "replay.pkl"))
 
-    for number in range(1, 1000, 5):
+    for number in range(1, 1000, 5):  # adds differ in length, so the signal may come too late for one
         obs, next_obs = noise(random, (2, 1, *buffer.obs_shape))
         arguments = transition(obs, next_obs, 1, reward=number)
         before = contents(buffer)
         found = signalled_at(number, lambda arguments=arguments: buffer.add(*arguments), checkpoint)
         assert buffer.pos == number % 4 and buffer.rewards[buffer.pos - 1] == number
-        if not found:
-            break
-        saved_after.add(is_same(found[0], contents(buffer)))
-        assert is_same(found[0], before) or is_same(found[0], contents(buffer)), number
+        for saved in found:
+            saved_after.add(is_same(saved, contents(buffer)))
+            assert is_same(saved, before) or is_same(saved, contents(buffer)), number
     assert saved_after == {False, True}
 
 
