@@ -10,7 +10,6 @@ import random
 import signal
 import sys
 import threading
-import time
 import warnings
 from contextlib import suppress
 
@@ -129,11 +128,6 @@ def check_everything(folder):
             after["generators"] = before["generators"]
         differences = [name for name in before | after if before.get(name) != after.get(name)]
         assert not differences and not changes, f"{work.__name__}: {differences}, {changes}"
-
-    deadline = time.monotonic() + 120
-    while any(thread.name == "sb3buf" for thread in threading.enumerate()):
-        assert time.monotonic() < deadline, "an idle helper is still running"
-        time.sleep(0.05)
 
 
 @needs_posix

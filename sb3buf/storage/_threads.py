@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,7 +28,6 @@ def _count_threads() -> int:
 
 
 THREADS = _count_threads()
-_LONGEST_IDLE = 2.0  # seconds, after which a helper ends
 
 
 class _Offer:
@@ -56,18 +55,17 @@ class _Offer:
 class _Helpers:
     def __init__(self) -> None:
         self.offers: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._running: set[threading.Thread] = set()
+        self._running = 0
 
     def start(self, wanted: int) -> int:
         """How many of them there are to use."""
         if sys.is_finalizing():  # no thread runs any more, and starting one may hang
             return 0
         with suppress(RuntimeError):  # no thread can be started
-            for _ in range(wanted - len(self._running)):
-                thread = threading.Thread(target=self._serve, name="sb3buf", daemon=True)
-                thread.start()
-                self._running.add(thread)
-        return min(len(self._running), wanted)
+            while self._running < wanted:
+                threading.Thread(target=self._serve, name="sb3buf", daemon=True).start()
+                self._running += 1
+        return min(self._running, wanted)
 
     def offer(self, tasks: list[Callable[[], None]]) -> None:
         for task in tasks:
@@ -77,10 +75,8 @@ class _Helpers:
         """Called once no task runs any more, perhaps twice."""
 
     def _serve(self) -> None:
-        with suppress(Empty):
-            while True:
-                self.offers.get(timeout=_LONGEST_IDLE)()
-        self._running.discard(threading.current_thread())
+        while True:
+            self.offers.get()()
 
 
 _helpers = _Helpers()
