@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch as th
-from oracle import assert_same
+from oracle import ACTIONS, assert_same, box, step
 
 import sb3buf
 from sb3buf import CompressedArray, FormatError
@@ -138,14 +138,38 @@ def test_a_write_to_what_was_read_reaches_the_array_just_where_it_does_in_numpy(
             assert_same((results[0], array[:]), (results[1], dense), f"v = {part}; {write}")
 
 
-def test_a_write_to_what_was_read_earlier_starts_from_what_the_array_holds_by_then():
-    array, dense = pair()
+@pytest.mark.parametrize("write", statements("v[0, 0, 0, 0] += 1; v[...] = v * 2; v[v > 2] = 0; v += 1; v.sort()"))
+@pytest.mark.parametrize("change", statements("a[1] = 7; a[1].fill(7); th.as_tensor(v).fill_(7)"))
+def test_a_write_to_what_was_read_undoes_no_later_change(change, write):
+    array, _ = pair()
+    names = {"a": array, "v": array[1], "th": th}
+    exec(change, names)
+    before = np.array(array), names["v"].copy()
+    with pytest.raises(ValueError, match="index it again"):
+        exec(write, names)
+    assert_same((array[:], names["v"]), before)
+
+
+def test_what_was_read_can_be_written_to_after_other_parts_have_changed():
+    array, dense = pair(dtype=np.float32)
     for whole in (array, dense):
+        whole[1, 0] = np.nan
         rows = whole[1:]
-        whole[...] = 3
-        rows[0, 0, 0, 0] += 1
-        rows += 1
+        whole[2] = 3
+        rows[0, 1, 0, 0, 0] += 1
+        rows[0] *= 2
     assert_same(array[:], dense)
+
+
+def test_a_write_to_what_was_read_from_one_rollout_does_not_reach_the_next():
+    rollout = sb3buf.CompressedRolloutBuffer(2, box((1, 30, 30)), ACTIONS, "cpu")
+    frames = np.ones((1, 1, 30, 30), np.uint8)
+    rollout.add(*step(frames, 1))
+    kept = rollout.observations[0]
+    rollout.reset()
+    rollout.add(*step(frames, 1))
+    kept += 1
+    assert_same((kept, rollout.observations[0]), (frames + 1, frames))
 
 
 def test_what_was_read_can_be_put_back():
@@ -182,17 +206,20 @@ def test_what_was_read_passes_for_an_ordinary_array(code):
     ours, stock = (eval(code, {"a": whole, "np": np}) for whole in pair())
     assert ours.flags.writeable  # torch warns otherwise, though only once in a process
     assert_same((th.from_numpy(ours), th.as_tensor(ours)), (th.from_numpy(stock),) * 2)
+    assert type(th.utils.data.default_convert(ours)) is th.Tensor
     assert (repr(ours), pickle.dumps(ours)) == (repr(stock), pickle.dumps(stock))
     for result in (ours.copy(), ours.astype(float), ours + 1, np.stack([ours]), np.zeros_like(ours), ours.max(0)):
         assert type(result) is np.ndarray
 
 
-def test_a_copy_of_everything_does_not_keep_the_array_alive():
-    array, _ = pair()
-    copies = [np.array(array), np.asarray(array), th.as_tensor(array), array[1].copy(), array + 1, np.sort(array)]
+def test_what_was_read_does_not_keep_the_array_alive():
+    array, dense = pair()
+    kept = [array[1], array[:], np.asarray(array[1]), th.as_tensor(array[1]), np.asarray(array), np.sort(array)]
     store = weakref.ref(array._store)
     del array
-    assert store() is None and len(copies) == 6
+    assert store() is None
+    kept[0] += 1
+    assert_same(kept[0], dense[1] + 1)
 
 
 def test_an_array_of_one_element_is_as_true_as_that():

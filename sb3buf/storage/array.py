@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from sb3buf.codecs.casting import cast, cast_exactly, numeric_dtype
-from sb3buf.codecs.contract import FormatError
+from sb3buf.codecs.contract import FormatError, as_bytes
 from sb3buf.codecs.options import Dtypes, Method, resolve
 from sb3buf.io.states import MOST_AXES, Stateful, stored_dtype, stored_shape
 from sb3buf.storage.atomic import Journal, between_calls, wholly
@@ -200,7 +201,7 @@ class CompressedArray(ActsAsArray, Stateful):
             store.commit(key, self._column, value[()])
             return
         # `array[key] += 1` ends by assigning what it has stored already, and that must not fail in its turn.
-        if isinstance(value, DecodedView) and _is_same_bytes(value, self, key):
+        if isinstance(value, DecodedView) and value.source.lock is store.lock and _is_same(self[key], value):
             return
         self._assign(key, value)
 
@@ -346,29 +347,47 @@ class CompressedArray(ActsAsArray, Stateful):
 
 
 class _Region(Source):
-    """Values that were read from a range of each of an array's axes."""
+    """Values that were read from a range of each of an array's axes. They do not keep its frames alive."""
 
     def __init__(self, values: np.ndarray, array: CompressedArray, ranges: list[range]) -> None:
-        super().__init__(values)
-        self.array = array
+        self.values = values
+        self.lock = array._store.lock
         self._ranges = ranges
+        self._store = weakref.ref(array._store)
+        self._clearings = array._store.clearings
+        self._settings = array._dtype, array._column, array._flat
+        self._axes = array._lead, array._item
+        self._swapped = array._swapped
 
     @property
     def has_gaps(self) -> bool:  # type: ignore[override]
-        lengths = [len(taken) for taken in self._ranges]
-        first = int(np.argmax(np.array(lengths) > 1))
+        lengths = tuple(map(len, self._ranges))
+        inner = slice(np.argmax(np.array(lengths) > 1) + 1, None)
         is_in_order = all(len(taken) == 1 or taken.step == 1 for taken in self._ranges)
-        return self.array._swapped or not is_in_order or tuple(lengths[first + 1 :]) != self.array.shape[first + 1 :]
+        return self._swapped or not is_in_order or lengths[inner] != sum(self._axes, ())[inner]
 
-    def locked(self) -> AbstractContextManager[object]:
-        return self.array._locked()
-
-    def refresh(self, part: np.ndarray) -> None:
+    def check(self, part: np.ndarray) -> None:
+        array = self._array()
         key, values = self._around(part)
-        values[...] = self.array[key].view(np.ndarray)
+        if array is not None and not _is_same(array[key], values):
+            raise ValueError(
+                "these values or their compressed array have changed since it was indexed, so this write could undo "
+                "that change. To change the array, index it again; to change a copy, call .copy() first"
+            )
 
     def store(self, part: np.ndarray, journal: Journal) -> None:
-        self.array._assign(*self._around(part), journal)
+        array = self._array()
+        if array is not None:
+            array._assign(*self._around(part), journal)
+
+    def _array(self) -> CompressedArray | None:
+        """None once it is gone, or its store holds the next rollout."""
+        store = self._store()
+        if store is None or store.clearings != self._clearings:
+            return None
+        array = CompressedArray._over(store, *self._settings)
+        array._axes = self._axes
+        return array
 
     def _around(self, part: np.ndarray) -> tuple[tuple[slice, ...], np.ndarray]:
         """A key of the array, and its values, that cover a view. So a loop over a long slice stores each row once."""
@@ -383,14 +402,11 @@ class _Region(Source):
         return tuple(map(as_slice, ranges)), values[(slice(None),) * axis + (slice(first, last + 1),)]
 
 
-def _is_same_bytes(view: DecodedView, array: CompressedArray, key: Any) -> bool:
-    """Whether a view of an array holds just what the array holds under a key."""
-    if not isinstance(view.source, _Region) or view.source.array is not array:
+def _is_same(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays have the same bytes in the same layout, so that NaN equals itself."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    held = np.asarray(array[key])
-    if (held.shape, held.dtype) != (view.shape, view.dtype):
-        return False
-    return np.array_equal(held.reshape(-1).view(np.uint8), np.ravel(view).view(np.uint8))
+    return np.array_equal(as_bytes(first), as_bytes(second))
 
 
 def env_after_env(array: CompressedArray) -> CompressedArray:

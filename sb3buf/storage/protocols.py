@@ -36,7 +36,7 @@ class Decodable:
         raise NotImplementedError
 
     def _decode_to_write(self) -> np.ndarray:
-        """All values, as they are stored at this moment. Hold the lock."""
+        """All values, which must be those that are stored at this moment. Hold the lock."""
         return self._decode()
 
     def _as_view(self) -> np.ndarray:

@@ -72,6 +72,7 @@ class Store:
         self.decoder = HostDecoder(item_shape, dtype, self.rows * self.envs)
         self.device_decoder: Any = None  # sb3buf.gpu keeps one here; it has ``nbytes``
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.clearings = 0
         self.lock = budget.lock  # kernels hold addresses that a concurrent write could free
         self._selector = Selector(codec, narrow, self.rows)
         self._pipelines: dict[int, Pipeline] = {}
@@ -230,6 +231,7 @@ class Store:
         with self.lock:
             if self._writer:
                 self._writer.forget()
+            self.clearings += 1
             self._index[...] = 0
             self._recent.clear()
             self.decoder.free_batches()  # none is drawn until the store is full again

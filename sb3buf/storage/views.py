@@ -15,30 +15,25 @@ from sb3buf.storage.protocols import WRITING_METHODS, Decodable, apply
 
 
 class Source:
-    """Where some decoded values came from. This base stands for nowhere, as for a copy that NumPy has made."""
+    """Where some decoded values came from. This base stands for nowhere, as for a copy that NumPy has made.
+
+    :param refusal: the message with which every write is refused, if any.
+    """
 
     has_gaps = False  # whether NumPy's view would be strided, unlike the values
+    lock: AbstractContextManager[object] = nullcontext()
 
-    def __init__(self, values: np.ndarray) -> None:
+    def __init__(self, values: np.ndarray, refusal: str = "") -> None:
         self.values = values
+        self._refusal = refusal
 
-    def locked(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def refresh(self, part: np.ndarray) -> None:
-        """Bring a view of the values up to date, for it is about to be written to."""
+    def check(self, part: np.ndarray) -> None:
+        """Raise ValueError unless this view of the values may be written to."""
+        if self._refusal:
+            raise ValueError(self._refusal)
 
     def store(self, part: np.ndarray, journal: Journal) -> None:
         """Pass a view of the values on, for it has been written to."""
-
-
-class _Refusal(Source):
-    def __init__(self, values: np.ndarray, message: str) -> None:
-        super().__init__(values)
-        self._message = message
-
-    def refresh(self, part: np.ndarray) -> None:
-        raise ValueError(self._message)
 
 
 _NOWHERE = Source(np.empty(0))
@@ -74,7 +69,7 @@ def _reshaping(method: Callable[..., Any]) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         if result.source.has_gaps:
-            result.source = _Refusal(result.source.values, _VIEW_OR_COPY)
+            result.source = Source(result.source.values, _VIEW_OR_COPY)
         return result
 
     return call
@@ -83,6 +78,7 @@ def _reshaping(method: Callable[..., Any]) -> Any:
 class DecodedView(Decodable, np.ndarray):
     """A NumPy array whose writes, and those of its own views, reach its source."""
 
+    __module__ = "numpy"  # by which a DataLoader without batches knows what to turn into a tensor
     source = _NOWHERE
 
     fill = _through_apply("fill")
@@ -139,7 +135,7 @@ class DecodedView(Decodable, np.ndarray):
         return self.view(np.ndarray)
 
     def _decode_to_write(self) -> np.ndarray:
-        self.source.refresh(self)
+        self.source.check(self)
         return self._decode()
 
     def _as_view(self) -> np.ndarray:
@@ -149,9 +145,9 @@ class DecodedView(Decodable, np.ndarray):
         self.source.store(values, journal)
 
     def _locked(self) -> AbstractContextManager[object]:
-        return self.source.locked()
+        return self.source.lock
 
 
 def unwritable(values: np.ndarray, message: str) -> np.ndarray:
     """A view to which a write raises ``ValueError``. It is not marked read-only, for torch would warn of that."""
-    return DecodedView.of(_Refusal(values, message))
+    return DecodedView.of(Source(values, message))
