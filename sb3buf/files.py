@@ -48,7 +48,7 @@ def load(path: Place, mmap: bool = False, *, directory: Directory = None, verify
     :param mmap: leave the data in the file, which may be larger than memory. It is never written to.
     :param directory: keep the frames in files there, as the buffer's argument of that name does. With ``mmap``, only
         new frames go there.
-    :param verify: False skips the checksums of what stays on disk unread. The next save checks those.
+    :param verify: False skips the checksums of what stays on disk unread, until it is copied.
     :raises FormatError: the file is damaged, truncated, foreign, or from a newer sb3buf.
     """
     return read_object(path, _class_of, "which this sb3buf does not know", mmap, directory, verify)

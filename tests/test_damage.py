@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+import shutil
 from contextlib import suppress
 
 import numpy as np
@@ -15,7 +16,7 @@ from test_sharing import spawning
 
 import sb3buf
 from sb3buf import FormatError
-from sb3buf.io import snapshots
+from sb3buf.io import checksums, snapshots
 
 pytestmark = needs_posix  # Windows lets nobody edit a mapped file
 
@@ -127,6 +128,46 @@ def test_a_snapshot_mends_what_the_one_before_has_lost(home, name, tmp_path, mon
     damage(tmp_path / "first", FRAMES[5])
     sb3buf.save(buffer, tmp_path / name, incremental=True)
     assert_same(sb3buf.load(tmp_path / name)[:], FRAMES)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """As if the recording took many times what a snapshot reads again."""
+    monkeypatch.setattr("sb3buf.io.packs._SMALLEST_PACK", 1)
+    monkeypatch.setattr("sb3buf.storage.streams._USUAL_SEAL", 1)
+    monkeypatch.setattr(snapshots, "_RECHECKED", FRAMES.nbytes // 4)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_snapshots_of_a_large_buffer_check_what_they_share_in_turn(on_disk, large, tmp_path, monkeypatch):
+    def count(file, start, size, advance=None, real=checksums._checksum):
+        sizes.append(size)
+        return real(file, start, size, advance)
+
+    buffer = recording(directory=tmp_path / "frames" if on_disk else None)
+    sb3buf.save(buffer, tmp_path / "first", incremental=True)
+    monkeypatch.setattr(checksums, "_checksum", count)
+    totals = []
+    for name in "aabbc":
+        sizes = []
+        sb3buf.save(buffer, tmp_path / name, incremental=True)
+        totals.append(sum(sizes))
+    assert max(totals) < FRAMES.nbytes / 2 and sum(totals) >= FRAMES.nbytes
+
+
+@pytest.mark.parametrize("cause", ["new", "deleted", "truncated", "turn"])
+def test_damage_in_a_large_buffer_is_found(cause, large, tmp_path):
+    buffer = recording(directory=tmp_path / "frames")
+    if cause != "new":
+        sb3buf.save(buffer, tmp_path / "first", incremental=True)
+    damage(tmp_path, FRAMES[5], "truncate" if cause == "truncated" else "flip")
+    if cause == "deleted":
+        shutil.rmtree(tmp_path / "first")
+    with pytest.raises(FormatError, match="cannot save"):
+        for _ in range(5 if cause == "turn" else 1):
+            sb3buf.save(buffer, tmp_path / "second", incremental=True)
+            with pytest.raises(FormatError, match="checksum"):
+                sb3buf.load(tmp_path / "second")
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": True}, {"directory": "frames"}])

@@ -45,9 +45,11 @@ def verify_stretch(mapped: MappedFile, start: int = 0, advance: Advance = None) 
         raise FormatError(f"the file {mapped.path} is damaged: it does not match its checksum")
 
 
-def is_whole(path: Path, size: int, checksum: int) -> bool:
-    """Whether a file is there, and its first ``size`` bytes have this checksum."""
+def is_whole(path: Path, size: int, checksum: int, is_trusted: bool) -> bool:
+    """Whether a file is there, and its first ``size`` bytes have this checksum. A trusted one is not read."""
     with suppress(OSError), open(path, "rb") as file:
+        if is_trusted:
+            return file.seek(0, os.SEEK_END) >= size
         return _checksum(file, 0, size) == checksum
     return False
 

@@ -62,8 +62,18 @@ class PackWriter:
 
         :param whole: how many bytes the caller has on disk.
         """
+        pack = self.pack if self._process == os.getpid() else None  # after a fork, the parent goes on with it
         with self._naming_the_directory():
-            return self._append(data, whole)
+            if not (pack and pack.is_open and pack.written[0] + data.size <= pack.length and pack.path.exists()):
+                scratch, name = scratch_in(self.directory), new_name()
+                with open(scratch.folder / name, "x+b") as file:
+                    pack = Pack(file, max(pack_size(whole), data.size), name, scratch)
+                pack.is_open = self.has_new_pack = True
+                self.pack, self._process = pack, os.getpid()
+            size, checksum = pack.written
+            write_at(pack.path, size, data.data)  # through the mapping, a full disk would be a signal and not an error
+        pack.checksums[0] = size + data.size, crc32(data.data, checksum)
+        return pack.view(size, data.size)
 
     @contextmanager
     def _naming_the_directory(self) -> Iterator[None]:
@@ -74,19 +84,6 @@ class PackWriter:
             raise OSError(
                 error.errno, f"cannot keep frames in the directory {self.directory!r}: {error.strerror or error}"
             ) from error
-
-    def _append(self, data: np.ndarray, whole: int) -> np.ndarray:
-        pack = self.pack if self._process == os.getpid() else None  # after a fork, the parent goes on with it
-        if not (pack and pack.is_open and pack.written[0] + data.size <= pack.length and pack.path.exists()):
-            scratch, name = scratch_in(self.directory), new_name()
-            with open(scratch.folder / name, "x+b") as file:
-                pack = Pack(file, max(pack_size(whole), data.size), name, scratch)
-            pack.is_open = self.has_new_pack = True
-            self.pack, self._process = pack, os.getpid()
-        size, checksum = pack.written
-        write_at(pack.path, size, data.data)  # through the mapping, a full disk would be a signal and not an error
-        pack.checksums[0] = size + data.size, crc32(data.data, checksum)
-        return pack.view(size, data.size)
 
 
 def link(source: Path, target: Path) -> bool:

@@ -8,6 +8,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -37,6 +38,7 @@ MANIFEST, _LOCK, KIND, _EXTENTS = "manifest.sb3buf", ".lock", "Snapshot", "$exte
 _PACK_NAME = re.compile(r"[0-9a-f]{24}\.pack")
 _PLAIN_CHUNK = 1 << 16  # an array that may change is written in pieces of this size, each only if it is new
 _LEAST_USE = 1 / 4  # a pack that is less used than this is left behind, and what is needed of it is written again
+_RECHECKED = 1 << 30  # about how many bytes a save reads again of those that it takes over
 
 
 class _Extent(NamedTuple):
@@ -52,6 +54,12 @@ class History:
         self.folder = folder
         self.packs: dict[str, tuple[int, int]] = {}  # the size and the checksum of each
         self.extents: dict[Any, _Extent] = {}  # by the _key of their bytes
+        self.saves = 0
+
+    def trusted(self) -> set[str]:
+        """The packs that the next save takes over unread. They keep their checksums, and each has its turn."""
+        turns = sum(size for size, _ in self.packs.values()) // _RECHECKED + 1
+        return {name for name, (_, checksum) in self.packs.items() if (checksum + self.saves) % turns}
 
 
 class _Frozen:
@@ -124,6 +132,8 @@ class _Writer:
 
     def __init__(self, folder: Path, earlier: History, is_nested: bool = False) -> None:
         self._folder, self._earlier, self._history = folder, earlier, History()
+        self._history.saves = earlier.saves + 1
+        self._trusted = earlier.trusted()
         self._is_nested = is_nested
         self._names: dict[str, str] = {}  # for each pack that was taken over, its name in this folder
         self._open: dict[bool, str] = {}  # the packs being filled: of frozen arrays, and of those that soon change
@@ -206,18 +216,17 @@ class _Writer:
             write_new(self._folder / name, (array.data for array in arrays))
         return extents
 
-    def _inherit(self, name: str, written: tuple[int, int], *sources: Path) -> bool:
-        """Take over a pack that is undamaged: in this folder, in the buffer's latest snapshot, or in ``sources``."""
-        if name in self._named and checksums.is_whole(self._folder / name, *written):
+    def _inherit(self, name: str, written: tuple[int, int]) -> bool:
+        """Take over a pack that is undamaged, from this folder or from the buffer's latest snapshot."""
+        is_trusted = name in self._trusted
+        if name in self._named and checksums.is_whole(self._folder / name, *written, is_trusted):
             self._hold(name, name, written)
             return True
-        if self._earlier.folder is not None:
-            sources = self._earlier.folder / name, *sources
-        for source in sources:
-            target = self._free_path(name)
-            if link(source, target) and checksums.is_whole(target, *written):
-                self._hold(name, target.name, written)
-                return True
+        target = self._free_path(name)
+        is_linked = self._earlier.folder and link(self._earlier.folder / name, target)
+        if is_linked and checksums.is_whole(target, *written, is_trusted):
+            self._hold(name, target.name, written)
+            return True
         return False
 
     def _hold(self, name: str, name_here: str, written: tuple[int, int]) -> None:
@@ -236,10 +245,10 @@ class _Writer:
         if pack.name not in self._names:
             pack.is_open = False  # so that the snapshot's files no longer grow
             written = pack.written
-            if not self._inherit(pack.name, written, pack.path):
+            if not self._inherit(pack.name, written):
                 checksums.verify_stretch(pack)
                 target = self._free_path(pack.name)
-                write_new(target, [pack.view(0, written[0]).data])
+                _link_or_copy(pack, target)
                 self._hold(pack.name, target.name, written)
         return self._names[pack.name]
 
@@ -266,6 +275,11 @@ def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any]]:
         yield 0, data, pack if isinstance(pack, Pack) else _key(data, frozen=True)
 
 
+def _link_or_copy(pack: Pack, target: Path) -> None:
+    if not link(pack.path, target):
+        write_new(target, [pack.view(0, pack.written[0]).data])
+
+
 def read(
     path: str | os.PathLike[str], mapped: bool, directory: str | None, verify: bool
 ) -> tuple[dict[str, Any], History]:
@@ -280,7 +294,6 @@ def read(
         with progress(sum(pack.length for pack in packs)) as advance:
             for pack in packs:
                 checksums.verify_stretch(pack, advance=advance)
-    unverified = set() if verify else set(range(len(packs)))
     if directory is not None and not mapped:
         packs = [_moved_to(directory, pack) for pack in packs]
     table = stored_array(manifest.get("extents"), np.int64, (None, 4), "table of extents")
@@ -288,6 +301,7 @@ def read(
     if (table < 0).any() or (table[:, 0] >= len(packs)).any() or (table[:, 1] > sizes[table[:, 0]] - table[:, 2]).any():
         raise FormatError("it is damaged: an extent lies outside its pack")
     rows = iter(table.tolist())
+    verify_once = cache(checksums.verify_stretch)
 
     def assemble(node: dict[str, Any]) -> np.ndarray:
         (dtype, shape, size), frozen = layout_of(node), bool(node.get("frozen"))
@@ -296,9 +310,8 @@ def read(
             return packs[extents[0][0]].view(*extents[0][1:3]).view(dtype).reshape(shape)
         data = blank(size)
         for number, start, length, offset in extents:
-            if number in unverified:  # a copy could not be checked later
-                checksums.verify_stretch(packs[number])
-                unverified.remove(number)
+            if not verify:  # a copy could not be checked later
+                verify_once(packs[number])
             piece = data[offset : offset + length].reshape(length)  # which raises beyond the array's end
             piece[:] = packs[number].view(start, length)
             history.extents[_key(piece, frozen)] = _Extent(packs[number].name, start, length)
@@ -351,8 +364,7 @@ def _open(path: Path, written: tuple[int, int]) -> Pack:
 def _moved_to(directory: str, pack: Pack) -> Pack:
     scratch = scratch_in(directory)
     path = scratch.folder / new_name()  # two buffers may load one snapshot
-    if not link(pack.path, path):
-        write_new(path, [pack.view(0, pack.length).data])
+    _link_or_copy(pack, path)
     with open(path, "rb") as file:
         moved = Pack(file, pack.length, pack.name, scratch)
     moved.checksums = pack.checksums
