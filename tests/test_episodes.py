@@ -335,7 +335,7 @@ def test_a_step_that_contradicts_the_one_before_is_refused_until_the_caller_deci
     recording = TrajectoryBuffer({"done": False, "episode_index": 0})
     recording.add({"done": True, "episode_index": 0})
     before = pickle.dumps(recording)
-    with pytest.raises(ValueError, match=r"'episode_index' says that an episode goes on where one of \['done'\]"):
+    with pytest.raises(ValueError, match="'episode_index' says that an episode goes on"):
         recording.add({"done": True, "episode_index": 0})
     assert pickle.dumps(recording) == before
     recording.end_fields = "done"

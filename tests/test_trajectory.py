@@ -139,8 +139,7 @@ def test_episodes_that_were_cut_are_not_whole_until_they_are_overwritten():
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        ("space", spaces.Discrete(2), ValueError),
-        ("space", EXAMPLE, ValueError),
+        ("space", spaces.Discrete(2), AttributeError),
         ("end_fields", "finished", ValueError),
         ("device", "graphics card", RuntimeError),
         ("decode_on", "cuda", ValueError),
@@ -160,10 +159,10 @@ def test_an_attribute_is_checked_when_it_is_assigned(name, value, error):
 
 def test_attributes_that_suit_are_taken_and_the_buffer_still_saves(tmp_path):
     buffer = counted(5)
-    buffer.space = spaces.Dict(list({**buffer.space, "time": spaces.Discrete(99)}.items()))
+    buffer.end_fields = []
     buffer.device = "cpu"
     sb3buf.save(buffer, tmp_path / "file")
-    assert sb3buf.load(tmp_path / "file").space["time"] == spaces.Discrete(99)
+    assert sb3buf.load(tmp_path / "file").end_fields == []
 
 
 AXES = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32

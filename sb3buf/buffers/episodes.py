@@ -21,6 +21,7 @@ from sb3buf.storage.inputs import piece_length
 
 # Further down in a nest, a flag may be that of one agent, one life or one goal.
 _EPISODES_OWN = re.compile(r"(next[/.])?[^/.]+|.*TimeLimit[/.]truncated")
+_PLAIN_FLAGS = {*START_FLAGS, *END_FLAGS} - set(ROLES["done"])
 _ADVICE = "Name the flags that end episodes as end_fields=[...], or pass done=; from_arrays also takes first="
 
 
@@ -64,37 +65,43 @@ class EpisodeRule:
         ends = np.zeros(count, np.bool_)
         for key in self.end_keys:
             flags = steps[key].ravel()
-            if flags.dtype.kind != "b" and self.end_fields is None and np.count_nonzero(flags):
-                _check_flags(label(key), flags)
+            if self.end_fields is None:
+                _check_flags(key, flags)
             np.logical_or(ends, flags, out=ends)
         return ends
+
+    def plainly_follows(self, earlier: Row | None, later: Row) -> bool:
+        """A quick way past :meth:`between`: there are only pairs to compare, and their bytes are the same."""
+        if earlier is None or self._starts or self._doubtful:
+            return False
+        return all(earlier[follower].tobytes() == later[leader].tobytes() for follower, leader in self.pairs.items())
 
     def between(
         self, earlier: Row, later: Row, ended: np.ndarray, judged: np.ndarray | bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
-        """After which of the earlier steps the later ones show that a running episode ends, and that one is cut.
+        """After which of the earlier steps the later ones show that a running episode is over, and that it is cut.
 
         :param ended: the earlier steps that are known to end an episode.
         :param judged: False where a later step does not follow the earlier one at all.
         """
         running = ~ended & judged
-        starts = {label(key): marks_end(label(key), earlier[key], later[key]) for key in self._starts}
-        ends = np.zeros_like(ended)
+        starts = {key: marks_end(label(key), earlier[key], later[key]) for key in self._starts}
+        ends = np.zeros(len(ended), np.bool_)
         for marked in starts.values():
             ends |= marked & running
-        for name, marked in starts.items():
+        for key, marked in starts.items():
+            _check_flags(key, later[key])
             flagged = self.ends(earlier, len(ended)) & ended & judged
             if np.count_nonzero((flagged | ends) & ~marked):
-                others = [label(key) for key in [*self.end_keys, *self._starts] if label(key) != name]
-                raise ValueError(f"{name!r} says that an episode goes on where one of {others} ends it. {_ADVICE}")
+                raise ValueError(f"{label(key)!r} says that an episode goes on where another mark ends it. {_ADVICE}")
         running &= ~ends
-        cuts = np.zeros_like(ended)
+        cuts = np.zeros(len(ended), np.bool_)
         for follower, leader in self.pairs.items():
             cuts |= differ(earlier[follower], later[leader]) & running
         for key in self._doubtful:
             if np.count_nonzero(marks_end(label(key), earlier[key], later[key]) & running & ~cuts):
                 raise ValueError(f"{label(key)!r} may mark the end of an episode, but nothing else does. {_ADVICE}")
-        return ends, cuts
+        return ends | cuts, cuts
 
     def midway(self, steps: Row, count: int) -> np.ndarray:
         """Which steps say themselves that they do not begin an episode."""
@@ -134,7 +141,7 @@ def find_ends(
         earlier = {key: values[: -arrays.envs] for key, values in steps.items()}
         later = {key: values[arrays.envs :] for key, values in steps.items()}
         ended, cut = np.reshape(rule.between(earlier, later, ends[start:stop].ravel()), (2, -1, arrays.envs))
-        ends[start:stop] |= ended | cut
+        ends[start:stop] |= ended
         cuts[start:stop] |= cut
         cuts[start + 1 : stop + 1] |= cut  # steps may be missing, so what follows need not be a start
     return ends, cuts
@@ -142,6 +149,8 @@ def find_ends(
 
 def is_start_mark(name: str) -> bool:
     """Whether a field of this name shows an episode's end only once the following step has come."""
+    if name.endswith(("/first", ".first")):  # further down, that is more likely the first of several things
+        return False
     return last_name(name) in (*START_FLAGS, *EPISODE_NUMBERS, "step_type") and not name.startswith("next")
 
 
@@ -151,7 +160,7 @@ def marks_end(name: str, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
     if word in EPISODE_NUMBERS:
         marked = earlier != later
     elif word in START_FLAGS:
-        marked = later != 0
+        marked = later == 1
     elif word == "step_type":
         marked = earlier == 2  # dm_env's LAST
     elif word in ROLES["discount"]:
@@ -172,10 +181,12 @@ def differ(items: np.ndarray, others: np.ndarray) -> np.ndarray:
     return different.any(axis=tuple(range(1, different.ndim)))
 
 
-def _check_flags(name: str, values: np.ndarray) -> None:
-    # Some envs number their reasons for being done. But a timeout of 30 is no flag.
-    if np.count_nonzero(values) != np.count_nonzero(values == 1) and role_of(name) != "done":
-        raise ValueError(f"{name!r} has the name of a flag that ends episodes, but is neither 0 nor 1. {_ADVICE}")
+def _check_flags(key: Any, values: np.ndarray) -> None:
+    """A timeout of 30 is no flag. But some envs number their reasons for being done."""
+    if values.dtype.kind == "b" or not np.count_nonzero(values):
+        return
+    if np.count_nonzero(values) != np.count_nonzero(values == 1) and last_name(label(key)) in _PLAIN_FLAGS:
+        raise ValueError(f"{label(key)!r} is named like a flag that marks episodes, but is neither 0 nor 1. {_ADVICE}")
 
 
 def _observation_pairs(items: Mapping[Any, Item]) -> dict[Any, Any]:
@@ -185,9 +196,13 @@ def _observation_pairs(items: Mapping[Any, Item]) -> dict[Any, Any]:
         if name in ROLES["next_observation"]:
             for usual in ROLES["observation"]:
                 pairs[key] = keys.get((usual, *rest), pairs.get(key))
-    observations = [key for key in keys.values() if re.split("[/.]", label(key))[0] in ROLES["observation"]]
+    observations = [key for key in keys.values() if _is_observation(key)]
     if not observations:  # then any array may be one, as `pixels` is, but not a number such as a `value`
         observations = [key for key in keys.values() if math.prod(items[key][0]) > 1 and not role_of(label(key))]
-    return {
-        key: leader for key, leader in pairs.items() if leader in observations and items[key][0] == items[leader][0]
-    }
+    # A `next_piece` within the observation is something that the agent sees.
+    pairs = {key: leader for key, leader in pairs.items() if leader in observations and not _is_observation(key)}
+    return {key: leader for key, leader in pairs.items() if items[key][0] == items[leader][0]}
+
+
+def _is_observation(key: Any) -> bool:
+    return re.split("[/.]", label(key))[0] in ROLES["observation"]

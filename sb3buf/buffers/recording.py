@@ -77,11 +77,11 @@ class EnvRecorder(Recorder, Wrapper[Any, Any, Any, Any]):
     """Records one Gymnasium env in ``self.buffer``, and changes nothing that passes through.
 
     The steps and the arguments are those of :class:`VectorRecorder`. A step that follows an episode's end without a
-    ``reset`` is left out as an ``Autoreset`` wrapper's reset, unless it has a reward or ends an episode.
+    ``reset`` is left out as a reset. Without an ``Autoreset`` wrapper, one with a reward or an end is kept.
     """
 
     _piped = False
-    _resetting = False  # the next step is presumed to be a reset
+    _resetting = False  # the next step is only presumed to be a reset
 
     def __init__(self, env: Env[Any, Any], buffer: int | TrajectoryBuffer, **options: Any) -> None:
         if not isinstance(env, Env):
@@ -116,7 +116,7 @@ class EnvRecorder(Recorder, Wrapper[Any, Any, Any, Any]):
         step["terminal_observation"] = terminal_batch(self.observation_space, 1, {0: observation} if ended else {})
         self._record(step, np.array([ended]), played)
         self._arrive(observation, np.array([not ended]))
-        self._resetting = ended
+        self._resetting = ended and not self.has_wrapper_attr("autoreset")
         return observation, reward, terminated, truncated, info
 
 
@@ -222,7 +222,7 @@ def _check_suits(buffer: TrajectoryBuffer, space: spaces.Space, envs: int) -> No
 def _leave_gap(buffer: TrajectoryBuffer) -> None:
     """Steps are missing here. No window may bridge them, and neither side is whole, unless a reset follows."""
     buffer.end_episodes(cut=True)
-    buffer._ring.midway = set(range(buffer.batch_size))
+    buffer._ring.midway.fill(True)
 
 
 def terminal_batch(space: spaces.Space, envs: int, finals: Mapping[int, Any]) -> Any:

@@ -26,12 +26,13 @@ class Ring:
 
     :ivar ends: (rows, envs) flags for the last step of each episode, whether that ended or was cut.
     :ivar cuts: the same for a first or a last step beyond which some of its episode is missing.
-    :ivar midway: the envs whose next step will have missed the start of its episode.
+    :ivar midway: flags for the envs whose next step will have missed the start of its episode.
     """
 
     def __init__(self, ends: np.ndarray, cuts: np.ndarray, added: np.ndarray) -> None:
         self.cuts = cuts
-        self.midway: set[int] = set()
+        self.midway = np.zeros(len(added), np.bool_)
+        self.every_env = np.ones(len(added), np.bool_)
         self.ends, self.added, (self.rows, self.envs) = ends, added, ends.shape
         self._fewest, self._most = int(added.min()), int(added.max())
         self.changes = 0  # for those that keep something worked out from the ring
@@ -76,7 +77,7 @@ class Ring:
         if cut:
             self.cuts.put(running, True)
         self.ends.put(running, True)
-        self.midway -= set(np.flatnonzero(mask).tolist())
+        self.midway[mask] = False
 
     def places(self, key: Any) -> np.ndarray:
         """Those that an index of steps and envs selects. It must mean as many steps in each of its envs."""
@@ -90,7 +91,7 @@ class Ring:
         most = int(held.max())
         try:
             in_shortest: Any = leading_positions(key, (fewest, self.envs))
-        except IndexError:
+        except IndexError:  # at which a loop over the buffer would stop in silence
             if fewest == most:
                 raise
             in_shortest = None

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -33,14 +33,6 @@ from sb3buf.storage.views import unwritable
 if TYPE_CHECKING:
     import torch as th
     from torch.utils.data import Dataset
-
-
-class Boundary(NamedTuple):
-    """What a new step shows about the episodes that were running."""
-
-    end_slots: np.ndarray  # of the steps that turn out to be an episode's last
-    cut_slots: np.ndarray  # those of them at which it is cut
-    midway: np.ndarray  # for each env, whether the new step may have missed its episode's start
 
 
 class TrajectoryBuffer(ChoosesDecoder):
@@ -175,14 +167,8 @@ class TrajectoryBuffer(ChoosesDecoder):
 
     @property
     def space(self) -> spaces.Space:
-        """The space of one step of one env. Another may be assigned, if it has the same fields."""
+        """The space of one step of one env."""
         return self._space
-
-    @space.setter
-    def space(self, space: spaces.Space) -> None:
-        if not isinstance(space, spaces.Space) or list(items_of(space).items()) != list(self._fields.items.items()):
-            raise ValueError(f"space must have the fields, shapes and dtypes of {self._space}, in that order")
-        self._space = space
 
     @property
     def end_fields(self) -> list[str] | None:
@@ -250,22 +236,26 @@ class TrajectoryBuffer(ChoosesDecoder):
         :param mask: a flag for each env. Those that are false are left out of this step, and get no gap for it.
         """
         row, ring = self._fields.conform(flatten(step, self._space), "step"), self._ring
-        present = None if mask is None else self._flags(mask, "mask")
+        present = ring.every_env if mask is None else self._flags(mask, "mask")
+        has_every_env = mask is None or present.all()
         with self._fields.lock:
             rule = self._rule
             ends = rule.ends(row, ring.envs) if done is None else self._flags(done, "done")
-            boundary = None
+            starts = np.zeros(ring.envs, np.bool_)
+            cuts = ring.midway.copy()
             newest = None
             if rule.earlier_keys and done is None:
-                boundary = self._look_back(row, present)
                 newest = {key: row[key].copy() for key in rule.earlier_keys}
+                if not rule.plainly_follows(self._newest, row):
+                    starts, midway = self._look_back(row, present)
+                    cuts |= midway
             self._newest = None
             number = ring.next_step
-            has_every_env = present is None or present.all()
-            if number is not None and has_every_env and boundary is None and not ring.midway:
-                finish(self._commit_step, number, self._fields.prepare(row), ends)
+            if number is not None and has_every_env and not np.count_nonzero(starts):
+                finish(self._commit_step, number, self._fields.prepare(row), ends, cuts)
             else:
-                self._add_apart(row, ends, present, boundary)
+                items = {key: values[present] for key, values in row.items()}
+                self._append(present[None], items, ends[present], cuts[present], starts[present])
             if has_every_env:
                 self._newest = newest
 
@@ -285,7 +275,7 @@ class TrajectoryBuffer(ChoosesDecoder):
 
         :param cut: the running episodes were broken off, as when a recording is resumed, so they are not whole.
         """
-        ending = np.ones(self.batch_size, np.bool_) if mask is None else self._flags(mask, "mask")
+        ending = self._ring.every_env if mask is None else self._flags(mask, "mask")
         with self._fields.lock:
             finish(self._ring.end_newest, ending, cut)
 
@@ -393,39 +383,24 @@ class TrajectoryBuffer(ChoosesDecoder):
     def _flags(self, flags: ArrayLike, name: str) -> np.ndarray:
         return fit_batch(as_numbers(flags, name), self.batch_size, (), name).astype(np.bool_)
 
-    def _commit_step(self, number: int, prepared: Sequence[Row], ends: np.ndarray) -> None:
-        self._fields.commit(number % self._ring.rows, prepared)
-        self._ring.ends[number % self._ring.rows] = ends
-        self._ring.cuts[number % self._ring.rows] = False
-        self._ring.reach(number + 1)
+    def _commit_step(self, number: int, prepared: Sequence[Row], ends: np.ndarray, cuts: np.ndarray) -> None:
+        ring = self._ring
+        row = number % ring.rows
+        self._fields.commit(row, prepared)
+        ring.ends[row] = ends
+        ring.cuts[row] = cuts
+        ring.midway.fill(False)
+        ring.reach(number + 1)
 
-    def _look_back(self, row: Row, present: np.ndarray | None) -> Boundary | None:
-        """What a step shows about the one before, if anything. Hold the lock."""
+    def _look_back(self, row: Row, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where a step shows that the running episode is over, and where it may lack its own start. Hold the lock."""
         ring = self._ring
         slots = ring.newest_slots()
         earlier = self._newest or self._fields.gather(slots, keys=self._rule.earlier_keys)[0]
-        judged = ring.added > 0
-        if present is not None:
-            judged &= present
-        ended, cut = self._rule.between(earlier, row, ring.ends.take(slots), judged)
-        closing = ended | cut
-        if len(ring) and not np.count_nonzero(closing):
-            return None
-        midway = cut | (self._rule.midway(row, ring.envs) & (ring.added == 0))
-        return Boundary(slots[closing], slots[cut], midway)
-
-    def _add_apart(self, row: Row, ends: np.ndarray, present: np.ndarray | None, boundary: Boundary | None) -> None:
-        """Add a step to some envs, each at its own row. Hold the lock."""
-        ring = self._ring
-        if present is None:
-            present = np.ones(ring.envs, np.bool_)
-        else:
-            row = {key: items[present] for key, items in row.items()}
-        cuts = np.zeros(ring.envs, np.bool_)
-        cuts[list(ring.midway)] = True
-        if boundary is not None:
-            cuts |= boundary.midway
-        self._append(present[None], row, ends[present], cuts[present], boundary)
+        starts, midway = self._rule.between(earlier, row, ring.ends.take(slots), present & (ring.added > 0))
+        if not len(ring):
+            midway |= self._rule.midway(row, ring.envs) & (ring.added == 0)
+        return starts, midway
 
     def _append(
         self,
@@ -433,21 +408,23 @@ class TrajectoryBuffer(ChoosesDecoder):
         items: Row,
         ends: np.ndarray,
         cuts: np.ndarray,
-        boundary: Boundary | None = None,
+        starts: np.ndarray | bool = False,
         undo: bool = True,
     ) -> None:
-        """Add the steps that are marked in (steps, envs), whose conformed items come in that order. Hold the lock."""
+        """Add the steps that are marked in (steps, envs), whose conformed items come in that order. Hold the lock.
+
+        :param starts: the steps that end the episode of the step before, or cut it if they are among ``cuts``.
+        """
         ring = self._ring
         slots, added = ring.next_slots(present), ring.added + present.sum(axis=0)
-        midway = {env for env in ring.midway if not present[0, env]}
+        before = ring.slots(slots - ring.envs)
 
         def advance() -> None:
-            if boundary is not None:
-                ring.ends.put(boundary.end_slots, True)
-                ring.cuts.put(boundary.cut_slots, True)
+            ring.ends.put(before[starts], True)
+            ring.cuts.put(before[starts & cuts], True)
             ring.ends.put(slots, ends)
             ring.cuts.put(slots, cuts)
-            ring.midway = midway
+            ring.midway[present[0]] = False
             ring.reach(added)
 
         self._fields.put(slots, items, advance, undo)
@@ -477,7 +454,7 @@ class TrajectoryBuffer(ChoosesDecoder):
     def _fill(self, present: np.ndarray, values: Row, ends: np.ndarray, cuts: np.ndarray) -> None:
         items = self._fields.conform_items(values, (ends.size,), "step")
         with self._fields.lock:
-            self._append(present, items, ends, cuts, undo=False)
+            self._append(present, items, ends.ravel(), cuts.ravel(), undo=False)
 
     def _spans(self, whole_only: bool) -> np.ndarray:
         with self._fields.lock:
