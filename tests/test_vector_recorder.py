@@ -10,7 +10,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 from oracle import assert_same
-from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 from torch.utils.data import default_convert
 from toys import Pixels
 
@@ -192,6 +192,27 @@ def test_only_the_env_ends_an_episode_and_play_beyond_the_end_is_kept_but_is_no_
         env.step(0)
     assert [episode["observation"]["first"].tolist() for episode in env.buffer.episodes()] == [[0, 1, 2], [3], [4]]
     assert env.buffer.count_episodes(whole_only=True) == 1
+
+
+def test_the_reset_of_an_autoreset_wrapper_is_left_out_although_it_has_a_reward():
+    game = gym.wrappers.Autoreset(Counter())
+    env = sb3buf.EnvRecorder(gym.wrappers.TransformReward(game, lambda reward: reward - 1), 20)
+    env.reset()
+    for _ in range(8):
+        env.step(0)
+    assert env.buffer[:, 0]["observation"]["first"].tolist() == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize("off", ["norm_obs", "norm_reward"])
+def test_a_recorder_goes_inside_vec_normalize(off):
+    venv = DummyVecEnv([lambda: gym.make("CartPole-v1")])
+    with pytest.raises(ValueError, match=r"VecNormalize\(VecRecorder"):
+        sb3buf.VecRecorder(VecMonitor(VecNormalize(venv, **{off: False})), 9)
+    env = VecNormalize(sb3buf.VecRecorder(venv, 9), **{off: False})
+    env.reset()
+    first = env.get_original_obs()
+    env.step(np.zeros(1, int))
+    assert np.array_equal(env.buffer[0]["observation"], first) and env.buffer[0]["reward"] == 1
 
 
 @pytest.mark.parametrize(("final", "message"), [(0.5, "would turn into 0"), (np.ones(2), r"has shape \(2,\)")])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3buf.buffers.recording import Recorder, item_of, recording_for, terminal_batch
@@ -26,6 +26,12 @@ class VecRecorder(Recorder, VecEnvWrapper):
     def __init__(self, venv: VecEnv, buffer: int | TrajectoryBuffer, **options: Any) -> None:
         if isinstance(venv, VectorEnv):
             raise TypeError("VecRecorder takes SB3's VecEnv; for a Gymnasium vector env, use VectorRecorder")
+        normalizer = unwrap_vec_normalize(venv)
+        if normalizer is not None and (normalizer.norm_obs or normalizer.norm_reward):
+            raise ValueError(
+                "VecNormalize's values drift with its statistics, and a replay buffer would normalise them again. "
+                "Record inside it, as in VecNormalize(VecRecorder(venv, steps))"
+            )
         super().__init__(venv)
         self.buffer = recording_for(venv.observation_space, venv.action_space, venv.num_envs, buffer, options)
         self._piped = isinstance(venv.unwrapped, SubprocVecEnv)
