@@ -281,8 +281,9 @@ def test_a_value_is_stored_as_it_is_or_nothing_is_added(field, space, fitting, m
         assert np.array_equal(stored[:3].ravel(), nest["obs"].ravel())
 
 
-def test_a_sensor_may_overshoot_its_bounds_but_an_action_may_not():
-    space = gym.spaces.Box(0, 1, (1,))
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])  # the second is that of stacked readings
+def test_a_sensor_may_overshoot_its_bounds_but_an_action_may_not(shape):
+    space = gym.spaces.Box(0, 1, shape)
     nest = {"obs": np.full((3, 1), 1.5), "action": np.full((3, 1), -0.5), "reward": np.ones(3)}
     recording = TrajectoryBuffer.from_arrays(nest, env_axis=False)
     buffer = ReplayBuffer(9, space, space, "cpu")
@@ -290,6 +291,18 @@ def test_a_sensor_may_overshoot_its_bounds_but_an_action_may_not():
         fill_replay(buffer, recording)
     assert fill_replay(buffer, recording, scale_actions=False) == 2
     assert buffer.observations[:2].ravel().tolist() == [1.5, 1.5]
+
+
+def test_actions_that_sb3_has_rounded_beyond_their_bounds_are_taken():
+    random = np.random.default_rng(0)
+    space = gym.spaces.Box(-random.random(20, np.float32), random.random(20, np.float32))
+    game = gym.wrappers.TransformAction(gym.make("Pendulum-v1"), lambda action: action[:1], space)
+    model = SAC("MlpPolicy", game, buffer_size=9, device="cpu")
+    actions = model.policy.unscale_action(np.ones((3, 20), np.float32))
+    assert (actions > space.high).any()
+    nest = {"obs": np.zeros((3, 3)), "action": actions, "reward": np.ones(3)}
+    assert fill_replay(model.replay_buffer, TrajectoryBuffer.from_arrays(nest, env_axis=False)) == 2
+    np.testing.assert_allclose(model.replay_buffer.actions[:2], 1, atol=1e-6)
 
 
 def test_her_gets_no_terminal_step_whose_achieved_goal_is_unknown():

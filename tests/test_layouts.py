@@ -133,10 +133,11 @@ def test_the_episodes_of_drq_have_only_a_discount():
 
 def test_one_sign_of_final_rows_is_refused():
     rows = with_final_rows(lambda it: np.append(it, 3), before)
-    with pytest.raises(ValueError, match=r"has \['is_last'.*DreamerV3"):
+    with pytest.raises(ValueError, match=r"has .*'is_last'.*DreamerV3"):
         filled(read(rows, end_fields="is_last"))
     rows = with_final_rows(before, before)
     rows = {"obs": rows["observation"], "action": rows["action"] / 9, "reward": rows["reward"], "done": rows["is_last"]}
+    rows["reward"] *= rows["done"]  # so that it shows nothing
     with pytest.raises(ValueError, match="action is zero in every episode's first row"):
         fill_replay(ReplayBuffer(99, SPACE, spaces.Box(-1, 1), "cpu"), read(rows))
 
@@ -248,6 +249,62 @@ def test_only_an_observation_shows_a_break_and_not_by_its_precision():
         shuffled.sample(1, 2)
 
 
+@pytest.mark.parametrize(
+    "seen", [{"piece": FLAT["obs"], "next_piece": FLAT["obs"]}, {"first": FLAT["a"]}, {"first": FLAT["a"] > 2}]
+)
+def test_what_the_agent_sees_is_no_mark_and_no_break(seen):
+    assert lengths(read({"time": NUMBERS, "obs": seen, "done": DONE})) == LENGTHS
+
+
+def test_a_number_that_is_named_like_a_flag_of_starts_is_refused_until_the_flags_are_named():
+    rows = {"obs": FLAT["obs"], "action": FLAT["a"], "reward": FLAT["r"], "done": DONE}
+    with pytest.raises(ValueError, match="'first' is named like a flag"):
+        read({"obs": FLAT["obs"], "first": FLAT["r"]})
+    assert_same(filled(read(rows | {"first": FLAT["r"]}, end_fields="done")), filled(read(rows)))
+
+
+AGE = np.arange(600) % 50  # of a step within its episode
+DENSE = np.random.default_rng(0).uniform(0.1, 1, 600)
+CHOICES = np.random.default_rng(0).integers(4, size=600)
+
+
+def fill_with(action, reward, **arguments):
+    space = spaces.Box(-1, 1) if action.dtype.kind == "f" else ACTIONS
+    rows = {"obs": DENSE[:, None], "action": action, "reward": reward, "done": AGE == 49}
+    return fill_replay(ReplayBuffer(600, spaces.Box(0, 1), space, "cpu"), read(rows), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("action", "reward"),
+    [
+        pytest.param(CHOICES * (AGE > 0), AGE == 49, id="the same first move"),
+        pytest.param((1 + CHOICES) * (AGE < 49), AGE == 20, id="a last move that stops"),
+        pytest.param(1.0 * (AGE > 0), AGE == 49, id="moves that are whole floats"),
+        pytest.param(DENSE * (AGE > 1), AGE == 49, id="an idle start"),
+        pytest.param(DENSE * (AGE < 48), DENSE, id="an idle stop"),
+        pytest.param(DENSE, DENSE * (AGE > 1), id="a slow start"),
+        pytest.param(CHOICES, DENSE * (AGE < 49), id="no cost at the goal"),
+    ],
+)
+def test_the_zeros_of_ordinary_play_are_not_taken_for_dummies(action, reward):
+    assert fill_with(action, reward) == 600
+
+
+@pytest.mark.parametrize(
+    ("action", "reward"),
+    [
+        pytest.param(CHOICES, DENSE * (AGE > 0), id="late rewards"),
+        pytest.param(CHOICES, DENSE * (AGE > 0) * (AGE < 49), id="resets, and no cost at the goal"),
+        pytest.param(DENSE * (AGE > 0) * (AGE != 20), AGE == 49, id="late actions"),
+        pytest.param(DENSE * (AGE < 49), AGE == 48, id="final rows"),
+    ],
+)
+def test_zeros_that_stand_out_at_the_edges_of_episodes_need_offsets(action, reward):
+    with pytest.raises(ValueError, match="is zero in every episode's"):
+        fill_with(action, reward)
+    assert fill_with(action, reward, offsets={}) == 600
+
+
 def test_reset_frames_in_the_place_of_final_ones_are_left_out_unless_they_are_named_as_final():
     rows = TIANSHOU | {"obs_next": np.roll(FLAT["obs"], -1, axis=0)}
     assert_same(filled(read(rows))["rewards"].ravel(), FLAT["r"][~FLAT["late"]])
@@ -307,6 +364,12 @@ def test_episodes_with_one_more_observation_than_actions(tmp_path):
         read(EPISODES[0])
 
 
+@pytest.mark.parametrize("others", [{"terminated": np.zeros((3, 1))}, {"control": np.ones((3, 2)), "cost": np.ones(3)}])
+def test_an_observation_of_any_name_may_have_one_more_row_than_the_steps(others):
+    recording = TrajectoryBuffer.from_episodes([{"view": np.zeros((4, 8, 8)), **others}])
+    assert list(recording.fields) == ["view", "next_view", *others]
+
+
 def test_an_episode_may_be_a_dataclass_with_values_for_the_whole_of_it():
     episode = dataclasses.make_dataclass("Episode", ["id", "obs", "acts", "rews", "terminal", "infos", "extras"])
     episodes = (
@@ -330,7 +393,7 @@ def test_an_episode_may_be_a_dataclass_with_values_for_the_whole_of_it():
         ([{"obs": np.zeros(4), "next_obs": np.zeros(3)}], "'next_obs' is there already"),
         ([{"obs": np.zeros(4), "act": np.zeros(3)}, {"obs": np.zeros(3), "act": np.zeros(3)}], "episode 1 lacks"),
         ([{"obs": np.zeros(3), "act": np.zeros(4)}], r"\['act'\] have 4 rows, but \['obs'\] have 3"),
-        ([{"front": np.zeros(3), "wrist": np.zeros(4)}], "Only an observation may have one row more"),
+        ([{"front": np.zeros((3, 8, 8)), "wrist": np.zeros((4, 8, 8))}], "Only an observation may have one row more"),
         ([{"obs": np.zeros(4), "act": np.zeros(3), "rew": np.zeros(4)}], "Only an observation may have one row more"),
         ([{"obs": np.zeros(3), "task": "lift"}], r"\['task'\] must be an array of numbers"),
         ([{"obs": np.zeros(3, int)}, {"obs": np.full(3, 0.5)}], "would turn into 0"),

@@ -19,10 +19,11 @@ _NEEDED = "observation", "action", "reward"
 _FINALS = "terminal_observation", "next_observation"  # what may hold an episode's final observation, the likelier first
 _FLAGS = "terminated", "truncated", "done", "discount"
 _OUTCOMES = "reward", *_FLAGS
-_FINAL_ROWS = (
-    "each episode may end with a row for its final observation. Say which fields lie a row after the observation that "
-    "they belong to: offsets={'action': 1, 'reward': 1} for the layout of DrQ and DreamerV2, {'reward': 1} for "
-    "DreamerV3's, {'terminated': 1} for RLDS's, or {} if none do"
+_SPARE_ROWS = (
+    "each episode may have a row that is no transition. Say which fields lie a row after the observation that they "
+    "belong to: offsets={'action': 1, 'reward': 1} for the layout of DrQ and DreamerV2, {'reward': 1} for DreamerV3's, "
+    "{'terminated': 1} for RLDS's, or {} if every row is a transition. If the rows are the resets of a Gymnasium "
+    "vector env, leave them out, as VectorRecorder does"
 )
 
 
@@ -83,7 +84,9 @@ class Layout:
         if final and not self._named.get("terminal_observation"):
             resets = self._resets(final, ended | (self._ends & (final == "next_observation")))
         if not self._has_offsets and final != "terminal_observation":
-            self._check_rows(ended | self._ends, resets.any())
+            sign = self._sign_of_spare_rows(ended | self._ends, resets & ended)
+            if sign:
+                raise ValueError(f"{sign}, so {_SPARE_ROWS}")
         if self.final_rows:
             self.usable = self.has_next = ~last
             self.last, self.ended, self.terminated = np.roll([last, ended, terminated], -1, axis=1)
@@ -105,7 +108,9 @@ class Layout:
         return terminated, ended
 
     def _flags(self, array: Any) -> np.ndarray:
-        return self._ring.in_order(np.asarray(array).reshape(self._ring.ends.shape) != 0) & self._held
+        """The rows in which an array is not zero."""
+        values = np.asarray(array).reshape(*self._ring.ends.shape, -1)
+        return self._ring.in_order(values.any(axis=2)) & self._held
 
     def _find_roles(self, keys: Collection[str], names: Names) -> dict[str, dict[str, str]]:
         """For each role that fields play, their names by what remains of them; "" for a lone one."""
@@ -200,51 +205,38 @@ class Layout:
                 "state, as in names={'terminated': ...}, or give names={'terminated': None} if there is no such state"
             )
 
-    def _check_rows(self, ends: np.ndarray, has_resets: bool) -> None:
-        """Look for rows that are no transitions. Layouts that have them fill a spare action or reward with zeros."""
-        unrewarded = self._zeros(np.asarray(self.roles["reward"][""]))
-        after_ends = np.roll(ends & self._inner, 1, axis=0)
-        firsts = after_ends.copy()
-        firsts[:1] |= self._held[:1] & (self._ring.added <= self._ring.rows)
-        begins_unrewarded = firsts.any() and unrewarded[firsts].all()
-        if has_resets:
-            has_reset_rows = unrewarded[after_ends].all() and not unrewarded[self._held].all()
-        else:
-            has_reset_rows = "next_observation" not in self.roles and self._only_at(unrewarded, after_ends)
-        if has_reset_rows and (has_resets or not begins_unrewarded):
-            raise ValueError(
-                "the reward is zero in every row that follows an episode's end, so those rows may only be resets, as "
-                "in Gymnasium's vector envs. Leave them out, as VectorRecorder does, or give offsets={} to keep them"
-            )
+    def _sign_of_spare_rows(self, ends: np.ndarray, resets: np.ndarray) -> str | None:
+        """What suggests rows that are no transitions. Layouts that have them fill the spare fields with zeros."""
+        rewarded = self._flags(self.roles["reward"][""])
+        firsts = np.roll(ends & self._inner, 1, axis=0)
+        firsts[:1] = self._held[:1] & ~rewarded[:1]  # the oldest row need not begin an episode
+        begins_unrewarded = firsts.any() and not rewarded[firsts].any()
+        if resets.any() and begins_unrewarded and rewarded.any():
+            return "the next observation at an episode's end comes again in the following row, whose reward is zero"
         if "next_observation" in self.roles:
-            return
-        signs = ["is_last", "is_terminal", "step_type"]
+            return None
+        signs = {"is_last", "is_terminal", "step_type"}
         if begins_unrewarded:
-            signs += ["is_first", "discount"]
-        signs = [name for name in signs if name in self._arrays]
-        if signs:
-            raise ValueError(f"the recording has {signs}, so {_FINAL_ROWS}")
-        actions = np.asarray(self.roles["action"][""])
-        idle = self._zeros(actions)
-        is_continuous = actions.dtype.kind == "f" and bool((actions % 1).any())
-        if begins_unrewarded and self._only_at(idle, firsts, is_continuous):
-            raise ValueError(f"the action is zero in every episode's first row, so {_FINAL_ROWS}")
-        if (is_continuous or begins_unrewarded or unrewarded[ends].all()) and self._only_at(idle, ends, is_continuous):
-            raise ValueError(f"the action is zero in every episode's last row, so {_FINAL_ROWS}")
+            signs |= {"is_first", "discount"}
+        if signs & self._arrays.keys():
+            return f"the recording has {sorted(signs & self._arrays.keys())}"
+        if firsts[1:].any() and self._stand_out(~rewarded, firsts, 1):
+            return "the reward is zero in every episode's first row"
+        action = np.asarray(self.roles["action"][""])
+        if ends.any() and (action % 1).any():  # a discrete 0 is an action like any other
+            idle = ~self._flags(action)
+            if begins_unrewarded and self._stand_out(idle, firsts, 1):
+                return "the action is zero in every episode's first row"
+            if self._stand_out(idle, ends, -1):
+                return "the action is zero in every episode's last row"
+        return None
 
-    def _zeros(self, values: np.ndarray) -> np.ndarray:
-        return self._ring.in_order(np.count_nonzero(values, axis=tuple(range(2, values.ndim))) == 0)
-
-    def _only_at(self, zeros: np.ndarray, rows: np.ndarray, is_continuous: bool = False) -> bool:
-        """Whether all of some rows have zeros, which are too rare in the others for that to be chance."""
-        others = zeros[self._held & ~rows]
-        if not (len(others) and zeros[rows].all()):
-            return False
-        chance = others.mean()
-        if not is_continuous:  # a few rows cannot show that a zero is impossible
-            chance = (others.sum() + 1) / (len(others) + 1)
-        # Episodes begin alike, so beyond ten they add no evidence.
-        return bool(chance ** min(rows.sum(), 10) < 0.001)
+    def _stand_out(self, zeros: np.ndarray, rows: np.ndarray, inwards: int) -> bool:
+        """Whether all of some rows have zeros, which are rare elsewhere. An idle start or stop lasts longer."""
+        others = self._held & ~rows
+        beside = np.roll(rows, inwards, axis=0) & others
+        are_rare = 10 * (zeros[others].sum() + 1) <= others.sum()  # a few rows cannot show that
+        return bool(are_rare and zeros[rows].all() and not zeros[beside].any())
 
     def _check_unused(self, flags: Mapping[str, np.ndarray]) -> None:
         shapes = {array.shape for array in self.roles["observation"].values()}

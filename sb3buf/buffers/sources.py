@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3buf.buffers.names import role_of
+from sb3buf.buffers.names import ROLES, role_of
 from sb3buf.buffers.nests import children, flatten, unflatten
 from sb3buf.storage.fields import Row, subscripts
 from sb3buf.storage.inputs import as_numbers, as_sliceable
@@ -82,9 +82,9 @@ def episode_arrays(episode: Any) -> Arrays:
         for name, branch in branches.items()
         if branch is not None
     }
-    lengths = {name: {leaf.shape[0] for leaf in leaves.values() if leaf.shape} for name, leaves in parts.items()}
-    steps = min(set().union(*lengths.values()), default=0)
-    _check_extra_rows(lengths, steps)
+    shapes = [(name, tuple(leaf.shape)) for name, leaves in parts.items() for leaf in leaves.values() if leaf.shape]
+    steps = min((shape[0] for _, shape in shapes), default=0)
+    _check_extra_rows(shapes, steps)
 
     def fitted(array: Any, start: int) -> Any:
         if not array.shape:  # a flag says how the episode ended; a number, such as an id, holds for all of it
@@ -103,15 +103,15 @@ def episode_arrays(episode: Any) -> Arrays:
     return Arrays(nest, env_axis=False)
 
 
-def _check_extra_rows(lengths: dict[Any, set[int]], steps: int) -> None:
-    """A field may be longer because it ends with the final observation, but also because another has lost a row."""
-    longer = [name for name in lengths if steps + 1 in lengths[name]]
-    shorter = [name for name in lengths if steps in lengths[name]]
-    longer_roles = {role_of(str(name)) for name in longer}
-    shorter_roles = {role_of(str(name)) for name in shorter}
-    is_explained = "observation" in longer_roles or shorter_roles & {"action", "reward", "next_observation"}
-    if longer and (longer_roles - {"observation", None} or not is_explained):
+def _check_extra_rows(shapes: list[tuple[Any, tuple[int, ...]]], steps: int) -> None:
+    """A field may be longer because it ends with the final observation, but also because a video has lost a frame."""
+    longer = {name: role_of(str(name)) for name, shape in shapes if shape[0] == steps + 1}
+    shorter = {name: role_of(str(name)) for name, shape in shapes if shape[0] == steps}
+    not_observations = ROLES.keys() - {"observation"}
+    counts_steps = not_observations & set(shorter.values()) or any(shape == (steps,) for _, shape in shapes)
+    is_explained = counts_steps or "observation" in longer.values()
+    if longer and (not_observations & set(longer.values()) or not is_explained):
         raise ValueError(
-            f"{longer} have {steps + 1} rows, but {shorter} have {steps}. Only an observation may have one row more "
-            "than the actions. Trim the others, or give an observation x as the two fields x and next_x"
+            f"{list(longer)} have {steps + 1} rows, but {list(shorter)} have {steps}. Only an observation may have one "
+            "row more than the actions. Trim the others, or give an observation x as the two fields x and next_x"
         )

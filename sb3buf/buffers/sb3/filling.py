@@ -16,6 +16,7 @@ from sb3buf.storage.inputs import fit_dtype, piece_length
 
 _OBSERVATIONS = "observation", "next_observation", "terminal_observation"
 _OVERSHOOT = 10  # in widths of its range: how far a sensor may exceed its declared bounds, as many envs' do
+_ROUNDING = 1e-5  # the same for an action, which SB3 can push beyond a bound when it unscales it
 
 
 def fill_replay(
@@ -114,14 +115,16 @@ class _Transitions(Layout):
         space = self._action_space
         low, high = _bounds(space)
         fitted = fit_dtype(actions, np.dtype(space.dtype), "the recording's action")
-        is_scalable = isinstance(space, spaces.Box) and fitted.dtype.kind == "f" and space.is_bounded()
-        if is_scalable and not self._scale_actions:  # they may be scaled already
-            _check_bounds(fitted, np.minimum(low, -1), np.maximum(high, 1), "action", space)
-            return actions
-        _check_bounds(fitted, low, high, "action", space)
-        if is_scalable and not ((low == -1) & (high == 1)).all():
-            return 2.0 * ((actions - low) / (high - low)) - 1.0
-        return fitted
+        if not (isinstance(space, spaces.Box) and fitted.dtype.kind == "f" and space.is_bounded()):
+            _check_bounds(fitted, low, high, "action", space)
+            return fitted
+        if not self._scale_actions:  # they may be scaled already
+            low = np.minimum(low, -1)
+            high = np.maximum(high, 1)
+        _check_bounds(fitted, low, high, "action", space, _ROUNDING)
+        if not self._scale_actions or ((low == -1) & (high == 1)).all():
+            return fitted
+        return 2.0 * ((actions - low) / (high - low)) - 1.0
 
     def _suited(self, arrays: dict[str, Any], role: str) -> dict[Any, tuple[Any, tuple[int, int] | None]]:
         """For each of the buffer's keys, the recording's array and the channel axis to move, or an error."""
@@ -140,13 +143,9 @@ class _Transitions(Layout):
             name = role if key is None else f"{role} {key}"
             items = fit_dtype(self.take(array, places), dtype, f"the recording's {name}")
             found[key] = np.moveaxis(items, *move) if move else items.reshape(places.shape + shape)
-            low, high = _bounds(self._spaces[key])
-            if dtype.kind == "f" and len(shape) <= 1:
-                with np.errstate(over="ignore"):
-                    slack = _OVERSHOOT * (high - low)
-                    low = low - slack
-                    high = high + slack
-            _check_bounds(found[key], low, high, name, self._spaces[key])
+            space = self._spaces[key]
+            is_sensor = dtype.kind == "f" and len(shape) < 3
+            _check_bounds(found[key], *_bounds(space), name, space, _OVERSHOOT * is_sensor)
         return found
 
 
@@ -161,7 +160,12 @@ def _bounds(space: spaces.Space) -> tuple[Any, Any]:
     return 0, 1
 
 
-def _check_bounds(values: np.ndarray, low: Any, high: Any, name: str, space: spaces.Space) -> None:
+def _check_bounds(values: np.ndarray, low: Any, high: Any, name: str, space: spaces.Space, slack: float = 0) -> None:
+    if slack:
+        with np.errstate(over="ignore"):
+            margin = slack * (high - low)
+            low = low - margin
+            high = high + margin
     inside = (values >= low) & (values <= high)
     if not inside.all():
         raise ValueError(
