@@ -297,6 +297,7 @@ def test_the_zeros_of_ordinary_play_are_not_taken_for_dummies(action, reward):
         pytest.param(CHOICES, DENSE * (AGE > 0) * (AGE < 49), id="resets, and no cost at the goal"),
         pytest.param(DENSE * (AGE > 0) * (AGE != 20), AGE == 49, id="late actions"),
         pytest.param(DENSE * (AGE < 49), AGE == 48, id="final rows"),
+        pytest.param(CHOICES * (AGE < 49), DENSE * (AGE < 49), id="final rows of discrete actions"),
     ],
 )
 def test_zeros_that_stand_out_at_the_edges_of_episodes_need_offsets(action, reward):

@@ -223,12 +223,14 @@ class Layout:
         if firsts[1:].any() and self._stand_out(~rewarded, firsts, 1):
             return "the reward is zero in every episode's first row"
         action = np.asarray(self.roles["action"][""])
+        idle = ~self._flags(action)
         if ends.any() and (action % 1).any():  # a discrete 0 is an action like any other
-            idle = ~self._flags(action)
             if begins_unrewarded and self._stand_out(idle, firsts, 1):
                 return "the action is zero in every episode's first row"
             if self._stand_out(idle, ends, -1):
                 return "the action is zero in every episode's last row"
+        if ends.sum() > 3 and idle[ends].all() and self._stand_out(~rewarded, ends, -1):
+            return "the action, like the reward, is zero in every episode's last row"
         return None
 
     def _stand_out(self, zeros: np.ndarray, rows: np.ndarray, inwards: int) -> bool:
