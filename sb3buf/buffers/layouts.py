@@ -110,7 +110,7 @@ class Layout:
     def _flags(self, array: Any) -> np.ndarray:
         """The rows in which an array is not zero."""
         values = np.asarray(array).reshape(*self._ring.ends.shape, -1)
-        return self._ring.in_order(values.any(axis=2)) & self._held
+        return self._ring.in_order(np.count_nonzero(values, axis=2) > 0) & self._held
 
     def _find_roles(self, keys: Collection[str], names: Names) -> dict[str, dict[str, str]]:
         """For each role that fields play, their names by what remains of them; "" for a lone one."""
