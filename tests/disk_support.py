@@ -1,6 +1,11 @@
 """Buffers of noise, whose size on disk is known beforehand."""
 
+import os
 import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from oracle import ACTIONS, box, noise, transition
@@ -27,6 +32,19 @@ def play(buffers, times):
         for buffer in buffers:
             buffer.add(*step)
     return buffers
+
+
+@contextmanager
+def quick_folder():
+    """For hundreds of saves, which would mostly wait for a disk. It passes for one, even where it is in memory."""
+    with (
+        patch("os.fsync", lambda _: None),
+        patch("sb3buf.storage.store.is_in_memory", lambda _: False),
+        tempfile.TemporaryDirectory(
+            dir="/dev/shm" if os.path.ismount("/dev/shm") else None, ignore_cleanup_errors=WINDOWS
+        ) as folder,
+    ):
+        yield Path(folder)
 
 
 def files_in(folder):

@@ -9,12 +9,19 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from disk_support import quick_folder
 from oracle import assert_same, needs_posix, noise
 
 import sb3buf
 from sb3buf.io import container, places, snapshots
 
 FRAMES = noise(np.random.default_rng(0), (3, 4, 1, 40, 40))
+
+
+@pytest.fixture
+def folder():
+    with quick_folder() as path:
+        yield path
 
 
 def run_with_signal(work, handler, struck, files):
@@ -55,18 +62,17 @@ def run_with_signal(work, handler, struck, files):
         ("another host", False),
     ],
 )
-def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits, tmp_path, monkeypatch):
+def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits, folder, monkeypatch):
     """The handler saves the array that the first save replaces, so it wants just the packs that are being deleted."""
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("sb3buf.storage.streams._USUAL_SEAL", 1)
     if case == "no links":
         monkeypatch.setattr(snapshots, "link", lambda *_: False)
     if case == "another host":  # which sees none of our locks
         monkeypatch.setattr(places.fcntl, "flock", lambda *_: None)
-    options = {"compression_method": "none", "directory": tmp_path / "frames"}
+    options = {"compression_method": "none", "directory": folder / "frames"}
     first, second = (sb3buf.CompressedArray.from_array(frames, **options) for frames in FRAMES[:2])
     incremental = case != "file"
-    path = tmp_path / "run" / "latest"
+    path = folder / "run" / "latest"
     handlers_path = path.with_name("other") if case == "another name" else path
     modules = {"file": [container, places, zipfile], "snapshot": [snapshots, places, contextlib]}.get(case, [snapshots])
     files = {module.__file__ for module in modules}

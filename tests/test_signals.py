@@ -1,7 +1,6 @@
 """A job that is being pre-empted saves in a signal's handler. The simulation tries that at each line of each call."""
 
 import copy
-import os
 import pickle
 import signal
 import sys
@@ -9,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from disk_support import quick_folder
 from oracle import ACTIONS, assert_same, box, is_same, noise, run_python, step, transition
 from stable_baselines3 import DQN
 from toys import Pixels
@@ -18,6 +18,12 @@ from sb3buf._kernels.cache import KernelCache
 from sb3buf.storage import inputs
 
 SPACE = box((1, 30, 30))
+
+
+@pytest.fixture
+def folder():
+    with quick_folder() as path:
+        yield path
 
 
 def signalled_at(number, work, handler):
@@ -46,17 +52,16 @@ def contents(buffer):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_save_replay_buffer_gives_the_buffer_before_an_add_or_after_it(on_disk, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # it would only wait
-    options = {"compression_method": "zstd", "directory": tmp_path / "frames" if on_disk else None}
+def test_save_replay_buffer_gives_the_buffer_before_an_add_or_after_it(on_disk, folder):
+    options = {"compression_method": "zstd", "directory": folder / "frames" if on_disk else None}
     model = sb3buf.compressed(DQN, **options)("MlpPolicy", Pixels(), buffer_size=4, learning_starts=99, device="cpu")
     buffer = model.learn(8).replay_buffer
     random = np.random.default_rng(0)
     saved_after = set()
 
     def checkpoint():
-        model.save_replay_buffer(tmp_path / "replay")
-        return contents(sb3buf.load(tmp_path / "replay.pkl"))
+        model.save_replay_buffer(folder / "replay")
+        return contents(sb3buf.load(folder / "replay.pkl"))
 
     for number in range(1, 1000, 5):  # adds differ in length, so the signal may come too late for one
         obs, next_obs = noise(random, (2, 1, *buffer.obs_shape))

@@ -350,7 +350,7 @@ class _Region(Source):
     """Values that were read from a range of each of an array's axes. They do not keep its frames alive."""
 
     def __init__(self, values: np.ndarray, array: CompressedArray, ranges: list[range]) -> None:
-        self.values = values
+        super().__init__(values)
         self.lock = array._store.lock
         self._ranges = ranges
         self._store = weakref.ref(array._store)
