@@ -66,16 +66,12 @@ def rollout_like(old: Any, steps: int, options: dict[str, Any]) -> Any:
     if not is_library_class(type(old)):
         raise refusal(type(old))
     recurrent = [(steps, *old.hidden_state_shape[1:])] if hasattr(old, "hidden_state_shape") else []
-    return rollout_class(old)(
+    name = "Compressed" + type(old).__name__.removeprefix("Compressed").replace("Dict", "")
+    buffer_class = getattr(rollout, name, None) or getattr(import_module("sb3buf.buffers.sb3.contrib"), name)
+    return buffer_class(
         steps, old.observation_space, old.action_space, *recurrent,
         device=old.device, gae_lambda=old.gae_lambda, gamma=old.gamma, n_envs=old.n_envs, **options,
     )  # fmt: skip
-
-
-def rollout_class(old: Any) -> type:
-    library = next(base for base in type(old).__mro__ if is_library_class(base))
-    name = "Compressed" + library.__name__.removeprefix("Compressed").replace("Dict", "")
-    return getattr(rollout, name, None) or getattr(import_module("sb3buf.buffers.sb3.contrib"), name)
 
 
 def replay_class(old_class: type, arguments: Collection[str] = ()) -> type:
