@@ -231,6 +231,19 @@ def test_her_gets_whole_episodes():
     assert_same_samples(ours, stock, 500)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("cls", [HerReplayBuffer, sb3buf.CompressedHerReplayBuffer])
+def test_an_episode_that_her_was_playing_ends_before_the_recording_begins(cls):
+    venv = DummyVecEnv([Reach])
+    recorder = sb3buf.VecRecorder(venv, 100)
+    buffer = cls(200, venv.observation_space, ACTIONS, env=venv, device="cpu")
+    played = list(transitions(recorder, 20))
+    buffer.add(*played[0])
+    assert not buffer.dones[0]
+    fill_replay(buffer, recorder.buffer)
+    assert buffer.dones[0] == buffer.timeouts[0] == buffer.ep_length[0] == buffer.ep_start[1] == 1
+
+
 @pytest.mark.parametrize(
     ("change", "names", "message"),
     [

@@ -10,8 +10,10 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.layouts import Layout, Names
 from sb3buf.buffers.nests import flatten
+from sb3buf.buffers.sb3.replay import cut_newest
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.buffers.trajectory import TrajectoryBuffer
+from sb3buf.storage.atomic import finish
 from sb3buf.storage.inputs import fit_dtype, piece_length
 
 _OBSERVATIONS = "observation", "next_observation", "terminal_observation"
@@ -209,13 +211,8 @@ def _check_needs_no_cuts(buffer: ReplayBuffer, has_cuts: bool) -> None:
 
 def _end_running_episodes(buffer: ReplayBuffer) -> None:
     """What the buffer holds does not go on in what is added next."""
-    if isinstance(buffer, HerReplayBuffer):
-        buffer.truncate_last_trajectory()
-    elif buffer.size() and buffer.handle_timeout_termination:
-        newest = (buffer.pos - 1) % buffer.buffer_size
-        running = buffer.dones[newest] == 0
-        buffer.timeouts[newest, running] = 1
-        buffer.dones[newest, running] = 1
+    if buffer.size() and buffer.handle_timeout_termination:
+        finish(cut_newest, buffer)
 
 
 def _row(arrays: dict[Any, np.ndarray], at: int) -> Any:

@@ -36,11 +36,6 @@ class _InnerHer(InnerReplay, HerReplayBuffer):
         self._current_ep_start[:] = 0
         super()._commit_reset(reset)
 
-    def _cut_newest(self) -> None:
-        super()._cut_newest()
-        for env in range(self.n_envs):
-            self._compute_episode_length(env)
-
     def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
         with self._fields.lock:
             return delivery.her_batch(self, super()._get_real_samples, batch_indices, env_indices, env)

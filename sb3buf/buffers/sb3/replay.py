@@ -143,13 +143,6 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         with self._fields.lock:
             finish(self._commit_reset, super().reset)
 
-    def _cut_newest(self) -> None:
-        """Mark the newest step of each running episode as a time limit would. It may be repeated."""
-        newest = (self.pos - 1) % self.buffer_size
-        running = self.dones[newest] == 0
-        self.timeouts[newest, running] = 1
-        self.dones[newest, running] = 1
-
     def _commit_reset(self, reset: Callable[[], None]) -> None:
         reset()
         self._commits += 1
@@ -331,7 +324,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         """
         with self._fields.lock:
             if self.size():
-                finish(self._cut_newest)
+                finish(cut_newest, self)
 
     def size(self) -> int:
         with self._fields.lock:  # it reads two counters, which change together when the buffer wraps
@@ -436,3 +429,14 @@ def _present(device: th.device) -> th.device | str:
     if device.type == "cuda":
         return device if (device.index or 0) < th.cuda.device_count() else "cpu"
     return device if device.type == "mps" and th.backends.mps.is_available() else "cpu"
+
+
+def cut_newest(buffer: ReplayBuffer) -> None:
+    """Mark the newest step of each running episode as a time limit would, in any replay buffer. It may be repeated."""
+    newest = (buffer.pos - 1) % buffer.buffer_size
+    running = buffer.dones[newest] == 0
+    buffer.timeouts[newest, running] = 1
+    buffer.dones[newest, running] = 1
+    if isinstance(buffer, HerReplayBuffer):
+        for env in range(buffer.n_envs):
+            buffer._compute_episode_length(env)
