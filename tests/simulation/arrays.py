@@ -60,7 +60,15 @@ class Array(Subject):
 
     def write_through(self, random):
         first, env, item = random.integers(self.rows), random.integers(self.envs), self.camera.any_items(random, 1)
-        return Act(lambda array: operator.setitem(array[first:], (slice(None), env), item))
+
+        def write(array):
+            try:
+                array[first:][:, env] = item
+            except ValueError as error:  # another thread has written between the two calls
+                assert "index it again" in str(error)
+                array[first:][:, env] = item
+
+        return Act(write)
 
     def fill(self, random):
         value = random.integers(2)
