@@ -1,5 +1,6 @@
 """Whatever saves, loads: each oddity is either refused before anything is written, or comes back as it was."""
 
+import enum
 import io
 import pickle
 
@@ -14,6 +15,7 @@ from sb3buf.io import container
 SHAPES = [(), (0,), (3,), (40, 40), (1,) * 14 + (2,), (1,) * 16 + (40, 40), (1,) * 29 + (2,)]
 DTYPES = ["?", "i1", "u8", "f2", "f4", ">f4", ">i2", "g"]
 KEYS = ["$array", "$extents", "id", "spaces", "attributes", "infos", "\ud800"]
+KEYS += [True, enum.Enum("Key", {"IMAGE": "image"}, type=str).IMAGE, enum.IntEnum("Camera", "LEFT").LEFT]
 
 
 def copies(stored, folder):
@@ -58,11 +60,18 @@ def test_arrays_in_the_other_byte_order_keep_their_values(tmp_path):
 
 
 @pytest.mark.parametrize("key", KEYS)
-def test_keys_that_the_format_uses_too(key, tmp_path):
+def test_keys_that_the_format_uses_too_or_spells_otherwise(key, tmp_path):
     frames = {key: noise(np.random.default_rng(0), (3, 1, 40, 40))}
     methods = "none" if key == "id" else {key: "none"}
     for loaded in copies(sb3buf.TrajectoryBuffer.from_arrays(frames, compression_method=methods), tmp_path):
         assert_same(loaded[:], frames)
+
+
+@pytest.mark.parametrize("device", [0, None, "auto", "nonsense"])
+def test_a_device_that_torch_does_not_know_by_its_name(device, tmp_path):
+    buffer = sb3buf.CompressedReplayBuffer(2, box((3,)), ACTIONS, "cpu")
+    buffer.device = device
+    assert {loaded.device.type for loaded in copies(buffer, tmp_path)} == {"cpu"}
 
 
 @pytest.mark.parametrize("depth", range(100, 1000, 200))

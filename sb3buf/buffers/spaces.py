@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3buf.buffers.nests import children, descend, flatten, is_sequence
+from sb3buf.codecs.options import key_name
 from sb3buf.io.states import LARGEST_ITEM, stored_array, stored_dtype, stored_shape
 from sb3buf.storage import FormatError
 from sb3buf.storage.fields import Item, path, subscripts
@@ -94,7 +95,7 @@ def space_state(space: spaces.Space) -> dict[str, Any]:
 def _plain_key(key: Any) -> str | int:
     if not isinstance(key, str | int | np.integer):
         raise ValueError(f"a key must be a string or an integer, not {key!r}")
-    return str(key) if isinstance(key, str) else int(key)
+    return key_name(key) if isinstance(key, str) else int(key)
 
 
 def _bound(bound: np.ndarray) -> np.ndarray:

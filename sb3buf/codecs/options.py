@@ -48,6 +48,13 @@ class Options(NamedTuple):
         return {"compression_method": method, "dtypes": {"elem_type": name}}
 
 
+def key_name(key: object) -> str:
+    """A key as a saved state spells it: a bool as its number, and a member of an enum as its value."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    return str(int(key) if isinstance(key, int) else key)
+
+
 def resolve_keys(
     compression_method: Method = "auto",
     compression_kwargs: Mapping[str, Any] | None = None,
@@ -62,8 +69,8 @@ def resolve_keys(
             raise ValueError("with a method for each key, give each its arguments as a config, not compression_kwargs")
         keys = {}
         for name, own_method in method.items():
-            keys[str(name)] = resolve_keys(own_method, None, dtypes, auto_slice, decompression_kwargs)
-            if keys[str(name)].keys:
+            keys[key_name(name)] = resolve_keys(own_method, None, dtypes, auto_slice, decompression_kwargs)
+            if keys[key_name(name)].keys:
                 raise ValueError(f"the method for {name!r} has no 'id'; name a key of a deeper nest as 'outer/inner'")
         return Options(Auto(), resolve("auto", None, dtypes).elem_type, keys)
     if isinstance(method, str) and method == PLAIN and PLAIN not in names():

@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.contract import Codec, FormatError
-from sb3buf.codecs.options import Options, resolve_keys
+from sb3buf.codecs.options import Options, key_name, resolve_keys
 from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import LARGEST_ITEM, Stateful, restore, state_of, stored_array, stored_dtype
 from sb3buf.storage.array import CompressedArray, store_behind
@@ -454,7 +454,7 @@ def subscripts(key: Any) -> str:
 
 
 def label(key: Any) -> str:
-    return "/".join(map(str, path(key))) or "observation"
+    return "/".join(map(key_name, path(key))) or "observation"
 
 
 def labels(keys: Collection[Any]) -> dict[Any, str]:

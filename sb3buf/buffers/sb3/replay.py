@@ -393,7 +393,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         if isinstance(observation_space, spaces.Dict) != self._takes_dict:
             raise FormatError(f"a {self._kind} cannot have the space {observation_space}")
         fields = Fields.from_state(state["fields"], observation_items(observation_space), (rows, envs, 2))
-        device = _present(th.device(state["device"]))
+        device = _present(state["device"])
         if state["n_steps"] == 1 and state["gamma"] == DEFAULT_GAMMA:  # a state does not say whether that was given
             state = state | {"gamma": DEFAULT_GAMMA}
         self._set_up(fields, observation_space, action_space, device, *(state[it] for it in _SETTINGS), **parents)
@@ -424,8 +424,12 @@ def _check_sizes(state: dict[str, Any], action_space: spaces.Space, error: type[
         raise error(f"position {pos} is outside a buffer of {rows} rows and {envs} envs")
 
 
-def _present(device: th.device) -> th.device | str:
-    """``device``, or the CPU where this machine has no such device."""
+def _present(name: str) -> th.device | str:
+    """The device of this name, or the CPU where this machine has no such device."""
+    try:
+        device = th.device(name)
+    except RuntimeError:  # someone assigned a number or None, or it needs a plug-in
+        return "cpu"
     if device.type == "cuda":
         return device if (device.index or 0) < th.cuda.device_count() else "cpu"
     return device if device.type == "mps" and th.backends.mps.is_available() else "cpu"
