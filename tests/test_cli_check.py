@@ -74,7 +74,7 @@ def test_a_replay_buffer_whose_size_was_raised_past_its_arrays_is_readable(check
     buffer = sb3buf.CompressedReplayBuffer(2 * ENVS, IMAGE, ACTIONS, "cpu", ENVS)
     for frames in FRAMES[:3]:
         buffer.add(*transition(frames, frames, ENVS))
-    buffer.buffer_size = 9
+    vars(buffer)["buffer_size"] = 9  # a full buffer refuses that, but a file of 0.3.0 can hold it
     sb3buf.save(buffer, "file")
     assert check("file", 0)[0][0].startswith("Every step can be read")
 
