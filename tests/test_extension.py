@@ -1,4 +1,4 @@
-"""A codec, a decoder or a format upgrade can be added from outside, without a change to the core."""
+"""A codec or a format upgrade can be added from outside, without a change to the core."""
 
 import inspect
 import pickle
@@ -15,7 +15,6 @@ from sb3buf import codecs
 from sb3buf.codecs import registry
 from sb3buf.codecs.options import resolve_keys
 from sb3buf.io import upgrade
-from sb3buf.storage.decoder import HostDecoder
 
 ROOT = Path(__file__).parents[1]
 
@@ -137,44 +136,6 @@ def test_a_users_codec_may_keep_a_name_that_a_built_in_one_took_later(name, monk
         assert_same(pickle.loads(built_in)[:], dense)
     with pytest.raises(sb3buf.FormatError, match="register your codec"):
         sb3buf.load(tmp_path / "mine")
-
-
-class MirrorDecoder(HostDecoder):
-    """Keeps its own copy of the blocks from their reports alone, and compares it at each read."""
-
-    seen, uploaded = None, 0
-
-    def read(self, request, reuse):
-        blocks, mirror = request.blocks, vars(self).setdefault("mirror", {})
-        sealed = vars(self).setdefault("sealed", set())
-        dropped, appended, newly_sealed, self.seen = blocks.changes(self.seen)
-        for number in dropped:
-            mirror.pop(number, None)
-            sealed.discard(number)
-        for number, start, stop in appended:
-            assert number not in sealed and len(mirror.setdefault(number, b"")) == start
-            mirror[number] += blocks.arrays[number][start:stop].tobytes()
-            self.uploaded += stop - start
-        sealed.update(newly_sealed)
-        for number, pipeline in request.pipelines.items():
-            for _, segment, start, stop, context, _ in request.plan(number, 1 << 30).steps.tolist():
-                if segment:
-                    assert mirror.get(segment, b"")[start:stop] == blocks.arrays[segment][start:stop].tobytes()
-                    assert blocks.arrays[context].tobytes().startswith(mirror.get(context, b""))
-                    assert bool(context) == pipeline.codec.traits.learns == (context in mirror)
-        return super().read(request, reuse)
-
-
-def test_a_decoder_can_mirror_a_store_from_its_reports():
-    random, array = np.random.default_rng(0), sb3buf.CompressedArray((60, 1, 60, 60))
-    store, dense = array._store, np.zeros(array.shape, np.uint8)
-    mirror = store.decoder = MirrorDecoder(store.item_shape, store.dtype, 60)
-    video = np.concatenate([sprites(random, 150, (60, 60)), noise(random, (400, 60, 60))])
-    for step, frame in enumerate(video):
-        dense[step % 60] = array[step % 60] = frame[None]
-        assert_same(array[:], dense)
-    assert mirror.sealed and sum(map(len, mirror.mirror.values())) < 1.5 * dense.nbytes
-    assert 3 * dense.nbytes < mirror.uploaded <= store.written
 
 
 def test_files_and_pickles_pass_through_every_upgrade(monkeypatch):

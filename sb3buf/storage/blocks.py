@@ -1,7 +1,6 @@
 """Byte arrays with stable ids: all the memory that a decoder reads."""
 
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +10,6 @@ from sb3buf.storage.atomic import finish
 
 ARRAY_OVERHEAD = 160  # an ndarray object, its shape, its slots in the lists, and malloc's header
 _NOTHING = np.zeros(0, np.uint8)
-
-
-class Changes(NamedTuple):
-    """What a copy of the blocks must do to catch up, in this order. ``seen`` is for the next call."""
-
-    dropped: list[int]
-    appended: list[tuple[int, int, int]]  # a block, and where its new bytes start and stop
-    sealed: list[int]  # these will grow no more
-    seen: np.ndarray
 
 
 class Blocks:
@@ -100,18 +90,6 @@ class Blocks:
         self._free = np.flatnonzero(self.table[:, SERIAL] == 0)[:0:-1].tolist()
         sizes, count = self.table[:, SIZE], len(self.table) - 1 - len(self._free)
         self._totals = int(sizes.sum()) + ARRAY_OVERHEAD * count, int(sizes[self.files != 0].sum())
-
-    def changes(self, seen: np.ndarray | None = None) -> Changes:
-        """What has happened since the call that returned ``seen``; without it, since the start."""
-        now, then = self.table.copy(), np.zeros_like(self.table)
-        if seen is not None:
-            then[: len(seen)] = seen
-        replaced = then[:, SERIAL] != now[:, SERIAL]
-        dropped = np.flatnonzero(replaced & (then[:, SERIAL] > 0)).tolist()
-        starts = np.where(replaced, 0, then[:, USED])
-        appended = [(n, int(starts[n]), int(now[n, USED])) for n in np.flatnonzero(now[:, USED] > starts).tolist()]
-        sealed = (now[:, SERIAL] > 0) & (now[:, SEAL_AT] == 0) & (replaced | (then[:, SEAL_AT] > 0))
-        return Changes(dropped, appended, np.flatnonzero(sealed).tolist(), now)
 
 
 def _file_of(data: np.ndarray) -> int:
