@@ -187,10 +187,18 @@ class Trajectories(Subject):
         return Act(lambda buffer: buffer.episode(number))
 
     def window(self, random):
+        told = len(self.dataset)
         number = int(random.integers(-3, len(self.oracle.windows()) + 1))
-        if number == len(self.oracle.windows()):  # an index that once was valid goes round
+        if number == told:  # one that was never valid
             number = self.rows * self.envs
-        return Act(lambda _: self.dataset[number], lambda oracle: oracle.read(*oracle.windows()[number]))
+
+        def expected(oracle):
+            windows = oracle.windows()
+            if windows and 0 <= number < told:  # it goes round if another thread has just overwritten windows
+                return oracle.read(*windows[number % len(windows)])
+            return oracle.read(*windows[number])
+
+        return Act(lambda _: self.dataset[number], expected)
 
     def report(self, random):
         def bytes_held(oracle):
