@@ -153,9 +153,9 @@ class VectorRecorder(Recorder, VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, np.bool_))  # the env takes it out
         playing = self._leave()
+        self._resetting &= np.logical_not(mask)  # first, in case the env resets and this call is then cut short
         observation, infos = self._ask(self.env.reset, seed=seed, options=options)
         self._unanswered = False
-        self._resetting &= np.logical_not(mask)
         self.buffer.end_episodes(mask, cut=True)
         self._arrive(observation, playing | mask)
         return observation, infos
