@@ -11,8 +11,9 @@ WINDOWS = OMP_NUM_THREADS=1 tests/platforms/wine.sh .venv-wine
 ARM = OMP_NUM_THREADS=1 tests/platforms/arm.sh .venv-arm
 CODEC_TESTS = $(patsubst %,tests/test_%.py,codecs edges matches planes format_page repair)
 # The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
+# The stored models are left out too, since SB3 pickled NumPy 2's objects into them.
 OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
-	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub readme recipes rllib site workloads)
+	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub process_state readme recipes rllib site stored_models workloads)
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE

@@ -133,7 +133,7 @@ def test_a_write_to_what_was_read_reaches_the_array_just_where_it_does_in_numpy(
                 try:
                     exec(write, names)
                     results.append(names["v"])
-                except (IndexError, ValueError):
+                except (IndexError, TypeError, ValueError):  # NumPy 1 refuses `+= 1` on a uint8 without axes
                     results.append(None)
             assert_same((results[0], array[:]), (results[1], dense), f"v = {part}; {write}")
 

@@ -12,7 +12,8 @@ from oracle import ACTIONS, assert_same, box, noise, transition
 import sb3buf
 from sb3buf.io import container
 
-SHAPES = [(), (0,), (3,), (40, 40), (1,) * 14 + (2,), (1,) * 16 + (40, 40), (1,) * 29 + (2,)]
+MANY_AXES = 26 if np.__version__.startswith("1.") else 29  # NumPy 1 has 32 in all, and a store adds some
+SHAPES = [(), (0,), (3,), (40, 40), (1,) * 14 + (2,), (1,) * 16 + (40, 40), (1,) * MANY_AXES + (2,)]
 DTYPES = ["?", "i1", "u8", "f2", "f4", ">f4", ">i2", "g"]
 KEYS = ["$array", "$extents", "id", "spaces", "attributes", "infos", "\ud800"]
 KEYS += [True, enum.Enum("Key", {"IMAGE": "image"}, type=str).IMAGE, enum.IntEnum("Camera", "LEFT").LEFT]
