@@ -234,3 +234,16 @@ def test_real_masks_are_exact_and_small_and_cost_the_same_as_floats():
     floats = filled(box(rows.shape[2:], np.float32), rows / np.float32(255), n_envs=4)
     assert_same_epoch(*floats, 256)
     assert floats[0].observation_nbytes < 1.1 * ours.observation_nbytes
+
+
+@pytest.mark.parametrize("method", ["plain", "auto"])
+def test_a_reset_does_not_cross_max_bytes_to_make_replaced_arrays_again(method):
+    buffer = CompressedRolloutBuffer(500, box((24, 24)), ACTIONS, "cpu", compression_method=method)
+    buffer.observations = smaller = np.zeros((500, 1, 1), np.uint8)
+    buffer.max_bytes = buffer.observation_nbytes + 100
+    with pytest.raises(sb3buf.MemoryLimitError):
+        buffer.reset()
+    assert buffer.observations is smaller
+    buffer.max_bytes = None
+    buffer.reset()
+    assert buffer.observations.shape == (500, 1, 24, 24)

@@ -50,6 +50,9 @@ class _InnerRollout(InnerBuffer, RolloutBuffer):
             return Fields(items, slots, *self._unbuilt)
         old = self._fields
         if (items, slots) == (old.items, (old.rows, old.envs, 1)):
+            if old.budget.max_bytes is not None:
+                # This raises if empty arrays do not fit, as they may not where smaller ones have replaced ours.
+                Fields(items, slots, old.options, old.budget.max_bytes)
             return old
         fields = Fields(items, slots, old.options, old.budget.max_bytes, lock=old.lock)
         fields.budget.use_directory(old.budget.directory)
