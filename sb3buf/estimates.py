@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from sb3buf.codecs.options import resolve_keys
 from sb3buf.io.scratch import free_space, is_in_memory
 from sb3buf.storage.budget import Budget, available_memory, checked_directory, format_bytes
 from sb3buf.storage.fields import Fields
+from sb3buf.storage.inputs import check_count
 
 DISK_FACTOR = 1.25  # files also hold some frames that have been overwritten
 _CODEC_OPTIONS = ("compression_method", "compression_kwargs", "dtypes", "auto_slice", "decompression_kwargs")
@@ -84,9 +84,8 @@ def estimate(
     from sb3buf.buffers.spaces import observation_items
     from sb3buf.envs.play import play, play_vector
 
-    for name, count in (("buffer_size", buffer_size), ("transitions", transitions)):
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"{name} must be a positive integer, not {count!r}")
+    check_count(buffer_size, "buffer_size")
+    check_count(transitions, "transitions")
     for name in options:
         if name not in _CODEC_OPTIONS + _OTHER_OPTIONS:
             raise TypeError(

@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from sb3buf.storage.atomic import between_calls, finish
 from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields, Row, label, subscripts, take_slots
 from sb3buf.storage.indexing import gives_view
-from sb3buf.storage.inputs import as_numbers, fit_batch, piece_length
+from sb3buf.storage.inputs import as_numbers, check_count, fit_batch, piece_length
 from sb3buf.storage.report import MemoryReport
 from sb3buf.storage.views import unwritable
 
@@ -74,7 +73,8 @@ class TrajectoryBuffer(ChoosesDecoder):
         decode_on: DecodeOn = "cpu",
         directory: Directory = None,
     ) -> None:
-        _check_positive(batch_size=batch_size, max_length=max_length)
+        check_count(batch_size, "batch_size")
+        check_count(max_length, "max_length")
         if batch_size > MOST_ENVS:
             raise ValueError(f"batch_size is the number of envs, whose limit is {MOST_ENVS:,}, not {batch_size:,}")
         self._space = space_from_example(spec)
@@ -308,7 +308,8 @@ class TrajectoryBuffer(ChoosesDecoder):
             ends its first or last step is repeated, and ``"<name>_is_pad"`` is true.
         """
         length, ring = 1 if num_steps is None else num_steps, self._ring
-        _check_positive(batch_size=batch_size, num_steps=length)
+        check_count(batch_size, "batch_size")
+        check_count(length, "num_steps")
         request = self._request(offsets, num_steps is not None or cross_episodes)
         with self._fields.lock:
             places = self._sampler.draw(ring, batch_size, length, cross_episodes)
@@ -372,7 +373,8 @@ class TrajectoryBuffer(ChoosesDecoder):
         """A torch dataset of everything that :meth:`sample` could give with these arguments."""
         from sb3buf.buffers.dataset import Windows
 
-        _check_positive(num_steps=1 if num_steps is None else num_steps)
+        if num_steps is not None:
+            check_count(num_steps, "num_steps")
         return Windows(self, num_steps, self._request(offsets, num_steps is not None))
 
     def _request(self, offsets: Mapping[str, Sequence[int]] | None, windows: bool) -> Offsets | None:
@@ -499,9 +501,3 @@ class TrajectoryBuffer(ChoosesDecoder):
         self._fields = Fields.from_state(state["fields"], items_of(self.space), (len(ends), len(added), 1))
         self._rule = EpisodeRule(self._fields.items, state["end_fields"])
         self._sampler.random.bit_generator.state = state["random"]
-
-
-def _check_positive(**counts: Any) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"{name} must be a positive integer, not {count!r}")

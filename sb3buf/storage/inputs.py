@@ -1,6 +1,7 @@
 """Checking what is given to be stored."""
 
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,11 @@ import numpy as np
 from sb3buf.codecs.casting import cast
 
 _PIECE_BYTES = 8 << 20
+
+
+def check_count(value: object, name: str) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r:.40}")
 
 
 def as_numbers(value: Any, field: str) -> np.ndarray:

@@ -14,7 +14,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3buf.buffers.decode_on import ChoosesDecoder
 from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3.inner import InnerBuffer
-from sb3buf.buffers.sb3.settings import check_count, check_flag, checked
+from sb3buf.buffers.sb3.settings import check_flag, checked
+from sb3buf.storage.inputs import check_count
 from sb3buf.storage.report import MemoryReport
 
 

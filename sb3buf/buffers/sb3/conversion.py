@@ -15,8 +15,8 @@ from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
 from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer, CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-from sb3buf.buffers.sb3.settings import check_count
 from sb3buf.buffers.spaces import observation_items
+from sb3buf.storage.inputs import check_count
 
 STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer, HerReplayBuffer)
 PRIORITIZED = (CompressedPrioritizedReplayBuffer, CompressedPrioritizedDictReplayBuffer)

@@ -15,12 +15,13 @@ from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, InnerReplay
-from sb3buf.buffers.sb3.settings import check_count, checked
+from sb3buf.buffers.sb3.settings import checked
 from sb3buf.codecs.options import Dtypes, Method, resolve_keys
 from sb3buf.io.states import for_pickle, stamp, stored_dtype
 from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import between_calls, finish_from_start
 from sb3buf.storage.budget import Directory
+from sb3buf.storage.inputs import check_count
 
 
 class _InnerHer(InnerReplay, HerReplayBuffer):

@@ -26,8 +26,9 @@ from sb3buf.buffers.sb3.conversion import is_library_class, options_of, overridd
 from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedReplayBuffer
 from sb3buf.buffers.sb3.rollout import CompressedRollout
-from sb3buf.buffers.sb3.settings import check_count, checked
+from sb3buf.buffers.sb3.settings import checked
 from sb3buf.io.places import is_path
+from sb3buf.storage.inputs import check_count
 
 _DEFAULT_RETURNS = {"n_steps": 1, "gamma": DEFAULT_GAMMA}  # of SB3's off-policy algorithms
 _PATIENCE = 10  # batches that may be drawn before any priority is updated, as a prefetching loader does

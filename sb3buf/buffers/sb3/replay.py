@@ -21,7 +21,7 @@ from sb3buf.buffers.sb3 import delivery
 from sb3buf.buffers.sb3._returns import n_step, one_step
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
-from sb3buf.buffers.sb3.settings import check_count, check_flag, check_output_dtype, checked
+from sb3buf.buffers.sb3.settings import check_flag, check_output_dtype, checked
 from sb3buf.buffers.spaces import check_storable, observation_items, space_from_state, space_state
 from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
 from sb3buf.io.arrays import copy_filled
@@ -30,7 +30,7 @@ from sb3buf.storage import FormatError
 from sb3buf.storage.atomic import between_calls, finish, finish_from_start
 from sb3buf.storage.budget import Directory
 from sb3buf.storage.fields import Fields, Row
-from sb3buf.storage.inputs import as_numbers, fit_quantities
+from sb3buf.storage.inputs import as_numbers, check_count, fit_quantities
 
 _CUT = "TimeLimit.truncated"
 _FLAGS = frozenset((bool, np.bool_))

@@ -45,11 +45,6 @@ def tell_model(buffer: Any, name: str) -> None:
         object.__setattr__(model, name, value)  # the model's own __setattr__ would pass it back
 
 
-def check_count(value: object, name: str) -> None:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r:.40}")
-
-
 def check_flag(value: object, name: str) -> None:
     if not isinstance(value, Integral | np.bool_):
         raise ValueError(f"{name} must be True or False, not {value!r:.40}")
