@@ -15,7 +15,7 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
-from sb3buf.io.places import is_path, name_of, partial_beside, reading, sync, when_free, writing
+from sb3buf.io.places import full_path, is_path, name_of, partial_beside, reading, sync, when_free, writing
 from sb3buf.io.snapshots import is_only_snapshot, is_snapshot
 from sb3buf.io.states import state_of
 from sb3buf.storage.saving import read_object, write_state
@@ -82,7 +82,7 @@ def _in_place_of(path: Any, folder: bool) -> Iterator[Any]:
     if not is_path(path):
         yield path
         return
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = full_path(path)
     earlier = Path(f"{target}{_EARLIER}")
     changes_kind = target.is_file() if folder else is_only_snapshot(target)
     if changes_kind:
