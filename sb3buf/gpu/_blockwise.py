@@ -52,6 +52,6 @@ def copy_rows(address: int, count: int) -> None:
     for number in range(cuda.blockIdx.x, count * COPY_SHARES, cuda.gridDim.x):
         row_number, share = divide(number, COPY_SHARES)
         row = view(address + 8 * COPY_COLUMNS * row_number, COPY_COLUMNS, np.int64)
-        share_bytes = row[LENGTH] // COPY_SHARES + 8 & -8  # in whole words
+        share_bytes = (row[LENGTH] // COPY_SHARES + 8) & -8  # rounded up to whole words
         start = min(share * share_bytes, row[LENGTH])
         copy(row[SOURCE] + start, row[DESTINATION] + start, min(share_bytes, row[LENGTH] - start))
