@@ -1,4 +1,4 @@
-"""Lending torch's threads to the decoders, for a batch that stays on the CPU.
+"""Lending torch's threads to the decoders, for a batch that the host decodes.
 
 After each operation they spin for some milliseconds, so a helper thread of our own would wait for a core. They
 themselves start at once. Stock SB3's batches use them too, for their copy into tensors.
