@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from unittest import mock
 
@@ -239,6 +239,59 @@ def test_an_env_that_cannot_be_restored_never_plays_again(tmp_path):
         for call in (partial(env.step, np.array([0, 2])), env.reset):
             with pytest.raises(RuntimeError, match=r"env 0 cannot be restored.*setters=\['add_task'\]"):
                 call()
+
+
+def interrupt_the_wait_for_a_new_actor(reference, *, timeout=None, get=ray.get):
+    if timeout is not None:
+        raise KeyboardInterrupt
+    return get(reference)
+
+
+@pytest.mark.filterwarnings("ignore:the actor for envs")
+@pytest.mark.parametrize("fault", ["a repeated call raises", "Ctrl-C", "the warning is an error"])
+def test_no_call_reaches_the_actor_of_a_restart_that_failed(fault, tmp_path):
+    level = tmp_path / "level"
+    level.write_text("7")
+    with closing(RayVecEnv([partial(Tunable, {"size": 1})], max_restarts=1)) as env:
+        env.reset()
+        env.env_method("set_from_file", level)
+        # ray.kill returns before the actor has ended. Here it never ends, so any call that is sent to it arrives.
+        with mock.patch("ray.kill"):
+            if fault == "a repeated call raises":
+                level.unlink()
+                error, cause = FileNotFoundError, nullcontext()
+            elif fault == "Ctrl-C":
+                level.unlink()  # nobody sees that the new actor fails
+                error, cause = KeyboardInterrupt, mock.patch("ray.get", interrupt_the_wait_for_a_new_actor)
+            else:
+                error, cause = RuntimeWarning, mock.patch("warnings.warn", side_effect=RuntimeWarning)
+            with cause, pytest.raises(error):
+                env.step(np.array([2]))
+            level.unlink(missing_ok=True)
+            for call in (env.reset, partial(env.get_attr, "level"), partial(env.env_method, "get_level")):
+                with pytest.raises(FileNotFoundError):
+                    call()
+            level.write_text("7")
+            assert env.reset()[0, 1] == 7  # the actor died once, so max_restarts is not used up
+
+
+def test_an_actor_that_was_out_of_reach_is_never_used_again():
+    with closing(RayVecEnv([Blocks], max_restarts=0)) as env, mock.patch("ray.kill"):
+        env.reset()
+        unreachable = mock.patch("ray.get", side_effect=ray.exceptions.ActorUnavailableError("no route", None))
+        with unreachable, pytest.raises(RuntimeError, match="max_restarts=0"):
+            env.step(np.array([0]))
+        with pytest.raises(RuntimeError, match="max_restarts=0"):
+            env.reset()
+
+
+def test_a_death_counts_once_when_a_call_finds_it_before_step_wait():
+    with closing(RayVecEnv([Faulty], max_restarts=1)) as env:
+        env.reset()
+        env.step_async(np.array([2]))
+        with pytest.warns(RuntimeWarning, match="died"):
+            assert env.get_attr("bonus") == [0]
+        assert "interrupted" in env.step_wait()[3][0]
 
 
 @pytest.mark.parametrize(

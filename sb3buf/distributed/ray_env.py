@@ -32,8 +32,14 @@ class _Group:
 
     envs: range
     actor: Any = None
+    death: RayActorError | None = None  # the latest, until a new actor has restored every env
     deaths: int = 0  # since its last good step
     lost: str | None = None  # why its episodes ended, until a step or reset has said so
+
+    def note_death(self, death: RayActorError) -> None:
+        self.lost = f"the actor for envs {list(self.envs)} died"
+        self.death = death
+        self.deaths += 1
 
 
 class RayVecEnv(VecEnv):
@@ -95,9 +101,9 @@ class RayVecEnv(VecEnv):
         try:
             size = envs_per_actor or -(-count // max(int(ray.cluster_resources().get("CPU", 1)), 1))
             self._groups = [_Group(range(first, min(first + size, count))) for first in range(0, count, size)]
-            for group, started in [(group, self._start(group)) for group in self._groups]:
-                if (death := self._await_start(group, started)) is not None:
-                    self._restart(group, death)
+            starts = {group: self._start(group) for group in self._groups}
+            for group, started in starts.items():
+                self._await_start(group, started)
             super().__init__(count, self._common("observation_space"), self._common("action_space"))
             subspaces(self.observation_space)
             self.metadata = self.get_attr("metadata", 0)[0]
@@ -140,6 +146,8 @@ class RayVecEnv(VecEnv):
         stepping, self._stepping = self._stepping, None
         if stepping is None:
             raise RuntimeError("call step_async() first")
+        # A call since step_async may have found a death, which must not count against the new actor.
+        stepping = {group: reference for group, reference in stepping.items() if not group.lost}
         results: dict[int, tuple[Any, ...]] = {}
         for group, reply in self._gather(stepping).items():
             results.update(zip(group.envs, reply, strict=True))
@@ -243,6 +251,9 @@ class RayVecEnv(VecEnv):
         replies: dict[_Group, list[Any]] = {}
         waiting = [group for group in self._groups if any(env in group.envs for env, _ in jobs)]
         while waiting:
+            for group in waiting:
+                while group.death is not None:
+                    self._restart(group)
             replies.update(self._gather({group: self._send(group, "run", jobs) for group in waiting}))
             waiting = [group for group in waiting if group not in replies]
         reply_of = {env: reply for group, reply in replies.items() for env in group.envs}
@@ -263,7 +274,7 @@ class RayVecEnv(VecEnv):
             except RayTaskError as error:  # first, since it also has the class of whatever the env raised
                 failures.append(error)
             except RayActorError as error:
-                self._restart(group, error)
+                group.note_death(error)
             else:
                 self.bytes_received += len(data)
                 replies[group] = self._messages.unpack(data)
@@ -279,41 +290,36 @@ class RayVecEnv(VecEnv):
         group.actor = ray.remote(EnvGroup).options(**self._actor_options).remote(self._messages.sample)
         return self._send(group, "run", jobs)
 
-    def _await_start(self, group: _Group, started: Any) -> RayActorError | None:
-        """Returns the actor's death, if it dies."""
+    def _await_start(self, group: _Group, started: Any) -> None:
         try:
             ray.get(started, timeout=self._start_timeout)
         except RayTaskError:
             raise
         except RayActorError as error:
-            return error
+            group.note_death(error)
         except GetTimeoutError:
             raise TimeoutError(
                 f"the actor for envs {list(group.envs)} did not start within start_timeout={self._start_timeout} s. "
                 f"It asks for {self._actor_options}, and the cluster has {ray.available_resources()} free"
             ) from None
-        return None
+        else:
+            group.death = None
 
-    def _restart(self, group: _Group, death: RayActorError | None) -> None:
-        while death is not None:
-            ray.kill(group.actor)  # it may only be out of reach
-            group.deaths += 1
-            group.lost = f"the actor for envs {list(group.envs)} died"
-            for env in group.envs:
-                obstacle = self._histories[env].obstacle
-                if obstacle:
-                    raise RuntimeError(f"{group.lost}, and env {env} cannot be restored: {obstacle}") from death
-            if group.deaths > self._max_restarts:
-                raise RuntimeError(
-                    f"{group.lost}, and max_restarts={self._max_restarts} is used up without a completed step"
-                ) from death
-            message = f"{group.lost}. It is being restarted, and its episodes end as truncated. Ray says: {death}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            try:
-                death = self._await_start(group, self._start(group))
-            except BaseException:
-                ray.kill(group.actor)  # or a later call would find envs that are restored only in part
-                raise
+    def _restart(self, group: _Group) -> None:
+        """Replace the group's actor. If this raises, the group stays dead and the next call tries again."""
+        # The actor may be out of reach, or hold envs that were restored in part. It can answer for a moment after this.
+        ray.kill(group.actor)
+        for env in group.envs:
+            obstacle = self._histories[env].obstacle
+            if obstacle:
+                raise RuntimeError(f"{group.lost}, and env {env} cannot be restored: {obstacle}") from group.death
+        if group.deaths > self._max_restarts:
+            raise RuntimeError(
+                f"{group.lost}, and max_restarts={self._max_restarts} is used up without a completed step"
+            ) from group.death
+        message = f"{group.lost}. It is being restarted, and its episodes end as truncated. Ray says: {group.death}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._await_start(group, self._start(group))
 
     def _start_episodes(self, group: _Group, reason: str) -> dict[int, tuple[Any, ...]]:
         """A restarted actor's step. Its seeds are new, or it would replay the run's first episodes."""
