@@ -8,9 +8,10 @@ import pytest
 import ray
 from distributed_games import Blocks
 from ray._private import services
+from ray.experimental import internal_kv
 from ray_support import assert_ended, assert_on_loopback, ray_folder, started_by
 
-from sb3buf.distributed import RayVecEnv
+from sb3buf.distributed import RayVecEnv, local_ray
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
 
@@ -67,6 +68,8 @@ def test_an_interrupt_while_ray_starts_leaves_nothing_running(monkeypatch, inter
         with pytest.raises(KeyboardInterrupt):
             RayVecEnv([Blocks])
         assert not ray.is_initialized() and bool(went_on) == (interrupts == 1)
+        # Tune would wait a minute for the store of that Ray, and then end the process.
+        assert not internal_kv._internal_kv_initialized()
         assert_ended(started_by(folder))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

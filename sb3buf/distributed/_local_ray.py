@@ -56,6 +56,7 @@ def _start(options: dict[str, Any]) -> None:
         with loopback_settings(), _sigterm_handler_kept():
             ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
     except BaseException as error:
+        ray.shutdown()  # or this process keeps a client that waits for those processes, and then exits
         for process in set(psutil.Process().children()) - earlier:
             with suppress(psutil.Error):
                 if any(part.startswith(os.path.dirname(ray.__file__)) for part in process.cmdline()):
