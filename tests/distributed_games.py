@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -70,6 +71,21 @@ class Faulty(Blocks):
         return super().step(action)
 
 
+class Filming(Blocks):
+    """Takes a moment to write its file when it is closed, as a video recorder does."""
+
+    def __init__(self, film, seconds=0.5):
+        super().__init__()
+        self.film = film
+        self.seconds = seconds
+
+    def close(self):
+        time.sleep(self.seconds)
+        if self.film is None:
+            raise OSError("the disk is full")
+        self.film.touch()
+
+
 class Tunable(gym.Env):
     """Shows everything that was done to it. It cannot be pickled, and it draws each observation into one array."""
 
@@ -85,6 +101,8 @@ class Tunable(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         self.map = (options or {}).get("map", self.map)
+        if self.map < 0:
+            raise ValueError("there is no such map")
         self.time = 0
         self.world = "built"
         return self.observe(), {}

@@ -12,14 +12,14 @@ import psutil
 import pytest
 import ray
 import torch
-from distributed_games import Blocks, Faulty, Tunable, assert_same
+from distributed_games import Blocks, Faulty, Filming, Tunable, assert_same
 from ray.cluster_utils import Cluster
 from ray_support import assert_ended, assert_on_loopback, ray_folder, started_by
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import sb3buf
-from sb3buf.distributed import RayVecEnv, _history
+from sb3buf.distributed import RayVecEnv, _history, ray_env
 from sb3buf.distributed._actor import EnvGroup
 from sb3buf.distributed._local_ray import loopback_settings
 from sb3buf.distributed._messages import sample_messages
@@ -292,6 +292,43 @@ def test_a_death_counts_once_when_a_call_finds_it_before_step_wait():
         with pytest.warns(RuntimeWarning, match="died"):
             assert env.get_attr("bonus") == [0]
         assert "interrupted" in env.step_wait()[3][0]
+
+
+@pytest.mark.filterwarnings("ignore:the actor for envs")
+def test_options_of_a_reset_that_raised_are_not_lost_in_a_restart():
+    with closing(RayVecEnv([partial(Tunable, {"size": 1})] * 2, 2)) as env:
+        env.set_options([{"map": 4}, {"map": -1}])
+        with pytest.raises(ValueError, match="no such map"):
+            env.reset()
+        env.set_options([{}, {"map": 1}])
+        assert env.reset()[:, 2].tolist() == [4, 1]
+        with pytest.raises(RuntimeError, match="'reset' did not finish"):
+            env.step(np.array([2, 0]))
+
+
+def test_close_lets_every_living_env_finish(tmp_path):
+    env = RayVecEnv([Blocks, partial(Filming, tmp_path / "film")], 1)
+    kill(env.env_method("pid", indices=0)[0])
+    env.close()
+    assert (tmp_path / "film").exists()
+
+
+def test_an_env_that_fails_to_close_says_so_and_spares_the_others(tmp_path):
+    films = [tmp_path / "first", None, tmp_path / "third", tmp_path / "fourth"]
+    env = RayVecEnv([partial(Filming, film) for film in films], 3)
+    pids = set(env.env_method("pid"))
+    processes = [psutil.Process(pid) for pid in pids]
+    with pytest.raises(OSError, match="the disk is full"):
+        env.close()
+    assert len(list(tmp_path.iterdir())) == 3
+    assert_ended(processes)
+
+
+def test_an_env_that_is_killed_while_it_closes_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(ray_env, "_CLOSE_SECONDS", 0.1)
+    env = RayVecEnv([partial(Filming, tmp_path / "film", seconds=60)])
+    with pytest.raises(TimeoutError, match="did not close"):
+        env.close()
 
 
 @pytest.mark.parametrize(

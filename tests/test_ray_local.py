@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -52,6 +53,29 @@ def test_default_ray_stays_on_loopback_and_ends_with_its_last_env(monkeypatch, o
             second.close()
         assert not ray.is_initialized()
         assert_ended(processes)
+
+
+def test_no_call_starts_a_new_ray_once_ours_has_ended():
+    """Most of Ray's functions would run a plain ray.init, which does not keep to this machine."""
+    with ray_folder():
+        closed, stepping, idle, outlasting = envs = [RayVecEnv([Blocks]) for _ in range(4)]
+        for env in envs:
+            env.reset()
+        for env in (closed, stepping):
+            env.step_async(np.array([0]))
+        closed.close()
+        ray.shutdown()
+        calls = [closed.step_wait, stepping.step_wait, lambda: idle.step(np.array([0]))]
+        calls += [closed.reset, idle.reset, idle.get_images, lambda: idle.set_attr("bonus", 1)]
+        with mock.patch("ray.init", side_effect=AssertionError("Ray was started")):
+            for call in calls:
+                with pytest.raises(RuntimeError, match=r"closed|shut down"):
+                    call()
+            stepping.close()
+            idle.close()
+        with local_ray():
+            outlasting.close()
+            assert ray.is_initialized()
 
 
 @pytest.mark.parametrize("interrupts", [1, 2], ids=["waits", "does not wait"])

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
@@ -76,8 +77,9 @@ class EnvGroup:
         return False
 
     def close(self) -> None:
-        while self._envs:
-            self._envs.pop().close()
+        with ExitStack() as stack:  # it goes on past an env that raises
+            for env in self._envs:
+                stack.callback(env.close)
 
     def _parts(self, at: int, obs: Any) -> Parts:
         parts = {}

@@ -26,7 +26,7 @@ _TOO_BUSY = (
     "Ray did not start in time, which happens on a machine that is short of CPU or memory. What it had started has "
     "been stopped. Close other busy programs, such as the kernels of other notebooks, and then try again"
 )
-_users: Counter[str] = Counter()  # open blocks, for each Ray that was started here
+_users: Counter[str | None] = Counter()  # open blocks, for each Ray that was started here
 
 
 @contextmanager
@@ -42,10 +42,10 @@ def local_ray(**options: Any) -> Iterator[None]:
             started = not ray.is_initialized()
             if started:
                 _start(options)
-            node = _node()
-            if started or _users[node]:
-                _users[node] += 1
-                stack.callback(_leave, node)
+            session = ray_session()
+            if started or _users[session]:
+                _users[session] += 1
+                stack.callback(_leave, session)
         yield
 
 
@@ -66,10 +66,10 @@ def _start(options: dict[str, Any]) -> None:
         raise
 
 
-def _leave(node: str) -> None:
+def _leave(session: str | None) -> None:
     with _interrupt_postponed():
-        _users[node] -= 1
-        if not _users[node] and ray.is_initialized() and _node() == node:  # the user may have started another
+        _users[session] -= 1
+        if not _users[session] and ray_session() == session:  # the user may have started another
             ray.shutdown()
 
 
@@ -114,8 +114,12 @@ def _environment_for_ray() -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _node() -> str:
-    return str(ray.get_runtime_context().get_node_id())
+def ray_session() -> str | None:
+    """A name that differs for each ``ray.init``, and None while there is no Ray."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()}/{context.get_job_id()}"
 
 
 @contextmanager

@@ -1,20 +1,20 @@
 """RayVecEnv: envs in Ray actors."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3buf.distributed._actor import EnvGroup
 from sb3buf.distributed._history import History
-from sb3buf.distributed._local_ray import local_ray
+from sb3buf.distributed._local_ray import local_ray, ray_session
 from sb3buf.distributed._messages import Messages, sample_messages
 from sb3buf.distributed._observations import Parts, batch, interrupted, subspaces
 
@@ -98,6 +98,7 @@ class RayVecEnv(VecEnv):
         self._closed = False
         self._ray = ExitStack()
         self._ray.enter_context(local_ray())
+        self._session = ray_session()
         try:
             size = envs_per_actor or -(-count // max(int(ray.cluster_resources().get("CPU", 1)), 1))
             self._groups = [_Group(range(first, min(first + size, count))) for first in range(0, count, size)]
@@ -108,14 +109,17 @@ class RayVecEnv(VecEnv):
             subspaces(self.observation_space)
             self.metadata = self.get_attr("metadata", 0)[0]
         except BaseException:
-            self.close()
+            with suppress(Exception):  # the first error is the cause
+                self.close()
             raise
 
     def reset(self) -> VecEnvObs:
         self._stepping = None
         self._can_step = False
         jobs = [(env, self._pack("reset", self._seeds[env], self._options[env])) for env in range(self.num_envs)]
-        replies = self._call(jobs)
+        given_options = [env for env, options in enumerate(self._options) if options]
+        with self._changing(given_options, "reset"):
+            replies = self._call(jobs)
         for history, options in zip(self._histories, self._options, strict=True):
             # An env may keep its options, and a method may need what the first reset built.
             if options or not self._last:
@@ -132,6 +136,7 @@ class RayVecEnv(VecEnv):
         return batch(self.observation_space, self._last)
 
     def step_async(self, actions: np.ndarray) -> None:
+        self._check_open()
         if self._stepping is not None:
             raise RuntimeError("call step_wait() first")
         if not self._can_step:
@@ -143,6 +148,7 @@ class RayVecEnv(VecEnv):
         self._stepping = {group: self._send(group, "step", jobs) for group in self._groups if not group.lost}
 
     def step_wait(self) -> VecEnvStepReturn:
+        self._check_open()
         stepping, self._stepping = self._stepping, None
         if stepping is None:
             raise RuntimeError("call step_async() first")
@@ -167,14 +173,14 @@ class RayVecEnv(VecEnv):
             return
         self._closed = True
         with self._ray:
-            actors = [group.actor for group in self._groups if group.actor is not None and ray.is_initialized()]
-            request = self._messages.pack(("close", [()]))
-            # An actor of a Ray that was shut down since is gone already, and Ray refuses its handle.
-            with suppress(RayError, ValueError):
-                ray.get([actor.call.remote(request) for actor in actors], timeout=_CLOSE_SECONDS)
-            for actor in actors:
-                with suppress(RayError, ValueError):
-                    ray.kill(actor)
+            if ray_session() != self._session:
+                return  # Ray was shut down, and the actors ended with it
+            groups = [group for group in self._groups if group.actor is not None]
+            try:
+                self._close_envs([group for group in groups if group.death is None])
+            finally:
+                for group in groups:
+                    ray.kill(group.actor)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode != "rgb_array":
@@ -221,6 +227,13 @@ class RayVecEnv(VecEnv):
 
     # Calling actors
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("this RayVecEnv is closed")
+        # Ray's functions would start a new Ray, which does not keep to this machine.
+        if not ray.is_initialized():
+            raise RuntimeError("Ray was shut down, and this RayVecEnv's actors with it. Build a new RayVecEnv")
+
     def _numbers(self, indices: VecEnvIndices) -> list[int]:
         envs = list(self._get_indices(indices))
         if not all(-self.num_envs <= env < self.num_envs for env in envs):
@@ -236,18 +249,25 @@ class RayVecEnv(VecEnv):
 
     def _change(self, envs: list[int], call: bytes, name: str, is_attribute: bool = False) -> list[Any]:
         """Make a call that a restarted env must get too."""
-        try:
+        with self._changing(envs, name):
             results = self._ask(envs, call)
             for env in envs:
                 self._histories[env].add(call, name if is_attribute else None)
+        return results
+
+    @contextmanager
+    def _changing(self, envs: list[int], name: str) -> Iterator[None]:
+        """If the block raises, nobody knows what a restart would have to repeat for these envs."""
+        try:
+            yield
         except BaseException:
             for env in envs:
                 self._histories[env].give_up(f"a call for {name!r} did not finish, and may have changed it in part")
             raise
-        return results
 
     def _call(self, jobs: Jobs) -> list[Any]:
         """Each packed call's result, in order. An actor that dies is replaced, and asked again."""
+        self._check_open()
         replies: dict[_Group, list[Any]] = {}
         waiting = [group for group in self._groups if any(env in group.envs for env, _ in jobs)]
         while waiting:
@@ -260,8 +280,6 @@ class RayVecEnv(VecEnv):
         return [reply_of[env].pop(0) for env, _ in jobs]
 
     def _send(self, group: _Group, method: str, jobs: Jobs) -> Any:
-        if self._closed:
-            raise RuntimeError("this RayVecEnv is closed")
         own = [(env - group.envs.start, argument) for env, argument in jobs if env in group.envs]
         return group.actor.call.remote(self._messages.pack((method, own)))
 
@@ -282,6 +300,18 @@ class RayVecEnv(VecEnv):
             raise failures[0]
         return replies
 
+    def _close_envs(self, groups: list[_Group]) -> None:
+        request = self._messages.pack(("close", [()]))
+        closing = {group: group.actor.call.remote(request) for group in groups}
+        # ray.get would return at the first failure, while other envs are still writing their files.
+        _, late = ray.wait(list(closing.values()), num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        if late:
+            raise TimeoutError(
+                f"some envs did not close within {_CLOSE_SECONDS} s, and were killed. "
+                "To give them all the time they need, call env_method('close') before close()"
+            )
+        self._gather(closing)
+
     # Starting actors
 
     def _start(self, group: _Group) -> Any:
@@ -298,6 +328,7 @@ class RayVecEnv(VecEnv):
         except RayActorError as error:
             group.note_death(error)
         except GetTimeoutError:
+            ray.kill(group.actor)  # or close() would wait for it too
             raise TimeoutError(
                 f"the actor for envs {list(group.envs)} did not start within start_timeout={self._start_timeout} s. "
                 f"It asks for {self._actor_options}, and the cluster has {ray.available_resources()} free"
