@@ -381,9 +381,9 @@ def test_endless_games_go_on_after_an_interrupted_step(serve, pool):
 CLOCK = spaces.Box(0, np.inf, (2,), np.float32)
 
 
-def count_to(address, length, actions):
+def count_to(address, length, actions, connect_timeout=0):
     """A game that shows its length and its time, and pays 1 a step."""
-    with PolicyClient(address) as client, suppress(ConnectionError):
+    with PolicyClient(address, connect_timeout=connect_timeout) as client, suppress(ConnectionError):
         while True:
             episode = client.start_episode()
             for time in range(length):
@@ -463,7 +463,7 @@ def test_a_server_accepts_clients_again_after_a_shortage(owner, name, error, ser
     errors = [error, error]
     monkeypatch.setattr(owner, name, short)
     server = serve(CLOCK)
-    pool.submit(count_to, server.address, 5, server.action_space)
+    pool.submit(count_to, server.address, 5, server.action_space, connect_timeout=PATIENCE)
     assert server.reset().tolist() == [[5, 0]] and not errors
 
 

@@ -200,7 +200,8 @@ class Listener:
                 connection.send('{"type":"ended"}')
         except ConnectionClosed as error:
             reason = f"its connection ended ({error})"
-            if episode is None and isinstance(error, ConnectionClosedOK):
+            is_expected = self.closed or isinstance(error, ConnectionClosedOK)
+            if episode is None and is_expected:
                 return
         except FormatError as error:
             reason = str(error)
@@ -216,7 +217,7 @@ class Listener:
                     self._waiting.remove(episode)
             if episode:
                 episode.replies.put(reason)
-        if episode is None and not self.closed:
+        if episode is None:
             warnings.warn(f"client {client} was dropped between episodes: {reason}", RuntimeWarning, stacklevel=1)
 
     def _play(self, episode: Episode) -> None:
