@@ -429,10 +429,12 @@ def test_training_outlives_a_whole_node(cluster):
     options = {"scheduling_strategy": strategy}
     with closing(RayVecEnv([Blocks] * 2, 2, actor_options=options, getters=["pid"])) as env:
         model, pids = ppo(env), env.env_method("pid")
+        actor = psutil.Process(pids[0])
 
         def lose_node(*_):
             if model.num_timesteps == 10:
                 cluster.remove_node(node)
+                assert_ended([actor])  # it can outlive its node by a moment
             return True
 
         with pytest.warns(RuntimeWarning, match="died"):
