@@ -4,6 +4,7 @@ import pickle
 import re
 from contextlib import closing, nullcontext
 from functools import partial
+from itertools import chain, repeat
 from unittest import mock
 
 import gymnasium as gym
@@ -268,7 +269,10 @@ def test_no_call_reaches_the_actor_of_a_restart_that_failed(fault, tmp_path):
             with cause, pytest.raises(error):
                 env.step(np.array([2]))
             level.unlink(missing_ok=True)
-            for call in (env.reset, partial(env.get_attr, "level"), partial(env.env_method, "get_level")):
+            env.set_options({"map": 3})
+            calls = [env.reset, partial(env.get_attr, "level"), partial(env.env_method, "get_level")]
+            calls += [partial(env.set_attr, "bonus", 1), partial(env.env_method, "set_level", 2)]
+            for call in calls:
                 with pytest.raises(FileNotFoundError):
                     call()
             level.write_text("7")
@@ -283,6 +287,26 @@ def test_an_actor_that_was_out_of_reach_is_never_used_again():
             env.step(np.array([0]))
         with pytest.raises(RuntimeError, match="max_restarts=0"):
             env.reset()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        ray.exceptions.OutOfMemoryError("killed by the memory monitor"),
+        ray.exceptions.NodeDiedError("the node is gone"),
+        ray.exceptions.ObjectLostError("00", None, ""),
+    ],
+    ids=lambda loss: type(loss).__name__,
+)
+def test_each_way_in_which_ray_reports_a_death_leads_to_a_restart(loss):
+    with closing(RayVecEnv([Blocks], getters=["pid"])) as env:
+        env.reset()
+        pids = env.env_method("pid")
+        env.step_async(np.array([0]))
+        get = mock.patch("ray.get", wraps=ray.get, side_effect=chain([loss], repeat(mock.DEFAULT)))
+        with get, pytest.warns(RuntimeWarning, match="died"):
+            assert "interrupted" in env.step_wait()[3][0]
+        assert env.env_method("pid") != pids
 
 
 def test_a_death_counts_once_when_a_call_finds_it_before_step_wait():
@@ -309,7 +333,8 @@ def test_options_of_a_reset_that_raised_are_not_lost_in_a_restart():
 def test_close_lets_every_living_env_finish(tmp_path):
     env = RayVecEnv([Blocks, partial(Filming, tmp_path / "film")], 1)
     kill(env.env_method("pid", indices=0)[0])
-    env.close()
+    with pytest.raises(RuntimeError, match=r"envs \[0\] died before they were closed"):
+        env.close()
     assert (tmp_path / "film").exists()
 
 

@@ -74,6 +74,8 @@ def test_no_call_starts_a_new_ray_once_ours_has_ended():
             stepping.close()
             idle.close()
         with local_ray():
+            with pytest.raises(RuntimeError, match="shut down"):
+                outlasting.reset()
             outlasting.close()
             assert ray.is_initialized()
 

@@ -9,7 +9,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+from ray.exceptions import (
+    GetTimeoutError,
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3buf.distributed._actor import EnvGroup
@@ -21,6 +29,7 @@ from sb3buf.distributed._observations import Parts, batch, interrupted, subspace
 # A token share of a CPU: a second RayVecEnv, or an actor whose node is gone, still finds room.
 _ACTOR_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
 _CLOSE_SECONDS = 30
+_DEATHS = (RayActorError, OutOfMemoryError, NodeDiedError, ObjectLostError)  # how Ray says that an actor is gone
 _GETTERS = ("render", "action_masks", "compute_reward")  # SB3 and sb3-contrib call these
 
 Jobs = list[tuple[int, Any]]  # an env's number, with its action or a packed call
@@ -32,11 +41,11 @@ class _Group:
 
     envs: range
     actor: Any = None
-    death: RayActorError | None = None  # the latest, until a new actor has restored every env
+    death: RayError | None = None  # the latest, until a new actor has restored every env
     deaths: int = 0  # since its last good step
     lost: str | None = None  # why its episodes ended, until a step or reset has said so
 
-    def note_death(self, death: RayActorError) -> None:
+    def note_death(self, death: RayError) -> None:
         self.lost = f"the actor for envs {list(self.envs)} died"
         self.death = death
         self.deaths += 1
@@ -231,7 +240,7 @@ class RayVecEnv(VecEnv):
         if self._closed:
             raise RuntimeError("this RayVecEnv is closed")
         # Ray's functions would start a new Ray, which does not keep to this machine.
-        if not ray.is_initialized():
+        if ray_session() != self._session:
             raise RuntimeError("Ray was shut down, and this RayVecEnv's actors with it. Build a new RayVecEnv")
 
     def _numbers(self, indices: VecEnvIndices) -> list[int]:
@@ -239,6 +248,9 @@ class RayVecEnv(VecEnv):
         if not all(-self.num_envs <= env < self.num_envs for env in envs):
             raise IndexError(f"there are {self.num_envs} envs, so {envs} is out of range")
         return [int(env) % self.num_envs for env in envs]
+
+    def _groups_of(self, envs: list[int]) -> list[_Group]:
+        return [group for group in self._groups if any(env in group.envs for env in envs)]
 
     def _pack(self, method: str, *arguments: Any) -> bytes:
         """A call of one of EnvGroup's methods, with its arguments as they are at this moment."""
@@ -258,6 +270,8 @@ class RayVecEnv(VecEnv):
     @contextmanager
     def _changing(self, envs: list[int], name: str) -> Iterator[None]:
         """If the block raises, nobody knows what a restart would have to repeat for these envs."""
+        for group in self._groups_of(envs):
+            self._revive(group)  # first, since a restart that fails has changed nothing
         try:
             yield
         except BaseException:
@@ -267,13 +281,11 @@ class RayVecEnv(VecEnv):
 
     def _call(self, jobs: Jobs) -> list[Any]:
         """Each packed call's result, in order. An actor that dies is replaced, and asked again."""
-        self._check_open()
         replies: dict[_Group, list[Any]] = {}
-        waiting = [group for group in self._groups if any(env in group.envs for env, _ in jobs)]
+        waiting = self._groups_of([env for env, _ in jobs])
         while waiting:
             for group in waiting:
-                while group.death is not None:
-                    self._restart(group)
+                self._revive(group)
             replies.update(self._gather({group: self._send(group, "run", jobs) for group in waiting}))
             waiting = [group for group in waiting if group not in replies]
         reply_of = {env: reply for group, reply in replies.items() for env in group.envs}
@@ -291,7 +303,7 @@ class RayVecEnv(VecEnv):
                 data = ray.get(reference)
             except RayTaskError as error:  # first, since it also has the class of whatever the env raised
                 failures.append(error)
-            except RayActorError as error:
+            except _DEATHS as error:
                 group.note_death(error)
             else:
                 self.bytes_received += len(data)
@@ -311,6 +323,9 @@ class RayVecEnv(VecEnv):
                 "To give them all the time they need, call env_method('close') before close()"
             )
         self._gather(closing)
+        for group in groups:
+            if group.death is not None:
+                raise RuntimeError(f"{group.lost} before they were closed") from group.death
 
     # Starting actors
 
@@ -325,7 +340,7 @@ class RayVecEnv(VecEnv):
             ray.get(started, timeout=self._start_timeout)
         except RayTaskError:
             raise
-        except RayActorError as error:
+        except _DEATHS as error:
             group.note_death(error)
         except GetTimeoutError:
             ray.kill(group.actor)  # or close() would wait for it too
@@ -335,6 +350,12 @@ class RayVecEnv(VecEnv):
             ) from None
         else:
             group.death = None
+
+    def _revive(self, group: _Group) -> None:
+        """Make sure that the group has an actor to send a call to."""
+        self._check_open()
+        while group.death is not None:
+            self._restart(group)
 
     def _restart(self, group: _Group) -> None:
         """Replace the group's actor. If this raises, the group stays dead and the next call tries again."""
