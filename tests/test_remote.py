@@ -467,6 +467,18 @@ def test_a_server_accepts_clients_again_after_a_shortage(owner, name, error, ser
     assert server.reset().tolist() == [[5, 0]] and not errors
 
 
+def test_no_thread_outlives_its_server(serve):
+    earlier = set(threading.enumerate())
+    server = serve()
+    with raw(server) as connection:
+        connection.recv()
+        connection.send(message("start"))
+        server.reset()  # the client's thread on the server waits for an action
+        server.close()
+        threads = set(threading.enumerate()) - earlier
+    assert not [thread for thread in threads if thread.name.startswith("PolicyServer")]
+
+
 def test_a_closed_server_frees_its_port_although_a_forked_child_holds_the_socket(serve):
     server = serve()
     with server._listener._server.socket.dup():

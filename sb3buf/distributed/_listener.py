@@ -86,6 +86,7 @@ class Listener:
         self._waiting: list[Episode] = []
         self._accepted: weakref.WeakSet[ServerConnection] = weakref.WeakSet()  # also those still in the handshake
         self._connections: set[ServerConnection] = set()
+        self._handlers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._lock = threading.Condition()
         self.closed = False
 
@@ -138,6 +139,8 @@ class Listener:
         with suppress(OSError):  # this also frees the port where a forked child holds the socket
             self._server.socket.shutdown(socket.SHUT_RDWR)
         self._thread.join()
+        for handler in list(self._handlers):
+            handler.join()
         self._server.socket.close()
         self._server.serve_forever()  # it returns at once on a closed socket, and shutdown() waits for that
         self._server.shutdown()
@@ -157,10 +160,12 @@ class Listener:
     def _accept_client(self) -> None:
         client, address = self._server.socket.accept()
         try:
-            threading.Thread(target=self._server.handler, args=(client, address)).start()
+            handler = threading.Thread(target=self._server.handler, args=(client, address), name="PolicyServer client")
+            handler.start()
         except BaseException:
             client.close()  # so that it tries again
             raise
+        self._handlers.add(handler)
 
     def _track(self, *arguments: Any, **options: Any) -> ServerConnection:
         connection = ServerConnection(*arguments, **options)
