@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from sb3buf.codecs.options import resolve_keys
+from sb3buf.codecs.options import CODEC_OPTIONS, OPTIONS, resolve_keys
 from sb3buf.io.scratch import free_space, is_in_memory
 from sb3buf.storage.budget import Budget, available_memory, checked_directory, format_bytes
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import check_count
 
 DISK_FACTOR = 1.25  # files also hold some frames that have been overwritten
-_CODEC_OPTIONS = ("compression_method", "compression_kwargs", "dtypes", "auto_slice", "decompression_kwargs")
-_OTHER_OPTIONS = ("max_bytes", "directory", "decode_on", "optimize_memory_usage", "normalize_images", "output_dtype")
+_ACCEPTED = OPTIONS | {"optimize_memory_usage"}
 
 
 @dataclass(frozen=True)
@@ -87,12 +86,12 @@ def estimate(
     check_count(buffer_size, "buffer_size")
     check_count(transitions, "transitions")
     for name in options:
-        if name not in _CODEC_OPTIONS + _OTHER_OPTIONS:
+        if name not in _ACCEPTED:
             raise TypeError(
                 f"estimate takes no {name}. Of a buffer's arguments, it takes those that concern observations: "
-                + ", ".join(_CODEC_OPTIONS + _OTHER_OPTIONS)
+                + ", ".join(sorted(_ACCEPTED))
             )
-    storage = resolve_keys(**{name: options[name] for name in _CODEC_OPTIONS if name in options})
+    storage = resolve_keys(**{name: options[name] for name in CODEC_OPTIONS if name in options})
     directory = checked_directory(options.get("directory"))
     if directory is not None and is_in_memory(directory):  # the frames would stay in memory
         directory = None

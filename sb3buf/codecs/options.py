@@ -21,6 +21,12 @@ Method = str | Mapping[str, Any] | Codec | None
 Dtypes = Mapping[str, DTypeLike | None] | DTypeLike | None
 
 PLAIN = "plain"
+
+# The names of the compression arguments: those that choose a codec, those that stay assignable, and all of them.
+CODEC_OPTIONS = frozenset(("compression_method", "compression_kwargs", "decompression_kwargs", "dtypes", "auto_slice"))
+ATTRIBUTE_OPTIONS = ("normalize_images", "output_dtype", "max_bytes", "decode_on")
+OPTIONS = CODEC_OPTIONS.union(ATTRIBUTE_OPTIONS, ["directory"])
+
 _TYPE_NAMES = ("elem_type", "len_type", "runs_type", "pos_type")
 
 

@@ -18,23 +18,13 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpisodeReplayBuffer
 from ray.rllib.utils.serialization import gym_space_from_dict, gym_space_to_dict
 
-from sb3buf.codecs.options import Method, resolve
+from sb3buf.codecs.options import OPTIONS, Method, resolve
 from sb3buf.distributed._pages import Pages
 from sb3buf.io.states import restoring, stamp
 from sb3buf.storage.inputs import as_numbers
 from sb3buf.storage.report import MemoryReport
 
 _KIND = "CompressedEpisodeReplayBuffer"
-_OTHER_BUFFERS_ARGUMENTS = (
-    "max_bytes",
-    "directory",
-    "decode_on",
-    "normalize_images",
-    "output_dtype",
-    "dtypes",
-    "auto_slice",
-    "decompression_kwargs",
-)
 
 
 class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
@@ -52,8 +42,8 @@ class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
         compression_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        for name in _OTHER_BUFFERS_ARGUMENTS:
-            if name in kwargs:  # RLlib's constructor would ignore it
+        for name in kwargs:
+            if name in OPTIONS:  # RLlib's constructor would ignore it
                 raise TypeError(f"{type(self).__name__} takes compression_method and compression_kwargs, not {name}")
         codec, elem_type = resolve(compression_method, compression_kwargs)
         super().__init__(capacity, **kwargs)

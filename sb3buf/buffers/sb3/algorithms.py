@@ -13,8 +13,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3buf.buffers.sb3.common import CompressedBuffer
-from sb3buf.buffers.sb3.conversion import OPTIONS, is_library_class, overridden, split_options
+from sb3buf.buffers.sb3.conversion import is_library_class, overridden, split_options
 from sb3buf.buffers.sb3.models import BufferModel, ReplayModel, RolloutModel
+from sb3buf.codecs.options import OPTIONS
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 

@@ -15,6 +15,7 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.common import CompressedBuffer
+from sb3buf.codecs.options import ATTRIBUTE_OPTIONS
 from sb3buf.io.places import full_path, is_path, name_of, partial_beside, reading, sync, when_free, writing
 from sb3buf.io.snapshots import is_only_snapshot, is_snapshot
 from sb3buf.io.states import state_of
@@ -133,7 +134,7 @@ def load_buffer(path: Any, like: Any) -> Any:
     ):
         size = like.buffer_size * like.n_envs if grows else None
         buffer = conversion.replay_like(buffer, settings | conversion.options_of(like), size)
-    settings |= {name: getattr(like, name) for name in conversion.ATTRIBUTE_OPTIONS}
+    settings |= {name: getattr(like, name) for name in ATTRIBUTE_OPTIONS}
     if isinstance(like, HerReplayBuffer) and buffer.n_sampled_goal == like.n_sampled_goal:
         del settings["n_sampled_goal"]  # assigning it would undo a her_ratio that the user has set
     buffer.gamma = like.gamma

@@ -16,15 +16,12 @@ from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
 from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer, CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 from sb3buf.buffers.spaces import observation_items
+from sb3buf.codecs.options import ATTRIBUTE_OPTIONS, CODEC_OPTIONS, OPTIONS
 from sb3buf.storage.inputs import check_count
 
 STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer, HerReplayBuffer)
 PRIORITIZED = (CompressedPrioritizedReplayBuffer, CompressedPrioritizedDictReplayBuffer)
 OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer, *PRIORITIZED)
-
-CODEC_OPTIONS = frozenset(("compression_method", "compression_kwargs", "decompression_kwargs", "dtypes", "auto_slice"))
-ATTRIBUTE_OPTIONS = ("normalize_images", "output_dtype", "max_bytes", "decode_on")
-OPTIONS = CODEC_OPTIONS.union(ATTRIBUTE_OPTIONS, ["directory"])
 
 
 def is_library_class(cls: type) -> bool:
