@@ -11,7 +11,7 @@ from sb3buf.codecs.contract import FormatError
 from sb3buf.io.mapping import MappedFile, file_behind
 
 
-class _Call:
+class CallOnLoad:
     """Is unpickled as the result of a call."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
@@ -28,15 +28,17 @@ def is_spawning() -> bool:
 
 def references(arrays: list[np.ndarray]) -> dict[int, Any]:
     """By the id of each array in a mapped file, what the new process unpickles as a view of that same file."""
-    files: dict[Any, _Call | None] = {}
+    files: dict[Any, CallOnLoad | None] = {}
     found = {}
     for array in arrays:
         file: Any = file_behind(array)
         if file not in files:
             stat = _stat(file)
-            files[file] = _Call(_map_again, file.path, file.length, file.checksums, stat) if stat else None
+            files[file] = CallOnLoad(_map_again, file.path, file.length, file.checksums, stat) if stat else None
         if files[file] and array.flags.c_contiguous:
-            found[id(array)] = _Call(_view, files[file], array.ctypes.data - file.address, array.shape, array.dtype)
+            found[id(array)] = CallOnLoad(
+                _view, files[file], array.ctypes.data - file.address, array.shape, array.dtype
+            )
     # A directory's file goes with its last array here, which further adds could bring about before it is opened there.
     weakref.finalize(get_spawning_popen(), files.clear)
     return found

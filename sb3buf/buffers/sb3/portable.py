@@ -7,24 +7,17 @@ are pickled as calls of the standard library instead.
 import importlib.util
 import operator
 import pkgutil
-from collections.abc import Callable
 
-
-class _CallOnLoad:
-    def __init__(self, function: Callable[..., object], *args: object) -> None:
-        self._call = function, args
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return self._call
+from sb3buf.io.sharing import CallOnLoad
 
 
 def where_installed(value: object, otherwise: object) -> object:
     """What is loaded as ``value`` with sb3buf, and as ``otherwise`` without it. Neither may need sb3buf to load."""
-    is_installed = _CallOnLoad(bool, _CallOnLoad(importlib.util.find_spec, "sb3buf"))
-    return _CallOnLoad(operator.getitem, (otherwise, value), is_installed)
+    is_installed = CallOnLoad(bool, CallOnLoad(importlib.util.find_spec, "sb3buf"))
+    return CallOnLoad(operator.getitem, (otherwise, value), is_installed)
 
 
 def class_where_installed(ours: type, stock: type | None) -> object:
     """What is loaded as a class of ours with sb3buf, and as ``stock`` without it."""
     stock_name = "builtins:None" if stock is None else f"{stock.__module__}:{stock.__name__}"
-    return _CallOnLoad(pkgutil.resolve_name, where_installed(f"{ours.__module__}:{ours.__name__}", stock_name))
+    return CallOnLoad(pkgutil.resolve_name, where_installed(f"{ours.__module__}:{ours.__name__}", stock_name))
