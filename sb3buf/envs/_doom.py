@@ -14,6 +14,7 @@ from sb3buf.envs._engine import Engine
 from sb3buf.envs._scenarios import apply_config, find_config
 from sb3buf.envs._wads import prepare_wads
 from sb3buf.extras import require
+from sb3buf.storage.inputs import check_count
 
 _TICS_PER_SECOND = 35
 
@@ -57,8 +58,7 @@ class DoomEnv(gym.Env[Any, Any]):
     ) -> None:
         if observation not in ("mask", "rgb", "dict"):
             raise ValueError(f"observation must be 'mask', 'rgb' or 'dict', not {observation!r}")
-        if not isinstance(frame_skip, int | np.integer) or frame_skip < 1:
-            raise ValueError(f"frame_skip must be a positive integer, not {frame_skip!r}")
+        check_count(frame_skip, "frame_skip")
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
         self.render_mode = render_mode

@@ -15,6 +15,7 @@ from sb3buf.envs._doom import DoomEnv
 from sb3buf.envs._noise import NoiseEnv
 from sb3buf.envs._scenarios import SCENARIOS, is_doom
 from sb3buf.envs.play import Transition, play
+from sb3buf.storage.inputs import check_count
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -44,8 +45,8 @@ class Workload:
     n_envs = 4  #: How many envs play side by side.
 
     def __init__(self, name: str | os.PathLike[str], steps: int | None, seed: int, float32: bool) -> None:
-        if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
-            raise ValueError(f"steps must be a positive integer, not {steps!r}")
+        if steps is not None:
+            check_count(steps, "steps")
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
         self.name, self.seed, self.float32 = os.fspath(name), int(seed), float32

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from sb3buf.storage.inputs import check_count
 
 MOST_CHANNELS = 4
 
@@ -105,8 +106,7 @@ class _Steps:
 
 def check_positive(**counts: object) -> None:
     for name, count in counts.items():
-        if not isinstance(count, Integral) or int(count) < 1:
-            raise ValueError(f"{name} must be a positive integer, not {count!r}")
+        check_count(count, name)
 
 
 def from_array(array: np.ndarray, axes: str | None) -> Frames:

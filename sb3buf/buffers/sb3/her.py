@@ -56,7 +56,7 @@ class _InnerHer(InnerReplay, HerReplayBuffer):
         return rewind
 
 
-def _check_one_step(buffer: HerReplayBuffer, n_steps: int) -> None:
+def check_one_step(buffer: HerReplayBuffer, n_steps: int) -> None:
     if n_steps != 1:
         raise ValueError(f"a HER buffer has no n-step returns, so n_steps must be 1, not {n_steps}")
 
@@ -82,7 +82,7 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
     )  # fmt: skip
     _model_settings = ()
 
-    n_steps: int = checked(check_count, _check_one_step)
+    n_steps: int = checked(check_count, check_one_step)
     her_ratio: float = checked(_check_share)
 
     def __init__(

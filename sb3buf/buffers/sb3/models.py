@@ -23,6 +23,7 @@ from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.sb3 import checkpoints, conversion, portable
 from sb3buf.buffers.sb3.common import CompressedBuffer
 from sb3buf.buffers.sb3.conversion import is_library_class, options_of, overridden, split_options
+from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer, check_one_step
 from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedReplayBuffer
 from sb3buf.buffers.sb3.rollout import CompressedRollout
@@ -349,8 +350,8 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
                 f"the model has {name}={getattr(self, name)}, but its replay buffer was given {name}={stated}. Leave "
                 f"it out of the buffer's arguments, or assign model.{name} the value that you mean"
             )
-        if isinstance(buffer, conversion.CompressedHerReplayBuffer) and self.n_steps != 1:
-            raise ValueError(f"a HER buffer has no n-step returns, so n_steps must be 1, not {self.n_steps}")
+        if isinstance(buffer, CompressedHerReplayBuffer):
+            check_one_step(buffer, self.n_steps)
         if isinstance(buffer, CompressedPrioritizedReplayBuffer) and self._ignores_priorities(buffer):
             raise ValueError(
                 f"{type(self).__name__}.train does not update the priorities of its {type(buffer).__name__}. Use "
