@@ -70,7 +70,7 @@ class Layout:
         self._ends = ring.in_order(ring.ends) & self._held
         flags = {role: self._flags(self.lone(role)) for role in _FLAGS if role in self.roles}
         terminated, ended = self._outcomes(flags)
-        self._check_unused(flags)
+        self._check_unused(flags, terminated, ended)
         self._check_reasons(flags, ended)
         last = ended | self._ends | ~self._inner | self._marked_ends()
         has_next = ~last
@@ -240,10 +240,9 @@ class Layout:
         are_rare = 10 * (zeros[others].sum() + 1) <= others.sum()  # a few rows cannot show that
         return bool(are_rare and zeros[rows].all() and not zeros[beside].any())
 
-    def _check_unused(self, flags: Mapping[str, np.ndarray]) -> None:
+    def _check_unused(self, flags: Mapping[str, np.ndarray], terminated: np.ndarray, ended: np.ndarray) -> None:
         shapes = {array.shape for array in self.roles["observation"].values()}
         has_next = self.final_rows or self.roles.keys() & set(_FINALS)
-        terminated, ended = self._outcomes(flags)
         for name in self._unused():
             role = role_of(name)
             if role in _FLAGS and self._is_number(name):
