@@ -154,7 +154,11 @@ class RayVecEnv(VecEnv):
             raise ValueError(f"there are {self.num_envs} envs, but {len(actions)} actions")
         self._can_step = False
         jobs = list(enumerate(actions))
-        self._stepping = {group: self._send(group, "step", jobs) for group in self._groups if not group.lost}
+        stepping = {}
+        for group in self._groups:
+            if not group.lost:
+                stepping[group] = self._send(group, "step", jobs[group.envs.start : group.envs.stop])
+        self._stepping = stepping
 
     def step_wait(self) -> VecEnvStepReturn:
         self._check_open()
@@ -249,8 +253,9 @@ class RayVecEnv(VecEnv):
             raise IndexError(f"there are {self.num_envs} envs, so {envs} is out of range")
         return [int(env) % self.num_envs for env in envs]
 
-    def _groups_of(self, envs: list[int]) -> list[_Group]:
-        return [group for group in self._groups if any(env in group.envs for env in envs)]
+    def _group_of(self, env: int) -> _Group:
+        envs_per_actor = len(self._groups[0].envs)
+        return self._groups[env // envs_per_actor]
 
     def _pack(self, method: str, *arguments: Any) -> bytes:
         """A call of one of EnvGroup's methods, with its arguments as they are at this moment."""
@@ -270,8 +275,8 @@ class RayVecEnv(VecEnv):
     @contextmanager
     def _changing(self, envs: list[int], name: str) -> Iterator[None]:
         """If the block raises, nobody knows what a restart would have to repeat for these envs."""
-        for group in self._groups_of(envs):
-            self._revive(group)  # first, since a restart that fails has changed nothing
+        for env in envs:
+            self._revive(self._group_of(env))  # first, since a restart that fails has changed nothing
         try:
             yield
         except BaseException:
@@ -281,18 +286,22 @@ class RayVecEnv(VecEnv):
 
     def _call(self, jobs: Jobs) -> list[Any]:
         """Each packed call's result, in order. An actor that dies is replaced, and asked again."""
+        jobs_of: dict[_Group, Jobs] = {group: [] for group in self._groups}
+        for env, call in jobs:
+            jobs_of[self._group_of(env)].append((env, call))
         replies: dict[_Group, list[Any]] = {}
-        waiting = self._groups_of([env for env, _ in jobs])
+        waiting = [group for group in self._groups if jobs_of[group]]
         while waiting:
             for group in waiting:
                 self._revive(group)
-            replies.update(self._gather({group: self._send(group, "run", jobs) for group in waiting}))
+            pending = {group: self._send(group, "run", jobs_of[group]) for group in waiting}
+            replies.update(self._gather(pending))
             waiting = [group for group in waiting if group not in replies]
-        reply_of = {env: reply for group, reply in replies.items() for env in group.envs}
-        return [reply_of[env].pop(0) for env, _ in jobs]
+        return [replies[self._group_of(env)].pop(0) for env, _ in jobs]
 
     def _send(self, group: _Group, method: str, jobs: Jobs) -> Any:
-        own = [(env - group.envs.start, argument) for env, argument in jobs if env in group.envs]
+        """Send a group its own jobs. Its actor numbers the envs from 0."""
+        own = [(env - group.envs.start, argument) for env, argument in jobs]
         return group.actor.call.remote(self._messages.pack((method, own)))
 
     def _gather(self, pending: dict[_Group, Any]) -> dict[_Group, list[Any]]:
