@@ -218,7 +218,7 @@ class RayVecEnv(VecEnv):
             return self._change(envs, call, method_name)
         if method_name.startswith("get_"):
             return self._ask(envs, call)
-        # To repeat the call could do harm, as if it writes a file. To leave it out could lose a setting.
+        # To repeat the call could do harm, as when it writes a file. To leave it out could lose a setting.
         try:
             return self._ask(envs, call)
         finally:

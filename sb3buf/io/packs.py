@@ -50,7 +50,7 @@ class PackWriter:
         self.directory, self._process = directory, os.getpid()
         self.pack: Pack | None = None
         self.has_new_pack = False  # since the caller last cleared this
-        self._scratch: Scratch | None = None
+        self._scratch: Scratch | None = None  # held, so that the folder is not removed before the first pack
 
     def open(self) -> None:
         """Raise OSError now if the directory cannot be used, rather than once there is something to move."""
