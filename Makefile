@@ -9,11 +9,9 @@ NEWEST ?= .venv-newest
 NEWEST_PYTHON ?= python3.14
 WINDOWS = OMP_NUM_THREADS=1 tests/platforms/wine.sh .venv-wine
 ARM = OMP_NUM_THREADS=1 tests/platforms/arm.sh .venv-arm
-CODEC_TESTS = $(patsubst %,tests/test_%.py,codecs edges matches planes format_page repair)
-# The core, the SB3 buffers and the remote game: every test file but those of the notebooks, Ray and the tools.
-# The stored models are left out too, since SB3 pickled NumPy 2's objects into them.
-OLDEST_TESTS ?= tests --ignore-glob "tests/test_lab*" --ignore-glob "tests/test_notebook*" --ignore-glob "tests/test_ray*" \
-	$(patsubst %,--ignore tests/test_%.py,browser cli course doom examples hub process_state readme recipes rllib site stored_models workloads)
+CORE_TESTS = tests/codecs tests/io tests/storage tests/buffers
+# SB3 pickled NumPy 2's objects into the stored models, so NumPy 1 cannot open them.
+OLDEST_TESTS ?= $(CORE_TESTS) tests/gpu tests/distributed/remote --ignore tests/buffers/sb3/test_stored_models.py
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,32 +34,31 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --nbval notebooks tests
 
 test-quick: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser" --ignore-glob "tests/test_lab*" \
-		$(patsubst %,--ignore tests/test_%.py,cli doom hub rllib workloads)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not browser" $(CORE_TESTS)
 
 # SB3 2.7.0 casts rollouts to float32, so it is the oracle for trained weights alone.
 test-oldest: $(OLDEST)/.installed
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(OLDEST_TESTS)
-	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OLDEST))/sb3-2.7.0 $(OLDEST)/bin/pytest tests/test_training.py
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OLDEST))/sb3-2.7.0 $(OLDEST)/bin/pytest tests/buffers/sb3/test_training.py
 
 test-newest: $(NEWEST)/.installed
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest -n 2 --nbval notebooks tests
 
 test-windows:
-	$(WINDOWS) -m pytest $(CODEC_TESTS) tests/test_training.py::test_off_policy_by_class \
-		$(patsubst %,tests/test_%.py,array files file_places directory snapshots sharing checkpoints)
+	$(WINDOWS) -m pytest tests/codecs tests/io tests/storage tests/buffers/sb3/test_checkpoints.py \
+		tests/buffers/sb3/test_training.py::test_off_policy_by_class
 	$(WINDOWS) -m simulation 3 0
 
 test-arm:
-	$(ARM) -m pytest $(CODEC_TESTS) tests/test_snapshots.py::test_stored_snapshots_open \
-		$(patsubst %,tests/test_files.py::test_stored_%,files_open pickles_open frames_decode)
+	$(ARM) -m pytest tests/codecs tests/storage/test_repair.py
+	$(ARM) -m pytest tests/io -k test_stored_
 	$(ARM) -m simulation 10 0
 
 test-sbx: $(SBX)/.installed
 	$(SBX)/bin/python recipes/sbx_sac.py
 
 test-others: $(VENV)/.has-dev $(OTHERS)/.installed
-	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OTHERS)) $(BIN)/pytest tests/others_cases.py
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OTHERS)) $(BIN)/pytest tests/buffers/others_cases.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

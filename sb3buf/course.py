@@ -20,7 +20,7 @@ _PARTS = (
     "data/README.md",
     "data/*-LICENSE.txt",
     "tests/reference*.py",
-    "tests/test_extension.py",
+    "tests/codecs/test_extension.py",
 )
 # The checksum of each file as it was written, which tells an older release's file from one that the reader changed.
 _RECORD = ".sb3buf-notebooks.json"

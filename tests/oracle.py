@@ -121,7 +121,8 @@ def step(obs, n_envs):
 def run_python(code, *arguments, timeout=600, **environment):
     """Run a script in a new interpreter that can import the tests' helpers, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    folders = [folder for folder in sys.path if Path(folder).is_relative_to(Path(__file__).parent)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **environment}
     result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
     assert result.returncode == 0, f"exit status {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result.stdout

@@ -13,7 +13,7 @@ import pytest
 from sb3buf import course
 from sb3buf.cli import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FIRST = "notebooks/01_capture.ipynb"
 
 

@@ -16,7 +16,7 @@ from sb3buf.codecs import registry
 from sb3buf.codecs.options import resolve_keys
 from sb3buf.io import upgrade
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)

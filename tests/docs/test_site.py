@@ -11,7 +11,7 @@ import pytest
 from bs4 import BeautifulSoup
 from public_names import public_objects
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("site")]
 

@@ -343,7 +343,7 @@ def test_a_missing_extra_is_named():
 def test_doom_in_another_process_trains_ppo():
     """The benchmark's acceptance run, with a short rollout."""
     command = [sys.executable, "-m", "benchmarks.distributed", "remote", "--steps", "128", "--json"]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
+    run = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
     figures = json.loads(run.stdout)
     assert figures["stock buffer, bytes"] == 128 * 240 * 320 * 4 * 4

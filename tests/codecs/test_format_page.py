@@ -48,7 +48,8 @@ def token(operation, number=0, value=9):
 
 def test_the_reference_loads_nothing_of_the_library():
     script = "import sys, reference; print([name for name in sys.modules if name.split('.')[0] == 'sb3buf'])"
-    result = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True)
+    reference_folder = Path(__file__).parents[1]
+    result = subprocess.run([sys.executable, "-c", script], cwd=reference_folder, capture_output=True, text=True)
     assert result.stdout.strip() == "[]", result.stderr
 
 

@@ -75,7 +75,7 @@ def test_the_benchmark_runs_without_the_other_extras():
         sys.argv[1] = "gpu"
         runpy.run_module("benchmarks", run_name="__main__")
     """
-    printed = run_python(code, Path(__file__).parents[1], NUMBA_ENABLE_CUDASIM="1")
+    printed = run_python(code, Path(__file__).parents[2], NUMBA_ENABLE_CUDASIM="1")
     assert "Stock ÷ device" in printed and len(re.findall(r"\| +1 \|.*× \|$", printed, re.MULTILINE)) == 4
 
 
@@ -104,7 +104,7 @@ def test_an_unknown_place_is_refused():
     ("name", "broken", "working"), [("numpy", "2.5.0", "2.4.6"), ("cuda-bindings", "13.0.3", "13.5.1")]
 )
 def test_the_extra_excludes_versions_that_break_numba_cuda(name, broken, working):
-    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
     extra = map(Requirement, project["project"]["optional-dependencies"]["cuda"])
     (allowed,) = (it.specifier for it in extra if it.name == name and (not it.marker or it.marker.evaluate()))
     assert broken not in allowed and working in allowed

@@ -74,7 +74,7 @@ model.save_replay_buffer(sys.argv[1] + "/rl_model_replay_buffer_96_steps.pkl")
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
 def test_a_run_that_is_killed_while_saving_resumes_as_stock_does_with_its_episodes_ended(tmp_path):
-    tests = Path(__file__).parent
+    tests = Path(__file__).parents[2]
     command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "ours"]
     assert subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tests)}).returncode == KILLED
     stock = build(DQN, settings=RETURNS)

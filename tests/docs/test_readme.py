@@ -7,7 +7,7 @@ from notebook_support import numbers, rows, text_of
 
 from notebooks.execute import Runner
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from oracle import run_python
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_store_loads_neither_torch_nor_sb3_nor_the_distributed_package(tmp_path):

@@ -11,7 +11,7 @@ from toys import Pixels
 
 import sb3buf
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+RECIPES = Path(__file__).parents[2] / "recipes"
 APART = "rl_zoo_resume", "sbx_sac", "torchrl_storage"  # the last two are run by `make test-sbx` and `make test-others`
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ from sb3buf._kernels import cache, words
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOST_SOURCES = [it for it in (ROOT / "sb3buf").rglob("*.py") if it.parent.name != "gpu"]
 KERNELS = """
     from _mine import OWN

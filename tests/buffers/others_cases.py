@@ -43,7 +43,7 @@ def test_a_rollout_of_torchrl():
 
 
 def test_the_recipe_for_torchrl(capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "recipes" / "torchrl_storage.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "recipes" / "torchrl_storage.py"), run_name="__main__")
     assert "The batches are those" in capsys.readouterr().out
 
 

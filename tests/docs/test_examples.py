@@ -16,7 +16,7 @@ from ray_support import ray_folder
 
 from sb3buf.codecs import registry
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LEFT_OUT = re.compile(r"# Needs (a GPU|the package)\b")
 
 
