@@ -23,7 +23,7 @@ _SPENT = -1  # in place of a reference that a journal does not hold
 _ATTEMPTS = range(100)  # at mending; not endless, in case the change itself exits
 
 
-def finish(
+def atomically(
     change: Callable[..., Result],
     *args: Any,
     mend: Callable[..., object] | None = None,
@@ -50,7 +50,7 @@ def finish(
         raise
 
 
-def finish_from_start(change: Callable[[], object], bookmark: Bookmark) -> None:
+def atomically_from_start(change: Callable[[], object], bookmark: Bookmark) -> None:
     """Finish a change that may be repeated only once the bookmark's values are back, such as SB3's ``add``."""
     rewind = bookmark()
 
@@ -58,14 +58,14 @@ def finish_from_start(change: Callable[[], object], bookmark: Bookmark) -> None:
         rewind()
         change()
 
-    finish(change, mend=start_again, bookmark=bookmark)
+    atomically(change, mend=start_again, bookmark=bookmark)
 
 
 def between_calls(take_state: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorate a method that takes a state, so that it finds whole whatever this thread was changing.
 
     A lock keeps other threads out, but not a signal's handler, which runs on top of the call that it interrupts. So
-    the unfinished changes are the calls of :func:`finish` on the stack, and listing them costs ``add`` nothing.
+    the unfinished changes are the calls of :func:`atomically` on the stack, and listing them costs ``add`` nothing.
     """
 
     @wraps(take_state)
@@ -73,7 +73,7 @@ def between_calls(take_state: Callable[Arguments, Result]) -> Callable[Arguments
         with ExitStack() as afterwards:
             frame = inspect.currentframe()
             while frame is not None:
-                if frame.f_code is finish.__code__:
+                if frame.f_code is atomically.__code__:
                     _mend_meanwhile(frame.f_locals, afterwards)
                 frame = frame.f_back
             return take_state(*args, **kwargs)
@@ -82,7 +82,7 @@ def between_calls(take_state: Callable[Arguments, Result]) -> Callable[Arguments
 
 
 def _mend_meanwhile(call: dict[str, Any], afterwards: ExitStack) -> None:
-    """:param call: the arguments of a call of :func:`finish` that is under way."""
+    """:param call: the arguments of a call of :func:`atomically` that is under way."""
     if call["bookmark"]:
         afterwards.callback(call["bookmark"]())
     mend = call["mend"] or call["change"]
@@ -147,8 +147,12 @@ def wholly(write: Callable[[Journal], object], conclude: Callable[[], object] = 
 
     # Tidying is no part of mending, since a sweep cannot go on after another has come in between.
     try:
-        finish(change, mend=close, bookmark=journal.bookmark)
+        atomically(change, mend=close, bookmark=journal.bookmark)
         journal.tidy(undone=False)
     except BaseException:
         journal.tidy(undone=not written)
         raise
+
+
+finish = atomically  # GOES
+finish_from_start = atomically_from_start  # GOES

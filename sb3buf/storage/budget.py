@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 import weakref
+from _thread import RLock as Lock  # noqa: F401
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial

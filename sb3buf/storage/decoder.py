@@ -18,6 +18,7 @@ from sb3buf.storage.blocks import Blocks
 from sb3buf.storage.paging import Pager
 from sb3buf.storage.plan import Request
 from sb3buf.storage.pool import ALIGNMENT, Pool, allocate
+from sb3buf.storage.pool import is_decoded as is_decoded
 
 _THREADED_BYTES = 4 << 20
 _TEAM_BYTES = 256 << 10  # a borrowed team is awake already, so it pays much sooner

@@ -111,6 +111,10 @@ class Store:
     def pipelines(self) -> Mapping[int, Pipeline]:
         return self._pipelines
 
+    @property
+    def pipeline(self) -> Pipeline | None:
+        return self._pipeline
+
     def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
         """Have ``auto`` choose among the codecs that a device decodes. None undoes that, and frees the device."""
         if codecs is None:

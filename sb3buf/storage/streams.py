@@ -48,6 +48,21 @@ class Streams:
     def nbytes(self) -> int:
         return self.blocks.nbytes + self.segments.nbytes + self.counts.nbytes + self.heads.nbytes
 
+    def payload_bytes(self) -> int:
+        return int(self.blocks.table[:, t.USED].sum() + t.ENTRY * self.segments[..., t.COUNT].sum())
+
+    def tail_slack(self) -> int:
+        blocks = self.blocks.table[self.segments[..., t.BLOCK]]
+        room = blocks[..., t.SIZE] - blocks[..., t.USED] - t.ENTRY * self.segments[..., t.COUNT]
+        return int(room[blocks[..., t.SEAL_AT] > 0].sum())
+
+    def newest_record(self, stream: int) -> bytes:
+        segment = self.segments[stream, self.counts[stream] - 1]
+        data = self.blocks.arrays[segment[t.BLOCK]]
+        entries = data[data.size - t.ENTRY * segment[t.COUNT] :].view("<u4")[::-1]
+        start, stop = [0, 0, *entries[-2:] & t.OFFSET_MASK][-2:]
+        return data[start:stop].tobytes()
+
     def pipelines(self) -> set[int]:
         return set(self.segments[self.in_use(), t.PIPELINE].tolist())
 
