@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING, RAW, STEP_CONTEXT, USED
 from sb3buf._kernels.team import Team
+
+Config = Mapping[str, Any]
 
 
 class FormatError(ValueError):
