@@ -30,7 +30,7 @@ class KernelCache(NullCache):
     """One kernel's cache. A file's name says all that its code depends on, so no two writers disagree."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        source = Path(inspect.getfile(function))
+        source = Path(inspect.getfile(sys.modules[function.__module__]))
         self._name, self._sources = f"{source.stem}.{function.__name__}", _digest_of_sources(source)
         self._beside_source = source.parent / "__pycache__"
 

@@ -1,50 +1,51 @@
-"""How kernels are compiled."""
+"""The decorators that compile kernels, and the types of what kernels take."""
 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import numba
+import numpy as np
 from numba.extending import register_jitable
+from numpy.typing import NDArray
 
 from sb3buf._kernels.cache import KernelCache
 
 if sys.byteorder != "little":
     raise ImportError("sb3buf's kernels and file format need a little-endian machine")
 
-# Kernels allocate nothing, so reference counting (_nrt) would only cost time.
-_njit: Any = numba.njit  # its annotations leave out some of these options
+Bytes: TypeAlias = NDArray[np.uint8]  # flat and contiguous, unless a docstring says otherwise
+Table: TypeAlias = NDArray[np.int64]  # its columns have names, as in tables.py
+Address: TypeAlias = int  # of a byte in this process's memory
+Function: TypeAlias = Callable[..., Any]
+
+# numba's annotations leave out some of these options. Kernels allocate nothing, so counting references (_nrt) would
+# only cost time.
+_njit: Function = numba.njit
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-def _unavailable(function: Callable[..., Any]) -> Any:
-    @wraps(function)
-    def refuse(*arguments: Any) -> None:
-        raise RuntimeError(
-            f"sb3buf cannot run its kernel {function.__name__} while NUMBA_DISABLE_JIT is set: kernels use machine "
-            "operations that exist only when compiled. Unset that variable"
-        )
-
-    return refuse
-
-
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Function) -> Function:
     """Compile a function that Python calls, on first use, and cache it on disk where that is possible."""
-    if getattr(numba.config, "DISABLE_JIT", False):
-        return _unavailable(function)
-    dispatcher = _njit(**_OPTIONS)(function)
+    dispatcher = _njit(function, **_OPTIONS)
+    if dispatcher is function:
+        return _refuse_to_run
     with suppress(OSError):  # without its source, nothing tells whether cached code is current
-        dispatcher._cache = KernelCache(function)
+        dispatcher._cache = KernelCache(function)  # noqa: SLF001
     return dispatcher
 
 
-def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call, into its callers. njit would compile it anew for each constant."""
-    return register_jitable(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+def _refuse_to_run(*arguments: object) -> NoReturn:
+    raise RuntimeError(
+        "sb3buf cannot run its kernels while NUMBA_DISABLE_JIT is set: they use machine operations that exist only "
+        "when compiled. Unset that variable"
+    )
 
 
-def macro(function: Callable[..., Any]) -> Any:
-    """The same for one that returns a view, which numba allows only where it pastes the source in."""
-    return _njit(inline="always", **_OPTIONS)(function)
+# A helper is a function that only kernels call. It is compiled once, and becomes part of each caller. njit would
+# compile it anew for each constant that it is given.
+helper: Function = register_jitable(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+# A macro is a helper that returns a view of an array, which numba allows only where it pastes the source in.
+macro: Function = _njit(inline="always", **_OPTIONS)

@@ -25,8 +25,10 @@ ADDRESS, SIZE, USED, SEAL_AT, SERIAL, BLOCK_COLUMNS = range(6)
 # Segments, as (streams, segments, SEGMENT_COLUMNS), each stream's in order. A segment's block has records from
 # the front and one uint32 entry for each frame from the back, at least PADDING apart. An entry is the record's
 # kind (top two bits) and the offset at which it ends. No record depends on another segment.
-# An item is STACK frames. NEEDS counts the references to items with a frame here, and EVER those there have been.
-FIRST, COUNT, BLOCK, CONTEXT, PIPELINE, STACK, NEEDS, EVER, SEGMENT_COLUMNS = range(9)
+# An item is STACK frames. REFERENCE_COUNT counts the references to items with a frame here, and EVER those
+# there have been.
+FIRST, COUNT, BLOCK, CONTEXT, PIPELINE, STACK, REFERENCE_COUNT, EVER, SEGMENT_COLUMNS = range(9)
+NEEDS = REFERENCE_COUNT  # GOES
 ENTRY, PADDING, OFFSET_BITS = 4, 8, 30
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
