@@ -1,42 +1,19 @@
-"""Lossless compressed buffers for Stable-Baselines3.
+"""Lossless compressed buffers for Stable-Baselines3 (SB3).
 
-Importing this loads neither torch nor SB3; naming one of the SB3 buffers does.
+``__init__.pyi`` lists the public names. Each is imported when it is first used, so torch and SB3 are loaded only by a
+program that names one of the SB3 buffers.
 """
 
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-from sb3buf import buffers as _buffers
-from sb3buf import codecs
-from sb3buf.codecs.casting import find_smallest_dtype
-from sb3buf.estimates import Estimate, estimate
-from sb3buf.files import load, save
-from sb3buf.storage import CompressedArray, FormatError, MemoryLimitError, find_buffer_dtypes
-from sb3buf.storage.warmup import init_jit
-
-if TYPE_CHECKING:
-    from sb3buf.buffers import *  # noqa: F403
+# A program may first save in a signal's handler or as Python exits, where importing is not safe.
+from sb3buf import files  # noqa: F401
 
 __version__ = "0.3.0"
-__all__ = [
-    "CompressedArray",
-    "Estimate",
-    "FormatError",
-    "MemoryLimitError",
-    "codecs",
-    "estimate",
-    "find_buffer_dtypes",
-    "find_smallest_dtype",
-    "init_jit",
-    "load",
-    "save",
-]
-__all__ += _buffers.__all__  # type: ignore[attr-defined]  # declaring it in the stub would hide the names
+__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
 
-
-def __getattr__(name: str) -> Any:
-    if name in __all__ or name in _buffers._LAZY:
-        return getattr(_buffers, name)
-    raise AttributeError(f"module 'sb3buf' has no attribute {name!r}")
+# sb3-contrib's buffers are left out, so that `import *` and `help` work where that package is missing.
+__all__ = [name for name in _names if "Maskable" not in name and "Recurrent" not in name]
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,16 @@
-"""Imports of optional dependencies."""
+"""The error that names a missing extra."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
-def require(module: str, extra: str) -> ModuleType:
-    """Import ``module``, or say which extra provides it."""
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Put this around the imports of optional packages, so that a failed one says which extra to install."""
     try:
-        return importlib.import_module(module)
+        yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{error.name} is missing; it comes with sb3buf's '{extra}' extra. Run: {install_command(extra)}",
@@ -16,5 +19,10 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def install_command(*extras: str) -> str:
-    """pip keeps the sb3buf that is installed, wherever that came from, and adds what these extras need."""
+    """The command that adds what some extras need. It keeps the installed sb3buf, wherever that came from."""
     return f'pip install "sb3buf[{",".join(extras)}]"'
+
+
+def require(module: str, extra: str) -> ModuleType:  # GOES
+    with needs_extra(extra):
+        return importlib.import_module(module)

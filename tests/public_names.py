@@ -2,11 +2,11 @@
 
 import importlib
 
-MODULES = ["", ".codecs", ".storage", ".buffers", ".envs", ".hub", ".lab", ".distributed"]
+MODULES = ["", ".codecs", ".envs", ".hub", ".lab", ".distributed"]
 CONTRIB = [f"Compressed{kind}{keyed}RolloutBuffer" for kind in ("Maskable", "Recurrent") for keyed in ("", "Dict")]
 
 
 def public_objects():
     for module in (importlib.import_module(f"sb3buf{suffix}") for suffix in MODULES):
-        for name in [*module.__all__, *(CONTRIB if module.__name__ in ("sb3buf", "sb3buf.buffers") else [])]:
+        for name in [*module.__all__, *(CONTRIB if module.__name__ == "sb3buf" else [])]:
             yield f"{module.__name__}.{name}", getattr(module, name)

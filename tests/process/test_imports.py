@@ -57,9 +57,9 @@ def test_find_smallest_dtype(arguments, expected):
 def test_init_jit_leaves_nothing_for_rle_to_compile():
     code = """
         import gc, numba, numpy as np, sb3buf
-        kernels = [it for it in gc.get_objects() if type(it) is numba.core.registry.CPUDispatcher]
         dtypes = sb3buf.find_buffer_dtypes((84, 84), np.uint8, "rle-jit")
         sb3buf.init_jit(**dtypes)
+        kernels = [it for it in gc.get_objects() if type(it) is numba.core.registry.CPUDispatcher]
         print(sum(len(it.signatures) for it in kernels if it.__module__.endswith("rle")))
         frames = np.arange(3 * 84 * 84).reshape(3, 84, 84) // 500
         sb3buf.CompressedArray.from_array(frames.astype(np.uint8), compression_method="rle-jit", dtypes=dtypes)[1]

@@ -1,0 +1,35 @@
+from . import codecs as codecs
+from .buffers.recording import EnvRecorder as EnvRecorder
+from .buffers.recording import VectorRecorder as VectorRecorder
+from .buffers.sb3.algorithms import compressed as compressed
+from .buffers.sb3.callback import MemoryCallback as MemoryCallback
+from .buffers.sb3.compress import compress as compress
+from .buffers.sb3.contrib import CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer
+from .buffers.sb3.contrib import CompressedMaskableRolloutBuffer as CompressedMaskableRolloutBuffer
+from .buffers.sb3.contrib import CompressedRecurrentDictRolloutBuffer as CompressedRecurrentDictRolloutBuffer
+from .buffers.sb3.contrib import CompressedRecurrentRolloutBuffer as CompressedRecurrentRolloutBuffer
+from .buffers.sb3.dqn import PrioritizedDQN as PrioritizedDQN
+from .buffers.sb3.filling import fill_replay as fill_replay
+from .buffers.sb3.her import CompressedHerReplayBuffer as CompressedHerReplayBuffer
+from .buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer as CompressedPrioritizedDictReplayBuffer
+from .buffers.sb3.prioritized import CompressedPrioritizedReplayBuffer as CompressedPrioritizedReplayBuffer
+from .buffers.sb3.recorder import VecRecorder as VecRecorder
+from .buffers.sb3.replay import CompressedDictReplayBuffer as CompressedDictReplayBuffer
+from .buffers.sb3.replay import CompressedReplayBuffer as CompressedReplayBuffer
+from .buffers.sb3.rollout import CompressedDictRolloutBuffer as CompressedDictRolloutBuffer
+from .buffers.sb3.rollout import CompressedRolloutBuffer as CompressedRolloutBuffer
+from .buffers.spaces import space_from_example as space_from_example
+from .buffers.trajectory import TrajectoryBuffer as TrajectoryBuffer
+from .codecs.casting import find_smallest_dtype as find_smallest_dtype
+from .estimates import Estimate as Estimate
+from .estimates import estimate as estimate
+from .files import load as load
+from .files import save as save
+from .storage import CompressedArray as CompressedArray
+from .storage import FormatError as FormatError
+from .storage import MemoryLimitError as MemoryLimitError
+from .storage import find_buffer_dtypes as find_buffer_dtypes
+from .storage.report import MemoryReport as MemoryReport
+from .storage.warmup import init_jit as init_jit
+
+__version__: str
