@@ -12,6 +12,7 @@ from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING,
 from sb3buf._kernels.team import Team
 
 Config = Mapping[str, Any]
+Claim = Callable[[int], None]
 
 
 class FormatError(ValueError):
@@ -51,6 +52,7 @@ class Traits(NamedTuple):
     thread_safe: bool = False  #: Several threads may decode at once.
     releases_gil: bool = False  #: It releases the GIL for a whole batch, so threads pay even on short records.
     learns: bool = False  #: Records shrink as its context grows, so a short trial does not show its real size.
+    uses_team: bool = False  #: It decodes through :meth:`Batch.run`, so torch's threads can share that one call.
 
 
 BYTE_TRAITS = Traits(lossless=True, any_values=True, thread_safe=True)
@@ -98,13 +100,18 @@ class Codec(ABC):
             if decoded is not out and decoded is not None:
                 out[...] = decoded
 
-    def _context_ranges(self, batch: "Batch") -> tuple[np.ndarray, np.ndarray]:
+    def _context_ranges(self, batch: "Batch") -> tuple[np.ndarray, np.ndarray]:  # GOES
+        return self.context_ranges(batch)
+
+    def context_ranges(self, batch: "Batch") -> tuple[np.ndarray, np.ndarray]:
         """For each step, where the part of its context that it may read starts and stops."""
         return np.zeros(len(batch.plan), np.int64), batch.blocks[batch.plan[:, STEP_CONTEXT], USED]
 
     def __init_subclass__(cls) -> None:
         cls.traits = vars(cls).get("traits", Traits())  # a parent's promises were about its own code
-        cls._shares_calls = cls._shares_calls and cls.__module__.startswith("sb3buf.")
+        cls._shares_calls = cls._shares_calls and cls.__module__.startswith("sb3buf.")  # GOES
+        cls._shares_calls = cls._shares_calls or cls.traits.uses_team  # GOES
+        cls.traits = cls.traits._replace(uses_team=cls._shares_calls)  # GOES
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Codec) and self.get_config() == other.get_config()
@@ -131,7 +138,8 @@ class Batch:
     arrays: Sequence[np.ndarray]
     out: np.ndarray
     finished: bool = False  # the steps that need no codec have been carried out too
-    _team: Team | None = None  # the threads that share a built-in kernel's call
+    team: Team | None = None  # the threads that share a built-in kernel's call
+    _team: Team | None = None  # GOES
 
     def records(self) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
         """For each frame: its record, the context that the record was written against, and the array to fill."""
@@ -146,15 +154,13 @@ class Batch:
         steps = sorted((it[-1], *it[1:4]) for it in self.plan.tolist() if it[0] == DECODE)
         return [(target, self.arrays[segment].data[start:stop]) for target, segment, start, stop in steps]
 
-    def run(self, kernel: Callable[..., bool], *arguments: Any) -> bool:
-        """Call a kernel that carries out the whole plan. It copies each frame while that is still cached."""
+    def run(self, kernel: Callable[..., bool], scratch_bytes: int, settings: object) -> bool:
+        """Carry out the whole plan with a kernel. Each thread gets ``scratch_bytes`` of memory to work in."""
+        team = self.team or self._team or Team((0, len(self.plan)))
         self.finished = True
-        return kernel(self.plan, self.blocks, self.out, *arguments)
+        return kernel(self.plan, self.blocks, self.out, team.table(), team.scratch(scratch_bytes), settings)
 
-    def _share(self, kernel: Callable[..., bool], scratch_bytes: int, settings: Any) -> bool:
-        """The same for a kernel that calls ``_kernels.team.share``. Each thread gets this much memory to work in."""
-        team = self._team or Team((0, len(self.plan)))
-        return self.run(kernel, team.table(), team.scratch(scratch_bytes), settings)
+    _share = run  # GOES
 
     @classmethod
     def of_record(cls, record: bytes, context: np.ndarray, out: np.ndarray) -> "Batch":
