@@ -27,6 +27,9 @@ else:  # Python's mmap keeps a descriptor open for each mapping, and a process m
     _libc.munmap.argtypes, _libc.madvise.argtypes = _range, (*_range, ctypes.c_int)
 
 
+Checksums = dict[int, tuple[int, int]]
+
+
 class MappedFile:
     """The first ``length`` bytes of a file, read-only. They stay mapped while any array of them is in use.
 
@@ -44,6 +47,9 @@ class MappedFile:
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "shape": (self.length,), "typestr": "|u1", "data": (self.address, True)}
+
+    def offset_of(self, array: np.ndarray) -> int:
+        return array.ctypes.data - self.address
 
     def view(self, start: int, size: int) -> np.ndarray:
         return np.asarray(self)[start : start + size]

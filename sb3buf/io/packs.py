@@ -11,7 +11,7 @@ from zlib import crc32
 import numpy as np
 
 from sb3buf.io.mapping import MappedFile
-from sb3buf.io.places import write_at
+from sb3buf.io.paths import write_at
 from sb3buf.io.scratch import Scratch, scratch_in
 
 # A pack goes only with the last of its arrays, so each holds a small share of the whole.

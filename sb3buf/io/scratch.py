@@ -11,8 +11,9 @@ import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from sb3buf.io.locks import locked
 from sb3buf.io.mapping import MappedFile
-from sb3buf.io.places import full_path, locked, write_at
+from sb3buf.io.paths import full_path, write_at
 
 _MEMORY_FILE_SYSTEMS = b"tmpfs", b"ramfs"
 _in_use: weakref.WeakValueDictionary[tuple[int, str], "Scratch"] = weakref.WeakValueDictionary()

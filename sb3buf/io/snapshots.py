@@ -18,18 +18,18 @@ import numpy as np
 from sb3buf.codecs.contract import FormatError
 from sb3buf.io import checksums, container
 from sb3buf.io.arrays import blank, description, layout_of, progress, replaced, stored_bytes
+from sb3buf.io.locks import locked
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, link, new_name, pack_size
-from sb3buf.io.places import (
+from sb3buf.io.paths import (
     NotReplaced,
     full_path,
-    locked,
     name_of,
+    open_to_write,
     partial_beside,
     sync,
     when_free,
     write_new,
-    writing,
 )
 from sb3buf.io.scratch import scratch_in
 from sb3buf.io.states import stamp, stored_array
@@ -151,7 +151,7 @@ class _Writer:
         tree = replaced(state, describe)
         try:
             # The new manifest's file comes first. A save that deletes our packs deletes it too, so it cannot name them.
-            with writing(self._folder / MANIFEST) as file:
+            with open_to_write(self._folder / MANIFEST) as file:
                 with suppress(OSError, FormatError):
                     self._named = _manifest(self._folder)[1]
                 extents = self._place([piece[1:] for piece in pieces])

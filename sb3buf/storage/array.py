@@ -98,6 +98,14 @@ class CompressedArray(ActsAsArray, Stateful):
         return array
 
     @property
+    def store(self) -> Store:
+        return self._store
+
+    @property
+    def column(self) -> int:
+        return self._column
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
         return self._lead + self._item
@@ -197,6 +205,9 @@ class CompressedArray(ActsAsArray, Stateful):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store = self._store
+        if type(value) is Prepared:
+            store.commit(key, self._column, value)
+            return
         if type(value) is np.ndarray and value.dtype.kind == "O" and not value.ndim and type(value[()]) is Prepared:
             store.commit(key, self._column, value[()])
             return
@@ -245,7 +256,7 @@ class CompressedArray(ActsAsArray, Stateful):
         self._store.views[id(self)] = self
 
     @property
-    def _store_budget(self) -> Budget:
+    def store_budget(self) -> Budget:
         return self._store.budget
 
     @property
@@ -427,3 +438,6 @@ def rows_and_envs(array: CompressedArray) -> CompressedArray:
 def store_behind(array: CompressedArray) -> tuple[Store, int] | None:
     """The store and the column of an array that shows them just as they are, as (rows, envs, *item_shape)."""
     return None if array._flat or array._axes else (array._store, array._column)
+
+
+array_over = CompressedArray._over

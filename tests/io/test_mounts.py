@@ -16,7 +16,7 @@ from stable_baselines3 import DQN
 from toys import Pixels
 
 import sb3buf
-from sb3buf.io import mapping, places, scratch, snapshots
+from sb3buf.io import locks, mapping, paths, scratch, snapshots
 from sb3buf.storage import budget
 
 pytestmark = needs_posix
@@ -57,7 +57,7 @@ def test_forecasts_find_no_disk_on_tmpfs(tmpfs, tmp_path, monkeypatch):
 @pytest.fixture
 def local_locks(monkeypatch):
     """As where each host sees only its own locks."""
-    monkeypatch.setattr(places.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(locks.fcntl, "flock", lambda *_: None)
 
 
 def test_a_host_leaves_the_files_of_other_hosts_alone(local_locks, tmp_path, monkeypatch):
@@ -74,9 +74,9 @@ def test_a_host_leaves_the_files_of_other_hosts_alone(local_locks, tmp_path, mon
 
 def test_a_snapshot_that_another_host_has_tidied_away_is_not_named(local_locks, tmp_path, monkeypatch):
     def write_and_be_overtaken(*arguments):
-        places.write_new(*arguments)
-        monkeypatch.setattr(snapshots, "write_new", places.write_new)
-        places._lock_files.clear()  # which is another process's
+        paths.write_new(*arguments)
+        monkeypatch.setattr(snapshots, "write_new", paths.write_new)
+        locks._lock_files.clear()  # which is another process's
         sb3buf.save(other, tmp_path, incremental=True)
 
     ours, _ = play(pair(), range(10))
@@ -105,7 +105,8 @@ def cloud(tmp_path, monkeypatch):
         return io.BufferedWriter(Upload(path, mode, **options))
 
     folder = tmp_path / "cloud"
-    monkeypatch.setattr(places, "open", open_in_cloud, raising=False)
+    for module in (paths, locks):
+        monkeypatch.setattr(module, "open", open_in_cloud, raising=False)
     monkeypatch.setattr(snapshots, "link", lambda *_: False)
     return folder
 

@@ -13,7 +13,7 @@ from disk_support import quick_folder
 from oracle import assert_same, needs_posix, noise
 
 import sb3buf
-from sb3buf.io import container, places, snapshots
+from sb3buf.io import container, locks, paths, snapshots
 
 FRAMES = noise(np.random.default_rng(0), (3, 4, 1, 40, 40))
 
@@ -68,18 +68,18 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
     if case == "no links":
         monkeypatch.setattr(snapshots, "link", lambda *_: False)
     if case == "another host":  # which sees none of our locks
-        monkeypatch.setattr(places.fcntl, "flock", lambda *_: None)
+        monkeypatch.setattr(locks.fcntl, "flock", lambda *_: None)
     options = {"compression_method": "none", "directory": folder / "frames"}
     first, second = (sb3buf.CompressedArray.from_array(frames, **options) for frames in FRAMES[:2])
     incremental = case != "file"
     path = folder / "run" / "latest"
     handlers_path = path.with_name("other") if case == "another name" else path
-    modules = {"file": [container, places, zipfile], "snapshot": [snapshots, places, contextlib]}.get(case, [snapshots])
+    modules = {"file": [container, paths, zipfile], "snapshot": [snapshots, paths, locks, contextlib]}.get(case, [snapshots])
     files = {module.__file__ for module in modules}
     struck = set()
 
     def handler():
-        with patch.object(places, "_lock_files", {}) if case == "another host" else contextlib.nullcontext():
+        with patch.object(locks, "_lock_files", {}) if case == "another host" else contextlib.nullcontext():
             sb3buf.save(second, handlers_path, incremental=incremental)
         assert_same(sb3buf.load(handlers_path)[:], FRAMES[1])
         if exits:
@@ -109,12 +109,12 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
 def test_a_handler_holds_the_lock_although_the_save_that_it_interrupts_was_still_waiting(tmp_path, monkeypatch):
     def interrupted_wait(file, wait):
         monkeypatch.undo()
-        with places.locked(path) as is_nested:
+        with locks.locked(path) as is_nested:
             assert is_nested
-            with pytest.raises(OSError), places.locked(path, wait=False):
+            with pytest.raises(OSError), locks.locked(path, wait=False):
                 pass
 
     path = tmp_path / "lock"
-    monkeypatch.setattr(places, "_lock", interrupted_wait)
-    with places.locked(path) as is_nested:
+    monkeypatch.setattr(locks, "_lock", interrupted_wait)
+    with locks.locked(path) as is_nested:
         assert not is_nested

@@ -301,7 +301,7 @@ def test_a_child_that_is_forked_during_a_save_does_not_keep_its_lock(tmp_path):
     script = """
     import os, sys
     from pathlib import Path
-    from sb3buf.io.places import locked
+    from sb3buf.io.locks import locked
     reading, writing = os.pipe()
     with locked(Path(sys.argv[1])):
         if not os.fork():

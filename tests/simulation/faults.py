@@ -19,13 +19,13 @@ from numba.core.compiler_lock import global_compiler_lock
 
 import sb3buf
 from sb3buf.codecs.transforms import TableFull
-from sb3buf.io import places
+from sb3buf.io import paths
 from sb3buf.storage import store
 from sb3buf.storage.atomic import finish, wholly
 from sb3buf.storage.budget import Budget
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
-SERVE_MANY_CALLS = "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
+SERVE_MANY_CALLS = "field.py", "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
 # The places of these are struck both before and after the buffer has wrapped round.
 DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py"
 # A signal in these files, in a codec or on entering a function finds a buffer as one at the next place does.
@@ -256,7 +256,7 @@ def on_a_failing_disk(work, striker):
         writes = mode in ("xb", "r+b")
         return io.BufferedWriter(File(path, mode, **options), 64) if writes else open(path, mode, **options)
 
-    with patch.object(places, "open", faulty_open, create=True):
+    with patch.object(paths, "open", faulty_open, create=True):
         return work()
 
 

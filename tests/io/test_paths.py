@@ -22,7 +22,7 @@ from oracle import assert_same, needs_posix, noise
 
 import sb3buf
 from sb3buf import FormatError
-from sb3buf.io import places
+from sb3buf.io import paths
 from sb3buf.io.snapshots import MANIFEST
 
 DENSE = noise(np.random.default_rng(0), (6, 2, 30, 30))
@@ -216,7 +216,7 @@ def test_a_stream_that_cannot_seek_and_takes_a_little_at_a_time(array, tmp_path)
     assert zipfile.ZipFile(held).testzip() is None
     held = io.BytesIO()
     large = np.tile(DENSE, 10)
-    with places.writing(Pipe()) as file:
+    with paths.open_to_write(Pipe()) as file:
         pickle.dump(large, file, protocol=5)
     assert_same(pickle.loads(held.getvalue()), large)
 
@@ -344,5 +344,5 @@ def test_a_refusal_that_waiting_cannot_end_is_raised_at_once_and_leaves_nothing(
 
 def test_syncing_keeps_a_last_byte_that_windows_takes_for_the_end_of_a_text(tmp_path):
     (path := tmp_path / "pack").write_bytes(b"frames\x1a")
-    places.sync(path)
+    paths.sync(path)
     assert path.read_bytes() == b"frames\x1a"
