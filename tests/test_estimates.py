@@ -6,6 +6,7 @@ import pytest
 from toys import Pixels
 
 import sb3buf
+from sb3buf.codecs.options import OPTIONS, Options
 
 BUFFERS = (
     sb3buf.CompressedReplayBuffer,
@@ -21,13 +22,13 @@ def estimate(**options):
 
 
 def test_each_argument_of_a_buffer_is_taken_or_refused_by_name():
-    parameters = {}
+    defaults = {name: getattr(Options(), name) for name in OPTIONS}
     for buffer in BUFFERS:
-        parameters.update(inspect.signature(buffer).parameters)
+        defaults |= {name: parameter.default for name, parameter in inspect.signature(buffer).parameters.items()}
     taken = {}
-    for name in parameters.keys() - inspect.signature(sb3buf.estimate).parameters.keys():
+    for name in defaults.keys() - inspect.signature(sb3buf.estimate).parameters.keys():
         try:
-            taken[name] = estimate(**{name: parameters[name].default}).expected
+            taken[name] = estimate(**{name: defaults[name]}).expected
         except TypeError as error:
             assert str(error).startswith(f"estimate takes no {name}.")
     assert taken.keys() >= {"normalize_images", "output_dtype", "decode_on", "decompression_kwargs", "max_bytes"}
