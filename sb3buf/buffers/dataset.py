@@ -1,54 +1,73 @@
 """A TrajectoryBuffer as a torch dataset."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch as th
 from torch.utils.data import Dataset, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map  # torch documents this, to be extended
 
-from sb3buf.buffers.nests import flatten, unflatten
+from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
-from sb3buf.buffers.samplers import WindowSampler
+from sb3buf.buffers.ring import Ring
+from sb3buf.buffers.samplers import list_windows
+from sb3buf.storage.budget import Lock
 
 
-class Windows(Dataset[Any]):
+class Steps(Protocol):
+    """What a dataset needs of a TrajectoryBuffer."""
+
+    ring: Ring
+
+    @property
+    def lock(self) -> Lock: ...
+
+    def read(self, positions: np.ndarray, num_steps: int | None, offsets: Offsets | None) -> Nest: ...
+
+
+class Windows(Dataset):
     """Every window that lies within an episode, or with offsets every step. It follows the buffer as that grows.
 
     A loader draws its indices from the length that it was told. Since then, windows may have been overwritten, and a
     worker has only its own copy of the buffer. So such an index goes round among the windows that there are.
     """
 
-    _offsets: Offsets | None = None  # which an earlier release's pickle lacks
+    # These are the class's, since the pickles of earlier releases lack them.
+    _offsets: Offsets | None = None
     _longest_told = 0
+    _steps_added = -1  # when the windows were listed
 
-    def __init__(self, buffer: Any, num_steps: int | None, offsets: Offsets | None) -> None:
-        self._buffer, self._num_steps, self._offsets = buffer, num_steps, offsets
-        self._listed_at = 0
-        self._listed = np.zeros(0, np.int64)
+    def __init__(self, buffer: Steps, num_steps: int | None, offsets: Offsets | None) -> None:
+        self._buffer = buffer
+        self._num_steps = num_steps
+        self._offsets = offsets
 
     def __len__(self) -> int:
-        with self._buffer._fields.lock:
+        with self._buffer.lock:
             length = len(self._windows())
             self._longest_told = max(self._longest_told, length)
             return length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Nest]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: Any) -> Any:
-        with self._buffer._fields.lock:
+    def __getitem__(self, index: int | slice | np.ndarray) -> Nest:
+        with self._buffer.lock:
             windows = self._windows()
             if not isinstance(index, slice) and np.max(index, initial=-1) >= len(windows):
                 index = self._wrapped(np.asarray(index), len(windows))
-            return self._buffer._read(np.asarray(windows[index]), self._num_steps, self._offsets)
+            return self._buffer.read(windows[index], self._num_steps, self._offsets)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """What a DataLoader calls for a batch. It is decoded at once, and each sample is a view of that."""
+    def __getitems__(self, indices: Sequence[int]) -> list[Nest]:
+        """What a DataLoader calls for a batch. The batch is decoded at once, and each sample is a view of it."""
         batch = self[np.asarray(indices, np.int64)]
-        leaves = flatten(batch).items()
-        return [unflatten({key: _Row.of(it, at) for key, it in leaves}, batch) for at in range(len(indices))]
+        arrays = flatten(batch)
+        samples = []
+        for number in range(len(indices)):
+            rows = {key: _Row.of(array, number) for key, array in arrays.items()}
+            samples.append(unflatten(rows, batch))
+        return samples
 
     def _wrapped(self, indices: np.ndarray, length: int) -> np.ndarray:
         if indices.max() >= self._longest_told and not get_worker_info():
@@ -61,34 +80,40 @@ class Windows(Dataset[Any]):
         return indices % length
 
     def _windows(self) -> np.ndarray:
-        ring = self._buffer._ring
-        if self._listed_at != (now := int(ring.added.sum())):  # ending an episode at its newest step changes no window
-            self._listed_at, self._listed = now, WindowSampler.every(ring, self._num_steps or 1)
+        """The first position of each window. Only adding changes them: an episode is ended at its newest step."""
+        ring = self._buffer.ring
+        added = int(ring.added.sum())
+        if added != self._steps_added:
+            self._listed = list_windows(ring, 1 if self._num_steps is None else self._num_steps)
+            self._steps_added = added
         return self._listed
 
 
 class _Row(np.ndarray):
     """One sample's part of a decoded batch. Stacking those again would take half as long as decoding them did."""
 
-    source: tuple[np.ndarray | None, int] = None, 0  # the batch and the row; an array derived from this one has none
+    # The batch and the row's number in it. An array that is derived from a row has none.
+    source: tuple[np.ndarray | None, int] = None, 0
 
     @classmethod
-    def of(cls, batch: np.ndarray, at: int) -> "_Row":
-        row = batch[at, ...].view(cls)
-        row.source = batch, at
+    def of(cls, batch: np.ndarray, number: int) -> "_Row":
+        row = batch[number, ...].view(cls)
+        row.source = batch, number
         return row
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(self, array: np.ndarray, context: object = None, return_scalar: bool = False) -> Any:
+        """What is computed from a row is a plain array or a number."""
         return array[()] if return_scalar else array.view(np.ndarray)
 
 
-def _collate_rows(rows: list[Any], *, collate_fn_map: Any = None) -> Any:
-    """The batch that the rows came from, if they are still all of it, in order."""
-    batch = rows[0].source[0]
-    sources = [getattr(it, "source", (None, 0)) for it in rows]
-    whole = all(it is batch and row == at for at, (it, row) in enumerate(sources))
+def _collate_rows(rows: list[_Row], *, collate_fn_map: dict | None = None) -> th.Tensor:
+    """The batch that the rows came from, if they are still all of it, in order. Otherwise torch stacks them."""
+    batch, _ = rows[0].source
+    is_whole = batch is not None and len(batch) == len(rows)
+    for number, row in enumerate(rows):
+        is_whole &= isinstance(row, _Row) and row.source[0] is batch and row.source[1] == number
     # A worker must copy its batch into shared memory anyway, and torch stacks it straight there.
-    if batch is not None and len(batch) == len(rows) and whole and not get_worker_info():
+    if is_whole and not get_worker_info():
         return th.as_tensor(batch)
     return default_collate_fn_map[np.ndarray](rows, collate_fn_map=collate_fn_map)
 

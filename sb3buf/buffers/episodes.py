@@ -9,149 +9,111 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from sb3buf.buffers.names import END_FLAGS, EPISODE_NUMBERS, ROLES, START_FLAGS, last_name, next_step_keys, role_of
-from sb3buf.buffers.sources import Arrays
-from sb3buf.storage.fields import Item, Row, label, path
-from sb3buf.storage.inputs import piece_length
+from sb3buf.storage.keys import Item, Key, Row, label, path
 
-# Further down in a nest, a flag may be that of one agent, one life or one goal.
-_EPISODES_OWN = re.compile(r"(next[/.])?[^/.]+|.*TimeLimit[/.]truncated")
-_PLAIN_FLAGS = {*START_FLAGS, *END_FLAGS} - set(ROLES["done"])
+EndFields = str | Sequence[str] | None
+
+# The flags that speak of the episode itself. Further down in a nest, one may be that of an agent, a life or a goal.
+_OF_THE_EPISODE = re.compile(r"(next[/.])?[^/.]+|.*TimeLimit[/.]truncated")
+# Some envs number their reasons for being done, but a timeout of 30 is no flag.
+_ZERO_OR_ONE = {*START_FLAGS, *END_FLAGS} - set(ROLES["done"])
 _ADVICE = "Name the flags that end episodes as end_fields=[...], or pass done=; from_arrays also takes first="
 
 
 class EpisodeRule:
     """The rule for steps that have these items. Its methods take some steps as (count, *item) by key.
 
-    :ivar end_keys: the fields that :meth:`ends` reads.
-    :ivar earlier_keys: those that :meth:`between` reads in the earlier step. Without any, it has nothing to find.
-    :ivar pairs: for each next observation, the observation that it should equal in the following step.
+    :ivar end_fields: the names that the caller has stated, or None.
+    :ivar earlier_keys: the fields that :meth:`between` reads in the earlier step. Without any, it has nothing to find.
     """
 
-    def __init__(self, items: Mapping[Any, Item], end_fields: str | Sequence[str] | None = None) -> None:
-        names = {key: label(key) for key in items if key is not None}
-        scalars = {key: name for key, name in names.items() if math.prod(items[key][0]) == 1}
+    def __init__(self, items: Mapping[Key, Item], end_fields: EndFields = None) -> None:
+        scalars = [key for key, (shape, _) in items.items() if key is not None and math.prod(shape) == 1]
         self.end_fields: list[str] | None = None
-        self.pairs: dict[Any, Any] = {}
-        self._starts: list[Any] = []
-        self._doubtful: list[Any] = []
+        self._start_keys: list[Key] = []  # marks that show an end only in the following step
+        self._ambiguous_keys: list[Key] = []  # marks that must agree with the others, but do not count on their own
+        self._pairs: dict[Key, Key] = {}  # for each next observation, what it should equal in the following step
+
         if end_fields is not None:
-            self.end_fields = [end_fields] if isinstance(end_fields, str) else list(map(str, end_fields))
-            unknown = [name for name in self.end_fields if name not in scalars.values()]
+            if isinstance(end_fields, str):
+                end_fields = [end_fields]
+            self.end_fields = [str(name) for name in end_fields]
+            names = [label(key) for key in scalars]
+            unknown = [name for name in self.end_fields if name not in names]
             if unknown:
-                raise ValueError(f"end_fields names {unknown}, but the fields of one number are {[*scalars.values()]}")
-            self.end_keys = [key for key, name in scalars.items() if name in self.end_fields]
+                raise ValueError(f"end_fields names {unknown}, but the fields of one number are {names}")
+            self._end_keys = [key for key in scalars if label(key) in self.end_fields]
         else:
             # Where there is a next/done, the plain one speaks of the step before.
             superseded = next_step_keys(items).values()
-            flags = [key for key, name in names.items() if last_name(name) in END_FLAGS and key not in superseded]
-            self.end_keys = [key for key in flags if key in scalars and _EPISODES_OWN.fullmatch(names[key])]
-            self.pairs = _observation_pairs(items)
-            self._starts = [key for key, name in scalars.items() if is_start_mark(name)]
-            self._doubtful = [key for key in flags if key not in self.end_keys]
-            if not (self.end_keys or self._starts or self.pairs):  # play may go on after a discount of 0, or not
-                self._doubtful += [key for key, name in scalars.items() if role_of(name) == "discount"]
-        self.earlier_keys = [*self._starts, *self._doubtful, *self.pairs]
-        if self._starts:
-            self.earlier_keys += self.end_keys
+            flags = [key for key in items if last_name(label(key)) in END_FLAGS and key not in superseded]
+            self._end_keys = [key for key in flags if key in scalars and _OF_THE_EPISODE.fullmatch(label(key))]
+            self._start_keys = [key for key in scalars if is_start_mark(label(key))]
+            self._pairs = _observation_pairs(items)
+            self._ambiguous_keys = [key for key in flags if key not in self._end_keys]
+            if not (self._end_keys or self._start_keys or self._pairs):  # play may go on after a discount of 0, or not
+                self._ambiguous_keys += [key for key in scalars if role_of(label(key)) == "discount"]
+
+        self.earlier_keys = [*self._start_keys, *self._ambiguous_keys, *self._pairs]
+        if self._start_keys:
+            self.earlier_keys += self._end_keys
 
     def ends(self, steps: Row, count: int) -> np.ndarray:
         """Which steps say themselves that they end an episode."""
         ends = np.zeros(count, np.bool_)
-        for key in self.end_keys:
+        for key in self._end_keys:
             flags = steps[key].ravel()
-            if self.end_fields is None:
+            if self.end_fields is None and flags.dtype.kind != "b":
                 _check_flags(key, flags)
             np.logical_or(ends, flags, out=ends)
         return ends
 
-    def plainly_follows(self, earlier: Row | None, later: Row) -> bool:
-        """A quick way past :meth:`between`: there are only pairs to compare, and their bytes are the same."""
-        if earlier is None or self._starts or self._doubtful:
+    def plainly_follows(self, earlier: Row, later: Row) -> bool:
+        """A quick way past :meth:`between`: there are only observations to compare, and their bytes are the same."""
+        if self._start_keys or self._ambiguous_keys:
             return False
-        return all(earlier[follower].tobytes() == later[leader].tobytes() for follower, leader in self.pairs.items())
+        return all(earlier[follower].tobytes() == later[leader].tobytes() for follower, leader in self._pairs.items())
 
-    def between(
-        self, earlier: Row, later: Row, ended: np.ndarray, judged: np.ndarray | bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """After which of the earlier steps the later ones show that a running episode is over, and that it is cut.
+    def between(self, earlier: Row, later: Row, ended: np.ndarray, follows: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Which of the later steps show that a running episode is over, and which may lack the start of their own.
 
         :param ended: the earlier steps that are known to end an episode.
-        :param judged: False where a later step does not follow the earlier one at all.
+        :param follows: false where a later step has no earlier one.
         """
-        running = ~ended & judged
-        starts = {key: marks_end(label(key), earlier[key], later[key]) for key in self._starts}
-        ends = np.zeros(len(ended), np.bool_)
-        for marked in starts.values():
-            ends |= marked & running
-        for key, marked in starts.items():
+        running = follows & ~ended
+        starts = np.zeros_like(ended)
+        cuts = np.zeros_like(ended)
+
+        marks = {key: marks_end(label(key), earlier[key], later[key]) for key in self._start_keys}
+        for marked in marks.values():
+            starts |= marked & running
+        for key, marked in marks.items():
             _check_flags(key, later[key])
-            flagged = self.ends(earlier, len(ended)) & ended & judged
-            if np.count_nonzero((flagged | ends) & ~marked):
+            flagged = self.ends(earlier, len(ended)) & ended & follows
+            if np.count_nonzero((flagged | starts) & ~marked):
                 raise ValueError(f"{label(key)!r} says that an episode goes on where another mark ends it. {_ADVICE}")
-        running &= ~ends
-        cuts = np.zeros(len(ended), np.bool_)
-        for follower, leader in self.pairs.items():
+            if last_name(label(key)) in START_FLAGS:  # an env's very first step may say that it begins no episode
+                cuts |= ~follows & ~marked
+
+        running &= ~starts
+        for follower, leader in self._pairs.items():
             cuts |= differ(earlier[follower], later[leader]) & running
-        for key in self._doubtful:
+        for key in self._ambiguous_keys:
             if np.count_nonzero(marks_end(label(key), earlier[key], later[key]) & running & ~cuts):
                 raise ValueError(f"{label(key)!r} may mark the end of an episode, but nothing else does. {_ADVICE}")
-        return ends | cuts, cuts
-
-    def midway(self, steps: Row, count: int) -> np.ndarray:
-        """Which steps say themselves that they do not begin an episode."""
-        midway = np.zeros(count, np.bool_)
-        for key in self._starts:
-            if last_name(label(key)) in START_FLAGS:
-                midway |= steps[key].ravel() == 0
-        return midway
-
-
-def find_ends(
-    arrays: Arrays, rule: EpisodeRule, done: ArrayLike | None = None, first: ArrayLike | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Two arrays of (steps, envs) flags: the last step of each episode, and the steps beside a cut."""
-    shape = arrays.steps, arrays.envs
-    ends = np.zeros(shape, np.bool_)
-    cuts = np.zeros(shape, np.bool_)
-    if done is not None:
-        ends |= arrays.numbers(done, "done") != 0
-    elif first is None or rule.end_fields is not None:
-        ends |= rule.ends(arrays.read(0, arrays.steps, rule.end_keys), ends.size).reshape(shape)
-    if first is not None:
-        starts = arrays.numbers(first, "first")
-        if not np.isin(starts, (0, 1)).all():
-            raise ValueError("first must be flags; from episodes' numbers, np.diff(numbers, axis=0, prepend=-1) != 0")
-        ends[:-1] |= starts[1:] != 0
-        ends[-1] = True
-    if done is not None or first is not None or not rule.earlier_keys:
-        return ends, cuts
-
-    keys = [*rule.earlier_keys, *rule.pairs.values()]
-    cuts[0] = rule.midway(arrays.read(0, 1, keys), arrays.envs)
-    length = piece_length(arrays.step_bytes)
-    for start in range(0, arrays.steps - 1, length):
-        stop = min(start + length, arrays.steps - 1)
-        steps = arrays.read(start, stop + 1, keys)
-        earlier = {key: values[: -arrays.envs] for key, values in steps.items()}
-        later = {key: values[arrays.envs :] for key, values in steps.items()}
-        ended, cut = np.reshape(rule.between(earlier, later, ends[start:stop].ravel()), (2, -1, arrays.envs))
-        ends[start:stop] |= ended
-        cuts[start:stop] |= cut
-        cuts[start + 1 : stop + 1] |= cut  # steps may be missing, so what follows need not be a start
-    return ends, cuts
+        return starts | (cuts & follows), cuts
 
 
 def is_start_mark(name: str) -> bool:
     """Whether a field of this name shows an episode's end only once the following step has come."""
-    if name.endswith(("/first", ".first")):  # further down, that is more likely the first of several things
+    # Further down in a nest, `first` is more likely the first of several things.
+    if name.endswith(("/first", ".first")) or name.startswith("next"):
         return False
-    return last_name(name) in (*START_FLAGS, *EPISODE_NUMBERS, "step_type") and not name.startswith("next")
+    return last_name(name) in (*START_FLAGS, *EPISODE_NUMBERS, "step_type")
 
 
 def marks_end(name: str, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
@@ -173,7 +135,7 @@ def marks_end(name: str, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
 def differ(items: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Which of some items are not the same as the others. Floats count at the precision of the shorter."""
     if items.dtype.kind == others.dtype.kind == "f":
-        shorter = min(items.dtype, others.dtype, key=lambda dtype: dtype.itemsize)
+        shorter = min(items.dtype, others.dtype)
         different = items.astype(shorter, copy=False) != others.astype(shorter, copy=False)
         different &= ~(np.isnan(items) & np.isnan(others))
     else:
@@ -181,28 +143,31 @@ def differ(items: np.ndarray, others: np.ndarray) -> np.ndarray:
     return different.any(axis=tuple(range(1, different.ndim)))
 
 
-def _check_flags(key: Any, values: np.ndarray) -> None:
-    """A timeout of 30 is no flag. But some envs number their reasons for being done."""
-    if values.dtype.kind == "b" or not np.count_nonzero(values):
-        return
-    if np.count_nonzero(values) != np.count_nonzero(values == 1) and last_name(label(key)) in _PLAIN_FLAGS:
+def _check_flags(key: Key, values: np.ndarray) -> None:
+    if np.count_nonzero(values) != np.count_nonzero(values == 1) and last_name(label(key)) in _ZERO_OR_ONE:
         raise ValueError(f"{label(key)!r} is named like a flag that marks episodes, but is neither 0 nor 1. {_ADVICE}")
 
 
-def _observation_pairs(items: Mapping[Any, Item]) -> dict[Any, Any]:
-    pairs = next_step_keys(items)
-    keys = {path(key): key for key in items if key is not None}
-    for (name, *rest), key in keys.items():
-        if name in ROLES["next_observation"]:
-            for usual in ROLES["observation"]:
-                pairs[key] = keys.get((usual, *rest), pairs.get(key))
-    observations = [key for key in keys.values() if _is_observation(key)]
+def _observation_pairs(items: Mapping[Key, Item]) -> dict[Key, Key]:
+    """For each next observation, the observation of the same shape that it follows."""
+    shapes = {key: shape for key, (shape, _) in items.items() if key is not None}
+    observations = [key for key in shapes if _is_observation(key)]
     if not observations:  # then any array may be one, as `pixels` is, but not a number such as a `value`
-        observations = [key for key in keys.values() if math.prod(items[key][0]) > 1 and not role_of(label(key))]
-    # A `next_piece` within the observation is something that the agent sees.
-    pairs = {key: leader for key, leader in pairs.items() if leader in observations and not _is_observation(key)}
-    return {key: leader for key, leader in pairs.items() if items[key][0] == items[leader][0]}
+        observations = [key for key in shapes if math.prod(shapes[key]) > 1 and not role_of(label(key))]
+
+    # The usual names need not match, as in `new_obs` and `observations`.
+    leaders = next_step_keys(items)
+    by_rest = {path(key)[1:]: key for key in observations if path(key)[0] in ROLES["observation"]}
+    pairs = {}
+    for key, shape in shapes.items():
+        leader = leaders.get(key)
+        if path(key)[0] in ROLES["next_observation"]:
+            leader = by_rest.get(path(key)[1:], leader)
+        # A `next_piece` within the observation is something that the agent sees.
+        if leader in observations and shapes[leader] == shape and not _is_observation(key):
+            pairs[key] = leader
+    return pairs
 
 
-def _is_observation(key: Any) -> bool:
+def _is_observation(key: Key) -> bool:
     return re.split("[/.]", label(key))[0] in ROLES["observation"]

@@ -1,10 +1,9 @@
 """What the names of a step's fields mean, by the customs of Gymnasium, SB3, Minari, D4RL, RLDS and others."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection
 
-from sb3buf.storage.fields import Item, label, path
+from sb3buf.storage.keys import Key, label, path
 
 # For each part of a transition, the names that it goes by.
 ROLES = {
@@ -32,21 +31,24 @@ def last_name(name: str) -> str:
 
 def role_of(name: str) -> str | None:
     """The role that a name stands for, in a step or under ``next``."""
-    return next((role for role, names in ROLES.items() if last_name(name) in names), None)
+    for role, names in ROLES.items():
+        if last_name(name) in names:
+            return role
+    return None
 
 
-def is_terminal_observation(key: Any) -> bool:
-    return any(name in ROLES["terminal_observation"] for name in path(key))
-
-
-def next_step_keys(items: Mapping[Any, Item]) -> dict[Any, Any]:
-    """For each key like ``next_obs``, ``obs_next`` or ``next/obs``, the key ``obs`` that it is the next step of."""
-    keys = {path(key): key for key in items}
-    leaders: dict[Any, Any] = {}
-    for names, key in sorted(keys.items(), key=lambda pair: len(label(pair[1]))):
-        for at, name in enumerate(map(str, names)):
-            stem = () if name == "next" else (re.sub("^next[_/.]|_next$", "", name),)
-            leader = keys.get((*names[:at], *stem, *names[at + 1 :]), key)
-            if leader != key and leader not in leaders and leader not in leaders.values():
+def next_step_keys(keys: Collection[Key]) -> dict[Key, Key]:
+    """For each key like ``next_obs``, ``obs_next`` or ``next/obs``, its *leader*: the key ``obs`` that it follows."""
+    by_path = {path(key): key for key in keys}
+    leaders: dict[Key, Key] = {}
+    # Short names go first, and no key is in two pairs. So next_next_obs stays alone.
+    for key in sorted(keys, key=lambda key: len(label(key))):
+        names = path(key)
+        for depth, name in enumerate(names):
+            stem = [re.sub("^next[_/.]|_next$", "", str(name))]
+            if name == "next":
+                stem = []
+            leader = by_path.get((*names[:depth], *stem, *names[depth + 1 :]), key)
+            if leader not in (key, *leaders, *leaders.values()):
                 leaders[key] = leader
     return leaders

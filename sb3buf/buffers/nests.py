@@ -5,78 +5,108 @@ A leaf's key is None where there is no nest, its name one level down, and a tupl
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3buf.storage.fields import path, subscripts
+from sb3buf.storage.keys import Key, path, subscripts
+
+Nest: TypeAlias = Any  # a leaf, such as an array or a Box, or anything that names or numbers further nests
+Branches = Mapping[Any, Nest]  # by name or number
 
 
-def children(node: Any) -> Mapping[Any, Any] | None:
-    """The branches of a nest by name, or None for a leaf. Whatever names its parts serves as a dict."""
-    if type(node) is dict:  # the usual nest and the usual leaf, without the slow checks against ABCs
-        return node
-    if type(node) is np.ndarray:
-        names = node.dtype.names
-    elif isinstance(node, spaces.Space) and not isinstance(node, spaces.Tuple):
-        return node.spaces if isinstance(node, spaces.Dict) else None
-    elif is_sequence(node):
-        return dict(enumerate(node))
-    elif isinstance(node, tuple):
-        return node._asdict()  # type: ignore[attr-defined]
-    elif isinstance(node, Mapping) or (hasattr(node, "keys") and not hasattr(type(node), "__array__")):
-        # A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have keys().
-        names = node.keys()
-    elif dataclasses.is_dataclass(node) and not hasattr(node, "dtype"):  # zarr's arrays are dataclasses too
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    elif hasattr(node, "column_names"):  # a table of Hugging Face or Arrow
-        names = node.column_names
-    elif hasattr(node, "keys") and all(isinstance(name, str) for name in node.keys()):  # noqa: SIM118
-        names = node.keys()  # a table of pandas, or one of its rows
+def children(nest: Nest) -> Branches | None:
+    """The branches of a nest, or None for a leaf. Whatever names its parts serves as a dict."""
+    # The usual nest and the usual leaves come first, since a check against an abstract class is slow.
+    if type(nest) is dict:
+        return nest
+    if type(nest) is np.ndarray:
+        names = nest.dtype.names
+    elif isinstance(nest, spaces.Space) and not isinstance(nest, spaces.Tuple):
+        return nest.spaces if isinstance(nest, spaces.Dict) else None
+    elif is_sequence(nest):
+        return dict(enumerate(nest))
+    elif hasattr(nest, "_asdict"):
+        return nest._asdict()
+    elif _has_named_parts(nest):
+        names = nest.keys()
+    elif dataclasses.is_dataclass(nest) and not hasattr(nest, "dtype"):  # zarr's arrays are dataclasses too
+        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    elif hasattr(nest, "column_names"):  # a table of Hugging Face or Arrow
+        names = nest.column_names
     else:
-        names = getattr(getattr(node, "dtype", None), "names", None)
-    return None if names is None else {name: node[name] for name in names}
+        dtype = getattr(nest, "dtype", None)
+        names = getattr(dtype, "names", None)
+    if names is None:
+        return None
+    return {name: nest[name] for name in names}
 
 
-def is_sequence(nest: Any) -> bool:
+def _has_named_parts(nest: Nest) -> bool:
+    """A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have ``keys()``."""
+    if not hasattr(nest, "keys"):
+        return False
+    # A column of pandas has keys too, but unlike those of a table or of a row, they are numbers.
+    return not hasattr(type(nest), "__array__") or all(isinstance(name, str) for name in nest.keys())  # noqa: SIM118
+
+
+def is_sequence(nest: Nest) -> bool:
     """Whether the branches of a nest have numbers, and no names."""
     return isinstance(nest, tuple | spaces.Tuple) and not hasattr(nest, "_fields")
 
 
-def descend(key: Any, name: Any) -> Any:
+def descend(key: Key, name: str | int) -> Key:
+    """The key of a branch of the nest that has ``key``."""
     return name if key is None else (*path(key), name)
 
 
-def flatten(nest: Any, like: Any = None, field: str = "step", key: Any = None) -> dict[Any, Any]:
-    """The leaves by key. With ``like``, ``nest`` must branch exactly as that does."""
-    branches = children(nest if like is None else like)
+def flatten(nest: Nest, like: Nest = None, field: str = "step", key: Key = None) -> dict[Key, Nest]:
+    """The leaves of a nest, by key.
+
+    :param like: a nest or a space that branches exactly as ``nest`` must.
+    :param field: what an error calls the nest.
+    :param key: where the nest lies within a larger one.
+    """
+    if like is None:
+        like = nest
+    branches = children(like)
     if branches is None:
         return {key: nest}
-    if like is not None:
-        if isinstance(nest, tuple | list | spaces.Tuple) and is_sequence(like):
+    if nest is like:
+        nest = branches
+    else:
+        if isinstance(nest, tuple | list) and is_sequence(like):
             nest = dict(enumerate(nest))
-        else:
-            nest = children(nest) or nest
+        elif children(nest):
+            nest = children(nest)
         check_names(nest, branches, field + subscripts(key))
-    leaves: dict[Any, Any] = {}
+    leaves = {}
     for name, branch in branches.items():
-        value, model = (branch, None) if like is None else (nest[name], branch)
-        leaves |= flatten(value, model, field, descend(key, name))
+        leaves |= flatten(nest[name], branch, field, descend(key, name))
     return leaves
 
 
-def unflatten(leaves: Mapping[Any, Any], like: Any, key: Any = None) -> Any:
-    if (branches := children(like)) is None:
+def unflatten(leaves: Mapping[Key, Nest], like: Nest, key: Key = None) -> Nest:
+    """Leaves by key, as dicts and tuples that branch as ``like`` does."""
+    branches = children(like)
+    if branches is None:
         return leaves[key]
     nest = {name: unflatten(leaves, branch, descend(key, name)) for name, branch in branches.items()}
     return tuple(nest.values()) if is_sequence(like) else nest
 
 
-def check_names(given: Any, wanted: Mapping[Any, Any], field: str) -> None:
+def check_names(given: Nest, wanted: Branches, field: str) -> None:
+    """Refuse anything but a dict that has just the wanted names."""
     if not isinstance(given, Mapping):
         raise ValueError(f"{field} must have the keys {list(wanted)}, but is a {type(given).__name__}")
-    if set(given) != set(wanted):
-        missing, extra = sorted(set(wanted) - set(given), key=str), sorted(set(given) - set(wanted), key=str)
-        faults = [f"lacks {missing}"] * bool(missing) + [f"has {extra}, which its space has not"] * bool(extra)
-        raise ValueError(f"{field} {' and '.join(faults)}")
+    if set(given) == set(wanted):
+        return
+    missing = [name for name in wanted if name not in given]
+    spare = [name for name in given if name not in wanted]
+    faults = []
+    if missing:
+        faults.append(f"lacks {missing}")
+    if spare:
+        faults.append(f"has {spare}, which its space has not")
+    raise ValueError(f"{field} {' and '.join(faults)}")

@@ -1,122 +1,173 @@
-"""Recording play: the layout of a recording, and the recorders for Gymnasium's envs."""
+"""Recording play: what all recorders share, and those for Gymnasium's envs. SB3's is in ``sb3/recorder.py``."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import Env, Wrapper, spaces
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
+from numpy.typing import ArrayLike
 
-from sb3buf.buffers.nests import children, flatten, unflatten
+from sb3buf.buffers.nests import Nest, children, flatten, unflatten
 from sb3buf.buffers.spaces import items_of, space_from_example
 from sb3buf.buffers.trajectory import TrajectoryBuffer
-from sb3buf.storage.fields import subscripts
+from sb3buf.codecs.options import Arguments
 from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
+from sb3buf.storage.keys import subscripts
+
+Infos = dict | list[dict]  # of a vector env: batches by name, or a dict for each env
+Finals = dict[int, Nest]  # for each env whose episode a step has ended, the observation on which it ended
+Begun = tuple[Nest, np.ndarray]  # a step under way: its actions, and the envs in which it is to be recorded
 
 _FINAL_KEYS = "final_obs", "final_observation"  # the second is that of ManiSkill, and of Gymnasium before 1.0
 
 
 class Recorder:
-    """What all recorders know between calls. Ctrl-C can strike anywhere, so a call counts as failed until its end."""
+    """The one recorder under the three wrappers, each of which only translates its env's calls.
 
-    _piped: bool  # the envs are in other processes
-    _observation: Any = None
+    A wrapper calls ``_begin_call`` or ``_begin_step``, then the envs, and then ``_finish_reset`` or ``_finish_step``.
+    Ctrl-C can strike anywhere, so a call counts as failed until its end.
+    """
+
+    _observation: Nest = None  # what the envs showed last
     _playing: np.ndarray | None = None  # the envs whose next step starts from _observation; None after a failed call
+    _piped = False  # the envs are in other processes
     _unanswered = False  # answers to an earlier call may still lie in the pipes
 
     @property
     def buffer(self) -> TrajectoryBuffer:
         """The recording. Another of the same fields and envs may be assigned, and is then continued."""
-        return vars(self)["buffer"]  # where the wrappers around a VecRecorder look for it
+        return self.__dict__["buffer"]  # where the wrappers around a VecRecorder look for it
 
     @buffer.setter
     def buffer(self, buffer: TrajectoryBuffer) -> None:
-        if "buffer" in vars(self):
-            _check_suits(buffer, self.buffer.space, self.buffer.batch_size)
-        _leave_gap(buffer)
-        vars(self)["buffer"] = buffer
+        self._go_on_with(buffer, self.buffer.space, self.buffer.batch_size)
 
-    def _leave(self) -> np.ndarray:
+    def _set_up(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        envs: int,
+        buffer: int | TrajectoryBuffer,
+        options: Arguments,
+    ) -> None:
+        """Start a recording of ``buffer`` steps for each env, or go on with ``buffer`` itself."""
+        step = {
+            "observation": observation_space,
+            "action": action_space,
+            "reward": np.float64(0),  # most vector envs give float64
+            "terminated": False,
+            "truncated": False,
+            "terminal_observation": observation_space,
+        }
+        space = space_from_example(step)
+        if not isinstance(buffer, TrajectoryBuffer):
+            buffer = TrajectoryBuffer(space, envs, buffer, **options)
+        elif options:
+            raise ValueError(f"to go on with a buffer, give no options such as {list(options)}")
+        self._go_on_with(buffer, space, envs)
+
+    def _go_on_with(self, buffer: TrajectoryBuffer, space: spaces.Space, envs: int) -> None:
+        if not isinstance(buffer, TrajectoryBuffer):
+            raise TypeError(f"a recorder's buffer must be a TrajectoryBuffer, not a {type(buffer).__name__}")
+        if buffer.batch_size != envs or items_of(buffer.space) != items_of(space):
+            raise ValueError(f"to go on with a buffer, give {buffer.batch_size} envs and its own spaces")
+        _leave_gap(buffer)
+        self.__dict__["buffer"] = buffer
+
+    def _begin_call(self) -> np.ndarray:
         """Call this before the envs move. Returns which of them were playing."""
         if self._unanswered:
             raise RuntimeError(
                 "a call to the envs' processes did not finish, so they may give its results as those of the next. "
                 "Make the envs again, and give their new recorder this one's buffer"
             )
-        playing, self._playing = self._playing, None
+        playing = self._playing
+        self._playing = None
         if playing is None:
             _leave_gap(self.buffer)
             playing = np.zeros(self.buffer.batch_size, np.bool_)
         self._unanswered = self._piped
         return playing
 
-    def _ask(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call the envs. They and their wrappers raise ordinary errors before sending, or after receiving."""
+    def _begin_step(self, actions: Nest) -> Begun:
+        if self._observation is None:
+            raise RuntimeError(f"call reset() on the {type(self).__name__} before step()")
+        return copy.deepcopy(actions), self._begin_call()  # an env may change its actions
+
+    def _call_envs(self, call: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Envs in other processes, and their wrappers, raise ordinary errors before sending or after receiving."""
         try:
             return call(*args, **kwargs)
         except Exception as error:
-            self._unanswered &= isinstance(error, MemoryError)
+            if not isinstance(error, MemoryError):
+                self._unanswered = False
             raise
 
-    def _record(self, step: dict[str, Any], ended: np.ndarray, played: np.ndarray) -> None:
+    def _finish_reset(self, observation: Nest, playing: np.ndarray, mask: ArrayLike = True) -> None:
+        self._unanswered = False
+        mask = np.broadcast_to(mask, playing.shape)
+        self.buffer.end_episodes(mask, cut=True)
+        self._observation = copy.deepcopy(observation)  # some envs and wrappers reuse their array
+        self._playing = playing | mask
+
+    def _finish_step(self, begun: Begun, observation: Nest, outcome: tuple, finals: Finals, is_reset: bool) -> None:
+        """Record a step.
+
+        :param outcome: the rewards, and the flags ``terminated`` and ``truncated``.
+        :param is_reset: the envs that the step has ended have also been reset, and show their first observation.
+        """
+        buffer = self.buffer
+        actions, played = begun
+        step = {"observation": self._observation, "action": actions}
+        step["reward"], step["terminated"], step["truncated"] = outcome
+        step["terminal_observation"] = _batch_of_finals(finals, buffer.space["observation"], len(played))
+        ended = np.zeros_like(played)
+        ended[list(finals)] = True
+
         # The env's own word counts, and no key of its observations that is named like a mark.
-        done = ended if self.buffer.end_fields is None else None
-        self.buffer.add_batch(step, done, mask=played)
+        done = ended if buffer.end_fields is None else None
+        buffer.add_batch(step, done, mask=played)
         unrecorded_ends = ended & ~played
         if unrecorded_ends.any():
-            self.buffer.end_episodes(unrecorded_ends)  # what follows there begins an episode, even after a gap
-
-    def _arrive(self, observation: Any, playing: np.ndarray) -> None:
-        """Call this once the recording is up to date."""
-        self._observation = copy.deepcopy(observation)  # some envs and wrappers reuse their array
-        self._playing = playing
+            buffer.end_episodes(unrecorded_ends)  # what follows there begins an episode, even after a gap
+        self._observation = copy.deepcopy(observation)
+        self._playing = ~ended | is_reset
 
 
-class EnvRecorder(Recorder, Wrapper[Any, Any, Any, Any]):
+class EnvRecorder(Recorder, Wrapper):
     """Records one Gymnasium env in ``self.buffer``, and changes nothing that passes through.
 
     The steps and the arguments are those of :class:`VectorRecorder`. A step that follows an episode's end without a
     ``reset`` is left out as a reset. Without an ``Autoreset`` wrapper, one with a reward or an end is kept.
     """
 
-    _piped = False
-    _resetting = False  # the next step is only presumed to be a reset
-
-    def __init__(self, env: Env[Any, Any], buffer: int | TrajectoryBuffer, **options: Any) -> None:
+    def __init__(self, env: Env, buffer: int | TrajectoryBuffer, **options: Any) -> None:
         if not isinstance(env, Env):
             raise TypeError(
                 f"EnvRecorder takes one Gymnasium env, not a {type(env).__name__}. For a vector env, use "
                 "VectorRecorder; for SB3's VecEnv, use VecRecorder"
             )
         super().__init__(env)
-        self.buffer = recording_for(env.observation_space, env.action_space, 1, buffer, options)
+        self._set_up(env.observation_space, env.action_space, 1, buffer, options)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._resetting = False
-        self._leave()
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Nest, dict]:
+        playing = self._begin_call()
         observation, info = self.env.reset(seed=seed, options=options)
-        self.buffer.end_episodes(cut=True)
-        self._arrive(observation, np.ones(1, np.bool_))
+        self._finish_reset(observation, playing)
         return observation, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._observation is None:
-            raise RuntimeError("call reset() on the EnvRecorder before step()")
-        step = {"observation": self._observation, "action": copy.deepcopy(action)}
-        resetting = self._resetting
-        self._resetting = False
-        played = self._leave()
+    def step(self, action: Nest) -> tuple[Nest, Any, bool, bool, dict]:
+        follows_end = self._playing is not None and not self._playing[0]
+        recorded_action, played = self._begin_step(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        ended = bool(terminated or truncated)
-        if resetting and (ended or reward != 0):  # play goes on beyond the end
+        finals = {0: observation} if terminated or truncated else {}
+        if follows_end and (finals or reward != 0) and not self.has_wrapper_attr("autoreset"):
+            # That was no reset: play goes on beyond the end.
             _leave_gap(self.buffer)
-            played = np.ones(1, np.bool_)
-        step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
-        step["terminal_observation"] = terminal_batch(self.observation_space, 1, {0: observation} if ended else {})
-        self._record(step, np.array([ended]), played)
-        self._arrive(observation, np.array([not ended]))
-        self._resetting = ended and not self.has_wrapper_attr("autoreset")
+            played = ~played
+        self._finish_step((recorded_action, played), observation, (reward, terminated, truncated), finals, False)
         return observation, reward, terminated, truncated, info
 
 
@@ -144,33 +195,27 @@ class VectorRecorder(Recorder, VectorWrapper):
                 "spaces. With SuperSuit, give concat_vec_envs_v1 base_class='stable_baselines3', and use VecRecorder"
             )
         super().__init__(env)
-        self.buffer = recording_for(
-            env.single_observation_space, env.single_action_space, env.num_envs, buffer, options
-        )
+        self._set_up(env.single_observation_space, env.single_action_space, env.num_envs, buffer, options)
         self._piped = isinstance(env.unwrapped, AsyncVectorEnv)
-        self._resetting = np.zeros(self.num_envs, np.bool_)  # the envs whose next step is only presumed to be a reset
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        mask = (options or {}).get("reset_mask", np.ones(self.num_envs, np.bool_))  # the env takes it out
-        playing = self._leave()
-        self._resetting &= np.logical_not(mask)  # first, in case the env resets and this call is then cut short
-        observation, infos = self._ask(self.env.reset, seed=seed, options=options)
-        self._unanswered = False
-        self.buffer.end_episodes(mask, cut=True)
-        self._arrive(observation, playing | mask)
+    def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Nest, dict]:
+        mask = options.get("reset_mask", True) if options else True  # now, since the env takes it out
+        playing = self._begin_call()
+        observation, infos = self._call_envs(self.env.reset, seed=seed, options=options)
+        self._finish_reset(observation, playing, mask)
         return observation, infos
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if self._observation is None:
-            raise RuntimeError("call reset() on the VectorRecorder before step()")
-        step = {"observation": self._observation, "action": copy.deepcopy(actions)}
-        played, resetting, self._resetting = self._leave(), self._resetting, np.zeros(self.num_envs, np.bool_)
-        observation, rewards, terminated, truncated, infos = self._ask(self.env.step, actions)
+    def step(self, actions: Nest) -> tuple[Nest, Any, Any, Any, dict]:
+        follows_end = False if self._playing is None else ~self._playing
+        begun = self._begin_step(actions)
+        observation, rewards, terminated, truncated, infos = self._call_envs(self.env.step, actions)
         self._unanswered = False
-        step |= {"reward": rewards, "terminated": terminated, "truncated": truncated}
         ended = np.logical_or(as_numbers(terminated, "terminated"), as_numbers(truncated, "truncated"))
         mode = autoreset_mode(self.env, infos)
-        if (resetting & (ended | (as_numbers(rewards, "rewards").ravel() != 0))).any():
+
+        # Where the mode is only presumed, the steps must bear it out.
+        is_eventful = ended | (as_numbers(rewards, "rewards").ravel() != 0)
+        if (follows_end & is_eventful).any() and not _named_mode(self.env):
             raise ValueError(
                 "the env names no autoreset mode, so the step after an episode's end was taken for a reset. But that "
                 "step had a reward or ended an episode. If the env resets in the ending step, its info must have "
@@ -181,95 +226,78 @@ class VectorRecorder(Recorder, VectorWrapper):
                 "the env's metadata says that it resets on the next step, but its info has a final observation. Set "
                 "env.unwrapped.autoreset_mode to 'SameStep' if it resets in the ending step, or else to 'NextStep'"
             )
-        self._resetting = ended & (mode == "NextStep" and not _named_mode(self.env))
+
         finals = final_observations(self.env, observation, ended, infos)
-        step["terminal_observation"] = terminal_batch(self.single_observation_space, self.num_envs, finals)
-        self._record(step, ended, played)
-        self._arrive(observation, ~ended | (mode == "SameStep"))
+        self._finish_step(begun, observation, (rewards, terminated, truncated), finals, mode == "SameStep")
         return observation, rewards, terminated, truncated, infos
 
 
-def recording_for(
-    observation_space: spaces.Space, action_space: spaces.Space, envs: int, buffer: int | TrajectoryBuffer,
-    options: dict[str, Any],
-) -> TrajectoryBuffer:  # fmt: skip
-    """A new recording of ``buffer`` steps for each env; or ``buffer`` itself, if it is one that suits."""
-    space = space_from_example(
-        {
-            "observation": observation_space,
-            "action": action_space,
-            "reward": np.float64(0),  # most vector envs give float64
-            "terminated": False,
-            "truncated": False,
-            "terminal_observation": observation_space,
-        }
-    )
-    if not isinstance(buffer, TrajectoryBuffer):
-        return TrajectoryBuffer(space, envs, buffer, **options)
-    if options:
-        raise ValueError(f"to go on with a buffer, give no options such as {list(options)}")
-    _check_suits(buffer, space, envs)
-    return buffer
-
-
-def _check_suits(buffer: TrajectoryBuffer, space: spaces.Space, envs: int) -> None:
-    if not isinstance(buffer, TrajectoryBuffer):
-        raise TypeError(f"a recorder's buffer must be a TrajectoryBuffer, not a {type(buffer).__name__}")
-    if buffer.batch_size != envs or items_of(buffer.space) != items_of(space):
-        raise ValueError(f"to go on with a buffer, give {buffer.batch_size} envs and its own spaces")
-
-
-def _leave_gap(buffer: TrajectoryBuffer) -> None:
-    """Steps are missing here. No window may bridge them, and neither side is whole, unless a reset follows."""
-    buffer.end_episodes(cut=True)
-    buffer._ring.midway.fill(True)
-
-
-def terminal_batch(space: spaces.Space, envs: int, finals: Mapping[int, Any]) -> Any:
-    """A batch that has the final observations of some envs, and zeros for the others."""
-    arrays = {key: np.zeros((envs, *shape), dtype) for key, (shape, dtype) in items_of(space).items()}
-    for env, final in finals.items():
-        for key, value in flatten(final, space).items():
-            name = "the final observation" + subscripts(key)
-            value = fit_batch(as_numbers(value, name), 1, arrays[key].shape[1:], name)
-            arrays[key][env] = fit_dtype(value, arrays[key].dtype, name)[0]
-    return unflatten(arrays, space)
-
-
-def item_of(batch: Any, space: spaces.Space, env: int) -> Any:
-    return unflatten({key: it[env] for key, it in flatten(batch, space).items()}, space)
-
-
-def autoreset_mode(env: VectorEnv, infos: Any = ()) -> str:
+def autoreset_mode(env: VectorEnv, infos: Infos | None = None) -> str:
     """``"NextStep"``, ``"SameStep"`` or ``"Disabled"``, given the infos of a step.
 
     An env that names none resets in the ending step if that gives a final observation, as ManiSkill's does. Otherwise
     it resets on the next step, as those of Gymnasium 1.0 do.
     """
-    return _named_mode(env) or ("SameStep" if _has_finals(infos) else "NextStep")
+    mode = _named_mode(env)
+    if mode:
+        return mode
+    return "SameStep" if infos and _has_finals(infos) else "NextStep"
 
 
-def _has_finals(infos: Any) -> bool:
-    return any(key in info for info in (infos if isinstance(infos, list) else [infos]) for key in _FINAL_KEYS)
+def final_observations(env: VectorEnv, observation: Nest, ended: np.ndarray, infos: Infos) -> Finals:
+    """For each env whose episode a step has ended, the observation on which it ended."""
+    space = env.single_observation_space
+    finals = {}
+    for number in np.flatnonzero(ended).tolist():
+        if autoreset_mode(env, infos) != "SameStep":
+            finals[number] = item_of(observation, space, number)
+        elif isinstance(infos, list):
+            finals[number] = _final_in(infos[number])
+        elif children(_final_in(infos)) is None:  # it has an entry for each env
+            finals[number] = _final_in(infos)[number]
+        else:
+            finals[number] = item_of(_final_in(infos), space, number)
+    return finals
+
+
+def item_of(batch: Nest, space: spaces.Space, env: int) -> Nest:
+    """One env's part of a batch of observations."""
+    return unflatten({key: array[env] for key, array in flatten(batch, space).items()}, space)
 
 
 def _named_mode(env: VectorEnv) -> str | None:
-    # The metadata belongs to the class of the envs inside, so making another vector env of them overwrites it.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    # The metadata comes last. It belongs to the class of the envs inside, so another vector env of them overwrites it.
+    mode = getattr(env.unwrapped, "autoreset_mode", None)
+    if mode is None:
+        mode = env.metadata.get("autoreset_mode")
     return getattr(mode, "value", mode)
 
 
-def final_observations(env: VectorEnv, observation: Any, ended: np.ndarray, infos: Any) -> dict[int, Any]:
-    """For each env whose episode a step has ended, the observation on which it ended."""
-    space, finals = env.single_observation_space, {}
-    for at in np.flatnonzero(ended).tolist():
-        if autoreset_mode(env, infos) != "SameStep":
-            finals[at] = item_of(observation, space, at)
-            continue
-        info = infos[at] if isinstance(infos, list) else infos
-        if (final := next((info[key] for key in _FINAL_KEYS if key in info), None)) is None:
-            raise ValueError("the env resets in the step that ends an episode, but its info has no 'final_obs'")
-        if info is infos:  # either a nest of batches, or something with an entry for each env
-            final = final[at] if children(final) is None else item_of(final, space, at)
-        finals[at] = final
-    return finals
+def _has_finals(infos: Infos) -> bool:
+    if isinstance(infos, list):
+        return any(_has_finals(info) for info in infos)
+    return any(key in infos for key in _FINAL_KEYS)
+
+
+def _final_in(info: dict) -> Nest:
+    for key in _FINAL_KEYS:
+        if info.get(key) is not None:
+            return info[key]
+    raise ValueError("the env resets in the step that ends an episode, but its info has no 'final_obs'")
+
+
+def _batch_of_finals(finals: Finals, space: spaces.Space, envs: int) -> Nest:
+    """A batch that has the final observations of some envs, and zeros for the others."""
+    batch = {key: np.zeros((envs, *leaf.shape), leaf.dtype) for key, leaf in flatten(space).items()}
+    for env, final in finals.items():
+        for key, value in flatten(final, space).items():
+            name = "the final observation" + subscripts(key)
+            value = fit_batch(as_numbers(value, name), 1, batch[key].shape[1:], name)
+            batch[key][env] = fit_dtype(value, batch[key].dtype, name)[0]
+    return unflatten(batch, space)
+
+
+def _leave_gap(buffer: TrajectoryBuffer) -> None:
+    """Steps are missing here. No window may bridge them, and neither side is whole, unless a reset follows."""
+    buffer.end_episodes(cut=True)
+    buffer.ring.lacks_start.fill(True)

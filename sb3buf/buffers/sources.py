@@ -1,116 +1,164 @@
-"""Reading arrays of steps a piece at a time, so that they are never held whole."""
+"""Arrays of steps that a user has already. They are read a piece at a time, and so are never held whole."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3buf.buffers.names import ROLES, role_of
-from sb3buf.buffers.nests import children, flatten, unflatten
-from sb3buf.storage.fields import Row, subscripts
+from sb3buf.buffers.names import role_of
+from sb3buf.buffers.nests import Nest, children, flatten, unflatten
 from sb3buf.storage.inputs import as_numbers, as_sliceable
+from sb3buf.storage.keys import Key, Row, subscripts
+
+Sliceable: TypeAlias = Any  # anything with NumPy's shape, dtype and slicing, such as a dataset of h5py
 
 
-class Arrays:
-    """A nest of arrays of (steps, envs, ...), or of (steps, ...) for a lone env."""
+class Source:
+    """A nest of arrays of (steps, envs, ...), or of (steps, ...) for a lone env.
 
-    def __init__(self, nest: Any, env_axis: bool) -> None:
-        self._leaves = {
-            key: _as_array(leaf, "arrays" + subscripts(key), env_axis) for key, leaf in flatten(nest).items()
-        }
-        axes, wanted = (2, "(steps, envs)") if env_axis else (1, "steps")
-        shapes = {"arrays" + subscripts(key): tuple(it.shape) for key, it in self._leaves.items()}
-        lead = next(iter(shapes.values()), ())[:axes]
-        if len(lead) < axes or 0 in lead or any(shape[:axes] != lead for shape in shapes.values()):
-            found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items()) or "there are none"
-            hint = "; for arrays without an env axis, pass env_axis=False" * env_axis
-            if len(lengths := {it[0] for it in shapes.values() if it}) == 2 and max(lengths) - min(lengths) == 1:
-                hint += "; for an episode with one more observation than actions, use from_episodes"
-            raise ValueError(f"the arrays must all begin with the same {wanted}, at least 1, but {found}{hint}")
-        self._lead = lead
-        self.steps = lead[0]
-        self.envs = math.prod(lead[1:])
-        self.items = {key: (tuple(leaf.shape[axes:]), leaf.dtype) for key, leaf in self._leaves.items()}
-        examples = {key: np.zeros(*item) for key, item in self.items.items()}
-        self.example = unflatten(examples, nest)
-        self.step_bytes = self.envs * sum(example.nbytes for example in examples.values())
+    :ivar example: a nest like one step of one env.
+    """
 
-    def read(self, start: int, stop: int, keys: Iterable[Any]) -> Row:
-        """Some fields of some steps, as (steps × envs, *item)."""
+    def __init__(self, nest: Nest, env_axis: bool) -> None:
+        self._arrays = _sliceable_leaves(nest, "arrays", env_axis)
+        axes = 2 if env_axis else 1
+        shapes = {key: tuple(array.shape) for key, array in self._arrays.items()}
+        leads = {shape[:axes] for shape in shapes.values()}
+        self._lead = min(leads, default=())
+        if len(leads) != 1 or len(self._lead) < axes or 0 in self._lead:
+            raise _uneven_error(shapes, env_axis)
+        self.steps = self._lead[0]
+        self.envs = math.prod(self._lead[1:])
+        self._examples = {key: np.zeros(shapes[key][axes:], array.dtype) for key, array in self._arrays.items()}
+        self.example = unflatten(self._examples, nest)
+
+    def read(self, start: int, stop: int) -> Row:
+        """Some steps, as (steps × envs, *item) by key."""
         count = (stop - start) * self.envs
-        return {key: np.asarray(self._leaves[key][start:stop]).reshape(count, *self.items[key][0]) for key in keys}
+        steps = {}
+        for key, array in self._arrays.items():
+            steps[key] = np.asarray(array[start:stop]).reshape(count, *self._examples[key].shape)
+        return steps
 
-    def numbers(self, given: ArrayLike, name: str) -> np.ndarray:
-        """An argument that has a number for each step, as (steps, envs)."""
+    def stated_ends(self, done: ArrayLike | None, first: ArrayLike | None) -> np.ndarray:
+        """The (steps, envs) flags of the steps that end an episode by these arguments of ``from_arrays``."""
+        ends = np.zeros((self.steps, self.envs), np.bool_)
+        if done is not None:
+            ends |= self._for_each_step(done, "done") != 0
+        if first is not None:
+            starts = self._for_each_step(first, "first")
+            if not np.isin(starts, (0, 1)).all():
+                raise ValueError(
+                    "first must be flags; from episodes' numbers, np.diff(numbers, axis=0, prepend=-1) != 0"
+                )
+            ends[:-1] |= starts[1:] != 0
+            ends[-1] = True
+        return ends
+
+    def _for_each_step(self, given: ArrayLike, name: str) -> np.ndarray:
         numbers = as_numbers(given, name)
         if numbers.shape not in (self._lead, (*self._lead, 1)):
             raise ValueError(f"{name} has shape {numbers.shape}, but {self._lead} is expected")
         return numbers.reshape(self.steps, self.envs)
 
 
-def _as_array(leaf: Any, name: str, env_axis: bool) -> Any:
-    if hasattr(leaf, "to_numpy"):  # a table's column
-        leaf = np.asarray(leaf)
-    if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # it may hold an array for each step
-        leaf = leaf.tolist()
-    try:
-        return as_sliceable(leaf, name, env_axis)
-    except ValueError as error:
-        advice = "To leave a field out, pick the others, as in {name: arrays[name] for name in names}"
-        raise ValueError(f"{error}. {advice}") from None
+def _uneven_error(shapes: dict[Key, tuple[int, ...]], env_axis: bool) -> ValueError:
+    found = ", ".join(f"arrays{subscripts(key)} has shape {shape}" for key, shape in shapes.items())
+    if not shapes:
+        found = "there are none"
+    if env_axis:
+        found += "; for arrays without an env axis, pass env_axis=False"
+    wanted = "(steps, envs)" if env_axis else "steps"
+    return ValueError(
+        f"the arrays must all begin with the same {wanted}, at least 1, but {found}. "
+        "For an episode with one more observation than actions, use from_episodes"
+    )
 
 
-class _Rows:
-    """Some rows of an array, which stays unread until they are sliced."""
+def _sliceable_leaves(nest: Nest, name: str, env_axis: bool) -> dict[Key, Sliceable]:
+    """The arrays of a nest by key, unread where they can be read in pieces."""
+    arrays = {}
+    for key, leaf in flatten(nest).items():
+        if hasattr(leaf, "to_numpy"):  # a table's column
+            leaf = np.asarray(leaf)
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # it may hold an array for each step
+            leaf = leaf.tolist()
+        try:
+            arrays[key] = as_sliceable(leaf, name + subscripts(key), env_axis)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. To leave a field out, pick the others, as in {{name: arrays[name] for name in names}}"
+            ) from None
+    return arrays
 
-    def __init__(self, array: Any, start: int, count: int) -> None:
-        self._array, self._start, self.shape, self.dtype = array, start, (count, *array.shape[1:]), array.dtype
 
-    def __getitem__(self, steps: slice) -> Any:
-        return self._array[self._start + steps.start : self._start + steps.stop]
-
-
-def episode_arrays(episode: Any) -> Arrays:
+def episode_source(episode: Nest) -> Source:
     """One episode, with a row for each step in every field. See ``TrajectoryBuffer.from_episodes``."""
     branches = children(episode)
     if branches is None or type(episode) is tuple:
         raise TypeError(f"an episode must be a dict, a group or a dataclass of arrays, not a {type(episode).__name__}")
-    parts = {
-        name: {key: _as_array(it, subscripts(name) + subscripts(key), False) for key, it in flatten(branch).items()}
-        for name, branch in branches.items()
-        if branch is not None
-    }
-    shapes = [(name, tuple(leaf.shape)) for name, leaves in parts.items() for leaf in leaves.values() if leaf.shape]
+    parts = {}
+    shapes = []
+    for name, branch in branches.items():
+        if branch is not None and flatten(branch):
+            parts[name] = _sliceable_leaves(branch, subscripts(name), env_axis=False)
+            shapes += [(name, tuple(array.shape)) for array in parts[name].values() if array.shape]
     steps = min((shape[0] for _, shape in shapes), default=0)
     _check_extra_rows(shapes, steps)
 
-    def fitted(array: Any, start: int) -> Any:
-        if not array.shape:  # a flag says how the episode ended; a number, such as an id, holds for all of it
-            value = np.asarray(array[()])
-            return value & (np.arange(steps) == steps - 1) if value.dtype == np.bool_ else np.full(steps, value)
-        return _Rows(array, start, steps) if array.shape[0] == steps + 1 else array
-
     nest = {}
-    for name, leaves in parts.items():
-        longer = [tuple(it.shape[:1]) == (steps + 1,) for it in leaves.values()]
-        if any(longer) and (not all(longer) or f"next_{name}" in parts):
-            fault = f"'next_{name}' is there already" if all(longer) else "not in all of its arrays"
-            raise ValueError(f"{name!r} has {steps + 1} rows for {steps} steps, but {fault}")
-        for start, new_name in enumerate([name, f"next_{name}"][: bool(leaves) + any(longer)]):
-            nest[new_name] = unflatten({key: fitted(it, start) for key, it in leaves.items()}, branches[name])
-    return Arrays(nest, env_axis=False)
+    for name, arrays in parts.items():
+        nest[name] = unflatten({key: _fitted(array, steps) for key, array in arrays.items()}, branches[name])
+        are_longer = [tuple(array.shape[:1]) == (steps + 1,) for array in arrays.values()]
+        if not any(are_longer):
+            continue
+        if not all(are_longer):
+            raise ValueError(f"{name!r} has {steps + 1} rows for {steps} steps, but not in all of its arrays")
+        if f"next_{name}" in parts:
+            raise ValueError(f"{name!r} has {steps + 1} rows for {steps} steps, but 'next_{name}' is there already")
+        nest[f"next_{name}"] = unflatten({key: _Rows(array, 1) for key, array in arrays.items()}, branches[name])
+    return Source(nest, env_axis=False)
 
 
-def _check_extra_rows(shapes: list[tuple[Any, tuple[int, ...]]], steps: int) -> None:
+def _fitted(array: Sliceable, steps: int) -> Sliceable:
+    """An array of an episode, with a row for each step."""
+    if not array.shape:
+        # A flag says how the episode ended. A number, such as an id, holds for all of it.
+        values = np.full(steps, array[()])
+        if values.dtype == np.bool_:
+            values[:-1] = False
+        return values
+    if array.shape[0] == steps + 1:
+        return _Rows(array, 0)
+    return array
+
+
+class _Rows:
+    """All rows of an array but one, from row 0 or from row 1. The array stays unread until they are sliced."""
+
+    def __init__(self, array: Sliceable, start: int) -> None:
+        self._array = array
+        self._start = start
+        self.shape = (array.shape[0] - 1, *array.shape[1:])
+        self.dtype = array.dtype
+
+    def __getitem__(self, steps: slice) -> Sliceable:
+        return self._array[self._start + steps.start : self._start + steps.stop]
+
+
+def _check_extra_rows(shapes: list[tuple[str, tuple[int, ...]]], steps: int) -> None:
     """A field may be longer because it ends with the final observation, but also because a video has lost a frame."""
     longer = {name: role_of(str(name)) for name, shape in shapes if shape[0] == steps + 1}
     shorter = {name: role_of(str(name)) for name, shape in shapes if shape[0] == steps}
-    not_observations = ROLES.keys() - {"observation"}
-    counts_steps = not_observations & set(shorter.values()) or any(shape == (steps,) for _, shape in shapes)
-    is_explained = counts_steps or "observation" in longer.values()
-    if longer and (not_observations & set(longer.values()) or not is_explained):
+    may_be_observations = {"observation", None}
+    # Something must show that the shorter fields count the steps: a role, or one number for each step.
+    is_explained = (
+        "observation" in longer.values()
+        or not may_be_observations.issuperset(shorter.values())
+        or any(shape == (steps,) for _, shape in shapes)
+    )
+    if longer and not (is_explained and may_be_observations.issuperset(longer.values())):
         raise ValueError(
             f"{list(longer)} have {steps + 1} rows, but {list(shorter)} have {steps}. Only an observation may have one "
             "row more than the actions. Trim the others, or give an observation x as the two fields x and next_x"

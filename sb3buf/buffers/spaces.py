@@ -1,67 +1,79 @@
 """Gymnasium spaces: as named arrays, from an example, and as states."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3buf.buffers.nests import children, descend, flatten, is_sequence
+from sb3buf.buffers.nests import Nest, children, flatten, is_sequence
+from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.options import key_name
-from sb3buf.io.states import LARGEST_ITEM, stored_array, stored_dtype, stored_shape
-from sb3buf.storage import FormatError
-from sb3buf.storage.fields import Item, path, subscripts
+from sb3buf.io.states import LARGEST_ITEM, State, stored_array, stored_dtype, stored_shape
 from sb3buf.storage.inputs import as_numbers
+from sb3buf.storage.keys import Item, Key, Shape, path, subscripts
 
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_LARGEST_FILLED_STEP = 8 << 20
+_LARGEST_FILLED_STEP = 8 << 20  # beyond this, a loaded Box does not repeat its bounds for every element
 _DEEPEST_NEST = 64
 
 
-def space_from_example(example: Any) -> spaces.Space:
+def space_from_example(example: Nest) -> spaces.Space:
     """The space of steps like this one, which has no batch axis.
 
     Dicts and tuples nest. Anything else becomes a Box of its own shape and dtype, with no bounds.
     """
-    return _space_of(example, None)
+    return _space_of(example, "example")
 
 
-def _space_of(example: Any, key: Any) -> spaces.Space:
+def _space_of(example: Nest, name: str) -> spaces.Space:
     if isinstance(example, spaces.Space):
         return example
-    if (branches := children(example)) is not None:
-        parts = [(name, _space_of(value, descend(key, name))) for name, value in branches.items()]
-        return spaces.Tuple(part for _, part in parts) if is_sequence(example) else spaces.Dict(parts)
-    array = as_numbers(example, "example" + subscripts(key))
+    branches = children(example)
+    if branches is not None:
+        parts = {key: _space_of(branch, f"{name}[{key!r}]") for key, branch in branches.items()}
+        return _nested_space(parts, is_sequence(example))
+    array = as_numbers(example, name)
     dtype: Any = array.dtype.newbyteorder("=")
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, array.shape, dtype)
     if dtype.kind in "iu":
         return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape, dtype)
-    return (
-        spaces.Box(0, 1, array.shape, dtype) if dtype.kind == "b" else spaces.Box(-np.inf, np.inf, array.shape, dtype)
-    )
+    return spaces.Box(-np.inf, np.inf, array.shape, dtype)
 
 
-def items_of(space: spaces.Space) -> dict[Any, Item]:
+def _nested_space(parts: dict, is_tuple: bool) -> spaces.Space:
+    if is_tuple:
+        return spaces.Tuple(parts.values())
+    return spaces.Dict(list(parts.items()))  # given a dict, it would sort the keys
+
+
+def items_of(space: spaces.Space) -> dict[Key, Item]:
     """The shape and dtype of each leaf, by key."""
-    leaves = flatten(space)
-    for key, leaf in leaves.items():
+    items = {}
+    for key, leaf in flatten(space).items():
         if not isinstance(leaf, LEAF_SPACES):
             raise ValueError(
                 f"step{subscripts(key)} is {leaf}; only arrays of a fixed shape can be stored. To leave a key out of "
                 "an env's observations, wrap the env in gymnasium.wrappers.FilterObservation"
             )
-    # A state names a dtype without its byte order.
-    return {key: (tuple(map(int, leaf.shape)), np.dtype(leaf.dtype).newbyteorder("=")) for key, leaf in leaves.items()}
+        # A state names a dtype without its byte order.
+        items[key] = tuple(int(length) for length in leaf.shape), np.dtype(leaf.dtype).newbyteorder("=")
+    return items
 
 
-def observation_items(space: spaces.Space) -> dict[Any, Item]:
+def observation_items(space: spaces.Space) -> dict[Key, Item]:
     """What SB3 stores for an observation space, by key. The key is None where the space is no Dict."""
-    parts: Mapping[Any, spaces.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-    if odd := [part for part in parts.values() if not isinstance(part, LEAF_SPACES)]:
-        raise ValueError(f"SB3's buffers take a Box, a discrete space or one Dict of those, not {odd[0]}")
-    items = items_of(space)
-    return items | {key: ((1,), items[key][1]) for key, part in parts.items() if isinstance(part, spaces.Discrete)}
+    parts: dict = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+    items = {}
+    for key, part in parts.items():
+        if not isinstance(part, LEAF_SPACES):
+            raise ValueError(f"SB3's buffers take a Box, a discrete space or one Dict of those, not {part}")
+        shape, dtype = items_of(part)[None]
+        if isinstance(part, spaces.Discrete):
+            shape = (1,)
+        items[key] = shape, dtype
+    return items
 
 
 def check_storable(space: spaces.Space) -> None:
@@ -73,81 +85,91 @@ def check_storable(space: spaces.Space) -> None:
         if math.prod(max(length, 1) for length in shape) * dtype.itemsize > LARGEST_ITEM:
             raise ValueError(f"{name} of shape {shape} is too large; the limit is {LARGEST_ITEM:,} bytes")
         np.empty((0, 0, *shape))  # NumPy has a limit on axes, and the steps and the envs take two
-    space_state(space)
+    space_state(space)  # which checks the keys
 
 
-def space_state(space: spaces.Space) -> dict[str, Any]:
-    if (branches := children(space)) is not None:
-        pairs = [[_plain_key(key), space_state(child)] for key, child in branches.items()]
-        return {"type": "Dict" if isinstance(space, spaces.Dict) else "Tuple", "spaces": pairs}
-    state: dict[str, Any] = {"dtype": np.dtype(space.dtype).name, "shape": list(map(int, space.shape or ()))}
+def space_state(space: spaces.Space) -> State:
+    """A space as docs/format.md describes it."""
+    branches = children(space)
+    if branches is not None:
+        pairs = [[_plain_key(key), space_state(branch)] for key, branch in branches.items()]
+        kind = "Tuple" if is_sequence(space) else "Dict"
+        return {"type": kind, "spaces": pairs}
+    shape, dtype = items_of(space)[None]
+    leaf = {"dtype": dtype.name, "shape": list(shape)}
     if isinstance(space, spaces.Box):
-        return {"type": "Box", **state, "low": _bound(space.low), "high": _bound(space.high)}
+        return {"type": "Box", **leaf, "low": _bound_state(space.low), "high": _bound_state(space.high)}
     if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", **state, "n": int(space.n), "start": int(space.start)}
+        return {"type": "Discrete", **leaf, "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
-        return {"type": "MultiDiscrete", **state, "n": space.nvec.copy(), "start": space.start.copy()}
-    if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", **state, "flat": isinstance(space.n, int)}
-    raise TypeError(f"cannot store the space {space}")
+        return {"type": "MultiDiscrete", **leaf, "n": space.nvec.copy(), "start": space.start.copy()}
+    return {"type": "MultiBinary", **leaf, "flat": isinstance(space.n, int)}
 
 
-def _plain_key(key: Any) -> str | int:
-    if not isinstance(key, str | int | np.integer):
-        raise ValueError(f"a key must be a string or an integer, not {key!r}")
-    return key_name(key) if isinstance(key, str) else int(key)
+def _plain_key(key: object) -> str | int:
+    if isinstance(key, str):
+        return key_name(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    raise ValueError(f"a key must be a string or an integer, not {key!r}")
 
 
-def _bound(bound: np.ndarray) -> np.ndarray:
+def _bound_state(bound: np.ndarray) -> np.ndarray:
+    """A bound's elements, or only one if they are all the same."""
     flat = bound.reshape(-1)
-    return (flat[:1] if not any(flat.strides) or (flat == flat[:1]).all() else flat).copy()
+    if not any(flat.strides) or (flat == flat[:1]).all():
+        flat = flat[:1]
+    return flat.copy()
 
 
-def space_from_state(state: dict[str, Any]) -> spaces.Space:
-    if (size := _step_bytes(state)) > LARGEST_ITEM:
+def space_from_state(state: State) -> spaces.Space:
+    size = _step_bytes(state)
+    if size > LARGEST_ITEM:
         raise FormatError(f"one step of its space exceeds the limit of {LARGEST_ITEM:,} bytes")
     # A Box holds four arrays of its shape, and nothing in a small file vouches for that shape yet.
-    return _build(state, fill=size <= _LARGEST_FILLED_STEP)
+    return _build_space(state, fill=size <= _LARGEST_FILLED_STEP)
 
 
-def _step_bytes(state: dict[str, Any]) -> int:
+def _step_bytes(state: State) -> int:
     if "spaces" in state:
-        return sum(_step_bytes(child) for _, child in state["spaces"])
+        return sum(_step_bytes(branch) for _, branch in state["spaces"])
     dtype = stored_dtype(state["dtype"])
     return math.prod(stored_shape(state["shape"], dtype)) * dtype.itemsize
 
 
-def _build(state: dict[str, Any], fill: bool) -> spaces.Space:
+def _build_space(state: State, fill: bool) -> spaces.Space:
+    """:param fill: give each element of a Box its own bounds, as Gymnasium does."""
     kind = state["type"]
     if "spaces" in state:
-        pairs: list[Any] = [(_plain_key(key), _build(child, fill)) for key, child in state["spaces"]]
-        return spaces.Dict(pairs) if kind == "Dict" else spaces.Tuple(child for _, child in pairs)
+        parts = {_plain_key(key): _build_space(branch, fill) for key, branch in state["spaces"]}
+        return _nested_space(parts, kind != "Dict")
     dtype: Any = stored_dtype(state["dtype"])
     shape = tuple(state["shape"])
     if kind == "Box":
-        low, high = (stored_array(state[name], dtype, (None,), f"{name} bound") for name in ("low", "high"))
-        if not fill and low.size == high.size == 1:
-            return _uniform_box(low, high, shape)
+        low = stored_array(state["low"], dtype, (None,), "low bound")
+        high = stored_array(state["high"], dtype, (None,), "high bound")
         if {low.size, high.size} - {1, math.prod(shape)}:
             raise FormatError(f"bounds of {low.size} and {high.size} elements do not fit a Box of shape {shape}")
-        low, high = (np.full(shape, bound[0]) if bound.size == 1 else bound.reshape(shape) for bound in (low, high))
-        return spaces.Box(low, high, shape, dtype)
+        if fill or not low.size == high.size == 1:
+            return spaces.Box(_filled(low, shape), _filled(high, shape), shape, dtype)
+        # Read-only views of one element each take no memory.
+        box = spaces.Box(low, high, dtype=dtype)
+        spaces.Space.__init__(box, shape, dtype)
+        for name in ("low", "high", "bounded_below", "bounded_above"):
+            setattr(box, name, np.broadcast_to(getattr(box, name)[0], shape))
+        return box
     if kind == "Discrete":
-        typed: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype}  # older Gymnasium takes none
-        return spaces.Discrete(state["n"], start=state["start"], **typed)
+        if dtype == np.int64:  # older Gymnasium takes no dtype
+            return spaces.Discrete(state["n"], start=state["start"])
+        return spaces.Discrete(state["n"], start=state["start"], dtype=dtype)
     if kind == "MultiDiscrete":
-        counts, starts = (stored_array(state[name], dtype, shape, f"space's {name}") for name in ("n", "start"))
+        counts = stored_array(state["n"], dtype, shape, "space's n")
+        starts = stored_array(state["start"], dtype, shape, "space's start")
         return spaces.MultiDiscrete(counts, dtype, start=starts)
     if kind == "MultiBinary":
         return spaces.MultiBinary(shape[0] if state["flat"] else shape)
     raise FormatError(f"{kind!r:.40} is not a kind of space that sb3buf stores")
 
 
-def _uniform_box(low: np.ndarray, high: np.ndarray, shape: tuple[int, ...]) -> spaces.Box:
-    """A Box whose bounds are read-only views of one element each, and so take no memory."""
-    dtype: Any = low.dtype
-    box = spaces.Box(low, high, dtype=dtype)
-    spaces.Space.__init__(box, shape, dtype)
-    for name in ("low", "high", "bounded_below", "bounded_above"):
-        setattr(box, name, np.broadcast_to(getattr(box, name)[0], shape))
-    return box
+def _filled(bound: np.ndarray, shape: Shape) -> np.ndarray:
+    return np.broadcast_to(bound, math.prod(shape)).reshape(shape)

@@ -17,8 +17,6 @@ from test_layouts import Group, lengths
 
 import sb3buf
 from sb3buf import TrajectoryBuffer, fill_replay
-from sb3buf.buffers.episodes import EpisodeRule, find_ends
-from sb3buf.buffers.sources import Arrays
 from sb3buf.io.states import restore, state_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -285,11 +283,11 @@ def test_adding_to_several_envs_finds_the_ends_and_cuts_of_the_plain_arrays(seed
         kept = np.sort(random.permutation(len(play.done))[:12])
         columns.append({name: values[kept].reshape(12, -1)[:, :1] for name, values in rows.items()})
     rows = {name: np.stack([column[name] for column in columns], axis=1).astype(float) for name in columns[0]}
-    arrays = Arrays(rows, env_axis=True)
-    ends, cuts = find_ends(arrays, EpisodeRule(arrays.items))
+    from_arrays = TrajectoryBuffer.from_arrays(rows)
+    ends, cuts = from_arrays.ring.ends, from_arrays.ring.cuts
     assert cuts.any()
 
-    recording = TrajectoryBuffer(arrays.example, 2, 12)
+    recording = TrajectoryBuffer(from_arrays.space, 2, 12)
     added = np.zeros(2, int)
     while added.min() < 12:
         mask = (added < 12) & (random.random(2) < 0.7)

@@ -27,7 +27,7 @@ from sb3buf.storage.budget import Budget
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
 SERVE_MANY_CALLS = "field.py", "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
 # The places of these are struck both before and after the buffer has wrapped round.
-DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py"
+DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py", "ring.py"
 # A signal in these files, in a codec or on entering a function finds a buffer as one at the next place does.
 CHANGE_NO_STATE = re.compile(
     r"(decoder|indexing|inputs|plan|pool|paging|history|casting|spaces|nests|names|offsets|options|registry|contract|"

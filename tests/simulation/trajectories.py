@@ -106,7 +106,7 @@ class Trajectories(Subject):
         self.ours, self.dataset = buffer, buffer.as_dataset(WINDOW)
 
     def view(self, buffer):
-        ring = getattr(buffer, "_ring", buffer)
+        ring = getattr(buffer, "ring", buffer)
         marks = ring.ends.copy(), ring.cuts.copy()
         return dense(buffer.fields), marks, ring.added.copy(), len(buffer), buffer.count_episodes()
 

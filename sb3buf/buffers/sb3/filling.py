@@ -1,30 +1,36 @@
 """Filling a replay buffer from a recording."""
 
-from collections.abc import Mapping
-from typing import Any
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3buf.buffers.layouts import Layout, Names
-from sb3buf.buffers.nests import flatten
+from sb3buf.buffers.nests import Nest, flatten
+from sb3buf.buffers.roles import Names, Roles
 from sb3buf.buffers.sb3.replay import cut_newest
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.buffers.trajectory import TrajectoryBuffer
-from sb3buf.storage.atomic import finish
-from sb3buf.storage.inputs import fit_dtype, piece_length
+from sb3buf.buffers.transitions import RowOffsets, Transitions, in_pieces
+from sb3buf.storage.atomic import atomically
+from sb3buf.storage.inputs import fit_dtype
+from sb3buf.storage.keys import Key, Shape
 
-_OBSERVATIONS = "observation", "next_observation", "terminal_observation"
 _OVERSHOOT = 10  # in widths of its range: how far a sensor may exceed its declared bounds, as many envs' do
-_ROUNDING = 1e-5  # the same for an action, which SB3 can push beyond a bound when it unscales it
+_ROUNDING = 1e-5  # likewise for an action, which SB3 can push beyond a bound when it unscales it
 
 
 def fill_replay(
-    buffer: ReplayBuffer, recording: TrajectoryBuffer, *, names: Names | None = None,
-    offsets: Mapping[str, int] | None = None, scale_actions: bool = True,
-) -> int:  # fmt: skip
+    buffer: ReplayBuffer,
+    recording: TrajectoryBuffer,
+    *,
+    names: Names | None = None,
+    offsets: RowOffsets | None = None,
+    scale_actions: bool = True,
+) -> int:
     """Add a recording's transitions to a replay buffer, ours or SB3's, as an SB3 algorithm would have added them.
 
     Images are transposed where the buffer's channels lie on the other side. A step is left out if its next observation
@@ -42,127 +48,181 @@ def fill_replay(
     if not isinstance(buffer, ReplayBuffer) or not isinstance(recording, TrajectoryBuffer):
         given = f"a {type(buffer).__name__} and a {type(recording).__name__}"
         raise TypeError(f"fill_replay takes a replay buffer and then a TrajectoryBuffer, not {given}")
-    with recording._fields.lock:
-        source = _Transitions(recording, buffer, names or {}, offsets, scale_actions)
-        usable = source.usable
+    if names is None:
+        names = {}
+    with recording.lock:
+        keys = [_key_name(key) for key in observation_items(buffer.observation_space)]
+        transitions = Transitions(recording, Roles(recording.fields, keys, names), offsets)
+        usable = transitions.usable
         if isinstance(buffer, HerReplayBuffer):  # it reads the achieved goal even after a terminal step
-            usable = usable & source.has_next
-        places = _deal(usable, buffer.n_envs)
-        if not len(places):
+            usable = transitions.has_next
+        rows = _deal(np.flatnonzero(usable), transitions.envs[usable], recording.batch_size, buffer.n_envs)
+
+        # All that can be refused comes before the first add.
+        observations = _Observations(transitions, buffer.observation_space, rows)
+        actions = _fit_actions(
+            transitions.values("action", buffer.action_dim, rows), buffer.action_space, scale_actions
+        )
+        rewards = transitions.values("reward", 1, rows).reshape(rows.shape)
+        if np.isnan(rewards).any():
+            raise ValueError("the recording's reward holds nan. If that is a dummy for a first row, give offsets")
+        if not rows.size:
             return 0
-        terminated = source.terminated.take(places)
-        dones = source.ended.take(places) | terminated
-        # Where a column stops following one episode, a time limit keeps n-step returns and HER from running on.
-        stops = source.last.take(places) | (np.diff(places, axis=0, append=-1) != recording.batch_size)
-        if buffer.handle_timeout_termination:
-            dones |= stops
-        else:
-            _check_needs_no_cuts(buffer, (stops & ~dones).any())
-        timeouts = dones & ~terminated
-        length = piece_length(recording._fields.item_bytes * buffer.n_envs)
-        for start in range(0, len(places), length):
-            source.read(places[start : start + length])  # which checks the values
+        dones = _dones(buffer, transitions, rows)
+        timeouts = dones & ~transitions.terminated[rows]
+
         _end_running_episodes(buffer)
         try:
-            for start in range(0, len(places), length):
-                obs, next_obs, actions, rewards = source.read(places[start : start + length])
-                for at, row in enumerate(range(start, start + len(rewards))):
-                    infos = [{"TimeLimit.truncated": it} for it in timeouts[row].tolist()]
-                    buffer.add(_row(obs, at), _row(next_obs, at), actions[at], rewards[at], dones[row], infos)
+            for step, (obs, next_obs) in enumerate(observations):
+                infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts[step].tolist()]
+                buffer.add(obs, next_obs, actions[step], rewards[step], dones[step], infos)
         except BaseException:
             _end_running_episodes(buffer)
             raise
-    return places.size
+    return rows.size
 
 
-class _Transitions(Layout):
-    """A recording's transitions, in the shapes that a buffer takes."""
+class _Observations:
+    """The observations of some (steps, envs) rows, in the shapes and dtypes of a buffer's space.
 
-    def __init__(
-        self,
-        recording: TrajectoryBuffer,
-        buffer: ReplayBuffer,
-        names: Names,
-        offsets: Mapping[str, int] | None,
-        scale_actions: bool,
-    ) -> None:
-        self._items = observation_items(buffer.observation_space)
-        self._spaces = flatten(buffer.observation_space)
-        self._action_space = buffer.action_space
-        self._scale_actions = scale_actions
-        super().__init__(recording, ["" if key is None else str(key) for key in self._items], names, offsets)
-        self._observations = {it: self._suited(self.roles[it], it) for it in _OBSERVATIONS if it in self.roles}
-        self._action, self._reward = self.lone("action", buffer.action_dim), self.lone("reward")
-        self.judge()
+    Making this raises if a value does not fit. It then yields ``obs`` and ``next_obs`` for each step.
+    """
 
-    def read(self, places: np.ndarray) -> tuple[dict[Any, np.ndarray], dict[Any, np.ndarray], np.ndarray, np.ndarray]:
-        """The observations and next observations by key, the actions and the rewards."""
-        row = self._ring.envs
-        if "next_observation" in self._observations:
-            next_obs = self._observe("next_observation", places)
-        else:  # with nothing recorded after it, a terminal step is followed by itself, which no target looks at
-            next_obs = self._observe("observation", places + row * (self.final_rows | ~self.last.take(places)))
-        if "terminal_observation" in self._observations:
-            ended = self.ended.take(places)
-            for key, finals in self._observe("terminal_observation", places[ended]).items():
-                next_obs[key][ended] = finals
-        actions = self.take(self._action, places + row * self.offsets.get("action", 0))
-        rewards = self.take(self._reward, places + row * self.offsets.get("reward", 0))
-        if np.isnan(rewards).any():
-            raise ValueError("the recording's reward holds nan. If that is a dummy for a first row, give offsets")
-        actions = self._fit_actions(actions.reshape(*places.shape, *(self._action_space.shape or ())))
-        return self._observe("observation", places), next_obs, actions, rewards.reshape(places.shape)
+    def __init__(self, transitions: Transitions, space: spaces.Space, rows: np.ndarray) -> None:
+        self._transitions = transitions
+        self._spaces = flatten(space)
+        self._items = observation_items(space)
+        self._pieces = in_pieces(rows, *transitions.roles.arrays.values())
+        self._keys_to_check: set[Key] = set()
+        for key in self._items:
+            self._read_pair(key, rows[:0])  # which checks the shapes, and finds the keys whose values need a check
+        for key, piece in itertools.product(self._keys_to_check, self._pieces):
+            self._read_pair(key, piece)
 
-    def _fit_actions(self, actions: np.ndarray) -> np.ndarray:
-        space = self._action_space
-        low, high = _bounds(space)
-        fitted = fit_dtype(actions, np.dtype(space.dtype), "the recording's action")
-        if not (isinstance(space, spaces.Box) and fitted.dtype.kind == "f" and space.is_bounded()):
-            _check_bounds(fitted, low, high, "action", space)
-            return fitted
-        if not self._scale_actions:  # they may be scaled already
-            low = np.minimum(low, -1)
-            high = np.maximum(high, 1)
-        _check_bounds(fitted, low, high, "action", space, _ROUNDING)
-        if not self._scale_actions or ((low == -1) & (high == 1)).all():
-            return fitted
+    def __iter__(self) -> Iterator[tuple[Nest, Nest]]:
+        for piece in self._pieces:
+            pairs = {key: self._read_pair(key, piece) for key in self._items}
+            for step in range(len(piece)):
+                obs = {key: pair[0][step] for key, pair in pairs.items()}
+                next_obs = {key: pair[1][step] for key, pair in pairs.items()}
+                yield obs.get(None, obs), next_obs.get(None, next_obs)  # the key of a lone array is None
+
+    def _read_pair(self, key: Key, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One key of the observations in some rows, and of the next observations."""
+        transitions = self._transitions
+        if "next_observation" in transitions.roles:
+            next_obs = self._read("next_observation", key, rows)
+        else:
+            # With nothing recorded after it, a terminal step is followed by itself, which no target looks at.
+            is_followed = transitions.has_final_rows | ~transitions.is_last[rows]
+            next_obs = self._read("observation", key, np.where(is_followed, rows + 1, rows))
+        if "terminal_observation" in transitions.roles:
+            ended = transitions.ended[rows]
+            next_obs[ended] = self._read("terminal_observation", key, rows[ended])
+        return self._read("observation", key, rows), next_obs
+
+    def _read(self, role: str, key: Key, rows: np.ndarray) -> np.ndarray:
+        shape, dtype = self._items[key]
+        space = self._spaces[key]
+        name = f"the recording's {role} {_key_name(key)}".strip()
+        array = self._transitions.roles.array(role, _key_name(key))
+        items = _fit_shape(self._transitions.take(array, rows), rows.shape, shape, name)
+        if items.dtype == np.uint8 and is_image_space(space):  # any byte fits, so these are decoded only once
+            return items
+        self._keys_to_check.add(key)
+        items = fit_dtype(items, dtype, name)
+        is_sensor = dtype.kind == "f" and len(shape) < 3
+        slack = _OVERSHOOT if is_sensor else 0
+        _check_bounds(items, *_bounds(space), slack, name, space)
+        return items
+
+
+def _key_name(key: Key) -> str:
+    return "" if key is None else str(key)
+
+
+def _deal(rows: np.ndarray, their_envs: np.ndarray, recorded_envs: int, envs: int) -> np.ndarray:
+    """Rows as (steps, envs), in long runs of one recorded env. If the envs match, each keeps its own column."""
+    steps = len(rows) // envs
+    if recorded_envs != envs:
+        return rows[: steps * envs].reshape(envs, steps).T
+    dealt = np.full((envs, steps), -1)
+    step_in_env = np.arange(len(rows)) - np.searchsorted(their_envs, their_envs)
+    fits = step_in_env < steps
+    dealt[their_envs[fits], step_in_env[fits]] = rows[fits]
+    # The longer envs fill up the shorter.
+    gaps = dealt < 0
+    dealt[gaps] = rows[~fits][: gaps.sum()]
+    return dealt.T
+
+
+def _dones(buffer: ReplayBuffer, transitions: Transitions, rows: np.ndarray) -> np.ndarray:
+    """The buffer's done flags for some (steps, envs) rows."""
+    dones = transitions.ended[rows] | transitions.terminated[rows]
+    # Where a column stops following one episode, a time limit keeps n-step returns and HER from running on.
+    stops = transitions.is_last[rows] | (np.diff(rows, axis=0, append=-1) != 1)
+    if buffer.handle_timeout_termination:
+        return dones | stops
+
+    # Without time limits, a buffer has no way to mark a cut. That is harmless unless it reads on into the next row.
+    reads_on = getattr(buffer, "n_steps", 1) > 1 or buffer.optimize_memory_usage or isinstance(buffer, HerReplayBuffer)
+    is_running = buffer.size() and not buffer.dones[buffer.pos - 1].all()
+    if reads_on and (is_running or (stops & ~dones).any()):
+        raise ValueError(
+            "an episode of the recording or of the buffer stops before its end, and this buffer would run on from "
+            "there into other data. Make it with handle_timeout_termination=True and optimize_memory_usage=False"
+        )
+    return dones
+
+
+def _end_running_episodes(buffer: ReplayBuffer) -> None:
+    """What the buffer holds does not go on in what is added next."""
+    if buffer.size() and buffer.handle_timeout_termination:
+        atomically(cut_newest, buffer)
+
+
+def _fit_shape(items: np.ndarray, lead: Shape, shape: Shape, name: str) -> np.ndarray:
+    """Items as (*lead, *shape). Axes of length 1 may come or go, and channels may move to the other side."""
+    found = items.shape[len(lead) :]
+    if [length for length in found if length != 1] == [length for length in shape if length != 1]:
+        return items.reshape(lead + shape)
+    if len(found) >= 3:
+        for moved in (np.moveaxis(items, -1, -3), np.moveaxis(items, -3, -1)):
+            if moved.shape == lead + shape:
+                return moved
+    raise ValueError(f"{name} has shape {found}, but the buffer's has {shape}")
+
+
+def _fit_actions(actions: np.ndarray, space: Nest, scale: bool) -> np.ndarray:
+    """Actions of (steps, envs, ...) as an SB3 algorithm would store them."""
+    name = "the recording's action"
+    actions = actions.reshape(actions.shape[:2] + space.shape)
+    fitted = fit_dtype(actions, space.dtype, name)
+    low, high = _bounds(space)
+    is_continuous = space.dtype.kind == "f" and space.is_bounded()
+    if is_continuous and not scale:  # they may be scaled already
+        low = np.minimum(low, -1)
+        high = np.maximum(high, 1)
+    slack = _ROUNDING if is_continuous else 0
+    _check_bounds(fitted, low, high, slack, name, space)
+    if is_continuous and scale and ((low != -1) | (high != 1)).any():
         return 2.0 * ((actions - low) / (high - low)) - 1.0
-
-    def _suited(self, arrays: dict[str, Any], role: str) -> dict[Any, tuple[Any, tuple[int, int] | None]]:
-        """For each of the buffer's keys, the recording's array and the channel axis to move, or an error."""
-        suited = {}
-        for key, (shape, _) in self._items.items():
-            if (name := "" if key is None else str(key)) not in arrays:
-                needed, found = ("one array" if it == [""] else f"the keys {it}" for it in ([name], list(arrays)))
-                raise ValueError(f"the buffer needs {needed}, but the recording's {role} has {found}")
-            suited[key] = arrays[name], _channel_move(arrays[name].shape[2:], shape, f"{role} {name}".strip())
-        return suited
-
-    def _observe(self, role: str, places: np.ndarray) -> dict[Any, np.ndarray]:
-        found = {}
-        for key, (array, move) in self._observations[role].items():
-            shape, dtype = self._items[key]
-            name = role if key is None else f"{role} {key}"
-            items = fit_dtype(self.take(array, places), dtype, f"the recording's {name}")
-            found[key] = np.moveaxis(items, *move) if move else items.reshape(places.shape + shape)
-            space = self._spaces[key]
-            is_sensor = dtype.kind == "f" and len(shape) < 3
-            _check_bounds(found[key], *_bounds(space), name, space, _OVERSHOOT * is_sensor)
-        return found
+    return fitted
 
 
-def _bounds(space: spaces.Space) -> tuple[Any, Any]:
+def _bounds(space: spaces.Space) -> tuple[Nest, Nest]:
     """The least and the greatest value of each element."""
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.Discrete):
-        return space.start, np.add(space.start, space.n) - 1
+        return space.start, space.start + space.n - 1
     if isinstance(space, spaces.MultiDiscrete):
-        return space.start, np.add(space.start, space.nvec) - 1
+        return space.start, space.start + space.nvec - 1
     return 0, 1
 
 
-def _check_bounds(values: np.ndarray, low: Any, high: Any, name: str, space: spaces.Space, slack: float = 0) -> None:
+def _check_bounds(values: np.ndarray, low: Nest, high: Nest, slack: float, name: str, space: spaces.Space) -> None:
+    """:param slack: how far values may lie outside, in widths of the range."""
     if slack:
         with np.errstate(over="ignore"):
             margin = slack * (high - low)
@@ -171,49 +231,6 @@ def _check_bounds(values: np.ndarray, low: Any, high: Any, name: str, space: spa
     inside = (values >= low) & (values <= high)
     if not inside.all():
         raise ValueError(
-            f"the recording's {name} holds {values[~inside][0]}, which lies outside the buffer's {space!s:.120}. "
+            f"{name} holds {values[~inside][0]}, which lies outside the buffer's {space!s:.120}. "
             "Rescale or clip the data, or give the buffer a space that holds it"
         )
-
-
-def _channel_move(found: tuple[int, ...], shape: tuple[int, ...], name: str) -> tuple[int, int] | None:
-    if [length for length in found if length != 1] == [length for length in shape if length != 1]:
-        return None
-    for move in ((-1, -3), (-3, -1)) if len(found) >= 3 else ():
-        if np.moveaxis(np.broadcast_to(0, found), *move).shape == shape:
-            return move
-    raise ValueError(f"the recording's {name} has shape {found}, but the buffer's has {shape}")
-
-
-def _deal(usable: np.ndarray, envs: int) -> np.ndarray:
-    """The usable places as (rows, envs), in long runs of one recorded env; each in its own column, if they match."""
-    rows, recorded = int(usable.sum()) // envs, usable.shape[1]
-    runs = [np.flatnonzero(usable[:, env]) * recorded + env for env in range(recorded)]
-    kept = rows if recorded == envs else 0
-    spare, dealt = np.concatenate([run[kept:] for run in runs]), np.empty((rows, envs), np.int64)
-    for env in range(envs):
-        own = runs[env % recorded][:kept]
-        borrowed, spare = np.split(spare, [rows - len(own)])
-        dealt[:, env] = np.concatenate([own, borrowed])
-    return dealt
-
-
-def _check_needs_no_cuts(buffer: ReplayBuffer, has_cuts: bool) -> None:
-    """Without time limits, a buffer has no way to mark a cut. That is harmless unless it reads on into the next row."""
-    reads_on = getattr(buffer, "n_steps", 1) > 1 or buffer.optimize_memory_usage or isinstance(buffer, HerReplayBuffer)
-    is_running = buffer.size() and not buffer.dones[buffer.pos - 1].all()
-    if reads_on and (has_cuts or is_running):
-        raise ValueError(
-            "an episode of the recording or of the buffer stops before its end, and this buffer would run on from "
-            "there into other data. Make it with handle_timeout_termination=True and optimize_memory_usage=False"
-        )
-
-
-def _end_running_episodes(buffer: ReplayBuffer) -> None:
-    """What the buffer holds does not go on in what is added next."""
-    if buffer.size() and buffer.handle_timeout_termination:
-        finish(cut_newest, buffer)
-
-
-def _row(arrays: dict[Any, np.ndarray], at: int) -> Any:
-    return arrays[None][at] if None in arrays else {key: array[at] for key, array in arrays.items()}

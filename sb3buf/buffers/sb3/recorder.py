@@ -7,7 +7,7 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3buf.buffers.recording import Recorder, item_of, recording_for, terminal_batch
+from sb3buf.buffers.recording import Begun, Recorder, item_of
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 
 
@@ -23,6 +23,8 @@ class VecRecorder(Recorder, VecEnvWrapper):
     :param options: arguments for a new :class:`TrajectoryBuffer`.
     """
 
+    _begun: Begun | None = None
+
     def __init__(self, venv: VecEnv, buffer: int | TrajectoryBuffer, **options: Any) -> None:
         if isinstance(venv, VectorEnv):
             raise TypeError("VecRecorder takes SB3's VecEnv; for a Gymnasium vector env, use VectorRecorder")
@@ -33,41 +35,35 @@ class VecRecorder(Recorder, VecEnvWrapper):
                 "Record inside it, as in VecNormalize(VecRecorder(venv, steps))"
             )
         super().__init__(venv)
-        self.buffer = recording_for(venv.observation_space, venv.action_space, venv.num_envs, buffer, options)
+        self._set_up(venv.observation_space, venv.action_space, venv.num_envs, buffer, options)
         self._piped = isinstance(venv.unwrapped, SubprocVecEnv)
-        self._begun: tuple[np.ndarray, np.ndarray] | None = None  # of the step under way: its actions, and who plays
 
     def reset(self) -> VecEnvObs:
         self._begun = None
-        self._leave()
-        observation = self._ask(self.venv.reset)
-        self._unanswered = False
-        self.buffer.end_episodes(cut=True)
-        self._arrive(observation, np.ones(self.num_envs, np.bool_))
+        playing = self._begin_call()
+        observation = self._call_envs(self.venv.reset)
+        self._finish_reset(observation, playing)
         return observation
 
     def step_async(self, actions: np.ndarray) -> None:
-        if self._observation is None:
-            raise RuntimeError("call reset() on the VecRecorder before step()")
         self._begun = None
-        begun = np.array(actions), self._leave()
-        self._ask(self.venv.step_async, actions)
+        begun = self._begin_step(actions)
+        self._call_envs(self.venv.step_async, actions)
         self._begun = begun
 
     def step_wait(self) -> VecEnvStepReturn:
-        begun, self._begun, self._playing = self._begun, None, None
-        observation, rewards, dones, infos = self._ask(self.venv.step_wait)
+        begun = self._begun
+        self._begun = self._playing = None
+        observation, rewards, dones, infos = self._call_envs(self.venv.step_wait)
         self._unanswered = False
         if begun is None:  # called again after it raised, when some envs may have moved already
             return observation, rewards, dones, infos
-        actions, played = begun
+
+        finals = {}
+        for env in np.flatnonzero(dones).tolist():
+            finals[env] = infos[env].get("terminal_observation")
+            if finals[env] is None:  # as with Procgen. If this is the next episode's first, fill_replay notices
+                finals[env] = item_of(observation, self.observation_space, env)
         truncated = dones & np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
-        step = {"observation": self._observation, "action": actions, "reward": rewards}
-        step |= {"terminated": dones & ~truncated, "truncated": truncated}
-        finals = {env: infos[env].get("terminal_observation") for env in np.flatnonzero(dones).tolist()}
-        for env in [env for env, final in finals.items() if final is None]:  # as Procgen's; fill_replay notices
-            finals[env] = item_of(observation, self.observation_space, env)
-        step["terminal_observation"] = terminal_batch(self.observation_space, self.num_envs, finals)
-        self._record(step, np.asarray(dones, np.bool_), played)
-        self._arrive(observation, np.ones(self.num_envs, np.bool_))
+        self._finish_step(begun, observation, (rewards, dones & ~truncated, truncated), finals, is_reset=True)
         return observation, rewards, dones, infos
