@@ -8,24 +8,28 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from sb3buf._kernels.jit import Bytes, Function, Table
 from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING, RAW, STEP_CONTEXT, USED
 from sb3buf._kernels.team import Team
 
-Config = Mapping[str, Any]
-Claim = Callable[[int], None]
+Config = Mapping[str, Any]  # a codec's id and its arguments, as JSON
+Claim = Callable[[int], None]  # asks for so many more bytes of memory, and raises if the limit does not allow them
+
+_NO_BYTES = np.zeros(0, np.uint8)
 
 
 class FormatError(ValueError):
     """Encoded data, a file or a pickled state is damaged, foreign, or from a newer sb3buf."""
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """The array's bytes in C order, flat; a view where the array is contiguous."""
+def as_bytes(array: np.ndarray) -> Bytes:
+    """The array's bytes in C order, flat. They are a view where the array is contiguous."""
     flat = np.asarray(array).ravel()
     return flat if flat.dtype.char == "B" else flat.view(np.uint8)
 
 
-def output_bytes(out: np.ndarray) -> np.ndarray:
+def output_bytes(out: np.ndarray) -> Bytes:
+    """A flat view of the bytes of the array that :meth:`Codec.decode` is to fill."""
     if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
         raise ValueError("out must be a writable, C-contiguous NumPy array of the frame's shape and dtype")
     return as_bytes(out)
@@ -34,12 +38,16 @@ def output_bytes(out: np.ndarray) -> np.ndarray:
 class FrameType:
     """The ``shape``, ``dtype`` and ``nbytes`` that every frame of a batch has.
 
-    The image codecs see a frame as ``height`` rows of ``width`` bytes.
+    A frame can be seen as ``planes`` pictures of ``area`` elements each, or as ``height`` rows of ``width`` bytes.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.shape, self.dtype = shape, dtype
-        self.height, self.width = math.prod(shape[:-1]), (shape[-1] if shape else 1) * dtype.itemsize
+        self.shape = shape
+        self.dtype = dtype
+        self.planes = math.prod(shape[:-2])
+        self.area = math.prod(shape[-2:])
+        self.height = math.prod(shape[:-1])
+        self.width = math.prod(shape[-1:]) * dtype.itemsize
         self.nbytes = self.height * self.width
 
 
@@ -58,6 +66,52 @@ class Traits(NamedTuple):
 BYTE_TRAITS = Traits(lossless=True, any_values=True, thread_safe=True)
 
 
+@dataclass(eq=False, slots=True)
+class Batch:
+    """What :meth:`Codec.decode_batch` is given: the records to decode, and the places for their frames.
+
+    Most codecs need only :meth:`records`. A compiled kernel reads the plan, the blocks that it names (as a table and as
+    arrays) and the flat output; ``sb3buf/_kernels/tables.py`` has their columns.
+    """
+
+    frame: FrameType
+    plan: Table
+    blocks: Table
+    arrays: Sequence[Bytes]
+    out: Bytes
+    finished: bool = False  # the plan's steps that need no codec have been carried out too
+    team: Team | None = None  # the threads that share a kernel's call
+    _team: Team | None = None  # GOES
+
+    @classmethod
+    def of_record(cls, record: bytes, context: Bytes, out: np.ndarray) -> "Batch":
+        """A batch that decodes one record into ``out``."""
+        segment = np.frombuffer(bytes(record) + bytes(PADDING), np.uint8)
+        arrays = [_NO_BYTES, segment, context]  # block 0 stands for no block
+        blocks = np.array([(array.ctypes.data, array.size, array.size, 0, 0) for array in arrays], np.int64)
+        plan = np.array([(DECODE, 1, 0, len(record), 2, 0)], np.int64)
+        return cls(FrameType(out.shape, out.dtype), plan, blocks, arrays, as_bytes(out))
+
+    def records(self) -> Iterator[tuple[bytes, Bytes, np.ndarray]]:
+        """For each frame: its record, the context that the record was written against, and the array to fill."""
+        for operation, segment, start, stop, block, target in self.plan.tolist():
+            if operation == DECODE:
+                record = self.arrays[segment][start:stop].tobytes()
+                context = self.arrays[block][: self.blocks[block, USED]] if block else _NO_BYTES
+                yield record, context, np.ndarray(self.frame.shape, self.frame.dtype, self.out, target)
+
+    def run(self, kernel: Function, scratch_bytes: int, settings: object) -> bool:
+        """Carry out the whole plan with a team kernel, and say whether every record was whole.
+
+        :param scratch_bytes: the memory that each thread gets to work in.
+        """
+        team = self.team or self._team or Team((0, len(self.plan)))
+        self.finished = True
+        return bool(kernel(self.plan, self.blocks, self.out, team.table(), team.scratch(scratch_bytes), settings))
+
+    _share = run  # GOES
+
+
 class Codec(ABC):
     """Turns one frame into bytes and back, losing nothing.
 
@@ -67,7 +121,7 @@ class Codec(ABC):
 
     name: ClassVar[str]  #: What ``compression_method`` and files call it.
     traits: ClassVar[Traits] = Traits()  #: Its promises. A subclass does not inherit them.
-    _shares_calls: ClassVar[bool] = False  # its decode_batch uses a batch's team
+    _shares_calls: ClassVar[bool] = False  # GOES
 
     @abstractmethod
     def encode(self, frame: np.ndarray) -> bytes:
@@ -79,36 +133,42 @@ class Codec(ABC):
 
     def get_config(self) -> dict[str, Any]:
         """JSON from which :func:`get` rebuilds this codec. Its ``id`` promises a format."""
-        return {"id": self.name, **{option: value for option, value in vars(self).items() if option[0] != "_"}}
+        arguments = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {"id": self.name, **arguments}
 
     def suits(self, frame: FrameType) -> bool:
-        """Whether it can encode such frames. A store keeps others raw."""
+        """Whether the codec can encode such frames. A store keeps others raw."""
         return True
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
         """About how many nanoseconds a record of ``size`` bytes takes. Declared, so that choices are repeatable."""
         return 2000 + 0.2 * frame.nbytes + 2.5 * size
 
-    def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> "Encoder":
-        """An encoder for ``streams`` sequences of frames. It calls ``claim(n)`` before holding n more bytes."""
+    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> "Encoder":
+        """An encoder for ``streams`` sequences of frames, which calls ``claim(n)`` before it holds n more bytes."""
         return Encoder(self, frame)
 
-    def decode_batch(self, batch: "Batch") -> None:
+    def decode_batch(self, batch: Batch) -> None:
         """Decode every record of a batch."""
-        for data, _, out in batch.records():
-            decoded = self.decode(data, out)
+        for record, _, out in batch.records():
+            decoded = self.decode(record, out)
             if decoded is not out and decoded is not None:
                 out[...] = decoded
 
-    def _context_ranges(self, batch: "Batch") -> tuple[np.ndarray, np.ndarray]:  # GOES
+    def context_ranges(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """For each step of the plan, where the part of its context that it may read starts, and where it stops.
+
+        A store on disk asks the system for those bytes ahead of time.
+        """
+        contexts = batch.plan[:, STEP_CONTEXT]
+        return np.zeros_like(contexts), batch.blocks[contexts, USED]
+
+    def _context_ranges(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:  # GOES
         return self.context_ranges(batch)
 
-    def context_ranges(self, batch: "Batch") -> tuple[np.ndarray, np.ndarray]:
-        """For each step, where the part of its context that it may read starts and stops."""
-        return np.zeros(len(batch.plan), np.int64), batch.blocks[batch.plan[:, STEP_CONTEXT], USED]
-
     def __init_subclass__(cls) -> None:
-        cls.traits = vars(cls).get("traits", Traits())  # a parent's promises were about its own code
+        if "traits" not in vars(cls):
+            cls.traits = Traits()  # a parent's promises were about its own code
         cls._shares_calls = cls._shares_calls and cls.__module__.startswith("sb3buf.")  # GOES
         cls._shares_calls = cls._shares_calls or cls.traits.uses_team  # GOES
         cls.traits = cls.traits._replace(uses_team=cls._shares_calls)  # GOES
@@ -120,55 +180,8 @@ class Codec(ABC):
         return hash(self.name)
 
     def __repr__(self) -> str:
-        options = (f"{option}={value!r}" for option, value in self.get_config().items() if option != "id")
-        return f"{self.name}({', '.join(options)})"
-
-
-@dataclass(eq=False, slots=True)
-class Batch:
-    """What :meth:`Codec.decode_batch` is given: the records to decode, and the places for their frames.
-
-    Most codecs need only :meth:`records`. A compiled kernel reads the plan, the blocks that it names (as a table and as
-    arrays) and the flat output; ``sb3buf/_kernels/tables.py`` has their layouts.
-    """
-
-    frame: FrameType
-    plan: np.ndarray
-    blocks: np.ndarray
-    arrays: Sequence[np.ndarray]
-    out: np.ndarray
-    finished: bool = False  # the steps that need no codec have been carried out too
-    team: Team | None = None  # the threads that share a built-in kernel's call
-    _team: Team | None = None  # GOES
-
-    def records(self) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
-        """For each frame: its record, the context that the record was written against, and the array to fill."""
-        for operation, segment, start, stop, context, target in self.plan.tolist():
-            if operation == DECODE:
-                shared = self.arrays[context][: self.blocks[context, USED]] if context else self.arrays[0]
-                out = np.ndarray(self.frame.shape, self.frame.dtype, self.out, target)
-                yield self.arrays[segment][start:stop].tobytes(), shared, out
-
-    def spans(self) -> list[tuple[int, memoryview]]:
-        """Each record, not copied, with the place of its frame in ``out``; in the order of those places."""
-        steps = sorted((it[-1], *it[1:4]) for it in self.plan.tolist() if it[0] == DECODE)
-        return [(target, self.arrays[segment].data[start:stop]) for target, segment, start, stop in steps]
-
-    def run(self, kernel: Callable[..., bool], scratch_bytes: int, settings: object) -> bool:
-        """Carry out the whole plan with a kernel. Each thread gets ``scratch_bytes`` of memory to work in."""
-        team = self.team or self._team or Team((0, len(self.plan)))
-        self.finished = True
-        return kernel(self.plan, self.blocks, self.out, team.table(), team.scratch(scratch_bytes), settings)
-
-    _share = run  # GOES
-
-    @classmethod
-    def of_record(cls, record: bytes, context: np.ndarray, out: np.ndarray) -> "Batch":
-        """A batch that decodes one record into ``out``."""
-        arrays = context[:0], np.frombuffer(bytes(record) + bytes(PADDING), np.uint8), context
-        blocks = np.array([(it.ctypes.data, it.size, it.size, 0, 0) for it in arrays], np.int64)
-        plan = np.array([(DECODE, 1, 0, len(record), 2, 0)], np.int64)
-        return cls(FrameType(out.shape, out.dtype), plan, blocks, arrays, as_bytes(out))
+        arguments = [f"{name}={value!r}" for name, value in self.get_config().items() if name != "id"]
+        return f"{self.name}({', '.join(arguments)})"
 
 
 @dataclass(eq=False)
@@ -178,21 +191,22 @@ class Context:
     They are only ever appended to, if need be in a larger array. To start afresh, an encoder makes a new Context.
     """
 
-    data: np.ndarray
+    data: Bytes
     used: int
 
 
 class Encoder:
-    """Encodes a store's frames, a batch at a time. It may keep a ``context``, which the store saves."""
+    """Encodes a store's frames, a batch at a time. An encoder may keep a ``context``, which the store saves."""
 
     context: Context | None = None  #: The :class:`Context` that the newest records refer to, if any.
 
     def __init__(self, codec: Codec, frame: FrameType) -> None:
-        self.codec, self.frame = codec, frame
+        self.codec = codec
+        self.frame = frame
 
     @property
     def nbytes(self) -> int:
-        """What is held between calls, apart from the context."""
+        """The memory that is held between calls, apart from the context."""
         return 0
 
     def encode_batch(self, frames: list[np.ndarray], streams: list[int]) -> list[bytes]:
@@ -202,18 +216,23 @@ class Encoder:
     def forget(self) -> None:
         """Make the next record of every stream a keyframe."""
 
-    def run(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
+    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
         """Encode the first rows of a table of jobs, against one context. Returns their payload and their number."""
-        frame, listed, payload = self.frame, jobs.tolist(), bytearray()
-        readable = np.ndarray((frames.size // frame.nbytes, *frame.shape), frame.dtype, frames)
+        readable = frames.view(self.frame.dtype).reshape(-1, *self.frame.shape)
         readable.flags.writeable = False
-        wanted = [(readable[number, ...], stream) for stream, number, kind, _ in listed if kind == KEYFRAME]
-        records = iter(self.encode_batch([it[0] for it in wanted], [it[1] for it in wanted]))
-        for job, (_, number, kind, _) in enumerate(listed):
-            if kind == KEYFRAME:
-                record = next(records)
+        rows = jobs.tolist()
+
+        # Blank and repeated frames need no record.
+        wanted = [readable[number, ...] for _, number, kind, _ in rows if kind == KEYFRAME]
+        streams = [stream for stream, _, kind, _ in rows if kind == KEYFRAME]
+        encoded = zip(wanted, self.encode_batch(wanted, streams), strict=True)
+
+        payload = bytearray()
+        for job, row in enumerate(rows):
+            if row[JOB_KIND] == KEYFRAME:
+                frame, record = next(encoded)
                 if not self.codec.traits.lossless:
-                    self._verify(record, readable[number, ...])
+                    self._verify(record, frame)
                 if len(record) < frame.nbytes:
                     payload += record
                 else:
@@ -221,13 +240,14 @@ class Encoder:
             jobs[job, JOB_END] = len(payload)
         return np.frombuffer(payload, np.uint8), len(jobs)
 
-    def context_bytes(self) -> np.ndarray:
+    def context_bytes(self) -> Bytes:
         """The part of the context that is in use, which is empty if there is none."""
-        return self.context.data[: self.context.used] if self.context else np.zeros(0, np.uint8)
+        return self.context.data[: self.context.used] if self.context else _NO_BYTES
 
     def _verify(self, record: bytes, frame: np.ndarray) -> None:
         if not isinstance(record, bytes | bytearray):
             raise TypeError(f"{self.codec.name}.encode must return bytes, not {type(record).__name__}")
+        # Every bit starts out wrong, so that a decoder which leaves a part unwritten is caught.
         out = (~as_bytes(frame)).view(frame.dtype).reshape(frame.shape)
         self.codec.decode_batch(Batch.of_record(record, self.context_bytes(), out))
         if out.tobytes() != frame.tobytes():

@@ -6,50 +6,71 @@ from typing import Any
 
 import numpy as np
 
-from sb3buf.codecs.contract import Codec, FormatError, FrameType
-from sb3buf.codecs.layout import Layout
+from sb3buf._kernels.jit import Bytes
+from sb3buf.codecs.contract import Codec, Config, FormatError, FrameType
+from sb3buf.codecs.layout import Layout, Shape
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.registry import get
 from sb3buf.codecs.transforms import BYTE, TRANSFORMS, Transform, ValueTable
 
-# What a frame costs under any pipeline: bytes, nanoseconds, and nanoseconds for each of its bytes.
-_INDEX_BYTES, _FIXED_TIME, _OUTPUT_TIME = 12, 100, 0.1
-_STOCK_TIME, _BROKEN_PROMISE = 2.5, 1.5  # stock SB3's time, in such costs; and the handicap for losing to it
+# What a frame costs under any pipeline.
+_INDEX_BYTES = 12
+_FIXED_TIME = 100  # nanoseconds
+_OUTPUT_TIME = 0.1  # nanoseconds for each of its bytes
+
+_STOCK_TIME = 2.5  # stock SB3 takes this many times those costs
+_LARGEST_HANDICAP = 1.5
 
 
 class Pipeline:
-    """One way of storing items. Each segment names its pipeline, so a store can change its mind."""
+    """One way of storing items. Each segment names its pipeline, so a store can change its mind.
+
+    To write, :meth:`split` turns items into frames of the type ``shared``, which a store compares with those that it
+    has. :meth:`prepare` turns the new ones into the type ``coded``, which the codec takes. :meth:`join` undoes both.
+    """
 
     def __init__(self, layout: Layout, dtype: np.dtype, transforms: Sequence[Transform], codec: Codec) -> None:
-        self.layout, self.dtype, self.transforms, self.codec = layout, dtype, tuple(transforms), codec
-        types = [FrameType(layout.frame_shape, dtype)]
-        for transform in transforms:
-            if (result := transform.result(types[-1])) is None:
-                raise FormatError(f"frames of shape {layout.frame_shape} and {dtype} cannot have a {transform.name}")
-            types.append(result)
+        self.layout = layout
+        self.dtype = dtype
+        self.transforms = tuple(transforms)
+        self.codec = codec
+        self.parts = layout, self.transforms, codec  # two pipelines with equal parts store items alike
+        self.coded = FrameType(layout.frame_shape, dtype)
 
-        # A value table takes whole items, for it makes them quicker to rearrange and to compare.
-        early = int(bool(transforms) and type(transforms[0]) is ValueTable)
-        self._early, self._late = self.transforms[:early], self.transforms[early:]
-        self.shared, self.coded = types[early], types[-1]  # a frame as it is compared, and as the codec sees it
-        steps: list[tuple[Callable[..., None], int]] = [(it.undo, types[n].nbytes) for n, it in enumerate(transforms)]
+        # A value table comes before the layout, as it makes items quicker to rearrange and to compare.
+        self._before_layout = [transform for transform in transforms if type(transform) is ValueTable]
+        self._after_layout = transforms[len(self._before_layout) :]
+        # For each step, the last first: the function that undoes it, and the bytes of a frame after that.
+        self._undoing: list[tuple[Callable[[Bytes, Bytes], None], int]] = []
+        self._add_steps(self._before_layout)
+        self.shared = self.coded
         if not layout.is_planar:
-            steps.insert(early, (self._undo_layout, self.shared.nbytes))
-        self._undoing, self.decodes_in_place = steps[::-1], not steps
+            self._undoing.insert(0, (self._undo_layout, self.shared.nbytes))
+        self._add_steps(self._after_layout)
+        self.decodes_in_place = not self._undoing  # the codec gives the items' own bytes
 
-    @property
-    def parts(self) -> tuple[Any, ...]:
-        return self.layout, self.transforms, self.codec
+    def _add_steps(self, transforms: Sequence[Transform]) -> None:
+        for transform in transforms:
+            result = transform.result(self.coded)
+            if result is None:
+                raise FormatError(f"frames of shape {self.coded.shape} and {self.dtype} cannot have a {transform.name}")
+            self._undoing.insert(0, (transform.undo, self.coded.nbytes))
+            self.coded = result
 
     @property
     def writing_codec(self) -> Codec:
+        """The codec, or ``none`` if the codec cannot take these frames."""
         return self.codec if self.codec.suits(self.coded) else Raw()
 
     def __str__(self) -> str:
-        level = getattr(self.codec, "level", "")
-        name = f"{self.codec.name}{'/' if '-' in self.codec.name and level != '' else ''}{level}"
-        text = " + ".join([*(transform.name for transform in self.transforms), name])
-        return f"{text}, stacks of {self.layout.stack}" if self.layout.stack > 1 else text
+        """In words, such as ``colour table + zstd3, stacks of 4``."""
+        name = self.codec.name
+        if hasattr(self.codec, "level"):
+            separator = "/" if "-" in name else ""
+            name += f"{separator}{self.codec.level}"
+        if self.layout.stack > 1:
+            name += f", stacks of {self.layout.stack}"
+        return " + ".join([transform.name for transform in self.transforms] + [name])
 
     def cost(self, size: float) -> float:
         """What candidates are ranked by, given the bytes of a record.
@@ -57,59 +78,72 @@ class Pipeline:
         Twice the time must save a sixth of the size, and five times the time a third. A pipeline that is slower than
         stock SB3, or saves less than half, has a handicap besides.
         """
-        plain = math.prod(self.layout.frame_shape) * self.dtype.itemsize
-        undoing = sum(it.undoing_time * it.source.nbytes for it in self.transforms)
-        least = _FIXED_TIME + _OUTPUT_TIME * plain
-        time = least + undoing + self.codec.decoding_time(self.coded, size)
-        handicap = max(math.sqrt(time / (_STOCK_TIME * least)), 2 * size / plain, 1)
-        return float((size + _INDEX_BYTES) * time**0.25 * min(handicap, _BROKEN_PROMISE))
+        plain_size = math.prod(self.layout.frame_shape) * self.dtype.itemsize
+        least_time = _FIXED_TIME + _OUTPUT_TIME * plain_size
+        undoing_time = sum(transform.undoing_time * transform.source.nbytes for transform in self.transforms)
+        time = least_time + undoing_time + self.codec.decoding_time(self.coded, size)
+        handicap = max(math.sqrt(time / (_STOCK_TIME * least_time)), 2 * size / plain_size, 1)
+        return (size + _INDEX_BYTES) * math.pow(time, 0.25) * min(handicap, _LARGEST_HANDICAP)
 
     def before(self, transform: Transform) -> "Pipeline":
-        """The same, without this transform and those that follow it."""
-        return Pipeline(self.layout, self.dtype, self.transforms[: self.transforms.index(transform)], self.codec)
+        """This pipeline without a transform and those that follow it."""
+        kept = self.transforms[: self.transforms.index(transform)]
+        return Pipeline(self.layout, self.dtype, kept, self.codec)
 
-    def split(self, items: np.ndarray) -> np.ndarray:
-        """(n, *shape) to the flat bytes of n × stack frames, as they are compared. May raise TableFull."""
-        for transform in self._early:
+    def split(self, items: np.ndarray) -> Bytes:
+        """Turn (n, *shape) into the bytes of n × stack frames, as they are compared. This may raise TableFull."""
+        for transform in self._before_layout:
             items = transform.apply(items)
         return self.layout.to_planar(items)
 
-    def prepare(self, frames: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """Those frames as the codec sees them. The ``numbers`` of the ones wanted are kept up to date."""
-        if self._late and len(numbers) * self.shared.nbytes < frames.size:
-            frames, numbers[:] = frames.reshape(-1, self.shared.nbytes)[numbers], np.arange(len(numbers))
-        for transform in self._late:
+    def prepare(self, frames: Bytes, numbers: np.ndarray) -> Bytes:
+        """Turn what :meth:`split` gave into frames as the codec sees them. This may raise TableFull.
+
+        :param numbers: those of the frames that are wanted. If the others are left out, these are renumbered in place.
+        """
+        if self._after_layout and len(numbers) * self.shared.nbytes < frames.size:
+            frames = frames.reshape(-1, self.shared.nbytes)[numbers]
+            numbers[:] = np.arange(len(numbers))
+        for transform in self._after_layout:
             frames = transform.apply(frames).reshape(-1)
         return frames
 
-    def join(self, data: np.ndarray, out: np.ndarray) -> None:
-        """Undo the steps before the codec, from its decoded bytes into the flat bytes of whole items."""
+    def join(self, data: Bytes, out: Bytes) -> None:
+        """Undo the steps before the codec, from the bytes that it decoded into those of whole items."""
         count = data.size // self.coded.nbytes
         for undo, frame_bytes in self._undoing[:-1]:
-            source, data = data, np.empty(count * frame_bytes, BYTE)
-            undo(source, data)
-        self._undoing[-1][0](data, out)
+            undone = np.empty(count * frame_bytes, BYTE)
+            undo(data, undone)
+            data = undone
+        undo, _ = self._undoing[-1]
+        undo(data, out)
 
-    def _undo_layout(self, data: np.ndarray, out: np.ndarray) -> None:
-        dtype = self.shared.dtype
-        self.layout.from_planar(data.view(dtype), out.view(dtype).reshape(-1, *self.layout.shape))
+    def _undo_layout(self, data: Bytes, out: Bytes) -> None:
+        self.layout.from_planar(data, out, self.shared.dtype)
 
     def state(self) -> dict[str, Any]:
-        learned = {kind.field: None for kind in TRANSFORMS} | {it.field: it.entries.copy() for it in self.transforms}
-        return {"order": self.layout.order, "stack": self.layout.stack, "codec": self.codec.get_config(), **learned}
+        state = {"order": self.layout.order, "stack": self.layout.stack, "codec": self.codec.get_config()}
+        for kind in TRANSFORMS:
+            state[kind.field] = None
+        for transform in self.transforms:
+            state[transform.field] = transform.entries.copy()
+        return state
 
     @classmethod
-    def from_state(
-        cls, state: dict[str, Any], shape: tuple[int, ...], dtype: np.dtype, tables: dict[Any, Transform]
-    ) -> "Pipeline":
-        """:param tables: those of the store's other pipelines. A state repeats a table that they share in memory."""
-        layout, codec = Layout(shape, state["order"], state["stack"]), get(state["codec"])
+    def from_state(cls, state: Config, shape: Shape, dtype: np.dtype, tables: dict[object, Transform]) -> "Pipeline":
+        """Rebuild a stored pipeline, for items of this shape and dtype.
+
+        :param tables: those of the store's other pipelines, to which this one's are added. States repeat a table that
+            several pipelines share, and it is shared again here.
+        """
+        layout = Layout(shape, state["order"], state["stack"])
         layout.check()
-        pipeline = cls(layout, dtype, (), codec)
+        pipeline = cls(layout, dtype, (), get(state["codec"]))
         for kind in TRANSFORMS:
-            if (entries := state.get(kind.field)) is not None:
-                table = kind(pipeline.coded, entries)
-                fit = None if kind is ValueTable else table.source.shape  # a value table takes any shape
-                table = tables.setdefault((kind, fit, table.entries.tobytes()), table)
-                pipeline = cls(layout, dtype, (*pipeline.transforms, table), codec)
+            if state.get(kind.field) is None:
+                continue
+            table = kind(pipeline.coded, state[kind.field])
+            fits = None if kind is ValueTable else table.source.shape  # a value table takes any shape
+            table = tables.setdefault((kind, fits, table.entries.tobytes()), table)
+            pipeline = cls(layout, dtype, (*pipeline.transforms, table), pipeline.codec)
         return pipeline

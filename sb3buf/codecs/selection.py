@@ -1,4 +1,7 @@
-"""Choosing a pipeline by trying candidates on recent items, and knowing when to choose again."""
+"""Choosing a store's pipeline by trying candidates on recent items, and knowing when to choose again.
+
+docs/codecs.md explains the rules, under "How auto chooses". Time is counted in a store's writes.
+"""
 
 import math
 from collections.abc import Collection, Iterable
@@ -6,26 +9,53 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3buf.codecs.auto import Candidate, candidates_for
+from sb3buf.codecs.auto import Auto
 from sb3buf.codecs.contract import Codec
+from sb3buf.codecs.edges import Edges
 from sb3buf.codecs.layout import Layout, detect
+from sb3buf.codecs.libraries import Zstd
+from sb3buf.codecs.matches import Matches
 from sb3buf.codecs.pipeline import Pipeline
+from sb3buf.codecs.planes import Planes
 from sb3buf.codecs.raw import Raw
-from sb3buf.codecs.trial import Trial
+from sb3buf.codecs.tiles import Tiles
+from sb3buf.codecs.transforms import ColourTable, Interleave, ValueTable
+from sb3buf.codecs.trial import Candidate, Trial
+
+Sizes = dict[Pipeline, float]  # the bytes that a frame takes under each
+
+# What ``auto`` tries, in this order.
+CANDIDATES = [
+    Candidate((ValueTable,), Raw()),
+    Candidate((ValueTable, ColourTable), Edges()),
+    Candidate((ValueTable, ColourTable), Tiles()),
+    Candidate((ValueTable,), Matches(), 1 / 16),
+    Candidate((ValueTable, ColourTable), Zstd(3)),
+    Candidate((ValueTable, Interleave), Zstd(3), 1 / 8),
+    Candidate((ValueTable,), Planes(), 1 / 16),
+    Candidate((), Planes(), 1 / 16),
+]
 
 TICK = 32  # writes between a store's rounds of housekeeping
-_INCUMBENT_WEIGHT = 0.8  # changing has a cost too
-_FLAP_WEIGHT, _FORGETTING_WRITES = 0.4, 8192  # going back to a codec scales that weight, until it has doubled again
-_RAREST_REVIEWS = 128, 2048  # the gap grows to a quarter of the rows, within these bounds
-_FIRST_LONG_TRIAL, _RAREST_LONG_TRIALS = 768, 16384  # in frames
-_LONG_TRIAL_GROWTH = 8  # the gap between them is this many times the frames so far
-_SHARP_GROWTH, _DOUBTFUL_GROWTH = 4, 2  # one brings a review forward; the other reopens the choice of a long trial
-_HOPELESS, _FEWEST_TO_GIVE_UP = 2.5, 4  # so many times the best cost, on so many frames
+_RAREST_REVIEWS = 128, 2048  # the gap between reviews grows to a quarter of the rows, within these bounds
+_SHARP_GROWTH = 4  # of the frames' size, which brings a review forward
+_NOTABLE_GROWTH = 2  # which reopens what earlier trials have settled
+
+_FIRST_LONG_TRIAL = 768  # frames
+_LONG_TRIAL_GROWTH = 8  # the gap between long trials is this many times the frames so far,
+_RAREST_LONG_TRIALS = 16384  # but at most so many frames
 _FEWEST_LONG_FRAMES = 16  # a long trial that meets fewer says nothing
+
+_INCUMBENT_WEIGHT = 0.8  # on the cost of the pipeline in use, since changing has a cost too
+_FLAP_WEIGHT = 0.4  # going back to a codec scales that weight by this,
+_FORGETTING_WRITES = 8192  # and it doubles again in so many writes
+
+_HOPELESS = 2.5  # a codec is given up if it costs this many times the best,
+_FEWEST_TO_GIVE_UP = 4  # on at least so many frames
 
 
 class Tally(NamedTuple):
-    """Running totals of a store."""
+    """A store's running totals of what it has written."""
 
     frames: int = 0
     record_bytes: int = 0
@@ -39,165 +69,244 @@ class Tally(NamedTuple):
         return (self.record_bytes + self.context_bytes) / max(self.frames, 1)
 
 
+def candidates_for(codec: Codec) -> list[Candidate]:
+    """The pipelines to choose among. A named codec leaves only the steps before it open."""
+    if isinstance(codec, Auto):
+        return CANDIDATES
+    candidates = [Candidate((ValueTable,), codec)]
+    if codec.traits.any_order:
+        candidates.append(Candidate((ValueTable, Interleave), codec))
+    return candidates
+
+
 class Selector:
     """Reviews a store's pipeline: often at first and after a change, then rarely, and early when frames grow sharply.
 
     A review tries the candidates on a few steps. Now and then a long trial has many, which shows what a context is
-    worth. Its choice stands until the next, unless the items change their layout or grow sharply.
+    worth. Its choice stands until the next, unless the items change their layout or grow.
 
     :param narrow: whether wide values may go through a value table.
+    :param rows: the store's length.
     """
 
     def __init__(self, codec: Codec, narrow: bool, rows: int) -> None:
-        self.codec, self.narrow = codec, narrow and codec.traits.any_values
-        self.next = 0  # the write at which a review is due
+        self.codec = codec
+        self.narrow = narrow and codec.traits.any_values
         self._candidates = candidates_for(codec)
-        self._measured: float | None = None  # bytes a frame under a codec that learns, while it is in use
-        self._optimism: dict[Codec, float] = {}  # how far such a codec's trial fell short of that
-        self._last_trial = 0.0  # of the pipeline in use
-        self._gap, self._longest_gap = 1, int(np.clip(rows // 4, *_RAREST_REVIEWS))
-        self._last, self._patience, self._expected = 0, TICK, math.inf
-        self._at_tick = self._at_measure = Tally()
-        self._new_tables_from, self._table_patience = 0, TICK
+
+        # When to review.
+        self.next = 0  # the write at which a review is due
+        self._last_review = 0
+        self._gap = 1
+        self._longest_gap = int(np.clip(rows // 4, *_RAREST_REVIEWS))
+        self._shortest_gap = TICK  # before a review that growth brings forward
+        self._long_trial_at = _FIRST_LONG_TRIAL  # in frames
+        self._new_tables_from = 0
+        self._table_delay = TICK
+
+        # What is really stored, against what trials promised. Sizes are the bytes of a frame.
+        self._tally_at_tick = Tally()
+        self._tally_at_measure = Tally()
+        self._expected_size = math.inf
+        self._growth = 0.0  # the size of the latest frames, over the expected one
+        self._measured_size: float | None = None  # under the codec in use, if it learns
+        self._last_trial_size = 0.0  # of the pipeline in use
+        self._corrections: dict[Codec, float] = {}  # for each codec that learns, its measured size over its trial's
+
+        # What speaks for or against a codec, besides its size.
         self._weight = _INCUMBENT_WEIGHT
-        self._left: set[Codec] = set()
-        self._hopeless: set[Codec] = set()  # not tried again until frames grow, or in a long trial
-        self._long_trial_at = _FIRST_LONG_TRIAL
-        self._standing: Codec | None = None  # what the last long trial chose
-        self._growth = 0.0  # the size of the latest frames, over what was expected
+        self._left: set[Codec] = set()  # those that were once in use
+        self._hopeless: set[Codec] = set()  # those that are not tried again until frames grow, or in a long trial
+        self._standing: Codec | None = None  # the choice of the last long trial
 
     def restrict(self, codecs: Collection[type[Codec]] | None, current: Pipeline | None) -> bool:
-        """Choose among these codecs, unless that leaves none. Says whether a review has become due."""
-        every = candidates_for(self.codec)
-        self._candidates = [it for it in every if codecs is None or type(it.codec) in codecs] or every
-        if barred := current is not None and all(it.codec != current.codec for it in self._candidates):
-            self.next, self._standing, self._hopeless = 0, None, set()
-        return barred
+        """Choose only among these codecs, unless that leaves none. Says whether a review has become due."""
+        candidates = candidates_for(self.codec)
+        allowed = [candidate for candidate in candidates if codecs and type(candidate.codec) in codecs]
+        self._candidates = allowed or candidates
+        if not current or any(candidate.codec == current.codec for candidate in self._candidates):
+            return False
+        self.next = 0
+        self._standing = None
+        self._hopeless.clear()
+        return True
 
     def due(self, writes: int, tally: Tally) -> bool:
-        lately, self._at_tick = tally.since(self._at_tick), tally
-        self._growth = lately.frame_bytes / (self._expected + 32)
+        """Note how large the latest frames are, and say whether it is time for a review."""
+        lately = tally.since(self._tally_at_tick)
+        self._tally_at_tick = tally
+        self._growth = lately.frame_bytes / (self._expected_size + 32)  # so that a few bytes are no sharp growth
         if writes >= self.next:
             return True
-        if self._growth > _SHARP_GROWTH and writes >= self._last + self._patience:
-            self._patience *= 2  # until a review changes the pipeline
+        if self._growth > _SHARP_GROWTH and writes >= self._last_review + self._shortest_gap:
+            self._shortest_gap *= 2  # until a review changes the pipeline
             return True
         return False
 
     def long_trial_due(self, tally: Tally) -> bool:
-        may_choose = len(self._candidates) > 1 and any(it.codec.traits.learns for it in self._candidates)
-        return may_choose and tally.frames >= self._long_trial_at
+        has_choice = len(self._candidates) > 1 and any(candidate.codec.traits.learns for candidate in self._candidates)
+        return has_choice and tally.frames >= self._long_trial_at
 
     def changed(self, writes: int, tally: Tally) -> None:
-        self._gap, self._patience = min(self._gap, max(TICK // 4, writes // 8), 4 * TICK), TICK
-        self.next, self._at_measure, self._measured, self._last_trial = writes + self._gap, tally, None, 0.0
+        """Note that the store has taken another pipeline, which is then reviewed soon."""
+        self._gap = min(self._gap, max(TICK // 4, writes // 8), 4 * TICK)
+        self._shortest_gap = TICK
+        self.next = writes + self._gap
+        self._tally_at_measure = tally
+        self._measured_size = None
+        self._last_trial_size = 0.0
 
     def overflowed(self, writes: int) -> None:
-        """A few frames may well fit a table that a game does not, so wait ever longer before starting another."""
-        self._new_tables_from, self._table_patience = writes + self._table_patience, 8 * self._table_patience
+        """Note that a table is full. A few frames may fit where a game does not, so the next one waits ever longer."""
+        self._new_tables_from = writes + self._table_delay
+        self._table_delay *= 8
 
     def review(self, history: np.ndarray, current: Pipeline | None, fresh: bool, writes: int, tally: Tally) -> Pipeline:
-        """The pipeline for items like (streams, steps, *shape). ``fresh`` allows tables besides the current ones."""
-        lately = tally.since(self._at_measure)
-        for codec, factor in self._optimism.items():
-            self._optimism[codec] = max(0.9 * factor, 1.0)  # it gets another chance in time
-        if not (current and current.codec.traits.learns):
-            self._measured = None
-        elif lately.frames >= 4096 or lately.context_bytes >= 1 << 19:
-            self._measured, self._at_measure = lately.frame_bytes, tally
-        fresh = fresh and writes >= self._new_tables_from
-        layout = detect(history, current.layout if current else Layout.unstacked(history.shape[2:]))
-        standing = current if current and (current.codec, current.layout) == (self._standing, layout) else None
-        if standing and self._growth <= _DOUBTFUL_GROWTH:
-            pipeline = standing
+        """The pipeline for items like those in ``history``, which is (streams, steps, *shape).
+
+        :param fresh: whether tables besides the current ones are allowed.
+        """
+        self._measure(current, tally)
+        layout = current.layout if current else Layout.unstacked(history.shape[2:])
+        layout = detect(history, layout)
+
+        # The pipeline in use, if the last long trial chose it for items like these.
+        standing = None
+        if current and current.codec == self._standing and current.layout == layout:
+            standing = current
+        if standing and self._growth <= _NOTABLE_GROWTH:
+            chosen = standing
         else:
-            pipeline, self._expected = self._choose(Trial([history], layout, current, self.narrow, fresh), current)
-            if standing and standing.codec.traits.learns and pipeline.codec.traits.learns:
-                pipeline = standing  # a few steps cannot tell which of two contexts will pay
-        if self._standing not in (None, pipeline.codec):  # the change may be a passing one
-            self._standing, self._long_trial_at = None, tally.frames + _FIRST_LONG_TRIAL
+            fresh = fresh and writes >= self._new_tables_from
+            chosen = self._choose(Trial([history], layout, current, self.narrow, fresh))
+            if standing and standing.codec.traits.learns and chosen.codec.traits.learns:
+                chosen = standing  # a few steps cannot tell which of two contexts will pay
+
+        if self._standing and chosen.codec != self._standing:  # the change may be a passing one
+            self._standing = None
+            self._long_trial_at = tally.frames + _FIRST_LONG_TRIAL
         if current and writes > 2 * TICK:
-            self._resist_flapping(current.codec, pipeline.codec, writes - self._last)
-        self._last, self.next, self._gap = writes, writes + self._gap, min(4 * self._gap, self._longest_gap)
-        return pipeline
+            self._resist_flapping(current.codec, chosen.codec, writes - self._last_review)
+        self._last_review = writes
+        self.next = writes + self._gap
+        self._gap = min(4 * self._gap, self._longest_gap)
+        return chosen
 
     def try_at_length(
         self, runs: Iterable[np.ndarray], current: Pipeline, fresh: bool, writes: int, tally: Tally
     ) -> Pipeline:
-        """The pipeline for items like those of these runs of steps, which ``current`` has stored."""
+        """Make a long trial: the pipeline for items like those of these runs of steps, which ``current`` has stored."""
         self._long_trial_at = tally.frames + min(_LONG_TRIAL_GROWTH * tally.frames, _RAREST_LONG_TRIALS)
-        fresh, lately = fresh and writes >= self._new_tables_from, tally.since(self._at_measure)
+        fresh = fresh and writes >= self._new_tables_from
         trial = Trial(runs, current.layout, current, self.narrow, fresh, long=True)
         if len(trial.jobs) < _FEWEST_LONG_FRAMES:
             return current
-        stored = lately.frame_bytes if lately.frames >= len(trial.jobs) else 0
+
+        lately = tally.since(self._tally_at_measure)
+        stored_size = lately.frame_bytes if lately.frames >= len(trial.jobs) else 0
         self._hopeless.clear()
-        sizes = self._sizes(trial, current, stored)
-        own = next((it for it in sizes if it.parts == current.parts), None)
-        if own and self._cheapest(sizes, current)[0] is not own:
+        sizes = self._try_candidates(trial, stored_size)
+        if current in sizes and self._cheapest(sizes, current) is not current:
             # The trial's scenes may be easier than the usual ones.
-            sizes[own] = min(sizes[own], trial.size(*trial.build(Candidate.of(own))))
+            limit = sizes[current] = min(sizes[current], trial.size(current))
             # Sizes are what short trials get wrong, so speed alone is no reason to change here.
-            sizes = {it: size for it, size in sizes.items() if size <= sizes[own] or it.codec == Raw()}
-        pipeline, self._expected = self._cheapest(sizes, current)
-        self._resist_flapping(current.codec, pipeline.codec, 0)
+            sizes = {pipeline: size for pipeline, size in sizes.items() if size <= limit or pipeline.codec == Raw()}
+        chosen = self._cheapest(sizes, current)
+        self._expected_size = sizes[chosen]
+        self._resist_flapping(current.codec, chosen.codec, 0)
         # A library is slow to decode, so short trials may go on looking for better.
-        self._standing = pipeline.codec if pipeline.codec.traits.releases_gil else None
-        return pipeline
+        self._standing = chosen.codec if chosen.codec.traits.releases_gil else None
+        return chosen
 
-    def _resist_flapping(self, old: Codec, new: Codec, writes: int) -> None:
-        """Where scenes alternate, as day and night do, settle on the codec that loses least in the other's scene."""
-        self._weight = min(self._weight * 2 ** min(writes / _FORGETTING_WRITES, 8), _INCUMBENT_WEIGHT)
-        if new != old:
-            self._weight *= _FLAP_WEIGHT if new in self._left else 1.0
-            self._left.add(old)
+    def _measure(self, current: Pipeline | None, tally: Tally) -> None:
+        """Note what a frame really takes under a codec that learns, once enough has been written to tell."""
+        for codec, correction in self._corrections.items():
+            self._corrections[codec] = max(0.9 * correction, 1.0)  # so that it gets another chance in time
+        lately = tally.since(self._tally_at_measure)
+        if not (current and current.codec.traits.learns):
+            self._measured_size = None
+        elif lately.frames >= 4096 or lately.context_bytes >= 1 << 19:
+            self._measured_size = lately.frame_bytes
+            self._tally_at_measure = tally
 
-    def _choose(self, trial: Trial, current: Pipeline | None) -> tuple[Pipeline, float]:
-        """The best candidate, and the bytes that it should take for each frame."""
+    def _choose(self, trial: Trial) -> Pipeline:
+        """The best candidate by a short trial."""
+        current = trial.current
         if len(self._candidates) == 1:
-            return trial.build(self._candidates[0])[0], math.inf
-        if not len(trial.jobs):  # only blanks so far, as in a key that is seldom filled; a library suits any frame
-            general = max(self._candidates, key=lambda it: (it.codec.traits.any_order, it.codec != Raw()))
-            kept = current and Candidate.of(current)
-            return trial.build(kept or general)[0], 0.0
-        if self._growth > _DOUBTFUL_GROWTH:
+            self._expected_size = math.inf
+            return trial.build(self._candidates[0])
+        if not len(trial.jobs):  # only blanks so far, as in a key that is seldom filled
+            self._expected_size = 0.0
+            if current:
+                return trial.build(Candidate(tuple(map(type, current.transforms)), current.codec))
+            return trial.build(max(self._candidates, key=_generality))
+
+        if self._growth > _NOTABLE_GROWTH:
             self._hopeless.clear()
-        sizes = self._sizes(trial, current)
-        for pipeline, size in sizes.items():
-            if current and pipeline.parts == current.parts and size < math.inf:
-                if self._measured is not None:  # of two trials, one may have met an unusually easy scene
-                    self._optimism[pipeline.codec] = self._measured / max(size, self._last_trial, 1.0)
-                self._last_trial = size
+        sizes = self._try_candidates(trial)
+        self._correct(sizes, current)
+        chosen = self._cheapest(sizes, current)
+        self._expected_size = sizes[chosen]
+        if len(trial.jobs) >= _FEWEST_TO_GIVE_UP and chosen.codec.traits.learns:
+            limit = _HOPELESS * chosen.cost(sizes[chosen])
+            near = {pipeline.codec for pipeline, size in sizes.items() if pipeline.cost(size) < limit}
+            self._hopeless |= (
+                {pipeline.codec for pipeline in sizes if not pipeline.codec.traits.learns} - near - {Raw()}
+            )
+        return chosen
 
-        # A short trial cannot show whether a context will settle. Where one has not, another may not either.
-        usual = max(self._optimism.get(current.codec, 1.0), 1.0) if current else 1.0
-        for pipeline in sizes:
-            sizes[pipeline] *= self._optimism.get(pipeline.codec, usual) if pipeline.codec.traits.learns else 1.0
-        best, size = self._cheapest(sizes, current)
-        if len(trial.jobs) >= _FEWEST_TO_GIVE_UP and best.codec.traits.learns:
-            near = {it.codec for it in sizes if it.cost(sizes[it]) < _HOPELESS * best.cost(size)}
-            self._hopeless |= {it.codec for it in sizes if not it.codec.traits.learns} - near - {Raw()}
-        return best, size
+    def _try_candidates(self, trial: Trial, stored_size: float = 0) -> Sizes:
+        """The size under each candidate that is worth trying.
 
-    def _sizes(self, trial: Trial, current: Pipeline | None, stored: float = 0) -> dict[Pipeline, float]:
-        """Bytes a frame under each candidate that is worth trying.
-
-        :param stored: what the current one has really taken of late, if that is known.
+        :param stored_size: what a frame has really taken of late under the pipeline in use, or 0 if that is unknown.
         """
-        sizes: dict[Pipeline, float] = {}
+        current = trial.current
+        sizes: Sizes = {}
         for candidate in self._candidates:
-            enough = any(max(size, stored) < candidate.good_enough * it.shared.nbytes for it, size in sizes.items())
-            if (enough or candidate.codec in self._hopeless) and not (current and current.codec == candidate.codec):
+            is_in_use = current and current.codec == candidate.codec
+            is_needless = candidate.codec in self._hopeless or any(
+                max(size, stored_size) < candidate.good_enough * tried.shared.nbytes for tried, size in sizes.items()
+            )
+            if is_needless and not is_in_use:
                 continue
-            pipeline, frames = trial.build(candidate)
-            if all(pipeline.parts != it.parts for it in sizes):
-                known = stored and current and pipeline.parts == current.parts
-                sizes[pipeline] = stored if known else trial.size(pipeline, frames)
+            pipeline = trial.build(candidate)
+            if stored_size and pipeline is current:
+                sizes[pipeline] = stored_size
+            elif pipeline not in sizes:
+                sizes[pipeline] = trial.size(pipeline)
         return sizes
 
-    def _cheapest(self, sizes: dict[Pipeline, float], current: Pipeline | None) -> tuple[Pipeline, float]:
-        def cost(pipeline: Pipeline) -> float:
-            return pipeline.cost(sizes[pipeline]) * (self._weight if current and pipeline.parts == current.parts else 1)
+    def _correct(self, sizes: Sizes, current: Pipeline | None) -> None:
+        """Scale the sizes under codecs that learn, since a short trial cannot show whether a context will settle."""
+        usual = 1.0
+        if current:
+            size = sizes.get(current, math.inf)
+            if size < math.inf:
+                if self._measured_size is not None:  # of two trials, one may have met an unusually easy scene
+                    self._corrections[current.codec] = self._measured_size / max(size, self._last_trial_size, 1.0)
+                self._last_trial_size = size
+            # Where one context has not settled, another may not either.
+            usual = max(self._corrections.get(current.codec, 1.0), 1.0)
+        for pipeline in sizes:
+            if pipeline.codec.traits.learns:
+                sizes[pipeline] *= self._corrections.get(pipeline.codec, usual)
 
-        best = min(sizes, key=cost)
-        return best, sizes[best]
+    def _cheapest(self, sizes: Sizes, current: Pipeline | None) -> Pipeline:
+        costs = {pipeline: pipeline.cost(size) for pipeline, size in sizes.items()}
+        if current in costs:
+            costs[current] *= self._weight
+        return min(costs, key=lambda pipeline: costs[pipeline])
+
+    def _resist_flapping(self, old: Codec, new: Codec, elapsed: int) -> None:
+        """Where scenes alternate, as day and night do, settle on the codec that loses least in the other's scene."""
+        doublings = min(elapsed / _FORGETTING_WRITES, 8)
+        self._weight = min(self._weight * 2**doublings, _INCUMBENT_WEIGHT)
+        if new != old:
+            if new in self._left:
+                self._weight *= _FLAP_WEIGHT
+            self._left.add(old)
+
+
+def _generality(candidate: Candidate) -> tuple[bool, bool]:
+    """A rank for frames that are not known yet: a library suits any, and any codec beats none."""
+    return candidate.codec.traits.any_order, candidate.codec != Raw()

@@ -1,20 +1,20 @@
-"""Reversible steps before a codec: tables that make one byte of a wide value or a colour, and the order of planes."""
+"""Reversible steps before a codec: tables that make one byte of a wide value or a colour, and interleaving."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
 import numpy as np
 
-from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.jit import Bytes, kernel
 from sb3buf._kernels.words import MOST_SHUFFLED, SHUFFLE, look_up_in_one, look_up_in_several, look_up_planes
 from sb3buf.codecs.contract import FormatError, FrameType
-from sb3buf.codecs.layout import as_pixels, interleave, separate
+from sb3buf.codecs.layout import as_pixels, channels_first, interleave, separate
 
 BYTE = np.dtype(np.uint8)
-_HASH_BITS = 13
 _MOST_ENTRIES = 256
-_BLOCK = 32  # pixels in one look-up; a frame's last block overlaps the one before
+_HASH_BITS = 13
+_HASH_SHIFT = np.uint64(64 - _HASH_BITS)
+_LOOK_UP = 32  # pixels in one call of look_up_planes
 
 
 class TableFull(Exception):
@@ -22,45 +22,55 @@ class TableFull(Exception):
 
 
 class Transform(ABC):
-    """Turns frames of the type ``source`` into others, and zeros into zeros."""
+    """Turns frames of the type ``source`` into others, and zeros into zeros.
+
+    :param entries: what it has learned, if it was stored.
+    """
 
     name: ClassVar[str]  # in words
     field: ClassVar[str]  # in a stored pipeline
-    undoing_time: ClassVar[float] = 0.06  # nanoseconds for each byte of the source
+    undoing_time: ClassVar[float]  # nanoseconds for each byte of the source
+    nbytes = 0
 
     def __init__(self, source: FrameType, entries: np.ndarray | None = None) -> None:
         self.source = source
 
+    @property
+    def entries(self) -> np.ndarray:
+        """What the transform has learned, from which the constructor rebuilds it."""
+        return np.zeros(0, BYTE)
+
     @staticmethod
     @abstractmethod
     def result(source: FrameType) -> FrameType | None:
-        """What it makes of such frames, or None if it cannot take them."""
+        """What the transform makes of such frames, or None if it cannot take them."""
 
     @abstractmethod
-    def apply(self, frames: np.ndarray) -> np.ndarray: ...
+    def apply(self, frames: np.ndarray) -> np.ndarray:
+        """Transform any number of frames."""
 
     @abstractmethod
-    def undo(self, data: np.ndarray, out: np.ndarray) -> None:
-        """From the flat bytes of any number of results to those of their sources."""
-
-    @property
-    @abstractmethod
-    def entries(self) -> np.ndarray:
-        """What it has learned, from which the constructor rebuilds it."""
-
-    nbytes = 0
+    def undo(self, data: Bytes, out: Bytes) -> None:
+        """Turn the bytes of any number of results back into those of their sources."""
 
 
 class ValueTable(Transform):
-    """Numbers the patterns it meets. Numbers never change, and 0 stands for zero, so blank stays blank."""
+    """Numbers the bit patterns that it meets. Numbers never change, and 0 stands for zero, so blank stays blank.
 
-    name, field = "value table", "values"
+    A pattern finds its number through a hash without collisions, so that a look-up needs no branch.
+    """
+
+    name = "value table"
+    field = "values"
+    undoing_time = 0.06
 
     def __init__(self, source: FrameType, entries: np.ndarray | None = None) -> None:
         super().__init__(source)
-        self._table = np.zeros(256, f"u{source.dtype.itemsize}" if source.dtype.itemsize > 1 else "u4")
-        self._slots = np.zeros(1 << _HASH_BITS, np.uint8)
-        self._multiplier, self._count = np.uint64(1), 1
+        entry_bytes = source.dtype.itemsize if source.dtype.itemsize > 1 else 4  # a colour takes four
+        self._table = np.zeros(256, f"u{entry_bytes}")  # the pattern of each number
+        self._slots = np.zeros(1 << _HASH_BITS, BYTE)  # the number of each hash
+        self._multiplier = np.uint64(1)
+        self._count = 1
         self.nbytes = self._table.nbytes + self._slots.nbytes
         if entries is not None:
             if entries.dtype != self._table.dtype or entries.ndim != 1 or not 0 < len(entries) <= 256:
@@ -69,119 +79,131 @@ class ValueTable(Transform):
                 raise FormatError("damaged value table: it must start with zero and repeat nothing")
             self._extend(entries[1:])
 
-    @staticmethod
-    def result(source: FrameType) -> FrameType | None:
-        return FrameType(source.shape, BYTE) if source.dtype.itemsize in (2, 4, 8) else None
-
     @property
     def entries(self) -> np.ndarray:
         return self._table[: self._count]
 
-    def apply(self, frames: np.ndarray) -> np.ndarray:
-        """It works on each element alone, so it takes any shape, and keeps channels-last memory as it is."""
-        if not frames.flags.c_contiguous and (pixels := as_pixels(frames)) is not None:
-            return self._number(pixels).swapaxes(-2, -1).swapaxes(-3, -2)
-        return self._number(frames)
+    @staticmethod
+    def result(source: FrameType) -> FrameType | None:
+        if source.dtype.itemsize in (2, 4, 8):
+            return FrameType(source.shape, BYTE)
+        return None
 
-    def undo(self, data: np.ndarray, out: np.ndarray) -> None:
+    def apply(self, frames: np.ndarray) -> np.ndarray:
+        """Number each element, in an array of any shape. Channels that lie last in memory stay so."""
+        pixels = None if frames.flags.c_contiguous else as_pixels(frames)
+        if pixels is None:
+            return self._number(frames)
+        return channels_first(self._number(pixels))
+
+    def undo(self, data: Bytes, out: Bytes) -> None:
         _widen(data, self._table, out.view(self._table.dtype))
 
     def _number(self, values: np.ndarray) -> np.ndarray:
         patterns = values.ravel().view(self._table.dtype)
-        numbers = np.empty(len(patterns), np.uint8)
+        numbers = np.empty(len(patterns), BYTE)
         while not _narrow(patterns, self._table, self._slots, self._multiplier, numbers):
             unknown = patterns[self._table[numbers] != patterns]
-            self._extend(np.unique(unknown[:: len(unknown) // 1024 + 1]))  # a sample shows noise for what it is
+            sample = unknown[:: len(unknown) // 1024 + 1]  # enough to show noise for what it is
+            self._extend(np.unique(sample))
         return numbers.reshape(values.shape)
 
     def _extend(self, patterns: np.ndarray) -> None:
+        """Give numbers to new patterns, or raise TableFull and stay as before."""
         count = self._count + len(patterns)
         if count > _MOST_ENTRIES:
             raise TableFull(self)
-        # Without collisions a look-up needs no branch. With 256 entries, one multiplier in 55 has none.
-        keys, multiplier = np.append(self.entries, patterns).astype(np.uint64), self._multiplier
-        numbers, random = np.arange(count), np.random.default_rng(0)
-        while len(np.unique(slots := keys * multiplier >> np.uint64(64 - _HASH_BITS))) < count:
+        entries = np.append(self.entries, patterns).astype(np.uint64)
+        numbers = np.arange(count)
+
+        # With 256 entries, one multiplier in 55 gives no collision.
+        random = np.random.default_rng(0)
+        multiplier = self._multiplier
+        while True:
+            slots = entries * multiplier >> _HASH_SHIFT
+            if len(np.unique(slots)) == count:
+                break
             multiplier = random.integers(1 << 64, dtype=np.uint64) | np.uint64(1)
         # In one statement without a call, which Ctrl-C cannot divide.
-        self._table[:count], self._slots[slots], self._multiplier, self._count = keys, numbers, multiplier, count
+        self._table[:count], self._slots[slots], self._multiplier, self._count = entries, numbers, multiplier, count
 
 
 class ColourTable(ValueTable):
     """A table of pixels, for frames of two to four planes of bytes."""
 
-    name, field = "colour table", "colours"
+    name = "colour table"
+    field = "colours"
 
     @staticmethod
     def result(source: FrameType) -> FrameType | None:
-        planes = math.prod(source.shape[:-2])
-        return FrameType(source.shape[-2:], BYTE) if source.dtype.itemsize == 1 and 2 <= planes <= 4 else None
+        if source.dtype.itemsize == 1 and 2 <= source.planes <= 4:
+            return FrameType(source.shape[-2:], BYTE)
+        return None
 
     def apply(self, frames: np.ndarray) -> np.ndarray:
-        area = math.prod(self.source.shape[-2:])
-        planes = frames.view(BYTE).reshape(-1, self.source.nbytes // area, area)
-        pixels = np.empty((len(planes), area), np.uint32)
+        planes = frames.view(BYTE).reshape(-1, self.source.planes, self.source.area)
+        pixels = np.empty((len(planes), self.source.area), np.uint32)
         _pack(planes, pixels)
         return self._number(pixels)
 
-    def undo(self, data: np.ndarray, out: np.ndarray) -> None:
-        area, pixels = math.prod(self.source.shape[-2:]), self._table.view(np.uint8).reshape(256, 4)
-        planes = self.source.nbytes // area
-        if area < SHUFFLE:
-            out.reshape(-1, planes, area)[...] = pixels[data.reshape(-1, area), :planes].swapaxes(1, 2)
+    def undo(self, data: Bytes, out: Bytes) -> None:
+        planes = self.source.planes
+        area = self.source.area
+        colours = self._table.view(BYTE).reshape(256, 4)
+        if area < SHUFFLE:  # too small for a vector
+            out.reshape(-1, planes, area)[...] = colours[data.reshape(-1, area), :planes].swapaxes(1, 2)
         elif self._count <= MOST_SHUFFLED:
-            _widen_few(data, pixels.T.ravel(), self._count, planes, area, out)
+            _widen_few(data, colours.T.ravel(), self._count, planes, area, out)
         else:
-            _widen_many(data, pixels.ravel(), planes, area, out)
+            _widen_many(data, colours.ravel(), planes, area, out)
 
 
 class Interleave(Transform):
     """Puts the channels of each pixel side by side, where a general-purpose codec finds longer matches."""
 
-    name, field, undoing_time = "interleaved", "interleaved", 0.03
+    name = "interleaved"
+    field = "interleaved"
+    undoing_time = 0.03
 
     @staticmethod
     def result(source: FrameType) -> FrameType | None:
-        planes = math.prod(source.shape[:-2])
-        return FrameType((*source.shape[-2:], planes), BYTE) if source.dtype == BYTE and 2 <= planes <= 4 else None
-
-    @property
-    def entries(self) -> np.ndarray:
-        return np.zeros(0, BYTE)
+        if source.dtype == BYTE and 2 <= source.planes <= 4:
+            return FrameType((*source.shape[-2:], source.planes), BYTE)
+        return None
 
     def apply(self, frames: np.ndarray) -> np.ndarray:
         pixels = np.empty(frames.size, BYTE)
-        interleave(frames.ravel(), pixels, math.prod(self.source.shape[:-2]), math.prod(self.source.shape[-2:]))
+        interleave(frames.ravel(), pixels, self.source.planes, self.source.area)
         return pixels
 
-    def undo(self, data: np.ndarray, out: np.ndarray) -> None:
-        separate(data, out, math.prod(self.source.shape[:-2]), math.prod(self.source.shape[-2:]))
+    def undo(self, data: Bytes, out: Bytes) -> None:
+        separate(data, out, self.source.planes, self.source.area)
 
 
-TRANSFORMS: tuple[type[Transform], ...] = (ValueTable, ColourTable, Interleave)  # in the order in which they apply
+TRANSFORMS = (ValueTable, ColourTable, Interleave)  # in the order in which they apply
 
 
 @kernel
-def _narrow(
-    patterns: np.ndarray, table: np.ndarray, slots: np.ndarray, multiplier: np.uint64, numbers: np.ndarray
-) -> bool:
-    wrong = np.uint64(0)
+def _narrow(patterns: np.ndarray, table: np.ndarray, slots: Bytes, multiplier: np.uint64, numbers: Bytes) -> bool:
+    """Look up the number of each pattern, and say whether the table had them all."""
+    wrong_bits = np.uint64(0)
     for i in range(len(patterns)):
         pattern = np.uint64(patterns[i])
-        number = slots[pattern * multiplier >> np.uint64(64 - _HASH_BITS)]
-        wrong |= table[number] ^ pattern
+        number = slots[pattern * multiplier >> _HASH_SHIFT]
+        wrong_bits |= table[number] ^ pattern
         numbers[i] = number
-    return bool(wrong == 0)
+    return not wrong_bits
 
 
 @kernel
-def _widen(numbers: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+def _widen(numbers: Bytes, table: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(numbers)):
         out[i] = table[numbers[i]]
 
 
 @kernel
 def _pack(planes: np.ndarray, pixels: np.ndarray) -> None:
+    """Turn (frames, planes, area) bytes into (frames, area) pixels of 32 bits."""
     for frame in range(len(planes)):
         for i in range(planes.shape[2]):
             pixels[frame, i] = planes[frame, 0, i]
@@ -191,24 +213,23 @@ def _pack(planes: np.ndarray, pixels: np.ndarray) -> None:
 
 
 @kernel
-def _widen_many(numbers: np.ndarray, table: np.ndarray, planes: int, area: int, out: np.ndarray) -> None:
+def _widen_many(numbers: Bytes, colours: Bytes, planes: int, area: int, out: Bytes) -> None:
+    """Turn numbers into planes of colour, from a table in memory."""
     for start in range(0, len(numbers), area):
-        for i in range(0, area, _BLOCK):
-            at = min(i, area - _BLOCK)
-            look_up_planes(out, start * planes + at, area, planes, table, numbers, start + at)
+        for i in range(0, area, _LOOK_UP):
+            at = min(i, area - _LOOK_UP)  # a frame's last vector overlaps the one before
+            look_up_planes(out, start * planes + at, area, planes, colours, numbers, start + at)
 
 
 @kernel
-def _widen_few(numbers: np.ndarray, tables: np.ndarray, count: int, planes: int, area: int, out: np.ndarray) -> None:
-    """With a plane's table in a few registers."""
+def _widen_few(numbers: Bytes, tables: Bytes, count: int, planes: int, area: int, out: Bytes) -> None:
+    """Turn numbers into planes of colour, from a table for each plane that fits in a few registers."""
     for start in range(0, len(numbers), area):
         for plane in range(planes):
             to = start * planes + plane * area
-            if count <= SHUFFLE:
-                for i in range(0, area, SHUFFLE):
-                    at = min(i, area - SHUFFLE)
+            for i in range(0, area, SHUFFLE):
+                at = min(i, area - SHUFFLE)
+                if count <= SHUFFLE:
                     look_up_in_one(out, to + at, tables, 256 * plane, numbers, start + at)
-            else:
-                for i in range(0, area, SHUFFLE):
-                    at = min(i, area - SHUFFLE)
+                else:
                     look_up_in_several(out, to + at, tables, 256 * plane, numbers, start + at)

@@ -2,94 +2,153 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_FRAME, JOB_KIND, JOB_STREAM, RAW
-from sb3buf.codecs.auto import Candidate
-from sb3buf.codecs.contract import as_bytes
+from sb3buf.codecs.contract import Codec, Encoder, FrameType, as_bytes
 from sb3buf.codecs.layout import Layout
 from sb3buf.codecs.pipeline import Pipeline
-from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.transforms import TableFull, Transform, ValueTable
 
-# How much of a context's growth counts at least. A trial starts with an empty one, where a real one already has most of
-# what it needs; that matters less once a long trial is half over.
-_NEW_CONTEXT_SHARE, _OLDER_CONTEXT_SHARE = 0.25, 0.5
-_SAMPLE_FRAMES = 4
+_SAMPLE_FRAMES = 4  # for a codec that does not learn
 _JOBS_AT_ONCE = 32  # an encoder makes room for all that it is given
 
 
-class Trial:
-    """The newest frame of each item, as each candidate's codec would see it.
+class Candidate(NamedTuple):
+    """A pipeline to try. Those of its transforms that cannot take the frames are left out."""
 
-    :param runs: items as (streams, steps, *shape), a few steps at a time.
+    transforms: tuple[type[Transform], ...]
+    codec: Codec
+    good_enough: float = 0.0  # it is not tried once a frame has shrunk to this share, nor are its kernels compiled
+
+
+class Trial:
+    """The newest frame of each of some items, and what candidates make of those frames.
+
+    :param runs: the items as (streams, steps, *shape), a few steps at a time.
+    :param current: the pipeline in use, whose tables are taken wherever they fit.
+    :param narrow: whether wide values may go through a value table.
+    :param fresh: whether transforms besides the current ones are allowed.
     :param long: a codec that learns first sees half of each stream's frames for free, and not just one.
     """
 
     def __init__(
-        self, runs: Iterable[np.ndarray], layout: Layout, current: Pipeline | None, narrow: bool, fresh: bool,
+        self,
+        runs: Iterable[np.ndarray],
+        layout: Layout,
+        current: Pipeline | None,
+        narrow: bool,
+        fresh: bool,
         long: bool = False,
-    ) -> None:  # fmt: skip
-        self._current, self._narrow, self._fresh = current, narrow, fresh
+    ) -> None:
         history = np.concatenate([_newest_frames(run, layout) for run in runs], axis=1)
-        (self._streams, steps), newest = history.shape[:2], history.reshape(-1, *layout.frame_shape)
-        self._built: dict[Any, tuple[Pipeline, np.ndarray]] = {(): (Pipeline(layout, history.dtype, (), Raw()), newest)}
+        self.current = current
+        self._layout = layout
+        self._dtype = history.dtype
+        self._narrow = narrow
+        self._fresh = fresh
+        self._streams, steps = history.shape[:2]
 
-        frames = as_bytes(newest).reshape(self._streams, steps, -1)
-        real = np.asarray(frames.any(axis=2))  # blank and repeated frames cost nothing under any codec
-        real[:, 1:] &= (frames[:, 1:] != frames[:, :-1]).any(axis=2)
-        self.jobs = np.zeros((real.sum(), JOB_COLUMNS), np.int64)
-        self.jobs[:, JOB_STREAM], self.jobs[:, JOB_FRAME] = np.nonzero(real)[0], np.flatnonzero(real)
-        self._free = (real.cumsum(axis=1) <= (np.maximum(real.sum(axis=1, keepdims=True) // 2, 1) if long else 1))[real]
-        self._least_share = _OLDER_CONTEXT_SHARE if long else _NEW_CONTEXT_SHARE
+        # What has been worked out so far, since candidates have steps in common.
+        self._frames: dict[tuple[Transform, ...], np.ndarray] = {(): history.reshape(-1, *layout.frame_shape)}
+        self._next_transforms: dict[object, Transform | None] = {}
+        self._pipelines = {current.parts: current} if current else {}
 
-    def build(self, candidate: Candidate) -> tuple[Pipeline, np.ndarray]:
-        base, frames = self._transformed(candidate.transforms)
-        return Pipeline(base.layout, base.dtype, base.transforms, candidate.codec), as_bytes(frames)
+        # Blank and repeated frames cost nothing under any codec, so only the others become jobs.
+        frames = as_bytes(history).reshape(self._streams, steps, -1)
+        is_new = np.asarray(frames.any(axis=2))
+        is_new[:, 1:] &= (frames[:, 1:] != frames[:, :-1]).any(axis=2)
+        self.jobs = np.zeros((is_new.sum(), JOB_COLUMNS), np.int64)
+        self.jobs[:, JOB_STREAM] = np.nonzero(is_new)[0]
+        self.jobs[:, JOB_FRAME] = np.flatnonzero(is_new)
 
-    def size(self, pipeline: Pipeline, frames: np.ndarray) -> float:
-        """Bytes for each frame."""
-        jobs, codec, frame = self.jobs, pipeline.codec, pipeline.coded
-        sample = jobs[:: -max(len(jobs) // _SAMPLE_FRAMES, 1)][:_SAMPLE_FRAMES].copy()
-        parts = (jobs[self._free], jobs[~self._free]) if codec.traits.learns else (sample,)
-        if not codec.suits(frame) or not len(parts[-1]):
+        # A codec that learns is not charged for the first frames of each stream. Nor does all of its context's growth
+        # count, since a real context has most of what it needs already. That matters less in a long trial.
+        warm_up = 1
+        self._least_share = 0.25
+        if long:
+            warm_up = np.maximum(is_new.sum(axis=1, keepdims=True) // 2, 1)
+            self._least_share = 0.5
+        self._is_warm_up = (is_new.cumsum(axis=1) <= warm_up)[is_new]
+
+    def build(self, candidate: Candidate) -> Pipeline:
+        """The candidate's pipeline for these frames. Equal pipelines are one object, which may be ``current``."""
+        pipeline = Pipeline(self._layout, self._dtype, (), candidate.codec)
+        for kind in candidate.transforms:
+            step = pipeline.transforms, kind
+            if step not in self._next_transforms:
+                self._next_transforms[step] = self._try_transform(kind, pipeline)
+            transform = self._next_transforms[step]
+            if transform:
+                pipeline = Pipeline(self._layout, self._dtype, (*pipeline.transforms, transform), candidate.codec)
+        return self._pipelines.setdefault(pipeline.parts, pipeline)
+
+    def size(self, pipeline: Pipeline) -> float:
+        """The bytes that a frame takes under a pipeline from :meth:`build`."""
+        if pipeline.codec.traits.learns:
+            warm_up = self.jobs[self._is_warm_up]
+            jobs = self.jobs[~self._is_warm_up]
+        else:
+            stride = max(len(self.jobs) // _SAMPLE_FRAMES, 1)
+            warm_up = self.jobs[:0]
+            jobs = self.jobs[::-stride][:_SAMPLE_FRAMES].copy()
+        if not pipeline.codec.suits(pipeline.coded) or not len(jobs):
             return math.inf
-        encoder = codec.start_encoding(frame, self._streams, lambda _: None)
-        for part in parts:
-            size, learned = 0, 0
-            while len(part):
-                context, before = encoder.context, encoder.context_bytes().size
-                _, done = encoder.run(frames, part[:_JOBS_AT_ONCE])
-                size += int(part[done - 1, JOB_END] + frame.nbytes * (part[:done, JOB_KIND] == RAW).sum())
-                learned += encoder.context_bytes().size - before * (encoder.context is context)
-                part = part[done:]
+
+        frames = as_bytes(self._frames[pipeline.transforms])
+        encoder = pipeline.codec.start_encoding(pipeline.coded, self._streams, lambda _: None)
+        _encode(encoder, frames, warm_up)
+        size, learned = _encode(encoder, frames, jobs)
         # The more of each frame is new, the less likely the context is to settle.
-        share = min(self._least_share + (1.5 * learned + size) / (len(parts[-1]) * frame.nbytes), 1.0)
-        return (size + share * learned) / len(parts[-1])
+        novelty = (1.5 * learned + size) / (len(jobs) * pipeline.coded.nbytes)
+        share = min(self._least_share + novelty, 1.0)
+        return (size + share * learned) / len(jobs)
 
-    def _transformed(self, kinds: tuple[type[Transform], ...]) -> tuple[Pipeline, np.ndarray]:
-        if kinds not in self._built:
-            base, frames = self._built[kinds] = self._transformed(kinds[:-1])
-            with suppress(TableFull):
-                if transform := self._transform(kinds[-1], base):
-                    longer = Pipeline(base.layout, base.dtype, (*base.transforms, transform), base.codec)
-                    transform.apply(np.ascontiguousarray(frames[::-16]))  # most tables that overflow do so on a few
-                    self._built[kinds] = longer, transform.apply(frames)
-        return self._built[kinds]
-
-    def _transform(self, kind: type[Transform], base: Pipeline) -> Transform | None:
-        """One that can follow ``base``: the one in use where that fits, since its table has learned already."""
-        if not kind.result(base.coded) or (kind is ValueTable and not self._narrow):
+    def _try_transform(self, kind: type[Transform], pipeline: Pipeline) -> Transform | None:
+        """Apply a transform of this kind after those of a pipeline. Returns it, unless it cannot take the frames."""
+        transform = self._find_transform(kind, pipeline.coded)
+        if transform is None:
             return None
-        for transform in self._current.transforms if self._current else ():
-            if type(transform) is kind and (kind is ValueTable or transform.source.shape == base.coded.shape):
+        frames = self._frames[pipeline.transforms]
+        try:
+            transform.apply(np.ascontiguousarray(frames[::-16]))  # most tables that overflow do so on a few
+            self._frames[(*pipeline.transforms, transform)] = transform.apply(frames)
+        except TableFull:
+            return None
+        return transform
+
+    def _find_transform(self, kind: type[Transform], source: FrameType) -> Transform | None:
+        """The transform in use where that fits, since its table has learned already. Or else a new one, if allowed."""
+        if not kind.result(source) or (kind is ValueTable and not self._narrow):
+            return None
+        in_use = self.current.transforms if self.current else ()
+        for transform in in_use:
+            if type(transform) is kind and (kind is ValueTable or transform.source.shape == source.shape):
                 return transform
-        return kind(base.coded) if self._fresh else None
+        return kind(source) if self._fresh else None
 
 
 def _newest_frames(items: np.ndarray, layout: Layout) -> np.ndarray:
+    """(streams, steps, *shape) to (streams, steps, *frame_shape)."""
     frames = layout.frames(items.reshape(-1, *layout.shape))[:, -1]
     return np.ascontiguousarray(frames).reshape(*items.shape[:2], *layout.frame_shape)
+
+
+def _encode(encoder: Encoder, frames: Bytes, jobs: Table) -> tuple[int, int]:
+    """Carry out some jobs. Returns the bytes of their records, and the bytes by which contexts grew."""
+    size = 0
+    learned = 0
+    while len(jobs):
+        context = encoder.context
+        known = encoder.context_bytes().size
+        _, done = encoder.run(frames, jobs[:_JOBS_AT_ONCE])
+        raw_frames = np.count_nonzero(jobs[:done, JOB_KIND] == RAW)
+        size += int(jobs[done - 1, JOB_END] + raw_frames * encoder.frame.nbytes)
+        learned += encoder.context_bytes().size
+        if encoder.context is context:
+            learned -= known
+        jobs = jobs[done:]
+    return size, learned

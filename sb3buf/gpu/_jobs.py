@@ -37,7 +37,7 @@ class Arrangement:
     def __init__(self, pipeline: Pipeline) -> None:
         layout, coded, itemsize = pipeline.layout, pipeline.coded, pipeline.dtype.itemsize
         area, columns = math.prod(layout.frame_shape[-2:]), layout.frame_shape[-1]
-        channels, group_step, pixel_step, row_gap, frame_step = 1, area, 1, 0, layout.planes * area
+        channels, group_step, pixel_step, row_gap, frame_step = 1, area, 1, 0, pipeline.shared.planes * area
         if layout.order == "last":
             channels, pixel_step = layout.frame_shape[-3], layout.shape[-1]
             group_step, frame_step = area * pixel_step, channels if len(layout.shape) == 3 else frame_step
@@ -46,7 +46,7 @@ class Arrangement:
         span = math.prod(layout.shape) - (layout.stack - 1) * frame_step
         self.frame_step = frame_step * itemsize  # bytes from one frame's first element to the next one's
         self._fixed = [
-            coded.height, coded.width, coded.dtype.itemsize, pipeline.decodes_in_place, itemsize, layout.planes, area,
+            coded.height, coded.width, coded.dtype.itemsize, pipeline.decodes_in_place, itemsize, pipeline.shared.planes, area,
             columns, channels, group_step, pixel_step, row_gap, span,
         ]  # fmt: skip
         self._tables = {type(it): it for it in pipeline.transforms}
