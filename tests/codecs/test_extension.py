@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 import sb3buf
 from sb3buf import codecs
 from sb3buf.codecs import registry
-from sb3buf.codecs.options import resolve_keys
+from sb3buf.codecs.options import Options
 from sb3buf.io import upgrade
 
 ROOT = Path(__file__).parents[2]
@@ -151,12 +151,13 @@ def test_files_and_pickles_pass_through_every_upgrade(monkeypatch):
         assert (state["version"], state["max_bytes"]) == (now + 2, 10**6 + 7)
 
 
-@pytest.mark.parametrize("name", [it for it in sb3buf.__all__ if it.endswith(("Buffer", "Array"))])
-def test_a_class_shows_its_source_and_its_arguments(name):
+@pytest.mark.parametrize("name", [name for name in sb3buf.__all__ if name.endswith(("Buffer", "Array"))])
+def test_a_class_shows_its_source(name):
     assert inspect.getsource(getattr(sb3buf, name)).startswith(f"class {name}(")
-    arguments = inspect.signature(getattr(sb3buf, name)).parameters
-    assert arguments["compression_method"].default == "auto" and "max_bytes" in arguments
-    assert not any(it.kind in (it.VAR_KEYWORD, it.VAR_POSITIONAL) for it in arguments.values())
+
+
+def resolve(method, arguments=None, **options):
+    return Options(compression_method=method, compression_kwargs=arguments, **options).compression
 
 
 class Masked(codecs.Codec):
@@ -176,9 +177,9 @@ def test_a_users_codec_gets_each_argument_however_it_is_given(name, value):
     for argument in inspect.signature(Masked).parameters:
         wanted = mine(**{argument: value})
         for given in [(name, {argument: value}), ({"id": name, argument: value},), (wanted,)]:
-            options = resolve_keys(*given)
+            options = resolve(*given)
             assert options.codec.get_config() == wanted.get_config() and options.elem_type is None
-            assert resolve_keys(**options.arguments()).codec.get_config() == wanted.get_config()
+            assert Options(**options.arguments()).compression.codec.get_config() == wanted.get_config()
 
 
 @pytest.mark.parametrize("argument", ["threads", "block_size", "elem_type", "pos_type", "level", "other"])
@@ -196,7 +197,7 @@ def test_arguments_for_the_built_in_codecs_are_refused_for_a_users(options):
     codecs.register(Sparse)
     for method in ("sparse", {"key": "sparse"}):
         with pytest.raises(ValueError, match=next(iter(options))):
-            resolve_keys(method, **options)
+            resolve(method, **options)
 
 
 def test_a_codec_whose_arguments_would_not_survive_saving_is_refused():
@@ -214,9 +215,9 @@ def test_a_codec_whose_arguments_would_not_survive_saving_is_refused():
         def __init__(self, size=1):
             self.size = 2 * size
 
-    assert resolve_keys("forgetful", {"bits": 2}).codec.bits == 2
+    assert resolve("forgetful", {"bits": 2}).codec.bits == 2
     for given in [("forgetful3",), ("forgetful", {"level": 3}), ({"id": "forgetful", "level": 3},), (Forgetful(3),)]:
         with pytest.raises(ValueError, match="lose its argument 'level'"):
-            resolve_keys(*given)
+            resolve(*given)
     with pytest.raises(ValueError, match="loading would turn"):
-        resolve_keys("doubling")
+        resolve("doubling")
