@@ -39,7 +39,7 @@ def quick_folder():
     """For hundreds of saves, which would mostly wait for a disk. It passes for one, even where it is in memory."""
     with (
         patch("os.fsync", lambda _: None),
-        patch("sb3buf.storage.store.is_in_memory", lambda _: False),
+        patch("sb3buf.storage.housekeeping.is_in_memory", lambda _: False),
         tempfile.TemporaryDirectory(
             dir="/dev/shm" if os.path.ismount("/dev/shm") else None, ignore_cleanup_errors=WINDOWS
         ) as folder,

@@ -1,42 +1,84 @@
-"""Locks, and a few threads for heavy batches, that outlast a fork. numba's own pool of threads does not."""
+"""A few helper threads for heavy batches, and locks, that outlast a fork.
 
-from __future__ import annotations
+numba's own pool of threads does not outlast one. ``ThreadPoolExecutor`` does not suit either: if Ctrl-C strikes inside
+its ``submit``, the caller cannot withdraw the work, and a helper could go on reading memory that has been freed.
+"""
 
 import os
 import sys
 import threading
 import weakref
+from _thread import RLock as Lock
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
 from queue import SimpleQueue
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Protocol, TypeVar
 
 Piece = TypeVar("Piece")
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+Task = Callable[[], None]
+
+CORES = os.cpu_count() or 1
+if hasattr(os, "sched_getaffinity"):
+    CORES = len(os.sched_getaffinity(0))
 
 
 def _count_threads() -> int:
-    setting = os.environ.get("SB3BUF_THREADS")
-    if setting is None:
-        return min(4, CORES)
+    setting = os.environ.get("SB3BUF_THREADS", str(min(4, CORES)))
     if not setting.isdecimal() or int(setting) < 1:
         raise ValueError(f"SB3BUF_THREADS must be a positive integer, not {setting!r}")
     return int(setting)
 
 
-THREADS = _count_threads()
+THREADS = _count_threads()  # that may work on one batch, the caller's among them
+
+
+class Helpers(Protocol):
+    """Threads that take tasks: our own, or torch's."""
+
+    def offer(self, tasks: list[Task]) -> None:
+        """Have each task run soon, or never."""
+
+    def end(self) -> None:
+        """Hear that no task runs any more, perhaps twice."""
+
+
+class _OwnHelpers(Helpers):
+    """Daemon threads, which start when they are first needed."""
+
+    def __init__(self) -> None:
+        self._tasks: SimpleQueue[Task] = SimpleQueue()
+        self._running = 0
+
+    def start(self, wanted: int) -> int:
+        """Start up to this many, and say how many there are."""
+        if sys.is_finalizing():  # no thread runs any more, and starting one may hang
+            return 0
+        with suppress(RuntimeError):  # no thread can be started
+            while self._running < wanted:
+                threading.Thread(target=self._serve, name="sb3buf", daemon=True).start()
+                self._running += 1
+        return self._running
+
+    def offer(self, tasks: list[Task]) -> None:
+        for task in tasks[: self.start(len(tasks))]:
+            self._tasks.put(task)
+
+    def _serve(self) -> None:
+        while True:
+            self._tasks.get()()
+
+
+_helpers = _OwnHelpers()
 
 
 class _Offer:
-    """Work for a helper, unless it is withdrawn first. Lighter than an executor's future."""
+    """Work for a helper, unless it is withdrawn first."""
 
-    def __init__(self, work: Callable[[], None]) -> None:
-        self._work: Callable[[], None] | None = work
-        self._busy = threading.Lock()
+    def __init__(self, work: Task) -> None:
         self.error: Exception | None = None
+        self._work: Task | None = work
+        self._busy = threading.Lock()
 
     def take(self) -> None:
         with self._busy:
@@ -52,117 +94,88 @@ class _Offer:
             self._work = None
 
 
-class _Helpers:
-    def __init__(self) -> None:
-        self.offers: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._running = 0
-
-    def start(self, wanted: int) -> int:
-        """How many of them there are to use."""
-        if sys.is_finalizing():  # no thread runs any more, and starting one may hang
-            return 0
-        with suppress(RuntimeError):  # no thread can be started
-            while self._running < wanted:
-                threading.Thread(target=self._serve, name="sb3buf", daemon=True).start()
-                self._running += 1
-        return min(self._running, wanted)
-
-    def offer(self, tasks: list[Callable[[], None]]) -> None:
-        for task in tasks:
-            self.offers.put(task)
-
-    def end(self) -> None:
-        """Called once no task runs any more, perhaps twice."""
-
-    def _serve(self) -> None:
-        while True:
-            self.offers.get()()
-
-
-_helpers = _Helpers()
-_locks: set[weakref.ref[threading.RLock]] = set()
-
-
-class _HeldForFork(threading.local):
-    def __init__(self) -> None:
-        self.locks: set[threading.RLock] = set()
-
-
-_held_for_fork = _HeldForFork()
-
-
-def new_lock() -> threading.RLock:
-    """A lock that no other thread holds while the process forks, so the child finds whole what it guards."""
-    lock = threading.RLock()
-    _locks.add(weakref.ref(lock, _locks.discard))
-    return lock
-
-
-def _take_every_lock() -> None:
-    held = _held_for_fork.locks
-    while busy := [lock for it in _locks.copy() if (lock := it()) and lock not in held and not _take(lock, held)]:
-        _release_every_lock()  # a thread with one lock may be waiting for another
-        _take(busy[0], held, wait=True)
-
-
-def _take(lock: threading.RLock, held: set[threading.RLock], wait: bool = False) -> bool:
-    if taken := lock.acquire(wait):
-        held.add(lock)
-    return taken
-
-
-def _release_every_lock() -> None:
-    while _held_for_fork.locks:
-        _held_for_fork.locks.pop().release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_take_every_lock, after_in_parent=_release_every_lock, after_in_child=_release_every_lock
-    )
-    os.register_at_fork(after_in_child=lambda: _Helpers.__init__(_helpers))
-
-
-def share(work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool, helpers: Any = None) -> None:
+def run_pieces(
+    work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool, helpers: Helpers | None = None
+) -> None:
     """Call ``work`` on every piece. The caller works too, so helpers that get no core hold nothing up.
 
-    :param helpers: other threads to use, with the methods of our own.
+    :param helpers: threads to use in place of our own.
     """
-    queue, helpers = list(pieces), helpers or _helpers
+    queue = list(pieces)
     remaining = iter(queue)
 
-    def drain() -> None:
+    def take_pieces() -> None:
         for piece in remaining:
             work(piece)
 
-    offers = [_Offer(drain) for _ in range(helpers.start(THREADS - 1) if threaded else 0)]
-    try:
-        helpers.offer([offer.take for offer in offers])
-        drain()
+    if not threaded:
+        take_pieces()
+        return
+    crew = helpers or _helpers
+    offers = [_Offer(take_pieces) for _ in range(THREADS - 1)]
+
+    def wait_for_helpers() -> None:
         for offer in offers:
             offer.withdraw()
-        helpers.end()
+        crew.end()
+
+    try:
+        crew.offer([offer.take for offer in offers])
+        take_pieces()
+        wait_for_helpers()
     except BaseException:  # even after Ctrl-C, no helper may go on reading memory that the caller can free
         queue.clear()
-        for offer in offers:
-            offer.withdraw()
-        helpers.end()
+        wait_for_helpers()
         raise
     for offer in offers:
         if offer.error:
             raise offer.error
 
 
-def in_background(work: Callable[[], None]) -> None:
-    """Have a helper do some work, if there can be one. It takes the caller's place, so it may share that work."""
-    if _helpers.start(THREADS):
-        _helpers.offer([_Offer(work).take])
+def in_background(work: Task) -> None:
+    """Have a helper do some work, if there can be one. It takes the caller's place, so it may have helpers too."""
+    _helpers.start(THREADS)
+    _helpers.offer([_Offer(work).take])
 
 
-@lru_cache(maxsize=64)
-def tapering(count: int, threads: int) -> np.ndarray:
-    """The starts of ever shorter pieces of ``range(count)``: few calls, and threads that finish together."""
-    starts = [0]
-    while (start := starts[-1] + max(2 * (count - starts[-1]) // (3 * threads), count // 64, 1)) < count:
-        starts.append(start)
-    return np.array(starts)
+# Locks
+
+_locks: set[weakref.ref[Lock]] = set()
+_held_for_fork: defaultdict[int, list[Lock]] = defaultdict(list)  # by thread, since two may fork at once
+
+
+def new_lock() -> Lock:
+    """A lock that no other thread holds while the process forks, so the child finds whole what it guards."""
+    lock = Lock()
+    _locks.add(weakref.ref(lock, _locks.discard))
+    return lock
+
+
+def _take_every_lock() -> None:
+    waiting = list(_locks)
+    while waiting:
+        lock = waiting.pop()()
+        if lock is None:
+            continue
+        if not lock.acquire(blocking=False):
+            # The thread that has it may be waiting for one of ours. So wait with empty hands, and then start again.
+            _release_every_lock()
+            lock.acquire()
+            waiting = list(_locks)
+        _held_for_fork[threading.get_ident()].append(lock)
+
+
+def _release_every_lock() -> None:
+    for lock in _held_for_fork.pop(threading.get_ident(), []):
+        lock.release()
+
+
+def _start_child() -> None:
+    """A forked child has none of its parent's helpers."""
+    global _helpers
+    _helpers = _OwnHelpers()
+    _release_every_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_take_every_lock, after_in_parent=_release_every_lock, after_in_child=_start_child)

@@ -1,37 +1,36 @@
 """Making a change whole, although Ctrl-C can strike, or a signal's handler can save, between any two of its lines.
 
-A change first does all that may fail, out of sight. What remains is written so that doing it twice is the same as doing
-it once; so if that is cut short, it is simply done again. See "Whole or not at all" in docs/architecture.md.
+A call that changes a buffer first does all that may fail, out of sight. What remains is written so that doing it twice
+is the same as doing it once, and runs inside :func:`atomically`. If it is cut short, it is *mended*: usually, it is
+simply done again. See "Whole or not at all" in docs/architecture.md.
 """
 
 import inspect
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
-
-import numpy as np
-
-if TYPE_CHECKING:
-    from sb3buf.storage.store import Store
+from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Bookmark = Callable[[], Callable[[], object]]  # notes some values, and gives the call that puts them back
+Action = Callable[[], object]
+Bookmark = Callable[[], Action]  # notes some values, and gives the call that puts them back
 
-_SPENT = -1  # in place of a reference that a journal does not hold
-_ATTEMPTS = range(100)  # at mending; not endless, in case the change itself exits
+# How often mending may itself be interrupted. The range is made here, since Ctrl-C could strike at that call.
+_ATTEMPTS = range(100)
 
 
 def atomically(
     change: Callable[..., Result],
-    *args: Any,
+    *args: object,
     mend: Callable[..., object] | None = None,
     bookmark: Bookmark | None = None,
 ) -> Result:
-    """Make a change that nobody sees half made. Ctrl-C is raised only once the change has been mended.
+    """Call ``change(*args)``, so that nobody sees it half made. Ctrl-C is raised only once the change is mended.
 
-    A save that interrupts the change mends it too, and the change then goes on from where it was.
+    A save that interrupts the change mends it too, and the change then goes on from where it was. For that,
+    :func:`between_calls` reads this function's arguments by their names.
 
     :param mend: leads from any point of the change to the state before or after it. By default, it is the change.
     :param bookmark: for the values that the change reads as it goes on, and that mending alters.
@@ -50,8 +49,8 @@ def atomically(
         raise
 
 
-def atomically_from_start(change: Callable[[], object], bookmark: Bookmark) -> None:
-    """Finish a change that may be repeated only once the bookmark's values are back, such as SB3's ``add``."""
+def atomically_from_start(change: Action, bookmark: Bookmark) -> None:
+    """Make a change that may be repeated only once the bookmark's values are back, such as SB3's ``add``."""
     rewind = bookmark()
 
     def start_again() -> None:
@@ -62,97 +61,44 @@ def atomically_from_start(change: Callable[[], object], bookmark: Bookmark) -> N
 
 
 def between_calls(take_state: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorate a method that takes a state, so that it finds whole whatever this thread was changing.
+    """Decorate a method that takes a state, so that it sees a buffer as it is between two calls.
 
-    A lock keeps other threads out, but not a signal's handler, which runs on top of the call that it interrupts. So
-    the unfinished changes are the calls of :func:`atomically` on the stack, and listing them costs ``add`` nothing.
+    A lock keeps other threads out, but not a signal's handler, which runs on top of the call that it interrupts::
+
+        add -> atomically -> the change, half made -> the handler -> save -> the decorated method
+
+    So the half-made changes are exactly the calls of :func:`atomically` on this thread's stack. Each is mended before
+    the state is taken, and its bookmark is put back afterwards, so that it can go on when the handler returns.
+
+    A list of the changes under way would do in place of the stack, but every ``add`` would pay to keep it, and Ctrl-C
+    could leave a finished change in it. The stack is never out of date.
     """
 
     @wraps(take_state)
-    def take_mended(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def take_mended_state(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with ExitStack() as afterwards:
-            frame = inspect.currentframe()
-            while frame is not None:
-                if frame.f_code is atomically.__code__:
-                    _mend_meanwhile(frame.f_locals, afterwards)
-                frame = frame.f_back
+            for frame, _ in traceback.walk_stack(inspect.currentframe()):
+                if frame.f_code is not atomically.__code__:
+                    continue
+                call = frame.f_locals
+                if call["bookmark"]:
+                    afterwards.callback(call["bookmark"]())
+                mend = call["mend"] or call["change"]
+                # The interrupted call may be about to be refused, which is no fault of the save.
+                with suppress(IndexError, ValueError):
+                    mend(*call["args"])
             return take_state(*args, **kwargs)
 
-    return take_mended
-
-
-def _mend_meanwhile(call: dict[str, Any], afterwards: ExitStack) -> None:
-    """:param call: the arguments of a call of :func:`atomically` that is under way."""
-    if call["bookmark"]:
-        afterwards.callback(call["bookmark"]())
-    mend = call["mend"] or call["change"]
-    with suppress(IndexError, ValueError):  # the interrupted call is about to be refused, which is no fault of the save
-        mend(*call["args"])
-
-
-class Journal:
-    """What some slots held before a write of many rows, which cannot all be prepared out of sight."""
-
-    def __init__(self) -> None:
-        self._entries: list[tuple[Store, np.ndarray, int, np.ndarray]] = []
-
-    def keep(self, store: "Store", slots: np.ndarray, column: int) -> None:
-        """Call this before the slots are written."""
-        pins = np.full(len(slots), _SPENT, np.int64)
-        store.unpin(slots, column, pins, undo=False)  # only to compile it, which a save that interrupts us could not
-        self._entries.append((store, slots, column, pins))
-        store.pin(slots, column, pins)
-
-    def close(self, undo: bool) -> None:
-        """Let go of the earlier items, or put them back. It may be repeated."""
-        for store, slots, column, pins in reversed(self._entries):
-            store.unpin(slots, column, pins, undo)
-
-    def tidy(self, undone: bool) -> None:
-        """Free the frames that nothing needs after :meth:`close`. It may be repeated."""
-        for store in {entry[0] for entry in self._entries}:
-            store.tidy(undone)
-
-    def bookmark(self) -> Callable[[], None]:
-        """A call that takes back a :meth:`close`, so that the write can go on."""
-        pinned = [entry for entry in self._entries if _SPENT not in entry[-1]]
-        later = Journal()
-        for store, slots, column, _ in pinned:
-            later.keep(store, slots, column)
-
-        def resume() -> None:
-            for store, slots, column, pins in pinned:
-                if _SPENT in pins:
-                    store.pin(slots, column, pins)
-            later.close(undo=True)
-
-        return resume
-
-
-def wholly(write: Callable[[Journal], object], conclude: Callable[[], object] = lambda: None) -> None:
-    """Undo ``write`` if it raises. Otherwise go on to ``conclude``, which may be repeated. Hold the stores' locks."""
-    journal = Journal()
-    written = False
-
-    def change() -> None:
-        nonlocal written
-        write(journal)
-        written = True
-        close()
-
-    def close() -> None:
-        if written:
-            conclude()
-        journal.close(undo=not written)
-
-    # Tidying is no part of mending, since a sweep cannot go on after another has come in between.
-    try:
-        atomically(change, mend=close, bookmark=journal.bookmark)
-        journal.tidy(undone=False)
-    except BaseException:
-        journal.tidy(undone=not written)
-        raise
+    return take_mended_state
 
 
 finish = atomically  # GOES
 finish_from_start = atomically_from_start  # GOES
+
+
+def __getattr__(name):  # type: ignore  # GOES
+    if name not in ("Journal", "wholly"):
+        raise AttributeError(name)
+    from sb3buf.storage import journal
+
+    return journal.Journal if name == "Journal" else journal.write_or_undo

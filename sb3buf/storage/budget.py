@@ -1,38 +1,173 @@
-"""Limits on what a buffer holds: the user's, and the machine's."""
+"""Limits on what a buffer holds: the user's ``max_bytes``, and the memory and disk of the machine."""
 
 import os
 import sys
 import warnings
 import weakref
-from _thread import RLock as Lock  # noqa: F401
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import psutil
 
-from sb3buf.io.places import is_path
+from sb3buf.io.paths import is_path
 from sb3buf.io.scratch import free_space, is_in_memory
 from sb3buf.io.snapshots import History
-from sb3buf.storage._threads import new_lock
+from sb3buf.storage._threads import Lock, new_lock
+from sb3buf.storage.housekeeping import Housekeeper
+from sb3buf.storage.references import Index
+from sb3buf.storage.streams import Streams
 
 Directory = str | os.PathLike[str] | None
 
-_CGROUP_FILES = [
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-]
+_FEWEST_BYTES_TO_WARN = 1 << 24
+
+# By controller, for cgroups v2 and v1: the file of the limit, that of the usage, and the statistic of the usage that
+# the system can reclaim.
+_CGROUP_NAMES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 class MemoryLimitError(MemoryError):
     """Storing more would cross ``max_bytes``. The buffer is whole, and can be sampled and saved."""
 
 
+class Member(Protocol):
+    """What a budget knows of a store."""
+
+    lock: Lock
+    streams: Streams
+    index: Index
+    housekeeper: Housekeeper
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Budget:
+    """What the stores and plain arrays of one buffer hold together, and the lock under which that changes."""
+
+    def __init__(self, max_bytes: int | None = None, lock: Lock | None = None) -> None:
+        self.max_bytes = max_bytes
+        self.lock = lock or new_lock()
+        self.directory: str | None = None  # for sealed frames
+        self.histories: dict[str, History] = {}  # of the latest snapshots: the buffer's, and that of one of its arrays
+        self.plain_bytes = 0
+        self._stores = weakref.WeakValueDictionary[int, Member]()  # weak, so that a deleted buffer is freed at once
+        self._watched = (0, 0)  # the rows and bytes that had been written at the last watch
+        self._has_warned = False
+
+    @property
+    def max_bytes(self) -> int | None:
+        return self._max_bytes
+
+    @max_bytes.setter
+    def max_bytes(self, limit: int | None) -> None:
+        if limit is not None:
+            is_whole = isinstance(limit, Integral) or (isinstance(limit, float) and limit.is_integer())
+            if isinstance(limit, bool) or not is_whole or limit <= 0:
+                raise ValueError(f"max_bytes must be a positive whole number of bytes or None, not {limit!r}")
+            limit = int(limit)
+        self._max_bytes = limit
+
+    @property
+    def stores(self) -> list[Member]:
+        return list(self._stores.values())
+
+    @property
+    def held(self) -> int:
+        """The bytes in memory."""
+        return self.plain_bytes + sum(store.nbytes - store.streams.blocks.disk_bytes for store in self.stores)
+
+    def enrol(self, store: Member) -> None:
+        self._stores[id(store)] = store
+
+    def release(self, store: Member) -> None:
+        self._stores.pop(id(store), None)
+
+    def has_room(self, size: int) -> bool:
+        return self._max_bytes is None or self.held + size <= self._max_bytes
+
+    def claim(self, size: int) -> None:
+        """Call this before holding ``size`` more bytes. The items that a running write has replaced do not count."""
+        if self.has_room(size):
+            return
+        pinned = sum(store.index.pinned_bytes() for store in self.stores)
+        if not self.has_room(size - pinned):
+            raise MemoryLimitError(
+                f"holding {format_bytes(size)} more than the present {format_bytes(self.held)} would cross "
+                f"max_bytes={self._max_bytes:,}. Nothing was added; the buffer can still be sampled and saved"
+            )
+
+    def use_directory(self, directory: Directory) -> None:
+        """Move the sealed frames that are in memory there, and later ones too. Those in other files stay."""
+        with self.lock:
+            self.directory = checked_directory(directory)
+            for store in self.stores:
+                store.housekeeper.set_directory(self.directory)
+                store.streams.blocks.spill_sealed()
+
+    def spill_tails(self, held_lock: Lock) -> None:
+        """Make room, where there is a directory, in each store that this lock guards."""
+        for store in self.stores:
+            if store.lock is held_lock:
+                store.housekeeper.spill_tails()
+
+    def verify_frames(self) -> None:
+        """Raise FormatError if frames on disk have been damaged. Call it before they are encoded again."""
+        with self.lock:
+            for store in self.stores:
+                store.streams.blocks.verify()
+
+    def watch(self, store: Member, written_rows: int, rows: int) -> None:
+        """Warn, once, if the growth since the last call would outrun memory or the disk before the buffer is full.
+
+        Every store calls this, and the first speaks for them all.
+        """
+        if self._has_warned or [store] != self.stores[:1]:
+            return
+        written = sum(member.streams.written for member in self.stores)
+        earlier_rows, earlier_written = self._watched
+        self._watched = (written_rows, written)
+        if not 0 < earlier_rows < written_rows < rows:
+            return
+        row_bytes = (written - earlier_written) / (written_rows - earlier_rows)
+        to_come = row_bytes * (rows - written_rows)
+
+        if self.directory is None:
+            advice = "Pass directory= to keep frames on disk, set max_bytes"
+        elif is_in_memory(self.directory):
+            advice = f"{self.directory!r} is in memory too, so pass a directory on a disk, set max_bytes"
+        else:
+            self._warn(to_come, free_space(self.directory), f"in {self.directory!r}", "Choose another disk")
+            advice = "Set max_bytes"
+            to_come = 0
+        to_come += self.plain_bytes * (1 - written_rows / rows)  # reserved, but not resident until written
+        if self._max_bytes is not None:
+            to_come = min(to_come, self._max_bytes - self.held + self.plain_bytes)
+        self.expect(to_come, advice)
+
+    def expect(self, to_come: float, advice: str = "Set max_bytes") -> None:
+        """Warn if the machine has less memory than this."""
+        if to_come > _FEWEST_BYTES_TO_WARN:  # asking the machine takes time
+            self._warn(to_come, available_memory(), "of memory", f"{advice} to stop in time")
+
+    def _warn(self, to_come: float, available: int, where: str, advice: str) -> None:
+        if to_come > max(available, _FEWEST_BYTES_TO_WARN):
+            self._has_warned = True
+            warnings.warn(
+                f"By the time it is full, this buffer needs {format_bytes(to_come)} more, and "
+                f"{format_bytes(available)} {where} is available. {advice}, or make the buffer smaller.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
 def checked_directory(directory: Directory) -> str | None:
-    """It is made only when it is first needed, so that a saved model opens anywhere."""
+    """The full path of a directory. That is made only when it is first needed, so a saved model opens anywhere."""
     if directory is None:
         return None
     if not is_path(directory) or not os.fspath(directory):
@@ -41,9 +176,12 @@ def checked_directory(directory: Directory) -> str | None:
 
 
 def format_bytes(size: float) -> str:
+    """A size in words, with about three digits."""
     for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
         if abs(size) < 1000:
-            return f"{size:.3g} {unit}" if abs(size) < 999.5 else f"{size:.0f} {unit}"
+            return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:,.2f} TiB"
 
@@ -54,15 +192,15 @@ def available_memory(root: Path = Path("/")) -> int:
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            for controller, *files in _CGROUP_FILES:
-                if controller in controllers.split(","):
-                    for level in (Path(group), *Path(group).parents):  # a parent's limit binds too
-                        with suppress(OSError, ValueError):  # absent, or "max"
-                            folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
-                            room.append(_cgroup_room(folder, *files))
+            for controller in _CGROUP_NAMES.keys() & controllers.split(","):
+                for level in (Path(group), *Path(group).parents):  # a parent's limit binds too
+                    with suppress(OSError, ValueError):  # the limit is absent, or "max"
+                        folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
+                        room.append(_cgroup_room(folder, *_CGROUP_NAMES[controller]))
     if sys.platform == "linux":
         process = psutil.Process()
-        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit >= 0:
             room.append(limit - process.memory_info().vms)
     return max(min(room), 0)
 
@@ -70,134 +208,6 @@ def available_memory(root: Path = Path("/")) -> int:
 def _cgroup_room(folder: Path, limit: str, usage: str, reclaimable: str) -> int:
     room = int((folder / limit).read_text()) - int((folder / usage).read_text())
     with suppress(OSError):
-        stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        room += int(stats.get(reclaimable, 0))
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        room += int(statistics.get(reclaimable, 0))
     return room
-
-
-class Holder(Protocol):
-    """What a budget needs to know of a store."""
-
-    lock: Any
-
-    @property
-    def nbytes(self) -> int: ...
-
-    @property
-    def disk_bytes(self) -> int: ...
-
-    @property
-    def written(self) -> int: ...
-
-    def pinned_bytes(self) -> int: ...
-
-    def use_directory(self, directory: str | None) -> None: ...
-
-    def spill_tails(self) -> None: ...
-
-    def verify_frames(self) -> None: ...
-
-
-class Budget:
-    """What the stores and plain arrays of one buffer hold together, and the lock under which that changes."""
-
-    def __init__(self, max_bytes: int | None = None, lock: Any = None) -> None:
-        self.max_bytes = max_bytes
-        self.directory: str | None = None  # for sealed frames
-        self.histories: dict[str, History] = {}  # of the latest snapshots: the buffer's, and that of one of its arrays
-        self.plain_bytes = 0
-        self.lock = lock or new_lock()
-        self._stores: list[weakref.ref[Holder]] = []  # weak, so that a deleted buffer is freed at once
-        self._checkpoint: tuple[int, int] | None = None
-        self._warned = False
-
-    @property
-    def max_bytes(self) -> int | None:
-        return self._max_bytes
-
-    @max_bytes.setter
-    def max_bytes(self, limit: int | None) -> None:
-        whole = isinstance(limit, Integral) or (isinstance(limit, float) and limit.is_integer())
-        if limit is not None and (isinstance(limit, bool) or not whole or limit <= 0):
-            raise ValueError(f"max_bytes must be a positive whole number of bytes or None, not {limit!r}")
-        self._max_bytes = None if limit is None else int(limit)
-
-    @property
-    def stores(self) -> list[Holder]:
-        return [store for reference in self._stores if (store := reference())]
-
-    @property
-    def held(self) -> int:
-        """The bytes in memory."""
-        return self.plain_bytes + sum(store.nbytes - store.disk_bytes for store in self.stores)
-
-    def use_directory(self, directory: Directory) -> None:
-        """Move the sealed frames that are in memory there, and later ones too. Those in other files stay."""
-        with self.lock:
-            self.directory = checked_directory(directory)
-            for store in self.stores:
-                store.use_directory(self.directory)
-
-    def spill_tails(self, held_lock: object) -> None:
-        """Make room, where there is a directory, in each store that this lock guards."""
-        for store in self.stores:
-            if store.lock is held_lock:
-                store.spill_tails()
-
-    def verify_frames(self) -> None:
-        """Raise FormatError if frames on disk have been damaged. Call it before they are encoded again."""
-        with self.lock:
-            for store in self.stores:
-                store.verify_frames()
-
-    def enrol(self, store: Holder) -> None:
-        if store not in self.stores:
-            self._stores.append(weakref.ref(store))
-
-    def release(self, store: Holder) -> None:
-        self._stores = [reference for reference in self._stores if reference() is not store]
-
-    def has_room(self, size: int) -> bool:
-        return self._max_bytes is None or self.held + size <= self._max_bytes
-
-    def claim(self, size: int) -> None:
-        """Call this before holding ``size`` more bytes. The items that a running write has replaced do not count."""
-        if not self.has_room(size) and not self.has_room(size - sum(store.pinned_bytes() for store in self.stores)):
-            raise MemoryLimitError(
-                f"holding {format_bytes(size)} more than the present {format_bytes(self.held)} would cross "
-                f"max_bytes={self._max_bytes:,}. Nothing was added; the buffer can still be sampled and saved"
-            )
-
-    def watch(self, store: Holder, written_rows: int, rows: int) -> None:
-        """Warn, once, if the growth since the last call would outrun memory or the disk before the buffer is full."""
-        if self._warned or [store] != self.stores[:1]:
-            return
-        before, self._checkpoint = self._checkpoint, (written_rows, sum(each.written for each in self.stores))
-        if before is None or not before[0] < written_rows < rows:
-            return
-        to_come = (self._checkpoint[1] - before[1]) / (written_rows - before[0]) * (rows - written_rows)
-        if self.directory is None:
-            advice = "Pass directory= to keep frames on disk, set max_bytes"
-        elif is_in_memory(self.directory):
-            advice = f"{self.directory!r} is in memory too, so pass a directory on a disk, set max_bytes"
-        else:
-            advice = "Set max_bytes"
-            self._warn(to_come, partial(free_space, self.directory), f"in {self.directory!r}", "Choose another disk")
-            to_come = 0
-        to_come += self.plain_bytes * (1 - written_rows / rows)  # reserved, but not resident until written
-        if self._max_bytes is not None:
-            to_come = min(to_come, self._max_bytes - self.held + self.plain_bytes)
-        self.expect(to_come, advice)
-
-    def expect(self, to_come: float, advice: str = "Set max_bytes") -> None:
-        self._warn(to_come, available_memory, "of memory", f"{advice} to stop in time")
-
-    def _warn(self, to_come: float, room: Callable[[], int], where: str, advice: str) -> None:
-        if to_come > 1 << 24 and to_come > (available := room()):
-            self._warned = True
-            warnings.warn(
-                f"By the time it is full, this buffer needs {format_bytes(to_come)} more, and "
-                f"{format_bytes(available)} {where} is available. {advice}, or make the buffer smaller.",
-                RuntimeWarning,
-                stacklevel=3,
-            )

@@ -1,189 +1,314 @@
-"""Carrying out a request on the host's processors."""
+"""Carrying out a request on the host's processors.
+
+:meth:`HostDecoder.read_into` is the one way from a request to pixels. For each pipeline in the request, it gets a plan
+and hands that to the codec. Around it are a pool of memory for the output, and a pager for frames that lie in files.
+"""
 
 import math
+import sys
 import threading
-from functools import partial
+from functools import lru_cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from sb3buf._kernels.jit import helper, kernel
-from sb3buf._kernels.tables import carry_out_plain
+from sb3buf._kernels.jit import Bytes, Table, helper, kernel
+from sb3buf._kernels.tables import (
+    ADDRESS,
+    DECODE,
+    SIZE,
+    STEP_CONTEXT,
+    STEP_OPERATION,
+    STEP_SEGMENT,
+    STEP_START,
+    STEP_STOP,
+    carry_out_plain,
+)
 from sb3buf._kernels.team import Team, share
 from sb3buf.codecs.contract import Batch
 from sb3buf.codecs.pipeline import Pipeline
+from sb3buf.io.mapping import announce
 from sb3buf.storage import _threads
 from sb3buf.storage.blocks import Blocks
-from sb3buf.storage.paging import Pager
-from sb3buf.storage.plan import Request
-from sb3buf.storage.pool import ALIGNMENT, Pool, allocate
-from sb3buf.storage.pool import is_decoded as is_decoded
+from sb3buf.storage.plan import Plan, Request
 
-_THREADED_BYTES = 4 << 20
+if sys.platform != "win32":
+    import resource
+
+_ALIGNMENT = 64  # as torch aligns its own tensors; BLAS may round differently otherwise
+_MOST_POOLED_ARRAYS = 12
+_MOST_POOLED_BYTES = 256 << 20
+
+_THREADED_BYTES = 4 << 20  # the output from which helpers pay
 _TEAM_BYTES = 256 << 10  # a borrowed team is awake already, so it pays much sooner
 _ITEM_BYTES = 4096  # however small an item is, it takes about as long as this much more output
 _LONG_RECORD = 2048
 _CALL_BYTES = 32 << 10  # copying this much takes about as long as a call of join
 _PIECE_BYTES = 1 << 19  # what is decoded before the transforms are undone, so that it is still cached
 
+_QUIET_READS = 8  # after this many in a row have not needed the disk, announcing would only cost time
+_OVERREAD = 128  # kernels copy in blocks
+
 
 class _Borrowed(threading.local):
-    team = 0  # the address that starts an OpenMP team which this thread's reads may use
-    helpers: Any = None  # the same threads, for work in Python
-    is_awake = False  # whether a read has started those threads
+    """The threads that torch lends to this thread's reads. See ``buffers/sb3/_torch_threads.py``."""
+
+    team = 0  # the address of the function that runs a kernel on them
+    helpers: _threads.Helpers | None = None  # the same threads, for work in Python
+    is_awake = False  # whether a read has started them
 
 
 borrowed = _Borrowed()
 
 
 class HostDecoder:
-    """A store's ``decoder``."""
+    """Decodes the requests of one store, which has so many ``slots``."""
 
     def __init__(self, item_shape: tuple[int, ...], dtype: np.dtype, slots: int) -> None:
-        self._shape, self._dtype, self._slots = item_shape, dtype, slots
-        self._item_bytes = math.prod(item_shape) * dtype.itemsize
-        self._pool, self._pager = Pool(), Pager()
+        self.item_shape = item_shape
+        self.item_bytes = math.prod(item_shape) * dtype.itemsize
         self.ahead: tuple[bytes, list[np.ndarray]] | None = None  # the identity of an expected read, and its result
+        self._dtype = dtype
+        self._slots = slots
+        self._pool: list[Bytes] = []
+        self._quiet_reads = 0  # those in a row that have not needed the disk
 
     @property
     def nbytes(self) -> int:
         """The memory of recent batches, which is kept for the next ones."""
-        return self._pool.nbytes
+        return sum(memory.size for memory in self._pool)
 
     def free_batches(self) -> None:
-        self._pool, self.ahead = Pool(), None
-
-    def read(self, request: Request, reuse: bool) -> list[np.ndarray]:
-        """An array of (slots, *item_shape) for each column. ``reuse`` takes them from the pool."""
-        if self.ahead:
-            columns = self.take_ahead(request)
-            if columns is not None:
-                return columns
-        size = self.output_bytes(request)
-        return self.read_into(request, self._pool.take(size) if reuse else allocate(size))
-
-    def read_ahead(self, request: Request) -> None:
-        """Decode now, and keep the result for an identical request."""
+        self._pool = []
         self.ahead = None
-        columns = self.read(request, reuse=True)
-        self.ahead = request.identity(), columns
-
-    def take_ahead(self, request: Request) -> list[np.ndarray] | None:
-        """What :meth:`read_ahead` has decoded for such a request, or None. It is given only once."""
-        ahead = self.ahead
-        if not ahead or request.columns > 1 or ahead[0] != request.identity():
-            return None
-        self.ahead = None
-        return ahead[1]
 
     def column_bytes(self, count: int) -> int:
-        return -(-count * self._item_bytes // ALIGNMENT) * ALIGNMENT
+        """The memory that so many items take, rounded up so that the next column is aligned."""
+        return -(-count * self.item_bytes // _ALIGNMENT) * _ALIGNMENT
 
     def output_bytes(self, request: Request) -> int:
         """The memory that a read takes, in equal shares for its columns."""
         return request.columns * self.column_bytes(request.count)
 
-    def read_into(self, request: Request, out: np.ndarray) -> list[np.ndarray]:
-        stride, paged = self.column_bytes(request.count), request.blocks.disk_bytes
-        size = stride * request.columns
-        if paged:
-            self._pager.before(request)
+    def read(self, request: Request, reuse: bool = False) -> list[np.ndarray]:
+        """An array of (slots, *item_shape) for each column. ``reuse`` takes their memory from the pool."""
+        if self.ahead:
+            identity, columns = self.ahead
+            if request.columns == 1 and request.identity() == identity:
+                self.ahead = None
+                return columns
+        size = request.columns * self.column_bytes(request.count)
+        out = self._take_from_pool(size) if reuse else _allocate(size)
+        return self.read_into(request, out)
+
+    def read_ahead(self, request: Request) -> None:
+        """Decode one column now, and keep the result for the next identical request."""
+        self.ahead = None
+        self.ahead = (request.identity(), self.read(request, reuse=True))
+
+    def read_into(self, request: Request, out: Bytes) -> list[np.ndarray]:
+        """As :meth:`read`, into memory of at least :meth:`output_bytes`."""
+        stride = self.column_bytes(request.count)
+        is_on_disk = request.blocks.disk_bytes > 0
+        if is_on_disk:
+            disk_reads = _count_disk_reads()
+            if self._quiet_reads < _QUIET_READS:
+                _announce_bytes(request)
+
         for number, pipeline in request.pipelines.items():
-            if not pipeline.decodes_in_place:
-                self._fill_in_pieces(request, number, out, stride, self._worth_threads(pipeline, request, size))
-            elif borrowed.team and _threads.THREADS > 1 and size >= _TEAM_BYTES and pipeline.codec._shares_calls:
-                borrowed.is_awake = True
-                _fill_as_team(request, number, out, stride, borrowed.team)
+            if pipeline.decodes_in_place:
+                self._decode_in_place(request, number, out, stride)
             else:
-                _fill_in_place(request, number, out, stride, self._worth_threads(pipeline, request, size))
-        if paged:
-            self._pager.after()
-        shape = (request.count, *self._shape)
-        return [np.ndarray(shape, self._dtype, out, part * stride) for part in range(request.columns)]
+                self._decode_and_join(request, number, out, stride)
+
+        if is_on_disk:
+            self._quiet_reads += 1
+            if _count_disk_reads() > disk_reads:
+                self._quiet_reads = 0
+        columns = []
+        for column in range(request.columns):
+            columns.append(np.ndarray((request.count, *self.item_shape), self._dtype, out, column * stride))
+        return columns
+
+    def _decode_in_place(self, request: Request, number: int, out: Bytes, stride: int) -> None:
+        """Decode the items of a pipeline whose frames, one after another, are the items already."""
+        pipeline = request.pipelines[number]
+        plan = request.plan(number, stride)
+        blocks = request.blocks
+        size = stride * request.columns
+        if borrowed.team and _threads.THREADS > 1 and size >= _TEAM_BYTES and pipeline.codec.traits.uses_team:
+            borrowed.is_awake = True
+            team = Team(_piece_bounds(request, plan), borrowed.team, _threads.THREADS)
+            _carry_out(pipeline, plan, blocks, out, team)
+        elif 4 * plan.items > request.columns * request.count and self._worth_threads(pipeline, request, size):
+            bounds = pairwise(_piece_bounds(request, plan))
+            pieces = [plan._replace(steps=plan.steps[first:end]) for first, end in bounds if first < end]
+            _threads.run_pieces(
+                lambda piece: _carry_out(pipeline, piece, blocks, out), pieces, len(pieces) > 1, borrowed.helpers
+            )
+        else:
+            _carry_out(pipeline, plan, blocks, out)
+
+    def _decode_and_join(self, request: Request, number: int, out: Bytes, stride: int) -> None:
+        """Decode the items of any other pipeline, a piece of the slots at a time, and join their frames into items."""
+        pipeline = request.pipelines[number]
+        count = request.count
+        columns = request.columns
+        coded_bytes = pipeline.layout.stack * pipeline.coded.nbytes
+        is_threaded = self._worth_threads(pipeline, request, stride * columns)
+        longest = max(_PIECE_BYTES // (coded_bytes * columns), 1)
+        if is_threaded:
+            longest = min(longest, math.ceil(count / (2 * _threads.THREADS)))
+        items = np.ndarray((columns, count, self.item_bytes), np.uint8, out, 0, (stride, self.item_bytes, 1))
+
+        def decode_piece(first: int) -> None:
+            length = min(longest, count - first)
+            piece = slice(first, first + length)
+            plan = request.plan(number, length * coded_bytes, piece)
+            if not plan.items:
+                return
+            frames = np.empty((columns, length, coded_bytes), np.uint8)
+            _carry_out(pipeline, plan, request.blocks, frames.ravel())
+            for column in range(columns):
+                if plan.items == columns * length:
+                    pipeline.join(frames[column].ravel(), items[column, piece].ravel())
+                else:
+                    _join_some(pipeline, frames[column], request.has(number, piece)[column], items[column, piece])
+
+        _threads.run_pieces(decode_piece, range(0, count, longest), is_threaded, borrowed.helpers)
 
     def _worth_threads(self, pipeline: Pipeline, request: Request, output_bytes: int) -> bool:
-        if _threads.THREADS == 1:
+        traits = pipeline.codec.traits
+        if _threads.THREADS == 1 or not traits.thread_safe:
             return False
-        if pipeline.codec.traits.releases_gil:
-            work = output_bytes + _ITEM_BYTES * request.columns * request.count
-            return work >= _THREADED_BYTES and pipeline.codec.traits.thread_safe
+        if traits.releases_gil:
+            return output_bytes + _ITEM_BYTES * request.columns * request.count >= _THREADED_BYTES
         # Threads that make a short call for each frame only queue for the GIL.
-        heavy = 8 * output_bytes >= _THREADED_BYTES and request.blocks.nbytes >= _LONG_RECORD * self._slots
-        return heavy and pipeline.codec.traits.thread_safe
+        return 8 * output_bytes >= _THREADED_BYTES and request.blocks.nbytes >= _LONG_RECORD * self._slots
 
-    def _fill_in_pieces(self, request: Request, number: int, out: np.ndarray, stride: int, threaded: bool) -> None:
-        pipeline, count, columns = request.pipelines[number], request.count, request.columns
-        coded = pipeline.layout.stack * pipeline.coded.nbytes
-        step = math.ceil(count / (2 * _threads.THREADS)) if threaded else count
-        step = min(step, max(_PIECE_BYTES // (coded * columns), 1))
-        items = np.ndarray((columns, count, self._item_bytes), np.uint8, out, 0, (stride, self._item_bytes, 1))
-
-        def fill(first: int) -> None:
-            piece, length = slice(first, first + step), min(step, count - first)
-            plan, frames = request.plan(number, length * coded, piece), np.empty((columns, length, coded), np.uint8)
-            _carry_out(pipeline, plan.steps, request.blocks, frames.reshape(-1), plan.decoded)
-            for part in range(columns if plan.items else 0):
-                if plan.items == columns * length:
-                    pipeline.join(frames[part].ravel(), items[part, piece].ravel())
-                else:
-                    _join_some(pipeline, frames[part], request.has(number, piece)[part], items[part, piece])
-
-        _threads.share(fill, range(0, count, step), threaded, borrowed.helpers)
+    def _take_from_pool(self, size: int) -> Bytes:
+        """Memory that no array or tensor refers to any more. Touching fresh pages costs more than decoding."""
+        pool = self._pool
+        for number in range(len(pool)):
+            if size <= pool[number].size <= 4 * size and _count_references(pool, number) == _UNUSED:
+                return pool[number]
+        memory = _allocate(size)
+        pool.append(memory)
+        while len(pool) > _MOST_POOLED_ARRAYS or self.nbytes > _MOST_POOLED_BYTES:
+            del pool[0]
+        return memory
 
 
-def _fill_in_place(request: Request, number: int, out: np.ndarray, stride: int, threaded: bool) -> None:
-    pipeline, (steps, items, decoded) = request.pipelines[number], request.plan(number, stride)
-    if not threaded or 4 * items <= request.columns * request.count:
-        _carry_out(pipeline, steps, request.blocks, out, decoded)
-        return
-    pieces = [steps[first:end] for first, end in pairwise(_bounds(request, steps)) if first < end]
-    work = partial(_carry_out, pipeline, blocks=request.blocks, out=out, decoded=decoded)
-    _threads.share(work, pieces, len(pieces) > 1, borrowed.helpers)
+# Carrying plans out
 
 
-def _fill_as_team(request: Request, number: int, out: np.ndarray, stride: int, start: int) -> None:
-    steps, _, decoded = request.plan(number, stride)
-    team = Team(_bounds(request, steps), start, _threads.THREADS)
-    _carry_out(request.pipelines[number], steps, request.blocks, out, decoded, team)
-
-
-def _bounds(request: Request, steps: np.ndarray) -> list[int]:
-    """Those of the pieces that threads take of the latest plan."""
-    return [*request.first_steps(_threads.tapering(request.count, _threads.THREADS)), len(steps)]
-
-
-def _carry_out(
-    pipeline: Pipeline, steps: np.ndarray, blocks: Blocks, out: np.ndarray, decoded: int, team: Team | None = None
-) -> None:
-    batch = Batch(pipeline.coded, steps, blocks.table, blocks.arrays, out, _team=team)
-    if decoded:
+def _carry_out(pipeline: Pipeline, plan: Plan, blocks: Blocks, out: Bytes, team: Team | None = None) -> None:
+    batch = Batch(pipeline.coded, plan.steps, blocks.table, blocks.arrays, out, team=team)
+    if plan.decoded:
         pipeline.codec.decode_batch(batch)
+    # A built-in kernel carries out the steps that need no codec too, while their frames are still cached.
     if not batch.finished:
-        batch._share(_finish, 0, 0)
+        batch.run(_carry_out_plain_steps, 0, 0)
+
+
+@kernel
+def _carry_out_plain_steps(steps: Table, blocks: Table, out: Bytes, team: Table, scratch: Bytes, settings: int) -> bool:
+    return share(_plain_steps, steps, blocks, out, team, scratch, settings)
 
 
 @helper
-def _plain_steps(steps: np.ndarray, blocks: np.ndarray, out: np.ndarray, _scratch: np.ndarray, _settings: int) -> bool:
+def _plain_steps(steps: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: int) -> bool:
     for step in range(len(steps)):
         carry_out_plain(steps, step, blocks, out)
     return True
 
 
-@kernel
-def _finish(
-    steps: np.ndarray, blocks: np.ndarray, out: np.ndarray, team: np.ndarray, scratch: np.ndarray, settings: int
-) -> bool:
-    return share(_plain_steps, steps, blocks, out, team, scratch, settings)
-
-
-def _join_some(pipeline: Pipeline, frames: np.ndarray, marked: np.ndarray, out: np.ndarray) -> None:
-    """Join the marked items: a stretch at a time, unless copying them together is cheaper than the calls."""
-    stretches = np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist()
-    if len(stretches) * _CALL_BYTES <= marked.sum() * out[0].nbytes:
+def _join_some(pipeline: Pipeline, frames: Bytes, is_wanted: np.ndarray, out: Bytes) -> None:
+    """Join some of the items: a stretch at a time, unless copying them together is cheaper than the calls."""
+    edges = np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))
+    stretches = edges.reshape(-1, 2).tolist()
+    count = is_wanted.sum()
+    if len(stretches) * _CALL_BYTES <= count * out.shape[1]:
         for first, end in stretches:
             pipeline.join(frames[first:end].ravel(), out[first:end].ravel())
     else:
-        joined = np.empty((marked.sum(), out.shape[1]), np.uint8)
-        pipeline.join(frames[marked].ravel(), joined.ravel())
-        out[marked] = joined
+        joined = np.empty_like(out[:count])
+        pipeline.join(frames[is_wanted].ravel(), joined.ravel())
+        out[is_wanted] = joined
+
+
+def _piece_bounds(request: Request, plan: Plan) -> list[int]:
+    """The steps at which the latest plan is cut into pieces for threads, from its start to its end."""
+    return [*request.first_steps(_tapering(request.count, _threads.THREADS)), len(plan.steps)]
+
+
+@lru_cache(maxsize=64)
+def _tapering(count: int, threads: int) -> Table:
+    """The starts of ever shorter pieces of ``range(count)``: few calls, and threads that finish together."""
+    starts = []
+    start = 0
+    while start < count:
+        starts.append(start)
+        start += max(2 * (count - start) // (3 * threads), count // 64, 1)
+    return np.array(starts)
+
+
+# Memory for the output
+
+
+class _Owner(np.ndarray):
+    """What owns aligned memory. Views of that refer to it and not to this, for NumPy stops at a change of type."""
+
+
+def _allocate(size: int) -> Bytes:
+    owner = _Owner(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(size, np.uint8, owner, -owner.ctypes.data % _ALIGNMENT)
+
+
+def is_decoded(array: np.ndarray) -> bool:
+    """Whether ``array`` came out of a store, so that nothing else will write to it."""
+    return type(getattr(array.base, "base", None)) is _Owner
+
+
+def _count_references(pool: list[Bytes], number: int) -> int:
+    return sys.getrefcount(pool[number])
+
+
+_UNUSED = _count_references([_allocate(0)], 0)  # the count for memory that only its pool refers to
+
+
+# Frames on disk
+
+
+def _announce_bytes(request: Request) -> None:
+    """Tell the system which bytes of mapped files a read will touch, so that it fetches them all at once.
+
+    A page that is touched without notice stalls the read, and drags hundreds of its neighbours in. Each kind of bytes
+    is found only through the kind before it, so there are three rounds: entries, records, and parts of contexts.
+    """
+    blocks = request.blocks
+
+    def fetch(numbers: Table, starts: Table, stops: Table) -> None:
+        addresses = blocks.table[numbers, ADDRESS]
+        sizes = blocks.table[numbers, SIZE]
+        is_wanted = (blocks.files[numbers] != 0) & (starts < sizes)
+        starts = addresses + np.maximum(starts, 0)
+        stops = addresses + np.minimum(stops, sizes)
+        announce(starts[is_wanted], stops[is_wanted])
+
+    fetch(*request.entry_ranges())
+    for number, pipeline in request.pipelines.items():
+        steps = request.plan(number, 0).steps
+        fetch(steps[:, STEP_SEGMENT], steps[:, STEP_START], steps[:, STEP_STOP] + _OVERREAD)
+        has_context_on_disk = blocks.files[steps[:, STEP_CONTEXT]] != 0
+        steps = steps[has_context_on_disk & (steps[:, STEP_OPERATION] == DECODE)]
+        batch = Batch(pipeline.coded, steps, blocks.table, blocks.arrays, blocks.arrays[0])
+        starts, stops = pipeline.codec.context_ranges(batch)
+        fetch(steps[:, STEP_CONTEXT], starts, stops + _OVERREAD)
+
+
+def _count_disk_reads() -> int:
+    if sys.platform == "win32":
+        return 0
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt

@@ -1,13 +1,99 @@
-"""Writes of many rows, which are undone if they fail."""
+"""Writes of many rows, such as ``array[:] = frames``, which are undone if they fail.
+
+Such a write cannot all be prepared out of sight in bounded memory. It writes row after row, and keeps the references
+that it replaces in a *journal*. Those are *pinned*: they still count as references, so their frames stay.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
-from sb3buf.storage.atomic import Journal
-from sb3buf.storage.atomic import wholly as write_or_undo
+from sb3buf._kernels.jit import Table
+from sb3buf.storage.atomic import Action, atomically
+from sb3buf.storage.references import NO_PIN
 from sb3buf.storage.store import Store
 
-__all__ = ["Journal", "put_items", "write_or_undo"]
+
+class Journal:
+    """What some slots held before a write."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Store, Table, int, Table]] = []  # a store, its slots, their column and their pins
+
+    def keep(self, store: Store, slots: Table, column: int) -> None:
+        """Pin what these slots hold. Call it before they are written."""
+        pins = np.full(len(slots), NO_PIN, np.int64)
+        # This only compiles the kernel, which a save that interrupts the write needs and could not compile.
+        store.index.unpin(slots, column, pins, undo=False)
+        self._entries.append((store, slots, column, pins))
+        store.index.pin(slots, column, pins)
+
+    def close(self, undo: bool) -> None:
+        """Let go of the earlier items, or put them back. This may be repeated."""
+        for store, slots, column, pins in reversed(self._entries):
+            store.index.unpin(slots, column, pins, undo)
+
+    def tidy(self, undone: bool) -> None:
+        """Free the frames that nothing refers to after :meth:`close`. This may be repeated."""
+        for store in {entry[0] for entry in self._entries}:
+            store.housekeeper.tidy(undone, store.budget.has_room(0))
+
+    def bookmark(self) -> Action:
+        """Give a call that takes back a :meth:`close`, so that the write can go on."""
+        pinned = [entry for entry in self._entries if NO_PIN not in entry[-1]]
+        written_so_far = Journal()
+        for store, slots, column, _ in pinned:
+            written_so_far.keep(store, slots, column)
+
+        def resume() -> None:
+            for store, slots, column, pins in pinned:
+                if NO_PIN in pins:
+                    store.index.pin(slots, column, pins)
+            written_so_far.close(undo=True)
+
+        return resume
 
 
-def put_items(store: Store, slots: np.ndarray, items: np.ndarray, column: int, journal: Journal | None = None) -> None:
-    store.put(slots, items, column, journal)
+def write_or_undo(write: Callable[[Journal], object], conclude: Action = lambda: None) -> None:
+    """Undo ``write`` if it raises. Otherwise go on to ``conclude``, which may be repeated. Hold the stores' locks."""
+    journal = Journal()
+    written = False
+
+    def change() -> None:
+        nonlocal written
+        write(journal)
+        written = True
+        close()
+
+    def close() -> None:
+        if written:
+            conclude()
+        journal.close(undo=not written)
+
+    # Tidying is no part of mending, since a sweep cannot go on after another has come in between.
+    try:
+        atomically(change, mend=close, bookmark=journal.bookmark)
+        journal.tidy(undone=False)
+    except BaseException:
+        journal.tidy(undone=not written)
+        raise
+
+
+def put_items(store: Store, slots: Table, items: np.ndarray, column: int, journal: Journal | None = None) -> None:
+    """Write (n, *item_shape) to one or more slots, in order; or raise and change nothing. Hold the store's lock.
+
+    :param journal: that of a larger write, which this one is a part of.
+    """
+    # One commit takes a run of slots that lie in one row, each env at most once.
+    rows, envs = np.divmod(slots, store.envs)
+    starts_run = (rows[1:] != rows[:-1]) | (envs[1:] <= envs[:-1])
+    starts = (np.flatnonzero(starts_run) + 1).tolist()
+    if journal:
+        journal.keep(store, slots, column)
+    elif starts:
+        write_or_undo(lambda journal: put_items(store, slots, items, column, journal))
+        return
+    for first, end in pairwise([0, *starts, len(slots)]):
+        [prepared] = store.prepare(items[first:end], envs=envs[first:end])
+        store.commit(rows.item(first), column, prepared)

@@ -1,119 +1,165 @@
-"""Which segments the slots need.
+"""The index: which frames each slot refers to.
 
-A slot's *reference* is the number of the frame after its item's last, or 0 if it was never written. Each segment
-counts the references that need it, so finding the dead ones does not take a pass over the slots.
+A slot's *reference* is the number of the frame after its item's last, in its env's stream, or 0 if it was never
+written. Each segment has a *reference count*: the references to items with a frame in it. So finding the dead segments
+does not take a pass over the slots. Each kernel here changes references and counts together, out of Ctrl-C's reach.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from sb3buf._kernels.jit import helper, kernel
-from sb3buf._kernels.tables import BLOCK, CONTEXT, COUNT, EVER, FIRST, NEEDS, SEAL_AT, SIZE, STACK, find_segment
-from sb3buf.storage.streams import Streams
+from sb3buf._kernels.jit import Table, helper, kernel
+from sb3buf._kernels.tables import COUNT, EVER, FIRST, REFERENCE_COUNT, STACK, find_segment
+from sb3buf.codecs.contract import FormatError
+from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
-# Together these keep a store within about 1.5 times what its live items take.
-_SPARSE_SHARE, _TOLERATED_WASTE = 3 / 4, 1 / 8
+NO_PIN = -1  # in place of a pinned reference, before it is taken and after it is dropped
+_FEWEST_ROWS_TO_SWEEP = 4
+
+
+@dataclass(eq=False, slots=True)
+class Prepared:
+    """A row whose frames are stored already. It is no tuple, so as to pass through SB3's ``np.array(row)``."""
+
+    envs: Table  # those that the row has
+    ends: Table  # the reference of each, by env
+    newest: bool  # no later row was prepared with it, so the store may learn from it
+
+
+class Index:
+    """The references of a store's slots, in one column or two. They are uint32 until a stream outgrows that."""
+
+    def __init__(self, streams: Streams, columns: int) -> None:
+        self.streams = streams
+        self.columns = columns
+        self.by_slot: np.ndarray = np.zeros((streams.rows * streams.envs, columns), np.uint32)
+        self.replaced = 0  # references, since the last sweep
+        self.unpinned = 0  # references, since the last journal was tidied up after
+        rows_to_sweep = max(streams.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
+        self.sweep_at = rows_to_sweep * streams.envs * columns
+
+    @property
+    def references(self) -> np.ndarray:
+        """The same memory as ``by_slot``, as (rows, envs, columns)."""
+        return self.by_slot.reshape(-1, self.streams.envs, self.columns)
+
+    def refer(self, row: int, column: int, first: Prepared, last_column: int, last: Prepared) -> bool:
+        """Have a row refer to prepared items in two columns, which may be the same. Says whether a sweep is due."""
+        streams = self.streams
+        self.replaced += _refer(
+            self.by_slot, row, column, last_column, first.envs, first.ends, last.ends, streams.segments, streams.counts
+        )
+        return self.replaced >= self.sweep_at
+
+    def pin(self, slots: Table, column: int, pins: Table) -> None:
+        """Copy the references of some slots to ``pins``, and count the copies too, so that their frames stay."""
+        _pin(self.by_slot, slots, column, pins, self.streams.segments, self.streams.counts)
+
+    def unpin(self, slots: Table, column: int, pins: Table, undo: bool) -> None:
+        """Drop the pins, or with ``undo``, put them back in their slots. This may be repeated."""
+        self.unpinned += _unpin(self.by_slot, slots, column, pins, undo, self.streams.segments, self.streams.counts)
+
+    def pinned_bytes(self) -> int:
+        """What is held only in case a write has to be undone."""
+        streams = self.streams
+        without_pins = streams.segments.copy()
+        without_pins[..., REFERENCE_COUNT] = 0
+        _count_all(self.references, without_pins, streams.counts)
+        return streams.live_bytes(streams.segments) - streams.live_bytes(without_pins)
+
+    def restore(self, references: np.ndarray) -> None:
+        """Take over stored references to the restored streams, and count them."""
+        streams = self.streams
+        if (references.max(axis=(0, 2)) > streams.heads).any():
+            raise FormatError("a slot refers to a frame beyond the last one stored")
+        self.by_slot = references.reshape(-1, self.columns)
+        _count_all(references, streams.segments, streams.counts)
 
 
 @helper
-def _last_segment(segments: np.ndarray, stream: int, count: int, end: int, guess: int) -> int:
-    if 0 < end - segments[stream, guess, FIRST] <= segments[stream, guess, COUNT]:
+def segment_of(segments: Table, counts: Table, env: int, end: int, guess: int) -> int:
+    """The row of the segment that has the frame before ``end``. A right guess spares the search."""
+    if 0 < end - segments[env, guess, FIRST] <= segments[env, guess, COUNT]:
         return guess
-    return find_segment(segments, stream, count, end - 1)
+    return find_segment(segments, env, counts[env], end - 1)
 
 
 @helper
-def _count(segments: np.ndarray, stream: int, row: int, end: int, change: int, new: int) -> None:
-    start = end - segments[stream, row, STACK]
-    while end and row >= 0 and segments[stream, row, FIRST] + segments[stream, row, COUNT] > start:
-        segments[stream, row, NEEDS] += change
-        segments[stream, row, EVER] += new
+def _count(segments: Table, counts: Table, env: int, end: int, guess: int, change: int, ever: int) -> int:
+    """Change the counts of each segment that a reference's item has a frame in. Returns the row of the last."""
+    if not end:
+        return guess
+    last = segment_of(segments, counts, env, end, guess)
+    start = end - segments[env, last, STACK]
+    row = last
+    while row >= 0 and segments[env, row, FIRST] + segments[env, row, COUNT] > start:
+        segments[env, row, REFERENCE_COUNT] += change
+        segments[env, row, EVER] += ever
         row -= 1
+    return last
 
 
 @kernel
-def refer(
-    index: np.ndarray, row: int, first: int, last: int, envs: np.ndarray, first_ends: np.ndarray,
-    last_ends: np.ndarray, segments: np.ndarray, counts: np.ndarray,
-) -> int:  # fmt: skip
-    """Give some envs of a row, in one column or two, their streams' references. Returns how many it replaced."""
+def _refer(
+    by_slot: np.ndarray,
+    row: int,
+    first_column: int,
+    last_column: int,
+    envs: Table,
+    first_ends: Table,
+    last_ends: Table,
+    segments: Table,
+    counts: Table,
+) -> int:
+    """Returns how many references it replaced."""
     replaced = 0
-    for column in range(first, last + 1):
+    for column in range(first_column, last_column + 1):
         for env in envs:
-            end = last_ends[env] if column == last else first_ends[env]
-            old, index[row, env, column] = np.int64(index[row, env, column]), end
-            _count(segments, env, _last_segment(segments, env, counts[env], end, max(counts[env] - 1, 0)), end, 1, 1)
+            slot = row * len(counts) + env
+            old = np.int64(by_slot[slot, column])
+            new = last_ends[env] if column == last_column else first_ends[env]
+            by_slot[slot, column] = new
+            # In a ring, the new item is in the last segment, and the old one in the first.
+            _count(segments, counts, env, new, counts[env] - 1, 1, 1)
+            _count(segments, counts, env, old, 0, -1, 0)
             if old:
-                _count(segments, env, _last_segment(segments, env, counts[env], old, np.int64(0)), old, -1, 0)
                 replaced += 1
     return replaced
 
 
 @kernel
-def count_all(index: np.ndarray, segments: np.ndarray, counts: np.ndarray) -> None:
-    for env in range(index.shape[1]):
-        found = np.int64(0)
-        for row in range(len(index) if counts[env] else 0):
-            for column in range(index.shape[2]):
-                end = np.int64(index[row, env, column])
-                if end:
-                    found = _last_segment(segments, env, counts[env], end, found)
-                    _count(segments, env, found, end, 1, 1)
+def _count_all(references: np.ndarray, segments: Table, counts: Table) -> None:
+    rows, envs, columns = references.shape
+    for env in range(envs):
+        guess = 0
+        for row in range(rows):
+            for column in range(columns):
+                guess = _count(segments, counts, env, np.int64(references[row, env, column]), guess, 1, 1)
 
 
 @kernel
-def pin(
-    references: np.ndarray, slots: np.ndarray, column: int, pins: np.ndarray, segments: np.ndarray, counts: np.ndarray
-) -> None:
-    """Copy the references of some slots to ``pins``, and count those too, so that their frames stay."""
-    for i in range(len(slots)):
-        env, end = slots[i] % len(counts), np.int64(references[slots[i], column])
-        pins[i] = end
-        _count(segments, env, find_segment(segments, env, counts[env], end - 1), end, 1, 0)
+def _pin(by_slot: np.ndarray, slots: Table, column: int, pins: Table, segments: Table, counts: Table) -> None:
+    for i, slot in enumerate(slots):
+        pins[i] = by_slot[slot, column]
+        _count(segments, counts, slot % len(counts), pins[i], 0, 1, 0)
 
 
 @kernel
-def unpin(
-    references: np.ndarray, slots: np.ndarray, column: int, pins: np.ndarray, undo: bool,
-    segments: np.ndarray, counts: np.ndarray,
-) -> int:  # fmt: skip
-    """Drop the pins, or put them back in their slots. A spent pin is -1. Returns how many references it dropped."""
+def _unpin(
+    by_slot: np.ndarray, slots: Table, column: int, pins: Table, undo: bool, segments: Table, counts: Table
+) -> int:
+    """Returns how many references it dropped."""
     dropped = 0
-    for i in range(len(slots)):
-        env, end = slots[i] % len(counts), pins[i]
-        if end >= 0:
-            if undo:
-                end, references[slots[i], column] = np.int64(references[slots[i], column]), end
-            _count(segments, env, find_segment(segments, env, counts[env], end - 1), end, -1, 0)
-            pins[i], dropped = -1, dropped + (end > 0)
+    for i, slot in enumerate(slots):
+        end = pins[i]
+        if end == NO_PIN:
+            continue
+        if undo:
+            end = np.int64(by_slot[slot, column])
+            by_slot[slot, column] = pins[i]
+        pins[i] = NO_PIN
+        _count(segments, counts, slot % len(counts), end, 0, -1, 0)
+        if end:
+            dropped += 1
     return dropped
-
-
-def slots_to_move(index: np.ndarray, streams: Streams, item_bytes: int) -> np.ndarray:
-    """The (rows, envs) mask of slots that keep mostly dead segments or contexts; empty while those waste little."""
-    segments = streams.segments
-    blocks = streams.blocks.table.take(segments[..., BLOCK], axis=0)
-    items = np.maximum(segments[..., EVER], segments[..., COUNT] // np.maximum(segments[..., STACK], 1))
-    share = segments[..., NEEDS] / np.maximum(items, 1)
-    sparse = (share < _SPARSE_SHARE) & (blocks[..., SEAL_AT] == 0) & (segments[..., NEEDS] > 0)
-    sparse[:, 0] = False  # in a ring, the oldest is always on its way out
-    spare = _spare_context_bytes(streams, item_bytes)
-    if (blocks[..., SIZE] * (1 - share))[sparse].sum() + spare.sum() <= _TOLERATED_WASTE * streams.blocks.nbytes:
-        return np.zeros((0, index.shape[1]), np.bool_)
-    sparse |= spare[segments[..., CONTEXT]] > 0
-    moving = np.zeros(index.shape[:2], np.bool_)
-    for env in np.flatnonzero(sparse.any(axis=1)).tolist():
-        rows = segments[env, sparse[env]]
-        before = np.searchsorted(rows[:, FIRST], ends := index[:, env].astype(np.int64)) - 1
-        moving[:, env] = ((before >= 0) & (ends < rows[:, [FIRST, COUNT, STACK]].sum(axis=1)[before])).any(axis=1)
-    return moving
-
-
-def _spare_context_bytes(streams: Streams, item_bytes: int) -> np.ndarray:
-    """By block, how far a context outweighs the uncompressed items that need it, where that is far."""
-    contexts, sizes = streams.segments[..., CONTEXT], streams.blocks.table[:, SIZE]
-    needed = np.bincount(contexts.ravel(), streams.segments[..., NEEDS].ravel(), len(sizes)) * item_bytes
-    spare = np.where((needed > 0) & (needed < _SPARSE_SHARE * sizes), sizes - needed, 0)
-    spare[streams.context_block] = 0
-    if streams.counts.any():  # in a ring, the oldest is on its way out
-        spare[contexts[streams.counts.argmax(), 0]] = 0
-    return spare

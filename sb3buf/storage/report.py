@@ -1,9 +1,13 @@
-"""What a buffer holds."""
+"""The report of what a buffer holds."""
 
-import html
 from dataclasses import dataclass, field
 
+from tabulate import tabulate
+
 from sb3buf.storage.budget import format_bytes
+
+_HEADER = ["key", "stored", "uncompressed", "ratio", "codec"]
+_ALIGNMENT = ["left", "right", "right", "right", "left"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,39 +28,30 @@ class MemoryReport:
         return self.uncompressed / self.stored if self.stored else 1.0
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, sizes, widths[1:]), codec]).rstrip()
-            for name, *sizes, codec in rows
-        ]
-        return "\n".join(lines + self._note())
+        # The header goes in as a row, since tabulate would pad a real one.
+        table = tabulate([_HEADER, *self._rows()], tablefmt="plain", colalign=_ALIGNMENT, disable_numparse=True)
+        return "\n".join([table, *self._notes()])
 
     def _repr_html_(self) -> str:
-        def row(cells: list[str], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        head, *body = self._rows()
-        table = f"<table><thead>{row(head, 'th')}</thead><tbody>{''.join(row(r, 'td') for r in body)}</tbody></table>"
-        return table + " ".join(f"<small>{note}</small>" for note in self._note())
+        table = tabulate(self._rows(), _HEADER, "html", disable_numparse=True)
+        return table + " ".join(f"<small>{note}</small>" for note in self._notes())
 
     def _rows(self) -> list[list[str]]:
-        parts = [*self.keys.items(), *([] if len(self.keys) == 1 else [("total", self)])]
-        return [["key", "stored", "uncompressed", "ratio", "codec"]] + [
-            [
-                name,
-                format_bytes(part.stored),
-                format_bytes(part.uncompressed),
-                f"{part.ratio:,.1f}×",
-                "" if part.keys else part.codec,
-            ]
-            for name, part in parts
-        ]
+        parts = list(self.keys.items())
+        if len(parts) != 1:
+            parts.append(("total", self))
+        rows = []
+        for name, part in parts:
+            codec = "" if part.keys else part.codec
+            rows.append(
+                [name, format_bytes(part.stored), format_bytes(part.uncompressed), f"{part.ratio:,.1f}×", codec]
+            )
+        return rows
 
-    def _note(self) -> list[str]:
-        notes = {
+    def _notes(self) -> list[str]:
+        sizes = {
             "Of that, files on disk hold": self.disk_bytes,
             "Decoded batches reuse another": self.batch_bytes,
             "The copy on the GPU takes": self.device_bytes,
         }
-        return [f"{text} {format_bytes(size)}." for text, size in notes.items() if size]
+        return [f"{text} {format_bytes(size)}." for text, size in sizes.items() if size]

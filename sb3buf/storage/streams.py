@@ -1,326 +1,399 @@
-"""The frames of a store. Each env has a *stream* of them, numbered from 0: sealed segments, and one open tail."""
+"""Where a store's records lie.
+
+Each env has a *stream* of frames, numbered from 0 in the order in which they were stored. A stream is cut into
+*segments*: the newest is its *tail*, which may be open, and the others are sealed. No record depends on another
+segment, so each can be dropped alone. ``_kernels/tables.py`` has the layout of a segment, and of the table of them.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import numpy as np
 
-from sb3buf._kernels import tables as t
-from sb3buf._kernels.jit import helper, kernel
-from sb3buf._kernels.tables import block, record_kind
+from sb3buf._kernels.jit import Bytes, Table, helper, kernel
+from sb3buf._kernels.tables import (
+    BLANK,
+    BLOCK,
+    CONTEXT,
+    COUNT,
+    DELTA,
+    ENTRY,
+    FIRST,
+    JOB_END,
+    JOB_FRAME,
+    JOB_KIND,
+    JOB_STREAM,
+    KEYFRAME,
+    OFFSET_BITS,
+    OFFSET_MASK,
+    PADDING,
+    RAW,
+    REFERENCE_COUNT,
+    SEAL_AT,
+    SEGMENT_COLUMNS,
+    SIZE,
+    STACK,
+    USED,
+    block,
+    record_kind,
+)
 from sb3buf._kernels.words import copy, store32
-from sb3buf.codecs.contract import Context, FormatError
-from sb3buf.io.arrays import blank
-from sb3buf.io.packs import PackWriter
-from sb3buf.io.states import frozen, stored_array
+from sb3buf.codecs.contract import Claim, Context
+from sb3buf.io.states import stored_array
 from sb3buf.storage.blocks import ARRAY_OVERHEAD, Blocks
-from sb3buf.storage.repair import StoredSegment, with_repeats_rejoined
-from sb3buf.storage.spilling import spill_block
 
-_SMALLEST_TAIL, _USUAL_SEAL, _LARGEST_SEAL = 1 << 10, 16 << 10, 64 << 20
-# Where sealed segments are in files, the open tails are kept small: all of them together, or with many envs, each.
-_TAILS_BESIDE_DISK, _TAIL_BESIDE_DISK = 4 << 20, 256 << 10
-_SEGMENT_OVERHEAD = 256  # its array, and its rows in the tables
 SEGMENTS_PER_STREAM = 256  # so that the open tail and the half-dead oldest segment are each 0.4% of a stream
+_SEGMENT_OVERHEAD = 256  # its array, and its rows in the tables
+_SMALLEST_TAIL = 1 << 10
+_USUAL_SEAL = 16 << 10
+_LARGEST_SEAL = 64 << 20
+# Where sealed segments are in files, the open tails are kept small: all of them together, or with many envs, each.
+_TAILS_BESIDE_DISK = 4 << 20
+_TAIL_BESIDE_DISK = 256 << 10
 
 
 class Streams:
-    """Append-only frames. A block exists before a segment names it, so Ctrl-C can at worst leave one unused."""
+    """Append-only frames. A block exists before a segment names it, so Ctrl-C can at worst leave one unused.
 
-    def __init__(self, streams: int, rows: int, claim: Callable[[int], None]) -> None:
-        self.blocks = Blocks()
-        self.segments = np.zeros((streams, 1, t.SEGMENT_COLUMNS), np.int64)
-        self.counts = np.zeros(streams, np.int64)  # of each stream's segments
-        self.heads = np.zeros(streams, np.int64)  # and of its frames
-        self.record_bytes = self.context_bytes = 0  # ever written
-        self._context: Context | None = None
-        self.context_block = self._context_used = 0
+    :param rows: how many items a stream has to hold, which tells how long its segments should be.
+    :param claim: is called with a number of bytes before they are taken.
+    """
+
+    def __init__(self, envs: int, rows: int, claim: Claim) -> None:
+        self.envs = envs
+        self.rows = rows
         self.claim = claim
-        self.packs: PackWriter | None = None  # where sealed blocks go, if they leave memory
+        self.blocks = Blocks()
+        self.segments = np.zeros((envs, 1, SEGMENT_COLUMNS), np.int64)
+        self.counts = np.zeros(envs, np.int64)  # of each stream's segments
+        self.heads = np.zeros(envs, np.int64)  # the number of each stream's next frame
+        self.record_bytes = 0  # ever written, with their entries
+        self.context_bytes = 0  # ever written
         self.wants_keyframes = False  # a tail is due to leave memory, and only a keyframe can start the next
-        self.rows_left: int | None = None  # before everything is dropped; None for streams that go round
-        self._rows = rows
-        self._lap_start, self._lap_row_bytes = 0, 0.0
+
+        # What the next records are written with. The writer sets the first three while no tail is open.
+        self.pipeline_number = 0
+        self.stack = 0
+        self.frame_bytes = 0
+        self.context_block = 0
+        self._context: Context | None = None
+        self._context_used = 0
+
+        # A rollout fills its streams once in each *lap*, and then drops everything. A ring has no rows_left.
+        self.rows_left: int | None = None
+        self._lap_start = 0  # record_bytes at that time
+        self._last_lap_item_bytes = 0.0
 
     @property
     def nbytes(self) -> int:
         return self.blocks.nbytes + self.segments.nbytes + self.counts.nbytes + self.heads.nbytes
 
-    def payload_bytes(self) -> int:
-        return int(self.blocks.table[:, t.USED].sum() + t.ENTRY * self.segments[..., t.COUNT].sum())
+    @property
+    def written(self) -> int:
+        return self.record_bytes + self.context_bytes
 
-    def tail_slack(self) -> int:
-        blocks = self.blocks.table[self.segments[..., t.BLOCK]]
-        room = blocks[..., t.SIZE] - blocks[..., t.USED] - t.ENTRY * self.segments[..., t.COUNT]
-        return int(room[blocks[..., t.SEAL_AT] > 0].sum())
+    def in_use(self) -> np.ndarray:
+        """Which rows of ``segments`` are segments, as (envs, rows of the table). The others are zeros."""
+        return np.arange(self.segments.shape[1]) < self.counts[:, None]
 
-    def newest_record(self, stream: int) -> bytes:
-        segment = self.segments[stream, self.counts[stream] - 1]
-        data = self.blocks.arrays[segment[t.BLOCK]]
-        entries = data[data.size - t.ENTRY * segment[t.COUNT] :].view("<u4")[::-1]
-        start, stop = [0, 0, *entries[-2:] & t.OFFSET_MASK][-2:]
-        return data[start:stop].tobytes()
+    # Appending
 
-    def pipelines(self) -> set[int]:
-        return set(self.segments[self.in_use(), t.PIPELINE].tolist())
-
-    def append(
-        self, jobs: np.ndarray, frames: np.ndarray, size: int, payload: np.ndarray, pipeline: int, stack: int
-    ) -> None:
-        """Add the records of encoded jobs. A raw one comes from ``frames``, which take ``size`` bytes each."""
+    def append(self, jobs: Table, frames: Bytes, payload: Bytes) -> None:
+        """Add the records of encoded jobs to their streams. A raw one comes from ``frames``."""
         job = 0
         while True:
-            job, wanted, written = _append(
-                jobs, job, frames, size, payload, self.segments, self.counts, self.heads, self.blocks.table
+            job, size, written = _append_records(
+                jobs, job, frames, self.frame_bytes, payload, self.segments, self.counts, self.heads, self.blocks.table
             )
             self.record_bytes += written
             if job == len(jobs):
                 return
-            self._make_room(jobs[job:], wanted, size, pipeline, stack)
+            self._make_room(jobs[job:], size)
 
-    def use(self, context: Context | None) -> None:
+    def use_context(self, context: Context | None) -> None:
         """Say what the next records refer to. Call it again when the context has grown."""
-        blocks, number = self.blocks, self.context_block
+        blocks = self.blocks
+        number = self.context_block
         if context is not self._context:
-            self.seal()
+            self.seal_tails()  # a segment has one context
             if number:
-                blocks.seal(number, blocks.arrays[number][: blocks.table[number, t.USED]].copy())
-            number = blocks.add([_bytes_of(context)], 0, _LARGEST_SEAL)[0] if context else 0
+                blocks.seal(number, blocks.used_part(number).copy())
+            number = 0
+            if context:
+                number = blocks.add(as_block(context.data, "context"), 0, _LARGEST_SEAL)
+            # One statement, against Ctrl-C.
             self._context, self.context_block, self._context_used = context, number, 0
-        if context and (context.used != self._context_used or context.data is not blocks.arrays[number]):
-            if context.data is not blocks.arrays[number]:
-                blocks.move(number, _bytes_of(context))
-            self.context_bytes += context.used - self._context_used
-            self._context_used = blocks.table[number, t.USED] = min(context.used, context.data.size)
-
-    def seal(self) -> None:
-        """Seal every tail."""
-        self.wants_keyframes = False
-        for stream in np.flatnonzero(self.blocks.table[self._tails(), t.SEAL_AT]).tolist():
-            self._seal(self.segments[stream, self.counts[stream] - 1])
-
-    def drop_unused(self, writing: bool) -> None:
-        """Free each segment that no reference needs, nor, while ``writing``, the next item."""
-        segments, in_use = self.segments, self.in_use()
-        live = self._live(segments[..., t.NEEDS], writing)
-        streams = np.flatnonzero((in_use & ~live).any(axis=1))
-        if len(streams):
-            live, longest = live[streams], segments.shape[1]
-            order, counts = np.argsort(~live, axis=1, kind="stable") + longest * streams[:, None], live.sum(axis=1)
-            kept = segments.reshape(-1, t.SEGMENT_COLUMNS).take(order, axis=0)  # several times as fast as indexing
-            kept[np.arange(longest) >= counts[:, None]] = 0
-            segments[streams], self.counts[streams] = kept, counts
-        self.blocks.keep_only(np.append(segments[..., t.BLOCK : t.CONTEXT + 1], self.context_block))
-
-    def bytes_needed(self, needs: np.ndarray) -> int:
-        """The memory of the blocks that would stay, while writing, if the segments had these needs."""
-        live = self.segments[self._live(needs, writing=True)]
-        numbers = np.unique(np.append(live[:, t.BLOCK : t.CONTEXT + 1], self.context_block))
-        in_memory = numbers[self.blocks.files[numbers] == 0]
-        return int(self.blocks.table[in_memory, t.SIZE].sum()) + ARRAY_OVERHEAD * int(np.count_nonzero(numbers))
-
-    def drop_all(self) -> None:
-        self._lap_row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * self._rows)
-        self._lap_start, self.segments[...], self.counts[...] = self.record_bytes, 0, 0
-        self.drop_unused(writing=False)
-
-    def state(self) -> dict[str, Any]:
-        blocks, rows = self.blocks, self.segments[self.in_use()]
-        contexts = np.setdiff1d(rows[:, t.CONTEXT], 0)
-        numbers = np.where(rows[:, t.CONTEXT], np.searchsorted(contexts, rows[:, t.CONTEXT]), -1)
-        table = np.column_stack([np.nonzero(self.in_use())[0], rows[:, [t.FIRST, t.COUNT, t.PIPELINE]], numbers])
-
-        def stored(number: int, data: np.ndarray) -> np.ndarray:
-            """Snapshots keep what is not frozen apart, since the next one may have no use for it."""
-            return data if blocks.table[number, t.SEAL_AT] else frozen(data)
-
-        segments = (
-            self._copy(it) if blocks.table[it[t.BLOCK], t.SEAL_AT] else blocks.arrays[it[t.BLOCK]] for it in rows
-        )
-        return {
-            "table": np.ascontiguousarray(table, np.int64),
-            "segments": list(map(stored, rows[:, t.BLOCK], segments)),
-            "contexts": [stored(it, blocks.arrays[it][: blocks.table[it, t.USED]]) for it in contexts],
-        }
-
-    def restore(self, state: dict[str, Any], stacks: dict[int, int]) -> None:
-        """Take over the segments of a state, given each pipeline's stack. What is inside is checked when it is read."""
-        contexts = [stored_array(data, np.uint8, (None,), "context", writable=False) for data in state["contexts"]]
-        stored = with_repeats_rejoined(_checked_segments(state, len(self.counts), stacks))
-        longest = max(Counter(it.stream for it in stored).values(), default=1)
-        # All at once, so that the table of blocks has no spare rows, and is no larger than the one that was saved.
-        records = [min(it.data.size - t.PADDING - t.ENTRY * it.frames, t.OFFSET_MASK) for it in stored]
-        numbers = self.blocks.add(contexts + [it.data for it in stored], [it.size for it in contexts] + records, 0)
-        table = blank(longest * self.segments[:, 0].nbytes).view(np.int64)
-        self.segments = table.reshape(len(self.counts), longest, t.SEGMENT_COLUMNS)
-        for (stream, first, count, pipeline, context, _), number in zip(stored, numbers[len(contexts) :], strict=True):
-            row = first, count, number, numbers[context] if context >= 0 else 0, pipeline, stacks[pipeline]
-            self.segments[stream, self.counts[stream], : t.NEEDS] = row
-            self.counts[stream], self.heads[stream] = self.counts[stream] + 1, first + count
-
-    def in_use(self) -> np.ndarray:
-        return np.arange(self.segments.shape[1]) < self.counts[:, None]
-
-    def _live(self, needs: np.ndarray, writing: bool) -> np.ndarray:
-        if not writing:
-            return needs > 0
-        ends = self.segments[..., t.FIRST] + self.segments[..., t.COUNT] + self.segments[..., t.STACK]
-        return (needs > 0) | (self.in_use() & (ends > self.heads[:, None]))
-
-    def _tails(self) -> np.ndarray:
-        """The block of each stream's last segment, or 0."""
-        return self.segments[np.arange(len(self.counts)), self.counts - 1, t.BLOCK]
-
-    def _make_room(self, jobs: np.ndarray, size: int, frame_bytes: int, pipeline: int, stack: int) -> None:
-        """Make room for the first job's record, of ``size`` bytes: in a larger tail, or in a new one."""
-        blocks, (stream, _, kind, _) = self.blocks, jobs[0].tolist()
-        row, needed = self.segments[stream, self.counts[stream] - 1], size + t.ENTRY + t.PADDING
-        _, capacity, used, is_open, _ = blocks.table[row[t.BLOCK]].tolist()
-        filled = used + t.ENTRY * int(row[t.COUNT])
-        if is_open and not (kind in (t.KEYFRAME, t.RAW) and filled >= is_open):
-            # It doubles, but to little more than its size at sealing, which may have to wait for a keyframe.
-            larger = max(filled + needed, min(2 * capacity, max(is_open, capacity) * 9 // 8))
-            self.claim(larger - capacity)
-            blocks.move(row[t.BLOCK], self._copy(row, larger))
-            if self.packs and size and filled >= is_open:
-                self.wants_keyframes = True
+        if context is None:
             return
-        if is_open:
-            streams = np.array([stream])
-        else:  # with thousands of envs, it pays to open all their tails at once
-            streams = np.intersect1d(jobs[:, t.JOB_STREAM], np.flatnonzero(blocks.table[self._tails(), t.SEAL_AT] == 0))
-        seal_at, rest = self._tail_sizes(size, frame_bytes)
-        fresh, longest = max(rest or _SMALLEST_TAIL, needed), self.segments.shape[1]
-        more = longest // 4 + 1 if longest in self.counts[streams].tolist() else 0
-        oversized = self.packs and capacity > self._largest_seal * 9 // 8
-        recycled = is_open and not rest and not oversized  # the sealed segment moves out, and leaves its memory
-        growth = filled + t.PADDING if recycled else fresh
-        self.claim(blocks.cost(growth, len(streams)) + more * self.segments[:, 0].nbytes)
-        roomy = [self._seal(row)] if is_open else []
-        if is_open and self.packs:  # at once, since every env's tail may be sealed in this one step
-            spill_block(blocks, row[t.BLOCK], self.packs)
-        if more:
-            self.segments = np.pad(self.segments, ((0, 0), (0, more), (0, 0)))
-        tails = roomy if recycled else [np.empty(fresh, np.uint8) for _ in range(len(streams))]
-        numbers = np.array(blocks.add(tails, 0, seal_at))
-        _start_segments(streams, numbers, self.context_block, pipeline, stack, self.segments, self.counts, self.heads)
+        if context.data is not blocks.arrays[number]:
+            blocks.put(number, as_block(context.data, "context"))
+        if context.used != self._context_used:
+            self.context_bytes += context.used - self._context_used
+            self._context_used = blocks.table[number, USED] = min(context.used, context.data.size)
 
-    @property
-    def _largest_seal(self) -> int:
-        if self.packs:
-            return max(_TAILS_BESIDE_DISK // len(self.counts), _TAIL_BESIDE_DISK)
-        return _LARGEST_SEAL
+    def seal_tails(self) -> None:
+        self.wants_keyframes = False
+        tails = self.tails()
+        for tail in tails[self.blocks.is_open(tails[:, BLOCK])]:
+            self.blocks.seal(tail[BLOCK], self.copy_segment(tail))
 
-    def _tail_sizes(self, size: int, frame_bytes: int) -> tuple[int, int]:
-        """When to seal a tail that starts with such a record; and its size, if it can be the last, or else 0.
+    def tails(self) -> Table:
+        """Each stream's last segment, or zeros where it has none."""
+        return self.segments[np.arange(self.envs), self.counts - 1]
+
+    def add_segment(self, stream: int, *columns: int) -> None:
+        """End a stream with a segment, given its columns from FIRST to STACK. The table must have a spare row."""
+        row = self.counts[stream]
+        head = columns[FIRST] + columns[COUNT]
+        # One statement, against Ctrl-C.
+        self.segments[stream, row, :REFERENCE_COUNT], self.counts[stream], self.heads[stream] = columns, row + 1, head
+
+    def copy_segment(self, segment: Table, capacity: int = 0) -> Bytes:
+        """A segment's bytes in an array of another size, which is by default as small as it can be."""
+        old = self.blocks.arrays[segment.item(BLOCK)]
+        used = self.blocks.table.item(segment.item(BLOCK), USED)
+        entry_bytes = ENTRY * segment.item(COUNT)
+        new = np.empty(capacity or used + PADDING + entry_bytes, np.uint8)
+        new[:used] = old[:used]
+        new[used : used + PADDING] = 0
+        new[new.size - entry_bytes :] = old[old.size - entry_bytes :]
+        return new
+
+    def _make_room(self, jobs: Table, size: int) -> None:
+        """Make room for the first job's record, of ``size`` bytes: in a larger tail, or in a new one."""
+        stream, _, kind, _ = jobs[0].tolist()
+        tail = self.segments[stream, self.counts[stream] - 1]
+        _, capacity, used, seal_at, _ = self.blocks.table[tail[BLOCK]].tolist()
+        filled = used + ENTRY * tail.item(COUNT)
+        if not seal_at:
+            # With thousands of envs, it pays to open all their tails at once.
+            has_open_tail = self.blocks.is_open(self.tails()[:, BLOCK])
+            streams = np.setdiff1d(jobs[:, JOB_STREAM], np.flatnonzero(has_open_tail))
+            self._start_tails(streams.tolist(), size)
+        elif filled >= seal_at and kind in (KEYFRAME, RAW):
+            self._start_tails([stream], size, tail, filled)
+        else:
+            # The tail doubles, but to little more than its size at sealing, which may have to wait for a keyframe.
+            doubled = min(2 * capacity, max(seal_at, capacity) * 9 // 8)
+            larger = max(doubled, filled + size + ENTRY + PADDING)
+            self.claim(larger - capacity)
+            self.blocks.put(tail[BLOCK], self.copy_segment(tail, larger))
+            if self.blocks.packs and size and filled >= seal_at:
+                self.wants_keyframes = True
+
+    def _start_tails(self, streams: list[int], size: int, full_tail: Table | None = None, filled: int = 0) -> None:
+        """Give some streams new tails, each with room for a record of ``size`` bytes.
+
+        :param full_tail: the open tail of the only stream, to be sealed first. It has ``filled`` bytes.
+        """
+        blocks = self.blocks
+        seal_at, last_capacity = self._plan_tail(size)
+        capacity = max(last_capacity or _SMALLEST_TAIL, size + ENTRY + PADDING)
+        growth = capacity
+
+        # A sealed segment moves to a smaller array, and leaves one that is as roomy as the next tail needs.
+        recycled = None
+        if full_tail is not None and not last_capacity:
+            roomy = blocks.arrays[full_tail[BLOCK]]
+            if not blocks.packs or roomy.size <= self._largest_seal() * 9 // 8:
+                recycled = roomy
+                growth = filled + PADDING
+
+        longest = self.segments.shape[1]
+        more_rows = 0
+        if longest in self.counts[streams].tolist():
+            more_rows = longest // 4 + 1
+        self.claim(blocks.cost(growth, len(streams)) + more_rows * self.segments[:, 0].nbytes)
+
+        if full_tail is not None:
+            blocks.seal(full_tail[BLOCK], self.copy_segment(full_tail))
+            blocks.spill(full_tail[BLOCK])  # at once, since every env's tail may be sealed in this one step
+        if more_rows:
+            self.segments = np.pad(self.segments, ((0, 0), (0, more_rows), (0, 0)))
+        blocks.reserve(len(streams))
+        for stream in streams:
+            data = np.empty(capacity, np.uint8) if recycled is None else recycled
+            number = blocks.add(data, 0, seal_at)
+            head = self.heads[stream]
+            self.add_segment(stream, head, 0, number, self.context_block, self.pipeline_number, self.stack)
+
+    def _plan_tail(self, size: int) -> tuple[int, int]:
+        """When to seal a tail that starts with such a record; and its capacity if it can be its lap's last, or else 0.
 
         Long segments waste the room in the open tail, and the dead part of the oldest. Short ones waste their overhead.
         """
         # A segment is a fixed share of its stream. While that is still short, the share is guessed from this record.
-        share = self.blocks.nbytes // len(self.counts) // SEGMENTS_PER_STREAM
-        largest = self._largest_seal
-        seal_at = min(max(share, min(self._rows // SEGMENTS_PER_STREAM, 32) * size), largest)
+        share = self.blocks.nbytes // self.envs // SEGMENTS_PER_STREAM
+        guessed_share = min(self.rows // SEGMENTS_PER_STREAM, 32) * size
+        seal_at = min(max(share, guessed_share), self._largest_seal())
         if self.rows_left is None:
             # A ring of n bytes in segments of s wastes about s + overhead × n / s, which is least at this root.
-            usual = self.record_bytes // int(self.heads.sum()) if self.record_bytes else size
-            balanced = math.isqrt(_SEGMENT_OVERHEAD * self._rows * min(size, usual))
+            if self.record_bytes:
+                size = min(size, self.record_bytes // int(self.heads.sum()))
+            balanced = math.isqrt(_SEGMENT_OVERHEAD * self.rows * size)
             return max(seal_at, _SMALLEST_TAIL, min(balanced, _USUAL_SEAL)), 0
-        # A rollout is filled once, so its last tail is given just the room that the remaining rows should need.
-        # Records that barely shrink are all alike. Of others, only earlier rows tell anything: those of this rollout
-        # once it is half full, and until then those of the one before.
-        alike = size + t.ENTRY + (size < frame_bytes) * size / 32
-        done, row_bytes = self._rows - self.rows_left, self._lap_row_bytes
-        if done > self.rows_left:
-            row_bytes = (self.record_bytes - self._lap_start) / (len(self.counts) * done)
-        rest = int(self.rows_left * (alike if 2 * size > frame_bytes else 1.25 * row_bytes))
-        longest_last = min(2 * max(seal_at, _USUAL_SEAL), largest)
+
+        # A rollout's last tail is given just the room that the remaining rows should need. Records that barely shrink
+        # are all alike. Of others, only earlier rows tell anything: those of this lap once it is half done, and until
+        # then those of the one before.
+        rows_done = self.rows - self.rows_left
+        if size >= self.frame_bytes:
+            item_bytes: float = size + ENTRY
+        elif 2 * size > self.frame_bytes:
+            item_bytes = size + ENTRY + size / 32
+        elif rows_done > self.rows_left:
+            item_bytes = 1.25 * self._lap_item_bytes(rows_done)
+        else:
+            item_bytes = 1.25 * self._last_lap_item_bytes
+        rest = int(self.rows_left * item_bytes)
+        seal_at = max(seal_at, _USUAL_SEAL)
+        longest_last = min(2 * seal_at, self._largest_seal())
         if 0 < rest <= longest_last:
-            return longest_last, rest + t.PADDING
-        return max(seal_at, _USUAL_SEAL), 0
+            return longest_last, rest + PADDING
+        return seal_at, 0
 
-    def _seal(self, row: np.ndarray) -> np.ndarray:
-        """Shrink a tail to its content. Returns its former memory, which is as roomy as the next one needs."""
-        roomy, small = self.blocks.arrays[row[t.BLOCK]], self._copy(row)
-        self.blocks.seal(row[t.BLOCK], small)
-        return roomy
+    def _largest_seal(self) -> int:
+        if self.blocks.packs:
+            return max(_TAILS_BESIDE_DISK // self.envs, _TAIL_BESIDE_DISK)
+        return _LARGEST_SEAL
 
-    def _copy(self, row: np.ndarray, capacity: int = 0) -> np.ndarray:
-        """A segment's block in another size, by default as small as it can be."""
-        number, entries = row.item(t.BLOCK), t.ENTRY * row.item(t.COUNT)
-        old, used = self.blocks.arrays[number], self.blocks.table.item(number, t.USED)
-        new = np.empty(capacity or used + t.PADDING + entries, np.uint8)
-        new[:used], new[used : used + t.PADDING], new[new.size - entries :] = old[:used], 0, old[old.size - entries :]
-        return new
+    def _lap_item_bytes(self, rows: int) -> float:
+        """What an item has taken on average, in a lap that has had so many rows."""
+        return (self.record_bytes - self._lap_start) / (self.envs * rows)
+
+    # Dropping
+
+    def drop_unused(self, writing: bool) -> None:
+        """Free each segment that no slot refers to, unless ``writing`` and the next item may share its frames."""
+        is_live = self._is_live(self.segments, writing)
+        streams = np.flatnonzero((self.in_use() & ~is_live).any(axis=1))
+        if len(streams):
+            is_live = is_live[streams]
+            counts = is_live.sum(axis=1)
+            old = self.segments[streams]
+            new = np.zeros_like(old)
+            new[np.arange(old.shape[1]) < counts[:, None]] = old[is_live]
+            # One statement, against Ctrl-C.
+            self.segments[streams], self.counts[streams] = new, counts
+        self.blocks.keep_only(self._blocks_of(self.segments))
+
+    def start_lap(self) -> None:
+        """Drop every segment, and expect to do so again once each row has been written."""
+        self._last_lap_item_bytes = self._lap_item_bytes(self.rows)
+        self._lap_start = self.record_bytes
+        self.rows_left = self.rows
+        self.counts[...] = 0
+        self.segments[...] = 0
+
+    def live_bytes(self, segments: Table) -> int:
+        """The memory of the blocks that would stay, while writing, if these were the segments' reference counts."""
+        numbers = np.unique(self._blocks_of(segments[self._is_live(segments, writing=True)]))
+        in_memory = numbers[self.blocks.files[numbers] == 0]
+        return int(self.blocks.table[in_memory, SIZE].sum() + ARRAY_OVERHEAD * np.count_nonzero(numbers))
+
+    def _is_live(self, segments: Table, writing: bool) -> np.ndarray:
+        is_live = segments[..., REFERENCE_COUNT] > 0
+        if writing:
+            is_live |= self.in_use() & (reach_of(segments) > self.heads[:, None])
+        return is_live
+
+    def _blocks_of(self, segments: Table) -> Table:
+        """The blocks that these segments name, and the present context."""
+        return np.append(segments[..., BLOCK : CONTEXT + 1], self.context_block)
+
+    # Where the bytes go
+
+    def payload_bytes(self) -> int:
+        """The records held, with their entries and contexts: what grows with the frames."""
+        return int(self.blocks.table[:, USED].sum() + ENTRY * self.segments[..., COUNT].sum())
+
+    def tail_slack(self) -> int:
+        """The room that is left in the open tails."""
+        tails = self.tails()
+        blocks = self.blocks.table[tails[:, BLOCK]]
+        room = blocks[:, SIZE] - blocks[:, USED] - ENTRY * tails[:, COUNT]
+        return int(room[blocks[:, SEAL_AT] > 0].sum())
+
+    def newest_record(self, stream: int) -> bytes:
+        tail = self.tails()[stream]
+        data = self.blocks.arrays[tail[BLOCK]]
+        ends = [0, 0, *entries_of(data, tail[COUNT]) & OFFSET_MASK]
+        return data[ends[-2] : ends[-1]].tobytes()
 
 
-def _checked_segments(state: dict[str, Any], streams: int, pipelines: Collection[int]) -> Iterator[StoredSegment]:
-    rows, heads = stored_array(state["table"], np.int64, (len(state["segments"]), 5), "segment table"), [0] * streams
-    for (stream, first, count, pipeline, context), data in zip(rows.tolist(), state["segments"], strict=True):
-        segment = stored_array(data, np.uint8, (None,), "segment", writable=False)
-        if not 0 <= stream < streams:
-            raise FormatError("a segment belongs to an env that does not exist")
-        if not (heads[stream] <= first < 1 << 60 and 0 <= count <= (segment.size - t.PADDING) // t.ENTRY):
-            raise FormatError(f"a segment of {segment.size} bytes cannot hold {count} frames from frame {first}")
-        if pipeline not in pipelines or not -1 <= context < len(state["contexts"]):
-            raise FormatError("a segment names a pipeline or a context that does not exist")
-        heads[stream] = first + count
-        yield StoredSegment(stream, first, count, pipeline, context, segment)
+def as_block(data: object, what: str) -> Bytes:
+    """The array itself, or FormatError if kernels could not read it by its address."""
+    return stored_array(data, np.uint8, (None,), what, writable=False)
 
 
-def _bytes_of(context: Context) -> np.ndarray:
-    return stored_array(context.data, np.uint8, (None,), "context", writable=False)
+def entries_of(data: Bytes, count: int) -> np.ndarray:
+    """A segment's entries in the order of its frames. They lie backwards from the end of its bytes."""
+    return data[data.size - ENTRY * count :].view("<u4")[::-1]
+
+
+def reach_of(segments: Table) -> Table:
+    """For each segment, the lowest reference whose item lies wholly after it."""
+    return segments[..., FIRST] + segments[..., COUNT] + segments[..., STACK]
 
 
 @helper
-def _can_continue(segment: np.ndarray, count: int, size: int) -> bool:
+def find_keyframe(data: Bytes, record: int) -> int:
+    """The last keyframe or raw record of a segment, up to this record; or -1."""
+    while record >= 0 and DELTA <= record_kind(data, record) <= BLANK:
+        record -= 1
+    return record
+
+
+@helper
+def _can_continue(data: Bytes, count: int, size: int) -> bool:
     """Whether a delta of this size can follow a segment's records: after a keyframe, or as a repeat of a raw frame."""
-    while count and t.DELTA <= record_kind(segment, count - 1) <= t.BLANK:
-        count -= 1
-    return count > 0 and (not size or record_kind(segment, count - 1) == t.KEYFRAME)
+    keyframe = find_keyframe(data, count - 1)
+    return keyframe >= 0 and (size == 0 or record_kind(data, keyframe) == KEYFRAME)
 
 
 @kernel
-def _append(
-    jobs: np.ndarray, first_job: int, frames: np.ndarray, frame_bytes: int, payload: np.ndarray,
-    segments: np.ndarray, counts: np.ndarray, heads: np.ndarray, blocks: np.ndarray,
-) -> tuple[int, int, int]:  # fmt: skip
-    """Append records until one finds no room. Returns that job, its size, and the bytes written."""
+def _append_records(
+    jobs: Table,
+    first_job: int,
+    frames: Bytes,
+    frame_bytes: int,
+    payload: Bytes,
+    segments: Table,
+    counts: Table,
+    heads: Table,
+    blocks: Table,
+) -> tuple[int, int, int]:
+    """Append records until one finds no room. Returns that job, its record's size, and the bytes written."""
     written = 0
     for job in range(first_job, len(jobs)):
-        stream, kind = jobs[job, t.JOB_STREAM], jobs[job, t.JOB_KIND]
-        start = jobs[job - 1, t.JOB_END] if job else 0
-        size, last = jobs[job, t.JOB_END] - start, counts[stream] - 1
-        number, count = segments[stream, last, t.BLOCK], segments[stream, last, t.COUNT]
-        segment, used, seal_at = block(blocks, number, t.SIZE), blocks[number, t.USED], blocks[number, t.SEAL_AT]
+        stream = jobs[job, JOB_STREAM]
+        kind = jobs[job, JOB_KIND]
+        start = jobs[job - 1, JOB_END] if job else 0
+        size = jobs[job, JOB_END] - start
+
+        tail = counts[stream] - 1
+        number = segments[stream, tail, BLOCK]
+        count = segments[stream, tail, COUNT]
+        data = block(blocks, number, SIZE)
+        used = blocks[number, USED]
+        seal_at = blocks[number, SEAL_AT]
+
         # A new context seals every tail, perhaps between a frame and its repeat. No record may need another segment.
-        if kind == t.DELTA and not (seal_at and _can_continue(segment, count, size)):
-            kind = jobs[job, t.JOB_KIND] = t.RAW
-        if kind == t.RAW:
+        if kind == DELTA and not (seal_at and _can_continue(data, count, size)):
+            kind = jobs[job, JOB_KIND] = RAW
+        if kind == RAW:
             size = frame_bytes
-        due = (kind == t.KEYFRAME or kind == t.RAW) and used + t.ENTRY * count >= seal_at
-        if due or not seal_at or used + size + t.PADDING + t.ENTRY * (count + 1) > blocks[number, t.SIZE]:
+        filled = used + ENTRY * count
+        should_seal = kind in (KEYFRAME, RAW) and filled >= seal_at
+        if not seal_at or should_seal or filled + size + ENTRY + PADDING > len(data):
             return job, size, written
-        if kind == t.RAW:
-            copy(segment, used, frames, jobs[job, t.JOB_FRAME] * frame_bytes, size)
+
+        if kind == RAW:
+            copy(data, used, frames, jobs[job, JOB_FRAME] * frame_bytes, size)
         else:
-            copy(segment, used, payload, start, size)
-        store32(segment, len(segment) - t.ENTRY * (count + 1), kind << t.OFFSET_BITS | used + size)
-        blocks[number, t.USED] += size
-        segments[stream, last, t.COUNT] += 1
+            copy(data, used, payload, start, size)
+        store32(data, len(data) - ENTRY * (count + 1), kind << OFFSET_BITS | used + size)
+        blocks[number, USED] += size
+        segments[stream, tail, COUNT] += 1
         heads[stream] += 1
-        written += size + t.ENTRY
+        written += size + ENTRY
     return len(jobs), 0, written
-
-
-@kernel
-def _start_segments(
-    streams: np.ndarray, numbers: np.ndarray, context: int, pipeline: int, stack: int,
-    segments: np.ndarray, counts: np.ndarray, heads: np.ndarray,
-) -> None:  # fmt: skip
-    for i in range(len(streams)):
-        stream, row = streams[i], counts[streams[i]]
-        segments[stream, row, t.FIRST], segments[stream, row, t.BLOCK] = heads[stream], numbers[i]
-        segments[stream, row, t.CONTEXT], segments[stream, row, t.PIPELINE] = context, pipeline
-        segments[stream, row, t.STACK], counts[stream] = stack, row + 1

@@ -1,4 +1,4 @@
-"""Where a store's bytes go."""
+"""Where a store's bytes go."""  # GOES
 
 from collections.abc import Iterator
 
@@ -89,7 +89,7 @@ def _first_needs(store: Store, env: int) -> Iterator[tuple[np.ndarray, np.ndarra
     segments = store.streams.segments[env, : store.streams.counts[env]]
     if not len(segments):
         return
-    references = store._index[:, env, ::-1].T.astype(np.int64).ravel()  # a next_obs comes before the equal obs
+    references = store.index.references[:, env, ::-1].T.astype(np.int64).ravel()  # a next_obs comes before the equal obs
     ends, first_needs = np.unique(references, return_index=True)
     starts = ends - segments[np.searchsorted(segments[:, FIRST], ends) - 1, STACK]
     for segment in segments:

@@ -10,8 +10,10 @@ from sb3buf._kernels.tables import DELTA, JOB_KIND, RAW
 from sb3buf.buffers.sb3._torch_threads import TEAM
 from sb3buf.codecs.selection import Selector
 from sb3buf.io import snapshots
-from sb3buf.storage import _threads, _writer, decoder, paging, repair, spilling, store
-from sb3buf.storage.atomic import Journal
+from sb3buf.storage import _threads, decoder, housekeeping, store, stream_states, writer
+from sb3buf.storage.blocks import Blocks
+from sb3buf.storage.housekeeping import Housekeeper
+from sb3buf.storage.journal import Journal
 from sb3buf.storage.streams import Streams
 from simulation.invariants import tables_of
 
@@ -52,12 +54,12 @@ def patches(counts):
 
         return watch(owner, name, watcher)
 
-    def write(real, writer, *args):
-        context = writer._encoder.context
-        real(writer, *args)
-        if context not in (None, writer._encoder.context):
-            counts[f"{writer._encoder.codec.name} replaced its context"] += 1
-        counts["a run of frames without bytes was ended"] += bool(writer._idle.max() >= _writer._LONGEST_IDLE)
+    def write(real, session, *args):
+        context = session._encoder.context
+        real(session, *args)
+        if context not in (None, session._encoder.context):
+            counts[f"{session._encoder.codec.name} replaced its context"] += 1
+        counts["a run of frames without bytes was ended"] += bool(session._idle.max() >= writer._LONGEST_IDLE)
 
     def append(real, streams, jobs, *args):
         repeats = jobs[:, JOB_KIND] == DELTA
@@ -70,9 +72,25 @@ def patches(counts):
         real(streams, writing)
         counts["a sweep freed a segment"] += bool(streams.counts.sum() < before)
 
-    def try_at_length(real, holder, current):
-        real(holder, current)
-        counts["a long trial changed the pipeline"] += holder._pipeline is not current
+    def long_trial(real, housekeeper, current):
+        real(housekeeper, current)
+        counts["a long trial changed the pipeline"] += housekeeper._writer.pipeline is not current
+
+    def keep_house(real, housekeeper, coming):
+        before = housekeeper._index.by_slot.dtype
+        real(housekeeper, coming)
+        counts["references were widened"] += housekeeper._index.by_slot.dtype != before
+
+    def read(real, host, *args, **kwargs):
+        ahead = host.ahead
+        columns = real(host, *args, **kwargs)
+        counts["a minibatch was decoded ahead"] += bool(ahead and columns is ahead[1])
+        return columns
+
+    def rejoin(real, before, segment):
+        count = before.count
+        real(before, segment)
+        counts["a cut-off repeat was rejoined on loading"] += before.count > count
 
     def commit(real, holder, *args):
         assert holder.lock._is_owned(), "another thread could have swept the prepared frames away"
@@ -95,26 +113,26 @@ def patches(counts):
         return len(set(tables)) < len(tables)
 
     return [
-        watch(_writer.Writer, "append", write),
+        watch(writer._Session, "append", write),
         watch(Streams, "append", append),
         watch(Streams, "drop_unused", drop_unused),
         watch(store.Store, "commit", commit),
         watch(store.Store, "commit_row", commit),
         watch(BaseBuffer, "size", size),
-        count_result(store, "slots_to_move", "sparse segments were compacted", np.any),
-        count_result(spilling, "_stragglers", "the stragglers of a pack were moved", len),
+        count_result(housekeeping, "_find_stragglers", "sparse segments were compacted", np.any),
+        count_result(Blocks, "_find_stragglers", "the stragglers of a pack were moved", len),
         count_result(snapshots._Writer, "_inherit", "a snapshot took a pack over from the one before", bool),
         note(snapshots, "write_new", "a snapshot copied a pack", lambda _, pieces: isinstance(pieces, list)),
-        note(paging, "announce", "a read was announced to the system", lambda starts, _: len(starts)),
+        note(decoder, "announce", "a read was announced to the system", lambda starts, _: len(starts)),
         note(Selector, "overflowed", "a table overflowed", lambda *_: True),
-        note(store.Store, "_adopt", "a store changed its pipeline", lambda it, _: it._writes),
-        note(store.Store, "_sweep", "a store held several pipelines", lambda it: len(it.pipelines) > 2),
+        note(writer.Writer, "use", "a store changed its pipeline", lambda it, _: it.writes),
+        note(writer.Writer, "drop_unused", "a store held several pipelines", lambda it: len(it.pipelines) > 2),
         note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),
-        note(store.Store, "_set_index", "references were widened", lambda _, index: index.dtype == np.uint64),
-        note(_threads, "share", "a read was shared with helper threads", lambda _, pieces, threaded, helpers: threaded),
-        note(decoder, "_fill_as_team", "a read was shared with torch's threads", lambda *_: True),
-        count_result(decoder.HostDecoder, "take_ahead", "a minibatch was decoded ahead", lambda it: it is not None),
-        watch(store.Store, "_try_at_length", try_at_length),
-        note(repair, "_with_repeats", "a cut-off repeat was rejoined on loading", lambda *_: True),
+        watch(Housekeeper, "run", keep_house),
+        note(_threads, "run_pieces", "a read was shared with helper threads", lambda _, __, threaded, *rest: threaded),
+        note(decoder, "Team", "a read was shared with torch's threads", lambda *_: True),
+        watch(decoder.HostDecoder, "read", read),
+        watch(Housekeeper, "_run_long_trial", long_trial),
+        watch(stream_states, "_rejoin_repeats", rejoin),
         note(Journal, "close", "a write of many rows was undone", lambda it, undo: undo and it._entries),
     ]

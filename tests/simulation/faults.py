@@ -20,19 +20,28 @@ from numba.core.compiler_lock import global_compiler_lock
 import sb3buf
 from sb3buf.codecs.transforms import TableFull
 from sb3buf.io import paths
-from sb3buf.storage import store
-from sb3buf.storage.atomic import finish, wholly
+from sb3buf.storage import housekeeping, store, writer
+from sb3buf.storage.atomic import atomically
 from sb3buf.storage.budget import Budget
+from sb3buf.storage.journal import write_or_undo
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
-SERVE_MANY_CALLS = "field.py", "fields.py", "array.py", "atomic.py", "common.py"  # so each of their places is struck in each call
+SERVE_MANY_CALLS = (
+    "field.py",
+    "fields.py",
+    "array.py",
+    "atomic.py",
+    "journal.py",
+    "common.py",
+)  # so each of their places is struck in each call
 # The places of these are struck both before and after the buffer has wrapped round.
 DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py", "ring.py"
 # A signal in these files, in a codec or on entering a function finds a buffer as one at the next place does.
 CHANGE_NO_STATE = re.compile(
-    r"(decoder|indexing|inputs|plan|pool|paging|history|casting|spaces|nests|names|offsets|options|registry|contract|"
-    r"libraries|rle|team|_threads|_torch_threads|preprocessing|references|budget|protocols|views|conversion)\.py"
+    r"(decoder|indexing|inputs|plan|casting|spaces|nests|names|offsets|options|registry|contract|"
+    r"libraries|rle|team|_threads|_torch_threads|preprocessing|budget|protocols|views|conversion)\.py"
 )
+USERS_OF_CODECS = store.__name__, writer.__name__, housekeeping.__name__
 LONG_CALLS = "save", "copy", "snapshot", "reload", "compress"  # too long to be taken to their end by one fault
 HARMLESS = "LOAD", "STORE_FAST", "POP", "BUILD", "UNPACK", "BINARY_SUBSCR", "COMPARE", "IS_OP", "RESUME", "PUSH_NULL"
 UNTRACED = "<module>", "_release", "_close", "_lock_of", "locked"  # Python drops an error from a finalizer
@@ -140,7 +149,7 @@ def _purpose(frame):
     """What a codec is working for. A table that is torn in a trial is thrown away, and one that is in use is not."""
     if frame.f_globals["__name__"].startswith("sb3buf.codecs"):
         while frame := frame.f_back:
-            if frame.f_globals is vars(store):
+            if frame.f_globals["__name__"] in USERS_OF_CODECS:
                 return frame.f_code.co_name
     return None
 
@@ -201,11 +210,13 @@ def signalled(work, striker, handler):
     def visit(where, purpose):
         if purpose or "entering" in where or CHANGE_NO_STATE.match(where):
             return
-        unfinished = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is finish.__code__]
+        unfinished = [
+            frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is atomically.__code__
+        ]
         if where.startswith(SERVE_MANY_CALLS + DEPEND_ON_FILLING):
             purpose = tuple((frame.f_back.f_code, frame.f_back.f_lasti) for frame in unfinished)
         # A write of many rows is undone, and its journal is then put back.
-        only_looks = all(frame.f_back.f_code is wholly.__code__ for frame in unfinished)
+        only_looks = all(frame.f_back.f_code is write_or_undo.__code__ for frame in unfinished)
         only_looks &= not any(frame.f_back.f_locals.get("written") for frame in unfinished)
         if only_looks and not striker.call.endswith(LONG_CALLS) and striker.passes(where, purpose):
             handler(is_last=False)

@@ -21,11 +21,11 @@ def check_store(store):
     assert (end <= streams.heads[:, None]).all(), "a segment runs past its stream's head"
     assert set(used[:, t.PIPELINE].tolist()) <= store.pipelines.keys(), "a segment's pipeline is gone"
 
-    references = store._index.swapaxes(0, 1).reshape(store.envs, -1, 1).astype(np.int64)
+    references = store.index.references.swapaxes(0, 1).reshape(store.envs, -1, 1).astype(np.int64)
     begun = (first[:, None] < references) & in_use[:, None]
     stacks = ((begun & (references <= end[:, None])) * segments[:, None, :, t.STACK]).sum(axis=2, keepdims=True)
-    needs = (begun & (end[:, None] > references - stacks)).sum(axis=1)
-    assert (needs == segments[..., t.NEEDS]).all(), "a segment's count of references is wrong"
+    counts = (begun & (end[:, None] > references - stacks)).sum(axis=1)
+    assert (counts == segments[..., t.REFERENCE_COUNT]).all(), "a segment's count of references is wrong"
 
     _check_blocks(streams.blocks, used)
     last = in_use & ~np.pad(in_use[:, 1:], ((0, 0), (0, 1)))

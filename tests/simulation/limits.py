@@ -6,31 +6,31 @@ from unittest.mock import patch
 from sb3buf.buffers.sb3 import _torch_threads
 from sb3buf.codecs import matches, planes, selection, tiles, transforms
 from sb3buf.io import checksums, container, packs, snapshots
-from sb3buf.storage import _threads, _writer, ahead, decoder, history, inputs, paging, references, store, streams
+from sb3buf.storage import _threads, ahead, decoder, housekeeping, inputs, references, store, streams, writer
 
 # For each constant, the modules that hold it, and the values that it may take besides its real one.
 CHOICES = {
     "_SMALLEST_TAIL": ([streams], [1, 16, 100]),
     "_USUAL_SEAL": ([streams], [1, 64, 500]),
-    "SEGMENTS_PER_STREAM": ([streams, store], [2, 8]),
-    "_FEWEST_ROWS_TO_SWEEP": ([store], [1, 2]),
-    "_GROWTH_TO_COMPACT": ([store], [0, 1]),
-    "_SPARSE_SHARE": ([references], [0.95]),
-    "_TOLERATED_WASTE": ([references], [0, 0.01]),
-    "_MOST_NARROW_FRAMES": ([store], [30]),
-    "_MOST_PIPELINES": ([store], [1, 3]),
-    "_FEW_ROWS": ([store], [0]),
-    "SHORT_STEPS": ([history, store], [3, 4]),
-    "_RUN": ([history], [1, 3]),
-    "_LONG_STEPS": ([history], [4, 9]),
+    "SEGMENTS_PER_STREAM": ([streams, references], [2, 8]),
+    "_FEWEST_ROWS_TO_SWEEP": ([references], [1, 2]),
+    "_GROWTH_TO_COMPACT": ([housekeeping], [0, 1]),
+    "_SPARSE_SHARE": ([housekeeping], [0.95]),
+    "_TOLERATED_WASTE": ([housekeeping], [0, 0.01]),
+    "_MOST_NARROW_FRAMES": ([housekeeping], [30]),
+    "_MOST_PIPELINES": ([housekeeping], [1, 3]),
+    "_FEW_ROWS": ([writer], [0]),
+    "_SHORT_STEPS": ([housekeeping], [3, 4]),
+    "_RUN": ([housekeeping], [1, 3]),
+    "_LONG_STEPS": ([housekeeping], [4, 9]),
     "_FIRST_LONG_TRIAL": ([selection], [1, 10]),
     "_RAREST_LONG_TRIALS": ([selection], [20, 100]),
     "_FEWEST_LONG_FRAMES": ([selection], [2]),
-    "TICK": ([store, selection], [1, 4, 8]),
+    "TICK": ([store, housekeeping, selection], [1, 4, 8]),
     "_RAREST_REVIEWS": ([selection], [(2, 4), (16, 16)]),
     "_INCUMBENT_WEIGHT": ([selection], [1.0, 1.5]),
     "_MOST_ENTRIES": ([transforms], [4, 9, 30]),
-    "_LONGEST_IDLE": ([_writer], [1, 2, 5]),
+    "_LONGEST_IDLE": ([writer], [1, 2, 5]),
     "_KEYFRAME_INTERVAL": ([tiles], [1, 2, 5]),
     "_LARGEST_CONTEXT": ([planes], [0, 2000]),
     "_KEYS": ([matches], [0, 2]),
@@ -47,7 +47,7 @@ CHOICES = {
     "_SMALLEST_PACK": ([packs], [500, 3000, 20000]),
     "_TAILS_BESIDE_DISK": ([streams], [100]),
     "_TAIL_BESIDE_DISK": ([streams], [1]),
-    "_QUIET_READS": ([paging], [1]),
+    "_QUIET_READS": ([decoder], [1]),
 }
 
 

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from sb3buf.storage.streams import Streams
+from sb3buf.storage import store
 
 DELTA, FIRST, COUNT = 1 << 30, 1, 2  # a kind of entry, and two columns of the table; see docs/format.md
 
@@ -29,5 +29,5 @@ def _cut_off(state):
 
 
 def as_written_by_0_2():
-    real = Streams.state
-    return patch.object(Streams, "state", lambda streams: _cut_off(real(streams)))
+    real = store.state_of_streams
+    return patch.object(store, "state_of_streams", lambda streams: _cut_off(real(streams)))

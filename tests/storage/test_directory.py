@@ -31,8 +31,8 @@ from stable_baselines3 import DQN, PPO
 from toys import Pixels
 
 import sb3buf
-from sb3buf._kernels.tables import SIZE
-from sb3buf.storage import budget, paging, streams
+from sb3buf._kernels.tables import BLOCK, SIZE
+from sb3buf.storage import budget, decoder, streams
 
 
 @contextmanager
@@ -306,8 +306,8 @@ def test_a_read_needs_no_page_that_it_has_not_announced(codec, tmp_path):
 def test_announcing_stops_while_the_disk_is_not_needed(tmp_path, monkeypatch):
     ours, _ = play(pair(directory=tmp_path), range(100))
     calls, reads = [], iter([0] * 40 + [0, 1] + [1] * 9)
-    monkeypatch.setattr(paging, "_count_disk_reads", lambda: next(reads))
-    monkeypatch.setattr(paging, "announce", lambda *_: calls.append(batch))
+    monkeypatch.setattr(decoder, "_count_disk_reads", lambda: next(reads))
+    monkeypatch.setattr(decoder, "announce", lambda *_: calls.append(batch))
     for batch in range(22):  # noqa: B007
         ours.sample(4)
     assert max(set(calls) - {21}) < 8 and 21 in calls
@@ -353,7 +353,7 @@ def test_the_newest_frames_do_not_wait_in_memory_for_a_keyframe(tmp_path, monkey
     blocks = array._store.streams.blocks
     for row, items in enumerate(frames):
         array[row] = items
-        assert blocks.table[array._store.streams._tails(), SIZE].max() < 20_000 + 3 * 4100
+        assert blocks.table[array._store.streams.tails()[:, BLOCK], SIZE].max() < 20_000 + 3 * 4100
     assert_same(array[:200], frames)
 
 

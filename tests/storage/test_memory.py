@@ -71,7 +71,7 @@ def test_a_sweep_keeps_the_frames_that_the_next_item_may_share():
         sb3buf.CompressedArray((100, 1, 30, 30), compression_method="zstd"),
     )
     array._store.prepare(item)
-    array._store._sweep()
+    array._store.housekeeper.sweep()
     array[0] = item
     assert_same(array[0], item)
 
@@ -94,7 +94,7 @@ def test_slots_that_were_never_written_hold_no_frames_after_a_change_of_codec():
 
 
 def test_batch_memory_is_aligned_as_torchs_and_only_so_much_is_kept(monkeypatch):
-    monkeypatch.setattr("sb3buf.storage.pool._MOST_BYTES", 100_000)
+    monkeypatch.setattr("sb3buf.storage.decoder._MOST_POOLED_BYTES", 100_000)
     buffer = sb3buf.CompressedReplayBuffer(9, box((1, 33, 33)), ACTIONS, "cpu")
     buffer.observations[:], buffer.full = 3, True
     batches = [buffer.sample(size) for size in range(10, 20)]

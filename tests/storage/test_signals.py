@@ -102,8 +102,8 @@ def test_a_second_ctrl_c_does_not_cut_the_undoing_of_a_write_short(monkeypatch):
     monkeypatch.setattr(inputs, "_PIECE_BYTES", 1)  # so that each row is undone by itself
     calls = Counter()
 
-    def interrupted(name, numbers):
-        real = getattr(array._store, name)
+    def interrupted(owner, name, numbers):
+        real = getattr(owner, name)
 
         def call(*arguments, **options):
             calls[name] += not options  # the unpin that only compiles has one
@@ -111,10 +111,10 @@ def test_a_second_ctrl_c_does_not_cut_the_undoing_of_a_write_short(monkeypatch):
                 raise KeyboardInterrupt
             return real(*arguments, **options)
 
-        monkeypatch.setattr(array._store, name, call)
+        monkeypatch.setattr(owner, name, call)
 
-    interrupted("commit", [4])
-    interrupted("unpin", [1, 4])
+    interrupted(array._store, "commit", [4])
+    interrupted(array._store.index, "unpin", [1, 4])
     with pytest.raises(KeyboardInterrupt):
         array[:] = 2
     assert calls["unpin"] > 4

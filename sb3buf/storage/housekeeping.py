@@ -1,0 +1,286 @@
+"""What a store does now and then besides writing and reading. None of it changes what any slot holds.
+
+- A *sweep* frees the segments that no slot refers to.
+- *Compaction* rewrites the few items that keep mostly dead segments alive, as writing out of order leaves them.
+- A *review* has the selector try pipelines on the newest few steps. A *long trial* gives it many steps.
+- *Spilling* moves sealed blocks to a directory.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from sb3buf._kernels.jit import Table
+from sb3buf._kernels.tables import BLOCK, CONTEXT, COUNT, EVER, FIRST, REFERENCE_COUNT, SEAL_AT, SIZE, STACK
+from sb3buf.codecs.contract import FormatError
+from sb3buf.codecs.pipeline import Pipeline
+from sb3buf.codecs.selection import TICK
+from sb3buf.io.packs import PackWriter
+from sb3buf.io.scratch import is_in_memory
+from sb3buf.storage.decoder import HostDecoder
+from sb3buf.storage.plan import Request
+from sb3buf.storage.references import Index, Prepared
+from sb3buf.storage.streams import Streams, reach_of
+from sb3buf.storage.writer import Writer
+
+_MOST_NARROW_FRAMES = (1 << 32) - (1 << 24)  # in a stream, before references get 64 bits
+_MOST_PIPELINES = 16  # a batch takes one pass for each; beyond this many, no new table is started
+
+# Together these keep a store within about 1.5 times what its live items take.
+_GROWTH_TO_COMPACT = 17 / 16
+_SPARSE_SHARE = 3 / 4
+_TOLERATED_WASTE = 1 / 8
+
+# What trials are given.
+_MOST_ENVS = 4
+_SHORT_STEPS = 8
+_SHORT_BYTES = 2 << 20
+_LONG_STEPS = 256
+_LONG_BYTES = 4 << 20
+_FURTHEST_BACK = 4096  # rows
+_RUN = 32  # rows
+_FEWEST_RUNS = 4
+
+_MOST_ITEMS_TO_UNIFY = 1 << 14  # held
+_MOST_BYTES_TO_UNIFY = 64 << 20  # rewritten
+
+
+class Housekeeper:
+    """Looks after the parts of one store. Hold the store's lock for every call."""
+
+    def __init__(self, index: Index, writer: Writer, decoder: HostDecoder) -> None:
+        self.recent_rows: deque[int] = deque(maxlen=2 * TICK)  # the store notes what it commits here
+        self.recent_column = 0
+        self.directory: str | None = None
+        self.rewritten = 0  # the bytes that storing items again has written
+        self._index = index
+        self._writer = writer
+        self._decoder = decoder
+        self._streams = writer.streams
+        self._selector = writer.selector
+        self._least_bytes = 0  # in blocks, since the last compaction
+
+    def run(self, coming: Sequence[np.ndarray]) -> None:
+        """Do whatever is due, before the ``coming`` rows are written."""
+        index = self._index
+        writer = self._writer
+        streams = self._streams
+        selector = self._selector
+
+        if index.by_slot.dtype == np.uint32 and streams.heads.max() > _MOST_NARROW_FRAMES:
+            streams.claim(index.by_slot.nbytes)
+            index.by_slot = index.by_slot.astype(np.uint64)
+        # A commit of nothing compiles its kernel. A save that interrupts a real one repeats it, and could not.
+        nothing = Prepared(streams.heads[:0], streams.heads, newest=False)
+        is_sweep_due = index.refer(0, 0, nothing, 0, nothing)
+
+        if is_sweep_due:
+            self.sweep()
+            if streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
+                self._rewrite_if_possible(np.arange(streams.rows), _find_stragglers(index, self._decoder.item_bytes))
+                self._least_bytes = streams.blocks.nbytes
+            self._least_bytes = min(self._least_bytes, streams.blocks.nbytes)
+
+        if selector.due(writer.writes, writer.tally()) or not writer.pipeline:  # Ctrl-C may have ended the first review
+            try:
+                self._review(coming)
+            except FormatError:  # an item of a damaged file must not stop new ones from being written
+                self.recent_rows.clear()
+                self._review(coming)
+        elif len(self.recent_rows) == 2 * TICK and selector.long_trial_due(writer.tally()):
+            with suppress(FormatError):
+                self._run_long_trial(writer.pipeline)
+
+        next_tick = (writer.writes // TICK + 1) * TICK
+        writer.next_housekeeping = min(selector.next, next_tick)
+
+    def resume(self, pipelines: dict[int, Pipeline]) -> None:
+        """Go on with a restored store's newest pipeline, and review it once there are new steps to go by."""
+        writer = self._writer
+        writer.pipelines = pipelines
+        writer.pipeline = next(reversed(pipelines.values()), None)
+        writer.writes = int(self._index.references[..., -1].any(axis=1).sum())
+        self._selector.changed(writer.writes, writer.tally())
+        self._selector.next = writer.writes + _SHORT_STEPS
+
+    # Freeing memory
+
+    def sweep(self) -> None:
+        self._index.replaced = 0
+        self._writer.drop_unused()
+
+    def tidy(self, undone: bool, is_within_limit: bool) -> None:
+        """After a journal, free what its pins have kept from being swept, or else what the undone write has stored."""
+        index = self._index
+        index.replaced = max(index.replaced, index.unpinned)
+        index.unpinned = 0
+        if undone:
+            self._writer.stop()
+        if undone or index.replaced >= index.sweep_at or not is_within_limit:
+            self.sweep()
+
+    def set_directory(self, directory: str | None) -> None:
+        """Say where sealed blocks go. Those that are in memory follow with the next write."""
+        if directory == self.directory:
+            return
+        self._writer.stop()  # tails that were sized for memory would be used again and again
+        # Files on tmpfs would take more memory than the frames do, and no limit or forecast would count it.
+        if directory is None or is_in_memory(directory):
+            self._streams.blocks.packs = None
+        else:
+            self._streams.blocks.packs = PackWriter(directory)
+        self.directory = directory
+
+    def spill_tails(self) -> None:
+        """Move even the newest frames to the directory, if there is one. Prepared ones stay valid."""
+        if self._streams.blocks.packs:
+            self._writer.stop()
+            self._streams.blocks.spill_sealed()
+
+    # Choosing a pipeline
+
+    def _review(self, coming: Sequence[np.ndarray]) -> None:
+        writer = self._writer
+        current = writer.pipeline
+        recent = self.recent_rows
+        if current and len(recent) < min(3, self._streams.rows - 1, writer.writes):  # just cleared or loaded
+            self._selector.next = writer.writes + 1
+            return
+
+        # The history is (envs, steps, *item_shape): the newest rows, and then the coming ones.
+        room = max(_SHORT_BYTES // self._decoder.item_bytes, 3)
+        envs = self._envs_in_turn(room // _SHORT_STEPS)
+        newest_first = list(dict.fromkeys(reversed(recent)))[: min(_SHORT_STEPS, room) - len(coming)]
+        steps = [self._read_steps(np.array(newest_first[::-1], np.int64), envs)]
+        for items in coming:
+            steps.append(items[envs % len(items), None])
+        history = np.ascontiguousarray(np.concatenate(steps, axis=1))
+
+        may_start_table = len(writer.pipelines) < _MOST_PIPELINES
+        chosen = self._selector.review(history, current, may_start_table, writer.writes, writer.tally())
+        if current is None or chosen.parts != current.parts:
+            writer.use(chosen)
+            if 0 < writer.writes == len(recent):
+                # These few were stored before there was much to go on.
+                rows = np.array(list(dict.fromkeys(recent)))
+                self._rewrite(rows, np.ones((len(rows), self._streams.envs), bool))
+
+    def _run_long_trial(self, current: Pipeline) -> None:
+        writer = self._writer
+        oldest_first = np.roll(np.arange(self._streams.rows), -1 - self.recent_rows[-1])
+        held = oldest_first[self._index.references[oldest_first, :, self.recent_column].any(axis=1)]
+        if not len(held):  # the recent writes were undone
+            return
+
+        # Runs of steps are spread evenly over the later rows, so that they meet several scenes.
+        rows = held[-_FURTHEST_BACK:]
+        frame_bytes = self._decoder.item_bytes // current.layout.stack
+        room = min(_LONG_BYTES // frame_bytes, _LONG_STEPS)
+        steps = max(min(room, len(rows)), 1)
+        length = min(_RUN, math.ceil(steps / _FEWEST_RUNS))
+        envs = self._envs_in_turn(room // steps)
+        starts = np.linspace(len(rows) - length, 0, steps // length).astype(np.int64)
+        runs = (self._read_steps(rows[start : start + length], envs) for start in starts[::-1])
+
+        may_start_table = len(writer.pipelines) < _MOST_PIPELINES
+        chosen = self._selector.try_at_length(runs, current, may_start_table, writer.writes, writer.tally())
+        if chosen.parts != current.parts:
+            writer.use(chosen)
+        if len(held) * self._streams.envs <= _MOST_ITEMS_TO_UNIFY:
+            self._unify(held)
+
+    def _envs_in_turn(self, count: int) -> Table:
+        """About this many envs for a trial. Each trial starts at a later one."""
+        envs = np.roll(np.arange(self._streams.envs), -(self._writer.writes // TICK))
+        return envs[: min(max(count, 1), _MOST_ENVS)]
+
+    def _read_steps(self, rows: Table, envs: Table) -> np.ndarray:
+        """The newest column's items, as (envs, rows, *item_shape)."""
+        slots = envs[:, None] + self._streams.envs * rows
+        [items] = self._decoder.read(self._request([slots.ravel()], self.recent_column))
+        return items.reshape(slots.shape + self._decoder.item_shape)
+
+    def _request(self, slots: list[Table], column: int) -> Request:
+        return Request(self._index, self._writer.pipelines, slots, column)
+
+    # Storing items again
+
+    def _unify(self, rows: Table) -> None:
+        """Rewrite those items of these rows that have another pipeline, if they are few. Each costs a batch a pass."""
+        slots = rows[:, None] * self._streams.envs + np.arange(self._streams.envs)
+        request = self._request([slots.ravel()], self.recent_column)
+        has_other = np.zeros(slots.shape, bool)
+        for number, pipeline in request.pipelines.items():
+            if pipeline is not self._writer.pipeline:
+                has_other |= request.has(number).reshape(slots.shape)
+        if has_other.sum() * self._decoder.item_bytes <= _MOST_BYTES_TO_UNIFY:
+            self._rewrite_if_possible(rows, has_other)
+
+    def _rewrite_if_possible(self, rows: Table, is_wanted: np.ndarray) -> None:
+        try:
+            self._rewrite(rows, is_wanted)
+        except (MemoryError, FormatError, OSError):  # the write that was asked for may still succeed
+            self._writer.stop()
+            self.sweep()
+
+    def _rewrite(self, rows: Table, is_wanted: np.ndarray) -> None:
+        """Store some items afresh, in all columns. ``is_wanted`` has the envs of each of these rows."""
+        index = self._index
+        streams = self._streams
+        if is_wanted.any():
+            streams.blocks.verify()  # damage must not get fresh checksums
+        for position in np.flatnonzero(is_wanted.any(axis=1)):
+            row = rows.item(position)
+            envs = np.flatnonzero(is_wanted[position])
+            columns = self._decoder.read(self._request([row * streams.envs + envs] * index.columns, 0))
+            written = streams.written
+            for column, prepared in enumerate(self._writer.write(columns, envs)):
+                prepared.ends[index.references[row, :, column] == 0] = 0  # what was never written stays so
+                index.refer(row, column, prepared, column, prepared)
+            self.rewritten += streams.written - written
+        if index.replaced:
+            self.sweep()
+
+
+def _find_stragglers(index: Index, item_bytes: int) -> np.ndarray:
+    """Which slots keep mostly dead segments or contexts, as (rows, envs). It has no rows while those waste little."""
+    streams = index.streams
+    segments = streams.segments
+    blocks = streams.blocks.table.take(segments[..., BLOCK], axis=0)
+    references = segments[..., REFERENCE_COUNT]
+    items = segments[..., COUNT] // np.maximum(segments[..., STACK], 1)
+    live_share = references / np.maximum(segments[..., EVER], items).clip(1)
+    is_sparse = (references > 0) & (live_share < _SPARSE_SHARE) & (blocks[..., SEAL_AT] == 0)
+    is_sparse[:, 0] = False  # in a ring, the oldest is always on its way out
+
+    dead_bytes = blocks[..., SIZE] * (1 - live_share)
+    spare_bytes = _spare_context_bytes(streams, item_bytes)
+    if dead_bytes[is_sparse].sum() + spare_bytes.sum() <= _TOLERATED_WASTE * streams.blocks.nbytes:
+        return np.zeros((0, streams.envs), bool)
+
+    is_sparse |= spare_bytes[segments[..., CONTEXT]] > 0
+    is_straggler = np.zeros((streams.rows, streams.envs), bool)
+    for env in np.flatnonzero(is_sparse.any(axis=1)):
+        sparse = segments[env, is_sparse[env]]
+        ends = index.references[:, env].astype(np.int64)
+        # An item has a frame in a sparse segment if the last one to start before its end reaches it.
+        last = np.searchsorted(sparse[:, FIRST], ends) - 1
+        is_reached = (last >= 0) & (ends < reach_of(sparse)[last])
+        is_straggler[:, env] = is_reached.any(axis=1)
+    return is_straggler
+
+
+def _spare_context_bytes(streams: Streams, item_bytes: int) -> np.ndarray:
+    """By block, how far a context outweighs the uncompressed items that refer to it, where that is far."""
+    contexts = streams.segments[..., CONTEXT]
+    sizes = streams.blocks.table[:, SIZE]
+    references = np.bincount(contexts.ravel(), streams.segments[..., REFERENCE_COUNT].ravel(), len(sizes))
+    plain_bytes = references * item_bytes
+    is_spare = (references > 0) & (plain_bytes < _SPARSE_SHARE * sizes)
+    # The newest stays, and in a ring the oldest is on its way out.
+    is_spare[streams.context_block] = False
+    is_spare[contexts[streams.counts.argmax(), 0]] = False
+    return np.where(is_spare, sizes - plain_bytes, 0)
