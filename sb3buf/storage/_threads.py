@@ -12,6 +12,7 @@ from _thread import RLock as Lock
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
@@ -72,28 +73,6 @@ class _OwnHelpers(Helpers):
 _helpers = _OwnHelpers()
 
 
-class _Offer:
-    """Work for a helper, unless it is withdrawn first."""
-
-    def __init__(self, work: Task) -> None:
-        self.error: Exception | None = None
-        self._work: Task | None = work
-        self._busy = threading.Lock()
-
-    def take(self) -> None:
-        with self._busy:
-            try:
-                if self._work:
-                    self._work()
-            except Exception as error:
-                self.error = error
-
-    def withdraw(self) -> None:
-        """Wait for a helper that has begun. An offer may stay queued, and must not keep the batch alive."""
-        with self._busy:
-            self._work = None
-
-
 def run_pieces(
     work: Callable[[Piece], None], pieces: Iterable[Piece], threaded: bool, helpers: Helpers | None = None
 ) -> None:
@@ -101,41 +80,51 @@ def run_pieces(
 
     :param helpers: threads to use in place of our own.
     """
-    queue = list(pieces)
-    remaining = iter(queue)
-
-    def take_pieces() -> None:
-        for piece in remaining:
+    if threaded:
+        _run_together([partial(work, piece) for piece in pieces], helpers or _helpers)
+    else:
+        for piece in pieces:
             work(piece)
 
-    if not threaded:
-        take_pieces()
-        return
-    crew = helpers or _helpers
-    offers = [_Offer(take_pieces) for _ in range(THREADS - 1)]
+
+def _run_together(tasks: list[Task], helpers: Helpers) -> None:
+    remaining = iter(tasks)
+    errors: list[Exception] = []
+    busy_locks = [threading.Lock() for _ in range(THREADS - 1)]  # a helper holds one while it works
+
+    def take_tasks() -> None:
+        for task in remaining:
+            task()
+
+    def help_out(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                take_tasks()
+            except Exception as error:
+                errors.append(error)
 
     def wait_for_helpers() -> None:
-        for offer in offers:
-            offer.withdraw()
-        crew.end()
+        tasks.clear()  # a helper that comes late finds nothing to do, and does not keep the batch alive
+        for busy in busy_locks:
+            with busy:
+                pass
+        helpers.end()
 
     try:
-        crew.offer([offer.take for offer in offers])
-        take_pieces()
+        helpers.offer([partial(help_out, busy) for busy in busy_locks])
+        take_tasks()
         wait_for_helpers()
     except BaseException:  # even after Ctrl-C, no helper may go on reading memory that the caller can free
-        queue.clear()
         wait_for_helpers()
         raise
-    for offer in offers:
-        if offer.error:
-            raise offer.error
+    if errors:
+        raise errors[0]
 
 
 def in_background(work: Task) -> None:
-    """Have a helper do some work, if there can be one. It takes the caller's place, so it may have helpers too."""
+    """Have a helper do work that raises nothing. That one takes the caller's place, so it may have helpers too."""
     _helpers.start(THREADS)
-    _helpers.offer([_Offer(work).take])
+    _helpers.offer([work])
 
 
 # Locks

@@ -265,15 +265,12 @@ class Streams:
     def drop_unused(self, writing: bool) -> None:
         """Free each segment that no slot refers to, unless ``writing`` and the next item may share its frames."""
         is_live = self._is_live(self.segments, writing)
-        streams = np.flatnonzero((self.in_use() & ~is_live).any(axis=1))
-        if len(streams):
-            is_live = is_live[streams]
-            counts = is_live.sum(axis=1)
-            old = self.segments[streams]
-            new = np.zeros_like(old)
-            new[np.arange(old.shape[1]) < counts[:, None]] = old[is_live]
+        counts = is_live.sum(axis=1)
+        if (counts < self.counts).any():
+            kept = np.zeros(self.segments.shape, np.int64)
+            kept[np.arange(kept.shape[1]) < counts[:, None]] = self.segments[is_live]
             # One statement, against Ctrl-C.
-            self.segments[streams], self.counts[streams] = new, counts
+            self.segments, self.counts = kept, counts
         self.blocks.keep_only(self._blocks_of(self.segments))
 
     def start_lap(self) -> None:

@@ -44,7 +44,7 @@ class Writer:
         self.pipelines: dict[int, Pipeline] = {}  # of the segments, by number; the one that was used last comes last
         self.writes = 0  # the store's calls of prepare
         self.next_housekeeping = 0  # the write before which it is due
-        self.session: _Session | None = None
+        self.session: Session | None = None
         self._has_few_items = columns == 1 and streams.rows < _FEW_ROWS
 
     @property
@@ -114,7 +114,7 @@ class Writer:
         streams = self.streams
         return Tally(int(streams.heads.sum()), streams.record_bytes, streams.context_bytes)
 
-    def _start(self) -> "_Session":
+    def _start(self) -> "Session":
         streams = self.streams
         pipeline = self.pipeline
         assert pipeline, "housekeeping chooses one before the first write"
@@ -130,11 +130,11 @@ class Writer:
         streams.stack = pipeline.layout.stack
         streams.frame_bytes = pipeline.coded.nbytes
         self.pipelines = others | {streams.pipeline_number: pipeline}
-        self.session = _Session(pipeline, streams, self._has_few_items)
+        self.session = Session(pipeline, streams, self._has_few_items)
         return self.session
 
 
-class _Session:
+class Session:
     """What a writer remembers from one item to the next: each stream's last item, and the state of an encoder.
 
     After an error that is out of step with the streams, and a new session must take its place.

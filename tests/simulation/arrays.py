@@ -14,9 +14,16 @@ def assign(key, value):
 
 class Array(Subject):
     CALLS = Subject.CALLS | {
-        "add": 6, "write_rows": 2, "write_items": 3, "write_parts": 2, "write_flat": 1, "fill": 1, "in_place": 1,
-        "read": 2, "write_through": 1,
-    }  # fmt: skip
+        "add": 6,
+        "write_rows": 2,
+        "write_items": 3,
+        "write_parts": 2,
+        "write_flat": 1,
+        "fill": 1,
+        "in_place": 1,
+        "read": 2,
+        "write_through": 1,
+    }
     INTRUDERS = "add", "write_rows", "write_items", "read"
 
     def __init__(self, random, codec, folder):

@@ -5,9 +5,15 @@ from oracle import box, noise
 
 # A frame's shape, and the axis along which frames are stacked.
 SHAPES = [
-    ((1, 8, 16), 0), ((1, 13, 17), 0), ((3, 9, 12), 0), ((10, 21, 1), -1), ((8, 9, 3), -1), ((12, 16), 0), ((150,), 0),
+    ((1, 8, 16), 0),
+    ((1, 13, 17), 0),
+    ((3, 9, 12), 0),
+    ((10, 21, 1), -1),
+    ((8, 9, 3), -1),
+    ((12, 16), 0),
+    ((150,), 0),
     ((2,), 0),
-]  # fmt: skip
+]
 DTYPES = ["uint8"] * 6 + ["bool", "int16", "float32", "float32", "float64"]
 STYLES = "shaded", "drawn", "mask", "noise"
 EVENTS = "move", "repeat", "blank", "cut"

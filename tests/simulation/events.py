@@ -42,80 +42,96 @@ RARE = [
 ]
 
 
-def patches(counts):
-    def watch(owner, name, watcher):
-        real = getattr(owner, name)
-        return patch.object(owner, name, lambda *args, **kwargs: watcher(real, *args, **kwargs))
+def watch(owner, name, watcher):
+    """Have ``watcher(real, ...)`` called in place of a function."""
+    real = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **kwargs: watcher(real, *args, **kwargs))
 
-    def note(owner, name, event, when):
+
+class Watchers:
+    """Each method stands in for a function of the library, calls it, and counts what happened."""
+
+    def __init__(self, counts):
+        self.counts = counts
+
+    def note(self, owner, name, event, when):
         def watcher(real, *args, **kwargs):
-            counts[event] += bool(when(*args, **kwargs))
+            self.counts[event] += bool(when(*args, **kwargs))
             return real(*args, **kwargs)
 
         return watch(owner, name, watcher)
 
-    def write(real, session, *args):
-        context = session._encoder.context
-        real(session, *args)
-        if context not in (None, session._encoder.context):
-            counts[f"{session._encoder.codec.name} replaced its context"] += 1
-        counts["a run of frames without bytes was ended"] += bool(session._idle.max() >= writer._LONGEST_IDLE)
-
-    def append(real, streams, jobs, *args):
-        repeats = jobs[:, JOB_KIND] == DELTA
-        real(streams, jobs, *args)
-        counts["a tail beside a directory asked for keyframes"] += streams.wants_keyframes
-        counts["a new context came between a frame and its repeat"] += RAW in jobs[repeats, JOB_KIND]
-
-    def drop_unused(real, streams, writing):
-        before = streams.counts.sum()
-        real(streams, writing)
-        counts["a sweep freed a segment"] += bool(streams.counts.sum() < before)
-
-    def long_trial(real, housekeeper, current):
-        real(housekeeper, current)
-        counts["a long trial changed the pipeline"] += housekeeper._writer.pipeline is not current
-
-    def keep_house(real, housekeeper, coming):
-        before = housekeeper._index.by_slot.dtype
-        real(housekeeper, coming)
-        counts["references were widened"] += housekeeper._index.by_slot.dtype != before
-
-    def read(real, host, *args, **kwargs):
-        ahead = host.ahead
-        columns = real(host, *args, **kwargs)
-        counts["a minibatch was decoded ahead"] += bool(ahead and columns is ahead[1])
-        return columns
-
-    def rejoin(real, before, segment):
-        count = before.count
-        real(before, segment)
-        counts["a cut-off repeat was rejoined on loading"] += before.count > count
-
-    def commit(real, holder, *args):
-        assert holder.lock._is_owned(), "another thread could have swept the prepared frames away"
-        real(holder, *args)
-
-    def size(real, buffer):
-        """Only an add that wraps round could come between its two reads, which is too rare to wait for."""
-        assert not isinstance(buffer, CompressedReplayBuffer) or buffer._fields.lock._is_owned(), "size takes no lock"
-        return real(buffer)
-
-    def count_result(owner, name, event, size):
+    def count_result(self, owner, name, event, size):
         def watcher(real, *args):
-            counts[event] += bool(size(result := real(*args)))
+            result = real(*args)
+            self.counts[event] += bool(size(result))
             return result
 
         return watch(owner, name, watcher)
 
-    def shares_a_table(holder):
-        tables = tables_of(holder)
-        return len(set(tables)) < len(tables)
+    def write(self, real, session, *args):
+        context = session._encoder.context
+        real(session, *args)
+        if context not in (None, session._encoder.context):
+            self.counts[f"{session._encoder.codec.name} replaced its context"] += 1
+        self.counts["a run of frames without bytes was ended"] += bool(session._idle.max() >= writer._LONGEST_IDLE)
 
+    def append(self, real, streams, jobs, *args):
+        repeats = jobs[:, JOB_KIND] == DELTA
+        real(streams, jobs, *args)
+        self.counts["a tail beside a directory asked for keyframes"] += streams.wants_keyframes
+        self.counts["a new context came between a frame and its repeat"] += RAW in jobs[repeats, JOB_KIND]
+
+    def drop_unused(self, real, streams, writing):
+        before = streams.counts.sum()
+        real(streams, writing)
+        self.counts["a sweep freed a segment"] += bool(streams.counts.sum() < before)
+
+    def long_trial(self, real, housekeeper, current):
+        real(housekeeper, current)
+        self.counts["a long trial changed the pipeline"] += housekeeper._writer.pipeline is not current
+
+    def keep_house(self, real, housekeeper, coming):
+        before = housekeeper._index.by_slot.dtype
+        real(housekeeper, coming)
+        self.counts["references were widened"] += housekeeper._index.by_slot.dtype != before
+
+    def read(self, real, host, *args, **kwargs):
+        ahead = host.ahead
+        columns = real(host, *args, **kwargs)
+        self.counts["a minibatch was decoded ahead"] += bool(ahead and columns is ahead[1])
+        return columns
+
+    def rejoin(self, real, before, segment):
+        count = before.count
+        real(before, segment)
+        self.counts["a cut-off repeat was rejoined on loading"] += before.count > count
+
+
+def commit(real, holder, *args):
+    assert holder.lock._is_owned(), "another thread could have swept the prepared frames away"
+    real(holder, *args)
+
+
+def size(real, buffer):
+    """Only an add that wraps round could come between its two reads, which is too rare to wait for."""
+    assert not isinstance(buffer, CompressedReplayBuffer) or buffer._fields.lock._is_owned(), "size takes no lock"
+    return real(buffer)
+
+
+def shares_a_table(holder):
+    tables = tables_of(holder)
+    return len(set(tables)) < len(tables)
+
+
+def patches(counts):
+    watchers = Watchers(counts)
+    note = watchers.note
+    count_result = watchers.count_result
     return [
-        watch(writer._Session, "append", write),
-        watch(Streams, "append", append),
-        watch(Streams, "drop_unused", drop_unused),
+        watch(writer.Session, "append", watchers.write),
+        watch(Streams, "append", watchers.append),
+        watch(Streams, "drop_unused", watchers.drop_unused),
         watch(store.Store, "commit", commit),
         watch(store.Store, "commit_row", commit),
         watch(BaseBuffer, "size", size),
@@ -128,11 +144,11 @@ def patches(counts):
         note(writer.Writer, "use", "a store changed its pipeline", lambda it, _: it.writes),
         note(writer.Writer, "drop_unused", "a store held several pipelines", lambda it: len(it.pipelines) > 2),
         note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),
-        watch(Housekeeper, "run", keep_house),
+        watch(Housekeeper, "run", watchers.keep_house),
         note(_threads, "run_pieces", "a read was shared with helper threads", lambda _, __, threaded, *rest: threaded),
         note(decoder, "Team", "a read was shared with torch's threads", lambda *_: True),
-        watch(decoder.HostDecoder, "read", read),
-        watch(Housekeeper, "_run_long_trial", long_trial),
-        watch(stream_states, "_rejoin_repeats", rejoin),
+        watch(decoder.HostDecoder, "read", watchers.read),
+        watch(Housekeeper, "_run_long_trial", watchers.long_trial),
+        watch(stream_states, "_rejoin_repeats", watchers.rejoin),
         note(Journal, "close", "a write of many rows was undone", lambda it, undo: undo and it._entries),
     ]

@@ -138,9 +138,14 @@ class WithPriorities:
 
 class Prioritized(Replay):
     CALLS = LikeSB3.CALLS | {
-        "sample": 3, "compress": 1, "update_priorities": 5, "set_alpha": 1,
-        "add_ranked": 3, "take_stamp": 3, "update_late": 4,
-    }  # fmt: skip
+        "sample": 3,
+        "compress": 1,
+        "update_priorities": 5,
+        "set_alpha": 1,
+        "add_ranked": 3,
+        "take_stamp": 3,
+        "update_late": 4,
+    }
     INTRUDERS = *Replay.INTRUDERS, "update_priorities", "update_late", "add_ranked"
     stamp = -1  # before everything
 

@@ -89,9 +89,16 @@ class PlainTrajectories:
 
 class Trajectories(Subject):
     CALLS = Subject.CALLS | {
-        "add": 6, "add_masked": 3, "end_episodes": 1, "update": 3, "sample": 1, "episode": 1, "window": 4, "report": 1,
+        "add": 6,
+        "add_masked": 3,
+        "end_episodes": 1,
+        "update": 3,
+        "sample": 1,
+        "episode": 1,
+        "window": 4,
+        "report": 1,
         "offsets": 1,
-    }  # fmt: skip
+    }
     INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "copy"
 
     def __init__(self, random, codec, folder):

@@ -144,11 +144,18 @@ def test_growth_that_max_bytes_will_stop_in_time_does_not_warn(monkeypatch, recw
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
-        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 900, "job/memory.current": 500,
-                          "job/memory.stat": "anon 400\ninactive_file 100"}),
+        (
+            "0::/job/step",
+            {
+                "job/step/memory.max": "max",
+                "job/memory.max": 900,
+                "job/memory.current": 500,
+                "job/memory.stat": "anon 400\ninactive_file 100",
+            },
+        ),
         ("3:cpu:/\n4:memory:/docker/abc", {"memory/memory.limit_in_bytes": 900, "memory/memory.usage_in_bytes": 400}),
     ],
-)  # fmt: skip
+)
 def test_available_memory_obeys_cgroups(membership, files, tmp_path, monkeypatch):
     machine = psutil.virtual_memory()._replace(available=7000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
