@@ -44,7 +44,7 @@ class Helpers(Protocol):
         """Hear that no task runs any more, perhaps twice."""
 
 
-class _OwnHelpers(Helpers):
+class _OwnHelpers:
     """Daemon threads, which start when they are first needed."""
 
     def __init__(self) -> None:
@@ -64,6 +64,9 @@ class _OwnHelpers(Helpers):
     def offer(self, tasks: list[Task]) -> None:
         for task in tasks[: self.start(len(tasks))]:
             self._tasks.put(task)
+
+    def end(self) -> None:
+        """They stay for the next batch."""
 
     def _serve(self) -> None:
         while True:

@@ -126,7 +126,7 @@ class Blocks:
         if not self.packs:
             return
         is_waiting = (self.table[:, SEAL_AT] == 0) & (self.table[:, SIZE] > 0) & (self.files == 0)
-        for number in np.flatnonzero(is_waiting):
+        for number in np.flatnonzero(is_waiting).tolist():
             self.spill(number)
         if self.packs.has_new_pack:  # often enough, since each pack is a small share of the whole
             stragglers = self._find_stragglers(self.packs.pack)

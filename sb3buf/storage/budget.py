@@ -67,8 +67,8 @@ class Budget:
     @max_bytes.setter
     def max_bytes(self, limit: int | None) -> None:
         if limit is not None:
-            is_whole = isinstance(limit, Integral) or (isinstance(limit, float) and limit.is_integer())
-            if isinstance(limit, bool) or not is_whole or limit <= 0:
+            is_number = isinstance(limit, Integral | float) and not isinstance(limit, bool)
+            if not (is_number and limit > 0 and limit % 1 == 0):
                 raise ValueError(f"max_bytes must be a positive whole number of bytes or None, not {limit!r}")
             limit = int(limit)
         self._max_bytes = limit

@@ -80,7 +80,7 @@ class Housekeeper:
         if is_sweep_due:
             self.sweep()
             if streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
-                self._rewrite_if_possible(np.arange(streams.rows), _find_stragglers(index, self._decoder.item_bytes))
+                self._rewrite_if_possible(np.arange(streams.rows), _slots_to_move(index, self._decoder.item_bytes))
                 self._least_bytes = streams.blocks.nbytes
             self._least_bytes = min(self._least_bytes, streams.blocks.nbytes)
 
@@ -245,7 +245,7 @@ class Housekeeper:
             self.sweep()
 
 
-def _find_stragglers(index: Index, item_bytes: int) -> np.ndarray:
+def _slots_to_move(index: Index, item_bytes: int) -> np.ndarray:
     """Which slots keep mostly dead segments or contexts, as (rows, envs). It has no rows while those waste little."""
     streams = index.streams
     segments = streams.segments
@@ -262,15 +262,15 @@ def _find_stragglers(index: Index, item_bytes: int) -> np.ndarray:
         return np.zeros((0, streams.envs), bool)
 
     is_sparse |= spare_bytes[segments[..., CONTEXT]] > 0
-    is_straggler = np.zeros((streams.rows, streams.envs), bool)
+    should_move = np.zeros((streams.rows, streams.envs), bool)
     for env in np.flatnonzero(is_sparse.any(axis=1)):
         sparse = segments[env, is_sparse[env]]
         ends = index.references[:, env].astype(np.int64)
         # An item has a frame in a sparse segment if the last one to start before its end reaches it.
         last = np.searchsorted(sparse[:, FIRST], ends) - 1
         is_reached = (last >= 0) & (ends < reach_of(sparse)[last])
-        is_straggler[:, env] = is_reached.any(axis=1)
-    return is_straggler
+        should_move[:, env] = is_reached.any(axis=1)
+    return should_move
 
 
 def _spare_context_bytes(streams: Streams, item_bytes: int) -> np.ndarray:

@@ -23,7 +23,7 @@ from sb3buf._kernels.words import copy, equal, load8
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.selection import Selector, Tally
-from sb3buf.codecs.transforms import TableFull
+from sb3buf.codecs.transforms import TableFull, Transform
 from sb3buf.storage.references import Prepared
 from sb3buf.storage.streams import Streams
 
@@ -49,7 +49,7 @@ class Writer:
 
     @property
     def nbytes(self) -> int:
-        tables = set()
+        tables: set[Transform] = set()
         for pipeline in self.pipelines.values():
             tables.update(pipeline.transforms)
         held = sum(table.nbytes for table in tables)

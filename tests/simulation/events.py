@@ -135,7 +135,7 @@ def patches(counts):
         watch(store.Store, "commit", commit),
         watch(store.Store, "commit_row", commit),
         watch(BaseBuffer, "size", size),
-        count_result(housekeeping, "_find_stragglers", "sparse segments were compacted", np.any),
+        count_result(housekeeping, "_slots_to_move", "sparse segments were compacted", np.any),
         count_result(Blocks, "_find_stragglers", "the stragglers of a pack were moved", len),
         count_result(snapshots._Writer, "_inherit", "a snapshot took a pack over from the one before", bool),
         note(snapshots, "write_new", "a snapshot copied a pack", lambda _, pieces: isinstance(pieces, list)),
