@@ -1,12 +1,13 @@
 from ._browser import browse as browse
 from ._calculator import memory_calculator as memory_calculator
-from ._capture import animate as animate
-from ._capture import capture as capture
 from ._charts import plot_curves as plot_curves
 from ._charts import plot_lines as plot_lines
 from ._charts import plot_memory as plot_memory
 from ._charts import plot_sizes as plot_sizes
 from ._charts import plot_tradeoff as plot_tradeoff
+from ._doom import animate as animate
+from ._doom import capture as capture
+from ._doom import scrubber as scrubber
 from ._drawings import draw_changes as draw_changes
 from ._drawings import draw_errors as draw_errors
 from ._drawings import draw_frames as draw_frames
@@ -22,6 +23,5 @@ from ._opening import open_frames as open_frames
 from ._panel import Panel as Panel
 from ._savings import replay_savings as replay_savings
 from ._savings import replay_table as replay_table
-from ._scrubber import scrubber as scrubber
 from ._table import Table as Table
 from ._trace import MemoryTrace as MemoryTrace

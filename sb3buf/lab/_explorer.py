@@ -2,52 +2,64 @@
 
 import timeit
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from sb3buf import codecs
-from sb3buf._kernels.tables import ENTRY, USED
+from sb3buf import codecs, hub
+from sb3buf._kernels.tables import ENTRY
 from sb3buf.codecs import Codec
 from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.rle import Rle
 from sb3buf.codecs.transforms import ValueTable
-from sb3buf.lab._colours import INK, Painter, faded, painter_of, rgb
-from sb3buf.lab._lazy_frames import Frames
+from sb3buf.envs import CLASS_NAMES
+from sb3buf.lab._colours import INK, Painter, marked, painter_of, planes_of
+from sb3buf.lab._drawings import run_starts
+from sb3buf.lab._frames import Frames
+from sb3buf.lab._measuring import STEPS_TO_FIND_STACK, Growth, watch_growth
 from sb3buf.lab._opening import open_frames
-from sb3buf.lab._panel import Choice, Panel, View, number, switch
-from sb3buf.lab._sheet import Cell, draw_cells, lines_for
-from sb3buf.lab._style import png
-from sb3buf.lab._table import Table, format_ratio, format_time
-from sb3buf.storage import CompressedArray
-from sb3buf.storage.usage import newest_record, payload_bytes, row_bytes
+from sb3buf.lab._panel import Choice, Panel, View, slider, widgets
+from sb3buf.lab._sheet import Cell, as_png, draw_cells
+from sb3buf.lab._table import Table
+from sb3buf.lab.text import format_ratio, format_time
+from sb3buf.storage.array import CompressedArray
 
-_ELEMENT_TYPES = ["own", "bool", "int8", "uint8", "uint16", "float16", "float32"]
-_LENGTH_TYPES = ["uint8", "uint16", "uint32"]
-_LOWEST_LEVEL, _HIGHEST_LEVEL = -5, 15  # higher ones are too slow to follow a slider
+Facts = dict[str, str]  # the rows of the table under the pictures
 
-_RUNS_LISTED, _BYTES_LISTED = 6, 20
-_LEAD_STEPS, _LEAD_BYTES = 64, 4 << 20
-_SHORT_LEAD = 5  # enough for a store to find a stack. The libraries' codecs are slow, and learn nothing from more
-_NO_VALUE_TABLE = (
-    "off, because an element dtype is named. With 'own', a table numbers the frame's few values, "
-    "so that each takes one byte"
-)
+_LEVELS = range(-5, 16)  # higher ones are too slow to follow a slider
+_RUNS_LISTED = 6
+_BYTES_LISTED = 20
+# The steps that are written before the one shown.
+_MOST_LEAD_STEPS = 64
+_MOST_LEAD_BYTES = 4 << 20
 
 
-def codec_explorer(datasets: Mapping[str, Any] | None = None) -> Panel:
+def codec_explorer(datasets: Mapping[str, object] | None = None) -> Panel:
     """Sliders for the codec, its options and the frame; shows the ratio, round trip, runs, bytes and speed.
 
     The frame goes through a real store, after those before it, so it costs what it would in a buffer.
 
     :param datasets: by name, anything that :func:`open_frames` takes or gives. By default, shipped recordings.
     """
-    if datasets is not None and not (isinstance(datasets, Mapping) and datasets):
+    if datasets is None:
+        datasets = _shipped()
+    if not isinstance(datasets, Mapping) or not datasets:
         raise ValueError("datasets must be a dict of at least one name and its frames, such as {'mine': frames}")
-    return _Explorer(_shipped() if datasets is None else {name: open_frames(it) for name, it in datasets.items()})
+    return _Explorer({name: open_frames(frames) for name, frames in datasets.items()})
+
+
+def _shipped() -> dict[str, object]:
+    masks = open_frames(hub.load_recording("masks"))
+    scale = np.float32(len(CLASS_NAMES) - 1)
+    return {
+        "masks": masks,
+        "basic": hub.load_recording("basic"),
+        "float32": replace(masks, read=lambda steps: masks.read(steps) / scale, dtype=scale.dtype),
+        "rgb": hub.load_recording("rgb"),
+        "noise": np.random.default_rng(0).integers(256, size=(8, *masks.shape), dtype=np.uint8),
+    }
 
 
 class _Explorer(Panel):
@@ -56,197 +68,213 @@ class _Explorer(Panel):
         self._painter = cache(lambda dataset: painter_of(sources[dataset]))
         self.controls = {
             "dataset": Choice("dataset", list(sources)),
-            "frame": number("frame", 0),
-            "codec": Choice("codec", codecs.names(), "rle"),
-            "level": number("level", 0, 360),
-            "elem_type": Choice("element dtype", _ELEMENT_TYPES),
-            "len_type": Choice("length dtype", _LENGTH_TYPES, "uint16"),
-            "auto_slice": switch("auto-slice"),
+            "frame": slider("frame", continuous_update=False),
+            "codec": Choice("codec", codecs.names(), value="rle"),
+            "level": slider("level", continuous_update=False),
+            "elem_type": Choice("element dtype", ["own", "bool", "int8", "uint8", "uint16", "float16", "float32"]),
+            "len_type": Choice("length dtype", ["uint8", "uint16", "uint32"], value="uint16"),
+            "auto_slice": widgets.Checkbox(description="auto-slice", indent=False, layout={"width": "110px"}),
         }
-        for name in ("frame", "level"):
-            self.controls[name].continuous_update = False
         for name, fit in {"dataset": self._fit_dataset, "codec": self._fit_codec, "auto_slice": self._fit_rle}.items():
             fit()
             self.controls[name].observe(fit, "value")
         super().__init__(self._show, self.controls)
 
     def still(self, **values: Any) -> View:
-        if (codec := self._chosen(values)["codec"]) != self.controls["codec"].value:
-            values = {"level": _levels(codec)[1]} | values
+        codec = self._chosen(values)["codec"]
+        if codec != self.controls["codec"].value:  # the level slider is set for another codec
+            values.setdefault("level", _default_level(codec))
         return super().still(**values)
 
-    def _fit_dataset(self, change: Any = None) -> None:
+    def _fit_dataset(self, change: object = None) -> None:
+        """Offer the dataset's frames, and the codecs that suit them."""
         dataset = self.controls["dataset"].value
         source = self._sources[dataset]
         self.controls["frame"].max = len(source) - 1
         frame = codecs.FrameType(self._painter(dataset).layout.frame_shape, source.dtype)
         self.controls["codec"].offer([name for name in codecs.names() if _suits(name, frame)])
 
-    def _fit_codec(self, change: Any = None) -> None:
-        level, (levels, default) = self.controls["level"], _levels(self.controls["codec"].value)
+    def _fit_codec(self, change: object = None) -> None:
+        """Offer the codec's levels, starting at its default."""
+        codec = self.controls["codec"].value
+        levels = _levels(codec)
+        level = self.controls["level"]
         level.disabled = not levels
         if levels:
             with level.hold_trait_notifications():
-                level.min, level.max, level.value = levels[0], levels[-1], default
+                level.min = levels[0]
+                level.max = levels[-1]
+                level.value = _default_level(codec)
         self._fit_rle()
 
-    def _fit_rle(self, change: Any = None) -> None:
-        """Grey out what the codec ignores."""
-        other = self.controls["auto_slice"].disabled = self.controls["codec"].value != "rle"
-        self.controls["len_type"].disabled = other or self.controls["auto_slice"].value
+    def _fit_rle(self, change: object = None) -> None:
+        """Grey out the options of ``rle`` where they are ignored."""
+        auto_slice = self.controls["auto_slice"]
+        auto_slice.disabled = self.controls["codec"].value != "rle"
+        self.controls["len_type"].disabled = auto_slice.disabled or auto_slice.value
 
     def _show(
         self, dataset: str, frame: int, codec: str, level: int, elem_type: str, len_type: str, auto_slice: bool
     ) -> View:
-        source, dtype = self._sources[dataset], None if elem_type == "own" else elem_type
+        named_type = None if elem_type == "own" else elem_type
         options: dict[str, Any] = {}
         if codec == "rle":
-            options = {"elem_type": dtype, "len_type": "uint8" if auto_slice else len_type, "auto_slice": auto_slice}
-        if levels := _levels(codec)[0]:
-            options["level"] = min(max(level, levels[0]), levels[-1])
-        return round_trip(
-            source, min(frame, len(source) - 1), codecs.get(codec, **options), dtype, self._painter(dataset)
-        )
+            if auto_slice:
+                len_type = "uint8"
+            options.update(elem_type=named_type, len_type=len_type, auto_slice=auto_slice)
+        levels = _levels(codec)
+        if levels:
+            options["level"] = int(np.clip(level, levels[0], levels[-1]))
+        chosen = codecs.get(codec, **options)
 
-
-def _shipped() -> dict[str, Frames]:
-    from sb3buf.envs import CLASS_NAMES
-    from sb3buf.hub import load_recording
-
-    masks, basic, screens = (open_frames(load_recording(name)) for name in ("masks", "basic", "rgb"))
-    scale = np.float32(len(CLASS_NAMES) - 1)
-    noise = np.random.default_rng(0).integers(256, size=(8, *masks.shape), dtype=np.uint8)
-    return {
-        "masks": masks,
-        "basic": basic,
-        "float32": replace(masks, read=lambda steps: masks.read(steps) / scale, dtype=scale.dtype),
-        "rgb": screens,
-        "noise": open_frames(noise),
-    }
+        source = self._sources[dataset]
+        index = min(frame, len(source) - 1)
+        item = source[index]
+        paint = self._painter(dataset)
+        first = Cell("The frame", paint(item), paint.legend(item))
+        facts, cells = _round_trip(source, index, chosen, named_type, paint)
+        facts["Frame"] = f"{item.shape} {item.dtype}, {item.nbytes:,} bytes"
+        sheet = draw_cells([first, *cells], max(len(first.legend or {}), 1), columns=6)
+        header = ["Codec", f"{chosen!r} on {named_type or item.dtype} values"]
+        return View(as_png(sheet), Table(header, facts.items(), source.note))
 
 
 def _suits(name: str, frame: codecs.FrameType) -> bool:
-    with suppress(ValueError):  # a user's codec may need arguments
+    try:
         return codecs.get(name).suits(frame)
-    return False
+    except ValueError:  # a user's codec may need arguments
+        return False
 
 
-def _levels(name: str) -> tuple[list[int], int]:
-    """Those on offer, and the codec's default."""
-    codec = codecs.get(name)
-    levels = [it for it in getattr(codec, "_levels", ()) if _LOWEST_LEVEL <= it <= _HIGHEST_LEVEL]
-    return levels, getattr(codec, "level", 0) if levels else 0
+def _levels(name: str) -> list[int]:
+    return [level for level in getattr(codecs.get(name), "levels", ()) if level in _LEVELS]
 
 
-class _Stored(NamedTuple):
-    array: CompressedArray  # whose last item is the one shown
-    size: int  # of its new records with their entries, and of what it added to a dictionary
-    learned: int  # that last part
+def _default_level(name: str) -> int:
+    return getattr(codecs.get(name), "level", 0)
 
 
-def round_trip(source: Frames, index: int, codec: Codec, elem_type: str | None, paint: Painter) -> View:
-    item, dtype = source[index], np.dtype(elem_type or source.dtype)
-    header = ["Codec", f"{codec!r} on {dtype} values"]
-    cells = [Cell("The frame", paint(item), paint.legend(item))]
-    about = ("Frame", f"{item.shape} {item.dtype}, {item.nbytes:,} bytes")
-
-    def view(facts: list[tuple[str, str]], *more: Cell) -> View:
-        lines = max(lines_for(len(cells[0].legend), 3), 1)
-        picture = draw_cells([*cells, *more], lines, 3)
-        return View(png(picture), Table(header, [*facts, about], source.note))
-
-    def painted(values: np.ndarray) -> np.ndarray:
-        frame = np.empty_like(item)  # with its palette, if it has one
-        frame[...] = values
-        return paint(frame)
-
-    def marked(marks: np.ndarray) -> np.ndarray:
-        pixels = faded(cells[0].pixels)
-        pixels[marks.reshape(-1, *pixels.shape[:2]).any(axis=0)] = rgb(INK)
-        return pixels
-
+def _round_trip(
+    source: Frames, index: int, codec: Codec, elem_type: str | None, paint: Painter
+) -> tuple[Facts, list[Cell]]:
+    """Store a frame and read it back. This gives the facts, and the two pictures that go beside the frame's own."""
+    item = source[index]
+    dtype = np.dtype(elem_type or item.dtype)
+    pixels = paint(item)
+    result = np.empty_like(item)  # with the frame's palette, if it has one
     try:
         values = cast_exactly(item, dtype)
     except ValueError as refusal:
-        lost = cast(item, dtype) != item
-        return view(
-            [("Refused", str(refusal)), ("Would change", f"{lost.sum():,} of {item.size:,} values")],
-            Cell("Values that would change (black)", marked(paint.layout.frames(lost[None])[0, -1])),
-            Cell(f"What {dtype} would keep", painted(cast(cast(item, dtype), item.dtype))),
-        )
+        changes = cast(item, dtype) != item
+        result[...] = cast(cast(item, dtype), item.dtype)
+        facts = {"Refused": str(refusal), "Would change": f"{changes.sum():,} of {item.size:,} values"}
+        marks = marked(pixels, (planes_of(changes, paint.layout).max(axis=0), INK))
+        return facts, [Cell("Values that would change (black)", marks), Cell(f"What {dtype} would keep", paint(result))]
     try:
-        array, size, learned = _store(source, index, codec, elem_type)
-        decoded, seconds = array[-1], _decoding_time(array)
+        growth = watch_growth(_with_lead(source, index, codec, elem_type), codec, elem_type)
+        result[...] = growth.array[-1]
+        seconds = _decoding_time(growth.array)
     except Exception as error:  # a user's codec can raise anything
-        failure = [("Failed", f"{type(error).__name__}: {error}")]
-        return view(failure, *[Cell("", np.full_like(cells[0].pixels, 255))] * 2)
+        blank = Cell("", np.full_like(pixels, 255))
+        return {"Failed": f"{type(error).__name__}: {error}"}, [blank, blank]
 
-    newest = np.ascontiguousarray(paint.layout.frames(values[None])[0, -1])
-    starts, marks = _run_starts(newest, codec), np.zeros(newest.size, bool)
-    marks[starts] = True
-    lengths = np.diff(starts[: _RUNS_LISTED + 1], append=newest.size)[: min(len(starts), _RUNS_LISTED)]
-    runs = ", ".join(f"{length:,} of {newest.flat[at]!s}" for at, length in zip(starts, lengths, strict=False))
-    record = newest_record(array._store, 0) if size else b""
-    listed = f": {record[:_BYTES_LISTED].hex(' ')}{' …' * (len(record) > _BYTES_LISTED)}" * bool(record)
-    ratio = format_ratio(item.nbytes / size) if size else "free"
-    mean = format_ratio(len(array) * item.nbytes / payload_bytes(array._store))
-    exact = "exact" if decoded.tobytes() == item.tobytes() else "NOT EXACT"
-    if not size:
-        cost = "nothing, since it repeats the frame before"
-    else:
-        cost = f"{size:,} bytes, with {ENTRY} to find each record" + f" and {learned:,} of dictionary" * bool(learned)
-    raw = array._store._pipeline and len(record) == array._store._pipeline.coded.nbytes and codec.name != "none"
-    facts = [
-        ("Ratio", ratio),
-        ("Round trip", exact),
-        ("Mean ratio", f"{mean}, for this step" + f" and the {len(array) - 1} before it" * (len(array) > 1)),
-        ("Stored as", f"{array.codec}{' (but raw, since it did not shrink)' * bool(raw)}; this step adds {cost}"),
-        *([("Value table", _NO_VALUE_TABLE)] if elem_type and _suits_value_table(item, dtype, codec) else []),
-        ("Runs", f"{len(starts):,}: {runs}{', …' * (len(starts) > _RUNS_LISTED)}"),
-        ("Encoded", f"{len(record):,} bytes{listed}"),
-        ("Decode time", format_time(seconds)),
-    ]
-    return view(facts, Cell("Where runs start (black)", marked(marks)), Cell("Decoded", painted(decoded)))
+    planes = np.ascontiguousarray(planes_of(values, paint.layout))
+    starts = _encoded_run_starts(planes, codec)
+    facts = _storage_facts(growth, item, result, codec)
+    if elem_type and _would_use_value_table(item, dtype, codec):
+        facts["Value table"] = (
+            "off, because an element dtype is named. With 'own', a table numbers the frame's few values, "
+            "so that each takes one byte"
+        )
+    facts["Runs"] = _listed_runs(planes, np.flatnonzero(starts))
+    facts["Encoded"] = _listed_bytes(_record(growth))
+    facts["Decode time"] = format_time(seconds)
+    marks = marked(pixels, (starts.max(axis=0), INK))
+    return facts, [Cell("Where runs start (black)", marks), Cell("Decoded", paint(result))]
 
 
-def _store(source: Frames, index: int, codec: Codec, elem_type: str | None) -> _Stored:
-    """Write an item after some of those that came before it in its env."""
-    env, step = divmod(range(len(source))[index], source.steps)
-    lead = _SHORT_LEAD if hasattr(codec, "level") else min(_LEAD_STEPS, _LEAD_BYTES // source.frame_bytes)
-    items = [
-        source.read(np.array([it]))[0, env].copy() for it in range(max(step - max(lead, _SHORT_LEAD), 0), step + 1)
-    ]
-    if elem_type:  # the verdict is on this frame, so leave out earlier ones that would be refused
-        items = [it for it in items[:-1] if (cast(it, np.dtype(elem_type)) == it).all()] + items[-1:]
-    shape, options = (len(items), *source.shape), {"elem_type": elem_type}
-    array = CompressedArray(shape, source.dtype, env_axis=False, compression_method=codec, dtypes=options)
-    streams = array._store.streams
-    for row, item in enumerate(items):
-        context, known = streams.context_block, streams.blocks.table[streams.context_block, USED]
-        array[row] = item
-    learned = int(streams.blocks.table[streams.context_block, USED] - known * (context == streams.context_block))
-    return _Stored(array, int(row_bytes(array._store, 0)[-1]) + learned, learned)
+def _with_lead(source: Frames, index: int, codec: Codec, elem_type: str | None) -> np.ndarray:
+    """A frame, after some of those that came before it in its env."""
+    env, last = divmod(index % len(source), source.steps)
+    lead = STEPS_TO_FIND_STACK
+    if not hasattr(codec, "level"):  # the libraries' codecs are slow, and learn nothing from earlier frames
+        lead = np.clip(_MOST_LEAD_BYTES // source.frame_bytes, lead, _MOST_LEAD_STEPS)
+    frames = []
+    for step in range(max(last - lead, 0), last + 1):
+        frame = source.read_step(step)[env].copy()
+        # The verdict is on the last frame, so leave out earlier ones that would be refused.
+        if not elem_type or step == last or (cast(frame, np.dtype(elem_type)) == frame).all():
+            frames.append(frame)
+    return np.stack(frames)
 
 
-def _suits_value_table(item: np.ndarray, stored: np.dtype, codec: Codec) -> bool:
+def _storage_facts(growth: Growth, item: np.ndarray, decoded: np.ndarray, codec: Codec) -> Facts:
+    """What the last step of a scratch array cost, and how it is stored."""
+    array, added, learned = growth
+    ratio = "free"
+    cost = "nothing, since it repeats the frame before"
+    if added[-1]:
+        ratio = format_ratio(item.nbytes / added[-1])
+        cost = f"{added[-1]:,} bytes, with {ENTRY} to find each record"
+    if learned[-1]:
+        cost += f" and {learned[-1]:,} of dictionary"
+    mean = f"{format_ratio(len(array) * item.nbytes / array.store.streams.payload_bytes())}, for this step"
+    if len(array) > 1:
+        mean += f" and the {len(array) - 1} before it"
+    storage = array.codec
+    pipeline = array.store.pipeline
+    if pipeline and len(_record(growth)) == pipeline.coded.nbytes and codec.name != "none":
+        storage += " (but raw, since it did not shrink)"
+    return {
+        "Ratio": ratio,
+        "Round trip": "exact" if decoded.tobytes() == item.tobytes() else "NOT EXACT",
+        "Mean ratio": mean,
+        "Stored as": f"{storage}; this step adds {cost}",
+    }
+
+
+def _record(growth: Growth) -> bytes:
+    """The encoded bytes of the last step's newest frame. A frame that repeats the one before has none."""
+    if not growth.added[-1]:
+        return b""
+    return growth.array.store.streams.newest_record(0)
+
+
+def _listed_bytes(record: bytes) -> str:
+    text = f"{len(record):,} bytes: {record[:_BYTES_LISTED].hex(' ')}".removesuffix(": ")
+    if len(record) > _BYTES_LISTED:
+        text += " …"
+    return text
+
+
+def _listed_runs(planes: np.ndarray, starts: np.ndarray) -> str:
+    lengths = np.diff(starts, append=planes.size)[:_RUNS_LISTED]
+    runs = [f"{length:,} of {planes.flat[start]!s}" for start, length in zip(starts, lengths, strict=False)]
+    if len(starts) > _RUNS_LISTED:
+        runs.append("…")
+    return f"{len(starts):,}: {', '.join(runs)}"
+
+
+def _encoded_run_starts(planes: np.ndarray, codec: Codec) -> np.ndarray:
+    """Flags for where runs start. For ``rle``, these include the runs that it splits."""
+    starts = run_starts(planes)
+    if isinstance(codec, Rle):
+        runs = np.frombuffer(codec.encode(planes), [("value", planes.dtype), ("length", codec.len_type)])
+        starts[...] = False
+        starts.flat[np.cumsum(runs["length"], dtype=int) - runs["length"]] = True
+    return starts
+
+
+def _would_use_value_table(item: np.ndarray, stored: np.dtype, codec: Codec) -> bool:
     """Whether a store that was left to choose would make these values shorter than ``stored`` does."""
     if stored.itemsize == 1 or not codec.traits.any_values:
         return False
-    free = Rle() if isinstance(codec, Rle) else codec  # rle names the element dtype itself
-    return ValueTable.name in CompressedArray.from_array(item[None], env_axis=False, compression_method=free).codec
+    if isinstance(codec, Rle):  # it names the element dtype itself
+        codec = Rle()
+    return ValueTable.name in watch_growth(item[None], codec, None).array.codec
 
 
 def _decoding_time(array: CompressedArray) -> float:
-    """For one item. One alone would mostly time Python, so this decodes all that are held."""
-    slots = np.arange(len(array))
-    return min(timeit.repeat(lambda: array._store.read(slots, reuse=True), number=1, repeat=3)) / len(array)
-
-
-def _run_starts(frame: np.ndarray, codec: Codec) -> np.ndarray:
-    """The runs that ``rle`` writes, splits included; for other codecs, those of the frame."""
-    if isinstance(codec, Rle):
-        record = np.dtype([("value", frame.dtype), ("length", codec.len_type)])
-        lengths = np.frombuffer(codec.encode(frame), record)["length"].astype(np.int64)
-        return np.cumsum(lengths) - lengths
-    flat = frame.reshape(-1)
-    return np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+    """The seconds for one item. One alone would mostly time Python, so this decodes all that are held."""
+    steps = np.arange(len(array))
+    return min(timeit.repeat(lambda: array[steps], number=1, repeat=3)) / len(array)

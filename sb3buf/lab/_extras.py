@@ -19,10 +19,16 @@ def require_extras(*extras: str) -> None:
 
     :raises ModuleNotFoundError: with the one command that installs all those that are missing.
     """
-    if unknown := [extra for extra in extras if extra not in _MODULES]:
-        raise ValueError(f"the extras that can be checked are {', '.join(_MODULES)}, not {unknown[0]!r}")
-    if missing := [extra for extra in extras if not all(map(find_spec, _MODULES[extra]))]:
+    missing = []
+    for extra in extras:
+        if extra not in _MODULES:
+            raise ValueError(f"the extras that can be checked are {', '.join(_MODULES)}, not {extra!r}")
+        if not all(find_spec(module) for module in _MODULES[extra]):
+            missing.append(extra)
+    if missing:
+        names = "' and '".join(missing)
+        noun = "extras" if len(missing) > 1 else "extra"
         raise ModuleNotFoundError(
-            f"this notebook needs sb3buf's {' and '.join(map(repr, missing))} extra{'s' * (len(missing) > 1)}. "
+            f"this notebook needs sb3buf's '{names}' {noun}. "
             f"Run this in a cell, and then restart the kernel: %{install_command(*missing)}"
         )

@@ -1,17 +1,21 @@
 """A learning curve that grows while a model trains."""
 
 import time
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3buf.extras import require
+from sb3buf.extras import needs_extra
 from sb3buf.lab._colours import BLUE, GREY
 from sb3buf.lab._style import Chart, styled
 
-_WINDOW = 20
-_REDRAW_SECONDS = 3.0
+with needs_extra("notebooks"):
+    from IPython import get_ipython
+    from IPython.display import DisplayHandle
+
+_WINDOW = 20  # episodes in the running mean
+_REDRAW_SECONDS = 3
 
 
 class LiveCurve(BaseCallback):
@@ -25,43 +29,40 @@ class LiveCurve(BaseCallback):
         super().__init__()
         self.steps: list[int] = []
         self.returns: list[float] = []
-        self._output: Any = None
-        self._drawn = 0.0
 
     @styled
     def figure(self) -> Chart:
         """The curve so far, as a matplotlib figure."""
-        chart = Chart(8.5, 3.6)
-        axes = chart.subplots()
         means = [np.mean(self.returns[max(end - _WINDOW, 0) : end]) for end in range(1, len(self.returns) + 1)]
+        last_step = max(self.locals.get("total_timesteps", 1), self.num_timesteps)
+        chart = Chart((8.5, 3.6))
+        axes = chart.add_subplot(xlabel="Env steps", ylabel="Episode return (game points)", xlim=(0, last_step))
         axes.plot(self.steps, self.returns, ".", color=GREY, markersize=3, label="an episode")
         axes.plot(self.steps, means, color=BLUE, linewidth=2, label=f"mean of the last {_WINDOW}")
-        axes.set(xlabel="Env steps", ylabel="Episode return (game points)")
-        axes.set_xlim(0, max(self.locals.get("total_timesteps", 1), self.num_timesteps))
         axes.grid()
         chart.legend(loc="outside lower center", ncols=2)
         return chart
 
     def _on_training_start(self) -> None:
         if not self.num_timesteps:
-            self.steps, self.returns = [], []
-        if require("IPython", "notebooks").get_ipython():
-            self._output = require("IPython.display", "notebooks").display(self.figure(), display_id=True)
-            self._drawn = time.monotonic()
+            self.steps = []
+            self.returns = []
+        self._output = DisplayHandle()
+        self._draw(self._output.display)
 
     def _on_step(self) -> bool:
         for info in self.locals["infos"]:
             if "episode" in info:
                 self.steps.append(self.num_timesteps)
                 self.returns.append(float(info["episode"]["r"]))
-        if time.monotonic() - self._drawn > _REDRAW_SECONDS:
-            self._redraw()
+        if time.monotonic() > self._drawn_at + _REDRAW_SECONDS:
+            self._draw(self._output.update)
         return True
 
     def _on_training_end(self) -> None:
-        self._redraw()
+        self._draw(self._output.update)
 
-    def _redraw(self) -> None:
-        if self._output:
-            self._output.update(self.figure())
-        self._drawn = time.monotonic()
+    def _draw(self, show: Callable[[Chart], None]) -> None:
+        if get_ipython():
+            show(self.figure())
+        self._drawn_at = time.monotonic()

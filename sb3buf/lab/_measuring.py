@@ -1,7 +1,7 @@
 """The size and speed of ways of storing frames: every codec on any frames, and the README's table of masks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,25 +10,25 @@ from numpy.typing import DTypeLike
 from tqdm import tqdm
 
 from sb3buf import codecs
-from sb3buf.lab._lazy_frames import Frames
+from sb3buf.lab._frames import Frames
 from sb3buf.lab._opening import open_frames
-from sb3buf.lab._table import Table, format_ratio, format_time
-from sb3buf.storage import CompressedArray
+from sb3buf.lab._table import Table
+from sb3buf.lab.text import format_ratio, format_time
+from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.budget import format_bytes
-from sb3buf.storage.usage import payload_bytes
+from sb3buf.storage.field import Array
+from sb3buf.storage.inputs import piece_length
 
 _LEVELS = {"gzip": ["1", "9"], "igzip": ["1"], "zstd": ["-3", "3", "9"], "lz4-block": ["", "/9"]}
 _DEFAULT_BYTES = 128 << 20
 
-_RUN_TYPES = {"elem_type": np.uint8, "len_type": np.uint16, "pos_type": np.uint16}
-_PUBLISHED_FOR = (4096, 4, 144 * 256)  # steps, envs, bytes of a mask
-
-# Each row's dtype or options, and the size that sb3-extra-buffers 0.1 published for it.
-_MASK_ROWS: dict[str, tuple[Any, str]] = {
-    "float32 (stock SB3)": (np.float32, "2.3 GB"),
-    "uint8 (stock SB3)": (np.uint8, "576 MB"),
-    "RLE auto-slice": ({"compression_method": "rle", "dtypes": _RUN_TYPES, "auto_slice": True}, "306 MB"),
-    "RLE flatten": ({"compression_method": "rle", "dtypes": _RUN_TYPES}, "20.4 MB"),
+_RLE = {"compression_method": "rle", "dtypes": {"elem_type": "uint8", "len_type": "uint16", "pos_type": "uint16"}}
+# Each row's plain dtype or its options, and the size that sb3-extra-buffers 0.1 published for it.
+_MASK_ROWS: dict[str, tuple[str | dict, str]] = {
+    "float32 (stock SB3)": ("float32", "2.3 GB"),
+    "uint8 (stock SB3)": ("uint8", "576 MB"),
+    "RLE auto-slice": (_RLE | {"auto_slice": True}, "306 MB"),
+    "RLE flatten": (_RLE, "20.4 MB"),
     "gzip-1": ({"compression_method": "gzip1"}, "11.1 MB"),
     "gzip-5": ({"compression_method": "gzip5"}, "7.65 MB"),
     "gzip-9": ({"compression_method": "gzip9"}, "5.17 MB"),
@@ -37,21 +37,25 @@ _MASK_ROWS: dict[str, tuple[Any, str]] = {
     "edges": ({"compression_method": "edges"}, "–"),
     "auto (default)": ({}, "–"),
 }
-_CREDIT = (
-    " The last column is what sb3-extra-buffers 0.1 published for as many masks of this size, on its own recording "
-    "and apparently with Python's object overhead; its MB and GB are MiB and GiB."
-)
+_PUBLISHED_FOR = 4096, 4, 144 * 256  # steps, envs, and the bytes of a mask
 
-_BATCH = 256
-_CHUNK_BYTES = 8 << 20
-_BATCH_BYTES = 64 << 20
 _PLAIN_BYTES = 256 << 20  # enough to leave the caches; a whole plain array may not fit in memory
 _WARM_UP_STEPS = 12  # by then, `auto` has tried each kernel
-_BATCHES = 5
+STEPS_TO_FIND_STACK = 5  # by then, a store knows how its frames are stacked
+
+
+class Measurement(NamedTuple):
+    """What one way of storing some frames takes. The times are for one frame."""
+
+    nbytes: int
+    decode_seconds: float
+    encode_seconds: float = 0
+    payload: int = 0  # the part of nbytes that grows with the frames
+    codec: str = "plain"
 
 
 def compare(
-    frames: Any, methods: Sequence[str] | None = None, max_frames: int | None = None, progress: bool = False
+    frames: object, methods: Sequence[str] | None = None, max_frames: int | None = None, progress: bool = False
 ) -> Table:
     """Size and speed of each codec, the smallest first. A codec that fails gets a row that says why.
 
@@ -60,56 +64,59 @@ def compare(
     :param max_frames: use only this many, from the start; by default as many as fill 128 MiB.
     :param progress: show a bar, if stderr is a terminal.
     """
-    if methods is None:
-        methods = [name + level for name in codecs.names() for level in _LEVELS.get(name, [""])]
-    elif isinstance(methods, str) or not methods:
-        raise ValueError(f"methods must be a list of codec names, not {methods!r}")
-    else:
-        for method in methods:
-            codecs.get(method)  # a misspelt name fails before the wait
+    methods = _checked_methods(methods)
     whole = open_frames(frames)
-    part = whole.first(max(_DEFAULT_BYTES // whole.frame_bytes, 1) if max_frames is None else max_frames)
+    if max_frames is None:
+        max_frames = max(_DEFAULT_BYTES // whole.frame_bytes, 1)
+    part = whole.first(max_frames)
     raw = len(part) * part.frame_bytes
+    # Read the frames before any codec gets them, since a damaged file is no codec's fault. If they fit, keep them.
     if raw <= _DEFAULT_BYTES:
-        part = replace(part, read=part.read(np.arange(part.steps)).__getitem__)  # decode files once
+        decoded = part.read(np.arange(part.steps))
+        part = replace(part, read=decoded.__getitem__)
     else:
-        for step in range(part.steps):  # a damaged file is no codec's fault
-            part.read(np.array([step]))
-    bar = tqdm(methods, "Measuring", unit="codec", leave=False, disable=None if progress else True)
-    measured, failed = {}, []
-    for method in bar:
+        for step in range(part.steps):
+            part.read_step(step)
+
+    measured = {}
+    failures = []
+    for method in progress_bar(methods, "Measuring", progress):
         try:
-            measured[method] = measure(part, compression_method=method)
+            measured[method] = _measure(part, compression_method=method)
         except Exception as error:  # a user's codec can raise anything
-            failed.append((method, *"–" * 5, f"failed: {type(error).__name__}: {error}"))
-    measured = dict(sorted(measured.items(), key=lambda item: item[1].nbytes))
-    rows = [
-        (
-            method,
-            format_bytes(it.nbytes),
-            format_ratio(raw / it.nbytes),
-            format_ratio(raw / it.payload),
-            format_time(it.encode_seconds),
-            format_time(it.decode_seconds),
-            it.codec,
-        )
-        for method, it in measured.items()
-    ]
+            failures.append([method, "–", "–", "–", "–", "–", f"failed: {type(error).__name__}: {error}"])
+    measured = dict(sorted(measured.items(), key=lambda pair: pair[1].nbytes))
+    rows = []
+    for method, (nbytes, decoding, encoding, payload, codec) in measured.items():
+        sizes = format_bytes(nbytes), format_ratio(raw / nbytes), format_ratio(raw / payload)
+        rows.append([method, *sizes, format_time(encoding), format_time(decoding), codec])
+
+    header = ["Codec", "Size", "Ratio", "Payload ratio", "Encode a frame", "Decode a frame", "Stored as"]
     note = f"{part}: {format_bytes(raw)} uncompressed"
     if len(part) < len(whole):
         note += f"; the first {len(part):,} of {len(whole):,} frames"
-    return Table(
-        ["Codec", "Size", "Ratio", "Payload ratio", "Encode a frame", "Decode a frame", "Stored as"],
-        rows + failed,
-        f"{note}. Size and Ratio count everything held. The payload is the encoded frames alone, without fixed costs "
+    note += (
+        ". Size and Ratio count everything held. The payload is the encoded frames alone, without fixed costs "
         "such as an uncompressed copy of the newest frame, so a long buffer comes close to its ratio. "
-        f"Decoding is timed on random batches of {batch_size(part.frame_bytes)}.",
-        {method: it.nbytes for method, it in measured.items()},
-        {method: it.decode_seconds for method, it in measured.items()},
+        f"Decoding is timed on random batches of {_batch_size(part.frame_bytes)}."
     )
+    return _table(header, rows + failures, note, measured)
 
 
-def masks_table(masks: Any = None, progress: bool = False) -> Table:
+def _checked_methods(methods: Sequence[str] | None) -> Sequence[str]:
+    if methods is None:
+        methods = []
+        for name in codecs.names():
+            methods += [name + level for level in _LEVELS.get(name, [""])]
+        return methods
+    if isinstance(methods, str) or not methods:
+        raise ValueError(f"methods must be a list of codec names, not {methods!r}")
+    for method in methods:
+        codecs.get(method)  # a misspelt name fails before the wait
+    return methods
+
+
+def masks_table(masks: object = None, progress: bool = False) -> Table:
     """Size, ratio and decoding speed of uint8 masks under each way of storing them.
 
     :param masks: what :func:`open_frames` takes or gives; by default the shipped masks workload. The figures
@@ -123,68 +130,74 @@ def masks_table(masks: Any = None, progress: bool = False) -> Table:
     frames = open_frames(masks)
     if frames.dtype != np.uint8:
         raise ValueError(f"masks must be uint8, not {frames.dtype}; compare() takes frames of any dtype")
-    bar = tqdm(_MASK_ROWS.items(), "Measuring", unit="row", leave=False, disable=None if progress else True)
-    measured = {
-        name: measure(frames, **how) if isinstance(how, dict) else measure_plain(frames, how) for name, (how, _) in bar
-    }
     raw = len(frames) * frames.frame_bytes
-    published = (frames.steps, frames.envs, frames.frame_bytes) == _PUBLISHED_FOR
-    rows = [
-        [name, format_bytes(it.nbytes), format_ratio(raw / it.nbytes), format_time(it.decode_seconds)]
-        + [_MASK_ROWS[name][1]] * published
-        for name, it in measured.items()
-    ]
-    return Table(
-        ["Storage", "Size", "Ratio to uint8", "Decode a frame"] + ["sb3-extra-buffers 0.1"] * published,
-        rows,
+    measured = {}
+    rows = []
+    for name, (storage, published) in progress_bar(_MASK_ROWS.items(), "Measuring", progress):
+        if isinstance(storage, str):
+            measured[name] = _measure_plain(frames, storage)
+        else:
+            measured[name] = _measure(frames, **storage)
+        nbytes, decoding, *_ = measured[name]
+        rows.append([name, format_bytes(nbytes), format_ratio(raw / nbytes), format_time(decoding), published])
+
+    header = ["Storage", "Size", "Ratio to uint8", "Decode a frame"]
+    note = (
         f"{frames}. Sizes are everything held; decoding is timed on random batches of "
-        f"{batch_size(frames.frame_bytes)}. RLE keeps a uint8 value, a length and a position for each run: "
-        f"uint8 ones with auto-slice, uint16 when flattened.{_CREDIT * published}",
-        {name: it.nbytes for name, it in measured.items()},
-        {name: it.decode_seconds for name, it in measured.items()},
+        f"{_batch_size(frames.frame_bytes)}. RLE keeps a uint8 value, a length and a position for each run: "
+        "uint8 ones with auto-slice, uint16 when flattened."
     )
+    if (frames.steps, frames.envs, frames.frame_bytes) == _PUBLISHED_FOR:
+        header.append("sb3-extra-buffers 0.1")
+        note += (
+            " The last column is what sb3-extra-buffers 0.1 published for as many masks of this size, on its own "
+            "recording and apparently with Python's object overhead; its MB and GB are MiB and GiB."
+        )
+    return _table(header, [row[: len(header)] for row in rows], note, measured)
 
 
-class Measurement(NamedTuple):
-    nbytes: int
-    encode_seconds: float  # for one frame
-    decode_seconds: float
-    codec: str
-    payload: int  # the part of nbytes that grows with the frames
+def progress_bar(things: Iterable, title: str, progress: bool) -> tqdm:
+    """A bar that shows if it is asked for and stderr is a terminal."""
+    return tqdm(things, title, leave=False, disable=None if progress else True)
 
 
-def measure(frames: Frames, **options: Any) -> Measurement:
-    """Store every frame in a CompressedArray with these options, then read random batches back."""
-    _fill(frames.first(_WARM_UP_STEPS * frames.envs), options)
-    array, seconds = _fill(frames, options)
+def _table(header: list[str], rows: list[list[str]], note: str, measured: dict[str, Measurement]) -> Table:
+    table = Table(header, rows, note)
+    for name, measurement in measured.items():
+        table.sizes[name] = measurement.nbytes
+        table.decode_seconds[name] = measurement.decode_seconds
+    return table
+
+
+def _measure(frames: Frames, **options: Any) -> Measurement:
+    """Store every frame in a CompressedArray with these options, check some, and read random batches back."""
+    # The first round loads the kernels, and only the second counts.
+    for part in (frames.first(_WARM_UP_STEPS * frames.envs), frames):
+        array = CompressedArray((part.steps, part.envs, *part.shape), part.dtype, **options)
+        encoding = _fill(array, part) / len(part)
     nbytes = array.nbytes
-    for step in np.unique(np.linspace(0, frames.steps - 1, 16, dtype=int)):
-        if array[step].tobytes() != frames.read(np.array([step])).tobytes():
+    for step in np.linspace(0, frames.steps - 1, 16, dtype=int):
+        if array[step].tobytes() != frames.read_step(step).tobytes():
             raise RuntimeError(f"{array.codec} did not give back the bytes of step {step}")
     decoding = _time_batches(array, frames.frame_bytes)
-    return Measurement(nbytes, seconds / len(frames), decoding, array.codec, payload_bytes(array._store))
+    return Measurement(nbytes, decoding, encoding, array.store.streams.payload_bytes(), array.codec)
 
 
-def measure_plain(frames: Frames, dtype: DTypeLike) -> Measurement:
-    """The same for a NumPy array, which is what SB3 keeps."""
-    frame_bytes = frames.frame_bytes // frames.dtype.itemsize * np.dtype(dtype).itemsize
-    part = frames.first(max(_PLAIN_BYTES // frame_bytes, 1))
+def _measure_plain(masks: Frames, dtype: str) -> Measurement:
+    """Measure a NumPy array, which is what SB3 keeps."""
+    frame_bytes = masks.frame_bytes * np.dtype(dtype).itemsize
+    part = masks.first(max(_PLAIN_BYTES // frame_bytes, 1))
     array = np.empty((part.steps, part.envs, *part.shape), dtype)
-    seconds = _copy(part, array)
-    nbytes = len(frames) * frame_bytes
-    return Measurement(nbytes, seconds / len(part), _time_batches(array, frame_bytes), "plain", nbytes)
+    _fill(array, part)
+    return Measurement(len(masks) * frame_bytes, _time_batches(array, frame_bytes))
 
 
-def _fill(frames: Frames, options: dict[str, Any]) -> tuple[CompressedArray, float]:
-    array = CompressedArray((frames.steps, frames.envs, *frames.shape), frames.dtype, **options)
-    return array, _copy(frames, array)
-
-
-def _copy(frames: Frames, array: Any) -> float:
-    """A step at a time, as a buffer is filled. Returns the seconds spent in writing."""
-    chunk, seconds = max(_CHUNK_BYTES // (frames.envs * frames.frame_bytes), 1), 0.0
-    for first in range(0, frames.steps, chunk):
-        rows = frames.read(np.arange(first, min(first + chunk, frames.steps)))
+def _fill(array: Array, frames: Frames) -> float:
+    """Write a step at a time, as a buffer is filled, and return the seconds that the writing took."""
+    length = piece_length(frames.envs * frames.frame_bytes)
+    seconds = 0.0
+    for first in range(0, frames.steps, length):
+        rows = frames.read(np.arange(first, min(first + length, frames.steps)))
         start = time.perf_counter()
         for step, row in enumerate(rows, first):
             array[step] = row
@@ -192,16 +205,42 @@ def _copy(frames: Frames, array: Any) -> float:
     return seconds
 
 
-def batch_size(frame_bytes: int) -> int:
-    return min(_BATCH, max(_BATCH_BYTES // frame_bytes, 1))
+def _batch_size(frame_bytes: int) -> int:
+    """256 frames, or as many as fit into 64 MiB."""
+    return np.clip((64 << 20) // frame_bytes, 1, 256)
 
 
-def _time_batches(array: Any, frame_bytes: int) -> float:
-    """Seconds for one frame, in the fastest of a few batches: other processes can only add time."""
-    random, count, times = np.random.default_rng(0), batch_size(frame_bytes), []
-    for _ in range(_BATCHES + 1):
+def _time_batches(array: Array, frame_bytes: int) -> float:
+    """The seconds for one frame, in the fastest of a few batches: other processes can only add time."""
+    random = np.random.default_rng(0)
+    count = _batch_size(frame_bytes)
+    times = []
+    for _ in range(6):
         steps, envs = (random.integers(length, size=count) for length in array.shape[:2])
         start = time.perf_counter()
         array[steps, envs]
         times.append(time.perf_counter() - start)
-    return min(times) / count
+    return float(min(times) / count)
+
+
+class Growth(NamedTuple):
+    """An array of one env's frames, and the bytes that each of them added to it."""
+
+    array: CompressedArray
+    added: np.ndarray  # records, their entries and dictionary
+    learned: np.ndarray  # the part of that which went into a dictionary
+
+
+def watch_growth(frames: np.ndarray, codec: codecs.Codec, elem_type: DTypeLike | None) -> Growth:
+    """Write frames to a scratch array one after another, as a buffer would, and watch it grow."""
+    array = CompressedArray(
+        frames.shape, frames.dtype, env_axis=False, compression_method=codec, dtypes={"elem_type": elem_type}
+    )
+    store = array.store
+    totals = [(0, 0)]
+    for step, frame in enumerate(frames):
+        array[step] = frame
+        # A store that finds a better pipeline writes its first frames again, which is not this step's cost.
+        totals.append((store.written - store.housekeeper.rewritten, store.streams.context_bytes))
+    added, learned = np.diff(totals, axis=0).T
+    return Growth(array, added, np.minimum(learned, added))

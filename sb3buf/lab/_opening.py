@@ -2,29 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import numpy as np
-from gymnasium import spaces
-
-import sb3buf
-from sb3buf.buffers.names import ROLES
-from sb3buf.buffers.nests import flatten
-from sb3buf.envs import CLASS_NAMES
+from sb3buf.files import load
 from sb3buf.io.container import is_ours
 from sb3buf.io.snapshots import is_snapshot
-from sb3buf.lab._lazy_frames import Frames, from_array
+from sb3buf.lab._contents import Contents, contents_of, contents_of_nest, is_buffer
+from sb3buf.lab._frames import Frames, from_array
 from sb3buf.lab._readers import from_files, list_arrays, read_array
-from sb3buf.storage import CompressedArray
-from sb3buf.storage.fields import labels
-from sb3buf.storage.inputs import as_numbers
-
-_FOLLOWING = *ROLES["next_observation"], *ROLES["terminal_observation"], "next", "obs_next"
+from sb3buf.storage.array import CompressedArray
+from sb3buf.storage.keys import Shape
 
 
 def open_frames(
-    source: Any,
+    source: object,
     *,
     key: str | None = None,
     axes: str | None = None,
@@ -44,31 +36,50 @@ def open_frames(
         ``frame_bytes``. ``first(count)`` gives its beginning, and ``read(steps)`` gives some steps of every env.
         It can be sliced, and ``CompressedArray.from_array`` and ``TrajectoryBuffer.from_arrays`` take it.
     """
+    options = {"key": key, "axes": axes, "size": size, "match": match}
+    source = resolve_path(source)
+    if isinstance(source, Path):
+        if file_kind(source) == "frames":
+            _allow(options, "images and folders", "size", "match")
+            return from_files(source, size, match)
+        shapes = {name: shape for name, (shape, _) in list_arrays(source).items()}
+        if "" in shapes:
+            _allow(options, "a .npy file", "axes")
+        _allow(options, "a .npz file", "key", "axes")
+        return from_array(read_array(source, _choose(shapes, key)), axes)
     if isinstance(source, Frames):
-        _refuse("frames that are open already", key=key, axes=axes, size=size, match=match)
+        _allow(options, "frames that are open already")
         if not len(source):
             raise ValueError("this slice holds no frames")
         return source
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        kind = file_kind(path)
-        if kind == "frames":
-            _refuse("images and folders", key=key, axes=axes)
-            return from_files(path, size, match)
-        if kind == "numpy":
-            _refuse("a NumPy file", size=size, match=match)
-            headers = list_arrays(path)
-            name = _choose({name: shape for name, (shape, _) in headers.items()}, key)
-            return from_array(read_array(path, name, headers[name]), axes)
-        source = sb3buf.load(path, mmap=True)
     if isinstance(source, CompressedArray):
-        _refuse("a CompressedArray", key=key, axes=axes, size=size, match=match)
-        return _from_ours(source)
-    if is_buffer(source) or isinstance(source, Mapping):
-        _refuse("a buffer", axes=axes, size=size, match=match)
-        return _from_contents(contents_of(source) if is_buffer(source) else contents_of_nest(source), key)
-    _refuse("an array", key=key, size=size, match=match)
-    return from_array(as_numbers(source, "frames"), axes)
+        _allow(options, "a CompressedArray")
+        return _from_compressed(source)
+    if is_buffer(source):
+        _allow(options, "a buffer", "key")
+        return _from_contents(contents_of(source), key)
+    if isinstance(source, Mapping):
+        _allow(options, "a dict", "key")
+        return _from_contents(contents_of_nest(source), key)
+    _allow(options, "an array", "axes")
+    return from_array(source, axes)
+
+
+def _allow(options: Mapping[str, object], kind: str, *names: str) -> None:
+    """Refuse any option but those that apply to this kind of source."""
+    for name, value in options.items():
+        if value is not None and name not in names:
+            raise ValueError(f"--{name} ({name}= in Python) does not apply to {kind}")
+
+
+def resolve_path(source: object) -> object:
+    """Map a file from ``sb3buf.save``, and turn any other path into a Path. What is no path is returned as it is."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = Path(source).expanduser()
+    if file_kind(path) == "sb3buf":
+        return load(path, mmap=True)
+    return path
 
 
 def file_kind(path: Path) -> str:
@@ -93,131 +104,37 @@ def file_kind(path: Path) -> str:
     )
 
 
-def _from_ours(ours: CompressedArray) -> Frames:
-    if ours._flat:
-        return Frames(lambda steps: ours[steps][:, None], len(ours), 1, ours.shape[1:], ours.dtype)
-    return Frames(ours.__getitem__, len(ours), ours.shape[1], ours.shape[2:], ours.dtype)
+def _from_compressed(array: CompressedArray) -> Frames:
+    store = array.store
+    has_env_axis = array.shape[:2] == (store.rows, store.envs) and array.shape[1:] != store.item_shape
+    if not has_env_axis:
+        return Frames(lambda steps: array[steps][:, None], len(array), 1, array.shape[1:], array.dtype)
+    return Frames(array.__getitem__, len(array), array.shape[1], array.shape[2:], array.dtype)
 
 
-def _from_contents(contents: "Contents", key: str | None) -> Frames:
+def _from_contents(contents: Contents, key: str | None) -> Frames:
     if key is not None:
-        return contents.frames(_choose({name: array.shape for name, array in contents.arrays.items()}, key))
+        shapes = {name: array.shape for name, array in contents.arrays.items()}
+        return contents.frames(_choose(shapes, key))
     name, *others = contents.pictures()
+    frames = contents.frames(name)
     if not others:
-        return contents.frames(name)
-    return contents.frames(name, f"{name!r} alone; --key, or key= in Python, chooses {' or '.join(map(repr, others))}")
+        return frames
+    choices = " or ".join(repr(other) for other in others)
+    return replace(frames, note=f"{name!r} alone; --key, or key= in Python, chooses {choices}")
 
 
-def _choose(shapes: dict[str, tuple[int, ...]], key: str | None) -> str:
-    """The array asked for, or else the only one that can be meant."""
+def _choose(shapes: dict[str, Shape], key: str | None) -> str:
+    """The name of the array that was asked for, or else of the only one that can be meant."""
     listed = ", ".join(f"{name!r} {shape}" for name, shape in shapes.items())
     if key is not None:
-        if list(shapes) == [""]:
-            _refuse("a .npy file", key=key)
         if key not in shapes:
             raise ValueError(f"there is no array {key!r}, only {listed}")
         return key
     images = [name for name, shape in shapes.items() if len(shape) >= 3]
-    for candidates in (list(shapes), images, [name for name in shapes if name == "observation"]):
+    for candidates in (list(shapes), images):
         if len(candidates) == 1:
             return candidates[0]
+    if "observation" in shapes:
+        return "observation"
     raise ValueError(f"several arrays could be the frames: {listed}; choose one with --key (key= in Python)")
-
-
-def _refuse(what: str, **options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise ValueError(f"--{name} ({name}= in Python) does not apply to {what}")
-
-
-class Contents(NamedTuple):
-    """``arrays`` are a recording's fields, or an SB3 buffer's observations; ``beside`` is the rest of its step."""
-
-    arrays: dict[str, Any]
-    beside: dict[str, Any]
-    rows: np.ndarray  # (steps, envs): the row of each step, the oldest first
-    held: np.ndarray  # how many of those steps each env has
-    ends: np.ndarray  # (steps, envs): the last step of an episode
-    masks: set[str]  # the arrays that hold Doom's classes
-
-    def frames(self, name: str, note: str = "") -> Frames:
-        """As many steps as every env has."""
-        array, envs = self.arrays[name], np.arange(len(self.held))
-        if not self.held.all():
-            raise ValueError("the buffer is empty" + f" in env {self.held.argmin()}" * bool(self.held.any()))
-        size, names = (int(self.held.min()), len(envs)), CLASS_NAMES if name in self.masks else ()
-        return Frames(lambda steps: array[self.rows[steps], envs], *size, array.shape[2:], array.dtype, note, names)
-
-    def pictures(self) -> list[str]:
-        """The arrays that could be the frames, the likeliest first."""
-        sizes = {name: array.size for name, array in self.arrays.items() if name.split("/")[0] not in _FOLLOWING}
-        images = [name for name in sizes if self.arrays[name].ndim >= 4]
-        observations = [name for name in sizes if name.split("/")[0] in ROLES["observation"]]
-        names = [name for name in images if name in observations] or images or observations or sizes or self.arrays
-        first = max(names, key=lambda name: self.arrays[name].size)
-        return list(dict.fromkeys([first, *(images or names)]))
-
-
-def is_buffer(source: Any) -> bool:
-    return isinstance(source, sb3buf.TrajectoryBuffer) or all(hasattr(source, it) for it in ("observations", "pos"))
-
-
-def contents_of(buffer: Any) -> Contents:
-    """Of a TrajectoryBuffer, or of a rollout or replay buffer, be it ours or stock."""
-    if isinstance(buffer, sb3buf.TrajectoryBuffer):
-        ring = buffer._ring
-        rows = ring.in_order(np.broadcast_to(np.arange(ring.rows)[:, None], ring.ends.shape))
-        return Contents(by_label(buffer.fields), {}, rows, ring.held, ring.in_order(ring.ends), _masks(buffer.space))
-    arrays, beside = by_label(buffer.observations), {"action": buffer.actions, "reward": buffer.rewards}
-    rows = np.arange(filled_rows(buffer))
-    if hasattr(buffer, "episode_starts"):
-        size = buffer.buffer_size, buffer.n_envs
-        beside["starts"] = buffer.episode_starts
-        if buffer.generator_ready:  # get() has flattened all but the rewards and, in most buffers, the starts
-            arrays = {name: _unflattened(array, *size) for name, array in arrays.items()}
-            beside["action"] = _unflattened(buffer.actions, *size)
-            beside["starts"] = _unflattened(it, *size) if (it := beside["starts"]).shape != size else it
-        ends = np.zeros((len(rows), buffer.n_envs), bool)
-        ends[:-1] = beside.pop("starts").reshape(size)[rows[1:]]
-    else:
-        if buffer.full:  # optimize_memory_usage puts the newest next_obs over the oldest obs
-            rows = np.roll(rows, -buffer.pos)[int(buffer.optimize_memory_usage) :]
-        ends = buffer.dones[rows] != 0
-    return _in_step(arrays, beside, rows, ends, _masks(buffer.observation_space))
-
-
-def filled_rows(buffer: Any) -> int:
-    """Of a rollout or replay buffer."""
-    return min(buffer.size(), len(buffer.rewards))  # someone may have raised buffer_size
-
-
-def contents_of_nest(nest: Mapping[Any, Any]) -> Contents:
-    """Of what a buffer's ``observations`` or ``fields`` give for a Dict space."""
-    arrays = by_label(nest)
-    if len(sizes := {np.shape(array)[:2] for array in arrays.values()}) != 1 or len(size := min(sizes)) < 2:
-        raise ValueError("a dict of frames must hold arrays of the same (steps, envs); or else pass one of its arrays")
-    return _in_step(arrays, {}, np.arange(size[0]), np.zeros(size, bool), set())
-
-
-def by_label(nest: Any) -> dict[str, Any]:
-    """The leaves, by the names that ``memory_report`` gives them."""
-    leaves = flatten(nest)
-    return {name: leaves[key] for key, name in labels(leaves).items()}
-
-
-def _in_step(
-    arrays: dict[str, Any], beside: dict[str, Any], rows: np.ndarray, ends: np.ndarray, masks: set[str]
-) -> Contents:
-    """Where every env has the same rows."""
-    return Contents(
-        arrays, beside, np.broadcast_to(rows[:, None], ends.shape), np.full(ends.shape[1], len(rows)), ends, masks
-    )
-
-
-def _unflattened(array: Any, rows: int, envs: int) -> Any:
-    return array.reshape(envs, rows, *array.shape[1:]).swapaxes(0, 1)
-
-
-def _masks(space: spaces.Space) -> set[str]:
-    boxes = {name: it for name, it in by_label(space).items() if isinstance(it, spaces.Box) and it.dtype == np.uint8}
-    return {name for name, box in boxes.items() if len(box.shape) == 3 and box.high.max() == len(CLASS_NAMES) - 1}

@@ -4,16 +4,18 @@ import html
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sb3buf.extras import require
+from sb3buf.extras import needs_extra
 from sb3buf.lab._table import Table
-from sb3buf.lab.counts import parse_count
+from sb3buf.lab.text import parse_count
 
-widgets = require("ipywidgets", "notebooks")
+with needs_extra("notebooks"):
+    import ipywidgets as widgets
+    import traitlets
+    from IPython import display
 
-import traitlets  # noqa: E402
+Values = dict[str, Any]  # the values of controls, by their names
 
-_LABEL, _HANDLE, _OVERHANG = 96, 8, 28  # in pixels
-_FRAME_MILLISECONDS = 150
+_LABEL_STYLE = {"description_width": "96px"}
 _HINT = "The controls need a running kernel. To get them, run the notebook from its first cell to this one."
 
 
@@ -24,9 +26,9 @@ class View(NamedTuple):
     table: Table | None = None
 
     def _ipython_display_(self) -> None:
-        from IPython.display import Image, display
-
-        display(Image(self.picture, alt="What the sliders show"), *([self.table] if self.table else []))
+        display.display(display.Image(self.picture, alt="What the sliders show"))
+        if self.table:
+            display.display(self.table)
 
 
 class Panel:
@@ -36,19 +38,24 @@ class Panel:
     hides no exception: setting a control's value raises whatever ``view`` raised.
     """
 
-    def __init__(self, view: Callable[..., View], controls: dict[str, Any], extras: Sequence[Any] = ()) -> None:
-        self._view, self.controls = view, controls
+    def __init__(
+        self, view: Callable[..., View], controls: dict[str, widgets.Widget], extras: Sequence[widgets.Widget] = ()
+    ) -> None:
+        self.controls = controls
+        self._view = view
+        self._shown_values: Values | None = None
         self._picture = widgets.Image(layout={"max_width": "min(100%, 1040px)", "align_self": "flex-start"})
-        self._facts = widgets.HTML(layout={"max_width": "1040px"})
-        self._facts.add_class("jp-RenderedHTMLCommon")
-        self._values: dict[str, Any] | None = None  # those that ``shown`` answers
-        boxes = [it.box if isinstance(it, Choice) else it for it in controls.values()]
-        sliders = widgets.HBox([*extras, *boxes], layout={"flex_flow": "row wrap"})
-        self._hint_class = f"sb3buf-hint-{sliders.model_id}"
-        hidden = f".{self._hint_class},.jp-OutputArea-child:has(.{self._hint_class})"
-        while_alive = widgets.HTML(f"<style>{hidden}{{display:none}}</style>", layout={"display": "none"})
-        sliders.children = (while_alive, *sliders.children)
-        self.widget = widgets.VBox([sliders, self._picture, self._facts])
+        self._facts = widgets.HTML(layout={"max_width": "1040px"}).add_class("jp-RenderedHTMLCommon")
+
+        # A widget dies with its kernel, and Jupyter then shows only "model not found". So a hint is saved beside it,
+        # which this style hides for as long as the widget lives.
+        self._hint_class = f"sb3buf-hint-{self._picture.model_id}"
+        style = f"<style>.{self._hint_class},.jp-OutputArea-child:has(.{self._hint_class}){{display:none}}</style>"
+        hider = widgets.HTML(style, layout={"display": "none"})
+
+        boxes = [getattr(control, "box", control) for control in controls.values()]
+        top = widgets.HBox([hider, *extras, *boxes], layout={"flex_flow": "row wrap"})
+        self.widget = widgets.VBox([top, self._picture, self._facts])
         self._refresh()
         for control in controls.values():
             control.observe(self._refresh, "value")
@@ -57,123 +64,130 @@ class Panel:
         """The view as plain output, which shows without a kernel. ``values`` stand in for the controls'."""
         return self._view(**self._chosen(values))
 
-    def _chosen(self, values: dict[str, Any]) -> dict[str, Any]:
-        if unknown := set(values) - set(self.controls):
-            raise ValueError(f"there is no control {min(unknown)!r}, only {', '.join(self.controls)}")
+    def _chosen(self, values: Values) -> Values:
+        """The value of every control, with some replaced."""
         for name, value in values.items():
-            if value not in (options := getattr(self.controls[name], "options", [value])):
+            if name not in self.controls:
+                raise ValueError(f"there is no control {name!r}, only {', '.join(self.controls)}")
+            options = getattr(self.controls[name], "options", [value])
+            if value not in options:
                 raise ValueError(f"{name} must be one of {options}, not {value!r}")
         return {name: control.value for name, control in self.controls.items()} | values
 
-    def _refresh(self, change: Any = None) -> None:
-        values = {name: control.value for name, control in self.controls.items()}
-        if self._values and all(values[name] is it for name, it in self._values.items()):
-            return  # one control has moved another, whose turn came first
-        self._values = None
+    def _refresh(self, change: object = None) -> None:
+        values = self._chosen({})
+        # One control may have moved another, whose turn came first. A user's control may hold arrays, hence `is`.
+        if self._shown_values and all(values[name] is self._shown_values[name] for name in values):
+            return
+        self._shown_values = None
         try:
-            self.shown = self.still()
+            self.shown = self._view(**values)
         except Exception as error:  # Jupyter would only log it, and leave the old answer on the page
-            self._facts.value = Table(["Error"], [[f"{type(error).__name__}: {error}"]])._repr_html_()
             self._picture.layout.visibility = "hidden"
+            self._facts.value = Table(["Error"], [[f"{type(error).__name__}: {error}"]]).html()
             raise
-        self._values, self._picture.value, self._picture.layout.visibility = values, self.shown.picture, None
-        self._facts.value = self.shown.table._repr_html_() if self.shown.table else ""
+        self._shown_values = values
+        self._picture.value = self.shown.picture
+        self._picture.layout.visibility = None
+        self._facts.value = self.shown.table.html() if self.shown.table else ""
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        from IPython.display import display
-
-        # A widget dies with its kernel, and Jupyter then shows only "model not found". This hint is saved beside it.
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, object]:
         hint = f'<p class="{self._hint_class}"><em>{_HINT}</em></p>'
-        display({"text/html": hint, "text/plain": _HINT}, raw=True)
-        return {**self.widget._repr_mimebundle_(**options), "text/plain": repr(self)}
+        display.display({"text/html": hint, "text/plain": _HINT}, raw=True)
+        return self.widget._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
     def __repr__(self) -> str:
         return f"Run the notebook up to this cell for sliders: {', '.join(self.controls)}"
 
 
-class Choice(widgets.SelectionSlider):  # type: ignore[name-defined]
-    """A slider over a few options. Its ``box`` shows them all, each under its place."""
+class Choice(widgets.SelectionSlider):
+    """A slider over a few options. Its ``box`` also shows their names, each under its stop."""
 
     value: Any
-    options: Any
+    options: Sequence
 
-    def __init__(self, label: str, options: Sequence[Any], value: Any = None) -> None:
-        value = options[0] if value is None else value
-        super().__init__(options=list(options), value=value, readout=False, continuous_update=False, **_look(label))
-        self.layout.width, self.layout.height, self.layout.margin = "100%", "22px", "0"
-        self._ticks = widgets.HTML(layout={"margin": f"0 {_HANDLE}px 0 {_LABEL + 2 * _HANDLE}px", "height": "20px"})
-        self.box = widgets.VBox([self, self._ticks], layout={"max_width": "100%"})
-        self.observe(self._draw_ticks, ["options", "value", "disabled"])  # before any view, which may raise
+    def __init__(self, label: str, options: Sequence, **traits: Any) -> None:
+        layout = {"width": "100%", "height": "22px", "margin": "0"}
+        super().__init__(
+            options=options, description=label, readout=False, continuous_update=False, layout=layout, **traits
+        )
+        self.style = _LABEL_STYLE
+        self._ticks = widgets.HTML(layout={"margin": "0 8px 0 112px", "height": "20px"})
+        self.box = widgets.VBox([self, self._ticks])
+        self.observe(self._draw_ticks, ["options", "value"])  # before any view, which may raise
         self._draw_ticks()
 
-    def offer(self, options: Sequence[Any]) -> None:
+    def offer(self, options: Sequence) -> None:
         """Change the options, and keep the value if it is among them."""
         if tuple(options) != self.options:
-            value = self.value if self.value in options else options[0]
-            self.options = list(options)
-            self.value = value
+            value = self.value
+            self.options = options
+            self.value = value if value in options else options[0]
 
-    def _draw_ticks(self, change: Any = None) -> None:
-        labels = [str(option) for option in self.options]
-        gaps = max(len(labels) - 1, 1)
-        ticks = "".join(
-            f'<span style="position:absolute;left:{100 * place / gaps:.2f}%;transform:translateX(-50%);'
-            f'font-weight:{700 if self.options[place] == self.value else 400}">{html.escape(label)}</span>'
-            for place, label in enumerate(labels)
+    def _draw_ticks(self, change: object = None) -> None:
+        # Each name is centred on a box of no width, and those are spread as the slider's stops are.
+        ticks = ""
+        for option in self.options:
+            weight = "bold" if option == self.value else "normal"
+            ticks += (
+                f'<span style="width:0;display:flex;justify-content:center;font-weight:{weight}">'
+                f"{html.escape(str(option))}</span>"
+            )
+        self._ticks.value = (
+            '<div style="display:flex;justify-content:space-between;font-size:11px;line-height:16px;'
+            f'white-space:nowrap">{ticks}</div>'
         )
-        look = f"font-size:11px;line-height:16px;white-space:nowrap;opacity:{0.4 if self.disabled else 1}"
-        self._ticks.value = f'<div style="position:relative;{look}">{ticks}</div>'
-        gap = max(8 * max(map(len, labels), default=0) + 4, 30)
-        overhang = max(_OVERHANG, 4 * len(labels[-1])) if labels else 0  # half of the last label lies past the end
-        self.box.layout.padding = f"0 {overhang}px 0 0"
-        self.box.layout.width = f"{_LABEL + 3 * _HANDLE + overhang + gaps * gap}px"
+        gap = max(8 * len(str(option)) + 4 for option in [*self.options, "min"])
+        width = 148 + gap * max(len(self.options) - 1, 1)
+        self.box.layout = {"width": f"{width}px", "max_width": "100%", "padding": f"0 {max(gap // 2, 28)}px 0 0"}
 
 
-class Count(widgets.Text):  # type: ignore[name-defined]
+def _with_commas(value: object, widget: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+class Count(widgets.Text):
     """A number that is typed freely. A browser's own number box would read 1e6 as 1, and refuse commas.
 
     Its value is an int, or else the text that is none, so that the view can say what is wrong.
     """
 
-    min, max = 1, 10**10
-    value = traitlets.Any("").tag(sync=True, to_json=lambda it, _: f"{it:,}" if isinstance(it, int) else str(it))
+    max = 10**10
+    value = traitlets.Any("").tag(sync=True, to_json=_with_commas)
 
     def __init__(self, label: str, value: int) -> None:
-        super().__init__(value, continuous_update=False, **_look(label, 200))
+        super().__init__(value, description=label, continuous_update=False, style=_LABEL_STYLE)
+        self.layout.width = "200px"
 
-    def read(self, typed: Any) -> int:
-        count = parse_count(str(int(typed) if isinstance(typed, float) and typed.is_integer() else typed), self.min)
+    def read(self, typed: object) -> int:
+        if isinstance(typed, float) and typed.is_integer():
+            typed = int(typed)
+        count = parse_count(str(typed))
         if count > self.max:
             raise ValueError(f"{count:,} is more than {self.max:,}")
         return count
 
     @traitlets.validate("value")
-    def _as_number(self, proposal: Any) -> Any:
+    def _as_number(self, proposal: traitlets.Bunch) -> object:
         try:
             return self.read(proposal.value)
         except ValueError:
             return proposal.value
 
 
-def number(label: str, largest: int, width: int = 400) -> Any:
-    return widgets.IntSlider(max=largest, **_look(label, width))
+def slider(label: str, width: int = 400, **traits: Any) -> widgets.IntSlider:
+    return widgets.IntSlider(description=label, style=_LABEL_STYLE, layout={"width": f"{width}px"}, **traits)
 
 
-def switch(label: str) -> Any:
-    return widgets.Checkbox(description=label, indent=False, layout={"width": "110px"})
-
-
-def text(label: str, value: str) -> Any:
-    return widgets.Text(value, **_look(label, 280))
-
-
-def player(slider: Any) -> Any:
+def player(steps: widgets.IntSlider) -> widgets.Play:
     """A play button that moves a slider."""
-    play = widgets.Play(max=slider.max, interval=_FRAME_MILLISECONDS)
-    widgets.jslink((play, "value"), (slider, "value"))
-    widgets.dlink((slider, "max"), (play, "max"))
+    play = widgets.Play(interval=150)
+    widgets.dlink((steps, "max"), (play, "max"))
+    widgets.jslink((play, "value"), (steps, "value"))
     return play
 
 
-def _look(label: str, width: int = 400) -> dict[str, Any]:
-    return {"description": label, "style": {"description_width": f"{_LABEL}px"}, "layout": {"width": f"{width}px"}}
+def check_index(name: str, index: int, count: int) -> None:
+    """Refuse a value that was given to ``still`` and lies beyond its slider."""
+    if not 0 <= index < count:
+        raise ValueError(f"{name} must be from 0 to {count - 1}, not {index}")

@@ -6,252 +6,268 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageSequence
+from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
-from sb3buf.lab._lazy_frames import MOST_CHANNELS, Frames
+from sb3buf.lab._frames import MOST_CHANNELS, Frames
+from sb3buf.storage.keys import Item
 
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".npy": "NumPy"}  # a folder's frames are the first found
-_UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, Image.DecompressionBombError)
-_PNG_DEPTH = 24  # the byte of a PNG file that holds the bits of a channel
-
-ArrayHeader = tuple[tuple[int, ...], np.dtype]
-
-_PIECE_BYTES = 1 << 20
-_DAMAGED = (ValueError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_SUFFIXES = ".png", ".jpg", ".jpeg", ".npy"
+_FORMATS = "PNG", "JPEG", "NumPy"  # a folder's frames have the first of these that it holds
+# What Pillow, NumPy and zipfile raise for a damaged file.
+_DAMAGED = (
+    OSError,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+    Image.DecompressionBombError,
+)
 
 
 class FileHeader(NamedTuple):
+    """What a file of frames says of itself, before it is decoded."""
+
     format: str
     size: str  # WIDTHxHEIGHT, or an array's shape
     mode: str  # Pillow's, or an array's dtype
     frames: int = 1
-    cut: bool = False  # Pillow would keep only the high byte of each value
     palette: bytes = b""
     transparent: bool = False
 
 
-def natural_order(path: Path) -> tuple[list[Any], str]:
-    """``frame_2`` comes before ``frame_10``."""
-    parts = re.split(r"([0-9]+)", path.name.lower())
-    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], path.name
+Headers = dict[Path, FileHeader]
 
 
-def list_files(path: Path, match: str | None = None) -> tuple[dict[Path, FileHeader], list[Path]]:
-    """In natural order: the files that may hold frames with their headers, and the others that are not hidden."""
-    entries = [it for it in path.iterdir() if it.name[0] != "."] if path.is_dir() else [path]
-    entries = sorted((it for it in entries if fnmatch.fnmatchcase(it.name, match or "*")), key=natural_order)
-    headers = {it: _file_header(it) for it in entries if it.is_file() and (it == path or it.suffix.lower() in _FORMATS)}
-    others = [it for it in entries if it not in headers]
+@contextmanager
+def reading(name: Path | str) -> Iterator[None]:
+    """Turn whatever a damaged file raises into a ValueError that names it."""
+    try:
+        yield
+    except _DAMAGED as error:
+        raise ValueError(f"{name} cannot be read: {error}") from None
+
+
+@contextmanager
+def open_image(file: Path) -> Iterator[Image.Image]:
+    with reading(file), Image.open(file, formats=["PNG", "JPEG"]) as image:
+        yield image
+
+
+def list_files(path: Path, match: str | None = None) -> tuple[Headers, list[Path]]:
+    """The files that may hold frames, with their headers, and the others that are not hidden, in natural order."""
+    entries = path.glob("[!.]*") if path.is_dir() else [path]
+    headers = {}
+    others = []
+    for entry in sorted(entries, key=_natural_order):
+        if match and not fnmatch.fnmatchcase(entry.name, match):
+            continue
+        if entry.is_file() and (entry == path or entry.suffix.lower() in _SUFFIXES):
+            headers[entry] = _file_header(entry)
+        else:
+            others.append(entry)
     if not headers:
-        found = f", only {names_of(others)}" if others else ""
-        raise ValueError(
-            f"{path} holds no PNG files, JPEG files or .npy files{f' that match {match!r}' * bool(match)}{found}"
-        )
+        message = f"{path} holds no PNG files, JPEG files or .npy files"
+        if match:
+            message += f" that match {match!r}"
+        if others:
+            message += f", only {names_of(others)}"
+        raise ValueError(message)
     return headers, others
 
 
 def from_files(path: Path, size: tuple[int, int] | None, match: str | None) -> Frames:
-    found, others = list_files(path, match)
+    """The frames of an image, or of the files in a folder."""
+    found, left_out = list_files(path, match)
     if size is not None:
-        every, found = found, {file: it for file, it in found.items() if it.size == "{}x{}".format(*size)}
+        sizes = _census(found, "size")
+        found = {file: header for file, header in found.items() if header.size == "{}x{}".format(*size)}
         if not found:
-            raise ValueError(f"no image in {path} has the size asked for; there are {_census(every, 'size')}")
-    leading = next(name for name in _FORMATS.values() if any(it.format == name for it in found.values()))
-    kinds = {(it.size, it.mode) for it in found.values() if it.format == leading}
-    headers = {file: it for file, it in found.items() if (it.size, it.mode) in kinds}
-    _check_alike(headers, leading)
-    if leading == "NumPy" and _is_many(shape := list_arrays(file := next(iter(headers)))[""][0]):
-        raise ValueError(
-            f"{path} holds no PNG files or JPEG files, and {file.name} of shape {shape} looks like many frames, where "
-            "a folder has a file for each; give that file itself"
-        )
+            raise ValueError(f"no image in {path} has the size asked for; there are {sizes}")
 
-    places = [(file, number) for file, header in headers.items() for number in range(header.frames)]
-    palette = max((header.palette for header in headers.values()), key=len)
-    mode = None
-    # Where palettes differ, an id means another colour in each file. Some writers only cut a palette short.
-    if not all(palette.startswith(header.palette) for header in headers.values()):
-        mode = "RGBA" if any(header.transparent for header in headers.values()) else "RGB"
-        palette = b""
-    decoded = lru_cache(1)(lambda file: _pixels(file, headers[file], mode))  # an animation decodes from its start
-    left_out = sorted([*others, *(found.keys() - headers.keys())], key=natural_order)
+    # Files of the other formats join only if they are like those of the leading one.
+    leading = min((header.format for header in found.values()), key=_FORMATS.index)
+    kinds = {(header.size, header.mode) for header in found.values() if header.format == leading}
+    headers = {}
+    frame_files = []  # for each frame, its file and its number there
+    for file, header in found.items():
+        if (header.size, header.mode) in kinds:
+            headers[file] = header
+            frame_files += [(file, number) for number in range(header.frames)]
+        else:
+            left_out.append(file)
+    _check_alike(headers, leading)
     notes = [f"left out: {names_of(left_out)}"] if left_out else []
-    if mode:
+
+    # Where palettes differ, an id means another colour in each file. Some writers only cut a palette short.
+    palettes = [header.palette for header in headers.values()]
+    palette = max(palettes, key=len)
+    mode = None
+    if not all(palette.startswith(other) for other in palettes):
+        is_transparent = any(header.transparent for header in headers.values())
+        mode = "RGBA" if is_transparent else "RGB"
+        palette = b""
         notes.append("read as colours, since the files' palettes differ")
 
+    @lru_cache(1)  # an animation can be decoded only from its start
+    def decoded(file: Path) -> list[np.ndarray]:
+        if leading == "NumPy":
+            return [_array_frame(file)]
+        return list(decode_image(file, headers[file].frames, mode))
+
     def read(steps: np.ndarray) -> np.ndarray:
-        return np.stack([decoded(file)[number] for file, number in (places[step] for step in steps)])[:, None]
+        frames = []
+        for step in steps:
+            file, number = frame_files[step]
+            frames.append(decoded(file)[number])
+        return np.stack(frames)[:, None]
 
     first = read(np.array([0]))
-    return Frames(read, len(places), 1, first.shape[2:], first.dtype, "; ".join(notes), (), palette)
+    return Frames(read, len(frame_files), 1, first.shape[2:], first.dtype, "; ".join(notes), palette=palette)
 
 
-def verify(file: Path) -> None:
-    """Check an image to its end."""
-    with _opened(file) as image:
-        image.verify() if image.format == "PNG" else image.load()
-
-
-def decode(file: Path, header: FileHeader) -> None:
-    """Decode every frame, and keep none."""
-    if header.format == "NumPy":
-        read_through(file)
-        return
-    verify(file)
-    with _opened(file) as image:
-        for number in range(header.frames):
+def decode_image(file: Path, count: int, mode: str | None = None) -> Iterator[np.ndarray]:
+    """An image's first frames. Without a ``mode`` to convert to, a palette image gives its ids, not their colours."""
+    with open_image(file) as image:
+        for number in range(count):
             image.seek(number)
-            image.load()
+            frame = np.asarray(image.convert(mode) if mode else image)
+            if frame.dtype == bool:  # Pillow's true is the byte 255
+                frame = frame.view(np.uint8) != 0
+            yield frame
 
 
-def names_of(files: list[Path]) -> str:
-    """A name for each suffix, and how many more there are like it."""
-    groups: dict[str, list[str]] = {}
-    for file in files:
-        suffix = "folders" if file.is_dir() else f"{file.suffix.lower()} files".strip()
-        groups.setdefault(suffix, []).append(file.name + "/" * file.is_dir())
-    return ", ".join(
-        ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1:,} more {suffix}"
-        for suffix, names in groups.items()
-    )
+def names_of(files: Iterable[Path]) -> str:
+    """A name or two for each suffix, and how many more there are like them."""
+    by_kind = defaultdict(list)
+    for file in sorted(files, key=_natural_order):
+        if file.is_dir():
+            by_kind["folders"].append(f"{file.name}/")
+        else:
+            by_kind[f"{file.suffix.lower()} files".strip()].append(file.name)
+    listed = []
+    for kind, names in by_kind.items():
+        if len(names) > 2:
+            names = [f"{names[0]} and {len(names) - 1:,} more {kind}"]
+        listed += names
+    return ", ".join(listed)
 
 
-def _is_many(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[-1]) > MOST_CHANNELS)
-
-
-def _check_alike(headers: dict[Path, FileHeader], kind: str) -> None:
-    by_name = "choose files by name with --match PATTERN (match= in Python)"
-    if len({it.size for it in headers.values()}) > 1:
-        cure = by_name if kind == "NumPy" else "keep one with --size WIDTHxHEIGHT (size= in Python)"
-        raise ValueError(f"the {kind} files have mixed sizes: {_census(headers, 'size')}; {cure}")
-    if len({it.mode for it in headers.values()}) > 1:
-        what = "dtypes" if kind == "NumPy" else "colour modes"
-        raise ValueError(f"the {kind} files have mixed {what}: {_census(headers, 'mode')}; {by_name}")
-    if cut := [file for file, it in headers.items() if it.cut]:
-        raise ValueError(
-            f"{cut[0]} has several channels of 16 bits, and Pillow would drop the low 8 of each. Save the frames as "
-            ".npy instead; cv2.imread(file, cv2.IMREAD_UNCHANGED) reads them whole"
-        )
+def _natural_order(path: Path) -> tuple[str, str]:
+    """A key by which ``frame_2`` sorts before ``frame_10``."""
+    padded = re.sub("[0-9]+", lambda digits: digits[0].zfill(32), path.name.lower())
+    return padded, path.name
 
 
 def _file_header(file: Path) -> FileHeader:
-    if file.suffix.lower() == ".npy" and (array := list_arrays(file).get("")):
-        return FileHeader("NumPy", str(array[0]), array[1].name)
-    with _opened(file) as image:
-        size = "{}x{}".format(*image.size)
-        if image.format != "PNG":  # further pictures in a JPEG file are previews
+    if file.suffix.lower() == ".npy":
+        array = list_arrays(file).get("")
+        if array:
+            shape, dtype = array
+            return FileHeader("NumPy", str(shape), dtype.name)
+    with open_image(file) as image:
+        size = f"{image.width}x{image.height}"
+        if not isinstance(image, PngImageFile):  # further pictures in a JPEG file are previews
             return FileHeader("JPEG", size, image.mode)
-        with open(file, "rb") as raw:
-            cut = raw.read(_PNG_DEPTH + 1)[-1] == 16 and len(image.getbands()) > 1
-        mode = f"{image.mode};16" if cut else image.mode
-        palette = bytes(image.palette.palette) if image.mode == "P" and image.palette else b""
-        return FileHeader("PNG", size, mode, getattr(image, "n_frames", 1), cut, palette, "transparency" in image.info)
+        mode = image.mode
+        if len(image.getbands()) > 1 and ";16" in str(image.tile):  # the mode is that of 8 bits, unlike the data
+            mode += " of 16 bits"
+        palette = bytes(image.palette.palette) if image.palette else b""
+        return FileHeader("PNG", size, mode, image.n_frames, palette, "transparency" in image.info)
 
 
-def _pixels(file: Path, header: FileHeader, mode: str | None) -> list[np.ndarray]:
-    """A file's frames. Without a ``mode`` to convert to, a palette image gives its ids and not their colours."""
-    if header.format == "NumPy":
-        array = read_array(file, "", list_arrays(file)[""])
-        if array.dtype.kind not in "biufc" or not array.size:
-            raise ValueError(f"{file} holds no frame, but an array of shape {array.shape} and dtype {array.dtype}")
-        return [np.array(array, array.dtype.newbyteorder("="), order="C", ndmin=1)]
-    with _opened(file) as image:
-        pictures = ImageSequence.Iterator(image) if header.frames > 1 else [image]
-        frames = [np.asarray(picture.convert(mode) if mode else picture) for picture in pictures]
-        if len(frames) < header.frames:
-            raise EOFError(f"it has {len(frames)} of its {header.frames} frames")
-    return [it.view(np.uint8) != 0 if it.dtype == bool else it for it in frames]  # Pillow's true is the byte 255
+def _check_alike(headers: Headers, kind: str) -> None:
+    """Refuse files whose frames could not form one array, or could not be read exactly."""
+    by_name = "choose files by name with --match PATTERN (match= in Python)"
+    by_size = "keep one with --size WIDTHxHEIGHT (size= in Python)"
+    first = next(iter(headers.values()))
+    for file, header in headers.items():
+        if header.size != first.size:
+            advice = by_name if kind == "NumPy" else by_size
+            raise ValueError(f"the {kind} files have mixed sizes: {_census(headers, 'size')}; {advice}")
+        if header.mode != first.mode:
+            raise ValueError(
+                f"the {kind} files have mixed colour modes or dtypes: {_census(headers, 'mode')}; {by_name}"
+            )
+        if header.mode.endswith("16 bits"):
+            raise ValueError(
+                f"{file} has several channels of 16 bits, and Pillow would drop the low 8 of each. Save the frames as "
+                ".npy instead; cv2.imread(file, cv2.IMREAD_UNCHANGED) reads them whole"
+            )
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file, formats=["PNG", "JPEG"]) as image:
-            yield image
-    except _UNREADABLE as error:
-        raise ValueError(f"{file} is not a readable PNG or JPEG file: {error}") from None
+def _census(headers: Headers, field: str) -> str:
+    """How many files have each of the commonest sizes or modes, with an example of each."""
+    values = {file.name: getattr(header, field) for file, header in headers.items()}
+    examples = {value: name for name, value in reversed(values.items())}
+    commonest = Counter(values.values()).most_common(4)
+    listed = ", ".join(f"{count} of {value} (such as {examples[value]})" for value, count in commonest)
+    if len(examples) > len(commonest):
+        listed += " and more kinds"
+    return listed
 
 
-def _census(headers: dict[Path, FileHeader], field: str) -> str:
-    kinds = {file: getattr(header, field) for file, header in headers.items()}
-    examples = {kind: file.name for file, kind in reversed(kinds.items())}
-    counts = Counter(kinds.values())
-    listed = ", ".join(f"{count} of {kind} (such as {examples[kind]})" for kind, count in counts.most_common(4))
-    return listed + (f" and {len(counts) - 4} more kinds" if len(counts) > 4 else "")
+def _array_frame(file: Path) -> np.ndarray:
+    """The one frame of a .npy file in a folder."""
+    array = read_array(file, "")
+    if array.ndim > 3 or (array.ndim == 3 and min(len(array), array.shape[-1]) > MOST_CHANNELS):
+        raise ValueError(
+            f"{file.parent} holds no PNG files or JPEG files, and {file.name} of shape {array.shape} looks like many "
+            "frames, where a folder has a file for each; give that file itself"
+        )
+    if array.dtype.kind not in "biufc" or not array.size:
+        raise ValueError(f"{file} holds no frame, but an array of shape {array.shape} and dtype {array.dtype}")
+    return np.array(array, array.dtype.newbyteorder("="), order="C", ndmin=1)
 
 
-def list_arrays(path: Path) -> dict[str, ArrayHeader]:
-    """The shape and dtype of each array, without reading its data. That of a .npy file is named ""."""
-    with _reading(path), open(path, "rb") as file:
-        if file.read(2) != b"PK":
-            file.seek(0)
+def list_arrays(path: Path) -> dict[str, Item]:
+    """The shape and dtype of each array in a NumPy file, without its data. That of a .npy file is named ""."""
+    headers = {}
+    with reading(path), open(path, "rb") as file:
+        if not file.peek().startswith(b"PK"):
             return {"": _array_header(file, path.stat().st_size)}
-        with zipfile.ZipFile(file) as archive:
-            members = [it for it in archive.infolist() if it.filename.endswith(".npy")]
-            headers = {
-                it.filename.removesuffix(".npy"): _array_header(archive.open(it), it.file_size) for it in members
-            }
+        archive = zipfile.ZipFile(file)
+        for member in archive.infolist():
+            if member.filename.endswith(".npy"):
+                name = member.filename.removesuffix(".npy")
+                headers[name] = _array_header(archive.open(member), member.file_size)
     if not headers:
         raise ValueError(f"{path} is a ZIP archive without arrays: neither a .npz file nor one of sb3buf's")
     return headers
 
 
-def read_array(path: Path, name: str, header: ArrayHeader) -> np.ndarray:
-    if header[1].hasobject:
+def read_array(path: Path, name: str) -> np.ndarray:
+    """Map a .npy file, or load one array of a .npz file."""
+    _, dtype = list_arrays(path)[name]
+    if dtype.hasobject:
         raise ValueError(
             f"{path} holds pickled Python objects, which are never loaded. NumPy saves frames of mixed sizes "
             "that way; save one numeric array for each size instead"
         )
-    with _reading(path):
+    with reading(path):
         if not name:
             return np.load(path, mmap_mode="r", allow_pickle=False)
-        with zipfile.ZipFile(path) as archive:
-            return np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
+        with np.load(path, allow_pickle=False) as archive:
+            return archive[f"{name}.npy"]
 
 
-def verify_archive(path: Path) -> None:
-    """Check the checksums of a .npz file. A .npy file has none."""
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        if name := archive.testzip():
-            raise ValueError(f"{name} does not match its checksum")
-
-
-def members_of(path: Path) -> list[str]:
-    """The files within a .npz file."""
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        return archive.namelist()
-
-
-def read_through(path: Path, member: str | None = None) -> None:
-    """Read a file, or a member of it, to its end, where a member's checksum is compared. Nothing is kept."""
-    with _reading(path if member is None else f"{member} in {path}"), ExitStack() as stack:
-        source = path if member is None else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), member)
-        with source.open("rb") as file:
-            while file.read(_PIECE_BYTES):
-                pass
-
-
-def _array_header(file: IO[bytes], size: int) -> ArrayHeader:
-    oldest = np.lib.format.read_magic(file) == (1, 0)
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0)(file)
-    needed, found = math.prod(shape) * dtype.itemsize, size - file.tell()
-    if found < needed and not dtype.hasobject:
-        raise ValueError(f"an array of shape {shape} and dtype {dtype} takes {needed:,} bytes, and {found:,} are there")
+def _array_header(file: IO[bytes], file_size: int) -> Item:
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+    needed = math.prod(shape) * dtype.itemsize
+    if file.tell() + needed > file_size and not dtype.hasobject:
+        raise ValueError(f"it is truncated: an array of shape {shape} and dtype {dtype} takes {needed:,} bytes")
     return shape, dtype
-
-
-@contextmanager
-def _reading(what: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGED as error:
-        raise ValueError(f"{what} is damaged or truncated: {error}") from None

@@ -1,22 +1,19 @@
 """What a replay buffer holds for each transition, with stock SB3 and with sb3buf."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
-from tqdm import tqdm
 
-from sb3buf.buffers import CompressedReplayBuffer
-from sb3buf.buffers.nests import flatten
+from sb3buf.buffers.sb3.replay import CompressedReplayBuffer
 from sb3buf.envs import ATARI_GAMES, workload
 from sb3buf.envs.play import play
-from sb3buf.lab._lazy_frames import check_positive
-from sb3buf.lab._table import Table, format_ratio
+from sb3buf.lab._measuring import progress_bar
+from sb3buf.lab._table import Table
+from sb3buf.lab.text import format_ratio
 from sb3buf.storage.budget import format_bytes
+from sb3buf.storage.inputs import check_count
 
-_MILLION = 1_000_000
 _STAGES = {"each frame once": "none", "each frame once, zstd": "zstd3", "each frame once, auto": "auto"}
 
 
@@ -28,15 +25,18 @@ def replay_table(games: Sequence[str] = ATARI_GAMES, steps: int | None = None, p
     """
     if isinstance(games, str) or not games:
         raise ValueError(f"games must be a list of at least one game, not {games!r}")
-    rows, sizes = [], {}
-    for game, stream in {game: workload(game, steps) for game in games}.items():
+    streams = {game: workload(game, steps) for game in games}  # a misspelt name fails before the wait
+    rows = []
+    sizes = {}
+    for game, stream in streams.items():
         count = len(stream) * stream.n_envs
         buffer = CompressedReplayBuffer(count, stream.observation_space, stream.action_space, "cpu", stream.n_envs)
-        for transition in tqdm(stream, game, unit="step", leave=False, disable=None if progress else True):
+        for transition in progress_bar(stream, game, progress):
             buffer.add(*transition)
-        stock, ours = _stock_bytes(stream), buffer.observation_nbytes / count
-        rows.append((game, f"{stock:,} B", f"{ours:,.0f} B", format_ratio(stock / ours), buffer.memory_report().codec))
-        sizes[game] = ours
+        report = buffer.memory_report()
+        sizes[game] = report.stored / count
+        stock = report.uncompressed // count
+        rows.append((game, f"{stock:,} B", f"{sizes[game]:,.0f} B", format_ratio(report.ratio), report.codec))
     note = f"Bytes held for the observations of one transition, over {count:,} transitions of random play."
     return Table(["Game", "Stock SB3", "sb3buf", "Ratio", "Stored as"], rows, note, sizes)
 
@@ -50,37 +50,25 @@ def replay_savings(env: VecEnv, steps: int = 500, seed: int = 0, title: str = ""
     """
     if not isinstance(env, VecEnv) or not isinstance(env.observation_space, spaces.Box | spaces.Dict):
         raise ValueError(f"env must be a VecEnv with Box or Dict observations, not {env!r:.80}")
-    check_positive(steps=steps)
+    check_count(steps, "steps")
     count = steps * env.num_envs
     arguments = count, env.observation_space, env.action_space, "cpu", env.num_envs
-    buffers = {name: CompressedReplayBuffer(*arguments, compression_method=it) for name, it in _STAGES.items()}
+    buffers = {name: CompressedReplayBuffer(*arguments, compression_method=method) for name, method in _STAGES.items()}
     for transition in play(env, steps, seed):
         for buffer in buffers.values():
             buffer.add(*transition)
 
-    stock = _stock_bytes(env)
-    held: dict[str, tuple[float, str]] = {"stock SB3": (stock, "plain")}
-    if isinstance(env.observation_space, spaces.Box):  # stock SB3 cannot do this for a Dict
-        held["next_obs shared"] = (
-            _stock_bytes(env, optimize_memory_usage=True, handle_timeout_termination=False),
-            "plain",
-        )
-    held |= {name: (it.observation_nbytes / count, it.memory_report().codec) for name, it in buffers.items()}
-    return Table(
-        ["Storage", "A transition", "A million", "Ratio", "Stored as"],
-        [
-            (name, f"{size:,.0f} B", format_bytes(size * _MILLION), format_ratio(stock / size), codec)
-            for name, (size, codec) in held.items()
-        ],
-        f"Everything held for observations after {count:,} transitions of random play, and that scaled to a million.",
-        {name: size * _MILLION for name, (size, _) in held.items()},
-        title=title,
-    )
+    stock = buffer.memory_report().uncompressed
+    stages = [("stock SB3", stock, "plain")]
+    if isinstance(env.observation_space, spaces.Box):  # SB3's optimize_memory_usage does not take a Dict
+        stages.append(("next_obs shared", stock // 2, "plain"))
+    for name, buffer in buffers.items():
+        stages.append((name, buffer.observation_nbytes, buffer.memory_report().codec))
 
-
-def _stock_bytes(env: Any, **options: Any) -> int:
-    """What SB3's own buffer allocates for the observations of one transition."""
-    kind: Any = DictReplayBuffer if isinstance(env.observation_space, spaces.Dict) else ReplayBuffer
-    buffer = kind(1, env.observation_space, env.action_space, "cpu", **options)
-    columns = [buffer.observations] if buffer.optimize_memory_usage else [buffer.observations, buffer.next_observations]
-    return sum(array.nbytes for column in columns for array in flatten(column).values())
+    rows = []
+    sizes = {}
+    for name, held, codec in stages:
+        sizes[name] = held / count * 1_000_000
+        rows.append((name, f"{held / count:,.0f} B", format_bytes(sizes[name]), format_ratio(stock / held), codec))
+    note = f"Everything held for observations after {count:,} transitions of random play, and that scaled to a million."
+    return Table(["Storage", "A transition", "A million", "Ratio", "Stored as"], rows, note, sizes, title=title)

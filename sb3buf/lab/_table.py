@@ -1,9 +1,12 @@
 """A table that prints as Markdown and shows as HTML."""
 
-import html
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from html import escape
+
+from tabulate import tabulate
+
+from sb3buf.lab.text import printable
 
 _NUMBER = re.compile(r"-?[\d,.]+(×|%| (B|[KMGT]i?B|µs))?|–")
 
@@ -18,64 +21,53 @@ class Table:
     def __init__(
         self,
         header: Sequence[str],
-        rows: Iterable[Sequence[Any]],
+        rows: Iterable[Sequence[object]],
         note: str = "",
         sizes: Mapping[str, float] | None = None,
         decode_seconds: Mapping[str, float] | None = None,
         title: str = "",
     ) -> None:
-        self.header, self.note, self.title = [str(cell) for cell in header], note, str(title)
-        self.rows = [[str(cell) for cell in row] for row in rows]
-        self.sizes, self.decode_seconds = dict(sizes or {}), dict(decode_seconds or {})
-        for row in self.rows:
-            if len(row) != len(self.header):
-                raise ValueError(f"the header has {len(self.header)} columns, but the row {row} has {len(row)}")
+        self.header = [str(cell) for cell in header]
+        self.rows = []
+        for row in rows:
+            cells = [str(cell) for cell in row]
+            if len(cells) != len(header):
+                raise ValueError(f"the header has {len(header)} columns, but the row {cells} has {len(cells)}")
+            self.rows.append(cells)
+        self.note = note
+        self.sizes = dict(sizes or {})
+        self.decode_seconds = dict(decode_seconds or {})
+        self.title = str(title)
 
     def __repr__(self) -> str:
-        lines = [[_markdown(cell) for cell in row] for row in (self.header, *self.rows)]
-        columns = [
-            (max(3, *map(len, cells)), right)
-            for cells, right in zip(zip(*lines, strict=True), self._numeric(), strict=True)
-        ]
-        lines.insert(1, ["-" * (width - 1) + (":" if right else "-") for width, right in columns])
-        padded = (
-            [f"{cell:{'>' if right else '<'}{width}}" for cell, (width, right) in zip(line, columns, strict=True)]
-            for line in lines
-        )
-        text = "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
-        return "\n\n".join(filter(None, [_markdown(self.title), text, _markdown(self.note)]))
+        lines = [list(map(_as_markdown, row)) for row in (self.header, *self.rows)]
+        header, rule, *rows = self._tabulate(lines, "pipe").splitlines()
+        # The rule gets spaces, as in the manual's tables: |:---|---:| becomes | -- | -: |.
+        rule = re.sub(r"[:-]-(-*[:-])", r" \1 ", rule)
+        table = "\n".join([header, rule, *rows])
+        return f"{_as_markdown(self.title)}\n\n{table}\n\n{_as_markdown(self.note)}".strip()
+
+    def html(self) -> str:
+        # tabulate escapes the cells. It names no side for a column of text, which Jupyter would set to the right.
+        page = self._tabulate([self.header, *self.rows], "html")
+        page = re.sub("<(t[dh])>", r'<\1 style="text-align: left;">', page)
+        if self.title:
+            page = f"<p><b>{escape(self.title)}</b></p>{page}"
+        if self.note:
+            page += f"<p><small>{escape(self.note)}</small></p>"
+        return page
 
     def _repr_html_(self) -> str:
-        sides = ["right" if right else "left" for right in self._numeric()]
+        return self.html()
 
-        def line(cells: list[str], tag: str) -> str:
-            inner = (
-                f'<{tag} style="text-align:{side};padding:.2em .8em">{html.escape(cell)}</{tag}>'
-                for cell, side in zip(cells, sides, strict=True)
-            )
-            return f"<tr>{''.join(inner)}</tr>\n"
-
-        body = "".join(line(row, "td") for row in self.rows)
-        note = f"<p><small>{html.escape(self.note)}</small></p>" if self.note else ""
-        title = f"<p><b>{html.escape(self.title)}</b></p>" if self.title else ""
-        return f"{title}<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>{note}"
-
-    def _numeric(self) -> list[bool]:
-        return [all(_NUMBER.fullmatch(row[column]) for row in self.rows) for column in range(len(self.header))]
+    def _tabulate(self, lines: list[list[str]], table_format: str) -> str:
+        sides = []
+        for column in zip(*self.rows, strict=True):
+            is_numeric = all(_NUMBER.fullmatch(cell) for cell in column)
+            sides.append("right" if is_numeric else "left")
+        return tabulate(lines, "firstrow", table_format, colalign=sides, disable_numparse=True)
 
 
-def _markdown(text: str) -> str:
+def _as_markdown(text: str) -> str:
+    """Escape whatever Markdown would take for markup."""
     return re.sub(r"([\\|<`*\[])", r"\\\1", printable(text))
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not break a line or steer a terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def format_ratio(ratio: float) -> str:
-    return f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.1f}×"
-
-
-def format_time(seconds: float) -> str:
-    return f"{seconds * 1e6:,.1f} µs"

@@ -8,11 +8,11 @@ import time
 
 import psutil
 
-_INTERVAL = 0.02
+_SAMPLE_SECONDS = 0.02
 
 
 def resident_bytes() -> int:
-    """Without mapped files such as code, which the system takes back and reads again as it likes.
+    """The resident memory without mapped files such as code, which the system takes back and reads again as it likes.
 
     psutil tells those apart only on Linux. Elsewhere its ``uss`` still counts a file that one process maps, and
     Windows's ``private`` counts memory that has never been written, such as an empty buffer.
@@ -23,7 +23,8 @@ def resident_bytes() -> int:
 
 def _release_unused_memory() -> None:
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":  # it keeps a share of freed memory resident, which varies from run to run
+    # glibc keeps a part of the freed memory resident, and how much varies from run to run.
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
@@ -41,9 +42,11 @@ class MemoryTrace:
 
     def __enter__(self) -> "MemoryTrace":
         _release_unused_memory()  # or reusing it would hide growth
+        self.seconds = [0]
+        self.grown = [0]
+        self._start = time.perf_counter()
+        self._base = resident_bytes()
         self._stop = threading.Event()
-        self._start, self._base = time.perf_counter(), resident_bytes()
-        self.seconds, self.grown = [0.0], [0]
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
         return self
@@ -57,7 +60,7 @@ class MemoryTrace:
         self.seconds[-1] = self.seconds[-2]  # releasing takes a while, and is no part of the block
 
     def _watch(self) -> None:
-        while not self._stop.wait(_INTERVAL):
+        while not self._stop.wait(_SAMPLE_SECONDS):
             self._sample()
 
     def _sample(self) -> None:

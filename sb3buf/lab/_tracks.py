@@ -1,129 +1,129 @@
 """What the buffer browser shows of a source: frames, numbers, episodes and bytes, by step and env."""
 
 import math
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
 
 import numpy as np
 
 from sb3buf.buffers.names import ROLES
-from sb3buf.lab._colours import painter_of
-from sb3buf.lab._opening import contents_of, is_buffer, open_frames
-from sb3buf.storage import CompressedArray
-from sb3buf.storage.usage import context_bytes, row_bytes
+from sb3buf.lab._contents import Buffer, Contents, contents_of, is_buffer, top_name
+from sb3buf.lab._frames import Frames
+from sb3buf.lab._measuring import STEPS_TO_FIND_STACK, watch_growth
+from sb3buf.lab._opening import open_frames
+from sb3buf.storage.array import CompressedArray
+from sb3buf.storage.field import Array
 
-_SERIES = {"action": (*ROLES["action"], "act"), "reward": (*ROLES["reward"], "rew")}
-
-
-class StepBytes(NamedTuple):
-    total: np.ndarray  # for each step, what it is the first to need
-    dictionaries: np.ndarray  # the part of that which lies in dictionaries
+# The chart of bytes covers a stretch of an env's steps, so that its cost does not grow with the buffer.
+_MOST_STRETCH_STEPS = 1000
+_MOST_STRETCH_BYTES = 64 << 20
+_LONGEST_LISTED = 8  # values of one field
 
 
 class Tracks:
-    """Step 0 is the oldest that is held. ``ends`` has flags for each env, and ``sizes`` the bytes of each key."""
+    """The steps that a source held when this was made. Step 0 is the oldest of its env.
 
-    def __init__(self, source: Any) -> None:
-        self.kind = type(source).__name__ if is_buffer(source) or isinstance(source, CompressedArray) else "Frames"
+    ``pictures`` has the frames of each key that can be drawn, ``sizes`` the bytes of each key, and ``ends`` flags
+    for each env that mark the last step of each episode. Frames that are not in a buffer are one episode.
+    """
+
+    def __init__(self, source: Buffer) -> None:
         self._source = source
+        self._contents: Contents | None = None
+        self._fields: dict[str, Array] = {}
+        self._copies = 1  # of each frame, in a plain array
+        self.kind = type(source).__name__
         if is_buffer(source):
             contents = contents_of(source)
-            self.frames = {name: contents.frames(name) for name in contents.pictures()}
-            self._arrays, self._rows = (
-                contents.arrays,
-                [it[:held] for it, held in zip(contents.rows.T, contents.held, strict=True)],
-            )
-            self.ends = [it[:held] for it, held in zip(contents.ends.T, contents.held, strict=True)]
-            prefixes = dict.fromkeys(contents.beside, "observation/")  # an observation may have a key "reward" too
-            self._numbers = {prefixes.get(name, "") + name: it for name, it in contents.arrays.items()}
-            self._numbers |= contents.beside
-            self._copies = 1 + (getattr(source, "next_observations", None) is not None)
-            self.sizes = _sizes(source, contents.arrays, self._copies)
+            if getattr(source, "next_observations", None) is not None:
+                self._copies = 2
+            self.pictures = {name: contents.frames(name) for name in contents.pictures()}
+            self.ends = contents.ends
+            self.sizes = _sizes(source, contents, self._copies)
+            self._contents = contents
+            self._rows = contents.rows
+            for name, array in contents.arrays.items():
+                if name in contents.beside:  # an observation may have a key "reward" too
+                    name = f"observation/{name}"
+                self._fields[name] = array
+            self._fields |= contents.beside
         else:
             frames = open_frames(source)
-            self.frames, self._arrays, self._numbers, self._copies = {"frames": frames}, {"frames": source}, {}, 1
-            self._rows, self.ends = (
-                [np.arange(frames.steps)] * frames.envs,
-                [np.zeros(frames.steps, bool)] * frames.envs,
-            )
-            compressed = isinstance(source, CompressedArray)
-            self.sizes = {"frames": source._store.nbytes if compressed else len(frames) * frames.frame_bytes}
-        self.envs = len(self.ends)
-        self.cuts, self.step_bytes = cache(self._cuts), cache(self._step_bytes)
-        self._dictionary_bytes = cache(self._charge_dictionaries)
-        self.painter = cache(lambda key: painter_of(self.frames[key]))
+            self.pictures = {"frames": frames}
+            self.ends = [np.zeros(frames.steps, bool)] * frames.envs
+            if isinstance(source, CompressedArray):
+                self.sizes = {"frames": source.store.nbytes}
+            else:
+                self.kind = "Frames"
+                self.sizes = {"frames": len(frames) * frames.frame_bytes}
+        self.frames = cache(self._frames)
+        self.step_bytes = lru_cache(8)(self._step_bytes)
 
-    def span(self, env: int, episode: int) -> range:
-        """The steps of an episode, as far as they are held."""
-        self._check_current()
-        if not 0 <= env < self.envs:
-            raise ValueError(f"env must be from 0 to {self.envs - 1}, not {env}")
-        if not 0 <= episode < len(cuts := self.cuts(env)) - 1:
-            raise ValueError(f"episode must be from 0 to {len(cuts) - 2} in env {env}, not {episode}")
-        return range(cuts[episode], cuts[episode + 1])
+    def bounds(self, env: int) -> list[int]:
+        """The first step of each episode, and then the number of steps."""
+        ends = self.ends[env]
+        return [0, *(np.flatnonzero(ends[:-1]) + 1).tolist(), len(ends)]
 
-    def _check_current(self) -> None:
-        """Refuse to show a buffer whose steps have been overwritten, since its episodes would lie elsewhere."""
-        if not is_buffer(self._source):
+    def check_current(self, env: int) -> None:
+        """Refuse an env whose steps have been overwritten, since its episodes would lie elsewhere."""
+        if not self._contents:
             return
-        contents = contents_of(self._source)
-        for env, rows in enumerate(self._rows):
-            same_rows = np.array_equal(contents.rows[: len(rows), env], rows)
-            earlier_ends = self.ends[env][:-1]  # a rollout learns of an end only with the next step
-            if not same_rows or not np.array_equal(contents.ends[: len(earlier_ends), env], earlier_ends):
+        now = contents_of(self._source)
+        # A rollout learns of an end only with the next step, so the last flag may have changed.
+        for old, new in [(self._rows[env], now.rows[env]), (self.ends[env][:-1], now.ends[env])]:
+            if not np.array_equal(old, new[: len(old)]):
                 raise RuntimeError("the buffer has overwritten steps since browse was called; call it again")
 
-    def item(self, key: str, step: int, env: int) -> np.ndarray:
-        if key in self._numbers:  # without decoding the other envs
-            return np.asarray(self._arrays[key][self._rows[env][step], env])
-        return self.frames[key][env * self.frames[key].steps + step]
+    def numbers(self, env: int, step: int) -> dict[str, np.ndarray]:
+        """The values of a step, for the fields that are short enough to list."""
+        numbers = {}
+        for name, array in self._fields.items():
+            if math.prod(array.shape[2:]) <= _LONGEST_LISTED:
+                numbers[name] = np.ravel(array[self._rows[env][step], env])
+        return numbers
 
-    def numbers(self, step: int, env: int, longest: int) -> dict[str, np.ndarray]:
-        """The values of a step that are few enough to list."""
-        short = {name: it for name, it in self._numbers.items() if math.prod(it.shape[2:]) <= longest}
-        return {name: np.asarray(array[self._rows[env][step], env]) for name, array in short.items()}
+    def series(self, env: int, steps: range) -> dict[str, np.ndarray]:
+        """The actions and the rewards, where the source has them, as (steps, values)."""
+        series = {}
+        for role in ("action", "reward"):
+            arrays = [array for name, array in self._fields.items() if top_name(name) in ROLES[role]]
+            if arrays:
+                rows = self._rows[env][steps]
+                series[role] = np.hstack([np.reshape(array[rows, env], (len(rows), -1)) for array in arrays])
+        return series
 
-    def series(self, span: range, env: int) -> dict[str, np.ndarray]:
-        """The actions and the rewards, where the source has them, as (steps, numbers)."""
-        rows, found = self._rows[env][span.start : span.stop], {}
-        for title, spellings in _SERIES.items():
-            parts = [array for name, array in self._numbers.items() if name.split("/")[0] in spellings]
-            if parts:
-                found[title] = np.hstack([np.reshape(array[rows, env], (len(rows), -1)) for array in parts])
-        return found
+    def stretch(self, key: str, env: int, step: int) -> range:
+        """The steps that share a chart of bytes with this one."""
+        length = np.clip(_MOST_STRETCH_BYTES // self.pictures[key].frame_bytes, 16, _MOST_STRETCH_STEPS)
+        start = step - step % length
+        return range(start, min(start + length, len(self.ends[env])))
 
-    def _cuts(self, env: int) -> list[int]:
-        return [0, *(np.flatnonzero(self.ends[env][:-1]) + 1).tolist(), len(self.ends[env])]
+    def _frames(self, key: str, env: int) -> Frames:
+        """The frames of one env."""
+        if self._contents:
+            return self._contents.frames(key, env)
+        frames = self.pictures[key]
+        return frames[env * frames.steps : (env + 1) * frames.steps]
 
-    def _step_bytes(self, key: str, env: int) -> StepBytes:
-        array, rows = self._arrays[key], self._rows[env]
-        if not isinstance(array, CompressedArray):
-            return StepBytes(np.full(len(rows), self._copies * self.frames[key].frame_bytes), np.zeros(len(rows), int))
-        store, places = array._store, self._places(array, env)
-        records = np.concatenate([row_bytes(store, it) for it in np.unique(places[1])])[rows]
-        dictionaries = self._dictionary_bytes(key)[places]
-        return StepBytes(records + dictionaries, dictionaries)
-
-    def _charge_dictionaries(self, key: str) -> np.ndarray:
-        """Envs share their dictionaries, so it takes the steps of all to tell which came first."""
-        array = self._arrays[key]
-        times = np.full((array._store.rows, array._store.envs), np.inf)
-        for env, rows in enumerate(self._rows):
-            times[self._places(array, env)] = np.arange(len(rows))
-        return context_bytes(array._store, times.argsort(None, "stable").argsort().reshape(times.shape))
-
-    def _places(self, array: CompressedArray, env: int) -> tuple[np.ndarray, np.ndarray]:
-        """The store's row and env for each step of an env that is shown."""
-        store, rows = array._store, self._rows[env]
-        if array._flat or array.shape[:2] != (store.rows, store.envs):  # a view that goes env after env
-            return rows % store.rows, rows // store.rows
-        return rows, np.full(len(rows), env)
+    def _step_bytes(self, key: str, env: int, steps: range) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes that each step adds to a scratch store with the source's codec, and their part in a dictionary."""
+        frames = self.frames(key, env)
+        array = self._contents.arrays[key] if self._contents else self._source
+        if not isinstance(array, CompressedArray) or not array.store.pipeline:
+            return np.full(len(steps), self._copies * frames.frame_bytes), np.zeros(len(steps), int)
+        # A few earlier steps show the store how the frames are stacked. Before step 0 come the env's last ones.
+        lead = min(STEPS_TO_FIND_STACK, len(frames) - 1)
+        items = frames.read(np.arange(steps.start - lead, steps.stop))[:, 0]
+        elem_type = None if array.store.dtype == array.dtype else array.store.dtype
+        _, added, learned = watch_growth(items, array.store.pipeline.codec, elem_type)
+        return added[lead:], learned[lead:]
 
 
-def _sizes(buffer: Any, arrays: dict[str, Any], copies: int) -> dict[str, int]:
+def _sizes(buffer: Buffer, contents: Contents, copies: int) -> dict[str, int]:
+    """The bytes of each key of a buffer, and of each plain array that SB3 keeps beside those."""
+    sizes = {}
+    for name, array in vars(buffer).items():
+        if isinstance(array, np.ndarray) and not name.startswith("_") and not name.endswith("observations"):
+            sizes[name] = array.nbytes
     if hasattr(buffer, "memory_report"):
-        sizes = {name: part.stored for name, part in buffer.memory_report().keys.items()}
-    else:
-        sizes = {name: copies * array.nbytes for name, array in arrays.items()}
-    others = {name: it for name, it in vars(buffer).items() if not name.endswith("observations")}
-    return {name: it.nbytes for name, it in others.items() if isinstance(it, np.ndarray) and name[0] != "_"} | sizes
+        return sizes | {name: part.stored for name, part in buffer.memory_report().keys.items()}
+    return sizes | {name: copies * array.nbytes for name, array in contents.arrays.items()}

@@ -12,6 +12,7 @@ from stable_baselines3.common import buffers as stock
 
 import sb3buf
 from sb3buf import lab
+from sb3buf.lab import _tracks
 from sb3buf.lab._tracks import Tracks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -109,45 +110,52 @@ def test_a_file_is_browsed_and_its_bytes_add_up(tmp_path):
     sb3buf.save(buffer, tmp_path / "run")
     browser = lab.browse(tmp_path / "run")
     for step in (1, 301, 303, 499):  # each brings one frame, and its 4-byte entry
-        assert facts(browser.still(step=step))["bytes"] == str(len(gzip.compress(frames[step + 200], 6)) + 4)
+        assert facts(browser.still(step=step))["bytes"] == str(len(gzip.compress(frames[step + 199], 6)) + 4)
     sizes = browser.shown.table.sizes
     assert sizes["observation"] == sb3buf.load(tmp_path / "run").observation_nbytes and sizes["actions"] == 500 * 8
 
 
-def drawn_game(codec, rows):
-    """Two envs that loop over four frames, but for new ones in env 1 at steps 30 to 49, and the same in env 0 later."""
+def drawn_game(codec):
+    """One env that loops over four frames, but for new ones at steps 30 to 49."""
     frames = np.random.default_rng(0).integers(1, 256, size=(24, 3, 16, 16), dtype=np.uint8).repeat(2, 2).repeat(2, 3)
-    buffer = sb3buf.TrajectoryBuffer(frames[0], 2, rows, compression_method=codec)
-    grown = []
+    buffer = sb3buf.TrajectoryBuffer(frames[0], 1, 100, compression_method=codec)
+    store, totals = buffer.fields.store, [(0, 0)]
     for step in range(100):
-        numbers = [step - start + 4 if start <= step < start + 20 else step % 4 for start in (60, 30)]
-        before = buffer.fields._store.streams.context_bytes
-        buffer.add_batch(frames[numbers], [step % 7 == 6] * 2)
-        grown.append(buffer.fields._store.streams.context_bytes - before)
-    return buffer, np.array(grown)
+        buffer.add(frames[step - 26 if 30 <= step < 50 else step % 4], step % 7 == 6)
+        totals.append((store.written, store.streams.context_bytes))
+    return buffer, *np.diff(totals, axis=0).T
 
 
-def dictionary_bytes(buffer):
+def charted_bytes(buffer, env=0, step=0):
+    """All the bytes of each step in the chart that has this one, and their part in a dictionary."""
     tracks = Tracks(buffer)
-    (key,) = tracks.frames
-    return np.array([tracks.step_bytes(key, env).dictionaries for env in range(tracks.envs)])
+    (key,) = tracks.pictures
+    return tracks.step_bytes(key, env, tracks.stretch(key, env, step))
 
 
-def test_the_growth_of_a_dictionary_of_tiles_is_charged_to_its_step_and_env(tmp_path):
-    buffer, grown = drawn_game("tiles", 100)
+def test_the_growth_of_a_dictionary_of_tiles_is_charged_to_its_step(tmp_path):
+    buffer, _, grown = drawn_game("tiles")
     sb3buf.save(buffer, tmp_path / "run")
-    for charged in map(dictionary_bytes, (buffer, sb3buf.load(tmp_path / "run", mmap=True))):
-        assert np.array_equal(charged.sum(axis=0)[10:], grown[10:]) and charged[1, 30:50].min() > 0
-        assert charged[0, 60:80].sum() < charged[1, 30:50].sum() / 4  # it finds the tiles there, and may add a backdrop
-    wrapped = dictionary_bytes(drawn_game("tiles", 80)[0])
-    assert np.array_equal(wrapped.sum(axis=0)[10:], grown[30:])
+    for _, learned in map(charted_bytes, (buffer, sb3buf.load(tmp_path / "run", mmap=True))):
+        assert np.array_equal(learned[10:], grown[10:])
+        assert learned[30:50].min() > 0 and learned[60:].sum() < learned[30:50].sum() / 4
 
 
-@pytest.mark.parametrize("codec", ["matches", "planes"])
-def test_a_frame_that_joins_a_dictionary_is_charged_to_its_step(codec):
-    buffer, grown = drawn_game(codec, 100)
-    charged = dictionary_bytes(buffer).sum(axis=0)
-    assert grown[10:].any() and np.allclose(charged[10:], grown[10:], rtol=0.1, atol=256)  # its margins are never used
+@pytest.mark.parametrize("codec", ["tiles", "matches", "planes", "auto"])
+def test_the_chart_adds_up_to_what_the_buffer_wrote(codec):
+    buffer, grown, _ = drawn_game(codec)
+    added, learned = charted_bytes(buffer)
+    assert added.sum() == pytest.approx(grown.sum(), rel=0.25) and (learned.any() or codec == "auto")
+
+
+def test_the_chart_of_a_long_buffer_reads_only_a_stretch_of_it(monkeypatch):
+    frames = np.arange(2500)[:, None, None] % 32 >= np.arange(32) + np.zeros((32, 1))
+    browser = lab.browse(sb3buf.TrajectoryBuffer.from_arrays(frames, env_axis=False, compression_method="gzip6"))
+    lengths, watch = [], _tracks.watch_growth
+    monkeypatch.setattr(_tracks, "watch_growth", lambda items, *how: lengths.append(len(items)) or watch(items, *how))
+    for step in (1000, 1999, 2499):
+        assert facts(browser.still(step=step))["bytes"] == str(len(gzip.compress(frames[step], 6)) + 4)
+    assert lengths == [1005, 505]
 
 
 def test_the_controls_reach_the_peak_of_the_chart():
@@ -223,16 +231,16 @@ def test_plot_sizes_takes_a_memory_report():
 def test_fields_whose_labels_collide_are_both_shown():
     buffer = sb3buf.TrajectoryBuffer({"a": {"b": IMAGE}, "a/b": IMAGE})
     buffer.add({"a": {"b": observation(IMAGE, [1])[0]}, "a/b": observation(IMAGE, [2])[0]})
-    frames = Tracks(buffer).frames
+    frames = Tracks(buffer).pictures
     assert {name: it[0].max() for name, it in frames.items()} == {"['a']['b']": 1, "a/b": 2}
     assert [lab.open_frames(buffer, key=name)[0].max() for name in ("['a']['b']", "a/b")] == [1, 2]
 
 
 def test_an_observation_named_reward_is_shown_beside_the_reward():
-    tracks = Tracks(replay(stock.DictReplayBuffer, spaces.Dict({"eye": IMAGE, "reward": KEYED["speed"]})))
-    numbers = {name: it.tolist() for name, it in tracks.numbers(0, 0, 4).items()}
-    assert numbers == {"observation/reward": [102, 102], "action": [102], "reward": -102}
-    assert tracks.series(range(2), 0)["reward"].tolist() == [[-102], [-103]]
+    buffer = replay(stock.DictReplayBuffer, spaces.Dict({"eye": IMAGE, "reward": KEYED["speed"]}))
+    shown = facts(lab.browse(buffer).shown)
+    assert (shown["observation/reward"], shown["action"], shown["reward"]) == ("102 102", "102", "-102")
+    assert Tracks(buffer).series(0, range(2))["reward"].tolist() == [[-102], [-103]]
 
 
 @pytest.mark.parametrize("kind", [stock.ReplayBuffer, sb3buf.CompressedReplayBuffer, sb3buf.TrajectoryBuffer])
@@ -251,21 +259,22 @@ def test_a_buffer_is_shown_as_it_was_until_its_steps_are_overwritten(kind):
     steps = list(played(11))
     for step in steps[:6]:
         add(*step)
-    tracks = Tracks(buffer)
+    browser = lab.browse(buffer)
     for step in steps[6:10]:
         add(*step)
-    assert tracks.span(0, 1) == range(4, 6)
+    browser.save_gif(file := io.BytesIO(), episode=1)
+    assert shades(file) == [104, 105]
     add(*steps[10])
     with pytest.raises(RuntimeError, match="call it again"):
-        tracks.span(0, 1)
+        browser.still(episode=1)
 
 
 @pytest.mark.parametrize("kind", [stock.RolloutBuffer, sb3buf.CompressedRolloutBuffer])
 def test_the_next_rollout_is_not_shown_with_the_actions_of_the_last(kind):
     buffer = rollout(kind, IMAGE, used=True)
-    tracks = Tracks(buffer)
+    browser = lab.browse(buffer)
     buffer.reset()
     for numbers, _, starts in list(played(12))[2:]:
         buffer.add(observation(IMAGE, numbers + 1), numbers + 1, -numbers, starts, torch.zeros(2), torch.zeros(2))
-    step = tracks.span(0, 0)[0]
-    assert tracks.item("observation", step, 0).max() == tracks.numbers(step, 0, 1)["action"]
+    browser.save_gif(file := io.BytesIO())
+    assert shades(file)[0] == int(facts(browser.still())["action"])

@@ -86,7 +86,7 @@ def test_a_palette_png_is_drawn_in_its_own_colours_with_a_legend(tmp_path):
         legend = chart.axes[0].get_legend() or chart.legends[0]
         assert np.array_equal(chart.axes[0].images[0].get_array(), palette[IDS])
         assert [it.get_text() for it in legend.texts] == ["id 1", "id 124", "id 155", "id 157", "id 158"]
-        assert np.allclose([255 * it.get_color() for it in legend.legend_handles], palette[IDS[0, ::8]])
+        assert np.allclose([np.multiply(255, it.get_color()) for it in legend.legend_handles], palette[IDS[0, ::8]])
     assert np.array_equal(lab.draw_tiles(frames[0]).axes[0].images[0].get_array(), palette[IDS])
     shown = np.asarray(Image.open(io.BytesIO(lab.codec_explorer({"mine": frames}).shown.picture)))
     for part in (shown[:330, :512], shown[:330, -512:], shown[345:]):  # the frame, the decoded one, and the legend

@@ -105,9 +105,9 @@ def test_explorer_agrees_with_a_buffer_on_channels_last_colours(codec, stack):
     items = np.concatenate([screens[it : it + 6] for it in range(stack)], axis=-1)
     array = sb3buf.CompressedArray(items.shape, env_axis=False, compression_method=codec)
     for step, item in enumerate(items):
-        before, array[step] = array._store.written, item
+        before, array[step] = array.store.written, item
     shown = lab.codec_explorer({"mine": array}).still(codec=codec, frame=5).table
-    assert ratio(dict(shown.rows)["Ratio"]) == pytest.approx(item.nbytes / (array._store.written - before), rel=0.01)
+    assert ratio(dict(shown.rows)["Ratio"]) == pytest.approx(item.nbytes / (array.store.written - before), rel=0.01)
     assert ratio(dict(shown.rows)["Ratio"]) > 4 * stack and array.codec in dict(shown.rows)["Stored as"]
     assert dict(shown.rows)["Mean ratio"].startswith(lab.compare(array, [codec]).rows[0][3])
 
