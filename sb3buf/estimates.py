@@ -1,6 +1,7 @@
 """Will it fit? Store a sample of observations for real, and extrapolate."""
 
 import re
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,9 @@ class Forecast:
     def codec(self) -> str:
         """How the frames are stored, in words."""
         codecs = dict.fromkeys(store.describe() for store in self._stores)
-        return ", ".join(codecs) if codecs else "plain"
+        if not codecs:
+            return "plain"
+        return ", ".join(codecs)
 
     def add(self, *observations: Nest) -> None:
         """Store a step of every env: ``obs``, and with two columns ``next_obs``."""
@@ -158,6 +161,7 @@ def estimate(
     directory = checked_directory(parsed.directory)
     if directory is not None and is_in_memory(directory):  # the frames would stay in memory
         directory = None
+    folder = "." if directory is None else directory
 
     columns = 1 if rollout else 2
     with ExitStack() as cleanup:
@@ -175,6 +179,7 @@ def estimate(
             normalizer.norm_obs &= rollout
 
         steps = max(transitions // venv.num_envs, _FEWEST_STEPS)
+        played: Iterator[tuple]
         if isinstance(venv, VectorEnv):
             space = venv.single_observation_space
             played = play_vector(venv, steps, seed)
@@ -203,14 +208,15 @@ def estimate(
         codec=forecast.codec,
         frames=forecast.frame_bytes(rows, fields.envs),
         directory=directory,
-        disk_available=free_space("." if directory is None else directory),
+        disk_available=free_space(folder),
     )
 
 
 def _make(env_id: str, seed: int) -> Any:
-    game = re.fullmatch(r"ALE/(\w+)-v\d|(\w+)NoFrameskip-v\d", env_id)
-    if game:
-        return envs.make_atari(game[game.lastindex], seed=seed)
+    for pattern in (r"ALE/(\w+)-v\d", r"(\w+)NoFrameskip-v\d"):
+        game = re.fullmatch(pattern, env_id)
+        if game:
+            return envs.make_atari(game[1], seed=seed)
     try:
         return gymnasium.make(env_id)
     except gymnasium.error.UnregisteredEnv as error:

@@ -10,7 +10,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # torch docu
 
 from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
-from sb3buf.buffers.ring import Ring
+from sb3buf.buffers.ring import Positions, Ring
 from sb3buf.buffers.samplers import list_windows
 from sb3buf.storage.budget import Lock
 
@@ -23,7 +23,7 @@ class Steps(Protocol):
     @property
     def lock(self) -> Lock: ...
 
-    def read(self, positions: np.ndarray, num_steps: int | None, offsets: Offsets | None) -> Nest: ...
+    def read(self, positions: Positions, num_steps: int | None, offsets: Offsets | None) -> Nest: ...
 
 
 class Windows(Dataset):
@@ -79,12 +79,13 @@ class Windows(Dataset):
             )
         return indices % length
 
-    def _windows(self) -> np.ndarray:
+    def _windows(self) -> Positions:
         """The first position of each window. Only adding changes them: an episode is ended at its newest step."""
         ring = self._buffer.ring
         added = int(ring.added.sum())
         if added != self._steps_added:
-            self._listed = list_windows(ring, 1 if self._num_steps is None else self._num_steps)
+            length = 1 if self._num_steps is None else self._num_steps
+            self._listed = list_windows(ring, length)
             self._steps_added = added
         return self._listed
 

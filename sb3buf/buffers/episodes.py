@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from sb3buf.buffers.names import END_FLAGS, EPISODE_NUMBERS, ROLES, START_FLAGS, last_name, next_step_keys, role_of
+from sb3buf.buffers.ring import Flags
 from sb3buf.storage.keys import Item, Key, Row, label, path
 
 EndFields = str | Sequence[str] | None
@@ -32,9 +33,9 @@ class EpisodeRule:
     """
 
     def __init__(self, items: Mapping[Key, Item], end_fields: EndFields = None) -> None:
-        scalars = [key for key, (shape, _) in items.items() if key is not None and math.prod(shape) == 1]
+        scalars = {key: label(key) for key, (shape, _) in items.items() if key is not None and math.prod(shape) == 1}
         self.end_fields: list[str] | None = None
-        self._start_keys: list[Key] = []  # marks that show an end only in the following step
+        self._starts: dict[Key, str] = {}  # the names of the marks that show an end only in the following step
         self._ambiguous_keys: list[Key] = []  # marks that must agree with the others, but do not count on their own
         self._pairs: dict[Key, Key] = {}  # for each next observation, what it should equal in the following step
 
@@ -42,7 +43,7 @@ class EpisodeRule:
             if isinstance(end_fields, str):
                 end_fields = [end_fields]
             self.end_fields = [str(name) for name in end_fields]
-            names = [label(key) for key in scalars]
+            names = list(scalars.values())
             unknown = [name for name in self.end_fields if name not in names]
             if unknown:
                 raise ValueError(f"end_fields names {unknown}, but the fields of one number are {names}")
@@ -52,43 +53,43 @@ class EpisodeRule:
             superseded = next_step_keys(items).values()
             flags = [key for key in items if last_name(label(key)) in END_FLAGS and key not in superseded]
             self._end_keys = [key for key in flags if key in scalars and _OF_THE_EPISODE.fullmatch(label(key))]
-            self._start_keys = [key for key in scalars if is_start_mark(label(key))]
+            self._starts = {key: name for key, name in scalars.items() if is_start_mark(name)}
             self._pairs = _observation_pairs(items)
             self._ambiguous_keys = [key for key in flags if key not in self._end_keys]
-            if not (self._end_keys or self._start_keys or self._pairs):  # play may go on after a discount of 0, or not
+            if not (self._end_keys or self._starts or self._pairs):  # play may go on after a discount of 0, or not
                 self._ambiguous_keys += [key for key in scalars if role_of(label(key)) == "discount"]
 
-        self.earlier_keys = [*self._start_keys, *self._ambiguous_keys, *self._pairs]
-        if self._start_keys:
+        self.earlier_keys = [*self._starts, *self._ambiguous_keys, *self._pairs]
+        if self._starts:
             self.earlier_keys += self._end_keys
 
-    def ends(self, steps: Row, count: int) -> np.ndarray:
+    def ends(self, steps: Row, count: int) -> Flags:
         """Which steps say themselves that they end an episode."""
         ends = np.zeros(count, np.bool_)
         for key in self._end_keys:
             flags = steps[key].ravel()
-            if self.end_fields is None and flags.dtype.kind != "b":
+            if self.end_fields is None:
                 _check_flags(key, flags)
             np.logical_or(ends, flags, out=ends)
         return ends
 
     def plainly_follows(self, earlier: Row, later: Row) -> bool:
         """A quick way past :meth:`between`: there are only observations to compare, and their bytes are the same."""
-        if self._start_keys or self._ambiguous_keys:
+        if self._starts or self._ambiguous_keys:
             return False
         return all(earlier[follower].tobytes() == later[leader].tobytes() for follower, leader in self._pairs.items())
 
-    def between(self, earlier: Row, later: Row, ended: np.ndarray, follows: np.ndarray) -> tuple[np.ndarray, ...]:
+    def between(self, earlier: Row, later: Row, ended: Flags, follows: Flags) -> tuple[Flags, Flags]:
         """Which of the later steps show that a running episode is over, and which may lack the start of their own.
 
         :param ended: the earlier steps that are known to end an episode.
         :param follows: false where a later step has no earlier one.
         """
         running = follows & ~ended
-        starts = np.zeros_like(ended)
-        cuts = np.zeros_like(ended)
+        starts = np.zeros(len(ended), np.bool_)
+        cuts = starts.copy()
 
-        marks = {key: marks_end(label(key), earlier[key], later[key]) for key in self._start_keys}
+        marks = {key: marks_end(name, earlier[key], later[key]) for key, name in self._starts.items()}
         for marked in marks.values():
             starts |= marked & running
         for key, marked in marks.items():
@@ -96,7 +97,9 @@ class EpisodeRule:
             flagged = self.ends(earlier, len(ended)) & ended & follows
             if np.count_nonzero((flagged | starts) & ~marked):
                 raise ValueError(f"{label(key)!r} says that an episode goes on where another mark ends it. {_ADVICE}")
-            if last_name(label(key)) in START_FLAGS:  # an env's very first step may say that it begins no episode
+            if (
+                last_name(self._starts[key]) in START_FLAGS
+            ):  # an env's very first step may say that it begins no episode
                 cuts |= ~follows & ~marked
 
         running &= ~starts
@@ -116,23 +119,23 @@ def is_start_mark(name: str) -> bool:
     return last_name(name) in (*START_FLAGS, *EPISODE_NUMBERS, "step_type")
 
 
-def marks_end(name: str, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+def marks_end(name: str, earlier: np.ndarray, later: np.ndarray) -> Flags:
     """Where a mark says that an episode ends between two steps."""
     word = last_name(name)
     if word in EPISODE_NUMBERS:
-        marked = earlier != later
+        goes_on = earlier == later
     elif word in START_FLAGS:
-        marked = later == 1
+        goes_on = later != 1
     elif word == "step_type":
-        marked = earlier == 2  # dm_env's LAST
+        goes_on = earlier != 2  # dm_env's LAST
     elif word in ROLES["discount"]:
-        marked = earlier == 0
+        goes_on = earlier != 0
     else:
-        marked = earlier != 0
-    return marked.all(axis=tuple(range(1, marked.ndim)))  # there may be a flag for each agent
+        goes_on = earlier == 0
+    return ~any_in_item(goes_on)  # there may be a flag for each agent
 
 
-def differ(items: np.ndarray, others: np.ndarray) -> np.ndarray:
+def differ(items: np.ndarray, others: np.ndarray) -> Flags:
     """Which of some items are not the same as the others. Floats count at the precision of the shorter."""
     if items.dtype.kind == others.dtype.kind == "f":
         shorter = min(items.dtype, others.dtype)
@@ -140,10 +143,17 @@ def differ(items: np.ndarray, others: np.ndarray) -> np.ndarray:
         different &= ~(np.isnan(items) & np.isnan(others))
     else:
         different = items != others
-    return different.any(axis=tuple(range(1, different.ndim)))
+    return any_in_item(different)
+
+
+def any_in_item(items: np.ndarray) -> Flags:
+    """Which of (count, *item) have an element that is not zero."""
+    return np.logical_or.reduce(items, axis=tuple(range(1, items.ndim)))
 
 
 def _check_flags(key: Key, values: np.ndarray) -> None:
+    if values.dtype.kind == "b":
+        return
     if np.count_nonzero(values) != np.count_nonzero(values == 1) and last_name(label(key)) in _ZERO_OR_ONE:
         raise ValueError(f"{label(key)!r} is named like a flag that marks episodes, but is neither 0 nor 1. {_ADVICE}")
 

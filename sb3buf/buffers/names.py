@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import cache
 
 from sb3buf.storage.keys import Key, label, path
 
@@ -24,6 +25,7 @@ START_FLAGS = ("is_first", "is_init", "first", "episode_start", "episode_starts"
 EPISODE_NUMBERS = ("episode_index", "episode_id", "eps_id", "traj_ids")
 
 
+@cache
 def last_name(name: str) -> str:
     """``done`` for ``next/done``, ``next.done`` and ``next_done``."""
     return re.split("[/.]", name)[-1].removeprefix("next_")

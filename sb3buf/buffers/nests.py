@@ -4,7 +4,7 @@ A leaf's key is None where there is no nest, its name one level down, and a tupl
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,40 +15,42 @@ from sb3buf.storage.keys import Key, path, subscripts
 Nest: TypeAlias = Any  # a leaf, such as an array or a Box, or anything that names or numbers further nests
 Branches = Mapping[Any, Nest]  # by name or number
 
+# The spaces whose values are arrays of one shape, and so can be stored.
+LEAF_SPACES: tuple = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
 
 def children(nest: Nest) -> Branches | None:
     """The branches of a nest, or None for a leaf. Whatever names its parts serves as a dict."""
     # The usual nest and the usual leaves come first, since a check against an abstract class is slow.
     if type(nest) is dict:
         return nest
-    if type(nest) is np.ndarray:
-        names = nest.dtype.names
-    elif isinstance(nest, spaces.Space) and not isinstance(nest, spaces.Tuple):
-        return nest.spaces if isinstance(nest, spaces.Dict) else None
-    elif is_sequence(nest):
-        return dict(enumerate(nest))
-    elif hasattr(nest, "_asdict"):
-        return nest._asdict()
-    elif _has_named_parts(nest):
-        names = nest.keys()
-    elif dataclasses.is_dataclass(nest) and not hasattr(nest, "dtype"):  # zarr's arrays are dataclasses too
-        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
-    elif hasattr(nest, "column_names"):  # a table of Hugging Face or Arrow
-        names = nest.column_names
-    else:
-        dtype = getattr(nest, "dtype", None)
-        names = getattr(dtype, "names", None)
-    if names is None:
+    if isinstance(nest, LEAF_SPACES) or (type(nest) is np.ndarray and not nest.dtype.names):
         return None
-    return {name: nest[name] for name in names}
+    if isinstance(nest, spaces.Dict):
+        return nest.spaces
+    if is_sequence(nest):
+        return dict(enumerate(nest))
+    if hasattr(nest, "_asdict"):
+        return nest._asdict()
+    names = _item_names(nest)
+    if names is not None:
+        return {name: nest[name] for name in names}
+    if dataclasses.is_dataclass(nest) and not hasattr(nest, "dtype"):  # zarr's arrays are dataclasses too
+        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    return None
 
 
-def _has_named_parts(nest: Nest) -> bool:
-    """A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have ``keys()``."""
-    if not hasattr(nest, "keys"):
-        return False
-    # A column of pandas has keys too, but unlike those of a table or of a row, they are numbers.
-    return not hasattr(type(nest), "__array__") or all(isinstance(name, str) for name in nest.keys())  # noqa: SIM118
+def _item_names(nest: Nest) -> Iterable | None:
+    """The names that something takes in square brackets, if it is a mapping, a table or a structured array."""
+    # A zarr group or Tianshou's Batch is no Mapping, and a TensorDict iterates over its rows. All have keys().
+    # So has a column of pandas, but unlike those of a table or of a row, they are numbers.
+    is_array = hasattr(type(nest), "__array__")
+    if hasattr(nest, "keys") and (not is_array or all(isinstance(name, str) for name in nest.keys())):  # noqa: SIM118
+        return nest.keys()
+    if hasattr(nest, "column_names"):  # a table of Hugging Face or Arrow
+        return nest.column_names
+    dtype = getattr(nest, "dtype", None)
+    return getattr(dtype, "names", None)
 
 
 def is_sequence(nest: Nest) -> bool:
@@ -75,13 +77,13 @@ def flatten(nest: Nest, like: Nest = None, field: str = "step", key: Key = None)
         return {key: nest}
     if nest is like:
         nest = branches
-    else:
+    elif type(nest) is not dict or nest.keys() != branches.keys():
         if isinstance(nest, tuple | list) and is_sequence(like):
             nest = dict(enumerate(nest))
         elif children(nest):
             nest = children(nest)
         check_names(nest, branches, field + subscripts(key))
-    leaves = {}
+    leaves: dict[Key, Nest] = {}
     for name, branch in branches.items():
         leaves |= flatten(nest[name], branch, field, descend(key, name))
     return leaves
@@ -100,13 +102,8 @@ def check_names(given: Nest, wanted: Branches, field: str) -> None:
     """Refuse anything but a dict that has just the wanted names."""
     if not isinstance(given, Mapping):
         raise ValueError(f"{field} must have the keys {list(wanted)}, but is a {type(given).__name__}")
-    if set(given) == set(wanted):
-        return
     missing = [name for name in wanted if name not in given]
-    spare = [name for name in given if name not in wanted]
-    faults = []
     if missing:
-        faults.append(f"lacks {missing}")
-    if spare:
-        faults.append(f"has {spare}, which its space has not")
-    raise ValueError(f"{field} {' and '.join(faults)}")
+        raise ValueError(f"{field} lacks {missing}")
+    if len(given) > len(wanted):
+        raise ValueError(f"{field} has {[name for name in given if name not in wanted]}, which its space has not")

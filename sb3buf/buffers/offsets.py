@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3buf.buffers.nests import Nest, children, descend
-from sb3buf.buffers.ring import Ring
+from sb3buf.buffers.ring import Indices, Ring
 from sb3buf.storage.keys import Key, label
 
 OffsetsByName = Mapping[str, Sequence[int]]
@@ -44,7 +44,7 @@ class Offsets:
             self._parts[name] = keys[0], parts[keys[0]], steps
             self._reach = max(self._reach, int(np.abs(steps).max()))
 
-    def read(self, ring: Ring, indices: np.ndarray, gather: Callable, as_mask: Callable) -> dict[str, Nest]:
+    def read(self, ring: Ring, indices: Indices, gather: Callable, as_mask: Callable) -> dict[str, Nest]:
         """Each name as (*indices.shape, offsets, ...), and its mask. Hold the lock.
 
         :param gather: takes indices, a part of the space and its key, and gives that part of those steps.

@@ -9,6 +9,8 @@ from sb3buf._kernels.jit import Table, kernel
 from sb3buf.io.states import State, stored_array
 from sb3buf.storage.atomic import atomically
 
+Floats = np.ndarray  # of float64
+
 _FAN = 8  # children of a node: a cache line of sums, and a tree a seventh the size of its leaves
 _LOG_OF_HEAVIEST = math.log(1e280)  # no sum of such masses overflows
 
@@ -50,7 +52,7 @@ class SumTree:
         elif count < held:
             atomically(self._assign, np.arange(count, held), np.zeros(1), count, self.largest)
 
-    def renew(self, start: int, stop: int, priorities: np.ndarray | None = None) -> None:
+    def renew(self, start: int, stop: int, priorities: Floats | None = None) -> None:
         """Give the held slots of a range these priorities, or else the largest so far."""
         slots = np.arange(start, min(stop, self.held))
         if priorities is None:
@@ -58,12 +60,12 @@ class SumTree:
         else:
             self.update(slots, priorities[: len(slots)])
 
-    def update(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+    def update(self, slots: Table, priorities: Floats) -> None:
         """Set float64 priorities, or raise and change nothing. Where a slot is repeated, the last one holds."""
         largest = self.check(slots, priorities)
         atomically(self._assign, slots, priorities, self.held, largest)
 
-    def check(self, slots: np.ndarray, priorities: np.ndarray) -> float:
+    def check(self, slots: Table, priorities: Floats) -> float:
         """Raise if :meth:`update` would. Otherwise return what the largest priority so far would then be."""
         if not len(priorities):
             return self.largest
@@ -79,7 +81,7 @@ class SumTree:
             raise ValueError(f"a priority of {largest:g} is too large to sum with alpha={self.alpha:g}")
         return largest
 
-    def draw(self, fractions: np.ndarray) -> np.ndarray:
+    def draw(self, fractions: Floats) -> Table:
         """The slot that lies at each fraction, from 0 to 1, of the total mass. That slot always has some mass."""
         total = self.total
         if not total:
@@ -88,7 +90,7 @@ class SumTree:
         _descend(self._sums, self._starts, fractions * total, slots)
         return slots
 
-    def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
+    def weights(self, slots: Table, beta: float) -> Floats:
         """Importance weights, divided by that of the least likely slot that can be drawn."""
         return (self._least[-1] / self._sums.take(slots)) ** beta
 
@@ -108,7 +110,7 @@ class SumTree:
         tree.update(np.arange(held), priorities)
         return tree
 
-    def _assign(self, slots: np.ndarray, priorities: np.ndarray, held: int, largest: float) -> None:
+    def _assign(self, slots: Table, priorities: Floats, held: int, largest: float) -> None:
         """The one change of the tree, which may be repeated. There is a priority for each slot, or one for all."""
         self.held = held
         self.largest = largest
@@ -121,9 +123,6 @@ def exponent(value: object, name: str) -> float:
     if not isinstance(value, (float, Real)) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number that is not negative, not {value!r:.40}")
     return float(value)
-
-
-Floats = np.ndarray
 
 
 @kernel
@@ -152,8 +151,8 @@ def _set_leaves(
                 total += sums[child]
                 if level > 1:
                     lightest = min(lightest, least[child - leaves])
-                else:
-                    lightest = min(lightest, sums[child] if sums[child] > 0 else np.inf)
+                elif sums[child] > 0:
+                    lightest = min(lightest, sums[child])
             sums[starts[level] + node] = total
             least[starts[level] + node - leaves] = lightest
 

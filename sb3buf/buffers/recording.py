@@ -122,7 +122,7 @@ class Recorder:
         actions, played = begun
         step = {"observation": self._observation, "action": actions}
         step["reward"], step["terminated"], step["truncated"] = outcome
-        step["terminal_observation"] = _batch_of_finals(finals, buffer.space["observation"], len(played))
+        step["terminal_observation"] = _batch_of_finals(finals, buffer.space, buffer.batch_size)
         ended = np.zeros_like(played)
         ended[list(finals)] = True
 
@@ -167,7 +167,8 @@ class EnvRecorder(Recorder, Wrapper):
             # That was no reset: play goes on beyond the end.
             _leave_gap(self.buffer)
             played = ~played
-        self._finish_step((recorded_action, played), observation, (reward, terminated, truncated), finals, False)
+        outcome = reward, terminated, truncated
+        self._finish_step((recorded_action, played), observation, outcome, finals, is_reset=False)
         return observation, reward, terminated, truncated, info
 
 
@@ -199,14 +200,16 @@ class VectorRecorder(Recorder, VectorWrapper):
         self._piped = isinstance(env.unwrapped, AsyncVectorEnv)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Nest, dict]:
-        mask = options.get("reset_mask", True) if options else True  # now, since the env takes it out
+        mask = True
+        if options:
+            mask = options.get("reset_mask", True)  # now, since the env takes it out
         playing = self._begin_call()
         observation, infos = self._call_envs(self.env.reset, seed=seed, options=options)
         self._finish_reset(observation, playing, mask)
         return observation, infos
 
     def step(self, actions: Nest) -> tuple[Nest, Any, Any, Any, dict]:
-        follows_end = False if self._playing is None else ~self._playing
+        playing = self._playing
         begun = self._begin_step(actions)
         observation, rewards, terminated, truncated, infos = self._call_envs(self.env.step, actions)
         self._unanswered = False
@@ -215,7 +218,7 @@ class VectorRecorder(Recorder, VectorWrapper):
 
         # Where the mode is only presumed, the steps must bear it out.
         is_eventful = ended | (as_numbers(rewards, "rewards").ravel() != 0)
-        if (follows_end & is_eventful).any() and not _named_mode(self.env):
+        if playing is not None and (is_eventful & ~playing).any() and not _named_mode(self.env):
             raise ValueError(
                 "the env names no autoreset mode, so the step after an episode's end was taken for a reset. But that "
                 "step had a reward or ended an episode. If the env resets in the ending step, its info must have "
@@ -241,7 +244,9 @@ def autoreset_mode(env: VectorEnv, infos: Infos | None = None) -> str:
     mode = _named_mode(env)
     if mode:
         return mode
-    return "SameStep" if infos and _has_finals(infos) else "NextStep"
+    if infos and _has_finals(infos):
+        return "SameStep"
+    return "NextStep"
 
 
 def final_observations(env: VectorEnv, observation: Nest, ended: np.ndarray, infos: Infos) -> Finals:
@@ -286,8 +291,9 @@ def _final_in(info: dict) -> Nest:
     raise ValueError("the env resets in the step that ends an episode, but its info has no 'final_obs'")
 
 
-def _batch_of_finals(finals: Finals, space: spaces.Space, envs: int) -> Nest:
+def _batch_of_finals(finals: Finals, step_space: Nest, envs: int) -> Nest:
     """A batch that has the final observations of some envs, and zeros for the others."""
+    space = step_space["observation"]
     batch = {key: np.zeros((envs, *leaf.shape), leaf.dtype) for key, leaf in flatten(space).items()}
     for env, final in finals.items():
         for key, value in flatten(final, space).items():

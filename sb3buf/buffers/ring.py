@@ -16,6 +16,10 @@ from sb3buf.codecs.contract import FormatError
 from sb3buf.io.states import State, stored_array
 from sb3buf.storage.indexing import leading_positions
 
+Indices = np.ndarray  # of int64
+Positions = np.ndarray  # of int64
+Flags = np.ndarray  # of bool
+
 
 class Ring:
     """A write position for each env, which goes round. The caller holds the buffer's lock.
@@ -28,7 +32,7 @@ class Ring:
     :ivar lacks_start: flags for the envs whose next step will have missed the start of its episode.
     """
 
-    def __init__(self, ends: np.ndarray, cuts: np.ndarray, added: np.ndarray) -> None:
+    def __init__(self, ends: Flags, cuts: Flags, added: np.ndarray) -> None:
         self.ends = ends
         self.cuts = cuts
         self.added = added
@@ -58,18 +62,18 @@ class Ring:
 
     # From one number of a step to another
 
-    def indices(self, positions: np.ndarray, length: int | None = None) -> np.ndarray:
+    def indices(self, positions: Positions, length: int | None = None) -> Indices:
         """The indices at some positions; or with ``length``, along a new axis, of the windows that start there."""
         starts = np.asarray(positions + self._overwritten(positions), np.int64)
         if length is None:
             return starts
         return starts[..., None] + self.envs * np.arange(length)
 
-    def slots(self, indices: np.ndarray) -> np.ndarray:
+    def slots(self, indices: Indices) -> np.ndarray:
         size = self.ends.size
         return np.asarray(indices - indices // size * size)  # NumPy's % is several times slower
 
-    def slots_at(self, positions: np.ndarray) -> np.ndarray:
+    def slots_at(self, positions: Positions) -> np.ndarray:
         return self.slots(self.indices(positions))
 
     def slots_by_step(self) -> np.ndarray:
@@ -80,18 +84,18 @@ class Ring:
         """A slot for each env, which means nothing if the env has no step."""
         return (self.added - 1) % self.rows * self.envs + np.arange(self.envs)
 
-    def next_slots(self, present: np.ndarray) -> np.ndarray:
+    def next_slots(self, present: Flags) -> np.ndarray:
         """The slots for the new steps that are marked in (steps, envs), in that array's order."""
         steps = self.added + present.cumsum(axis=0) - 1
         indices = steps * self.envs + np.arange(self.envs)
         return self.slots(indices[present])
 
-    def positions_by_env(self) -> np.ndarray:
+    def positions_by_env(self) -> Positions:
         """The position of every step: those of the first env in time order, then those of the second, and so on."""
         positions = np.arange(self.longest * self.envs).reshape(-1, self.envs).T
         return positions[self.holds(positions)]
 
-    def select(self, key: object) -> np.ndarray:
+    def select(self, key: object) -> Positions:
         """The positions that an index of steps and envs selects. It must mean as many steps in each of its envs."""
         positions = self._select(key, self.longest)
         if len(self) == self.longest or not positions.size:
@@ -118,11 +122,11 @@ class Ring:
 
     # What is known of some steps
 
-    def holds(self, positions: np.ndarray) -> np.ndarray:
+    def holds(self, positions: Positions) -> Flags:
         """Whether there is a step at each position."""
         return positions < np.minimum(self._added_to(positions), self.rows) * self.envs
 
-    def still_holds(self, indices: np.ndarray) -> np.ndarray:
+    def still_holds(self, indices: Indices) -> Flags:
         """Whether each step has yet to be overwritten."""
         limits = self._added_to(indices) * self.envs
         unknown = indices.view(np.uint64) >= limits  # a negative index becomes huge
@@ -130,21 +134,21 @@ class Ring:
             raise IndexError(f"no step has had the index {indices[unknown][0]}")
         return indices >= limits - self.ends.size
 
-    def is_first(self, indices: np.ndarray) -> np.ndarray:
+    def is_first(self, indices: Indices) -> Flags:
         """Whether each step follows an episode's end, or is the oldest that its env holds."""
         before = indices - self.envs
         return (before < self._overwritten(indices)) | self.is_last(before)
 
-    def is_last(self, indices: np.ndarray) -> np.ndarray:
+    def is_last(self, indices: Indices) -> Flags:
         """Whether each step is the last of its episode."""
         return self.ends.take(self.slots(indices))
 
-    def is_cut(self, positions: np.ndarray) -> np.ndarray:
+    def is_cut(self, positions: Positions) -> Flags:
         """Whether steps may be missing beside each position, be it that they were never added, or were overwritten."""
         follows_overwritten = (positions < self.envs) & (self._overwritten(positions) > 0)
         return follows_overwritten | self.cuts.take(self.slots_at(positions))
 
-    def room(self, indices: np.ndarray, reach: int) -> np.ndarray:
+    def room(self, indices: Indices, reach: int) -> np.ndarray:
         """How many steps of its episode are held before each step, and after it, up to ``reach``: (2, *shape)."""
         room = np.zeros((2, indices.size), np.int64)
         _count_room(self.ends, self.added, indices.flatten(), reach, room)
@@ -165,7 +169,7 @@ class Ring:
 
     # Changes
 
-    def add_row(self, step: int, ends: np.ndarray, cuts: np.ndarray) -> None:
+    def add_row(self, step: int, ends: Flags, cuts: Flags) -> None:
         """Take in the step of this number for every env. This is the usual case of :meth:`add`, and is quicker."""
         row = step % self.rows
         self.ends[row] = ends
@@ -175,7 +179,7 @@ class Ring:
         self._fewest = self._most = step + 1
         self._episodes = {}
 
-    def add(self, slots: np.ndarray, ends: np.ndarray, cuts: np.ndarray, starts: np.ndarray, added: np.ndarray) -> None:
+    def add(self, slots: np.ndarray, ends: Flags, cuts: Flags, starts: Flags, added: np.ndarray) -> None:
         """Take in the steps at some slots. No env may get so many that they overwrite the step before a start.
 
         :param starts: the steps that end the episode of the step before, or cut it if they are among ``cuts``.
@@ -183,7 +187,7 @@ class Ring:
         """
         self.ends.put(slots, ends)
         self.cuts.put(slots, cuts)
-        if self.rows > 1:  # or else the step before is gone
+        if np.count_nonzero(starts) and self.rows > 1:  # with one row, the step before is gone
             before = self.slots(slots - self.envs)
             self.ends.put(before[starts], True)
             self.cuts.put(before[starts & cuts], True)
@@ -191,7 +195,7 @@ class Ring:
         self.added[:] = added
         self._recount()
 
-    def end_newest(self, mask: np.ndarray, cut: bool) -> None:
+    def end_newest(self, mask: Flags, cut: bool) -> None:
         """End or cut the running episodes of some envs, whose next steps will begin new ones."""
         slots = self.newest_slots()[mask & (self.added > 0)]
         running = slots[~self.ends.take(slots)]
@@ -219,17 +223,19 @@ class Ring:
         self._most = int(self.added.max())
         self._episodes = {}
 
-    def _added_to(self, numbers: np.ndarray) -> np.ndarray | int:
+    def _added_to(self, numbers: Indices | Positions) -> np.ndarray | int:
         """How many steps have been given to the env of each index or position."""
         if self._fewest == self._most:
             return self._most
         return self.added[numbers % self.envs]
 
-    def _overwritten(self, numbers: np.ndarray) -> np.ndarray:
+    def _overwritten(self, numbers: Indices | Positions) -> np.ndarray | int:
         """By how much an index exceeds its position, in the env of each index or position."""
-        return np.maximum(self._added_to(numbers) - self.rows, 0) * self.envs
+        if self._fewest == self._most:
+            return (self._most - self.longest) * self.envs
+        return (self.added - self.held)[numbers % self.envs] * self.envs
 
-    def _select(self, key: object, steps: int) -> np.ndarray:
+    def _select(self, key: object, steps: int) -> Positions:
         positions = leading_positions(key, (steps, self.envs))
         if positions is None:
             raise IndexError("a TrajectoryBuffer is indexed by steps and then envs")
@@ -237,7 +243,7 @@ class Ring:
 
 
 @kernel
-def _count_room(ends: np.ndarray, added: np.ndarray, indices: np.ndarray, reach: int, room: np.ndarray) -> None:
+def _count_room(ends: Flags, added: np.ndarray, indices: Indices, reach: int, room: np.ndarray) -> None:
     rows, envs = ends.shape
     for i in range(len(indices)):
         step, env = divmod(indices[i], envs)

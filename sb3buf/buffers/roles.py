@@ -59,9 +59,7 @@ class Roles:
         """The field that plays a role, or the one with a key among those that do."""
         names = self.found[role]
         if key not in names:
-            needed = f"the key {key!r}" if key else "one array"
-            found = "one array" if "" in names else f"the keys {list(names)}"
-            raise ValueError(f"the buffer needs {needed}, but the recording's {role} has {found}")
+            raise ValueError(f"the buffer needs {_in_words([key])}, but the recording's {role} has {_in_words(names)}")
         return self.arrays[names[key]]
 
     def lone_name(self, role: str) -> str:
@@ -118,3 +116,7 @@ class Roles:
         if last_name(self.lone_name("discount")) == "masks":  # beside that, these only say where an episode ends
             flags -= {"terminals", *ROLES["done"]}
         return bool(flags or self.stated.get("terminated"))
+
+
+def _in_words(keys: Collection[str]) -> str:
+    return "one array" if "" in keys else f"the keys {list(keys)}"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3buf.buffers.ring import Ring
+from sb3buf.buffers.ring import Positions, Ring
 
 _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
 
@@ -15,7 +15,7 @@ def uniform_slots(rows: np.ndarray, among: int, envs: int) -> np.ndarray:
     return slots
 
 
-def list_windows(ring: Ring, length: int, cross_episodes: bool = False) -> np.ndarray:
+def list_windows(ring: Ring, length: int, cross_episodes: bool = False) -> Positions:
     """The first position of each window, which is ``length`` consecutive steps of one env."""
     span = (length - 1) * ring.envs
     lasts = np.arange(span, ring.longest * ring.envs)
@@ -27,7 +27,7 @@ def list_windows(ring: Ring, length: int, cross_episodes: bool = False) -> np.nd
     return np.flatnonzero(fits)
 
 
-def draw_windows(ring: Ring, random: np.random.Generator, count: int, length: int, cross_episodes: bool) -> np.ndarray:
+def draw_windows(ring: Ring, random: np.random.Generator, count: int, length: int, cross_episodes: bool) -> Positions:
     """The first positions of ``count`` windows, drawn evenly from those that :func:`list_windows` gives."""
     span = (length - 1) * ring.envs
     candidates = ring.longest * ring.envs - span

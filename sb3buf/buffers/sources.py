@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from sb3buf.buffers.names import role_of
 from sb3buf.buffers.nests import Nest, children, flatten, unflatten
+from sb3buf.buffers.ring import Flags
 from sb3buf.storage.inputs import as_numbers, as_sliceable
-from sb3buf.storage.keys import Key, Row, subscripts
+from sb3buf.storage.keys import Key, Row, Shape, subscripts
 
 Sliceable: TypeAlias = Any  # anything with NumPy's shape, dtype and slicing, such as a dataset of h5py
 
@@ -27,7 +28,13 @@ class Source:
         leads = {shape[:axes] for shape in shapes.values()}
         self._lead = min(leads, default=())
         if len(leads) != 1 or len(self._lead) < axes or 0 in self._lead:
-            raise _uneven_error(shapes, env_axis)
+            found = ", ".join(f"arrays{subscripts(key)} has shape {shape}" for key, shape in shapes.items())
+            if not shapes:
+                found = "there are none"
+            raise ValueError(
+                f"the arrays must all begin with the same steps, at least 1, but {found}. An axis of envs must come "
+                "next, unless env_axis=False. For an episode with one more observation than actions, use from_episodes"
+            )
         self.steps = self._lead[0]
         self.envs = math.prod(self._lead[1:])
         self._examples = {key: np.zeros(shapes[key][axes:], array.dtype) for key, array in self._arrays.items()}
@@ -41,7 +48,7 @@ class Source:
             steps[key] = np.asarray(array[start:stop]).reshape(count, *self._examples[key].shape)
         return steps
 
-    def stated_ends(self, done: ArrayLike | None, first: ArrayLike | None) -> np.ndarray:
+    def stated_ends(self, done: ArrayLike | None, first: ArrayLike | None) -> Flags:
         """The (steps, envs) flags of the steps that end an episode by these arguments of ``from_arrays``."""
         ends = np.zeros((self.steps, self.envs), np.bool_)
         if done is not None:
@@ -61,19 +68,6 @@ class Source:
         if numbers.shape not in (self._lead, (*self._lead, 1)):
             raise ValueError(f"{name} has shape {numbers.shape}, but {self._lead} is expected")
         return numbers.reshape(self.steps, self.envs)
-
-
-def _uneven_error(shapes: dict[Key, tuple[int, ...]], env_axis: bool) -> ValueError:
-    found = ", ".join(f"arrays{subscripts(key)} has shape {shape}" for key, shape in shapes.items())
-    if not shapes:
-        found = "there are none"
-    if env_axis:
-        found += "; for arrays without an env axis, pass env_axis=False"
-    wanted = "(steps, envs)" if env_axis else "steps"
-    return ValueError(
-        f"the arrays must all begin with the same {wanted}, at least 1, but {found}. "
-        "For an episode with one more observation than actions, use from_episodes"
-    )
 
 
 def _sliceable_leaves(nest: Nest, name: str, env_axis: bool) -> dict[Key, Sliceable]:
@@ -147,7 +141,7 @@ class _Rows:
         return self._array[self._start + steps.start : self._start + steps.stop]
 
 
-def _check_extra_rows(shapes: list[tuple[str, tuple[int, ...]]], steps: int) -> None:
+def _check_extra_rows(shapes: list[tuple[str, Shape]], steps: int) -> None:
     """A field may be longer because it ends with the final observation, but also because a video has lost a frame."""
     longer = {name: role_of(str(name)) for name, shape in shapes if shape[0] == steps + 1}
     shorter = {name: role_of(str(name)) for name, shape in shapes if shape[0] == steps}

@@ -1,19 +1,19 @@
 """Gymnasium spaces: as named arrays, from an example, and as states."""
 
+import copy
 import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3buf.buffers.nests import Nest, children, flatten, is_sequence
+from sb3buf.buffers.nests import LEAF_SPACES, Nest, children, flatten, is_sequence
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.options import key_name
 from sb3buf.io.states import LARGEST_ITEM, State, stored_array, stored_dtype, stored_shape
 from sb3buf.storage.inputs import as_numbers
-from sb3buf.storage.keys import Item, Key, Shape, path, subscripts
+from sb3buf.storage.keys import Item, Key, path, subscripts
 
-LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LARGEST_FILLED_STEP = 8 << 20  # beyond this, a loaded Box does not repeat its bounds for every element
 _DEEPEST_NEST = 64
 
@@ -88,7 +88,7 @@ def check_storable(space: spaces.Space) -> None:
     space_state(space)  # which checks the keys
 
 
-def space_state(space: spaces.Space) -> State:
+def space_state(space: Nest) -> State:
     """A space as docs/format.md describes it."""
     branches = children(space)
     if branches is not None:
@@ -123,35 +123,30 @@ def _bound_state(bound: np.ndarray) -> np.ndarray:
 
 
 def space_from_state(state: State) -> spaces.Space:
-    size = _step_bytes(state)
-    if size > LARGEST_ITEM:
-        raise FormatError(f"one step of its space exceeds the limit of {LARGEST_ITEM:,} bytes")
+    """The space that :func:`space_state` described."""
+    space = _lean_space(state)
     # A Box holds four arrays of its shape, and nothing in a small file vouches for that shape yet.
-    return _build_space(state, fill=size <= _LARGEST_FILLED_STEP)
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in items_of(space).values())
+    if size > _LARGEST_FILLED_STEP:
+        return space
+    return copy.deepcopy(space)  # which gives each element its own bounds, as Gymnasium does
 
 
-def _step_bytes(state: State) -> int:
-    if "spaces" in state:
-        return sum(_step_bytes(branch) for _, branch in state["spaces"])
-    dtype = stored_dtype(state["dtype"])
-    return math.prod(stored_shape(state["shape"], dtype)) * dtype.itemsize
-
-
-def _build_space(state: State, fill: bool) -> spaces.Space:
-    """:param fill: give each element of a Box its own bounds, as Gymnasium does."""
+def _lean_space(state: State) -> spaces.Space:
+    """A space that takes little more memory than its state does."""
     kind = state["type"]
     if "spaces" in state:
-        parts = {_plain_key(key): _build_space(branch, fill) for key, branch in state["spaces"]}
+        parts = {_plain_key(key): _lean_space(branch) for key, branch in state["spaces"]}
         return _nested_space(parts, kind != "Dict")
     dtype: Any = stored_dtype(state["dtype"])
-    shape = tuple(state["shape"])
+    shape = stored_shape(state["shape"], dtype)
     if kind == "Box":
         low = stored_array(state["low"], dtype, (None,), "low bound")
         high = stored_array(state["high"], dtype, (None,), "high bound")
         if {low.size, high.size} - {1, math.prod(shape)}:
             raise FormatError(f"bounds of {low.size} and {high.size} elements do not fit a Box of shape {shape}")
-        if fill or not low.size == high.size == 1:
-            return spaces.Box(_filled(low, shape), _filled(high, shape), shape, dtype)
+        if not low.size == high.size == 1:
+            return spaces.Box(np.resize(low, shape), np.resize(high, shape), shape, dtype)
         # Read-only views of one element each take no memory.
         box = spaces.Box(low, high, dtype=dtype)
         spaces.Space.__init__(box, shape, dtype)
@@ -167,9 +162,6 @@ def _build_space(state: State, fill: bool) -> spaces.Space:
         starts = stored_array(state["start"], dtype, shape, "space's start")
         return spaces.MultiDiscrete(counts, dtype, start=starts)
     if kind == "MultiBinary":
-        return spaces.MultiBinary(shape[0] if state["flat"] else shape)
+        size = shape[0] if state["flat"] else shape
+        return spaces.MultiBinary(size)
     raise FormatError(f"{kind!r:.40} is not a kind of space that sb3buf stores")
-
-
-def _filled(bound: np.ndarray, shape: Shape) -> np.ndarray:
-    return np.broadcast_to(bound, math.prod(shape)).reshape(shape)

@@ -20,7 +20,7 @@ from sb3buf.buffers.episodes import EndFields
 from sb3buf.buffers.names import ROLES, next_step_keys
 from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets, OffsetsByName
-from sb3buf.buffers.ring import Ring
+from sb3buf.buffers.ring import Flags, Indices, Positions, Ring
 from sb3buf.buffers.samplers import draw_windows
 from sb3buf.buffers.sources import Source, episode_source
 from sb3buf.buffers.spaces import check_storable, items_of, space_from_example, space_from_state, space_state
@@ -112,8 +112,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         if max_length is None:
             max_length = source.steps
         buffer = cls(source.example, source.envs, max_length, **options)
-        with buffer.lock:
-            buffer._writer.extend(source, done, first)
+        buffer._writer.extend(source, done, first)
         return buffer
 
     @classmethod
@@ -140,8 +139,7 @@ class TrajectoryBuffer(ChoosesDecoder):
             if buffer is None:
                 buffer = cls(source.example, 1, max_length, **options)
             flatten(source.example, buffer.space, f"episode {number}")  # which checks its names
-            with buffer.lock:
-                buffer._writer.extend(source, first=np.arange(source.steps) == 0)
+            buffer._writer.extend(source, first=np.arange(source.steps) == 0)
         if buffer is None:
             raise ValueError("from_episodes takes one or more episodes")
         return buffer
@@ -176,7 +174,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         options = {"end_fields": first.end_fields, "directory": first.store_budget.directory} | options
         joined = cls(first.space, envs, max_length, **options)
         for part in parts:
-            with part.lock, joined.lock:
+            with part.lock:
                 part.store_budget.verify_frames()
                 for first_env in range(0, part.batch_size, envs):
                     joined.end_episodes(cut=True)
@@ -271,9 +269,12 @@ class TrajectoryBuffer(ChoosesDecoder):
         :param mask: a flag for each env. Those that are false are left out of this step, and get no gap for it.
         """
         row = self._fields.conform(flatten(step, self._space), "step")
-        ends = None if done is None else self._flags(done, "done")
-        present = None if mask is None else self._flags(mask, "mask")
-        with self._fields.lock:
+        ends = present = None
+        if done is not None:
+            ends = self._flags(done, "done")
+        if mask is not None:
+            present = self._flags(mask, "mask")
+        with self.lock:
             self._writer.add(row, ends, present)
 
     def add(self, step: Nest, done: bool | None = None) -> None:
@@ -401,7 +402,7 @@ class TrajectoryBuffer(ChoosesDecoder):
 
     def read(
         self,
-        positions: np.ndarray,
+        positions: Positions,
         num_steps: int | None = None,
         offsets: Offsets | None = None,
         as_tensors: bool = False,
@@ -418,10 +419,10 @@ class TrajectoryBuffer(ChoosesDecoder):
             as_mask = self._as_tensor if as_tensors else np.asarray
             return offsets.read(self.ring, indices, gather, as_mask)
 
-    def _gather(self, indices: np.ndarray, space: Nest, key: Key = None, *, as_tensors: bool) -> Nest:
+    def _gather(self, indices: Indices, space: Nest, key: Key = None, *, as_tensors: bool) -> Nest:
         """Some steps as (*indices.shape, ...): all of each, or the part of the space that has a key."""
         slots = self.ring.slots(indices).ravel()
-        keys = None if key is None else flatten(space, key=key)
+        keys = flatten(space, key=key)
         if as_tensors:
             row = self._gather_tensors(slots, keys)
         else:
@@ -440,7 +441,7 @@ class TrajectoryBuffer(ChoosesDecoder):
             raise ValueError("offsets take the place of a window, so give neither num_steps nor cross_episodes")
         return Offsets(self.space, offsets)
 
-    def _flags(self, flags: ArrayLike, name: str) -> np.ndarray:
+    def _flags(self, flags: ArrayLike, name: str) -> Flags:
         """An argument that has a flag for each env."""
         return fit_batch(as_numbers(flags, name), self.batch_size, (), name).astype(np.bool_)
 

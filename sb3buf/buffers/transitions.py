@@ -10,15 +10,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sb3buf.buffers.episodes import differ, is_start_mark, marks_end
+from sb3buf.buffers.episodes import any_in_item, differ, is_start_mark, marks_end
 from sb3buf.buffers.names import END_FLAGS, last_name, role_of
+from sb3buf.buffers.ring import Flags
 from sb3buf.buffers.roles import FLAG_ROLES, Roles
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.storage.field import Array, take_slots
 from sb3buf.storage.inputs import piece_length
 
 RowOffsets = Mapping[str, int]  # 1 for each role that lies in the row after the observation that it belongs to
-FlagsByRole = dict[str, np.ndarray]
+FlagsByRole = dict[str, Flags]
 
 _ROLES_WITH_OFFSETS = ["action", "reward", *FLAG_ROLES]
 _SPARE_ROWS = (
@@ -99,12 +100,11 @@ class Transitions:
             return take_slots(array, self._slots)
         return self.take(array, rows + self._offsets.get(role, 0))
 
-    def _nonzero(self, array: Array) -> np.ndarray:
+    def _nonzero(self, array: Array) -> Flags:
         """The rows in which a field has anything but zeros."""
-        values = take_slots(array, self._slots)
-        return values.any(axis=tuple(range(1, values.ndim)))
+        return any_in_item(take_slots(array, self._slots))
 
-    def _outcomes(self, flags: FlagsByRole) -> tuple[np.ndarray, np.ndarray]:
+    def _outcomes(self, flags: FlagsByRole) -> tuple[Flags, Flags]:
         """Which rows are terminal, and which end an episode, by these flags."""
         never = np.zeros_like(self._ends)
         terminated = flags.get("terminated", never)
@@ -119,7 +119,7 @@ class Transitions:
             terminated = done & ~truncated
         return terminated, ended
 
-    def _marked_ends(self) -> np.ndarray:
+    def _marked_ends(self) -> Flags:
         """Ends that the recording may lack, because its caller stated others or an earlier release made it."""
         marked = np.zeros_like(self._ends)
         for name in self.roles.unused():
@@ -129,7 +129,7 @@ class Transitions:
                 marked[:-1] |= marks_end(name, values[:-1], values[1:])
         return marked
 
-    def _differs(self, role: str, among: np.ndarray, rows_on: int) -> np.ndarray:
+    def _differs(self, role: str, among: Flags, rows_on: int) -> Flags:
         """Where, among some rows, a role's value is not the observation that lies some rows on."""
         rows = np.flatnonzero(among)
         differs = np.zeros_like(among)
@@ -141,7 +141,7 @@ class Transitions:
                     differs[piece] |= differ(self.take(array, piece), self.take(observations, piece + rows_on))
         return differs
 
-    def _resets(self, role: str | None) -> np.ndarray:
+    def _resets(self, role: str | None) -> Flags:
         """The ends at which a role holds the next episode's first observation in place of the final one."""
         if role is None or self.roles.stated.get("terminal_observation"):
             return np.zeros_like(self._ends)
@@ -184,7 +184,7 @@ class Transitions:
                     f"to use it, or names={{{role!r}: {otherwise!r}}} to ignore it"
                 )
 
-    def _check_reasons(self, flags: FlagsByRole, cuts: np.ndarray) -> None:
+    def _check_reasons(self, flags: FlagsByRole, cuts: Flags) -> None:
         """Refuse an end of which nothing says whether it is terminal."""
         if flags.keys() - {"truncated"} or "terminated" in self.roles.stated:
             return
@@ -197,7 +197,7 @@ class Transitions:
                 "state, as in names={'terminated': ...}, or give names={'terminated': None} if there is no such state"
             )
 
-    def _check_no_spare_rows(self, resets: np.ndarray) -> None:
+    def _check_no_spare_rows(self, resets: Flags) -> None:
         """Refuse signs of rows that are no transitions. Layouts that have them fill the spare fields with zeros."""
         rewarded = self._nonzero(self.roles.array("reward"))
         lasts = self.ended | self._ends
@@ -241,7 +241,7 @@ def _refuse(sign: str) -> None:
     raise ValueError(f"{sign}, so {_SPARE_ROWS}")
 
 
-def _stand_out(zeros: np.ndarray, edges: np.ndarray, inwards: int) -> bool:
+def _stand_out(zeros: Flags, edges: Flags, inwards: int) -> bool:
     """Whether the first or last rows all have zeros, which are rare elsewhere. An idle start or stop lasts longer."""
     others = ~edges
     beside = np.roll(edges, inwards) & others

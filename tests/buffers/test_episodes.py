@@ -17,7 +17,6 @@ from test_layouts import Group, lengths
 
 import sb3buf
 from sb3buf import TrajectoryBuffer, fill_replay
-from sb3buf.io.states import restore, state_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -293,7 +292,7 @@ def test_adding_to_several_envs_finds_the_ends_and_cuts_of_the_plain_arrays(seed
         mask = (added < 12) & (random.random(2) < 0.7)
         recording.add_batch({name: values[added % 12, [0, 1]] for name, values in rows.items()}, mask=mask)
         added += mask
-    assert_same([state_of(recording)[name] for name in ("ends", "cuts")], [ends, cuts])
+    assert_same([recording.to_state()[name] for name in ("ends", "cuts")], [ends, cuts])
 
 
 @pytest.mark.parametrize("route", [at_once, step_by_step])
@@ -329,6 +328,16 @@ def test_a_table_is_read_by_its_columns(module, maker):
         assert lengths(recording) == play.lengths
 
 
+@pytest.mark.parametrize("max_length", [1, 2, 3, 9])
+def test_arrays_that_go_round_a_short_ring_leave_the_ends_of_their_newest_steps(max_length):
+    play = Play(0)
+    for stop in range(max_length, len(play.done)):
+        rows = {"obs": play.obs[:stop], "is_first": play.first[:stop]}
+        recording = TrajectoryBuffer.from_arrays(rows, env_axis=False, max_length=max_length)
+        ends = recording.ring.ends.take(recording.ring.slots_by_step()).ravel()
+        assert ends.tolist() == [*play.done[stop - max_length : stop - 1], False]
+
+
 def test_a_step_that_contradicts_the_one_before_is_refused_until_the_caller_decides():
     recording = TrajectoryBuffer({"done": False, "episode_index": 0})
     recording.add({"done": True, "episode_index": 0})
@@ -355,16 +364,16 @@ def test_what_an_earlier_release_stored_has_its_own_ends_and_no_cuts(folder):
     recording = pickle.loads((folder / "trajectory.pkl").read_bytes())
     assert [len(episode[1]) for episode in recording.episodes(whole_only=True)] == [3, 3]
     for path in folder.glob("trajectory.s*"):
-        assert not state_of(sb3buf.load(path))["cuts"].any()
+        assert not sb3buf.load(path).to_state()["cuts"].any()
 
 
 @pytest.mark.parametrize("layout", ["D4RL", "LeRobot", "D4RL without timeouts"])
 def test_marks_that_an_earlier_release_ignored_end_no_stored_episode_but_no_transition_crosses_them(layout):
     play = Play(0)
     written = KNOWN[layout](play)
-    state = state_of(TrajectoryBuffer.from_arrays(written.rows, env_axis=False, end_fields=[]))
+    state = TrajectoryBuffer.from_arrays(written.rows, env_axis=False, end_fields=[]).to_state()
     del state["cuts"]
-    recording = restore(TrajectoryBuffer.__new__(TrajectoryBuffer), state | {"end_fields": None})
+    recording = TrajectoryBuffer.from_state(state | {"end_fields": None})
     assert lengths(recording) == lengths(TrajectoryBuffer.join([recording])) == [len(play.done)]
     buffer = ReplayBuffer(99, SPACE, play.action_space, "cpu")
     fill_replay(buffer, recording)

@@ -158,13 +158,21 @@ def test_offsets_that_cannot_hold_are_refused(more, offsets, message):
 
 
 TORCHRL = {
-    "pixels": FLAT["obs"], "action": FLAT["a"], "done": ~DONE & DONE, "terminated": ~DONE & DONE,
+    "pixels": FLAT["obs"],
+    "action": FLAT["a"],
+    "done": ~DONE & DONE,
+    "terminated": ~DONE & DONE,
     "next": {"pixels": FLAT["next"], "reward": FLAT["r"], "done": DONE, "terminated": FLAT["over"]},
-}  # fmt: skip
+}
 TIANSHOU = {
-    "obs": FLAT["obs"], "act": FLAT["a"], "rew": FLAT["r"], "terminated": FLAT["over"], "truncated": FLAT["late"],
-    "done": DONE, "obs_next": FLAT["next"],
-}  # fmt: skip
+    "obs": FLAT["obs"],
+    "act": FLAT["a"],
+    "rew": FLAT["r"],
+    "terminated": FLAT["over"],
+    "truncated": FLAT["late"],
+    "done": DONE,
+    "obs_next": FLAT["next"],
+}
 
 
 def test_next_fields_give_every_transition():

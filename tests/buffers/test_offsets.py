@@ -87,7 +87,7 @@ def test_a_loader_decodes_a_batch_in_one_call_and_only_what_was_asked_for(reads)
     dataset = buffer.as_dataset(offsets={"seen/wrist": [0], "action": range(16)})
     reads.clear()
     batch = next(iter(DataLoader(Subset(dataset, range(3, 40)), batch_size=8)))
-    assert reads == [(buffer.fields["seen"]["wrist"]._store, 8)]
+    assert reads == [(buffer.fields["seen"]["wrist"].store, 8)]
     assert_same(batch, default_collate([dataset[at] for at in range(3, 11)]))
     assert batch["action_is_pad"].dtype == th.bool and batch["action"].shape == (8, 16, 2)
 

@@ -14,7 +14,6 @@ from oracle import assert_same, noise
 
 import sb3buf
 from sb3buf import TrajectoryBuffer
-from sb3buf.io.states import restore, state_of
 
 ENVS = 3
 STEP = {"view": np.zeros((24, 24), np.uint8), "latent": np.zeros(3, np.float32), "env": 0, "time": 0, "done": False}
@@ -261,17 +260,17 @@ def test_shared_fields_are_updated_apart_and_can_be_given_methods_apart():
 
 @pytest.mark.parametrize("leader", [1, 2, -1, "obs"])
 def test_a_file_whose_field_follows_the_wrong_one_is_refused(leader):
-    state = state_of(paired(LAYOUTS["next_obs"], range(3)))
+    state = paired(LAYOUTS["next_obs"], range(3)).to_state()
     state["fields"]["arrays"][1] = {"follows": leader}
     with pytest.raises(sb3buf.FormatError):
-        restore(TrajectoryBuffer.__new__(TrajectoryBuffer), state)
+        TrajectoryBuffer.from_state(state)
 
 
 def test_a_file_whose_field_follows_one_of_another_shape_is_refused():
-    state = state_of(paired(LAYOUTS["next_obs"], range(3)))
-    state["space"] = state_of(paired(lambda obs, other: {"obs": obs, "next_obs": other[..., :9]}, range(3)))["space"]
+    state = paired(LAYOUTS["next_obs"], range(3)).to_state()
+    state["space"] = paired(lambda obs, other: {"obs": obs, "next_obs": other[..., :9]}, range(3)).to_state()["space"]
     with pytest.raises(sb3buf.FormatError, match="cannot share"):
-        restore(TrajectoryBuffer.__new__(TrajectoryBuffer), state)
+        TrajectoryBuffer.from_state(state)
 
 
 def test_the_bfloat16_of_jax_is_read_as_float32():

@@ -215,9 +215,9 @@ def _bounds(space: spaces.Space) -> tuple[Nest, Nest]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.Discrete):
-        return space.start, space.start + space.n - 1
+        return space.start, np.add(space.start, space.n) - 1
     if isinstance(space, spaces.MultiDiscrete):
-        return space.start, space.start + space.nvec - 1
+        return space.start, np.add(space.start, space.nvec) - 1
     return 0, 1
 
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +17,7 @@ from toys import Pixels, Reach, transitions
 
 import sb3buf
 from sb3buf import CompressedReplayBuffer, TrajectoryBuffer, fill_replay
+from sb3buf.storage.field import take_slots
 
 COLOUR = partial(Pixels, shape=(24, 28, 3))
 SMALL = {"buffer_size": 300, "learning_starts": 999, "seed": 0, "device": "cpu"}
@@ -29,10 +31,15 @@ def like(stock, cls=CompressedReplayBuffer, n_envs=None, **options):
 def rows_of(buffer):
     """Each transition as something that can be compared, with its done flag as learning sees it."""
     return [
-        (*(np.asarray(getattr(buffer, it)[row, env]).tobytes() for it in ("observations", "next_observations")),
-         buffer.actions[row, env].item(), buffer.rewards[row, env], buffer.dones[row, env] > buffer.timeouts[row, env])
-        for env in range(buffer.n_envs) for row in range(buffer.size())
-    ]  # fmt: skip
+        (
+            *(np.asarray(getattr(buffer, it)[row, env]).tobytes() for it in ("observations", "next_observations")),
+            buffer.actions[row, env].item(),
+            buffer.rewards[row, env],
+            buffer.dones[row, env] > buffer.timeouts[row, env],
+        )
+        for env in range(buffer.n_envs)
+        for row in range(buffer.size())
+    ]
 
 
 def learnt(algorithm, venv, steps, policy="MlpPolicy", **options):
@@ -142,10 +149,12 @@ def test_episodes_that_were_cut_short_lose_only_the_step_whose_outcome_is_unknow
     [
         (["observations", "next_observations", "actions", "rewards", "terminals", "timeouts"], None),
         (["obs", "next_obs", "action", "reward", "dones", "truncated"], None),
-        (["s", "s2", "a", "r", "over", "late"],
-         ["observation", "next_observation", "action", "reward", "done", "truncated"]),
+        (
+            ["s", "s2", "a", "r", "over", "late"],
+            ["observation", "next_observation", "action", "reward", "done", "truncated"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_other_layouts_with_their_own_next_observations(fields, names):
     stock, _ = learnt(DQN, DummyVecEnv([COLOUR]), 50)
     ends = stock.dones - stock.timeouts * ("terminals" in fields)
@@ -304,6 +313,16 @@ def test_a_sensor_may_overshoot_its_bounds_but_an_action_may_not(shape):
         fill_replay(buffer, recording)
     assert fill_replay(buffer, recording, scale_actions=False) == 2
     assert buffer.observations[:2].ravel().tolist() == [1.5, 1.5]
+
+
+def test_images_of_bytes_are_decoded_only_to_be_added_since_any_byte_fits():
+    frames = np.random.default_rng(0).integers(256, size=(9, 1, 24, 28), dtype=np.uint8)
+    nest = {"obs": frames, "action": np.zeros(9, int), "reward": np.ones(9)}
+    recording = TrajectoryBuffer.from_arrays(nest, env_axis=False)
+    with mock.patch("sb3buf.buffers.transitions.take_slots", wraps=take_slots) as take:
+        assert fill_replay(ReplayBuffer(9, box((1, 24, 28)), ACTIONS, "cpu"), recording) == 8
+    decoded = [len(call.args[1]) for call in take.call_args_list if call.args[0] is recording.fields["obs"]]
+    assert sum(decoded) == 2 * 8  # as obs, and as next_obs
 
 
 def test_actions_that_sb3_has_rounded_beyond_their_bounds_are_taken():
