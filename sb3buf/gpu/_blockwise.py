@@ -1,18 +1,16 @@
-"""What the threads of a block do together."""
+"""Device functions that all kernels use, and the ways in which the threads of a block share work."""
 
 import numpy as np
 
 from sb3buf.gpu._runtime import THREADS, cuda, device_function, view, wide
-from sb3buf.gpu.support import SIMULATED
-
-SOURCE, DESTINATION, LENGTH, COPY_COLUMNS = range(4)
-COPY_SHARES = 2 if SIMULATED else 16  # the blocks that share one copy
 
 
 @device_function
 def read(data: np.ndarray, at: int) -> int:
     """An element, or 0 beyond the array's end."""
-    return wide(data[at]) if at < len(data) else wide(0)
+    if at < len(data):
+        return wide(data[at])
+    return wide(0)
 
 
 @device_function
@@ -23,15 +21,29 @@ def divide(number: int, by: int) -> tuple[int, int]:
 
 
 @device_function
-def own_share(count: int) -> tuple[int, int]:
-    """This thread's stretch of ``range(count)``."""
-    share = (count + THREADS - 1) // THREADS
-    return min(cuda.threadIdx.x * share, count), min((cuda.threadIdx.x + 1) * share, count)
+def own_turns(count: int) -> range:
+    """This thread's part of ``range(count)``, where neighbouring threads take neighbouring numbers."""
+    return range(cuda.threadIdx.x, count, THREADS)
 
 
 @device_function
-def _copy_elements(source: np.ndarray, target: np.ndarray) -> int:
-    for i in range(cuda.threadIdx.x, len(source), THREADS):
+def own_stretch(count: int) -> tuple[int, int]:
+    """The start and the end of this thread's part of ``range(count)``, where each takes consecutive numbers."""
+    length = (count + THREADS - 1) // THREADS
+    start = cuda.threadIdx.x * length
+    return min(start, count), min(start + length, count)
+
+
+@device_function
+def any_thread(condition: bool) -> int:
+    """Wait for all threads of the block, and say whether the condition holds for any."""
+    return cuda.syncthreads_or(np.int32(condition))
+
+
+@device_function
+def copy_elements(source: np.ndarray, target: np.ndarray) -> int:
+    """Copy an array to the start of another, and return its length."""
+    for i in own_turns(len(source)):
         target[i] = source[i]
     return len(source)
 
@@ -41,17 +53,7 @@ def copy(source: int, target: int, size: int) -> None:
     """Copy between two addresses, in the widest words that both allow."""
     done = 0
     if not (source | target) & 7:
-        done = 8 * _copy_elements(view(source, size >> 3, np.int64), view(target, size >> 3, np.int64))
+        done = 8 * copy_elements(view(source, size >> 3, np.int64), view(target, size >> 3, np.int64))
     elif not (source | target) & 3:
-        done = 4 * _copy_elements(view(source, size >> 2, np.uint32), view(target, size >> 2, np.uint32))
-    _copy_elements(view(source + done, size - done, np.uint8), view(target + done, size - done, np.uint8))
-
-
-def copy_rows(address: int, count: int) -> None:
-    """The kernel that carries out a table of copies."""
-    for number in range(cuda.blockIdx.x, count * COPY_SHARES, cuda.gridDim.x):
-        row_number, share = divide(number, COPY_SHARES)
-        row = view(address + 8 * COPY_COLUMNS * row_number, COPY_COLUMNS, np.int64)
-        share_bytes = (row[LENGTH] // COPY_SHARES + 8) & -8  # rounded up to whole words
-        start = min(share * share_bytes, row[LENGTH])
-        copy(row[SOURCE] + start, row[DESTINATION] + start, min(share_bytes, row[LENGTH] - start))
+        done = 4 * copy_elements(view(source, size >> 2, np.uint32), view(target, size >> 2, np.uint32))
+    copy_elements(view(source + done, size - done, np.uint8), view(target + done, size - done, np.uint8))

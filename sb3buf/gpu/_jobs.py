@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.jit import Table, kernel
 from sb3buf._kernels.tables import (
     COPY_OUTPUT,
     DECODE,
@@ -19,6 +19,7 @@ from sb3buf._kernels.tables import (
 )
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.transforms import ColourTable, ValueTable
+from sb3buf.gpu.support import CODECS
 
 # A job, with addresses on the device. TWIN is a second target, for a frame that obs and next_obs share, or else 0.
 OPERATION, RECORD, RECORD_BYTES, CONTEXT, CONTEXT_BYTES, TARGET, TWIN, JOB_COLUMNS = range(8)
@@ -30,66 +31,114 @@ OPERATION, RECORD, RECORD_BYTES, CONTEXT, CONTEXT_BYTES, TARGET, TWIN, JOB_COLUM
 HEIGHT, WIDTH, CODED_ITEMSIZE, IN_PLACE, ITEMSIZE, PLANES, AREA, COLUMNS = range(8)
 CHANNELS, GROUP_STEP, PIXEL_STEP, ROW_GAP, SPAN, VALUES, COLOURS, SETTINGS = range(8, 16)
 
+_WIDEST_ROW = (1 << 24) - 1  # in bytes: the edges kernel packs a run into one integer
 
-class Arrangement:
-    """Where the frames of a pipeline go within an item."""
+
+class Route:
+    """How the frames of one pipeline reach a batch: whether a kernel decodes them, and with which settings.
+
+    A route is kept for as long as its pipeline lives, so it must not refer to the pipeline.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
-        layout, coded, itemsize = pipeline.layout, pipeline.coded, pipeline.dtype.itemsize
-        area, columns = math.prod(layout.frame_shape[-2:]), layout.frame_shape[-1]
-        channels, group_step, pixel_step, row_gap, frame_step = 1, area, 1, 0, pipeline.shared.planes * area
+        layout = pipeline.layout
+        coded = pipeline.coded
+        itemsize = pipeline.dtype.itemsize
+        self.codec = type(pipeline.writing_codec)
+        self.compared: set[bool] = set()  # whether the batches that were compared with the host's needed the codec
+        self._transforms = {type(transform): transform for transform in pipeline.transforms}
+        self.on_device = (
+            type(pipeline.codec) in CODECS
+            and self._transforms.keys() <= {ValueTable, ColourTable}
+            and itemsize <= 8
+            and coded.width <= _WIDEST_ROW
+        )
+
+        # Where a frame's elements go within an item, counted in elements. At first, as for planar items.
+        planes = pipeline.shared.planes
+        area = pipeline.shared.area
+        columns = layout.frame_shape[-1]
+        channels = pixel_step = 1
+        row_gap = 0
+        group_step = area
+        frame_step = planes * area
         if layout.order == "last":
-            channels, pixel_step = layout.frame_shape[-3], layout.shape[-1]
-            group_step, frame_step = area * pixel_step, channels if len(layout.shape) == 3 else frame_step
+            channels = layout.frame_shape[-3]
+            pixel_step = layout.shape[-1]
+            group_step *= pixel_step
+            if len(layout.shape) == 3:  # stacked on the channels, and not on an axis before them
+                frame_step = channels
         elif layout.order == "wide":
-            group_step, row_gap, frame_step = area * layout.stack, layout.shape[-1] - columns, columns
+            row_gap = layout.shape[-1] - columns
+            group_step *= layout.stack
+            frame_step = columns
         span = math.prod(layout.shape) - (layout.stack - 1) * frame_step
         self.frame_step = frame_step * itemsize  # bytes from one frame's first element to the next one's
-        self._fixed = [
-            coded.height, coded.width, coded.dtype.itemsize, pipeline.decodes_in_place, itemsize, pipeline.shared.planes, area,
-            columns, channels, group_step, pixel_step, row_gap, span,
-        ]  # fmt: skip
-        self._tables = {type(it): it for it in pipeline.transforms}
+
+        self._fixed_settings = [coded.height, coded.width, coded.dtype.itemsize, pipeline.decodes_in_place, itemsize]
+        self._fixed_settings += planes, area, columns, channels, group_step, pixel_step, row_gap, span
         self._settings = np.zeros(0, np.int64)
 
-    def settings(self) -> np.ndarray:
-        """With the tables as they are now, for they grow."""
-        tables = [self._tables[it].entries if it in self._tables else () for it in (ValueTable, ColourTable)]
-        if len(self._settings) != SETTINGS + sum(map(len, tables)):
-            parts = [*self._fixed, *map(len, tables)], *tables
-            self._settings = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    def settings(self) -> Table:
+        """The settings, followed by the tables as they are now, since those grow."""
+        values = self._entries(ValueTable)
+        colours = self._entries(ColourTable)
+        if len(self._settings) != SETTINGS + len(values) + len(colours):
+            head = [*self._fixed_settings, len(values), len(colours)]
+            self._settings = np.concatenate([head, values, colours], dtype=np.int64, casting="unsafe")
         return self._settings
+
+    def _entries(self, kind: type[ValueTable]) -> np.ndarray:
+        table = self._transforms.get(kind)
+        return table.entries if table else np.zeros(0)
 
 
 @kernel
 def list_jobs(
-    steps: np.ndarray, frame_bytes: int, stack: int, count: int, blocks: np.ndarray, addresses: np.ndarray,
-    outputs: tuple[int, int], item_bytes: int, frame_step: int, jobs: np.ndarray,
-) -> tuple[int, int]:  # fmt: skip
+    steps: Table,
+    frame_bytes: int,
+    stack: int,
+    count: int,
+    blocks: Table,
+    addresses: Table,
+    outputs: tuple[int, int],
+    item_bytes: int,
+    frame_step: int,
+    jobs: Table,
+) -> tuple[int, int]:
     """Turn a plan for ``count`` slots into jobs that need no order. Returns their number, and the longest to decode.
 
     :param addresses: of each block on the device.
     :param outputs: the address of each column's batch.
     """
     listed = longest = 0
-    for step in range(len(steps)):
-        operation, start = steps[step, STEP_OPERATION], steps[step, STEP_START]
-        size, place = steps[step, STEP_STOP] - start, steps[step, STEP_TARGET] // frame_bytes
-        item = place // stack
-        column = np.int64(item >= count)
-        target = outputs[column] + (item - column * count) * item_bytes + (place - item * stack) * frame_step
-        if operation == COPY_OUTPUT:  # of the last frames of the item before
-            for frame in range(size // frame_bytes):
-                jobs[listed - size // frame_bytes + frame, TWIN] = target + frame * frame_step
+    for step in steps:
+        operation = step[STEP_OPERATION]
+        size = step[STEP_STOP] - step[STEP_START]
+        item, frame_in_item = divmod(step[STEP_TARGET] // frame_bytes, stack)
+        column, slot = divmod(item, count)
+        target = outputs[column] + slot * item_bytes + frame_in_item * frame_step
+
+        if operation == COPY_OUTPUT:  # of the last frames of the item before, whose jobs get a second target
+            frames = size // frame_bytes
+            for frame in range(frames):
+                jobs[listed - frames + frame, TWIN] = target + frame * frame_step
             continue
-        context, frames = steps[step, STEP_CONTEXT], 1
+        frames = 1
         if operation == ZERO:
-            size, frames = 0, size // frame_bytes
+            frames = size // frame_bytes
+            size = 0
+        elif operation == DECODE:
+            longest = max(longest, size)
+
         for frame in range(frames):
-            jobs[listed, OPERATION], jobs[listed, RECORD_BYTES] = operation, size
-            jobs[listed, RECORD] = addresses[steps[step, STEP_SEGMENT]] + start
-            jobs[listed, CONTEXT], jobs[listed, CONTEXT_BYTES] = addresses[context], blocks[context, USED]
-            jobs[listed, TARGET], jobs[listed, TWIN] = target + frame * frame_step, 0
+            job = jobs[listed]
+            job[OPERATION] = operation
+            job[RECORD] = addresses[step[STEP_SEGMENT]] + step[STEP_START]
+            job[RECORD_BYTES] = size
+            job[CONTEXT] = addresses[step[STEP_CONTEXT]]
+            job[CONTEXT_BYTES] = blocks[step[STEP_CONTEXT], USED]
+            job[TARGET] = target + frame * frame_step
+            job[TWIN] = 0
             listed += 1
-        longest = max(longest, size * (operation == DECODE))
     return listed, longest

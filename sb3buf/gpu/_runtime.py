@@ -3,7 +3,6 @@
 A kernel's arguments are all integers, and it reaches torch's memory by address. So a launch converts no arrays.
 """
 
-from collections.abc import Callable
 from ctypes import c_int64
 from functools import cache
 from inspect import signature
@@ -13,66 +12,70 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3buf.extras import require
+from sb3buf._kernels.jit import Function
+from sb3buf.extras import needs_extra
 from sb3buf.gpu.support import SIMULATED, KernelError
 
-require("numba_cuda", "cuda")  # else numba would fall back on its own, older CUDA target
+with needs_extra("cuda"):
+    import numba_cuda  # noqa: F401  # without it, numba would fall back on its own, older CUDA target
 
-import numba.cuda  # noqa: E402
+import numba.cuda
+
+Stream = th.cuda.Stream | None  # the simulator has no streams
 
 cuda: Any = numba.cuda  # the simulator finds it by this name, in each module that has kernels
-
-# Kernels widen whatever they load with this: NumPy and numba disagree on arithmetic in narrower types.
-wide: Any = np.int64
+device_function: Function = cuda.jit(device=True)
+wide: Function = np.int64  # for whatever a kernel loads: NumPy and numba disagree on arithmetic in narrower types
 
 THREADS = 3 if SIMULATED else 128  # in a block. The simulator runs a Python thread for each
-_MOST_BLOCKS = 2 if SIMULATED else 2048  # about as many as a large card runs at once. Each takes jobs in turn
+MOST_BLOCKS = 2 if SIMULATED else 2048  # about as many as a large card runs at once. Each takes jobs in turn
 
-device_function: Callable[[Callable[..., Any]], Any] = cuda.jit(device=True)
 
+def host_array(address: int, count: int, dtype: type) -> np.ndarray:
+    """The array at an address in the host's memory."""
+    if not count:
+        return np.zeros(0, dtype)
+    interface = {"data": (int(address), False), "shape": (int(count),), "typestr": np.dtype(dtype).str}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _type_view(typing_context: object, address: object, count: object, dtype: Any) -> tuple[object, Function]:
+    """Tell numba the signature of ``view`` on a device, and how to generate its code."""
+    int64 = cuda.types.int64
+    array_type = cuda.types.Array(dtype.instance_type, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: object, arguments: list[object]) -> object:
+        element = context.get_data_type(array_type.dtype)
+        in_global_memory = builder.inttoptr(arguments[0], element.as_pointer(1))
+        data = builder.addrspacecast(in_global_memory, element.as_pointer())
+        size = context.get_constant(int64, context.get_abi_sizeof(element))
+        array = context.make_array(array_type)(context, builder)
+        context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()  # noqa: SLF001
+
+    return array_type(int64, int64, dtype), generate
+
+
+# ``view(address, count, dtype)`` gives a kernel the array of ``count`` elements at an address.
 if SIMULATED:
 
-    def host_array(address: int, count: int, dtype: Any) -> np.ndarray:
-        interface = {"data": (int(address), False), "shape": (int(count),), "typestr": np.dtype(dtype).str}
-        return np.asarray(SimpleNamespace(__array_interface__=interface)) if count else np.zeros(0, dtype)
-
-    def view(address: int, count: int, dtype: Any) -> np.ndarray:
-        """The array of ``count`` elements at an address."""
-        return host_array(address, count, dtype)
+    def view(address: int, count: int, dtype: type) -> np.ndarray:
+        return host_array(address, count, dtype)  # looked up at each call, so that tests can guard every access
 
 else:
     from cuda.bindings import driver
     from numba.cuda.extending import intrinsic
 
-    def _type_view(typing_context: Any, address: Any, count: Any, dtype: Any) -> Any:
-        array_type = cuda.types.Array(dtype.instance_type, 1, "C")
-
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            element = context.get_data_type(array_type.dtype)
-            in_global_memory = builder.inttoptr(arguments[0], element.as_pointer(1))
-            data = builder.addrspacecast(in_global_memory, element.as_pointer())
-            size = context.get_constant(cuda.types.int64, context.get_abi_sizeof(element))
-            array = context.make_array(array_type)(context, builder)
-            context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
-            return array._getvalue()
-
-        return array_type(cuda.types.int64, cuda.types.int64, dtype), generate
-
     # Not a function that numba inlines: it would then take the array for a local one, and drop the stores to it.
     view = intrinsic(_type_view)  # type: ignore[assignment]
 
 
-def argument_types(kernel: Callable[..., None]) -> tuple[Any, ...]:
+def argument_types(kernel: Function) -> tuple[object, ...]:
     return (cuda.types.int64,) * len(signature(kernel).parameters)
 
 
-def grid(jobs: int) -> int:
-    """How many blocks to launch."""
-    return min(jobs, _MOST_BLOCKS)
-
-
-def launch(kernel: Callable[..., None], stream: th.cuda.Stream | None, blocks: int, *arguments: int) -> None:
-    """Queue a kernel on a stream of the current device, without waiting. The simulator has no streams."""
+def launch(kernel: Function, stream: Stream, blocks: int, *arguments: int) -> None:
+    """Queue a kernel on a stream of the current device, without waiting."""
     if stream is None:
         _compiled(kernel, 0)[blocks, THREADS](*arguments)
         return
@@ -85,16 +88,18 @@ def launch(kernel: Callable[..., None], stream: th.cuda.Stream | None, blocks: i
 
 
 @cache
-def _function(kernel: Callable[..., None], index: int) -> Any:
+def _function(kernel: Function, device_index: int) -> object:
     """The driver's handle of a kernel."""
-    (compiled,) = _compiled(kernel, index).overloads.values()
+    (compiled,) = _compiled(kernel, device_index).overloads.values()
     return driver.CUfunction(int(compiled.library.get_cufunc().handle))
 
 
 @cache
-def _compiled(kernel: Callable[..., None], index: int) -> Any:
-    """Once for each device, since two may differ in compute capability."""
+def _compiled(kernel: Function, device_index: int) -> Any:
+    """Compile a kernel once for each device, since two may differ in compute capability."""
     try:
-        return cuda.jit(kernel) if SIMULATED else cuda.jit(argument_types(kernel))(kernel)
+        if SIMULATED:
+            return cuda.jit(kernel)
+        return cuda.jit(argument_types(kernel))(kernel)
     except Exception as error:  # numba, NVVM, the linker and the driver each have their own
         raise KernelError(f"a kernel did not compile ({type(error).__name__}: {error})") from error

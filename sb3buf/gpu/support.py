@@ -1,4 +1,4 @@
-"""What can be decoded on a device, and on which. None of this needs numba-cuda."""
+"""What can be decoded on a device, and on which."""
 
 from functools import cache
 
@@ -6,17 +6,13 @@ import numba
 import numpy as np
 import torch as th
 
-from sb3buf.codecs.contract import Codec
 from sb3buf.codecs.edges import Edges
-from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.planes import Planes
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.tiles import Tiles
-from sb3buf.codecs.transforms import ColourTable, ValueTable
 
 SIMULATED = bool(getattr(numba.config, "ENABLE_CUDASIM", False))
-CODECS: frozenset[type[Codec]] = frozenset((Raw, Edges, Tiles, Planes))
-_WIDEST_ROW = (1 << 24) - 1  # in bytes: the edges kernel packs a run into one integer
+CODECS = {Raw, Edges, Tiles, Planes}
 
 
 class KernelError(RuntimeError):
@@ -24,23 +20,16 @@ class KernelError(RuntimeError):
 
 
 def resolve_device(device: th.device | str | None) -> th.device:
-    """None stands for the current CUDA device, where there is one."""
+    """The device that is meant. None stands for the current CUDA device, where there is one."""
     if device is None:
-        return th.device("cuda" if th.cuda.is_available() and not SIMULATED else "cpu")
+        device = "cuda" if th.cuda.is_available() and not SIMULATED else "cpu"
     return th.device(device)
 
 
 def runs_kernels(device: th.device) -> bool:
-    return device.type == ("cpu" if SIMULATED else "cuda")
-
-
-def has_kernel(pipeline: Pipeline) -> bool:
-    return (
-        type(pipeline.codec) in CODECS
-        and all(type(it) in (ValueTable, ColourTable) for it in pipeline.transforms)
-        and pipeline.dtype.itemsize <= 8
-        and pipeline.coded.width <= _WIDEST_ROW
-    )
+    """Whether kernels can reach this device's tensors. numba's simulator works on the host's."""
+    kernels_device = "cpu" if SIMULATED else "cuda"
+    return device.type == kernels_device
 
 
 @cache

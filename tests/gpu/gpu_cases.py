@@ -551,15 +551,15 @@ def _models():
 
     on_policy, off_policy = {"n_steps": 8, "batch_size": 4, "n_epochs": 1}, {"learning_starts": 10, "batch_size": 4}
     small = {"shape": (12, 16, 1), "dtype": np.float32}
+    hindsight = {"buffer_size": 30, "train_freq": 3, "replay_buffer_class": HerReplayBuffer, **off_policy}
     return {
         "DQN": (DQN, "MlpPolicy", lambda: Pixels(**small), {"buffer_size": 12, **off_policy}),
-        "HER": (SAC, "MultiInputPolicy", lambda: Reach(continuous=True, **small),
-                {"buffer_size": 30, "train_freq": 3, "replay_buffer_class": HerReplayBuffer, **off_policy}),
+        "HER": (SAC, "MultiInputPolicy", lambda: Reach(continuous=True, **small), hindsight),
         "PPO": (PPO, "MultiInputPolicy", lambda: Pixels(keyed=True, **small), on_policy),
         "MaskablePPO": (MaskablePPO, "MlpPolicy", lambda: Pixels(**small), on_policy),
         "RecurrentPPO": (RecurrentPPO, "MlpLstmPolicy", lambda: Pixels(longest=3, **small), on_policy),
         "keyed RecurrentPPO": (RecurrentPPO, "MultiInputLstmPolicy", lambda: Pixels(keyed=True, **small), on_policy),
-    }  # fmt: skip
+    }
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,9 @@ def test_the_cases_on_a_gpu():
 @needs_extra
 @pytest.mark.slow
 def test_every_kernel_compiles_to_ptx_with_its_stores_and_without_floats(monkeypatch):
-    from sb3buf.gpu._blockwise import copy_rows
     from sb3buf.gpu._decoder import KERNELS
     from sb3buf.gpu._runtime import argument_types, cuda
+    from sb3buf.gpu._transfer import copy_rows
     from sb3buf.gpu.support import CODECS
 
     # numba asks the driver for this when a kernel calls a device function.
