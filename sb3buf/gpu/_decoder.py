@@ -149,7 +149,7 @@ class DeviceDecoder:
         untried = [work for work in launches if work.needs_codec not in work.route.compared]
         expected = []
         if untried:  # the host goes first, for it raises on damage
-            expected = store.decoder.read(request, reuse=False)
+            expected = store.decoder.read(request)
         for work in launches:
             self._launch(work, stream)
 
@@ -179,5 +179,5 @@ def _put_from_host(store: Store, request: Request, number: int, outputs: Columns
     alone = copy.copy(request)
     alone.pipelines = {number: request.pipelines[number]}
     decoded = store.decoder.read(alone, reuse=True)
-    for column, slot in np.argwhere(request.has(number, slice(None))).tolist():
+    for column, slot in np.argwhere(request.has(number)).tolist():
         transfer.put(outputs[column], slot * store.item_bytes, as_bytes(decoded[column][slot]))

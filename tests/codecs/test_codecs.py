@@ -1,6 +1,6 @@
+"""What is particular to one codec or transform. test_contract.py has what holds for all codecs."""
+
 import gzip
-import json
-import pickle
 import tracemalloc
 
 import lz4.frame
@@ -14,12 +14,9 @@ from oracle import assert_same, blobs, noise, sprites
 
 import sb3buf
 from sb3buf import codecs
-from sb3buf.codecs import registry
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.transforms import ColourTable, TableFull, ValueTable
 
-DTYPES = ["bool", "uint8", "int8", "int16", "uint32", "int64", "float16", "float32", "float64", "complex128"]
-SHAPES = [(), (1,), (100,), (0, 3), (3, 70), (4, 4), (33, 1), (21, 33), (3, 18, 47), (18, 47, 3), (300, 5)]
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
@@ -30,37 +27,6 @@ def round_trip(codec, frame):
     assert codec.decode(data, out) is out
     assert_same(out, frame)
     return data
-
-
-@pytest.mark.parametrize("name", codecs.names())
-def test_every_codec_returns_every_bit(name):
-    codec, random = codecs.get(name), np.random.default_rng(0)
-    for dtype in DTYPES:
-        for shape in SHAPES:
-            few = noise(random, (3,), dtype)[np.sort(random.integers(3, size=int(np.prod(shape))))].reshape(shape)
-            for frame in (noise(random, shape, dtype), np.zeros(shape, dtype), few, few.T):
-                round_trip(codec, frame)
-    special = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], np.float32)
-    round_trip(codec, np.repeat(special, 200).reshape(30, 40))
-
-
-@pytest.mark.parametrize("name", codecs.names())
-def test_a_config_or_a_pickle_rebuilds_the_codec(name):
-    codec = codecs.get(name)
-    assert codecs.get(json.loads(json.dumps(codec.get_config()))) == codec
-    assert pickle.loads(pickle.dumps(codec)) == codec
-    assert b"codecs._" not in pickle.dumps(codec)
-
-
-@pytest.mark.parametrize("name", codecs.names())
-def test_truncated_data_or_a_wrong_size_is_refused(name):
-    codec, frame = codecs.get(name), blobs(np.random.default_rng(0), (48, 64))
-    data = codec.encode(frame)
-    for damaged, shape in [(b"", (48, 64)), (data[: len(data) // 2], (48, 64)), (data, (480, 64))]:
-        with pytest.raises(sb3buf.FormatError, match="damaged"):
-            codec.decode(damaged, np.empty(shape, np.uint8))
-    with pytest.raises(ValueError, match="C-contiguous"):
-        codec.decode(data, np.empty((64, 48), np.uint8).T)
 
 
 @pytest.mark.parametrize(
@@ -265,53 +231,3 @@ def test_a_colour_table_holds_whole_pixels(planes, colours, area):
     table.undo(numbers.ravel(), out.ravel())
     assert_same(table.entries[numbers].view(np.uint8).reshape(2, -1, 4)[..., :planes].swapaxes(1, 2), frames)
     assert_same(out, frames)
-
-
-class Nibbles(codecs.Codec):
-    name = "nibbles"
-
-    def __init__(self, flip=False):
-        self.flip = flip
-
-    def encode(self, frame):
-        flat = frame.reshape(-1)
-        return (flat[::2] << 4 | flat[1::2] & 15).tobytes()
-
-    def decode(self, data, out):
-        pairs = np.frombuffer(data, np.uint8)
-        out.reshape(-1)[::2], out.reshape(-1)[1::2] = pairs >> 4, pairs & 15
-        return out
-
-
-def test_a_users_codec(monkeypatch, tmp_path):
-    monkeypatch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
-    with pytest.raises(ValueError, match="register"):
-        sb3buf.CompressedArray((2, 1, 8), compression_method=Nibbles())
-    codecs.register(Nibbles)
-    frames = noise(np.random.default_rng(0), (5, 2, 30, 30)) % 16
-    array = sb3buf.CompressedArray.from_array(frames, compression_method="nibbles", compression_kwargs={"flip": True})
-    with pytest.raises(ValueError, match="'nibbles' is not lossless"):
-        array[0] = frames[0] + 16
-    sb3buf.save(array, tmp_path / "a")
-    assert_same(sb3buf.load(tmp_path / "a")[:], frames)
-    del registry._CLASSES["nibbles"]
-    with pytest.raises(sb3buf.FormatError, match=r"unknown codec 'nibbles'.*register"):
-        sb3buf.load(tmp_path / "a")
-
-
-def test_a_codec_that_could_not_give_its_frames_back_is_refused(monkeypatch):
-    monkeypatch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
-    idle = codecs.register(type("Idle", (Nibbles,), {"decode": lambda self, data, out: out}))
-    frames = np.ones((2, 1, 8), np.uint8)
-    with pytest.raises(ValueError, match="not lossless"):
-        sb3buf.CompressedArray.from_array(frames, compression_method=idle())
-    with pytest.raises(ValueError, match="registered for another class than Nibbles"):
-        sb3buf.CompressedArray.from_array(frames, compression_method=Nibbles())
-
-
-def test_built_in_names_cannot_be_taken():
-    for name in ("zstd", "zstd3", "lz4"):
-        with pytest.raises(ValueError, match="built-in"):
-            codecs.register(type("Mine", (Nibbles,), {"name": name}))
-    with pytest.raises(TypeError, match="subclass of Codec"):
-        codecs.register(codecs.Codec)

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 import sb3buf
 from sb3buf import codecs
 from sb3buf.codecs import registry
-from sb3buf.codecs.options import Options
+from sb3buf.codecs.options import ARRAY_OPTIONS, OPTIONS, ROLLOUT_OPTIONS, TRAJECTORY_OPTIONS, Options
 from sb3buf.io import upgrade
 
 ROOT = Path(__file__).parents[2]
@@ -85,10 +86,67 @@ def test_a_batch_codec_with_a_context_is_called_once_a_batch(monkeypatch, tmp_pa
     assert len(calls) == 2
 
 
-def test_frames_that_a_codec_does_not_suit_are_kept_raw():
-    codecs.register(Sparse)
-    dense = noise(np.random.default_rng(0), (5, 1, 9, 9), np.int16)
-    assert_same(sb3buf.CompressedArray.from_array(dense, compression_method="sparse")[:], dense)
+class Nibbles(codecs.Codec):
+    name = "nibbles"
+
+    def __init__(self, flip=False):
+        self.flip = flip
+
+    def encode(self, frame):
+        flat = frame.reshape(-1)
+        return (flat[::2] << 4 | flat[1::2] & 15).tobytes()
+
+    def decode(self, data, out):
+        pairs = np.frombuffer(data, np.uint8)
+        out.reshape(-1)[::2], out.reshape(-1)[1::2] = pairs >> 4, pairs & 15
+        return out
+
+
+def test_a_users_codec(tmp_path):
+    with pytest.raises(ValueError, match="register"):
+        sb3buf.CompressedArray((2, 1, 8), compression_method=Nibbles())
+    codecs.register(Nibbles)
+    frames = noise(np.random.default_rng(0), (5, 2, 30, 30)) % 16
+    array = sb3buf.CompressedArray.from_array(frames, compression_method="nibbles", compression_kwargs={"flip": True})
+    with pytest.raises(ValueError, match="'nibbles' is not lossless"):
+        array[0] = frames[0] + 16
+    sb3buf.save(array, tmp_path / "a")
+    assert_same(sb3buf.load(tmp_path / "a")[:], frames)
+    del registry._CLASSES["nibbles"]
+    with pytest.raises(sb3buf.FormatError, match=r"unknown codec 'nibbles'.*register"):
+        sb3buf.load(tmp_path / "a")
+
+
+def test_a_codec_that_could_not_give_its_frames_back_is_refused():
+    idle = codecs.register(type("Idle", (Nibbles,), {"decode": lambda self, data, out: out}))
+    frames = np.ones((2, 1, 8), np.uint8)
+    with pytest.raises(ValueError, match="not lossless"):
+        sb3buf.CompressedArray.from_array(frames, compression_method=idle())
+    with pytest.raises(ValueError, match="registered for another class than Nibbles"):
+        sb3buf.CompressedArray.from_array(frames, compression_method=Nibbles())
+
+
+def test_built_in_names_cannot_be_taken():
+    for name in ("zstd", "zstd3", "lz4"):
+        with pytest.raises(ValueError, match="built-in"):
+            codecs.register(type("Mine", (Nibbles,), {"name": name}))
+    with pytest.raises(TypeError, match="subclass of Codec"):
+        codecs.register(codecs.Codec)
+
+
+def test_a_subclass_of_a_library_codec_decodes_with_its_own_method():
+    @codecs.register
+    class Inverted(type(codecs.get("zstd"))):
+        name = "inverted"
+
+        def encode(self, frame):
+            return super().encode(~frame)
+
+        def decode(self, data, out):
+            return np.invert(super().decode(data, out), out)
+
+    dense = sprites(np.random.default_rng(0), 5, (30, 30))[:, None]
+    assert_same(sb3buf.CompressedArray.from_array(dense, compression_method="inverted")[:], dense)
 
 
 def test_a_subclass_does_not_inherit_a_promise():
@@ -118,9 +176,10 @@ def test_a_codec_that_promises_nothing_sees_the_frames_as_they_are_and_cannot_ch
     assert seen == {((3, 20, 30), dtype, False)}
 
 
-def test_a_name_may_end_in_a_digit():
-    codecs.register(type("Second", (Sparse,), {"name": "edges2"}))
-    assert codecs.get("edges2").get_config() == {"id": "edges2"}
+@pytest.mark.parametrize("name", ["edges2", "none1"])
+def test_a_name_may_end_in_a_digit(name):
+    codecs.register(type("Second", (Sparse,), {"name": name}))
+    assert codecs.get(name).get_config() == {"id": name}
 
 
 @pytest.mark.parametrize("name", ["planes", "matches"])
@@ -131,6 +190,7 @@ def test_a_users_codec_may_keep_a_name_that_a_built_in_one_took_later(name, monk
         patch.setattr(registry, "_CLASSES", dict(registry._CLASSES))
         mine = codecs.register(type("Mine", (Sparse,), {"name": name}))
         assert type(codecs.get(name)) is mine
+        assert codecs.names().count(name) == 1
         sb3buf.save(sb3buf.CompressedArray.from_array(dense, compression_method=name), tmp_path / "mine")
         assert_same(sb3buf.load(tmp_path / "mine")[:], dense)
         assert_same(pickle.loads(built_in)[:], dense)
@@ -154,6 +214,38 @@ def test_files_and_pickles_pass_through_every_upgrade(monkeypatch):
 @pytest.mark.parametrize("name", [name for name in sb3buf.__all__ if name.endswith(("Buffer", "Array"))])
 def test_a_class_shows_its_source(name):
     assert inspect.getsource(getattr(sb3buf, name)).startswith(f"class {name}(")
+
+
+SPACES = box((30, 30)), ACTIONS
+HOLDERS = {
+    "CompressedReplayBuffer": ((4, *SPACES), OPTIONS),
+    "CompressedPrioritizedReplayBuffer": ((4, *SPACES), OPTIONS),
+    "CompressedRolloutBuffer": ((4, *SPACES), ROLLOUT_OPTIONS),
+    "TrajectoryBuffer": ((np.zeros((30, 30)),), TRAJECTORY_OPTIONS),
+    "CompressedArray": (((4, 1, 30, 30),), ARRAY_OPTIONS),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_each_compression_argument_is_taken_or_refused_by_name(name):
+    holder = getattr(sb3buf, name)
+    arguments, taken = HOLDERS[name]
+    holder(*arguments, **{option: getattr(Options(), option) for option in taken})
+    for option in {"compresion_method", *OPTIONS} - taken:
+        with pytest.raises(TypeError, match=option):
+            holder(*arguments, **{option: None})
+
+
+def test_the_manual_lists_every_compression_argument():
+    page = (ROOT / "docs" / "arguments.md").read_text(encoding="utf-8")
+    table = page.split("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == OPTIONS
+
+
+@pytest.mark.parametrize("method", ["plain", {"key": "zstd"}])
+def test_an_array_takes_one_codec(method):
+    with pytest.raises(ValueError, match="must be one codec"):
+        sb3buf.CompressedArray((4, 1, 30, 30), compression_method=method)
 
 
 def resolve(method, arguments=None, **options):

@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
 from sb3buf.codecs.selection import Selector, Tally
-from sb3buf.storage.store import Store
+from sb3buf.storage.housekeeping import Housekeeper
 
 
 @pytest.mark.parametrize("method", ["zstd", "gzip", "lz4-block"])
@@ -128,22 +128,22 @@ def test_a_long_trial_after_an_undone_write_finds_nothing_to_try(monkeypatch):
     dense = looping(np.random.default_rng(0), 900)[:, None]
     array = sb3buf.CompressedArray(dense.shape)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Store, "_try_at_length", interrupt)
+        patched.setattr(Housekeeper, "_run_long_trial", interrupt)
         array[:] = dense
     array[:] = dense
     assert_same(array[:], dense)
 
 
 def test_a_disk_without_room_to_store_frames_again_refuses_no_write(monkeypatch):
-    def rewrite(store, places, real=Store._rewrite):
-        if store._writes > 64:
+    def rewrite(housekeeper, *rows, real=Housekeeper._rewrite):
+        if housekeeper._writer.writes > 64:
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(store, places)
+        real(housekeeper, *rows)
 
-    monkeypatch.setattr(Store, "_rewrite", rewrite)
+    monkeypatch.setattr(Housekeeper, "_rewrite", rewrite)
     dense = looping(np.random.default_rng(0), 900)[:, None]
     array = sb3buf.CompressedArray.from_array(dense)
-    assert len(array._store.pipelines) == 2
+    assert len(array.store.pipelines) == 2
     assert_same(array[:], dense)
 
 
@@ -184,7 +184,7 @@ def test_after_a_table_overflows_another_is_started_only_after_ever_longer_waits
 def test_a_named_codec_stays_where_a_device_decodes_only_others():
     dense = sprites(np.random.default_rng(0), 9, (48, 64))[:, None]
     array = sb3buf.CompressedArray(dense.shape, compression_method="zstd")
-    array._store.suit_device([type(sb3buf.codecs.get("tiles"))])
+    array.store.suit_device([type(sb3buf.codecs.get("tiles"))])
     array[:] = dense
     assert array.codec == "zstd3"
     assert_same(array[:], dense)
