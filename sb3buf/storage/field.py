@@ -20,7 +20,7 @@ from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.contract import Codec, FormatError
 from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import State, stored_array
-from sb3buf.storage.array import CompressedArray, array_over, store_behind
+from sb3buf.storage.array import CompressedArray, store_behind
 from sb3buf.storage.budget import Budget
 from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
 from sb3buf.storage.keys import Key, Shape, label, subscripts
@@ -192,7 +192,7 @@ class CompressedField(Field):
 
     def __init__(self, spec: Spec, store: Store, arrays: Sequence[Array] = ()) -> None:
         if not arrays:
-            arrays = [array_over(store, spec.dtype, column) for column in range(store.columns)]
+            arrays = [CompressedArray.over(store, column, spec.dtype) for column in range(store.columns)]
         super().__init__(spec, arrays)
         self.store = store
 
@@ -227,7 +227,7 @@ class SharedField(Field):
         self.store = store
         self.column = 0 if follows is None else 1
         self._follows = follows
-        super().__init__(spec, [array_over(store, spec.dtype, self.column)])
+        super().__init__(spec, [CompressedArray.over(store, self.column, spec.dtype)])
 
     def report(self, filled: int) -> MemoryReport:
         """Each of the two keys reports half of the frames, and the first reports the batches."""

@@ -2,131 +2,128 @@
 
 The array's axes are its *lead*, whose flat *positions* are the items, and then the axes of an item. A selection is
 carried out in pieces, so that one pixel of a million items does not take the memory of a million items.
+
+As in NumPy, the integers and arrays of an index are broadcast together, and give the result one *block* of axes. Each
+slice gives it one more axis.
 """
 
 import math
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from sb3buf.storage.inputs import on_host
+from sb3buf.storage.keys import Shape
+
+Index = Any  # whatever NumPy takes between brackets, or a part of that
+Taken = range | int | np.ndarray  # what an index takes of one axis
 
 
 class Piece(NamedTuple):
-    """``selection.arrange(result)[where]`` is ``items[within]``, given the (n, *item) at these positions."""
+    """``selection.arrange(result)[where]`` is ``items[within]``, given the items at these positions."""
 
     positions: np.ndarray
-    within: Any
-    where: Any
+    within: Index
+    where: Index
 
 
 class Selection:
     """What any index selects.
 
     :ivar shape: the shape of the result.
-    :ivar positions: the item that each element of the result is in; it broadcasts to ``shape``.
-    :ivar whole: whether the result is just the items at ``positions``, one after another.
-    :ivar scalar: whether NumPy gives a scalar rather than an array.
+    :ivar taken: what is taken of each of the array's axes.
+    :ivar is_whole: whether the result consists of whole items, one after another.
+    :ivar is_scalar: whether NumPy gives a scalar rather than an array.
     """
 
-    def __init__(self, parts: list[Any], lead: Shape, item: Shape) -> None:
-        self._lead, self._item = lead, item
-        self.shape, self._block, self._axes = _lay_out(parts, lead + item)
-        self.scalar = not self.shape and all(part is not Ellipsis for part in parts)
-        self.positions = self._offsets(self._axes[: len(lead)], lead)
-        first = len(self.shape) - len(item)
-        self.whole = all(
-            type(taken) is range and taken == range(size) and axis == first + number
-            for number, ((taken, axis), size) in enumerate(zip(self._axes[len(lead) :], item, strict=True))
-        )
+    def __init__(self, parts: list[Index], lead: Shape, item: Shape) -> None:
+        self._lead = lead
+        self.taken, self._block, lengths, self._block_axis = _resolve(parts, lead + item)
+        self.shape = (*lengths[: self._block_axis], *self._block, *lengths[self._block_axis :])
+        self.is_scalar = not self.shape and all(part is not Ellipsis for part in parts)
+        self.is_whole = True
+        for taken, size in zip(self.taken[len(lead) :], item, strict=True):
+            if type(taken) is not range or taken != range(size):
+                self.is_whole = False
 
-    def ranges(self) -> list[range]:
-        """What an index without arrays takes of each of the array's axes."""
-        return [taken if type(taken) is range else range(taken, taken + 1) for taken, _ in self._axes]
+    def positions(self) -> np.ndarray:
+        """The items of a selection that is whole and not empty, in the result's order."""
+        starts, offsets = self._starts_and_offsets()
+        if len(starts) == 1:
+            return starts + offsets
+        before_block = math.prod(self.shape[: self._block_axis])
+        return (starts[:, None] + offsets.reshape(before_block, 1, -1)).reshape(-1)
 
     def arrange(self, result: np.ndarray) -> np.ndarray:
-        """A view with the axes that go from item to item first, after a spare one in case there are none."""
-        across = self._across()
-        return result.transpose(*across, *(axis for axis in range(result.ndim) if axis not in across))[None]
+        """A view with the block's axes and then the slices'. Each has a spare first axis, in case it has none."""
+        block_axes = range(self._block_axis, self._block_axis + len(self._block))
+        block_first = np.moveaxis(result, block_axes, range(len(block_axes)))
+        return block_first.reshape(1, *self._block, 1, *_slice_lengths(self.taken))
 
     def pieces(self, most: int) -> Iterator[Piece]:
-        """Pieces that each need, and each give, no more than ``most`` items' worth of elements."""
-        if not math.prod(self.shape):
-            return
-        across, inner = self._across(), self._axes[len(self._lead) :]
-        outer = (1, *(self.shape[axis] for axis in across))
-        rest = tuple(size for axis, size in enumerate(self.shape) if axis not in across)
-        positions = np.broadcast_to(self.arrange(self.positions), outer + (1,) * len(rest)).reshape(-1)
-        order = np.argsort(positions, kind="stable")  # an item that is named often is decoded once
-        positions = positions[order]
-        elements = most * math.prod(self._item)
-        if any(isinstance(taken, np.ndarray) for taken, _ in inner):
-            elements //= 8  # NumPy works with an offset for each
-        cuts = np.union1d(
-            np.flatnonzero(np.diff(positions, prepend=-1))[::most],
-            np.arange(0, len(order), max(min(elements // math.prod(rest), 1 << 16), 1)),
-        )
-        for start, stop in zip(cuts, [*cuts[1:], len(order)], strict=True):
-            needed, which = np.unique(positions[start:stop], return_inverse=True)
-            where = np.unravel_index(order[start:stop], outer)
-            yield Piece(needed, self._within(which, where, outer, rest), where)
+        """Pieces of a selection that is not empty, which each need no more than ``most`` items."""
+        starts, offsets = self._starts_and_offsets()
+        sliced_lead = 1, *_slice_lengths(self.taken[: len(self._lead)])
 
-    def _within(self, which: np.ndarray, where: tuple[np.ndarray, ...], outer: Shape, rest: Shape) -> tuple[Any, ...]:
-        inner, across = self._axes[len(self._lead) :], self._across()
-        if not any(isinstance(taken, np.ndarray) for taken, _ in inner):  # slices are much quicker than coordinates
-            spare = [axis for axis in range(len(self.shape)) if axis not in across]
-            basic: list[Any] = [which]
-            for taken, axis in inner:
-                while type(taken) is range and spare.pop(0) != axis:
-                    basic.append(None)
-                basic.append(as_slice(taken) if type(taken) is range else taken)
-            return *basic, *(None for _ in spare)
-        within = [which.reshape(-1, *(1 for _ in rest))]
-        for taken in inner:
-            along = self.arrange(self._offsets([taken], (1,)))
-            if math.prod(along.shape[: len(outer)]) == 1:
-                within.append(along.reshape(along.shape[len(outer) :]))
+        # The block's elements are grouped by their items, so that an item that is named often is decoded once.
+        distinct, start_numbers = np.unique(starts, return_inverse=True)
+        per_group = max(most // len(offsets), 1)
+        groups, number_in_group = np.divmod(start_numbers, per_group)
+        ends = np.cumsum(np.bincount(groups))
+        for group, elements in enumerate(np.split(np.argsort(groups, kind="stable"), ends[:-1])):
+            group_starts = distinct[group * per_group : (group + 1) * per_group]
+            in_block = np.unravel_index(elements, (1, *self._block))
+            in_items = [self._in_item(taken, in_block) for taken in self.taken[len(self._lead) :]]
+            for first in range(0, len(offsets), most):
+                some = np.arange(first, min(first + most, len(offsets)))
+                yield Piece(
+                    positions=group_starts[:, None] + offsets[some],
+                    within=(number_in_group[elements], slice(None), *in_items),
+                    where=(*(along[:, None] for along in in_block), *np.unravel_index(some, sliced_lead)),
+                )
+
+    def _in_item(self, taken: Taken, in_block: tuple[np.ndarray, ...]) -> Index:
+        """The index on an axis of the items, for some elements of the block."""
+        if isinstance(taken, range):
+            return as_slice(taken)
+        return np.broadcast_to(taken, (1, *self._block))[in_block]
+
+    def _starts_and_offsets(self) -> tuple[np.ndarray, np.ndarray]:
+        """A selected item's position is one of the starts, which the block gives, plus an offset from the slices."""
+        starts = np.zeros(self._block, np.int64)
+        offsets = np.zeros(1, np.int64)
+        stride = math.prod(self._lead)
+        for taken, size in zip(self.taken, self._lead, strict=False):
+            stride //= size
+            if isinstance(taken, range):
+                along = np.arange(taken.start, taken.stop, taken.step, np.int64)
+                offsets = (offsets[:, None] + along * stride).reshape(-1)
             else:
-                within.append(np.broadcast_to(along, outer + along.shape[len(outer) :])[where])
-        return tuple(within)
-
-    def _across(self) -> list[int]:
-        axes = {axis for axis, size in enumerate(self.positions.shape) if size != 1}
-        for taken, _ in self._axes[len(self._lead) :]:
-            if isinstance(taken, np.ndarray) and any(taken.shape[axis] != 1 for axis in axes):
-                axes.update(self._block)  # whole, so that the last of several writes to one element remains
-        return sorted(axes)
-
-    def _offsets(self, axes: list[tuple[Any, int]], sizes: Shape) -> np.ndarray:
-        """The flat offsets that some of the array's axes give, with the axes of the result."""
-        offsets: Any = None
-        ndim = len(self.shape)
-        for (taken, axis), size in zip(axes, sizes, strict=True):
-            if type(taken) is range:
-                taken = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
-                taken = taken.reshape((1,) * axis + (len(taken),) + (1,) * (ndim - axis - 1))
-            offsets = taken if offsets is None else offsets * size + taken
-        return offsets if isinstance(offsets, np.ndarray) else np.array(offsets, np.int64, ndmin=ndim)
+                starts += taken * stride
+        return starts.reshape(-1), offsets
 
 
 class MaskSelection:
     """What a lone mask selects that reaches into the items. Coordinates would take many times the result's memory."""
 
-    whole = scalar = False
+    is_scalar = False
 
     def __init__(self, mask: np.ndarray, lead: Shape, item: Shape) -> None:
         _check_mask(mask, lead + item, 0)
-        self._mask, self._lead = mask, lead
-        self._counts = mask.sum(axis=tuple(range(len(lead), mask.ndim))).reshape(-1)
+        self._mask = mask
+        self._lead = lead
+        self._counts = mask.sum(axis=tuple(range(len(lead), mask.ndim))).reshape(-1)  # for each item
         self.shape = (int(self._counts.sum()), *(lead + item)[mask.ndim :])
 
     def arrange(self, result: np.ndarray) -> np.ndarray:
         return result
 
     def pieces(self, most: int) -> Iterator[Piece]:
-        needed, start = np.flatnonzero(self._counts), 0
+        needed = np.flatnonzero(self._counts)
+        start = 0
         for first in range(0, len(needed), most):
             positions = needed[first : first + most]
             stop = start + int(self._counts[positions].sum())
@@ -134,128 +131,148 @@ class MaskSelection:
             start = stop
 
 
-def selection_of(index: Any, lead: Shape, item: Shape) -> Selection | MaskSelection:
-    parts = [_part(part) for part in (index if isinstance(index, tuple) else (index,))]
-    if len(parts) == 1 and _is_mask(parts[0]) and len(lead) < parts[0].ndim <= len(lead + item):
+def selection_of(index: Index, lead: Shape, item: Shape) -> Selection | MaskSelection:
+    parts = [_normalize(part) for part in parts_of(index)]
+    if len(parts) == 1 and _is_mask(parts[0]) and parts[0].ndim > len(lead):
         return MaskSelection(parts[0], lead, item)
     return Selection(parts, lead, item)
 
 
-def gives_view(index: Any) -> bool:
+def parts_of(index: Index) -> tuple[Index, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def gives_view(index: Index) -> bool:
     """Whether NumPy answers this index with a view, or with a scalar, rather than with a copy."""
-    parts = index if isinstance(index, tuple) else (index,)
-    return not any(isinstance(part, np.ndarray) or isinstance(_part(part), np.ndarray) for part in parts)
+    return not any(isinstance(part, np.ndarray) or isinstance(_normalize(part), np.ndarray) for part in parts_of(index))
 
 
-def leading_positions(index: Any, lead: Shape) -> np.ndarray | None:
+def leading_positions(index: Index, lead: Shape) -> np.ndarray | None:
     """The flat positions that ``index`` gives on the ``lead`` axes, or None if it has other axes."""
-    given = index if isinstance(index, tuple) else (index,)
-    parts = [_part(part.cpu().numpy() if hasattr(part, "detach") else part) for part in given]
-    if any(part is None for part in parts) or sum(map(_axes_taken, parts)) > len(lead):
+    parts = [_normalize(on_host(part)) for part in parts_of(index)]
+    if any(part is None for part in parts) or _count_axes(parts) > len(lead):
         return None
     selection = Selection(parts, lead, ())
-    return np.array(np.broadcast_to(selection.positions, selection.shape))
+    if 0 in selection.shape:
+        return np.zeros(selection.shape, np.int64)
+    return selection.positions().reshape(selection.shape)
 
 
-def in_bounds(part: np.ndarray, size: int, axis: int) -> np.ndarray:
-    """An integer array as int64 places on an axis, counted from its start."""
-    if part.size:
-        low, high = int(part.min()), int(part.max())
-        if low < -size or high >= size:
-            raise _out_of_bounds(low if low < -size else high, size, axis)
-        if low < 0:
-            return part.astype(np.int64) % size
-    return part.astype(np.int64, copy=False)
-
-
-def _part(part: Any) -> Any:
-    """One part of an index as None, an ellipsis, a slice, an int, a mask, or an integer array with axes."""
-    if part is None or part is Ellipsis or type(part) in (int, slice):
-        return part
-    if not isinstance(part, np.ndarray):
-        if not isinstance(part, bool | np.bool_):
-            try:
-                return operator.index(part)  # so NumPy takes a tensor of one element as an integer too
-            except TypeError:
-                pass
-        part = np.asarray(part.detach().cpu() if hasattr(part, "detach") else part)
-        part = part if part.size else part.astype(np.intp)
-    if part.dtype.kind not in "biu":
-        raise IndexError(f"only integers, slices and integer or boolean arrays are indices, not {part.dtype}")
-    return np.asarray(part) if part.ndim or part.dtype == bool else int(part)
-
-
-def _lay_out(parts: list[Any], sizes: Shape) -> tuple[Shape, range, list[tuple[Any, int]]]:
-    """The result's shape; the block of its axes that index arrays make; and what is taken of each of the array's.
-
-    That is an int, an array with the result's axes, or a range. A range comes with its axis in the result.
-    """
-    spare = len(sizes) - sum(map(_axes_taken, parts))
-    ellipses = sum(part is Ellipsis for part in parts)
-    if spare < 0:
-        raise IndexError(f"too many indices: the array has {len(sizes)} axes, but {len(sizes) - spare} were indexed")
-    if ellipses > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
-    shape: list[int] = []
-    axes: list[tuple[Any, int]] = []
-    blocks: list[Shape] = []
-    advanced: list[int] = []  # which parts are ints and arrays
-    start = 0
-    for number, part in enumerate(parts if ellipses else [*parts, Ellipsis]):
-        if part is None:
-            shape.append(1)
-        elif part is Ellipsis or type(part) is slice:
-            for size in sizes[len(axes) : len(axes) + (spare if part is Ellipsis else 1)]:
-                taken = range(size) if part is Ellipsis else range(size)[part]
-                axes.append((taken, len(shape)))
-                shape.append(len(taken))
-        else:
-            # The block stands where the arrays stood, or comes first if anything separates them.
-            start = len(shape) if not advanced else start if advanced[-1] == number - 1 else 0
-            advanced.append(number)
-            if type(part) is int:
-                if not -(size := sizes[len(axes)]) <= part < size:
-                    raise _out_of_bounds(part, size, len(axes))
-                axes.append((part % size, 0))
-            elif part.dtype == bool:
-                _check_mask(part, sizes, len(axes))
-                blocks.append((int(np.count_nonzero(part)),))
-                axes += [(along, 0) for along in (part.nonzero() if part.ndim else ())]
-            else:
-                blocks.append(part.shape)
-                axes.append((part, 0))
-    if not blocks:
-        return tuple(shape), range(0), axes
-    try:
-        block = blocks[0] if len(set(blocks)) == 1 else np.broadcast_shapes(*blocks)
-    except ValueError:
-        raise IndexError(f"index arrays of shapes {' and '.join(map(str, blocks))} do not broadcast") from None
-    after = (1,) * (len(shape) - start)
-    for number, (along, axis) in enumerate(axes):
-        if isinstance(along, np.ndarray):
-            along = in_bounds(np.broadcast_to(along, block) if 0 in block else along, sizes[number], number)
-            axes[number] = along.reshape((1,) * (start + len(block) - along.ndim) + along.shape + after), 0
-        elif axis >= start:
-            axes[number] = along, axis + len(block)
-    return (*shape[:start], *block, *shape[start:]), range(start, start + len(block)), axes
-
-
-def _is_mask(part: Any) -> bool:
-    return isinstance(part, np.ndarray) and part.dtype == bool
-
-
-def _axes_taken(part: Any) -> int:
-    return 0 if part is None or part is Ellipsis else part.ndim if _is_mask(part) else 1
-
-
-def _check_mask(mask: np.ndarray, sizes: Shape, axis: int) -> None:
-    if mask.shape != (wanted := sizes[axis : axis + mask.ndim]):
-        raise IndexError(f"a boolean index of shape {mask.shape} does not match the axes {wanted} from axis {axis}")
+def in_bounds(indices: np.ndarray, size: int, axis: int) -> np.ndarray:
+    """An integer array as int64 indices of an axis, counted from its start."""
+    if indices.size:
+        lowest = int(indices.min())
+        _check_bounds(lowest, size, axis)
+        _check_bounds(int(indices.max()), size, axis)
+        if lowest < 0:
+            return indices.astype(np.int64) % size
+    return indices.astype(np.int64, copy=False)
 
 
 def as_slice(taken: range) -> slice:
-    return slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)
+    stop = taken.stop if taken.stop >= 0 else None
+    return slice(taken.start, stop, taken.step)
 
 
-def _out_of_bounds(index: int, size: int, axis: int) -> IndexError:
-    return IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
+def _normalize(part: Index) -> Index:
+    """One part of an index as None, an ellipsis, a slice, an int, a mask, or an integer array with axes."""
+    if part is None or part is Ellipsis or type(part) in (int, slice):
+        return part
+    if not isinstance(part, np.ndarray | bool | np.bool_):
+        with suppress(TypeError):
+            return operator.index(part)  # so NumPy takes a tensor of one element as an integer too
+    array = np.asarray(on_host(part))
+    if not array.size and not isinstance(part, np.ndarray):  # an empty list has no dtype of its own
+        return array.astype(np.intp)
+    if array.dtype.kind not in "biu":
+        raise IndexError(f"only integers, slices and integer or boolean arrays are indices, not {array.dtype}")
+    if array.ndim or array.dtype == bool:
+        return array
+    return int(array)
+
+
+def _resolve(parts: list[Index], sizes: Shape) -> tuple[list[Taken], Shape, list[int], int]:
+    """What is taken of each axis; the block's shape; the result's other lengths; and the block's place among them."""
+    spare_axes = len(sizes) - _count_axes(parts)
+    if spare_axes < 0:
+        raise IndexError(f"too many indices: the array has {len(sizes)} axes, but {_count_axes(parts)} were indexed")
+    if len([part for part in parts if part is Ellipsis]) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+
+    taken: list[Taken] = []
+    lengths: list[int] = []
+    shapes: set[Shape] = set()  # of the arrays
+    block_axis = 0
+    previous = None  # the number of the latest part that belongs to the block
+    for number, part in enumerate([*parts, Ellipsis]):
+        axis = len(taken)
+        if part is None:
+            lengths.append(1)
+        elif part is Ellipsis:
+            skipped = sizes[axis : axis + spare_axes]
+            taken += [range(size) for size in skipped]
+            lengths += skipped
+        elif type(part) is slice:
+            along = range(sizes[axis])[part]
+            taken.append(along)
+            lengths.append(len(along))
+        else:
+            # The block stands where its parts stood, or comes first if anything separates them.
+            if previous is None:
+                block_axis = len(lengths)
+            elif previous != number - 1:
+                block_axis = 0
+            previous = number
+            taken += _take_for_block(part, sizes, axis, shapes)
+    return taken, _broadcast_block(shapes, taken, sizes), lengths, block_axis
+
+
+def _take_for_block(part: int | np.ndarray, sizes: Shape, axis: int, shapes: set[Shape]) -> list[Taken]:
+    """What an integer, an array or a mask takes of the axes from this one on. Its shape is added to the others."""
+    if isinstance(part, int):
+        _check_bounds(part, sizes[axis], axis)
+        return [part % sizes[axis]]
+    if part.dtype != bool:
+        shapes.add(part.shape)
+        return [part]
+    _check_mask(part, sizes, axis)
+    shapes.add((int(np.count_nonzero(part)),))
+    return list(part.nonzero()) if part.ndim else []
+
+
+def _broadcast_block(shapes: set[Shape], taken: list[Taken], sizes: Shape) -> Shape:
+    """The shape of the block. Unless that is empty, the arrays are checked, and changed to count from the start."""
+    if not shapes:
+        return ()
+    try:
+        block = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexError(f"index arrays of shapes {sorted(shapes)} do not broadcast") from None
+    for axis, indices in enumerate(taken):
+        if isinstance(indices, np.ndarray) and 0 not in block:
+            taken[axis] = in_bounds(indices, sizes[axis], axis)
+    return block
+
+
+def _slice_lengths(axes: list[Taken]) -> list[int]:
+    return [len(taken) for taken in axes if isinstance(taken, range)]
+
+
+def _is_mask(part: Index) -> bool:
+    return isinstance(part, np.ndarray) and part.dtype == bool
+
+
+def _count_axes(parts: list[Index]) -> int:
+    """How many of the array's axes these parts name."""
+    return sum(part.ndim if _is_mask(part) else 1 for part in parts if part is not None and part is not Ellipsis)
+
+
+def _check_mask(mask: np.ndarray, sizes: Shape, axis: int) -> None:
+    expected = sizes[axis : axis + mask.ndim]
+    if mask.shape != expected:
+        raise IndexError(f"a boolean index of shape {mask.shape} does not match the axes {expected} from axis {axis}")
+
+
+def _check_bounds(index: int, size: int, axis: int) -> None:
+    if not -size <= index < size:
+        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")

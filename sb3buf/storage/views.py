@@ -1,17 +1,21 @@
-"""What indexing gives where NumPy would give a view: decoded values, which pass a write on to where they came from."""
+"""What indexing gives where NumPy would give a view: decoded values, which pass a write on to where they came from.
+
+So ``array[3][0] = 5`` either changes the array or raises. ``array[3]`` is a :class:`DecodedView`, which knows its
+:class:`Source`. NumPy hands that source on to every view of it, and each write to one goes through ``apply``:
+the source checks that the write is allowed, NumPy makes it, and the source stores the result.
+"""
 
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import wraps
-from typing import Any
+from typing import SupportsIndex
 
 import numpy as np
 
-from sb3buf.storage.atomic import Journal
-from sb3buf.storage.indexing import gives_view
+from sb3buf.storage.indexing import Index, gives_view, parts_of
 from sb3buf.storage.inputs import as_numbers, fit_dtype
-from sb3buf.storage.protocols import WRITING_METHODS, Decodable, apply
+from sb3buf.storage.journal import Journal
+from sb3buf.storage.protocols import Decodable, Function, Guard, Value, applied_attribute, applied_method, apply
 
 
 class Source:
@@ -20,12 +24,15 @@ class Source:
     :param refusal: the message with which every write is refused, if any.
     """
 
-    has_gaps = False  # whether NumPy's view would be strided, unlike the values
-    lock: AbstractContextManager[object] = nullcontext()
+    lock: Guard = nullcontext()
 
     def __init__(self, values: np.ndarray, refusal: str = "") -> None:
         self.values = values
         self._refusal = refusal
+
+    def has_gaps(self) -> bool:
+        """Whether NumPy's view would be strided, unlike the values."""
+        return False
 
     def check(self, part: np.ndarray) -> None:
         """Raise ValueError unless this view of the values may be written to."""
@@ -43,9 +50,11 @@ _VIEW_OR_COPY = (
 )
 
 
-def _plain_if_copied(method: Callable[..., Any]) -> Any:
+def _plain_if_copied(method: Function) -> Value:
+    """Make a method give an ordinary array, unless its result is a view."""
+
     @wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Value, **kwargs: Value) -> Value:
         result = method(*args, **kwargs)
         if isinstance(result, DecodedView) and result.source is _NOWHERE:
             return result.view(np.ndarray)
@@ -54,21 +63,13 @@ def _plain_if_copied(method: Callable[..., Any]) -> Any:
     return call
 
 
-def _through_apply(name: str) -> Any:
-    method = getattr(np.ndarray, name)
+def _unwritable_if_strided(method: Function) -> Value:
+    """Make the result of a reshaping method refuse writes, where NumPy's own might be a copy."""
 
     @wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return apply(method, args, kwargs, writes_first=name in WRITING_METHODS)
-
-    return call
-
-
-def _reshaping(method: Callable[..., Any]) -> Any:
-    @wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Value, **kwargs: Value) -> Value:
         result = method(*args, **kwargs)
-        if result.source.has_gaps:
+        if result.source.has_gaps():
             result.source = Source(result.source.values, _VIEW_OR_COPY)
         return result
 
@@ -78,76 +79,79 @@ def _reshaping(method: Callable[..., Any]) -> Any:
 class DecodedView(Decodable, np.ndarray):
     """A NumPy array whose writes, and those of its own views, reach its source."""
 
-    __module__ = "numpy"  # by which a DataLoader without batches knows what to turn into a tensor
+    # torch's default_convert, which serves a DataLoader without batches, makes a tensor only of an array whose class
+    # has this module. No pickle names the class, since it pickles as an ordinary array.
+    __module__ = "numpy"
+
     source = _NOWHERE
 
-    fill = _through_apply("fill")
-    partition = _through_apply("partition")
-    put = _through_apply("put")
-    sort = _through_apply("sort")
+    fill = applied_method("fill")
+    partition = applied_method("partition")
+    put = applied_method("put")
+    sort = applied_method("sort")
 
     # These could write unseen, so they get a read-only array, or have no setter.
-    byteswap = _through_apply("byteswap")
-    setfield = _through_apply("setfield")
-    flat = property(lambda self: apply(getattr, (self, "flat"), {}))
+    byteswap = applied_method("byteswap")
+    setfield = applied_method("setfield")
+    flat = applied_attribute("flat")
     real = property(np.ndarray.real.__get__)
     imag = property(np.ndarray.imag.__get__)
 
-    ravel = _reshaping(np.ndarray.ravel)
-    reshape = _reshaping(np.ndarray.reshape)
+    ravel = _unwritable_if_strided(np.ndarray.ravel)
+    reshape = _unwritable_if_strided(np.ndarray.reshape)
     astype = _plain_if_copied(np.ndarray.astype)
     copy = _plain_if_copied(np.ndarray.copy)
     __array_function__ = _plain_if_copied(Decodable.__array_function__)
-
-    @classmethod
-    def of(cls, source: Source) -> "DecodedView":
-        view = source.values.view(cls)
-        view.source = source
-        return view
 
     def drop_source(self) -> None:
         """Pass no more writes on."""
         self.source = _NOWHERE
 
     def __array_finalize__(self, parent: object) -> None:
-        if isinstance(parent, DecodedView) and np.may_share_memory(self.view(np.ndarray), parent.source.values):
+        if isinstance(parent, DecodedView) and np.may_share_memory(self.decoded(), parent.source.values):
             self.source = parent.source
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, index: Index, value: Value) -> None:
         if self.source is _NOWHERE:
-            self.view(np.ndarray)[key] = value
+            self.decoded()[index] = value
             return
         value = fit_dtype(as_numbers(value, "value"), self.dtype, "value")
         target: np.ndarray = self
-        if gives_view(key):  # then only what that view covers is stored again
-            parts = key if isinstance(key, tuple) else (key,)
-            target = self[parts if any(part is Ellipsis for part in parts) else (*parts, ...)]
-            key = ...
-        apply(operator.setitem, (target, key, value), {}, writes_first=True)
+        if gives_view(index):  # then only what that view covers is stored again
+            parts = parts_of(index)
+            if Ellipsis not in parts:  # with one, even a single element is a view
+                parts += (Ellipsis,)
+            target = self[parts]
+            index = Ellipsis
+        apply(operator.setitem, (target, index, value), {}, writes_first=True)
 
     def __repr__(self) -> str:
-        return repr(self.view(np.ndarray))
+        return repr(self.decoded())
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.view(np.ndarray).__reduce_ex__(protocol)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Value:
+        return self.decoded().__reduce_ex__(protocol)
 
-    def _decode(self) -> np.ndarray:
+    def decoded(self) -> np.ndarray:
         return self.view(np.ndarray)
 
-    def _decode_to_write(self) -> np.ndarray:
+    def write_lock(self) -> Guard:
+        return self.source.lock
+
+    def decoded_to_write(self) -> np.ndarray:
         self.source.check(self)
-        return self._decode()
+        return self.decoded()
 
-    def _as_view(self) -> np.ndarray:
-        return self
-
-    def _update(self, values: np.ndarray, journal: Journal) -> None:
+    def write_back(self, values: np.ndarray, journal: Journal) -> None:
         self.source.store(values, journal)
 
-    def _locked(self) -> AbstractContextManager[object]:
-        return self.source.lock
+
+def view_of(source: Source) -> DecodedView:
+    """All of a source's values, in an array that passes writes on to it."""
+    view = source.values.view(DecodedView)
+    view.source = source
+    return view
 
 
 def unwritable(values: np.ndarray, message: str) -> np.ndarray:
     """A view to which a write raises ``ValueError``. It is not marked read-only, for torch would warn of that."""
-    return DecodedView.of(Source(values, message))
+    return view_of(Source(values, message))

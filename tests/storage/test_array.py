@@ -184,7 +184,7 @@ def test_hundreds_of_envs_share_one_backdrop():
     frames = sprites(np.random.default_rng(0), 5 * 300, (144, 256)).reshape(5, 300, 144, 256)
     array = CompressedArray.from_array(frames, compression_method="tiles")
     assert_same(array[4], frames[4])
-    assert array._store.written < 200 * 5 * 300
+    assert array.store.written < 200 * 5 * 300
 
 
 def test_too_many_colours_end_the_colour_table():
@@ -213,7 +213,7 @@ def test_segments_go_when_no_slot_needs_them_in_any_order_of_writing():
         dense[row] = array[row] = noise(random, dense.shape[1:])
     assert_same(array[:], dense)
     assert array.nbytes < 3.5 * dense.nbytes
-    array._store._sweep()
+    array.store._sweep()
     store = array.__getstate__()["store"]
     assert reference.live_segments(store) == list(range(len(store["table"])))
 
@@ -221,14 +221,14 @@ def test_segments_go_when_no_slot_needs_them_in_any_order_of_writing():
 def test_a_stream_that_never_changes_levels_off():
     array, sizes = CompressedArray((4, 1, 2, 8, 8)), []
     for step in range(30_000):
-        array._store.commit(step % 4, 0, array._store.prepare(np.full((1, 2, 8, 8), step % 2, np.uint8))[0])
+        array.store.commit(step % 4, 0, array.store.prepare(np.full((1, 2, 8, 8), step % 2, np.uint8))[0])
         sizes.append(array.nbytes if step % 1000 == 0 else 0)
     assert max(sizes) < 60_000
 
 
 def test_references_widen_before_they_overflow():
     dense, array = masks(100), CompressedArray((100, 2, 48, 64))
-    array._store.streams.heads[:] = 2**32 - 50
+    array.store.streams.heads[:] = 2**32 - 50
     array[:] = dense
     assert_same(pickle.loads(pickle.dumps(array))[:], dense)
 
@@ -305,7 +305,7 @@ def test_ctrl_c_waits_for_a_helpers_piece_and_drops_the_rest(monkeypatch):
 def test_a_batch_may_mix_colour_tables_with_other_pipelines(side):
     dense = np.concatenate([COLOURS[masks(70, (side, side))], noise(np.random.default_rng(0), (20, 2, side, side, 3))])
     array, rows = CompressedArray.from_array(dense), np.arange(60) * 37 % 90
-    assert len({bool(it.transforms) for it in array._store._pipelines.values()}) == 2
+    assert len({bool(it.transforms) for it in array.store._pipelines.values()}) == 2
     assert_same(array[rows], dense[rows])
 
 
@@ -331,7 +331,7 @@ def test_copies_are_independent_and_a_deleted_array_is_freed():
     assert_same(array[:], dense)
     gc.disable()
     try:
-        store = weakref.ref(array._store)
+        store = weakref.ref(array.store)
         del array
         assert store() is None
     finally:

@@ -148,7 +148,7 @@ def test_from_array_streams_an_h5py_dataset(tmp_path, monkeypatch):
 def test_other_threads_are_kept_out_between_pieces(action, monkeypatch):
     monkeypatch.setattr(inputs, "_PIECE_BYTES", 1)
     array, got_in = CompressedArray((4, 1, 3), compression_method="none"), []
-    store = array._store
+    store = array.store
 
     def try_lock():
         got_in.append(store.lock.acquire(blocking=False))

@@ -89,7 +89,7 @@ def assert_same_outcome(ours, stock, code):
 def test_methods_operators_and_functions_in_any_order(view, shape, dtype):
     array, dense = pair(shape, dtype)
     ours, stock = eval(view, {"a": array}), eval(view, {"a": dense})
-    assert isinstance(ours, CompressedArray) and ours._store.views[id(ours)] is ours
+    assert isinstance(ours, CompressedArray) and ours.store.views[id(ours)] is ours
     steps = [(eval, code) for code in statements(READS)] + [(exec, code) for code in statements(WRITES)]
     random = np.random.default_rng(len(view))
     for number in random.permutation(len(steps)):
@@ -183,9 +183,9 @@ def test_what_was_read_can_be_put_back():
 
 def test_each_item_that_is_edited_in_place_is_stored_once(monkeypatch):
     (array, _), stored = pair(), []
-    prepare = array._store.prepare
+    prepare = array.store.prepare
     monkeypatch.setattr(
-        array._store, "prepare", lambda items, envs: stored.append(len(envs)) or prepare(items, envs=envs)
+        array.store, "prepare", lambda items, envs: stored.append(len(envs)) or prepare(items, envs=envs)
     )
     for row in array[:]:
         row += 1
@@ -215,7 +215,7 @@ def test_what_was_read_passes_for_an_ordinary_array(code):
 def test_what_was_read_does_not_keep_the_array_alive():
     array, dense = pair()
     kept = [array[1], array[:], np.asarray(array[1]), th.as_tensor(array[1]), np.asarray(array), np.sort(array)]
-    store = weakref.ref(array._store)
+    store = weakref.ref(array.store)
     del array
     assert store() is None
     kept[0] += 1
@@ -249,9 +249,9 @@ def test_merging_the_axes_of_an_array_too_large_to_decode():
 
 def test_torch_decodes_once_and_shapes_decode_nothing(monkeypatch):
     (array, dense), reads = pair(), []
-    read = array._store.read
+    read = array.store.read
     monkeypatch.setattr(
-        array._store, "read", lambda slots, **options: reads.append(len(slots)) or read(slots, **options)
+        array.store, "read", lambda slots, **options: reads.append(len(slots)) or read(slots, **options)
     )
     assert (np.shape(array), np.size(array), array.itemsize) == (dense.shape, dense.size, 1)
     assert_same(array.reshape(-1, 4, 2)[[5, 7]], dense.reshape(-1, 4, 2)[[5, 7]])
@@ -278,6 +278,6 @@ def test_a_view_whose_shape_does_not_fit_is_refused(damage):
 def test_only_a_view_of_rows_and_envs_shows_its_store():
     array, _ = pair((3, 3, 4))
     for same in (array, rows_and_envs(env_after_env(array)), array.reshape(9, 4).reshape(3, 3, 4)):
-        assert store_behind(same) == (array._store, 0)
+        assert store_behind(same) == (array.store, 0)
     for other in (env_after_env(array), array.swapaxes(0, 1), array.reshape(9, 4), array.reshape(3, 3, 2, 2)):
         assert store_behind(other) is None
