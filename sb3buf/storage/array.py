@@ -191,7 +191,7 @@ class CompressedArray(ActsAsArray, Stateful):
         outer_length = store.envs if by_env else store.rows
         if is_swapped and outer_length not in products:  # this merges swapped axes, so NumPy's result is a copy
             store = Store.from_state(store.state(), Budget())
-            store.budget.use_directory(self.store.directory)
+            store.budget.use_directory(self.store.budget.directory)
             is_swapped = False
         return self._view(store, Arrangement(lead, sizes[len(lead) :], by_env, is_swapped))
 

@@ -8,6 +8,7 @@ A field has one array of (rows, envs, *item) for each *column*. A replay buffer 
 3. ``commit`` puts the step at its position. It needs no memory, and may be repeated.
 """
 
+import copy
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -64,6 +65,12 @@ class Field:
                 self.columns_by_store.setdefault(array.store, []).append(column)
         self._suffix = subscripts(spec.key)
         self._fitting = [self._fitting_form(array) for array in arrays]
+
+    def without_arrays(self) -> "Field":
+        """A copy that keeps no array alive. The field itself stays whole, for an interrupted call may be using it."""
+        emptied = copy.copy(self)
+        emptied.arrays = []
+        return emptied
 
     # Writing
 

@@ -273,10 +273,10 @@ class Fields:
 
         It may be repeated. Hold the lock.
         """
+        self.by_key = {key: field.without_arrays() for key, field in self.by_key.items()}
         unlimited = Budget(lock=self.lock)  # empty arrays must not be refused because full ones are about to go
         by_key: dict[Key, Field] = {}
         for key, field in self.by_key.items():
-            field.arrays = []
             # A store that no array shows any more is used again, so that it need not learn its pipeline again.
             if field.store and not field.store.views:
                 by_key[key] = CompressedField(field.spec, field.store)

@@ -213,7 +213,7 @@ def test_segments_go_when_no_slot_needs_them_in_any_order_of_writing():
         dense[row] = array[row] = noise(random, dense.shape[1:])
     assert_same(array[:], dense)
     assert array.nbytes < 3.5 * dense.nbytes
-    array.store._sweep()
+    array.store.housekeeper.sweep()
     store = array.__getstate__()["store"]
     assert reference.live_segments(store) == list(range(len(store["table"])))
 
@@ -281,7 +281,7 @@ def test_a_helpers_error_reaches_the_caller(monkeypatch):
         assert failed.wait(30)
 
     with pytest.raises(FormatError, match="damaged piece"):
-        _threads.share(work, range(2), threaded=True)
+        _threads.run_pieces(work, range(2), threaded=True)
 
 
 def test_ctrl_c_waits_for_a_helpers_piece_and_drops_the_rest(monkeypatch):
@@ -297,7 +297,7 @@ def test_ctrl_c_waits_for_a_helpers_piece_and_drops_the_rest(monkeypatch):
         done.append(piece)
 
     with pytest.raises(KeyboardInterrupt):
-        _threads.share(work, range(1000), threaded=True)
+        _threads.run_pieces(work, range(1000), threaded=True)
     assert 0 < len(done) < 999
 
 
@@ -305,7 +305,7 @@ def test_ctrl_c_waits_for_a_helpers_piece_and_drops_the_rest(monkeypatch):
 def test_a_batch_may_mix_colour_tables_with_other_pipelines(side):
     dense = np.concatenate([COLOURS[masks(70, (side, side))], noise(np.random.default_rng(0), (20, 2, side, side, 3))])
     array, rows = CompressedArray.from_array(dense), np.arange(60) * 37 % 90
-    assert len({bool(it.transforms) for it in array.store._pipelines.values()}) == 2
+    assert len({bool(it.transforms) for it in array.store.pipelines.values()}) == 2
     assert_same(array[rows], dense[rows])
 
 
