@@ -27,7 +27,6 @@ class _Library(Codec):
     """A general-purpose compressor with levels. A subclass gives ``encode`` and ``_decompress``."""
 
     levels: ClassVar[range]
-    _levels = property(lambda self: self.levels)  # GOES
     _default_level: ClassVar[int]
     _clamps_level = False  # a level above the highest means the highest, as in sb3-extra-buffers
 

@@ -238,7 +238,8 @@ class Selector:
         if not len(trial.jobs):  # only blanks so far, as in a key that is seldom filled
             self._expected_size = 0.0
             if current:
-                return trial.build(Candidate(tuple(map(type, current.transforms)), current.codec))
+                kinds = tuple(type(transform) for transform in current.transforms)
+                return trial.build(Candidate(kinds, current.codec))
             return trial.build(max(self._candidates, key=_generality))
 
         if self._growth > _NOTABLE_GROWTH:

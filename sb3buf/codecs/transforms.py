@@ -180,7 +180,7 @@ class Interleave(Transform):
         separate(data, out, self.source.planes, self.source.area)
 
 
-TRANSFORMS = (ValueTable, ColourTable, Interleave)  # in the order in which they apply
+TRANSFORMS: list[type[Transform]] = [ValueTable, ColourTable, Interleave]  # in the order in which they apply
 
 
 @kernel
