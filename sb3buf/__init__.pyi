@@ -1,9 +1,9 @@
 from . import codecs as codecs
 from .buffers.recording import EnvRecorder as EnvRecorder
 from .buffers.recording import VectorRecorder as VectorRecorder
+from .buffers.sb3.algorithms import MemoryCallback as MemoryCallback
+from .buffers.sb3.algorithms import compress as compress
 from .buffers.sb3.algorithms import compressed as compressed
-from .buffers.sb3.callback import MemoryCallback as MemoryCallback
-from .buffers.sb3.compress import compress as compress
 from .buffers.sb3.contrib import CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer
 from .buffers.sb3.contrib import CompressedMaskableRolloutBuffer as CompressedMaskableRolloutBuffer
 from .buffers.sb3.contrib import CompressedRecurrentDictRolloutBuffer as CompressedRecurrentDictRolloutBuffer

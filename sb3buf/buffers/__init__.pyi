@@ -2,9 +2,9 @@ import sb3buf.storage.report
 
 from .recording import EnvRecorder as EnvRecorder
 from .recording import VectorRecorder as VectorRecorder
+from .sb3.algorithms import MemoryCallback as MemoryCallback
+from .sb3.algorithms import compress as compress
 from .sb3.algorithms import compressed as compressed
-from .sb3.callback import MemoryCallback as MemoryCallback
-from .sb3.compress import compress as compress
 from .sb3.contrib import CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer
 from .sb3.contrib import CompressedMaskableRolloutBuffer as CompressedMaskableRolloutBuffer
 from .sb3.contrib import CompressedRecurrentDictRolloutBuffer as CompressedRecurrentDictRolloutBuffer

@@ -11,7 +11,6 @@ from oracle import ACTIONS, assert_same, blobs, box, step
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 import sb3buf
-from sb3buf.buffers.sb3 import delivery
 from sb3buf.storage import _threads, ahead
 from sb3buf.storage.decoder import HostDecoder
 
@@ -130,7 +129,7 @@ def test_a_codec_that_is_not_thread_safe_is_left_to_the_caller(decodings, monkey
 
 
 def test_a_guess_that_fails_costs_no_batch(decodings, monkeypatch):
-    monkeypatch.setattr(delivery, "next_rollout_read", lambda *_: 1 / 0)
+    monkeypatch.setattr(sb3buf.CompressedRolloutBuffer, "_next_read", lambda *_: 1 / 0)
     assert_same(*map(a_pass, filled()))
 
 

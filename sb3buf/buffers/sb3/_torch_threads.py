@@ -1,7 +1,7 @@
 """Lending torch's threads to the decoders, for a batch that the host decodes.
 
-After each operation they spin for some milliseconds, so a helper thread of our own would wait for a core. They
-themselves start at once. Stock SB3's batches use them too, for their copy into tensors.
+Those threads spin for some milliseconds after each of torch's operations, so a helper thread of our own would wait for
+a core. They themselves start at once. Stock SB3's batches use them too, for their copy into tensors.
 """
 
 import ctypes
@@ -9,24 +9,20 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import torch as th
 
 from sb3buf.storage.decoder import borrowed
 
+Tasks = list[Callable[[], None]]
+
 _NEEDED = "GOMP_parallel", "GOMP_parallel_start", "GOMP_parallel_end", "omp_get_level", "omp_pause_resource_all"
 _SOFT_PAUSE = 1
 _MOST_FOR_PYTHON = 8  # every thread of a team comes for the GIL, whether or not there is a task for it
 
-_openmp: Any = ctypes.CDLL(None) if sys.platform == "linux" else None  # torch has loaded it, if it uses one
-TEAM = 0  # the address of the function that runs a kernel on them
-if all(hasattr(_openmp, name) for name in _NEEDED):
-    TEAM = ctypes.cast(_openmp.GOMP_parallel, ctypes.c_void_p).value or 0
-
 
 def _end_woken_threads() -> None:
-    """End them until they are needed again, since torch would wait forever for them in the child.
+    """End the threads before a fork, since torch would wait forever for them in the child.
 
     Only threads that have just served us are known to exist. In a process that is itself forked, OpenMP may still
     count on those of the parent, and ending them would hang.
@@ -37,17 +33,21 @@ def _end_woken_threads() -> None:
 
 
 def _stop_borrowing() -> None:
-    """In a child, which lacks any threads that torch itself woke in the parent."""
+    """Do without the threads in a forked child, which lacks any that torch itself woke in the parent."""
     global TEAM
     TEAM = 0
 
 
-if TEAM:
-    os.register_at_fork(before=_end_woken_threads, after_in_child=_stop_borrowing)
+TEAM = 0  # the address of the function that runs a kernel on the threads
+if sys.platform == "linux":
+    _openmp = ctypes.CDLL(None)  # torch has loaded OpenMP, if it uses that
+    if all(hasattr(_openmp, name) for name in _NEEDED):
+        TEAM = ctypes.cast(_openmp.GOMP_parallel, ctypes.c_void_p).value or 0
+        os.register_at_fork(before=_end_woken_threads, after_in_child=_stop_borrowing)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.py_object)
-def _take_a_task(tasks: list[Callable[[], None]]) -> None:
+def _take_a_task(tasks: Tasks) -> None:
     with suppress(IndexError):
         tasks.pop()()
 
@@ -55,10 +55,7 @@ def _take_a_task(tasks: list[Callable[[], None]]) -> None:
 class _AsHelpers:
     """The threads, in place of the helpers of ``storage._threads``. The caller goes on outside any callback."""
 
-    def start(self, wanted: int) -> int:
-        return wanted
-
-    def offer(self, tasks: list[Callable[[], None]]) -> None:
+    def offer(self, tasks: Tasks) -> None:
         if tasks:
             borrowed.is_awake = True
             self._tasks = tasks  # alive until the last thread has looked
@@ -70,12 +67,17 @@ class _AsHelpers:
 
 
 class _Loan:
+    """A context in which this thread's reads may use torch's threads."""
+
     def __enter__(self) -> None:
-        if TEAM and (threads := th.get_num_threads()) > 1:
-            borrowed.team, borrowed.helpers = TEAM, _AsHelpers() if threads <= _MOST_FOR_PYTHON else None
+        threads = th.get_num_threads()
+        if TEAM and threads > 1:
+            borrowed.team = TEAM
+            borrowed.helpers = _AsHelpers() if threads <= _MOST_FOR_PYTHON else None
 
     def __exit__(self, *_: object) -> None:
-        borrowed.team, borrowed.helpers = 0, None
+        borrowed.team = 0
+        borrowed.helpers = None
 
 
 torch_threads = _Loan()

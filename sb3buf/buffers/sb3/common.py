@@ -1,9 +1,11 @@
-"""The outer layer of a compressed buffer, which takes our arguments. See "The two layers" in docs/architecture.md."""
+"""What the outer layers of all buffers share. See "The two layers" in docs/architecture.md."""
 
-import sys
+import inspect
 import traceback
+import weakref
 from abc import ABCMeta
-from importlib import import_module
+from collections.abc import Callable, Collection
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,97 +15,179 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3buf.buffers.decode_on import ChoosesDecoder
 from sb3buf.buffers.priorities import exponent
-from sb3buf.buffers.sb3.inner import InnerBuffer
-from sb3buf.buffers.sb3.settings import check_flag, checked
+from sb3buf.buffers.sb3.inner import InnerBuffer, Nest
+from sb3buf.codecs.options import Arguments
 from sb3buf.storage.inputs import check_count
 from sb3buf.storage.report import MemoryReport
 
+Listener = Callable[["CompressedBuffer", str], None]  # hears of the buffer and the name of a setting that was assigned
 
-def is_stock(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("stable_baselines3", "sb3_contrib")
+# Each is called with a model that is building one of our buffers, as its buffer class. ``__init__.py`` fills the list.
+BUILDER_HOOKS: list[Callable[[BaseAlgorithm], None]] = []
 
 
-def _model_that_builds(buffer_class: type) -> Any:
-    """The model that is building its buffer of this class, if any. SB3 hands a buffer nothing that leads to it."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_setup_model":
-            model = frame.f_locals.get("self")
-            chosen = getattr(model, "replay_buffer_class", None) or getattr(model, "rollout_buffer_class", None)
-            is_function = callable(chosen) and not isinstance(chosen, type)  # such as a partial of the class
-            return model if isinstance(model, BaseAlgorithm) and (chosen is buffer_class or is_function) else None
-    return None
+def is_library_class(cls: type) -> bool:
+    """Whether a class is SB3's, sb3-contrib's or ours, and so not a user's."""
+    return _is_stock(cls) or cls.__module__.startswith("sb3buf.")
+
+
+def _is_stock(cls: type) -> bool:
+    return cls.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+
+
+class Setting:
+    """An attribute of a buffer that is checked when it is assigned, and then passed on to the buffer's model.
+
+    There is no ``__get__``, so Python reads the value from the buffer's own dict, which is quick.
+
+    :param check: raises, given a bad value and the attribute's name.
+    :param suits: raises, given the buffer and a value that does not suit it.
+    """
+
+    def __init__(self, check: Callable[..., object], suits: Callable[..., None] | None = None) -> None:
+        self._check = check
+        self._suits = suits
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, buffer: "CompressedBuffer", value: object) -> None:
+        self._check(value, self._name)
+        if self._suits:
+            self._suits(buffer, value)
+        vars(buffer)[self._name] = value
+        buffer.announce(self._name)
+
+
+checked: Callable[..., Any] = Setting  # to a type checker, the attribute then has the type of its value
+
+
+def check_flag(value: object, name: str) -> None:
+    if not isinstance(value, Integral | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r:.40}")
 
 
 class _Layered(ABCMeta):  # a saved model names this, where it holds a user's buffer class
-    """In ``class Both(CompressedReplayBuffer, Mine)``, puts ``Mine`` between the outer layer and the inner.
+    """The metaclass that, in ``class Both(CompressedReplayBuffer, Mine)``, puts ``Mine`` between the two layers.
 
-    Python would put it under both, where it would get the stand-ins that are meant for SB3's code alone.
-    The order of our own classes is the one that is written.
+    Python would put it under both, where it would get the stand-ins that are meant for SB3's code alone. The order of
+    our own classes is the one that is written.
     """
 
     def mro(cls) -> list[type]:
         order = super().mro()
-        inner = [it for it in order if not isinstance(it, _Layered) and InnerBuffer in it.__mro__]
-        others = [it for it in order if it not in inner]
-        stock = next(at for at, it in enumerate(others) if is_stock(it))
-        return [*others[:stock], *inner, *others[stock:]]
+        inner = [base for base in order if not isinstance(base, _Layered) and InnerBuffer in base.__mro__]
+        others = [base for base in order if base not in inner]
+        first_stock = [_is_stock(base) for base in others].index(True)
+        return others[:first_stock] + inner + others[first_stock:]
 
 
 class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
-    """What the outer layers of rollout and replay buffers share."""
+    """The base of the outer layers of rollout and replay buffers."""
 
     _takes_dict = False
-    _dict_class: ClassVar[Any]  # what the class itself, but not a subclass, builds for a Dict space
-    _model_settings: ClassVar[tuple[str, ...]]  # the attributes that it shares with a model that has them too
+    _dict_class: ClassVar[type]  # what the class itself, but not a subclass, builds for a Dict space
+    model_settings: ClassVar[tuple[str, ...]]  # the attributes that it shares with a model that has them too
 
     buffer_size: int = checked(check_count)
     n_envs: int = checked(check_count)
     gamma: float = checked(exponent)
     normalize_images: bool = checked(check_flag)
+    _listener: "weakref.WeakMethod[Listener] | None" = None  # of the model that used the buffer last
 
-    def __new__(cls, buffer_size: Any = None, observation_space: Any = None, *args: Any, **kwargs: Any) -> Any:
-        buffer = cls._for_space(buffer_size, observation_space, *args, **kwargs)
+    def __new__(cls, buffer_size: object = None, observation_space: object = None, *args: Any, **kwargs: Any) -> Any:
+        variant = cls._variant_for(observation_space)
+        if issubclass(variant, cls):
+            buffer = super().__new__(variant)  # and Python goes on to call __init__
+        else:
+            buffer = variant(buffer_size, observation_space, *args, **kwargs)
         model = _model_that_builds(cls)
         if model is not None:
-            import_module("sb3buf.buffers.sb3.algorithms").adopt(model)  # which imports the buffer classes
+            for hook in BUILDER_HOOKS:
+                hook(model)
             buffer.gamma = model.gamma
         return buffer
 
     @classmethod
-    def _for_space(cls, buffer_size: Any, observation_space: Any, *args: Any, **kwargs: Any) -> Any:
-        """A new object of this class, or of its variant for a Dict space."""
-        keyed = isinstance(observation_space, spaces.Dict)
-        if keyed == cls._takes_dict or not isinstance(observation_space, spaces.Space):  # a subclass's own arguments
-            return super().__new__(cls)
+    def _variant_for(cls, space: object) -> type:
+        """This class, or its variant for a Dict space. A subclass's second argument need not be a space at all."""
+        if not isinstance(space, spaces.Space) or isinstance(space, spaces.Dict) == cls._takes_dict:
+            return cls
         if cls._takes_dict:
-            raise ValueError(f"{cls.__name__} needs a Dict observation space, not {observation_space}")
+            raise ValueError(f"{cls.__name__} needs a Dict observation space, not {space}")
         if "_dict_class" not in vars(cls):
             raise ValueError(f"for a Dict observation space, derive {cls.__name__} from {cls._dict_class.__name__}")
-        if issubclass(cls._dict_class, cls):  # then Python calls __init__
-            return super().__new__(cls._dict_class)
-        return cls._dict_class(buffer_size, observation_space, *args, **kwargs)
+        return cls._dict_class
 
     @property
     def observation_nbytes(self) -> int:
         """All bytes held for observations: records, indexes, dictionaries, open tails and slack."""
         with self._fields.lock:
-            return self._follow().nbytes
+            self._follow()
+            return self._fields.nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each observation key."""
         with self._fields.lock:
-            fields = self._follow()
-            return fields.report(lambda _: self.size() * fields.envs)
+            self._follow()
+            return self._fields.report(lambda _: self.size() * self._fields.envs)
 
-    def _scaled(self, batch: Any, as_float: bool = False) -> Any:
+    def codec_arguments(self) -> Arguments:
+        """The arguments that choose this buffer's codecs again, as JSON.
+
+        :meta private:
+        """
+        return self._fields.options.arguments()
+
+    def announce_to(self, listener: Listener) -> None:
+        """Have a model's method called whenever a setting is assigned. This does not keep the model alive.
+
+        :meta private:
+        """
+        self._listener = weakref.WeakMethod(listener)
+
+    def announce(self, name: str) -> None:
+        """Tell the buffer's model, if there is one, that a setting has been assigned.
+
+        :meta private:
+        """
+        if self._listener:
+            listener = self._listener()
+            if listener:
+                listener(self, name)
+
+    @property
+    def _own_attributes(self) -> Collection[str]:  # type: ignore[override]
+        """The attributes that SB3's classes and ours annotate. Any other is a user's, which only a pickle keeps."""
+        names: set[str] = set()
+        for cls in type(self).__mro__:
+            if is_library_class(cls):
+                names.update(inspect.get_annotations(cls))
+        return names
+
+    def _scaled(self, observations: Nest, as_float: bool = False) -> Nest:
         """A batch's observations, after ``normalize_images`` and ``output_dtype``."""
 
         def scale(tensor: th.Tensor, space: spaces.Space) -> th.Tensor:
-            alone = isinstance(space, spaces.Box) and not self._takes_dict
-            if self.normalize_images and len(space.shape or ()) >= 2 and (alone or space.dtype == np.uint8):
+            is_lone_box = isinstance(space, spaces.Box) and not self._takes_dict
+            if self.normalize_images and np.size(space.shape) >= 2 and (is_lone_box or space.dtype == np.uint8):
                 return tensor.float() / 255.0
             return tensor.float() if as_float else tensor
 
         if isinstance(self.observation_space, spaces.Dict):
-            return {key: scale(tensor, self.observation_space[key]) for key, tensor in batch.items()}
-        return scale(batch, self.observation_space)
+            return {key: scale(tensor, self.observation_space[key]) for key, tensor in observations.items()}
+        return scale(observations, self.observation_space)
+
+
+def _model_that_builds(buffer_class: type) -> Any:
+    """The model that is building its buffer of this class, if any. SB3 hands a buffer nothing that leads to it."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_setup_model":
+            model = frame.f_locals.get("self")
+            for name in ("replay_buffer_class", "rollout_buffer_class"):
+                chosen = getattr(model, name, None)
+                is_function = callable(chosen) and not isinstance(chosen, type)  # such as a partial of the class
+                if isinstance(model, BaseAlgorithm) and (chosen is buffer_class or is_function):
+                    return model
+            break
+    return None

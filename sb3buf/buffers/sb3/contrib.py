@@ -1,13 +1,12 @@
 """Rollout buffers for sb3-contrib's MaskablePPO and RecurrentPPO."""
 
-from sb3buf.extras import require
+from sb3buf.buffers.sb3.rollout import CompressedRollout
+from sb3buf.extras import needs_extra
 
-require("sb3_contrib", "contrib")
-
-from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer  # noqa: E402
-from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer  # noqa: E402
-
-from sb3buf.buffers.sb3.rollout import CompressedRollout  # noqa: E402
+with needs_extra("contrib"):
+    import sb3_contrib  # noqa: F401  (first, so that an error names the package)
+    from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
+    from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 
 
 class CompressedMaskableDictRolloutBuffer(CompressedRollout, MaskableDictRolloutBuffer):  # type: ignore[misc]

@@ -1,188 +1,184 @@
-"""Making the compressed buffer that takes another buffer's place."""
+"""Making the compressed buffer that takes another buffer's place.
+
+*Options* are the compression arguments of docs/arguments.md. A replay buffer has other arguments too, which decide what
+it records and samples.
+"""
 
 from collections.abc import Collection
-from contextlib import nullcontext
-from importlib import import_module
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common import buffers as stock
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3buf.buffers.nests import flatten
-from sb3buf.buffers.sb3 import rollout
-from sb3buf.buffers.sb3.common import CompressedBuffer
+from sb3buf.buffers.sb3.common import CompressedBuffer, is_library_class
 from sb3buf.buffers.sb3.her import CompressedHerReplayBuffer
+from sb3buf.buffers.sb3.inner import by_key
 from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedDictReplayBuffer, CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+from sb3buf.buffers.sb3.rollout import CompressedRolloutBuffer
 from sb3buf.buffers.spaces import observation_items
-from sb3buf.codecs.options import ATTRIBUTE_OPTIONS, CODEC_OPTIONS, OPTIONS
+from sb3buf.codecs.options import ATTRIBUTE_OPTIONS, CODEC_OPTIONS, Arguments
 from sb3buf.storage.inputs import check_count
 
-STOCK_REPLAY = (stock.ReplayBuffer, stock.DictReplayBuffer, stock.NStepReplayBuffer, HerReplayBuffer)
-PRIORITIZED = (CompressedPrioritizedReplayBuffer, CompressedPrioritizedDictReplayBuffer)
-OUR_REPLAY = (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer, *PRIORITIZED)
+OUR_REPLAY = (
+    CompressedReplayBuffer,
+    CompressedDictReplayBuffer,
+    CompressedHerReplayBuffer,
+    CompressedPrioritizedReplayBuffer,
+    CompressedPrioritizedDictReplayBuffer,
+)
+REPLACEABLE = ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer, *OUR_REPLAY
 
 
-def is_library_class(cls: type) -> bool:
-    return cls.__module__.split(".")[0] in ("stable_baselines3", "sb3_contrib", "sb3buf")
-
-
-def refusal(buffer_class: type) -> TypeError:
-    return TypeError(
-        f"sb3buf does not replace a {buffer_class.__name__}, whose own behaviour would be lost. "
-        "Derive that class from the matching sb3buf buffer, and give it to the algorithm as its buffer class."
-    )
-
-
-def options_of(buffer: Any) -> dict[str, Any]:
-    """The compression arguments that would build this buffer again, as JSON; none for one of SB3's."""
+def options_of(buffer: object) -> Arguments:
+    """The options that would build a buffer again, as JSON. One of SB3's has none."""
     if not isinstance(buffer, CompressedBuffer):
         return {}
-    codec: dict[str, Any] = buffer._fields.options.arguments()
-    options = codec | {name: getattr(buffer, name) for name in ATTRIBUTE_OPTIONS if hasattr(buffer, name)}
-    return options | ({"directory": buffer._store_budget.directory} if buffer._store_budget.directory else {})
+    options = buffer.codec_arguments()
+    for name in ATTRIBUTE_OPTIONS:
+        if hasattr(buffer, name):
+            options[name] = getattr(buffer, name)
+    if buffer.store_budget.directory:
+        options["directory"] = buffer.store_budget.directory
+    return options
 
 
-def split_options(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The compression arguments, and the others."""
-    options = {name: value for name, value in kwargs.items() if name in OPTIONS}
-    others = {name: value for name, value in kwargs.items() if name not in OPTIONS}
-    return options, others
-
-
-def overridden(earlier: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+def overridden(earlier: Arguments, options: Arguments) -> Arguments:
     """``options`` over ``earlier``. Those of the codec go together, as one codec's would not fit another."""
     if options.keys() & (CODEC_OPTIONS - {"decompression_kwargs"}):
         earlier = {name: value for name, value in earlier.items() if name not in CODEC_OPTIONS}
     return earlier | options
 
 
-def rollout_like(old: Any, steps: int, options: dict[str, Any]) -> Any:
-    """An empty buffer of ``steps`` that is otherwise like ``old``."""
+def _refusal(buffer_class: type) -> TypeError:
+    return TypeError(
+        f"sb3buf does not replace a {buffer_class.__name__}, whose own behaviour would be lost. "
+        "Derive that class from the matching sb3buf buffer, and give it to the algorithm as its buffer class."
+    )
+
+
+def rollout_like(old: RolloutBuffer, steps: int, options: Arguments) -> RolloutBuffer:
+    """An empty compressed buffer of ``steps`` that is otherwise like ``old``."""
     if not is_library_class(type(old)):
-        raise refusal(type(old))
-    recurrent = [(steps, *old.hidden_state_shape[1:])] if hasattr(old, "hidden_state_shape") else []
-    name = "Compressed" + type(old).__name__.removeprefix("Compressed").replace("Dict", "")
-    buffer_class = getattr(rollout, name, None) or getattr(import_module("sb3buf.buffers.sb3.contrib"), name)
-    return buffer_class(
-        steps, old.observation_space, old.action_space, *recurrent,
-        device=old.device, gae_lambda=old.gae_lambda, gamma=old.gamma, n_envs=old.n_envs, **options,
-    )  # fmt: skip
+        raise _refusal(type(old))
+    kwargs = {name: getattr(old, name) for name in ("action_space", "device", "gae_lambda", "gamma", "n_envs")}
+    buffer_class: type = CompressedRolloutBuffer
+    if hasattr(old, "hidden_state_shape"):
+        from sb3buf.buffers.sb3.contrib import CompressedRecurrentRolloutBuffer as buffer_class  # needs an extra
+
+        kwargs["hidden_state_shape"] = steps, *old.hidden_state_shape[1:]
+    elif "Maskable" in type(old).__name__:
+        from sb3buf.buffers.sb3.contrib import CompressedMaskableRolloutBuffer as buffer_class
+    return buffer_class(steps, old.observation_space, **kwargs, **options)
 
 
-def replay_class(old_class: type, arguments: Collection[str] = ()) -> type:
+def replay_class(old_class: type, arguments: Collection[str]) -> type:
     """The class that takes the place of ``old_class``. It has priorities if ``alpha`` is among its arguments."""
-    if old_class not in STOCK_REPLAY + OUR_REPLAY:
-        raise refusal(old_class)
+    if old_class not in REPLACEABLE:
+        raise _refusal(old_class)
     if issubclass(old_class, HerReplayBuffer):
         return CompressedHerReplayBuffer
-    return CompressedPrioritizedReplayBuffer if "alpha" in arguments else CompressedReplayBuffer
+    if "alpha" in arguments:
+        return CompressedPrioritizedReplayBuffer
+    return CompressedReplayBuffer
 
 
-def replay_arguments(old: Any) -> dict[str, Any]:
-    """The arguments, other than those of compression, that decide what a replay buffer records and samples."""
-    kwargs: dict[str, Any] = {"handle_timeout_termination": old.handle_timeout_termination}
-    if isinstance(old, HerReplayBuffer):
-        kwargs |= {"n_sampled_goal": old.n_sampled_goal, "copy_info_dict": old.copy_info_dict}
-        kwargs["goal_selection_strategy"] = old.goal_selection_strategy.name.lower()
-    elif getattr(old, "n_steps", 1) > 1:
-        kwargs |= {"n_steps": old.n_steps, "gamma": old.gamma}
-    return kwargs | ({"alpha": old.alpha} if isinstance(old, PRIORITIZED) else {})
+def replay_arguments(buffer: Any) -> Arguments:
+    """The arguments, other than options, that decide what a replay buffer records and samples."""
+    kwargs = {"handle_timeout_termination": buffer.handle_timeout_termination}
+    if isinstance(buffer, HerReplayBuffer):
+        kwargs["n_sampled_goal"] = buffer.n_sampled_goal
+        kwargs["copy_info_dict"] = buffer.copy_info_dict
+        kwargs["goal_selection_strategy"] = buffer.goal_selection_strategy.name.lower()
+    elif getattr(buffer, "n_steps", 1) > 1:
+        kwargs["n_steps"] = buffer.n_steps
+        kwargs["gamma"] = buffer.gamma
+    if isinstance(buffer, CompressedPrioritizedReplayBuffer):
+        kwargs["alpha"] = buffer.alpha
+    return kwargs
 
 
-def replay_like(old: Any, kwargs: dict[str, Any], buffer_size: int | None = None) -> Any:
+def replay_like(old: ReplayBuffer, kwargs: Arguments, buffer_size: int | None = None) -> CompressedReplayBuffer:
     """A buffer that is built with ``kwargs``, and holds what ``old`` holds; in another size, the newest that fit."""
-    buffer_class, rows = replay_class(type(old), kwargs), _rows(old)
-    if buffer_size is not None:
+    buffer_class = replay_class(type(old), kwargs)
+    _check_arrays(old)
+    if buffer_size is None:
+        size = old.rewards.size
+        copy = _copy_in_place
+    else:
         check_count(buffer_size, "buffer_size")
-    size = buffer_size or rows * old.n_envs
-    env = {"env": old.env} if isinstance(old, HerReplayBuffer) else {}
-    spaces = old.observation_space, old.action_space
+        size = buffer_size
+        copy = _copy_newest
+    if isinstance(old, HerReplayBuffer):
+        kwargs = kwargs | {"env": old.env}
+    new = buffer_class(size, old.observation_space, old.action_space, device=old.device, n_envs=old.n_envs, **kwargs)
+
     if isinstance(old, CompressedBuffer):
-        old._store_budget.verify_frames()
-    new = buffer_class(size, *spaces, device=old.device, n_envs=old.n_envs, **env, **kwargs)
-    with old._fields.lock if isinstance(old, CompressedBuffer) else nullcontext():
-        if buffer_size is None:
-            _carry_over(old, new, rows)
-        else:
-            _carry_newest(old, new)
+        old.store_budget.verify_frames()
+        with old.store_budget.lock:
+            copy(old, new)
+        added = old.added_attributes()
+    else:
+        copy(old, new)
+        added = vars(old)
+    for name, value in added.items():
+        if not hasattr(new, name):  # it is a user's own
+            vars(new)[name] = value
     return new
 
 
-def _rows(old: Any) -> int:
-    """The length of a buffer's arrays, which is more than its ``buffer_size`` once someone has lowered that."""
+def _check_arrays(old: ReplayBuffer) -> None:
+    """Refuse a buffer whose arrays do not fit its space and size. Someone may have lowered that size, though."""
     arrays = [old.actions, old.rewards, old.dones, old.timeouts]
-    for held in [old.observations] if old.optimize_memory_usage else [old.observations, old.next_observations]:
-        keyed = flatten(held)
-        if {key: (it.shape[2:], it.dtype) for key, it in keyed.items()} != observation_items(old.observation_space):
+    columns = [old.observations]
+    if not old.optimize_memory_usage:
+        columns.append(old.next_observations)
+    for column in columns:
+        items = {key: (array.shape[2:], array.dtype) for key, array in by_key(column).items()}
+        if items != observation_items(old.observation_space):
             raise ValueError(f"cannot compress a buffer whose observations do not fit {old.observation_space}")
-        arrays += keyed.values()
-    rows, shapes = len(old.rewards), {tuple(array.shape[:2]) for array in arrays}
-    resized = rows != old.buffer_size
-    if shapes != {(rows, old.n_envs)} or rows < old.buffer_size or (resized and old.optimize_memory_usage):
+        arrays += by_key(column).values()
+
+    sizes = {array.shape[:2] for array in arrays}
+    spare_rows = len(old.rewards) - old.buffer_size
+    if sizes != {(len(old.rewards), old.n_envs)} or spare_rows < 0 or (spare_rows and old.optimize_memory_usage):
         raise ValueError(
             f"cannot compress a buffer with buffer_size={old.buffer_size} and n_envs={old.n_envs}, "
-            f"whose arrays have (rows, envs) of {sorted(shapes)}"
+            f"whose arrays have (rows, envs) of {sorted(sizes)}"
         )
-    return rows
 
 
-def _carry_over(old: Any, new: Any, rows: int) -> None:
+def _copy_in_place(old: ReplayBuffer, new: Any) -> None:
     """Put each transition in the row that it had."""
-    sources = np.arange(rows)
+    rows = np.arange(len(old.rewards))
     if old.optimize_memory_usage and old.full:
         # The oldest row has lost its obs to the newest next_obs. Its neighbour stands in until the next add.
-        sources[old.pos] = (old.pos + 1) % rows
-    filled = old.size() if rows == old.buffer_size else rows
-    new.buffer_size, new.pos, new.full = old.buffer_size, old.pos, old.full
-    _copy_rows(old, new, sources, np.roll(np.arange(filled), -old.pos))
+        rows[old.pos] = (old.pos + 1) % len(rows)
+    filled = old.size() if len(rows) == old.buffer_size else len(rows)
+    new.buffer_size = old.buffer_size
+    new.pos = old.pos
+    new.full = old.full
+    new.copy_rows(old, rows, np.roll(np.arange(filled), -old.pos))
     if isinstance(old, HerReplayBuffer):
-        new._current_ep_start = old._current_ep_start.copy()
+        new._current_ep_start = old._current_ep_start.copy()  # noqa: SLF001
 
 
-def _carry_newest(old: Any, new: Any) -> None:
+def _copy_newest(old: ReplayBuffer, new: Any) -> None:
     """Put as many of the newest transitions as fit in the first rows, the oldest first."""
-    held = np.roll(np.arange(old.size()), -old.pos)[int(old.optimize_memory_usage and old.full) :]
-    sources = held[-new.buffer_size :]
-    count = len(sources)
-    new.pos, new.full = count % new.buffer_size, count == new.buffer_size
-    _copy_rows(old, new, sources, np.arange(count))
+    rows = np.roll(np.arange(old.size()), -old.pos)
+    if old.optimize_memory_usage and old.full:
+        rows = rows[1:]  # the oldest row has lost its obs
+    rows = rows[-new.buffer_size :]
+    count = len(rows)
+    new.pos = count % new.buffer_size
+    new.full = count == new.buffer_size
+    new.copy_rows(old, rows, np.arange(count))
     if isinstance(old, HerReplayBuffer):
         # As when SB3 overwrites it, an episode that has lost its start is no longer drawn from.
-        starts = np.arange(count)[:, None] - (sources[:, None] - old.ep_start[sources]) % old.buffer_size
+        steps_into_episode = (rows[:, None] - old.ep_start[rows]) % old.buffer_size
+        starts = np.arange(count)[:, None] - steps_into_episode
         new.ep_start[:count] = np.maximum(starts, 0)
-        new.ep_length[:count] *= starts >= 0
-        running = (old.pos - old._current_ep_start) % old.buffer_size
-        new._current_ep_start = (count - np.minimum(running, count)) % new.buffer_size
-
-
-def _copy_rows(old: Any, new: Any, sources: np.ndarray, order: np.ndarray) -> None:
-    """Give the first rows of ``new`` the ``sources`` rows of ``old``. Frames are shared best in time ``order``."""
-
-    def row(arrays: Any, position: int) -> Any:
-        return {key: array[position] for key, array in arrays.items()} if isinstance(arrays, dict) else arrays[position]
-
-    for position in order.tolist():
-        source = int(sources[position])
-        if old.optimize_memory_usage:
-            following = old.observations[(source + 1) % old.buffer_size]
-        else:
-            following = row(old.next_observations, source)
-        rows = new._keyed(row(old.observations, source), "obs"), new._keyed(following, "next_obs")
-        with new._fields.lock:
-            new._fields.commit(position, new._fields.prepare(*rows))
-    for name in new._arrays:
-        array = getattr(old, name)
-        setattr(new, name, np.zeros((new._fields.rows, *array.shape[1:]), array.dtype))
-        getattr(new, name)[: len(sources)] = array[sources]
-    if isinstance(old, HerReplayBuffer):
-        new.infos[: len(sources)] = old.infos[sources]
-        if new.n_sampled_goal == old.n_sampled_goal:  # SB3 samples by the ratio, which a user may have set
-            new.her_ratio = old.her_ratio
-    if isinstance(old, PRIORITIZED) and isinstance(new, PRIORITIZED):
-        state = old._follow_tree().state()
-        priorities = state["priorities"].reshape(-1, old.n_envs)[sources[: new.size()]].ravel()
-        new._take_priorities(state | {"priorities": priorities, "alpha": new.alpha})
-    added = old._added_attributes() if isinstance(old, CompressedBuffer) else vars(old)
-    vars(new).update({name: value for name, value in added.items() if not hasattr(new, name)})  # a user's own
+        new.ep_length[:count][starts < 0] = 0
+        running = (old.pos - old._current_ep_start) % old.buffer_size  # noqa: SLF001
+        new._current_ep_start = np.maximum(count - running, 0) % new.buffer_size  # noqa: SLF001

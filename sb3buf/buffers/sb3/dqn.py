@@ -1,6 +1,6 @@
 """DQN with prioritized replay."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -9,22 +9,15 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3buf.buffers.priorities import exponent
-from sb3buf.buffers.sb3 import conversion
 from sb3buf.buffers.sb3.algorithms import compressed
-from sb3buf.buffers.sb3.models import ReplayModel
+from sb3buf.buffers.sb3.conversion import REPLACEABLE
 from sb3buf.buffers.sb3.prioritized import DEFAULT_ALPHA, CompressedPrioritizedReplayBuffer, PrioritizedSamples
-
-if TYPE_CHECKING:
-
-    class _CompressedDQN(ReplayModel, DQN): ...
-
-else:
-    _CompressedDQN = compressed(DQN)
+from sb3buf.buffers.sb3.replay import CompressedReplayBuffer
 
 _NUMBERS = "alpha", "beta", "final_beta", "priority_epsilon"
 
 
-class PrioritizedDQN(_CompressedDQN):
+class PrioritizedDQN(compressed(DQN)):  # type: ignore[misc]
     """``compressed(DQN)`` that replays transitions by the size of their latest error (Schaul et al., 2016).
 
     It takes the arguments of SB3's DQN and of :func:`compressed`, and:
@@ -40,8 +33,7 @@ class PrioritizedDQN(_CompressedDQN):
     """
 
     # alpha is saved with the model and not with its buffer's arguments, so other DQNs load it as uniform.
-    _shared_settings = (*ReplayModel._shared_settings, "alpha")
-    alpha: float
+    _shared_settings = "gamma", "n_steps", "alpha"
 
     def __init__(
         self,
@@ -55,30 +47,34 @@ class PrioritizedDQN(_CompressedDQN):
         double_q: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.alpha, self.beta, self.final_beta = alpha, beta, final_beta
-        self.priority_epsilon, self.double_q = priority_epsilon, double_q
+        self.alpha = alpha
+        self.beta = beta
+        self.final_beta = final_beta
+        self.priority_epsilon = priority_epsilon
+        self.double_q = double_q
         super().__init__(policy, env, *args, **kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_number = name in _NUMBERS and not (name == "beta" and callable(value))
-        super().__setattr__(name, exponent(value, name) if is_number else value)
+    def __setattr__(self, name: str, value: object) -> None:
+        is_schedule = name == "beta" and callable(value)
+        if name in _NUMBERS and not is_schedule:
+            value = exponent(value, name)
+        super().__setattr__(name, value)
 
     def _setup_model(self) -> None:
-        for name in _NUMBERS:  # SB3's load goes round __setattr__
+        for name in _NUMBERS:  # SB3's load goes round __setattr__, which checks them
             setattr(self, name, getattr(self, name))
         self.alpha = self.replay_buffer_kwargs.get("alpha", self.alpha)
         super()._setup_model()
 
-    def _new_buffer(self, **more: Any) -> Any:
-        chosen: Any = self.replay_buffer_class
-        is_replaceable = chosen in conversion.STOCK_REPLAY + conversion.OUR_REPLAY
-        has_priorities = is_replaceable or issubclass(chosen, CompressedPrioritizedReplayBuffer)
-        if not has_priorities or issubclass(chosen, HerReplayBuffer):
+    def _new_buffer(self) -> CompressedReplayBuffer:
+        chosen = self.replay_buffer_class
+        can_have_priorities = chosen in REPLACEABLE or issubclass(chosen, CompressedPrioritizedReplayBuffer)
+        if not can_have_priorities or issubclass(chosen, HerReplayBuffer):
             raise TypeError(
                 f"PrioritizedDQN cannot use a {chosen.__name__}. Leave replay_buffer_class out, or derive yours from "
                 "CompressedPrioritizedReplayBuffer"
             )
-        return super()._new_buffer(alpha=self.alpha, **more)
+        return super()._new_buffer(alpha=self.alpha)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         buffer = self.replay_buffer
@@ -87,22 +83,30 @@ class PrioritizedDQN(_CompressedDQN):
                 f"PrioritizedDQN cannot learn from a {type(buffer).__name__}, which has no priorities. Open a saved "
                 "buffer with load_replay_buffer, which adds them"
             )
-        buffer._is_ranked = True  # by the loop below, however many batches a callback has drawn first
-        self._check_buffer(buffer)
+        buffer.was_prioritized = True  # by the loop below, however many batches a callback has drawn first
+        self.check_buffer(buffer)
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        beta, losses = self._present_beta(), []
+        beta = self._present_beta()
+
+        losses = []
         for _ in range(gradient_steps):
             batch = buffer.sample(batch_size, self._vec_normalize_env, beta=beta)
             targets = self._targets(batch)
             values = self.q_net(batch.observations).gather(1, batch.actions.long())
-            buffer.update_priorities(batch.indices, (values.detach() - targets).abs() + self.priority_epsilon)
-            loss = (batch.weights * th.nn.functional.smooth_l1_loss(values, targets, reduction="none")).mean()
+
+            # Each transition's error is its new priority, and its weight undoes the bias of drawing by priority.
+            errors = (values.detach() - targets).abs()
+            buffer.update_priorities(batch.indices, errors + self.priority_epsilon)
+            huber = th.nn.functional.smooth_l1_loss(values, targets, reduction="none")
+            loss = (batch.weights * huber).mean()
             losses.append(loss.item())
+
             self.policy.optimizer.zero_grad()
             loss.backward()
             th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
             self.policy.optimizer.step()
+
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", np.mean(losses))
@@ -116,7 +120,8 @@ class PrioritizedDQN(_CompressedDQN):
 
     @th.no_grad()
     def _targets(self, batch: PrioritizedSamples) -> th.Tensor:
-        following = self.q_net_target(batch.next_observations)
-        choosing = self.q_net(batch.next_observations) if self.double_q else following
-        best = following.gather(1, choosing.argmax(dim=1, keepdim=True))
-        return batch.rewards + (1 - batch.dones) * (self.gamma if batch.discounts is None else batch.discounts) * best
+        next_values = self.q_net_target(batch.next_observations)
+        ranking = self.q_net(batch.next_observations) if self.double_q else next_values
+        best_values = next_values.gather(1, ranking.argmax(dim=1, keepdim=True))
+        discounts = self.gamma if batch.discounts is None else batch.discounts
+        return batch.rewards + (1 - batch.dones) * discounts * best_values

@@ -1,59 +1,122 @@
-"""Hindsight experience replay."""
+"""Hindsight experience replay (HER)."""
 
 import base64
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 
-from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.priorities import exponent
-from sb3buf.buffers.sb3 import delivery
-from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, InnerReplay
-from sb3buf.buffers.sb3.settings import checked
-from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.io.states import for_pickle, stamp, stored_dtype
-from sb3buf.storage import FormatError
-from sb3buf.storage.atomic import between_calls, finish_from_start
-from sb3buf.storage.budget import Directory
-from sb3buf.storage.inputs import check_count
+from sb3buf.buffers.sb3.common import checked
+from sb3buf.buffers.sb3.inner import Nest, Rewind, Samples, is_normalized
+from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, Infos, InnerReplay
+from sb3buf.gpu import batches
+from sb3buf.io.states import State, for_pickle, stamp, stored_dtype
+from sb3buf.storage.atomic import atomically, atomically_from_start, between_calls
+from sb3buf.storage.inputs import check_count, fit_quantities
+
+_GOALS = "achieved_goal", "desired_goal"
 
 
-class _InnerHer(InnerReplay, HerReplayBuffer):
-    """Runs SB3's code on compressed arrays, which keeps track of episodes and relabels goals."""
+class InnerHer(InnerReplay, HerReplayBuffer):
+    """The inner layer. It runs SB3's own code, which keeps track of episodes and relabels goals."""
+
+    def add(
+        self, obs: Nest, next_obs: Nest, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: Infos
+    ) -> None:
+        """Add one transition of every env, or raise and change nothing."""
+        with self._fields.lock:
+            fields = self._follow()
+            if self._fields.unheld_lock():
+                with self._fields.unheld_lock():  # that of a compressed array which a user has put in the buffer
+                    return InnerHer.add(self, obs, next_obs, action, reward, done, infos)
+
+            # 1. Check. HER indexes done and infos by env, so one for all will not do.
+            done = self._per_env(done, "done", 1).ravel()
+            if self.copy_info_dict and np.shape(infos) != (self.n_envs,):
+                raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
+            obs, next_obs, action, reward, done = self._conform(fields, None, obs, next_obs, action, reward, done)
+            self._time_limits(infos)
+
+            # 2. Prepare.
+            action = fit_quantities(action, self.actions.dtype, "action")
+            reward = fit_quantities(reward, self.rewards.dtype, "reward")
+            prepared = fields.prepare(obs, next_obs)
+
+            # 3. Commit, by SB3's own add. That assigns the prepared frames as it would arrays.
+            def commit() -> None:
+                self.timeouts[self.pos] = 0.0  # SB3 leaves it as it was where it does not handle time limits
+                HerReplayBuffer.add(self, *prepared, action, reward, done, infos)
+
+            atomically_from_start(commit, self._bookmark_episodes)
 
     def truncate_last_trajectory(self) -> None:
         with self._fields.lock:
-            finish_from_start(super().truncate_last_trajectory, self._bookmark)
+            atomically_from_start(super().truncate_last_trajectory, self._bookmark_episodes)
 
-    def _commit_reset(self, reset: Callable[[], None]) -> None:
-        """SB3 would go on drawing the earlier episodes, and would begin the next one where the last began."""
-        self.ep_length[:] = 0
-        self._current_ep_start[:] = 0
-        super()._commit_reset(reset)
+    def reset(self) -> None:
+        def forget_episodes() -> None:
+            # SB3 would go on drawing the earlier episodes, and would begin the next one where the last began.
+            self.ep_length[:] = 0
+            self._current_ep_start[:] = 0
+            HerReplayBuffer.reset(self)
 
-    def _get_real_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
         with self._fields.lock:
-            return delivery.her_batch(self, super()._get_real_samples, batch_indices, env_indices, env)
+            atomically(forget_episodes)
 
-    def _get_virtual_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
-        with self._fields.lock:
-            return delivery.her_batch(self, super()._get_virtual_samples, batch_indices, env_indices, env)
-
-    def _bookmark(self) -> Callable[[], None]:
-        rewind_ring, row = super()._bookmark(), slice(self.pos, self.pos + 1)
-        episodes = self.ep_start[row].copy(), self.ep_length[row].copy(), self._current_ep_start.copy()
+    def _bookmark_episodes(self) -> Rewind:
+        """A call that puts back all that SB3's ``add`` both reads and changes, after which that may be repeated."""
+        rewind_position = self._bookmark()
+        row = slice(self.pos, self.pos + 1)
+        starts = self.ep_start[row].copy()
+        lengths = self.ep_length[row].copy()
+        current_starts = self._current_ep_start.copy()
 
         def rewind() -> None:
-            rewind_ring()
-            self.ep_start[row], self.ep_length[row], self._current_ep_start[:] = episodes
+            rewind_position()
+            self.ep_start[row] = starts
+            self.ep_length[row] = lengths
+            self._current_ep_start[:] = current_starts
 
         return rewind
+
+    def _get_real_samples(self, *args: Any, **kwargs: Any) -> Samples:
+        return self._deliver(super()._get_real_samples, *args, **kwargs)
+
+    def _get_virtual_samples(self, *args: Any, **kwargs: Any) -> Samples:
+        return self._deliver(super()._get_virtual_samples, *args, **kwargs)
+
+    def _deliver(
+        self,
+        method: Callable[..., Samples],
+        batch_indices: np.ndarray,
+        env_indices: np.ndarray,
+        env: VecNormalize | None = None,
+    ) -> Samples:
+        """What one of SB3's two methods gives. With ``decode_on="gpu"``, it gathers only what the host must see."""
+        sample = partial(method, batch_indices, env_indices, env)
+        # A subclass's own way of choosing goals might read any key.
+        has_own_goals = type(self)._sample_goals is not HerReplayBuffer._sample_goals  # noqa: SLF001
+        fields = self._fields
+        with fields.lock:
+            if has_own_goals or not self._decodes_on_device(env):
+                return self._sb3_batch(sample)
+
+            self._follow()
+            keys = [key for key in fields.stores if key not in _GOALS and not is_normalized(key, env)]
+            batch = self._sb3_batch_without(keys, (fields.rows, fields.envs), sample)
+            slots = batch_indices * fields.envs + env_indices
+            (obs, next_obs), _ = batches.gather(fields, (slots, slots), th.device(self.device), keys=keys)
+        batch.observations.update(obs)
+        batch.next_observations.update(next_obs)
+        return batch
 
 
 def check_one_step(buffer: HerReplayBuffer, n_steps: int) -> None:
@@ -61,29 +124,34 @@ def check_one_step(buffer: HerReplayBuffer, n_steps: int) -> None:
         raise ValueError(f"a HER buffer has no n-step returns, so n_steps must be 1, not {n_steps}")
 
 
-def _check_share(share: float, name: str) -> None:
-    if exponent(share, name) > 1:
-        raise ValueError(f"{name} is a share of each batch, so it cannot be {share}")
+def _check_ratio(ratio: float, name: str) -> None:
+    if exponent(ratio, name) > 1:
+        raise ValueError(f"{name} is a share of each batch, so it cannot be {ratio}")
 
 
-class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
+class CompressedHerReplayBuffer(CompressedDictReplayBuffer, InnerHer):
     """SB3's ``HerReplayBuffer``, for hindsight experience replay, with each frame stored once.
 
-    It takes SB3's arguments, and those of :class:`CompressedReplayBuffer` except ``n_steps`` and ``gamma``.
-
     It is saved without its env, which ``load_replay_buffer`` gives it again. After :func:`load`, call ``set_env``.
+
+    :param options: the compression arguments of docs/arguments.md, as :class:`CompressedReplayBuffer` lists them.
     """
 
     _kind = "CompressedHerReplayBuffer"
-    _arrays = (*CompressedDictReplayBuffer._arrays, "ep_start", "ep_length")
-    _own_attributes = (
-        *CompressedDictReplayBuffer._own_attributes, *_arrays, "_current_ep_start", "env", "infos", "copy_info_dict",
-        "_n_sampled_goal", "her_ratio", "_goal_selection_strategy",
-    )  # fmt: skip
-    _model_settings = ()
+    _arrays = "actions", "rewards", "dones", "timeouts", "ep_start", "ep_length"
+    model_settings = ()
 
     n_steps: int = checked(check_count, check_one_step)
-    her_ratio: float = checked(_check_share)
+    her_ratio: float = checked(_check_ratio)
+    _n_sampled_goal: int
+    _goal_selection_strategy: GoalSelectionStrategy
+
+    # SB3 sets these without annotating them, and an attribute that no class annotates counts as a user's.
+    copy_info_dict: bool
+    infos: np.ndarray
+    ep_start: np.ndarray
+    ep_length: np.ndarray
+    _current_ep_start: np.ndarray
 
     def __init__(
         self,
@@ -98,27 +166,23 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
         n_sampled_goal: int = 4,
         goal_selection_strategy: GoalSelectionStrategy | str = "future",
         copy_info_dict: bool = False,
-        *,
-        normalize_images: bool = False,
-        output_dtype: Literal["raw", "float"] = "raw",
-        compression_method: Method = "auto",
-        compression_kwargs: Mapping[str, Any] | None = None,
-        decompression_kwargs: Mapping[str, Any] | None = None,
-        dtypes: Dtypes = None,
-        auto_slice: bool = False,
-        max_bytes: int | None = None,
-        decode_on: DecodeOn = "cpu",
-        directory: Directory = None,
+        **options: Any,
     ) -> None:
-        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
-        self._set_up(
-            self._make_fields(buffer_size, observation_space, action_space, n_envs, options, max_bytes),
-            observation_space, action_space, device, 1, 1.0, normalize_images, output_dtype, handle_timeout_termination,
-            env=env, n_sampled_goal=n_sampled_goal, goal_selection_strategy=goal_selection_strategy,
+        super().__init__(
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            optimize_memory_usage,
+            handle_timeout_termination,
+            gamma=1.0,  # it is not used, but the state holds it
+            env=env,
+            n_sampled_goal=n_sampled_goal,
+            goal_selection_strategy=goal_selection_strategy,
             copy_info_dict=copy_info_dict,
-        )  # fmt: skip
-        self.decode_on = decode_on
-        self._store_budget.use_directory(directory)
+            **options,
+        )
 
     @property
     def n_sampled_goal(self) -> int:
@@ -143,54 +207,62 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, _InnerHer):
             raise ValueError(f"goal_selection_strategy must be one of {list(KEY_TO_GOAL_STRATEGY)}, not {strategy!r}")
         self._goal_selection_strategy = strategy
 
-    def add(
-        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
-    ) -> None:
-        done = self._per_env(done, "done", 1).reshape(-1)  # HER indexes these by env
-        if self.copy_info_dict and (not hasattr(infos, "__len__") or len(infos) != self.n_envs):
-            raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
-        super().add(obs, next_obs, action, reward, done, infos)
+    def copy_rows(self, source: Any, rows: np.ndarray, order: np.ndarray) -> None:
+        super().copy_rows(source, rows, order)
+        self.infos[: len(rows)] = source.infos[rows]
+        if self.n_sampled_goal == source.n_sampled_goal:  # SB3 samples by the ratio, which a user may have set
+            self.her_ratio = source.her_ratio
 
     @between_calls
-    def _state(self, pickling: bool = False) -> dict[str, Any]:
+    def _state(self, pickling: bool = False) -> State:
         with self._fields.lock:
-            infos = self.infos.reshape(-1).tolist() if self.copy_info_dict else None
-            state = {**super()._state(), "current_ep_start": self._current_ep_start.copy()}
-        state |= {
-            "n_sampled_goal": int(self.n_sampled_goal),
-            "her_ratio": float(self.her_ratio),
-            "goal_selection_strategy": self.goal_selection_strategy.name,
-            "infos": infos and [["any", info] if pickling else _encode(info) for info in infos],
-        }
-        _check_episodes(state, ValueError)
+            state = super()._state()
+            state["current_ep_start"] = self._current_ep_start.copy()
+            infos = self.infos.ravel().tolist() if self.copy_info_dict else None
+        state["n_sampled_goal"] = int(self.n_sampled_goal)
+        state["her_ratio"] = float(self.her_ratio)
+        state["goal_selection_strategy"] = self.goal_selection_strategy.name
+        if infos is not None:
+            # A pickle can hold any info as it is.
+            infos = [["any", info] if pickling else _encode(info) for info in infos]
+        state["infos"] = infos
+        _check_episodes(state)
         return state
 
-    def __getstate__(self) -> dict[str, Any]:
-        return for_pickle(stamp(self._kind, **self._state(pickling=True), attributes=self._added_attributes()))
+    def __getstate__(self) -> State:
+        return for_pickle(stamp(self._kind, **self._state(pickling=True), attributes=self.added_attributes()))
 
-    def _restore(self, state: dict[str, Any], **parents: Any) -> None:
-        her = {name: state[name] for name in ("n_sampled_goal", "goal_selection_strategy")}
-        state = state | {"n_steps": 1}  # earlier releases stored whatever was assigned, and never used it
-        super()._restore(state, env=None, copy_info_dict=state["infos"] is not None, **her)
-        _check_episodes(state, FormatError)
-        self.her_ratio, self._current_ep_start = float(state["her_ratio"]), np.array(state["current_ep_start"])
-        if state["infos"] is not None:
-            self.infos.reshape(-1)[:] = [_decode(info) for info in state["infos"]]
+    def _restore(self, state: State) -> None:
+        super()._restore(state | {"n_steps": 1})  # earlier releases stored whatever was assigned, and never used it
+        _check_episodes(state)
+        self.env = None
+        self.n_sampled_goal = state["n_sampled_goal"]
+        self.her_ratio = float(state["her_ratio"])
+        self.goal_selection_strategy = state["goal_selection_strategy"]
+        self._current_ep_start = np.array(state["current_ep_start"])
+        self.copy_info_dict = state["infos"] is not None
+        self.infos = np.empty(self.rewards.shape, object)
+        for index in range(self.infos.size):
+            self.infos.flat[index] = _decode(state["infos"][index]) if self.copy_info_dict else {}
 
 
-def _check_episodes(state: dict[str, Any], error: type[ValueError]) -> None:
-    """Checked on the way out as well, so whatever saves also loads."""
-    (rows, envs), starts = state["rewards"].shape, state["current_ep_start"]
+def _check_episodes(state: State) -> None:
+    """Refuse a state whose episodes do not fit. It is checked on the way out as well, so whatever saves also loads."""
+    rows, envs = state["rewards"].shape
+    starts = state["current_ep_start"]
     if starts.shape != (envs,) or starts.dtype.kind not in "iu":
-        raise error(f"the episode starts should be {envs} integers, not {starts.dtype} {starts.shape}")
-    if not all(0 <= it.min() <= it.max() <= rows for it in (starts, state["ep_start"], state["ep_length"])):
-        raise error("an episode lies outside the buffer")
+        raise ValueError(f"the episode starts should be {envs} integers, not {starts.dtype} {starts.shape}")
+    if not state["ep_start"].shape == state["ep_length"].shape == (rows, envs):
+        raise ValueError(f"ep_start and ep_length must have the shape of the rewards, which is {(rows, envs)}")
+    for array in (starts, state["ep_start"], state["ep_length"]):
+        if not 0 <= array.min() <= array.max() <= rows:
+            raise ValueError("an episode lies outside the buffer")
     if state["infos"] is not None and len(state["infos"]) != rows * envs:
-        raise error(f"there are {len(state['infos'])} infos for {rows * envs} transitions")
+        raise ValueError(f"there are {len(state['infos'])} infos for {rows * envs} transitions")
 
 
-def _encode(value: Any) -> Any:
-    """An info as JSON that keeps its types: scalars as they are, anything else as [tag, ...]."""
+def _encode(value: object) -> object:
+    """An info as JSON that keeps its types: scalars as they are, and anything else as ``[tag, *parts]``."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         native = value.astype(value.dtype.newbyteorder("="))
@@ -198,22 +270,25 @@ def _encode(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):
-        return ["dict", *(_encode(part) for pair in value.items() for part in pair)]
+        return ["dict"] + [_encode(part) for part in chain.from_iterable(value.items())]
     if isinstance(value, list | tuple):
-        return ["list" if isinstance(value, list) else "tuple", *map(_encode, value)]
+        tag = "list" if isinstance(value, list) else "tuple"
+        return [tag] + [_encode(part) for part in value]
     raise TypeError(f"an info holds a {type(value).__name__}, which only a pickle (save_replay_buffer) can store")
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: object) -> object:
+    """The info that :func:`_encode` or a pickle was given."""
     if not isinstance(value, list):
         return value
     tag, *parts = value
     if tag == "any":
         return parts[0]
     if tag == "array":
-        array = np.frombuffer(base64.b64decode(parts[2]), stored_dtype(parts[0])).copy()
-        return array[0] if parts[1] is None else array.reshape(parts[1])
-    items = list(map(_decode, parts))
+        dtype, shape, text = parts
+        array = np.frombuffer(base64.b64decode(text), stored_dtype(dtype)).copy()
+        return array[0] if shape is None else array.reshape(shape)
+    items = [_decode(part) for part in parts]
     if tag == "dict":
         return dict(zip(items[::2], items[1::2], strict=True))
     return {"list": list, "tuple": tuple}[tag](items)

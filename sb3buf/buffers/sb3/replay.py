@@ -1,42 +1,62 @@
-"""Replay buffers, for DQN, SAC, TD3 and the like."""
+"""Replay buffers, for DQN, SAC, TD3 and the like.
 
-import operator
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
-from typing import Any, ClassVar, Literal
+A *row* is what one ``add`` writes. A *slot* is one env's transition in a row, and is numbered ``row * envs + env``.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from numpy.typing import ArrayLike
+from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.priorities import exponent
-from sb3buf.buffers.samplers import uniform_slots
-from sb3buf.buffers.sb3 import delivery
-from sb3buf.buffers.sb3._returns import n_step, one_step
-from sb3buf.buffers.sb3.common import CompressedBuffer
-from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
-from sb3buf.buffers.sb3.settings import check_flag, check_output_dtype, checked
+from sb3buf.buffers.sb3._torch_threads import torch_threads
+from sb3buf.buffers.sb3.common import CompressedBuffer, check_flag, checked
+from sb3buf.buffers.sb3.inner import (
+    UNKNOWN,
+    InnerBuffer,
+    Nest,
+    Samples,
+    as_nest,
+    by_key,
+    is_normalized,
+    uploader,
+    without_elements,
+)
 from sb3buf.buffers.spaces import check_storable, observation_items, space_from_state, space_state
-from sb3buf.codecs.options import Dtypes, Method, Options, resolve_keys
+from sb3buf.codecs.options import Options, split_options
+from sb3buf.gpu import batches
 from sb3buf.io.arrays import copy_filled
-from sb3buf.io.states import stored_array
-from sb3buf.storage import FormatError
-from sb3buf.storage.atomic import between_calls, finish, finish_from_start
-from sb3buf.storage.budget import Directory
-from sb3buf.storage.fields import Fields, Row
+from sb3buf.io.states import State, stored_array
+from sb3buf.storage.atomic import atomically, between_calls
+from sb3buf.storage.field import Field, take_slots
+from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers, check_count, fit_quantities
 
-_CUT = "TimeLimit.truncated"
-_FLAGS = frozenset((bool, np.bool_))
-_ARRAYS = "actions", "rewards", "dones", "timeouts"
-_COUNTERS = "buffer_size", "n_envs", "pos"
-_SETTINGS = "n_steps", "gamma", "normalize_images", "output_dtype", "handle_timeout_termination"
+Infos = list[dict[str, Any]]
+
+_TIME_LIMIT = "TimeLimit.truncated"
+
+# The attributes that a state holds as plain values, and the type of each there.
+_SCALARS = {
+    "device": str,
+    "buffer_size": int,
+    "n_envs": int,
+    "pos": int,
+    "n_steps": int,
+    "full": bool,
+    "normalize_images": bool,
+    "handle_timeout_termination": bool,
+    "gamma": float,
+    "output_dtype": str,
+}
 
 
 class _Unstated(float):
@@ -47,152 +67,251 @@ DEFAULT_GAMMA = _Unstated(0.99)
 
 
 class InnerReplay(InnerBuffer, ReplayBuffer):
-    """Takes the place of SB3's ``add`` and ``_get_samples``, which would copy each observation several times."""
+    """The inner layer. It replaces SB3's ``add`` and ``_get_samples``, which copy each observation several times."""
 
     _arrays: ClassVar[tuple[str, ...]]  # the attributes, other than the observations, that have a row for each step
 
-    observations: Any = None
-    next_observations: Any = None
+    next_observations: Nest
     n_steps: int
-    _checked_step: tuple[Any, ...] = ()  # the shapes and dtypes of the last step that needed no conversion
+    gamma: float
+    _adds: int = 0  # counts the steps that have been written, for an outer layer that must know whether one was
+    _checked_form: tuple | None = ()  # the shapes and dtypes of the last step that passed the checks unchanged
 
     def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         super().__init__(buffer_size, without_elements(observation_space), *args, **kwargs)
-        self.observation_space, self.obs_shape = observation_space, get_obs_shape(observation_space)  # type: ignore[assignment]
+        self.observation_space = observation_space
+        self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
         self._expose()
 
+    # Adding
+
     def add(
-        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
+        self, obs: Nest, next_obs: Nest, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: Infos
     ) -> None:
         """Add one transition of every env, or raise and change nothing."""
-        try:
-            cuts: Any = [info.get(_CUT, False) for info in infos]
-            uncut = cuts.count(False) == len(cuts)
-            step = (
-                obs.shape, obs.dtype, next_obs.shape, next_obs.dtype, action.shape, action.dtype,
-                reward.shape, reward.dtype, done.shape, done.dtype, len(cuts), self.n_envs,
-            )  # fmt: skip
-        except (AttributeError, TypeError, ValueError, RuntimeError):  # the checks will say what is wrong
-            step = None
-        with self._fields.lock:
-            fields = self._follow()
-            if fields.other_locks and (lock := fields.unheld_lock()):
-                with lock:
+        fields = self._fields
+        with fields.lock:
+            field = self._follow()
+            if fields.other_locks and fields.unheld_lock():
+                with fields.unheld_lock():  # that of a compressed array which a user has put in the buffer
                     return InnerReplay.add(self, obs, next_obs, action, reward, done, infos)
 
-            # Check. That costs as much as the add, so a step that is shaped like the last to pass is spared it.
-            rows: tuple[Row, ...]
-            if step == self._checked_step and (uncut or _FLAGS.issuperset(map(type, cuts))):
-                rows = () if fields.all_plain else ({None: obs}, {None: next_obs})
-                cuts = 0.0 if uncut else cuts  # a number is assigned much faster than a list
-            else:
-                given = obs, next_obs, action, reward, done
-                rows = self._keyed(obs, "obs"), self._keyed(next_obs, "next_obs", 1)
-                action = self._per_env(action, "action", self.action_dim)
-                action = action if action.shape[:1] == (self.n_envs,) else action.reshape(self.n_envs, -1)
-                reward, done = self._per_env(reward, "reward"), self._per_env(done, "done")
-                done = done if done.dtype.kind in "biu" else fit_quantities(done, self.dones.dtype, "done")
-                cuts = self._time_limits(infos)
-                self._check_arrays(exact_envs=True)
-                unchanged = all(map(operator.is_, given, (*map(self._unkeyed, rows), action, reward, done)))
-                if step and unchanged and not fields.narrows:
-                    self._checked_step = step
+            # 1. Check. That costs as much as the rest, so a step that is shaped like the last to pass is spared it.
+            try:
+                form = (
+                    obs.shape,
+                    obs.dtype,
+                    next_obs.shape,
+                    next_obs.dtype,
+                    action.shape,
+                    action.dtype,
+                    reward.shape,
+                    reward.dtype,
+                    done.shape,
+                    done.dtype,
+                    self.n_envs,
+                )
+            except AttributeError:  # a dict or a list, which is checked each time
+                form = None
+            if form != self._checked_form:
+                obs, next_obs, action, reward, done = self._conform(field, form, obs, next_obs, action, reward, done)
+            timeout = self._time_limits(infos)
 
-            # Prepare. A cast can be refused, so none is left for the commit.
+            # 2. Prepare. A cast can be refused, and storing frames can run out of memory.
             if action.dtype is not self.actions.dtype:
                 action = fit_quantities(action, self.actions.dtype, "action")
             if reward.dtype is not self.rewards.dtype:
                 reward = fit_quantities(reward, self.rewards.dtype, "reward")
-            rows = rows and fields.prepare(*rows)
+            prepared = field.prepare(obs, next_obs)
 
-            # Commit.
-            if self._parent_adds:  # HER's add ends in SB3's, which assigns the prepared rows
-                add = partial(self._add_by_parent, *map(self._unkeyed, rows), action, reward, done, infos)
-                finish_from_start(add, self._bookmark)
-            else:
-                finish(self._commit_step, self.pos, rows, obs, next_obs, action, reward, done, cuts)
+            # 3. Commit. If Ctrl-C cuts this short, it is done again.
+            atomically(self._commit, self.pos, field, prepared, action, reward, done, timeout)
 
-    def _add_by_parent(self, *transition: Any) -> None:
-        self.timeouts[self.pos] = 0.0  # SB3 leaves it as it was where it does not handle time limits
-        super().add(*transition)
-
-    def _commit_step(
-        self, pos: int, rows: tuple[Row, ...], obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray,
-        done: np.ndarray, cuts: Any,
-    ) -> None:  # fmt: skip
-        if rows:
-            self._fields.commit(pos, rows)
-        else:
-            self.observations[pos], self.next_observations[pos] = obs, next_obs
-        if action.ndim == 1:
+    def _commit(
+        self,
+        pos: int,
+        field: Field | Fields,
+        prepared: Sequence[Nest],
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        timeout: ArrayLike,
+    ) -> None:
+        """The assignments of SB3's ``add``, in a form that may be repeated."""
+        field.commit(pos, prepared)
+        if action.ndim == 1:  # one number for each env
             self.actions[pos, :, 0] = action
         else:
-            self.actions[pos] = action if action.ndim == 2 else action.reshape(self.n_envs, -1)
-        self.rewards[pos], self.dones[pos] = reward, done
-        if self.handle_timeout_termination:
-            self.timeouts[pos] = cuts
-        else:
-            self.timeouts[pos] = 0.0  # end_episodes may have marked the step that was here
+            self.actions[pos] = action
+        self.rewards[pos] = reward
+        self.dones[pos] = done
+        self.timeouts[pos] = timeout
+
         if pos + 1 == self.buffer_size:
-            self.full, self.pos = True, 0
+            self.full = True
+            self.pos = 0
         else:
             self.pos = pos + 1
-        self._commits += 1
+        self._adds += 1
 
-    def reset(self) -> None:
-        with self._fields.lock:
-            finish(self._commit_reset, super().reset)
+    def _conform(self, field: Field | Fields, form: tuple | None, *step: Nest) -> tuple[Nest, ...]:
+        """``obs``, ``next_obs``, ``action``, ``reward`` and ``done`` in the shapes that are stored; or ValueError.
 
-    def _commit_reset(self, reset: Callable[[], None]) -> None:
-        reset()
-        self._commits += 1
+        :param form: the step's shapes and dtypes, which are remembered if they vouch for any other step that has them.
+        """
+        obs, next_obs, action, reward, done = step
+        if self._takes_dict:
+            self._check_keys(obs, "obs")
+            self._check_keys(next_obs, "next_obs")
+        obs = field.conform(obs, "obs")
+        next_obs = field.conform(next_obs, "next_obs", 1)
+        action = self._per_env(action, "action", self.action_dim)
+        if action.shape not in ((self.n_envs,), (self.n_envs, self.action_dim)):
+            action = action.reshape(self.n_envs, self.action_dim)
+        reward = self._per_env(reward, "reward")
+        done = self._per_env(done, "done")
+        if done.dtype.kind not in "biu":
+            done = fit_quantities(done, self.dones.dtype, "done")
+        self._check_arrays(exact_envs=True)
 
-    @cached_property
-    def _parent_adds(self) -> bool:
-        return super().add.__module__ != ReplayBuffer.__module__
+        conformed = obs, next_obs, action, reward, done
+        # With an elem_type, the values of each observation must be checked too.
+        if form and self._fields.options.elem_type is None and list(map(id, conformed)) == list(map(id, step)):
+            self._checked_form = form
+        return conformed
 
-    def _adopt(self, columns: list[Row]) -> None:
-        self._checked_step = ()
-        super()._adopt(columns)
-
-    def _time_limits(self, infos: Any) -> list[Any]:
+    def _time_limits(self, infos: Infos) -> ArrayLike:
+        """For each env or for all, whether a time limit has ended the episode; or ValueError."""
         if not self.handle_timeout_termination:
-            return []
-        if not (
-            hasattr(infos, "__len__")
-            and len(infos) in (1, self.n_envs)
-            and all(hasattr(it, "get") and np.size(it.get(_CUT)) == 1 for it in infos)
-        ):
-            raise ValueError(
-                f"infos must be a list of {self.n_envs} dicts, with at most one {_CUT} each, not {infos!r:.80}"
-            )
-        return np.array([np.asarray(info.get(_CUT, False)).item() for info in infos], self.timeouts.dtype).tolist()
+            return 0.0  # which SB3 would not write, but end_episodes may have marked the step that was in this row
+        try:
+            if len(infos) == self.n_envs or len(infos) == 1:
+                for info in infos:
+                    if info.get(_TIME_LIMIT):
+                        flags = [np.asarray(info.get(_TIME_LIMIT, False)).item() for info in infos]
+                        return np.array(flags, self.timeouts.dtype)
+                return 0.0  # one number is assigned much faster than an array
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            pass
+        raise ValueError(
+            f"infos must be a list of {self.n_envs} dicts, with at most one {_TIME_LIMIT} each, not {infos!r:.80}"
+        )
 
     def _check_arrays(self, exact_envs: bool = False) -> None:
-        """Slots are numbered across rows and envs, so every array must have the same of each. Hold the lock."""
-        fields = self._follow()
-        size = fields.rows, fields.envs
+        """Refuse arrays that differ in their rows or envs, since slots are numbered across those. Hold the lock."""
+        envs = self._fields.envs
+        size = self._fields.rows, envs
         if not size == self.rewards.shape == self.dones.shape == self.timeouts.shape == self.actions.shape[:2]:
             shapes = ", ".join(f"{name} has shape {getattr(self, name).shape}" for name in self._arrays)
             raise ValueError(f"the observations have (rows, envs) of {size}, but {shapes}")
-        if self.n_envs > size[1] or (exact_envs and self.n_envs < size[1]):
-            raise ValueError(f"n_envs is {self.n_envs}, but the buffer's arrays are for {size[1]} envs")
+        if self.n_envs > envs or (exact_envs and self.n_envs < envs):  # a batch may be drawn from fewer envs
+            raise ValueError(f"n_envs is {self.n_envs}, but the buffer's arrays are for {envs} envs")
 
-    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+    def _adopt(self, columns: list[Nest]) -> None:
+        self._checked_form = ()
+        super()._adopt(columns)
+
+    def reset(self) -> None:
         with self._fields.lock:
-            self._check_arrays()
-            return self._gather(uniform_slots(batch_inds, self.n_envs, self._fields.envs), env)
+            atomically(super().reset)
 
-    def _gather(self, slots: np.ndarray, env: VecNormalize | None) -> Any:
-        """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice."""
-        last, *numbers = (n_step if self.n_steps > 1 else one_step)(self, slots, env)
-        obs, next_obs, (actions, *rest) = delivery.replay_batch(self, (slots, last), numbers, env)
-        samples: Any = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
-        return samples(obs, actions, next_obs, *rest)
+    # Sampling
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Samples:
+        """The batch for the rows that SB3 has drawn. An env is drawn for each, as SB3 draws it."""
+        with self._fields.lock:
+            slots = np.multiply(np.asarray(batch_inds), self.rewards.shape[1], dtype=np.int64)
+            if self.n_envs > 1:  # NumPy draws nothing for a choice of one
+                slots += np.random.randint(0, self.n_envs, size=len(slots))
+            return self._gather(slots, env)
+
+    def _gather(self, slots: np.ndarray, env: VecNormalize | None) -> Samples:
+        """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice. Hold the lock."""
+        field = self._follow()
+        self._check_arrays()
+
+        # 1. The numbers. With n-step returns, next_obs and dones are those of each return's last step.
+        actions = take_slots(self.actions, slots)
+        if self.n_steps == 1:
+            last_slots = slots
+            rewards = self._normalize_reward(self.rewards.take(slots[:, None]), env)
+            numbers = [actions, self._terminations(slots), rewards]
+        else:
+            last_slots, rewards, discounts = self._n_step_returns(slots, env)
+            numbers = [actions, self._terminations(last_slots).astype(np.float32), rewards, discounts]
+        if self._decodes_on_device(env):
+            return self._gather_on_device((slots, last_slots), numbers, env)
+
+        # 2. The observations.
+        if self._fields.all_plain:  # even asking torch for its threads shows in so quick a batch
+            obs, next_obs = field.gather(slots, last_slots)
+        else:
+            with torch_threads:
+                obs, next_obs = field.gather(slots, last_slots)
+
+        # 3. The tensors. All these arrays are new, so they need no copy unless other code has a say.
+        if env is None and not self._has_own_hooks():
+            to_torch = uploader(self.device)
+        else:
+            to_torch = self.to_torch
+            obs = self._normalize_obs(obs, env)
+            next_obs = self._normalize_obs(next_obs, env)
+        action_tensor, *others = map(to_torch, numbers)
+        if not self._takes_dict:
+            return ReplayBufferSamples(to_torch(obs), action_tensor, to_torch(next_obs), *others)
+        obs = {key: to_torch(array) for key, array in obs.items()}
+        next_obs = {key: to_torch(array) for key, array in next_obs.items()}
+        return DictReplayBufferSamples(obs, action_tensor, next_obs, *others)
+
+    def _terminations(self, slots: np.ndarray) -> np.ndarray:
+        """A column of the dones that are not due to a time limit."""
+        column = slots[:, None]
+        return self.dones.take(column) * (1 - self.timeouts.take(column))
+
+    def _n_step_returns(self, slots: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, ...]:
+        """The slot of each return's last step, its discounted reward, and the discount of the value that follows.
+
+        The arithmetic is that of SB3's ``NStepReplayBuffer``, in the same order and dtypes.
+        """
+        first_rows, envs = np.divmod(slots[:, None], self._fields.envs)
+        steps = np.arange(self.n_steps)
+        rows = (first_rows + steps) % self.buffer_size
+        windows = rows * self._fields.envs + envs
+
+        # A return stops at the end of its episode, at the newest row, or after n_steps.
+        stops = np.logical_or(self.dones.take(windows), self.timeouts.take(windows))
+        stops |= rows == (self.pos - 1) % self._fields.rows
+        stops[:, -1] = True
+        last_steps = stops.argmax(axis=1, keepdims=True)
+
+        rewards = self._normalize_reward(self.rewards.take(windows), env)
+        discounted = rewards * self.gamma ** steps.astype(np.float32) * (steps <= last_steps)
+        discounts = self.gamma ** (last_steps + 1).astype(np.float32)
+        return windows[steps == last_steps], discounted.sum(axis=1, keepdims=True), discounts
+
+    def _gather_on_device(
+        self, slots: Sequence[np.ndarray], numbers: list[np.ndarray], env: VecNormalize | None
+    ) -> Samples:
+        """The rest of :meth:`_gather`, for ``decode_on="gpu"``. Normalised keys go up with the numbers, all at once."""
+        on_host = [key for key in self._fields.items if is_normalized(key, env)]
+        arrays = list(numbers)
+        if on_host:
+            for row in self._fields.gather(*slots, keys=on_host):
+                arrays += by_key(self._normalize_obs(as_nest(row), env)).values()
+        on_device = [key for key in self._fields.items if key not in on_host]
+        rows, tensors = batches.gather(self._fields, slots, th.device(self.device), arrays, on_device)
+
+        observations = []
+        for row in rows:
+            for key in on_host:
+                row[key] = tensors.pop(len(numbers))
+            observations.append(as_nest({key: row[key] for key in self._fields.items}))
+        samples = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
+        return samples(observations[0], tensors[0], observations[1], *tensors[1:])
 
 
 def _check_has_gamma(buffer: "CompressedReplayBuffer", n_steps: int) -> None:
-    if n_steps > 1 and getattr(buffer, "gamma", None) is DEFAULT_GAMMA:
+    if n_steps > 1 and buffer.gamma is DEFAULT_GAMMA:
         raise ValueError(f"n_steps={n_steps} needs the gamma with which to discount; give or assign gamma first")
 
 
@@ -206,33 +325,42 @@ def _check_new_size(buffer: "CompressedReplayBuffer", rows: int) -> None:
         )
 
 
+def _check_output_dtype(value: object, name: str) -> None:
+    if value not in ("raw", "float"):
+        raise ValueError(f"{name} must be 'raw' or 'float', not {value!r:.40}")
+
+
 class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     """SB3's ``ReplayBuffer``, ``DictReplayBuffer`` or ``NStepReplayBuffer``, with each frame stored once.
 
-    It takes the arguments of SB3 and of :class:`CompressedRolloutBuffer`, and:
+    It takes SB3's arguments, and these:
 
     :param optimize_memory_usage: accepted and without effect, since ``next_obs`` is shared anyway.
     :param n_steps: steps of return. A model's buffer follows the model's.
     :param gamma: the discount of those steps. A model's buffer follows the model's, and any other needs one if
         ``n_steps`` is more than 1.
-    :param output_dtype: ``"raw"`` for the space's dtype, as SB3 gives, or ``"float"`` for float32.
+    :param kwargs: the compression arguments of docs/arguments.md: ``compression_method``, ``compression_kwargs``,
+        ``max_bytes``, ``directory``, ``decode_on``, ``normalize_images``, ``output_dtype``, ``dtypes``, ``auto_slice``
+        and ``decompression_kwargs``.
     """
 
-    _kind: ClassVar[str] = "CompressedReplayBuffer"
+    _kind = "CompressedReplayBuffer"
     _columns = "observations", "next_observations"
-    _arrays: ClassVar[tuple[str, ...]] = _ARRAYS
-    _own_attributes: tuple[str, ...] = (
-        *_columns, *_ARRAYS, *_COUNTERS, *_SETTINGS,
-        "observation_space", "action_space", "obs_shape", "action_dim", "full", "device", "optimize_memory_usage",
-        "_fields", "_exposed", "_commits", "_copying", "_checked_step", "_parent_adds", "_leading_model",
-    )  # fmt: skip
-
-    _model_settings: ClassVar[tuple[str, ...]] = "gamma", "n_steps"
+    _arrays: ClassVar[tuple[str, ...]] = "actions", "rewards", "dones", "timeouts"
+    model_settings: ClassVar[tuple[str, ...]] = "gamma", "n_steps"
 
     buffer_size: int = checked(check_count, _check_new_size)
     n_steps: int = checked(check_count, _check_has_gamma)
-    output_dtype: str = checked(check_output_dtype)
+    output_dtype: str = checked(_check_output_dtype)
     handle_timeout_termination: bool = checked(check_flag)
+
+    # SB3 sets these without annotating them, and an attribute that no class annotates counts as a user's.
+    action_space: spaces.Space
+    action_dim: int
+    device: th.device
+    pos: int
+    full: bool
+    optimize_memory_usage: bool
 
     def __init__(
         self,
@@ -246,58 +374,40 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         *,
         n_steps: int = 1,
         gamma: float = DEFAULT_GAMMA,
-        normalize_images: bool = False,
-        output_dtype: Literal["raw", "float"] = "raw",
-        compression_method: Method = "auto",
-        compression_kwargs: Mapping[str, Any] | None = None,
-        decompression_kwargs: Mapping[str, Any] | None = None,
-        dtypes: Dtypes = None,
-        auto_slice: bool = False,
-        max_bytes: int | None = None,
-        decode_on: DecodeOn = "cpu",
-        directory: Directory = None,
+        **kwargs: Any,
     ) -> None:
-        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
-        fields = self._make_fields(buffer_size, observation_space, action_space, n_envs, options, max_bytes)
-        if gamma is DEFAULT_GAMMA:
-            gamma = vars(self).get("gamma", gamma)  # the model's, if one is building this
-        settings = n_steps, gamma, normalize_images, output_dtype, handle_timeout_termination
-        self._set_up(fields, observation_space, action_space, device, *settings)
-        self.decode_on = decode_on
-        self._store_budget.use_directory(directory)
-
-    @staticmethod
-    def _make_fields(
-        size: int, space: spaces.Space, action_space: spaces.Space, envs: int, options: Options, max_bytes: int | None
-    ) -> Fields:
-        items = observation_items(space)
-        check_storable(space)
+        given, for_parent = split_options(kwargs)
+        options = Options(**given)
+        items = observation_items(observation_space)
+        check_storable(observation_space)
         check_storable(action_space)
-        return Fields(items, (max(size // envs, 1), envs, 2), options, max_bytes)
+        rows = max(buffer_size // n_envs, 1)
+        self._fields = Fields(items, (rows, n_envs, 2), options.compression, options.max_bytes)
+        self.normalize_images = options.normalize_images
+        self.output_dtype = options.output_dtype
+        if gamma is DEFAULT_GAMMA:
+            gamma = vars(self).get("gamma", gamma)  # the model's, if one is building this buffer
+        if gamma is not DEFAULT_GAMMA:
+            gamma = exponent(gamma, "gamma")
 
-    def _set_up(
-        self, fields: Fields, observation_space: spaces.Space, action_space: spaces.Space, device: th.device | str,
-        n_steps: int, gamma: float, normalize_images: bool, output_dtype: str, handle_timeout_termination: bool,
-        **parents: Any,
-    ) -> None:  # fmt: skip
-        self._fields = fields
-        self.gamma = exponent(gamma, "gamma")
-        self.n_steps = n_steps
-        self.normalize_images = normalize_images
-        self.output_dtype = output_dtype
-        parents |= {
-            "device": device,
-            "n_envs": fields.envs,
-            "handle_timeout_termination": handle_timeout_termination,
-        }
-        super().__init__(fields.rows * fields.envs, observation_space, action_space, **parents)
-        if self._exposed is UNKNOWN:  # a parent has called SB3's by name
+        super().__init__(
+            rows * n_envs,
+            observation_space,
+            action_space,
+            device=device,
+            n_envs=n_envs,
+            handle_timeout_termination=handle_timeout_termination,
+            **for_parent,
+        )
+        if self._exposed is UNKNOWN:  # a parent has called SB3's constructor by name, and so skipped the inner layer
             self._expose()
-        # Again, whatever a parent's defaults are.
-        self.gamma = gamma if gamma is DEFAULT_GAMMA else float(gamma)
-        self.n_steps = int(n_steps)
+        # These two come after the parents, which may have defaults of their own.
+        self.gamma = gamma
+        self.n_steps = n_steps
+        self.decode_on = options.decode_on
+        self.store_budget.use_directory(options.directory)
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:
         """The batch that SB3's buffer would draw, from NumPy's global generator.
 
         :param env: a ``VecNormalize`` with which to normalise observations and rewards.
@@ -305,17 +415,17 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         with self._fields.lock:
             if not self.full and not self.pos:
                 raise ValueError("cannot sample from an empty replay buffer")
-            batch = super().sample(batch_size, env)
-        return self._finished(batch)
+            batch = super().sample(batch_size, env)  # SB3 draws the rows, and calls _get_samples
+        return self._scaled_batch(batch)
 
-    def gather(self, indices: Any, env: VecNormalize | None = None) -> Any:
+    def gather(self, indices: ArrayLike, env: VecNormalize | None = None) -> Samples:
         """The batch that ``sample`` would give had it drawn these transitions. HER's keep their own goals.
 
         :param indices: an array, a tensor or a list of ``row * n_envs + env``, each below ``size() * n_envs``.
         """
         with self._fields.lock:
-            batch = self._gather_indices(self._checked_indices(indices, self._held()), env)
-        return self._finished(batch)
+            batch = self._gather(self._slots_of(checked_indices(indices, self._held())), env)
+        return self._scaled_batch(batch)
 
     def end_episodes(self) -> None:
         """Say that the next ``add`` begins new episodes, as it does once the envs have been reset.
@@ -324,115 +434,115 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         """
         with self._fields.lock:
             if self.size():
-                finish(cut_newest, self)
+                atomically(cut_newest, self)
 
     def size(self) -> int:
         with self._fields.lock:  # it reads two counters, which change together when the buffer wraps
             return super().size()
 
-    def _held(self) -> int:
-        """How many transitions there are to draw from. They have the lowest indices."""
-        return min(self.size(), len(self.rewards)) * self.n_envs
-
-    @staticmethod
-    def _checked_indices(indices: Any, held: int) -> np.ndarray:
-        given = as_numbers(indices, "indices")
-        if not given.ndim or given.shape[1:] not in ((), (1,)) or (given.size and given.dtype.kind not in "iu"):
-            raise ValueError(f"indices must be a sequence of integers, not {given.dtype} of shape {given.shape}")
-        checked = given.astype(np.int64).reshape(-1)
-        if len(checked) and (unsigned := checked.view(np.uint64)).max() >= held:  # a negative one becomes huge
-            raise IndexError(f"index {given.flat[unsigned.argmax()]} is not among the buffer's {held} transitions")
-        return checked
-
-    def _gather_indices(self, indices: np.ndarray, env: VecNormalize | None) -> Any:
-        self._check_arrays()
-        spare = self._fields.envs - self.n_envs  # where someone has lowered n_envs
-        return self._gather(indices + indices // self.n_envs * spare if spare else indices, env)
-
-    def _finished(self, batch: Any) -> Any:
-        if self.normalize_images or self.output_dtype == "float":
-            names, as_float = ("observations", "next_observations"), self.output_dtype == "float"
-            return batch._replace(**{it: self._scaled(getattr(batch, it), as_float) for it in names})
-        return batch
-
     def reset(self) -> None:
-        with self._fields.lock:
+        with self._fields.lock:  # around a user's parent class too
             super().reset()
 
-    @between_calls
-    def _state(self) -> dict[str, Any]:
+    def copy_rows(self, source: ReplayBuffer, rows: np.ndarray, order: np.ndarray) -> None:
+        """Fill the first rows of a new buffer with some rows of another, which may be SB3's.
+
+        :param order: in which to write the rows' observations. Frames are shared best in the order of time.
+        :meta private:
+        """
         with self._fields.lock:
+            field = self._follow()
+            for position in order.tolist():
+                row = int(rows[position])
+                obs = _row_of(source.observations, row)
+                if source.optimize_memory_usage:
+                    next_obs = source.observations[(row + 1) % source.buffer_size]
+                else:
+                    next_obs = _row_of(source.next_observations, row)
+                prepared = field.prepare(field.conform(obs, "obs"), field.conform(next_obs, "next_obs", 1))
+                field.commit(position, prepared)
+        for name in self._arrays:
+            original = getattr(source, name)
+            array = np.zeros((self._fields.rows, *original.shape[1:]), original.dtype)
+            array[: len(rows)] = original[rows]
+            setattr(self, name, array)
+
+    def _held(self) -> int:
+        """How many transitions there are to draw from. They have the lowest indices. Hold the lock."""
+        rows = self.buffer_size if self.full else self.pos
+        return min(rows, len(self.rewards)) * self.n_envs
+
+    def _slots_of(self, indices: np.ndarray) -> np.ndarray:
+        """The slots of some indices. The two differ only where someone has lowered ``n_envs``."""
+        spare_envs = self.rewards.shape[1] - self.n_envs
+        if spare_envs:
+            return indices + indices // self.n_envs * spare_envs
+        return indices
+
+    def _scaled_batch(self, batch: Samples) -> Samples:
+        as_float = self.output_dtype == "float"
+        if not as_float and not self.normalize_images:
+            return batch
+        return batch._replace(
+            observations=self._scaled(batch.observations, as_float),
+            next_observations=self._scaled(batch.next_observations, as_float),
+        )
+
+    # Saving and loading
+
+    @between_calls
+    def _state(self) -> State:
+        with self._fields.lock:
+            self._follow()
             self._check_arrays()
-            fields = self._fields
-            state: dict[str, Any] = {
+            state: State = {
                 "observation_space": space_state(self.observation_space),
                 "action_space": space_state(self.action_space),
-                "device": str(self.device),
-                **{name: int(getattr(self, name)) for name in (*_COUNTERS, "n_steps")},
-                **{
-                    name: bool(getattr(self, name))
-                    for name in ("full", "normalize_images", "handle_timeout_termination")
-                },
-                "gamma": float(self.gamma),
-                "output_dtype": self.output_dtype,
-                **{name: copy_filled(getattr(self, name)) for name in self._arrays},
-                "fields": fields.state(),
             }
-        if observation_items(self.observation_space) != fields.items:
+            for name, plain_type in _SCALARS.items():
+                state[name] = plain_type(getattr(self, name))
+            for name in self._arrays:
+                state[name] = copy_filled(getattr(self, name))
+            state["fields"] = self._fields.state()
+        if observation_items(self.observation_space) != self._fields.items:
             raise ValueError(f"the buffer was not made for its present observation space, {self.observation_space}")
-        if odd := [name for name in self._arrays if state[name].shape[:2] != state["rewards"].shape]:
-            raise ValueError(f"{odd[0]} has shape {state[odd[0]].shape}, but the rewards have {state['rewards'].shape}")
-        _check_sizes(state, self.action_space, ValueError)
+        _check_sizes(state, self.action_space)
         return state
 
-    def _restore(self, state: dict[str, Any], **parents: Any) -> None:
-        # SB3's constructor allocates by these sizes, so arrays that are really there must vouch for them.
-        rows, envs = state["rewards"].shape
-        observation_space, action_space = (space_from_state(state[f"{it}_space"]) for it in ("observation", "action"))
-        _check_sizes(state, action_space, FormatError)
+    def _restore(self, state: State) -> None:
+        observation_space = space_from_state(state["observation_space"])
+        action_space = space_from_state(state["action_space"])
+        _check_sizes(state, action_space)
         if isinstance(observation_space, spaces.Dict) != self._takes_dict:
-            raise FormatError(f"a {self._kind} cannot have the space {observation_space}")
-        fields = Fields.from_state(state["fields"], observation_items(observation_space), (rows, envs, 2))
-        device = _present(state["device"])
-        if state["n_steps"] == 1 and state["gamma"] == DEFAULT_GAMMA:  # a state does not say whether that was given
-            state = state | {"gamma": DEFAULT_GAMMA}
-        self._set_up(fields, observation_space, action_space, device, *(state[it] for it in _SETTINGS), **parents)
+            raise ValueError(f"it cannot have the space {observation_space}")
+
+        # Only the base's constructor runs, since the others would allocate what the state holds already.
+        BaseBuffer.__init__(self, 1, observation_space, action_space)
+        self.optimize_memory_usage = False
+        for name in _SCALARS:
+            setattr(self, name, state[name])
+        self.device = _device_or_cpu(state["device"])
+        self.full = bool(self.full)
+        if self.n_steps == 1 and self.gamma == DEFAULT_GAMMA:  # a state does not say whether that gamma was given
+            self.gamma = DEFAULT_GAMMA
+
+        size = state["rewards"].shape
         for name in self._arrays:
+            shape = (*size, self.action_dim) if name == "actions" else size
             dtype = state[name].dtype  # a user may have narrowed it
-            setattr(self, name, stored_array(state[name], dtype, getattr(self, name).shape, f"array of {name}"))
-        vars(self).update({name: state[name] for name in _COUNTERS}, full=bool(state["full"]))
+            setattr(self, name, stored_array(state[name], dtype, shape, f"array of {name}"))
+        self._fields = Fields.from_state(state["fields"], observation_items(observation_space), (*size, 2))
+        self._expose()
 
 
 class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):
     """What :class:`CompressedReplayBuffer` becomes for a Dict space."""
 
-    _takes_dict = True
     _kind = "CompressedDictReplayBuffer"
+    _takes_dict = True
 
 
-CompressedReplayBuffer._dict_class = CompressedDictReplayBuffer
-
-
-def _check_sizes(state: dict[str, Any], action_space: spaces.Space, error: type[ValueError]) -> None:
-    """What a state must keep to. It is checked on the way out as well, so whatever saves also loads."""
-    (rows, envs), (size, n_envs, pos) = state["rewards"].shape, (state[name] for name in _COUNTERS)
-    if state["actions"].shape != (rows, envs, get_action_dim(action_space)):
-        raise error(f"actions of shape {state['actions'].shape} do not fit {action_space}")
-    if any(type(it) is not int for it in (size, n_envs, pos)) or not (0 < size < 1 << 40 and 0 < n_envs <= envs):
-        raise error(f"buffer_size {size} and n_envs {n_envs} do not fit arrays of {rows} rows and {envs} envs")
-    if not 0 <= pos <= rows - (size == rows):
-        raise error(f"position {pos} is outside a buffer of {rows} rows and {envs} envs")
-
-
-def _present(name: str) -> th.device | str:
-    """The device of this name, or the CPU where this machine has no such device."""
-    try:
-        device = th.device(name)
-    except RuntimeError:  # someone assigned a number or None, or it needs a plug-in
-        return "cpu"
-    if device.type == "cuda":
-        return device if (device.index or 0) < th.cuda.device_count() else "cpu"
-    return device if device.type == "mps" and th.backends.mps.is_available() else "cpu"
+CompressedReplayBuffer._dict_class = CompressedDictReplayBuffer  # noqa: SLF001  (it derives from the class)
 
 
 def cut_newest(buffer: ReplayBuffer) -> None:
@@ -443,4 +553,47 @@ def cut_newest(buffer: ReplayBuffer) -> None:
     buffer.dones[newest, running] = 1
     if isinstance(buffer, HerReplayBuffer):
         for env in range(buffer.n_envs):
-            buffer._compute_episode_length(env)
+            buffer._compute_episode_length(env)  # noqa: SLF001
+
+
+def checked_indices(indices: ArrayLike, count: int) -> np.ndarray:
+    """Indices as a flat array of int64; or an error, unless each is an integer below ``count``."""
+    given = as_numbers(indices, "indices")
+    is_sequence = given.ndim > 0 and given.shape[1:] in ((), (1,))
+    if not is_sequence or (given.size and given.dtype.kind not in "iu"):
+        raise ValueError(f"indices must be a sequence of integers, not {given.dtype} of shape {given.shape}")
+    flat = given.astype(np.int64).ravel()
+    unsigned = flat.view(np.uint64)  # in which a negative index is huge
+    if len(flat) and unsigned.max() >= count:
+        raise IndexError(f"index {given.flat[unsigned.argmax()]} is not among the buffer's {count} transitions")
+    return flat
+
+
+def _row_of(arrays: Nest, row: int) -> Nest:
+    return as_nest({key: array[row] for key, array in by_key(arrays).items()})
+
+
+def _check_sizes(state: State, action_space: spaces.Space) -> None:
+    """Refuse a state whose sizes disagree. It is checked on the way out as well, so whatever saves also loads."""
+    rows, envs = state["rewards"].shape
+    size = state["buffer_size"]
+    n_envs = state["n_envs"]
+    pos = state["pos"]
+    if state["actions"].shape != (rows, envs, get_action_dim(action_space)):
+        raise ValueError(f"actions of shape {state['actions'].shape} do not fit {action_space}")
+    if {type(size), type(n_envs), type(pos)} != {int} or not (0 < size < 1 << 40 and 0 < n_envs <= envs):
+        raise ValueError(f"buffer_size {size} and n_envs {n_envs} do not fit arrays of {rows} rows and {envs} envs")
+    # Only a buffer whose size has been changed can stand at the end of its arrays.
+    if not 0 <= pos <= rows or pos == rows == size:
+        raise ValueError(f"position {pos} is outside a buffer of {rows} rows and {envs} envs")
+
+
+def _device_or_cpu(name: str) -> th.device:
+    """The device of this name, or the CPU where this machine has no such device."""
+    try:
+        device = th.device(name)
+    except RuntimeError:  # someone assigned a number or None, or it needs a plug-in
+        return th.device("cpu")
+    has_cuda = device.type == "cuda" and (device.index or 0) < th.cuda.device_count()
+    has_mps = device.type == "mps" and th.backends.mps.is_available()
+    return device if has_cuda or has_mps else th.device("cpu")

@@ -1,235 +1,297 @@
 """Rollout buffers, for PPO, A2C and TRPO."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.utils import get_device
 
-from sb3buf.buffers.decode_on import DecodeOn
 from sb3buf.buffers.priorities import exponent
-from sb3buf.buffers.sb3 import delivery
-from sb3buf.buffers.sb3.common import CompressedBuffer
-from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, without_elements
-from sb3buf.buffers.sb3.settings import checked
+from sb3buf.buffers.sb3.common import CompressedBuffer, checked
+from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, Nest, Rewind, Samples, as_nest, by_key, without_elements
 from sb3buf.buffers.spaces import observation_items
-from sb3buf.codecs.options import Dtypes, Method, resolve_keys
-from sb3buf.io.states import for_pickle, stamp
-from sb3buf.storage import CompressedArray
-from sb3buf.storage.ahead import LookAhead
-from sb3buf.storage.array import rows_and_envs
-from sb3buf.storage.atomic import between_calls, finish, finish_from_start
-from sb3buf.storage.budget import Directory
-from sb3buf.storage.fields import Fields, Row
+from sb3buf.codecs.options import ROLLOUT_OPTIONS, Options, split_options
+from sb3buf.gpu import batches
+from sb3buf.io.states import State, for_pickle, stamp
+from sb3buf.storage.ahead import Guess, LookAhead
+from sb3buf.storage.array import CompressedArray, env_after_env, is_env_after_env, rows_and_envs, store_behind
+from sb3buf.storage.atomic import atomically, between_calls
+from sb3buf.storage.fields import Fields
+from sb3buf.storage.indexing import in_bounds
 from sb3buf.storage.inputs import fit_quantities
+from sb3buf.storage.keys import Key
+from sb3buf.storage.store import Store
 
 
-class _InnerRollout(InnerBuffer, RolloutBuffer):
-    """Runs SB3's code on compressed arrays."""
+class InnerRollout(InnerBuffer, RolloutBuffer):
+    """The inner layer. It runs SB3's own code, and sb3-contrib's, on compressed arrays."""
 
-    _unbuilt: Any  # the options and the limit, until reset() knows n_envs
-    _unflat: dict[str, Any] | None  # the attributes as they were, while SB3 flattens them
-    _ahead: LookAhead
-    _latest_indices: Any = None  # of a minibatch
+    _ahead: LookAhead | None = None  # decodes the next minibatch; each reset makes a new one
+    _unflat: dict[str, object] | None = None  # the attributes as they were, while SB3 flattens them
+    _latest_indices: np.ndarray  # of a minibatch
 
-    def reset(self) -> None:
-        shape = get_obs_shape(without_elements(self.observation_space))
-        finish(self._renew, self._fitting_fields(), partial(self._meanwhile, {"obs_shape": shape}, super().reset))
-
-    def _fitting_fields(self) -> Fields:
-        """The present ones, unless the buffer has been given another size or space."""
-        items, slots = observation_items(self.observation_space), (self.buffer_size, self.n_envs, 1)
-        if self._unbuilt:
-            return Fields(items, slots, *self._unbuilt)
-        old = self._fields
-        if (items, slots) == (old.items, (old.rows, old.envs, 1)):
-            if old.budget.max_bytes is not None:
-                # This raises if empty arrays do not fit, as they may not where smaller ones have replaced ours.
-                Fields(items, slots, old.options, old.budget.max_bytes)
-            return old
-        fields = Fields(items, slots, old.options, old.budget.max_bytes, lock=old.lock)
-        fields.budget.use_directory(old.budget.directory)
-        fields.suit_device(old.device_codecs)
-        return fields
-
-    def _renew(self, fields: Fields, reset_the_rest: Callable[[], None] = lambda: None) -> None:
-        reset_the_rest()
-        self._fields, self._unbuilt, self._ahead = fields, None, LookAhead(fields.lock)
-        self.observations, self._exposed = None, UNKNOWN  # a store that no array refers to any more is used again
-        fields.clear()
-        self._expose()
-        self._commits += 1
-
-    def get(self, *args: Any, **kwargs: Any) -> Any:
-        batches = self._batches(super().get(*args, **kwargs))
-        yield from self._ahead.over(batches, lambda: delivery.next_rollout_read(self, self._latest_indices))
-
-    def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
-        yield self._first_batch(batches)
-        yield from batches
-
-    def _first_batch(self, batches: Iterator[Any]) -> Any:
-        """SB3 flattens the arrays one after another on the way to it, and must find none flat if it starts again."""
-        with self._fields.lock:
-            self._unflat = vars(self) | {"observations": self._unkeyed(dict(self._as_dict(self.observations)))}
-            try:
-                return finish(partial(next, batches), mend=self._unflatten, bookmark=self._bookmark_of_all)
-            finally:
-                self._unflat = None
-
-    def _unflatten(self) -> None:
-        if self._unflat and not self.generator_ready:
-            vars(self).update(self._unflat, _exposed=UNKNOWN)
-
-    def _bookmark_of_all(self) -> Callable[[], None]:
-        return partial(vars(self).update, vars(self).copy(), _exposed=UNKNOWN)
-
-    def compute_returns_and_advantage(self, *args: Any, **kwargs: Any) -> None:
-        with self._fields.lock:
-            finish(partial(super().compute_returns_and_advantage, *args, **kwargs))
+    # Adding
 
     def add(
-        self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any, *args: Any,
+        self,
+        obs: Nest,
+        action: np.ndarray,
+        reward: np.ndarray,
+        episode_start: np.ndarray,
+        value: th.Tensor,
+        log_prob: th.Tensor,
+        *args: Any,
         **kwargs: Any,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Add one step of every env, or raise and change nothing."""
         with self._fields.lock:
             if self.pos >= self.buffer_size or (self.generator_ready and self.n_envs > 1):
                 raise IndexError(f"the rollout buffer is full after {self.buffer_size} steps; call reset() first")
-            fields = self._follow()
-            if fields.other_locks and (lock := fields.unheld_lock()):
-                with lock:
-                    return _InnerRollout.add(self, obs, action, reward, episode_start, value, log_prob, *args, **kwargs)
-            row = self._keyed(obs, "obs")
-            action = self._per_env(action, "action", self.action_dim)
-            reward, episode_start = self._per_env(reward, "reward"), self._per_env(episode_start, "episode_start")
-            action = fit_quantities(action, self.actions.dtype, "action")
-            reward = fit_quantities(reward, self.rewards.dtype, "reward")
-            for field, tensor in (("value", value), ("log_prob", log_prob)):
-                if not isinstance(tensor, th.Tensor) or tensor.numel() not in (1, self.n_envs):
-                    found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, th.Tensor) else type(tensor).__name__
-                    raise ValueError(f"{field} must be a tensor of shape {(self.n_envs,)}, not {found}")
-            if self.n_envs != fields.envs:
-                raise ValueError(f"n_envs is {self.n_envs}, but the arrays are for {fields.envs}; call reset() first")
-            step = self._unkeyed(fields.prepare(row)[0]), action, reward, episode_start, value, log_prob, *args
-            finish_from_start(partial(super().add, *step, **kwargs), self._bookmark)
+            field = self._follow()
+            if self._fields.other_locks and self._fields.unheld_lock():
+                with self._fields.unheld_lock():  # that of a compressed array which a user has put in the buffer
+                    return InnerRollout.add(self, obs, action, reward, episode_start, value, log_prob, *args, **kwargs)
 
-    def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
+            # 1. Check.
+            if self._takes_dict:
+                self._check_keys(obs, "obs")
+            obs = field.conform(obs, "obs")
+            action = self._per_env(action, "action", self.action_dim)
+            reward = self._per_env(reward, "reward")
+            episode_start = self._per_env(episode_start, "episode_start")
+            for name, tensor in (("value", value), ("log_prob", log_prob)):
+                if not isinstance(tensor, th.Tensor) or tensor.numel() not in (1, self.n_envs):
+                    raise ValueError(f"{name} must be a tensor of shape {(self.n_envs,)}, not {tensor!r:.80}")
+            if self.n_envs != self._fields.envs:
+                raise ValueError(
+                    f"n_envs is {self.n_envs}, but the arrays are for {self._fields.envs}; call reset() first"
+                )
+
+            # 2. Prepare. A cast can be refused, and storing frames can run out of memory.
+            if action.dtype is not self.actions.dtype:
+                action = fit_quantities(action, self.actions.dtype, "action")
+            if reward.dtype is not self.rewards.dtype:
+                reward = fit_quantities(reward, self.rewards.dtype, "reward")
+            (prepared,) = field.prepare(obs)
+
+            # 3. Commit. If Ctrl-C cuts this short, it is done again.
+            step = prepared, action, reward, episode_start, value, log_prob, *args
+            atomically(self._commit, self.pos, step, kwargs, bookmark=self._bookmark)
+
+    def _commit(self, pos: int, step: tuple, kwargs: dict[str, object]) -> None:
+        """SB3's ``add``, in a form that may be repeated. It assigns the prepared frames as it would an array."""
+        self.pos = pos
+        super().add(*step, **kwargs)
+
+    def compute_returns_and_advantage(self, *args: Any, **kwargs: Any) -> None:
         with self._fields.lock:
-            self._unflat = None  # a batch may be as large as the arrays, so the old ones go first
+            atomically(partial(super().compute_returns_and_advantage, *args, **kwargs))
+
+    # Resetting
+
+    def reset(self) -> None:
+        # SB3 allocates its arrays anew, and with this shape it allocates no observations.
+        empty_shape = get_obs_shape(without_elements(self.observation_space))
+        reset_the_rest = partial(self._meanwhile, {"obs_shape": empty_shape}, super().reset)
+        self._renew(reset_the_rest)
+
+    def _renew(self, reset_the_rest: Callable[[], None] = lambda: None) -> None:
+        """Empty the fields, or make new ones if the buffer has been given another size or space."""
+        fields = self._fields.fitted(observation_items(self.observation_space), (self.buffer_size, self.n_envs, 1))
+
+        def renew() -> None:
+            reset_the_rest()
+            self._fields = fields
+            self._ahead = LookAhead(fields.lock)
+            # A store that no array refers to any more is used again.
+            self._exposed = UNKNOWN
+            self.observations = None
+            fields.clear()
+            self._expose()
+
+        atomically(renew)
+
+    # Flattening. Before its first batch, SB3 gives each array one leading axis, which goes through env after env.
+
+    @staticmethod
+    def swap_and_flatten(arr: Nest) -> Nest:
+        if isinstance(arr, CompressedArray) and store_behind(arr):
+            return env_after_env(arr)  # a view, so nothing is decoded
+        return BaseBuffer.swap_and_flatten(arr)
+
+    def _adopt(self, columns: list[Nest]) -> None:
+        """Have the fields adopt arrays of (rows, envs, ...), also where the attributes hold flattened ones."""
+        arrays = dict(columns[0])
+        if self.generator_ready:
+            for key, array in arrays.items():
+                if isinstance(array, CompressedArray):
+                    arrays[key] = rows_and_envs(array)
+                else:
+                    item_shape, _ = self._fields.items[key]
+                    shape = array.shape[1:] if item_shape else ()  # SB3 gives a scalar an axis
+                    arrays[key] = array.reshape(self._fields.envs, self._fields.rows, *shape).swapaxes(0, 1)
+        super()._adopt([arrays])
+
+    def _flattening(self, minibatches: Iterator[Samples]) -> Iterator[Samples]:
+        """SB3's minibatches. It flattens one array after another, and must find none flat if it has to start again."""
+        yield self._first_of(minibatches)
+        yield from minibatches
+
+    def _first_of(self, minibatches: Iterator[Samples]) -> Samples:
+        def unflatten() -> None:
+            if self._unflat and not self.generator_ready:
+                vars(self).update(self._unflat, _exposed=UNKNOWN)
+
+        def bookmark() -> Rewind:
+            return partial(vars(self).update, vars(self).copy(), _exposed=UNKNOWN)
+
+        with self._fields.lock:
+            self._unflat = vars(self) | {"observations": as_nest(by_key(self.observations).copy())}
+            try:
+                return atomically(minibatches.__next__, mend=unflatten, bookmark=bookmark)
+            finally:
+                self._unflat = None
+
+    # Sampling
+
+    def get(self, *args: Any, **kwargs: Any) -> Samples:
+        minibatches = self._flattening(super().get(*args, **kwargs))
+        yield from self._ahead.over(minibatches, self._next_read)
+
+    def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Samples:
+        """SB3's minibatch. As SB3 indexes the flattened observations, they decode what it asks for."""
+        with self._fields.lock:
             self._latest_indices = batch_inds
             self._ahead.cancel()
-            with suppress(TypeError, ValueError):  # only to let go of plain arrays that SB3 has made flat ones of
+            # A batch may be as large as the arrays, so first let go of plain ones that SB3 has made flat copies of.
+            self._unflat = None
+            with suppress(TypeError, ValueError):
                 self._follow()
-            return delivery.rollout_batch(self, partial(super()._get_samples, batch_inds, *args, **kwargs), batch_inds)
 
-    def _adopt(self, columns: list[Row]) -> None:
-        super()._adopt([{key: self._unflattened(key, it) for key, it in columns[0].items()}])
+            sample = partial(super()._get_samples, batch_inds, *args, **kwargs)
+            if self._decodes_on_device() and type(batch_inds) is np.ndarray and batch_inds.dtype.kind == "i":
+                return self._sample_on_device(sample, batch_inds)
+            return self._sb3_batch(sample)
 
-    def _unflattened(self, key: Any, array: Any) -> Any:
+    def _sample_on_device(self, sample: Callable[[], Samples], indices: np.ndarray) -> Samples:
+        """A minibatch for ``decode_on="gpu"``. SB3 gathers all but the compressed observations."""
+        keys = self._flattened_stores()
+        batch = self._sb3_batch_without(keys, (self._fields.rows * self._fields.envs,), sample)
+        (decoded,), _ = batches.gather(self._fields, [self._slots_of(indices)], th.device(self.device), keys=keys)
+        observations = by_key(batch.observations)
+        for key, flat in decoded.items():
+            tensor = flat.reshape(indices.shape + flat.shape[1:])
+            if hasattr(self, "seq_start_indices"):  # a recurrent buffer pads each sequence to the length of the longest
+                sequences = tensor.tensor_split(self.seq_start_indices[1:].tolist())
+                tensor = th.nn.utils.rnn.pad_sequence(list(sequences), batch_first=True).flatten(0, 1)
+            observations[key] = tensor
+        return batch._replace(observations=as_nest(observations))
+
+    def _next_read(self) -> Guess | None:
+        """What the next minibatch will decode on the host. SB3 cuts each from one shuffled array of indices."""
+        latest = self._latest_indices
+        order = latest.base
+        if type(order) is not np.ndarray or order.dtype != np.int64 or not order.strides == latest.strides == (8,):
+            return None
+        start = (latest.ctypes.data - order.ctypes.data) // 8 + len(latest)
+        following = order[start : start + len(latest)]
+        is_whole_pass = len(order) == self._fields.rows * self._fields.envs
+        if not len(following) or not is_whole_pass or batches.decodes_there(self._fields, self.device):
+            return None
+        return Guess(list(self._flattened_stores().values()), self._slots_of(following))
+
+    def _flattened_stores(self) -> dict[Key, Store]:
+        """The stores that ``observations`` shows env after env, by key."""
+        arrays = by_key(self.observations)
+        return {key: store for key, store in self._fields.stores.items() if is_env_after_env(arrays.get(key), store)}
+
+    def _slots_of(self, indices: np.ndarray) -> np.ndarray:
+        """The slots that some indices into a flattened array mean."""
         fields = self._fields
-        if not self.generator_ready:
-            return array
-        if isinstance(array, CompressedArray):
-            return rows_and_envs(array)
-        shape = array.shape[1:] if fields.items[key][0] else ()  # SB3 gives a scalar an axis
-        return array.reshape(fields.envs, fields.rows, *shape).swapaxes(0, 1)
+        envs, rows = np.divmod(in_bounds(indices.ravel(), fields.rows * fields.envs, 0), fields.rows)
+        return rows * fields.envs + envs
 
 
-class CompressedRollout(CompressedBuffer, _InnerRollout):
-    """Goes before any of SB3's and sb3-contrib's rollout buffers."""
+class CompressedRollout(CompressedBuffer, InnerRollout):
+    """The outer layer, which goes before any of SB3's and sb3-contrib's rollout buffers."""
 
-    _kind, _columns = "CompressedRolloutBuffer", ("observations",)
-    _own_attributes = (
-        "_fields", "_unbuilt", "_exposed", "_commits", "_copying", "_unflat", "_ahead", "_latest_indices",
-        "_leading_model", "observations",
-    )  # fmt: skip
-    _model_settings = "gamma", "gae_lambda"
+    _kind = "CompressedRolloutBuffer"
+    _columns = ("observations",)
+    model_settings = "gamma", "gae_lambda"
 
     gae_lambda: float = checked(exponent)
 
-    def __init__(
-        self,
-        buffer_size: int,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        *args: Any,
-        compression_method: Method = "auto",
-        compression_kwargs: Mapping[str, Any] | None = None,
-        decompression_kwargs: Mapping[str, Any] | None = None,
-        dtypes: Dtypes = None,
-        auto_slice: bool = False,
-        max_bytes: int | None = None,
-        decode_on: DecodeOn = "cpu",
-        directory: Directory = None,
-        normalize_images: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        options = resolve_keys(compression_method, compression_kwargs, dtypes, auto_slice, decompression_kwargs)
-        self.normalize_images, self._unbuilt = normalize_images, (options, max_bytes)
-        super().__init__(buffer_size, observation_space, action_space, *args, **kwargs)
-        self.decode_on = decode_on
-        self._store_budget.use_directory(directory)
-
-    def __init_subclass__(cls) -> None:
-        """Show the arguments that ``*args`` and ``**kwargs`` hand on, which differ from one parent to another."""
-        super().__init_subclass__()
-        theirs = list(inspect.signature(super().__init__).parameters.values())[1:]
-        own = inspect.signature(CompressedRollout.__init__).parameters.values()
-        merged = {it.name: it for it in (*theirs, *(it for it in own if it.kind is it.KEYWORD_ONLY))}
-        signature = inspect.Signature(sorted(merged.values(), key=lambda it: it.kind))
-        cls.__signature__ = signature if cls.__init__ is CompressedRollout.__init__ else None  # type: ignore[attr-defined]
+    def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
+        given, for_parent = split_options(kwargs)
+        options = Options.parse(type(self).__name__, given, ROLLOUT_OPTIONS)
+        self.normalize_images = options.normalize_images
+        # SB3's constructor ends in reset, which gives the fields their size.
+        self._fields = Fields(observation_items(observation_space), (1, 1, 1), options.compression, options.max_bytes)
+        super().__init__(buffer_size, observation_space, *args, **for_parent)
+        self.decode_on = options.decode_on
+        self.store_budget.use_directory(options.directory)
 
     def reset(self) -> None:
-        with nullcontext() if self._unbuilt else self._fields.lock:
-            commits = self._commits
+        with self._fields.lock:
+            earlier = self._ahead
             super().reset()
-            if self._commits == commits:  # a parent has called SB3's by name
-                finish(self._renew, self._fitting_fields())
+            if self._ahead is earlier:  # a parent has called SB3's reset by name, and so skipped the inner layer
+                self._renew()
 
-    def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def _get_samples(self, *args: Any, **kwargs: Any) -> Samples:
         batch = super()._get_samples(*args, **kwargs)
-        return batch._replace(observations=self._scaled(batch.observations)) if self.normalize_images else batch
+        if self.normalize_images:
+            return batch._replace(observations=self._scaled(batch.observations))
+        return batch
 
-    def _state(self) -> dict[str, Any]:
+    # Pickling. SB3's attributes and our settings go as SB3 pickles them, and the fields go as a versioned state.
+
+    @property
+    def _own_attributes(self) -> Collection[str]:  # type: ignore[override]
+        return [name for name in super()._own_attributes if name.startswith("_") or name in self._columns]
+
+    def _state(self) -> State:
         raise TypeError("a rollout buffer lasts for one update and has no file format; it can be pickled")
 
     @between_calls
-    def __getstate__(self) -> dict[str, Any]:
-        # SB3's own attributes go as SB3 pickles them; ours go as a versioned state.
+    def __getstate__(self) -> State:
         with self._fields.lock:
-            fields, added = self._follow(), self._added_attributes()
-            attributes = {name: it.copy() if isinstance(it, np.ndarray) else it for name, it in added.items()}
-            state = stamp(self._kind, attributes=attributes, shape=[fields.rows, fields.envs], fields=fields.state())
+            self._follow()
+            attributes = self.added_attributes()
+            for name, value in attributes.items():
+                if isinstance(value, np.ndarray):
+                    attributes[name] = value.copy()
+            shape = [self._fields.rows, self._fields.envs]
+            state = stamp(self._kind, attributes=attributes, shape=shape, fields=self._fields.state())
         return for_pickle(state)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         self.device = get_device(self.device)
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["attributes"], _unbuilt=None)
+    def _restore(self, state: State) -> None:
+        vars(self).update(state["attributes"])
         rows, envs = state["shape"]
         self._fields = Fields.from_state(state["fields"], observation_items(self.observation_space), (rows, envs, 1))
         self._ahead = LookAhead(self._fields.lock)
         self._expose()
         if self.generator_ready:
-            flat = {key: self.swap_and_flatten(array) for key, array in self._fields.arrays[0].items()}
-            self.observations = self._unkeyed(flat)
+            flat = {key: self.swap_and_flatten(array) for key, array in by_key(self.observations).items()}
+            self.observations = as_nest(flat)
             self._follow()
 
 
 class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
     """SB3's ``RolloutBuffer``, or ``DictRolloutBuffer`` for a Dict space, with observations compressed.
 
-    It takes SB3's arguments and these, all by keyword (see docs/arguments.md):
+    It takes SB3's arguments, which are ``buffer_size``, ``observation_space``, ``action_space``, ``device``,
+    ``gae_lambda``, ``gamma`` and ``n_envs``. It also takes these, all by keyword (see docs/arguments.md):
 
     :param compression_method: ``"auto"``, a name such as ``"zstd3"``, a codec's config, or a codec;
         ``"plain"`` for a NumPy array; or a mapping from a Dict space's keys to any of those.
@@ -251,4 +313,4 @@ class CompressedDictRolloutBuffer(CompressedRolloutBuffer, DictRolloutBuffer):
     _takes_dict = True
 
 
-CompressedRolloutBuffer._dict_class = CompressedDictRolloutBuffer
+CompressedRolloutBuffer._dict_class = CompressedDictRolloutBuffer  # noqa: SLF001  (it derives from the class)

@@ -187,7 +187,7 @@ def test_a_refused_add_leaves_a_full_ring_as_it_was(position, value, message):
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("method", ["auto", "tiles", "edges", "none"])
 def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backwards, monkeypatch):
-    share, counts = _threads.share, []
+    share, counts = _threads.run_pieces, []
 
     def watched(work, pieces, threaded, helpers):
         counts.append(len(pieces) * threaded)
@@ -196,7 +196,7 @@ def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backw
         else:
             share(work, pieces, threaded, helpers)
 
-    monkeypatch.setattr(_threads, "share", watched)
+    monkeypatch.setattr(_threads, "run_pieces", watched)
     monkeypatch.setattr(_threads, "THREADS", 3)
     monkeypatch.setattr(decoder, "_THREADED_BYTES", 0)
     monkeypatch.setattr(decoder, "_TEAM_BYTES", np.inf)  # torch's threads take the same pieces, but out of sight
@@ -208,7 +208,7 @@ def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backw
     for time in range(len(video) - 5):
         for buffer in (ours, stock):
             buffer.add(*transition(video[None, time : time + 4], video[None, time + 1 : time + 5], 1))
-    assert (len(ours._fields.stores[None]._pipelines) > 1) == (method == "auto")
+    assert (len(ours._fields.stores[None].pipelines) > 1) == (method == "auto")
     for seed, size in enumerate([1, 2, 7, 100, 256] * 4):
         assert_same_samples(ours, stock, size, seed)
     assert max(counts) > 5

@@ -205,7 +205,7 @@ def test_a_forked_child_reads_and_adds():
 def test_a_forked_child_starts_helpers_of_its_own(monkeypatch):
     def share_two_pieces():
         both = threading.Barrier(2)
-        _threads.share(lambda _: both.wait(30), range(2), threaded=True)
+        _threads.run_pieces(lambda _: both.wait(30), range(2), threaded=True)
 
     monkeypatch.setattr(_threads, "THREADS", 2)
     share_two_pieces()

@@ -271,7 +271,7 @@ def test_rl_zoo_takes_our_class_from_its_hyperparameter_file(tmp_path):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "sb3buf.buffers.sb3.contrib", raising=False)
-    monkeypatch.delitem(vars(sb3buf.buffers), "CompressedMaskableRolloutBuffer", raising=False)  # cached by earlier use
+    monkeypatch.delitem(vars(sb3buf), "CompressedMaskableRolloutBuffer", raising=False)  # cached by earlier use
     monkeypatch.setitem(sys.modules, "sb3_contrib", None)
     with pytest.raises(ModuleNotFoundError, match=r'pip install "sb3buf\[contrib\]"'):
         sb3buf.CompressedMaskableRolloutBuffer  # noqa: B018
