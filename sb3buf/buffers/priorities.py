@@ -102,7 +102,7 @@ class SumTree:
     def from_state(cls, state: State, size: int, held: int) -> "SumTree":
         priorities = stored_array(state["priorities"], float, (held,), "priorities")
         largest = state["largest_priority"]
-        if type(largest) is not float or not priorities.max(initial=1) <= largest < math.inf:
+        if type(largest) is not float or not 1 <= largest < math.inf or priorities.max(initial=0) > largest:
             raise ValueError(f"the largest priority so far cannot be {largest!r:.40}")
         tree = cls(size, state["alpha"])
         tree.held = held
