@@ -7,6 +7,7 @@ changes, so it can be *spilled*: written to a pack in a directory, and replaced 
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import BLOCK_COLUMNS, SEAL_AT, SERIAL, SIZE, USED
@@ -15,6 +16,8 @@ from sb3buf.io.checksums import verify
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, PackWriter
 from sb3buf.storage.atomic import atomically
+
+Mask = NDArray[np.bool_]
 
 ARRAY_OVERHEAD = 160  # an ndarray object, its shape, its slots in the lists, and malloc's header
 _NOTHING = np.zeros(0, np.uint8)  # the array of id 0, and of each free id
@@ -48,7 +51,7 @@ class Blocks:
     def nbytes(self) -> int:
         return self._array_bytes + self.table.nbytes
 
-    def is_open(self, numbers: int | Table) -> np.ndarray:
+    def is_open(self, numbers: int | Table) -> Mask:
         return self.table[numbers, SEAL_AT] > 0
 
     def used_part(self, number: int) -> Bytes:
@@ -143,7 +146,7 @@ class Blocks:
             return 0
         return missing + len(self.table) // 8
 
-    def _drop(self, is_dead: np.ndarray) -> None:
+    def _drop(self, is_dead: Mask) -> None:
         self.table[is_dead] = 0
         self.files[is_dead] = 0
         for number in np.flatnonzero(is_dead).tolist():

@@ -29,8 +29,9 @@ from sb3buf.codecs.contract import Batch
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.io.mapping import announce
 from sb3buf.storage import _threads
-from sb3buf.storage.blocks import Blocks
+from sb3buf.storage.blocks import Blocks, Mask
 from sb3buf.storage.plan import Plan, Request
+from sb3buf.storage.references import Items
 
 if sys.platform != "win32":
     import resource
@@ -67,7 +68,7 @@ class HostDecoder:
     def __init__(self, item_shape: tuple[int, ...], dtype: np.dtype, slots: int) -> None:
         self.item_shape = item_shape
         self.item_bytes = math.prod(item_shape) * dtype.itemsize
-        self.ahead: tuple[bytes, list[np.ndarray]] | None = None  # the identity of an expected read, and its result
+        self.ahead: tuple[bytes, list[Items]] | None = None  # the identity of an expected read, and its result
         self._dtype = dtype
         self._slots = slots
         self._pool: list[Bytes] = []
@@ -90,7 +91,7 @@ class HostDecoder:
         """The memory that a read takes, in equal shares for its columns."""
         return request.columns * self.column_bytes(request.count)
 
-    def read(self, request: Request, reuse: bool = False) -> list[np.ndarray]:
+    def read(self, request: Request, reuse: bool = False) -> list[Items]:
         """An array of (slots, *item_shape) for each column. ``reuse`` takes their memory from the pool."""
         if self.ahead:
             identity, columns = self.ahead
@@ -106,7 +107,7 @@ class HostDecoder:
         self.ahead = None
         self.ahead = (request.identity(), self.read(request, reuse=True))
 
-    def read_into(self, request: Request, out: Bytes) -> list[np.ndarray]:
+    def read_into(self, request: Request, out: Bytes) -> list[Items]:
         """As :meth:`read`, into memory of at least :meth:`output_bytes`."""
         stride = self.column_bytes(request.count)
         is_on_disk = request.blocks.disk_bytes > 0
@@ -223,7 +224,7 @@ def _plain_steps(steps: Table, blocks: Table, out: Bytes, scratch: Bytes, settin
     return True
 
 
-def _join_some(pipeline: Pipeline, frames: Bytes, is_wanted: np.ndarray, out: Bytes) -> None:
+def _join_some(pipeline: Pipeline, frames: Bytes, is_wanted: Mask, out: Bytes) -> None:
     """Join some of the items: a stretch at a time, unless copying them together is cheaper than the calls."""
     edges = np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))
     stretches = edges.reshape(-1, 2).tolist()

@@ -20,9 +20,10 @@ from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.selection import TICK
 from sb3buf.io.packs import PackWriter
 from sb3buf.io.scratch import is_in_memory
+from sb3buf.storage.blocks import Mask
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.plan import Request
-from sb3buf.storage.references import Index, Prepared
+from sb3buf.storage.references import Index, Items, Prepared
 from sb3buf.storage.streams import Streams, reach_of
 from sb3buf.storage.writer import Writer
 
@@ -61,9 +62,11 @@ class Housekeeper:
         self._decoder = decoder
         self._streams = writer.streams
         self._selector = writer.selector
+        self._envs = writer.streams.envs
+        self._item_bytes = decoder.item_bytes
         self._least_bytes = 0  # in blocks, since the last compaction
 
-    def run(self, coming: Sequence[np.ndarray]) -> None:
+    def run(self, coming: Sequence[Items]) -> None:
         """Do whatever is due, before the ``coming`` rows are written."""
         index = self._index
         writer = self._writer
@@ -80,7 +83,7 @@ class Housekeeper:
         if is_sweep_due:
             self.sweep()
             if streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
-                self._rewrite_if_possible(np.arange(streams.rows), _slots_to_move(index, self._decoder.item_bytes))
+                self._rewrite_if_possible(np.arange(streams.rows), _slots_to_move(index, self._item_bytes))
                 self._least_bytes = streams.blocks.nbytes
             self._least_bytes = min(self._least_bytes, streams.blocks.nbytes)
 
@@ -142,7 +145,7 @@ class Housekeeper:
 
     # Choosing a pipeline
 
-    def _review(self, coming: Sequence[np.ndarray]) -> None:
+    def _review(self, coming: Sequence[Items]) -> None:
         writer = self._writer
         current = writer.pipeline
         recent = self.recent_rows
@@ -151,7 +154,7 @@ class Housekeeper:
             return
 
         # The history is (envs, steps, *item_shape): the newest rows, and then the coming ones.
-        room = max(_SHORT_BYTES // self._decoder.item_bytes, 3)
+        room = max(_SHORT_BYTES // self._item_bytes, 3)
         envs = self._envs_in_turn(room // _SHORT_STEPS)
         newest_first = list(dict.fromkeys(reversed(recent)))[: min(_SHORT_STEPS, room) - len(coming)]
         steps = [self._read_steps(np.array(newest_first[::-1], np.int64), envs)]
@@ -166,7 +169,7 @@ class Housekeeper:
             if 0 < writer.writes == len(recent):
                 # These few were stored before there was much to go on.
                 rows = np.array(list(dict.fromkeys(recent)))
-                self._rewrite(rows, np.ones((len(rows), self._streams.envs), bool))
+                self._rewrite(rows, np.ones((len(rows), self._envs), bool))
 
     def _run_long_trial(self, current: Pipeline) -> None:
         writer = self._writer
@@ -177,7 +180,7 @@ class Housekeeper:
 
         # Runs of steps are spread evenly over the later rows, so that they meet several scenes.
         rows = held[-_FURTHEST_BACK:]
-        frame_bytes = self._decoder.item_bytes // current.layout.stack
+        frame_bytes = self._item_bytes // current.layout.stack
         room = min(_LONG_BYTES // frame_bytes, _LONG_STEPS)
         steps = max(min(room, len(rows)), 1)
         length = min(_RUN, math.ceil(steps / _FEWEST_RUNS))
@@ -189,17 +192,17 @@ class Housekeeper:
         chosen = self._selector.try_at_length(runs, current, may_start_table, writer.writes, writer.tally())
         if chosen.parts != current.parts:
             writer.use(chosen)
-        if len(held) * self._streams.envs <= _MOST_ITEMS_TO_UNIFY:
+        if len(held) * self._envs <= _MOST_ITEMS_TO_UNIFY:
             self._unify(held)
 
     def _envs_in_turn(self, count: int) -> Table:
         """About this many envs for a trial. Each trial starts at a later one."""
-        envs = np.roll(np.arange(self._streams.envs), -(self._writer.writes // TICK))
+        envs = np.roll(np.arange(self._envs), -(self._writer.writes // TICK))
         return envs[: min(max(count, 1), _MOST_ENVS)]
 
     def _read_steps(self, rows: Table, envs: Table) -> np.ndarray:
         """The newest column's items, as (envs, rows, *item_shape)."""
-        slots = envs[:, None] + self._streams.envs * rows
+        slots = envs[:, None] + self._envs * rows
         [items] = self._decoder.read(self._request([slots.ravel()], self.recent_column))
         return items.reshape(slots.shape + self._decoder.item_shape)
 
@@ -210,23 +213,23 @@ class Housekeeper:
 
     def _unify(self, rows: Table) -> None:
         """Rewrite those items of these rows that have another pipeline, if they are few. Each costs a batch a pass."""
-        slots = rows[:, None] * self._streams.envs + np.arange(self._streams.envs)
+        slots = rows[:, None] * self._envs + np.arange(self._envs)
         request = self._request([slots.ravel()], self.recent_column)
         has_other = np.zeros(slots.shape, bool)
         for number, pipeline in request.pipelines.items():
             if pipeline is not self._writer.pipeline:
                 has_other |= request.has(number).reshape(slots.shape)
-        if has_other.sum() * self._decoder.item_bytes <= _MOST_BYTES_TO_UNIFY:
+        if has_other.sum() * self._item_bytes <= _MOST_BYTES_TO_UNIFY:
             self._rewrite_if_possible(rows, has_other)
 
-    def _rewrite_if_possible(self, rows: Table, is_wanted: np.ndarray) -> None:
+    def _rewrite_if_possible(self, rows: Table, is_wanted: Mask) -> None:
         try:
             self._rewrite(rows, is_wanted)
         except (MemoryError, FormatError, OSError):  # the write that was asked for may still succeed
             self._writer.stop()
             self.sweep()
 
-    def _rewrite(self, rows: Table, is_wanted: np.ndarray) -> None:
+    def _rewrite(self, rows: Table, is_wanted: Mask) -> None:
         """Store some items afresh, in all columns. ``is_wanted`` has the envs of each of these rows."""
         index = self._index
         streams = self._streams
@@ -245,7 +248,7 @@ class Housekeeper:
             self.sweep()
 
 
-def _slots_to_move(index: Index, item_bytes: int) -> np.ndarray:
+def _slots_to_move(index: Index, item_bytes: int) -> Mask:
     """Which slots keep mostly dead segments or contexts, as (rows, envs). It has no rows while those waste little."""
     streams = index.streams
     segments = streams.segments

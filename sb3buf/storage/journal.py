@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3buf._kernels.jit import Table
 from sb3buf.storage.atomic import Action, atomically
-from sb3buf.storage.references import NO_PIN
+from sb3buf.storage.references import NO_PIN, Items
 from sb3buf.storage.store import Store
 
 
@@ -80,7 +80,7 @@ def write_or_undo(write: Callable[[Journal], object], conclude: Action = lambda:
         raise
 
 
-def put_items(store: Store, slots: Table, items: np.ndarray, column: int, journal: Journal | None = None) -> None:
+def put_items(store: Store, slots: Table, items: Items, column: int, journal: Journal | None = None) -> None:
     """Write (n, *item_shape) to one or more slots, in order; or raise and change nothing. Hold the store's lock.
 
     :param journal: that of a larger write, which this one is a part of.

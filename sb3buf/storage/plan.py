@@ -39,8 +39,9 @@ from sb3buf._kernels.tables import (
 from sb3buf._kernels.words import prefetch
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
-from sb3buf.storage.references import Index
-from sb3buf.storage.streams import find_keyframe
+from sb3buf.storage.blocks import Mask
+from sb3buf.storage.references import Index, References
+from sb3buf.storage.streams import find_keyframe, has_frame
 
 # What is known of each wanted item: its stream, its reference, the last segment that it lies in, that segment's
 # pipeline, and where its slot's steps begin in the latest plan.
@@ -105,7 +106,7 @@ class Request:
         """Where the latest plan's steps begin for some of the slots. A slot's steps need no other slot's."""
         return self._items[:, 0, _FIRST_STEP][positions].tolist()
 
-    def has(self, number: int, piece: slice = _EVERY_SLOT) -> np.ndarray:
+    def has(self, number: int, piece: slice = _EVERY_SLOT) -> Mask:
         """Which items have this pipeline, as (columns, slots)."""
         return (self._items[piece, :, _PIPELINE] == number).T
 
@@ -128,7 +129,7 @@ class Request:
 
 @kernel
 def _find_items(
-    references: np.ndarray,
+    references: References,
     slots: Table,
     second_slots: Table,
     first_column: int,
@@ -156,14 +157,14 @@ def _find_items(
             stream = slot % len(counts)
             end = np.int64(references[slot, first_column + column])
             # The second column's item usually ends in the same segment as the first's.
-            if not column or not 0 < end - segments[stream, row, FIRST] <= segments[stream, row, COUNT]:
+            if not column or not has_frame(segments[stream, row], end - 1):
                 row = find_segment(segments, stream, counts[stream], end - 1)
                 number = segments[stream, row, BLOCK]
                 record = end - 1 - segments[stream, row, FIRST]
                 entry = blocks[number, ADDRESS] + blocks[number, SIZE] - ENTRY * record
                 for offset in range(-8, 184, 64):  # the three cache lines that the search for a keyframe reads
                     prefetch(entry + offset)
-                if end and not 0 <= record < segments[stream, row, COUNT]:
+                if end and not has_frame(segments[stream, row], end - 1):
                     raise FormatError(_DAMAGED)
             pipeline = segments[stream, row, PIPELINE] if end else newest
             items[i, column, _STREAM] = stream
@@ -232,10 +233,11 @@ def _list_frames(
         row = item[_SEGMENT]
         while row and frame < segments[row, FIRST]:
             row -= 1
-        first = segments[row, FIRST]
-        if not 0 <= frame - first < segments[row, COUNT] or segments[row, PIPELINE] != item[_PIPELINE]:
+        segment = segments[row]
+        if not has_frame(segment, frame) or segment[PIPELINE] != item[_PIPELINE]:
             raise FormatError(_DAMAGED)
-        number = segments[row, BLOCK]
+        first = segment[FIRST]
+        number = segment[BLOCK]
         data = block(blocks, number, SIZE)
         kind = record_kind(data, frame - first)
         if kind == BLANK:
@@ -247,13 +249,10 @@ def _list_frames(
             start = record_end(data, keyframe - first - 1)
             stop = record_end(data, frame - first)
             is_raw = record_kind(data, keyframe - first) == RAW
-            if (
-                keyframe < first
-                or not start <= stop <= blocks[number, USED]
-                or (is_raw and stop - start != frame_bytes)
-            ):
+            is_within_block = keyframe >= first and start <= stop <= blocks[number, USED]
+            if not is_within_block or (is_raw and stop - start != frame_bytes):
                 raise FormatError(_DAMAGED)
             operation = COPY_RAW if is_raw else DECODE
-            listed = put_step(steps, listed, operation, number, segments[row, CONTEXT], start, stop, target)
+            listed = put_step(steps, listed, operation, number, segment[CONTEXT], start, stop, target)
         target += frame_bytes
     return listed

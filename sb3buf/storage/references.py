@@ -8,11 +8,15 @@ does not take a pass over the slots. Each kernel here changes references and cou
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sb3buf._kernels.jit import Table, helper, kernel
 from sb3buf._kernels.tables import COUNT, EVER, FIRST, REFERENCE_COUNT, STACK, find_segment
 from sb3buf.codecs.contract import FormatError
-from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
+from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams, has_frame
+
+Items = np.ndarray  # of (n, *item_shape), in a store's dtype
+References = NDArray[np.unsignedinteger]
 
 NO_PIN = -1  # in place of a pinned reference, before it is taken and after it is dropped
 _FEWEST_ROWS_TO_SWEEP = 4
@@ -33,14 +37,14 @@ class Index:
     def __init__(self, streams: Streams, columns: int) -> None:
         self.streams = streams
         self.columns = columns
-        self.by_slot: np.ndarray = np.zeros((streams.rows * streams.envs, columns), np.uint32)
+        self.by_slot: References = np.zeros((streams.rows * streams.envs, columns), np.uint32)
         self.replaced = 0  # references, since the last sweep
         self.unpinned = 0  # references, since the last journal was tidied up after
         rows_to_sweep = max(streams.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
         self.sweep_at = rows_to_sweep * streams.envs * columns
 
     @property
-    def references(self) -> np.ndarray:
+    def references(self) -> References:
         """The same memory as ``by_slot``, as (rows, envs, columns)."""
         return self.by_slot.reshape(-1, self.streams.envs, self.columns)
 
@@ -68,7 +72,7 @@ class Index:
         _count_all(self.references, without_pins, streams.counts)
         return streams.live_bytes(streams.segments) - streams.live_bytes(without_pins)
 
-    def restore(self, references: np.ndarray) -> None:
+    def restore(self, references: References) -> None:
         """Take over stored references to the restored streams, and count them."""
         streams = self.streams
         if (references.max(axis=(0, 2)) > streams.heads).any():
@@ -78,19 +82,17 @@ class Index:
 
 
 @helper
-def segment_of(segments: Table, counts: Table, env: int, end: int, guess: int) -> int:
-    """The row of the segment that has the frame before ``end``. A right guess spares the search."""
-    if 0 < end - segments[env, guess, FIRST] <= segments[env, guess, COUNT]:
-        return guess
-    return find_segment(segments, env, counts[env], end - 1)
-
-
-@helper
 def _count(segments: Table, counts: Table, env: int, end: int, guess: int, change: int, ever: int) -> int:
-    """Change the counts of each segment that a reference's item has a frame in. Returns the row of the last."""
+    """Change the counts of each segment that a reference's item has a frame in. Returns the row of the last.
+
+    :param guess: that row, if it is known. A right guess spares the search.
+    :param ever: the change of EVER, which neither pins nor overwriting touch.
+    """
     if not end:
         return guess
-    last = segment_of(segments, counts, env, end, guess)
+    last = guess
+    if not has_frame(segments[env, last], end - 1):
+        last = find_segment(segments, env, counts[env], end - 1)
     start = end - segments[env, last, STACK]
     row = last
     while row >= 0 and segments[env, row, FIRST] + segments[env, row, COUNT] > start:
@@ -102,7 +104,7 @@ def _count(segments: Table, counts: Table, env: int, end: int, guess: int, chang
 
 @kernel
 def _refer(
-    by_slot: np.ndarray,
+    by_slot: References,
     row: int,
     first_column: int,
     last_column: int,
@@ -129,7 +131,7 @@ def _refer(
 
 
 @kernel
-def _count_all(references: np.ndarray, segments: Table, counts: Table) -> None:
+def _count_all(references: References, segments: Table, counts: Table) -> None:
     rows, envs, columns = references.shape
     for env in range(envs):
         guess = 0
@@ -139,7 +141,7 @@ def _count_all(references: np.ndarray, segments: Table, counts: Table) -> None:
 
 
 @kernel
-def _pin(by_slot: np.ndarray, slots: Table, column: int, pins: Table, segments: Table, counts: Table) -> None:
+def _pin(by_slot: References, slots: Table, column: int, pins: Table, segments: Table, counts: Table) -> None:
     for i, slot in enumerate(slots):
         pins[i] = by_slot[slot, column]
         _count(segments, counts, slot % len(counts), pins[i], 0, 1, 0)
@@ -147,7 +149,7 @@ def _pin(by_slot: np.ndarray, slots: Table, column: int, pins: Table, segments: 
 
 @kernel
 def _unpin(
-    by_slot: np.ndarray, slots: Table, column: int, pins: Table, undo: bool, segments: Table, counts: Table
+    by_slot: References, slots: Table, column: int, pins: Table, undo: bool, segments: Table, counts: Table
 ) -> int:
     """Returns how many references it dropped."""
     dropped = 0

@@ -37,7 +37,7 @@ from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.housekeeping import Housekeeper
 from sb3buf.storage.plan import Request
-from sb3buf.storage.references import Index, Prepared
+from sb3buf.storage.references import Index, Items, Prepared
 from sb3buf.storage.stream_states import restore_streams, state_of_streams
 from sb3buf.storage.streams import Streams
 from sb3buf.storage.writer import Writer
@@ -84,7 +84,7 @@ class Store:
 
     # Writing
 
-    def prepare(self, *rows: np.ndarray, envs: Table | None = None) -> list[Prepared]:
+    def prepare(self, *rows: Items, envs: Table | None = None) -> list[Prepared]:
         """Store the frames of each (envs, *item_shape) in turn. This may raise, and changes no slot.
 
         :param envs: those that the rows have, if not all.
@@ -103,7 +103,7 @@ class Store:
                 self.budget.spill_tails(self.lock)
             return self._write(rows, envs)
 
-    def _write(self, rows: Sequence[np.ndarray], envs: Table) -> list[Prepared]:
+    def _write(self, rows: Sequence[Items], envs: Table) -> list[Prepared]:
         writer = self.writer
         if writer.writes >= writer.next_housekeeping:
             self.housekeeper.run(rows)
@@ -147,7 +147,7 @@ class Store:
 
     # Reading
 
-    def read(self, *slots: Table, column: int = 0, reuse: bool = False) -> list[np.ndarray]:
+    def read(self, *slots: Table, column: int = 0, reuse: bool = False) -> list[Items]:
         """Decode each array of slots from the next column, as (n, *item_shape).
 
         :param reuse: take the output from the decoder's pool, as batches should.

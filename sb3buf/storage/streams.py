@@ -39,7 +39,7 @@ from sb3buf._kernels.tables import (
 from sb3buf._kernels.words import copy, store32
 from sb3buf.codecs.contract import Claim, Context
 from sb3buf.io.states import stored_array
-from sb3buf.storage.blocks import ARRAY_OVERHEAD, Blocks
+from sb3buf.storage.blocks import ARRAY_OVERHEAD, Blocks, Mask
 
 SEGMENTS_PER_STREAM = 256  # so that the open tail and the half-dead oldest segment are each 0.4% of a stream
 _SEGMENT_OVERHEAD = 256  # its array, and its rows in the tables
@@ -91,7 +91,7 @@ class Streams:
     def written(self) -> int:
         return self.record_bytes + self.context_bytes
 
-    def in_use(self) -> np.ndarray:
+    def in_use(self) -> Mask:
         """Which rows of ``segments`` are segments, as (envs, rows of the table). The others are zeros."""
         return np.arange(self.segments.shape[1]) < self.counts[:, None]
 
@@ -287,7 +287,7 @@ class Streams:
         in_memory = numbers[self.blocks.files[numbers] == 0]
         return int(self.blocks.table[in_memory, SIZE].sum() + ARRAY_OVERHEAD * np.count_nonzero(numbers))
 
-    def _is_live(self, segments: Table, writing: bool) -> np.ndarray:
+    def _is_live(self, segments: Table, writing: bool) -> Mask:
         is_live = segments[..., REFERENCE_COUNT] > 0
         if writing:
             is_live |= self.in_use() & (reach_of(segments) > self.heads[:, None])
@@ -330,6 +330,11 @@ def entries_of(data: Bytes, count: int) -> np.ndarray:
 def reach_of(segments: Table) -> Table:
     """For each segment, the lowest reference whose item lies wholly after it."""
     return segments[..., FIRST] + segments[..., COUNT] + segments[..., STACK]
+
+
+@helper
+def has_frame(segment: Table, frame: int) -> bool:
+    return 0 <= frame - segment[FIRST] < segment[COUNT]
 
 
 @helper

@@ -24,7 +24,7 @@ from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.selection import Selector, Tally
 from sb3buf.codecs.transforms import TableFull, Transform
-from sb3buf.storage.references import Prepared
+from sb3buf.storage.references import Items, Prepared
 from sb3buf.storage.streams import Streams
 
 # A frame without bytes is found by searching back, and no segment can be sealed before it. So after this many in a
@@ -57,7 +57,7 @@ class Writer:
             held += self.session.nbytes
         return held
 
-    def write(self, rows: Sequence[np.ndarray], envs: Table) -> list[Prepared]:
+    def write(self, rows: Sequence[Items], envs: Table) -> list[Prepared]:
         """Store the frames of each (envs, *item_shape) in turn. No slot refers to them yet."""
         streams = self.streams
         prepared: list[Prepared] = []
@@ -163,7 +163,7 @@ class Session:
         self._idle[:] = _NO_ITEM
         self._encoder.forget()
 
-    def append(self, items: np.ndarray, envs: Table) -> None:
+    def append(self, items: Items, envs: Table) -> None:
         """Make the stream of each of these envs end with the frames of its item."""
         pipeline = self.pipeline
         streams = self._streams
