@@ -94,11 +94,3 @@ def between_calls(take_state: Callable[Arguments, Result]) -> Callable[Arguments
 
 finish = atomically  # GOES
 finish_from_start = atomically_from_start  # GOES
-
-
-def __getattr__(name):  # type: ignore  # GOES
-    if name not in ("Journal", "wholly"):
-        raise AttributeError(name)
-    from sb3buf.storage import journal
-
-    return journal.Journal if name == "Journal" else journal.write_or_undo

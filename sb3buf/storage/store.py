@@ -222,14 +222,6 @@ class Store:
         with self.lock:
             atomically(move)
 
-    _pipeline = pipeline  # GOES
-    directory = property(lambda self: self.housekeeper.directory)  # GOES
-
-    def put(self, *args: Any) -> None:  # GOES
-        from sb3buf.storage.journal import put_items
-
-        put_items(self, *args)
-
     # Saving
 
     def state(self) -> State:
