@@ -26,14 +26,8 @@ from sb3buf.storage.budget import Budget
 from sb3buf.storage.journal import write_or_undo
 
 FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baselines3, sb3_contrib))
-SERVE_MANY_CALLS = (
-    "field.py",
-    "fields.py",
-    "array.py",
-    "atomic.py",
-    "journal.py",
-    "common.py",
-)  # so each of their places is struck in each call
+# Each place of these is struck in each call.
+SERVE_MANY_CALLS = "field.py", "fields.py", "adoption.py", "array.py", "atomic.py", "journal.py", "common.py"
 # The places of these are struck both before and after the buffer has wrapped round.
 DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py", "ring.py"
 # A signal in these files, in a codec or on entering a function finds a buffer as one at the next place does.
