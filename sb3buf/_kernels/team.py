@@ -1,115 +1,97 @@
-"""One call of a kernel, shared among the threads of an OpenMP team. None of them needs the GIL."""
+"""One call of a decoding kernel, shared among the threads of an OpenMP team. None of them needs the GIL."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from sb3buf._kernels.words import _BYTES, _I32, _I64
+from sb3buf._kernels.emit import I32, Array, Value, gives_nothing, gives_word
+from sb3buf._kernels.jit import Address, Bytes, Function, Table, helper, kernel
+from sb3buf._kernels.words import CACHE_LINE, address_of
 
-# A team's table. Its counters are of the threads that have come, the pieces taken, and the pieces yet to succeed.
+# The cells of a team's table. Three are counters: of the threads that have come, of the pieces that they have taken,
+# and of the pieces that have yet to succeed. The bounds of the pieces fill the rest.
 _START, _SEATED, _TAKEN, _LEFT, _BOUNDS = range(5)
-_LINE = 64
 
 
 class Team(NamedTuple):
-    bounds: Sequence[int]  # of the pieces of a plan
-    start: int = 0  # the address of GOMP_parallel, or 0 to work alone
+    """The threads that carry out a plan, and the pieces in which they take it."""
+
+    bounds: Sequence[int]  # the first step of each piece, and then the number of steps
+    start: Address = 0  # that of GOMP_parallel, or 0 to work alone
     seats: int = 1  # how many threads may work
 
-    def table(self) -> np.ndarray:
-        """What a kernel is given of it, for one call."""
+    def table(self) -> Table:
+        """What a kernel is given of the team. The kernel counts in it, so it serves for one call."""
         return np.array((self.start, 0, 0, len(self.bounds) - 1, *self.bounds), np.int64)
 
-    def scratch(self, size: int) -> np.ndarray:
-        """Memory for each seat, with room to start on a cache line of its own."""
-        return np.empty((self.seats, size + _LINE), np.uint8)
+    def scratch(self, size: int) -> Bytes:
+        """A row of memory for each seat, with room to start on a cache line of its own."""
+        return np.empty((self.seats, size + CACHE_LINE), np.uint8)
 
 
-_intrinsic: Any = intrinsic  # its annotations count the typing context as an argument
+def team_kernel(decode: Function) -> Function:
+    """Make a kernel of ``decode(plan, blocks, out, scratch, settings)``, which says whether it has succeeded.
 
-
-@_intrinsic
-def share(typing: Any, decode: Any, plan: Any, blocks: Any, out: Any, team: Any, scratch: Any, settings: Any) -> Any:
-    """Whether the helper ``decode(steps, blocks, out, own_scratch, settings)`` returns True for each piece of a plan.
-
-    This is what C's ``omp parallel`` becomes. It is written as instructions because numba would compile all of
-    ``decode`` again for each function that lay between it and the kernel.
+    The kernel takes ``(plan, blocks, out, team.table(), team.scratch(size), settings)``. Each thread calls ``decode``
+    on piece after piece of the plan, with scratch memory of its own. The kernel says whether all of them succeeded.
     """
-    call = decode.get_call_type(typing, (plan, blocks, out, _BYTES, settings), {})
-    packed = types.Tuple((plan, blocks, out, team, scratch, settings))
-    pointer = types.CPointer(packed)
+    decode_piece = helper(decode)
 
-    def take_pieces(context: Any, build: Any, values: list[Any]) -> None:
-        """A thread that finds a seat takes pieces until none is left."""
-        steps, counts, memory = (context.make_array(packed[n])(context, build, values[n]) for n in (0, 3, 4))
+    def take_pieces(plan: Table, blocks: Table, out: Bytes, team: Table, scratch: Bytes, settings: object) -> bool:
+        start = team[_START]
+        if start:
+            team[_START] = 0  # so that the calls which this one makes go on to the work below
+            _call_again_in_each_thread(start)
+            return team[_LEFT] == 0
 
-        def cell(column: Any) -> Any:
-            return build.gep(counts.data, [column])
+        seat = _count(team, _SEATED, 1)
+        while seat < len(scratch):
+            bound = _BOUNDS + _count(team, _TAKEN, 1)
+            if bound + 1 >= len(team):
+                break
+            piece = plan[team[bound] : team[bound + 1]]
+            memory = scratch[seat]
+            if decode_piece(piece, blocks, out, memory[-address_of(memory) % CACHE_LINE :], settings):
+                _count(team, _LEFT, -1)
+        return team[_LEFT] == 0
 
-        def count(column: int, change: Any) -> Any:
-            return build.atomic_rmw("add", cell(_I64(column)), change, "monotonic")
+    # The compiled code and its files are named after the function, and no two kernels may share a name.
+    for attribute in ("__module__", "__name__", "__qualname__"):
+        setattr(take_pieces, attribute, getattr(decode, attribute))
+    return kernel(take_pieces)
 
-        def part(kind: Any, whole: Any, data: Any, *shape: Any) -> Any:
-            array, strides = context.make_array(kind)(context, build), cgutils.unpack_tuple(build, whole.strides)
-            layout = {"shape": shape, "strides": strides[-len(shape) :], "itemsize": whole.itemsize}
-            context.populate_array(array, data=data, **layout, meminfo=None)
-            return array._getvalue()
 
-        (seats, size), (_, columns) = (cgutils.unpack_tuple(build, it.shape) for it in (memory, steps))
-        seat = count(_SEATED, _I64(1))
-        row = build.gep(memory.data, [build.mul(seat, size)])
-        aligned = build.gep(row, [build.and_(build.neg(build.ptrtoint(row, _I64)), _I64(_LINE - 1))])
-        own = part(_BYTES, memory, aligned, build.sub(size, _I64(_LINE)))
-        following, work, done = (build.append_basic_block(it) for it in ("following", "work", "done"))
-        build.cbranch(build.icmp_signed("<", seat, seats), following, done)
+@gives_word
+def _count(table: Array, cell: Value, change: Value) -> Value:
+    """Add to a cell that other threads add to as well, and return what it held before."""
+    return cell.code.emit("atomic_rmw", "add", table.pointer(cell, 1), change, "monotonic")
 
-        build.position_at_end(following)
-        bound = build.add(count(_TAKEN, _I64(1)), _I64(_BOUNDS + 1))
-        build.cbranch(build.icmp_signed("<", bound, counts.nitems), work, done)
 
-        build.position_at_end(work)
-        first, end = build.load(cell(build.sub(bound, _I64(1)))), build.load(cell(bound))
-        piece = part(plan, steps, build.gep(steps.data, [build.mul(first, columns)]), build.sub(end, first), columns)
-        succeeded = context.get_function(decode, call)(build, [piece, *values[1:3], own, values[5]])
-        count(_LEFT, build.sext(succeeded, _I64))
-        build.branch(following)
-        build.position_at_end(done)
+@gives_nothing
+def _call_again_in_each_thread(start: Value) -> None:
+    """Have every thread of the team call the running kernel with the same arguments, and wait for them all.
 
-    def codegen(context: Any, build: Any, _signature: Any, values: Any) -> Any:
-        module, convention = build.module, context.call_conv
-        arguments = cgutils.alloca_once_value(build, context.make_tuple(build, packed, values[1:]))
+    This is what C's ``omp parallel`` becomes. ``start`` hands each thread one pointer, here to a copy of the arguments.
+    """
+    builder = start.code.builder
+    running = builder.function
+    # In numba's calling convention, the first two arguments say where the result and an error go.
+    outputs = running.args[:2]
+    inputs = running.args[2:]
+    packed = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, inputs))
 
-        def define(kind: Any) -> tuple[Any, Any]:
-            function = ir.Function(module, kind, module.get_unique_name("take_pieces"))
-            function.linkage = "internal"
-            return function, ir.IRBuilder(function.append_basic_block())
+    # Each thread runs this function. It ignores an error, which only leaves a piece unfinished.
+    entry = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [packed.type]), running.name + ".thread")
+    entry.linkage = "internal"
+    thread = ir.IRBuilder(entry.append_basic_block())
+    arguments = [thread.alloca(output.type.pointee) for output in outputs]
+    arguments += cgutils.unpack_tuple(thread, thread.load(entry.args[0]))
+    thread.call(running, arguments, attrs=["noinline"])
+    thread.ret_void()
 
-        # In numba's calling convention, which passes on the error of a bounds check.
-        work, inner = define(convention.get_function_type(types.none, [pointer]))
-        work.attributes.add("noinline")
-        take_pieces(context, inner, cgutils.unpack_tuple(inner, inner.load(convention.get_arguments(work)[0])))
-        convention.return_native_none(inner)
-
-        # In C's, where an error only leaves its piece unfinished.
-        entry, inner = define(ir.FunctionType(ir.VoidType(), [arguments.type]))
-        convention.call_function(inner, work, types.none, [pointer], entry.args)
-        inner.ret_void()
-
-        counts = context.make_array(team)(context, build, values[4]).data
-        start = build.load(build.gep(counts, [_I64(_START)]))
-        with build.if_else(cgutils.is_null(build, start)) as (alone, together):
-            with alone:
-                status, _ = convention.call_function(build, work, types.none, [pointer], [arguments])
-                with build.if_then(status.is_error, likely=False):
-                    convention.return_status_propagate(build, status)
-            with together:  # 0 asks for the team as it is; another size would start or end threads
-                parallel = ir.FunctionType(ir.VoidType(), [entry.type, arguments.type, _I32, _I32])
-                build.call(build.inttoptr(start, parallel.as_pointer()), [entry, arguments, _I32(0), _I32(0)])
-        return cgutils.is_null(build, build.load(build.gep(counts, [_I64(_LEFT)])))
-
-    return types.boolean(decode, plan, blocks, out, team, scratch, settings), codegen
+    # A size of 0 asks for the team as it is. Another would start or end threads.
+    parallel = ir.FunctionType(ir.VoidType(), [entry.type, packed.type, I32, I32])
+    builder.call(builder.inttoptr(start.raw, parallel.as_pointer()), [entry, packed, I32(0), I32(0)])

@@ -1,41 +1,99 @@
-"""Codecs whose kernels work on batches. A frame alone is a batch of one: its kind, its context and its record."""
+"""What the image codecs share. Their kernels work on batches, so a frame alone is a batch of one."""
 
 import struct
+from abc import abstractmethod
 
 import numpy as np
 
 from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_KIND, KEYFRAME, RAW
-from sb3buf.codecs.contract import BYTE_TRAITS, Batch, Codec, Encoder, FormatError, FrameType, as_bytes, output_bytes
+from sb3buf.codecs.contract import (
+    BYTE_TRAITS,
+    Batch,
+    Claim,
+    Codec,
+    Context,
+    Encoder,
+    FormatError,
+    FrameType,
+    as_bytes,
+    output_bytes,
+)
 
-KERNEL_TRAITS = BYTE_TRAITS._replace(releases_gil=True)
+KERNEL_TRAITS = BYTE_TRAITS._replace(releases_gil=True, uses_team=True)
+
+# A frame alone is RAW and its bytes. Or else it is this header, of KEYFRAME and the size of the context, followed by
+# the context and the record.
+_HEADER = struct.Struct("<BI")
 
 
 class KernelCodec(Codec):
-    """A subclass gives ``start_encoding`` and ``decode_batch``."""
-
-    _shares_calls = True
+    """A codec whose subclass gives ``start_encoding`` and ``_decode_plan``."""
 
     def encode(self, frame: np.ndarray) -> bytes:
         frame = np.asarray(frame)
-        data, kind, jobs = as_bytes(frame), FrameType(frame.shape, frame.dtype), np.zeros((1, JOB_COLUMNS), np.int64)
-        if data.size and self.suits(kind):
-            encoder = self._start_alone(kind)
+        data = as_bytes(frame)
+        frame_type = FrameType(frame.shape, frame.dtype)
+        if data.size and self.suits(frame_type):
+            encoder = self._start_alone(frame_type)
+            jobs = np.zeros((1, JOB_COLUMNS), np.int64)
             payload, _ = encoder.run(data, jobs)
-            context, record = encoder.context_bytes().tobytes(), payload[: jobs[0, JOB_END]].tobytes()
-            if jobs[0, JOB_KIND] == KEYFRAME and len(context) + len(record) + 4 < data.size:
-                return struct.pack("<BI", KEYFRAME, len(context)) + context + record
+            context = encoder.context_bytes().tobytes()
+            record = payload[: jobs[0, JOB_END]].tobytes()
+            encoded = _HEADER.pack(KEYFRAME, len(context)) + context + record
+            if jobs[0, JOB_KIND] == KEYFRAME and len(encoded) <= data.size:
+                return encoded
         return bytes([RAW]) + data.tobytes()
 
     def _start_alone(self, frame: FrameType) -> Encoder:
-        return self.start_encoding(frame, 1, lambda _: None)
+        """An encoder that will be given only one frame."""
+        return self.start_encoding(frame, 1, claim_freely)
 
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
         target = output_bytes(out)
+        encoded = np.frombuffer(data, np.uint8)
         if len(data) == 1 + target.size and data[0] == RAW:
-            target[:] = np.frombuffer(data, np.uint8)[1:]
+            target[:] = encoded[1:]
             return out
-        start = 5 + int.from_bytes(data[1:5], "little")
-        if len(data) <= start or data[0] != KEYFRAME or not target.size:
+        record_start = _HEADER.size + int.from_bytes(data[1 : _HEADER.size], "little")
+        if len(data) <= record_start or data[0] != KEYFRAME or not target.size:
             raise FormatError(f"damaged {self.name} data: its header does not fit a frame of {target.size} bytes")
-        self.decode_batch(Batch.of_record(data[start:], np.frombuffer(data, np.uint8)[5:start], out))
+        context = encoded[_HEADER.size : record_start]
+        self.decode_batch(Batch.of_record(data[record_start:], context, out))
         return out
+
+    def decode_batch(self, batch: Batch) -> None:
+        _require_suited(self, batch.frame)
+        if not self._decode_plan(batch):
+            raise FormatError(f"damaged {self.name} data: a record does not make up a frame")
+
+    @abstractmethod
+    def _decode_plan(self, batch: Batch) -> bool:
+        """Run the decoding kernel, which says whether every record was valid."""
+
+
+class LearningEncoder(Encoder):
+    """An encoder with a context that grows. Kernels allocate nothing, so one stops when it needs more room there."""
+
+    context: Context
+
+    def __init__(self, codec: Codec, frame: FrameType, claim: Claim) -> None:
+        _require_suited(codec, frame)
+        super().__init__(codec, frame)
+        self._claim = claim
+
+    def _grow_context(self, size: int) -> None:
+        context = self.context
+        self._claim(size - context.data.size)
+        data = np.zeros(size, np.uint8)
+        data[: context.used] = context.data[: context.used]
+        context.data = data
+
+
+def claim_freely(size: int) -> None:
+    """The ``claim`` of an encoder that has no budget."""
+
+
+def _require_suited(codec: Codec, frame: FrameType) -> None:
+    """Refuse frames for which the kernels would reach outside their arrays."""
+    if not codec.suits(frame):
+        raise FormatError(f"damaged {codec.name} data: frames of {frame.shape} {frame.dtype} are never stored so")

@@ -1,17 +1,19 @@
 """``none``: the frame's own bytes."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from sb3buf._kernels.jit import kernel
+from sb3buf._kernels.jit import Bytes, Table, kernel
 from sb3buf._kernels.tables import JOB_END, JOB_KIND, KEYFRAME, RAW
-from sb3buf.codecs.contract import Codec, Encoder, FormatError, FrameType, Traits, output_bytes
+from sb3buf.codecs.contract import Claim, Codec, Encoder, FormatError, FrameType, Traits, output_bytes
+
+_NO_PAYLOAD = np.empty(0, np.uint8)
 
 
 class Raw(Codec):
-    name, traits = "none", Traits(lossless=True, thread_safe=True, releases_gil=True)
-    _shares_calls = True  # none of its records needs the codec
+    """Stores frames as they are."""
+
+    name = "none"
+    traits = Traits(lossless=True, thread_safe=True, releases_gil=True, uses_team=True)
 
     def encode(self, frame: np.ndarray) -> bytes:
         return np.asarray(frame).tobytes()
@@ -22,27 +24,28 @@ class Raw(Codec):
     def decoding_time(self, frame: FrameType, size: float) -> float:
         return 0.1 * frame.nbytes
 
-    def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
+    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
         return _RawEncoder(self, frame)
 
 
 class _RawEncoder(Encoder):
-    _no_payload = np.empty(0, np.uint8)
+    """Marks every record as RAW, so the store copies its bytes, and reads them without the codec."""
 
-    def run(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
+    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
         _leave_raw(jobs)
-        return self._no_payload, len(jobs)
+        return _NO_PAYLOAD, len(jobs)
 
 
 @kernel
-def _leave_raw(jobs: np.ndarray) -> None:
-    for job in range(len(jobs)):
-        jobs[job, JOB_END] = 0
-        if jobs[job, JOB_KIND] == KEYFRAME:
-            jobs[job, JOB_KIND] = RAW
+def _leave_raw(jobs: Table) -> None:
+    for job in jobs:
+        job[JOB_END] = 0
+        if job[JOB_KIND] == KEYFRAME:
+            job[JOB_KIND] = RAW
 
 
 def fill_frame(codec: Codec, out: np.ndarray, data: bytes) -> np.ndarray:
+    """Copy a frame's bytes, as a codec has decoded them, into ``out``."""
     target = output_bytes(out)
     if len(data) != target.size:
         raise FormatError(f"damaged {codec.name} data: it does not decode to the frame's {target.size} bytes")

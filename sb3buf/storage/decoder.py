@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sb3buf._kernels.jit import Bytes, Table, helper, kernel
+from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import (
     ADDRESS,
     DECODE,
@@ -24,7 +24,7 @@ from sb3buf._kernels.tables import (
     STEP_STOP,
     carry_out_plain,
 )
-from sb3buf._kernels.team import Team, share
+from sb3buf._kernels.team import Team, team_kernel
 from sb3buf.codecs.contract import Batch
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.io.mapping import announce
@@ -212,13 +212,8 @@ def _carry_out(pipeline: Pipeline, plan: Plan, blocks: Blocks, out: Bytes, team:
         batch.run(_carry_out_plain_steps, 0, 0)
 
 
-@kernel
-def _carry_out_plain_steps(steps: Table, blocks: Table, out: Bytes, team: Table, scratch: Bytes, settings: int) -> bool:
-    return share(_plain_steps, steps, blocks, out, team, scratch, settings)
-
-
-@helper
-def _plain_steps(steps: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: int) -> bool:
+@team_kernel
+def _carry_out_plain_steps(steps: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: int) -> bool:
     for step in range(len(steps)):
         carry_out_plain(steps, step, blocks, out)
     return True

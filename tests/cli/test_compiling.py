@@ -1,6 +1,7 @@
 """First use: the notice, the cache of kernels wherever it lies, and `sb3buf warmup`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -182,7 +183,7 @@ def test_warmup_reaches_every_kernel_and_leaves_buffers_nothing_to_compile():
             replay.sample(32)
         print([name for name, count in variants().items() if count != warmed.get(name)])
     """
-    declared = sum(it.read_text(encoding="utf-8").count("\n@kernel\n") for it in HOST_SOURCES)
+    declared = sum(len(re.findall("^@(team_)?kernel$", it.read_text(encoding="utf-8"), re.M)) for it in HOST_SOURCES)
     needless = ["sb3buf.codecs.transforms._widen_many"] * (words.MOST_SHUFFLED == 256)  # on this processor
     assert run_python(code).splitlines()[1:] == [f"{declared} {needless}", "[]"]
 

@@ -77,7 +77,7 @@ def test_frames_that_do_not_suit_are_stored_raw(shape):
     codec, frame = sb3buf.codecs.get("planes"), np.ones(shape, np.uint8)
     assert not codec.suits(FrameType(shape, frame.dtype))
     assert codec.encode(frame) == b"\3" + frame.tobytes()
-    with pytest.raises(sb3buf.FormatError, match="never stored as planes"):
+    with pytest.raises(sb3buf.FormatError, match="never stored so"):
         codec.decode(alone(bytes(5)), frame)
 
 

@@ -1,32 +1,23 @@
 """The codec for drawn frames: runs of whole pixels are copied from earlier in the frame, or from a dictionary.
 
-The dictionary holds a few whole frames, so no record needs another. docs/format.md has the layout.
+The dictionary holds a few whole frames, its *keys*, so no record needs another. docs/format.md has the layout.
 """
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, FrameType
-from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
-from sb3buf.codecs.matches._decoding import date_pixels, decode
-from sb3buf.codecs.matches._encoding import (
-    KEY_PRICE,
-    PALETTE,
-    SPENT,
-    STATE_SIZE,
-    USED_BYTES,
-    Memory,
-    encode_all,
-    room,
-    scratch_for,
-)
-from sb3buf.codecs.matches._format import NO_PALETTE, PALETTE_SIZE, REMEMBERED, Geometry
+from sb3buf._kernels.jit import Bytes, Table
+from sb3buf.codecs.contract import Batch, Claim, Codec, Context, Encoder, FrameType
+from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder, claim_freely
+from sb3buf.codecs.matches._decoding import decode_steps, recipes_for, scratch_size
+from sb3buf.codecs.matches._encoding import KEY_PRICE, PALETTE, SPENT, STATE_SIZE, USED_BYTES, Memory, encode_jobs
+from sb3buf.codecs.matches._format import MARGIN, NO_PALETTE, PALETTE_SIZE, Geometry
+from sb3buf.codecs.matches._search import scratch_for
 
-_FEWEST_PIXELS, _MOST_PIXELS = 32, 1 << 19
+_FEWEST_PIXELS = 32
+_MOST_PIXELS = 1 << 19
 _PLACES = 1 << 21  # pixels that a token can name, in the frame and the dictionary together
 _KEYS = 24  # frames in a full dictionary, besides two for each stream; the hash table has forgotten older ones
 
@@ -41,56 +32,52 @@ def _geometry(frame: FrameType) -> Geometry:
 class Matches(KernelCodec):
     """For sprites, flat colours and scrolling scenes, in which the same pixels come again."""
 
-    name, traits = "matches", KERNEL_TRAITS._replace(learns=True)
+    name = "matches"
+    traits = KERNEL_TRAITS._replace(learns=True)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, str]:
         return {"id": "sb3buf:matches"}
 
     def suits(self, frame: FrameType) -> bool:
         return _FEWEST_PIXELS <= _geometry(frame).area <= _MOST_PIXELS
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
-        return 0.03 * frame.nbytes + (4.5 if _geometry(frame).depth == 1 else 2.2) * size  # grey is all tokens
+        is_grey = _geometry(frame).depth == 1  # and so the record is all tokens
+        per_byte = 4.5 if is_grey else 2.2
+        return 0.03 * frame.nbytes + per_byte * size
 
-    def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
+    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
         return _MatchEncoder(self, frame, streams, claim)
 
     def _start_alone(self, frame: FrameType) -> Encoder:
-        encoder = _MatchEncoder(self, frame, 1, lambda _: None)
-        encoder.memory.state[SPENT] = 0  # no later frame would repay a place in the dictionary
+        encoder = _MatchEncoder(self, frame, 1, claim_freely)
+        encoder.memory.state[SPENT] = 0  # no later frame would repay a key
         return encoder
 
-    def decode_batch(self, batch: Batch) -> None:
-        if not self.suits(batch.frame):
-            raise FormatError(f"damaged matches data: frames of shape {batch.frame.shape} are never stored so")
-        if not decode(batch, _geometry(batch.frame)):
-            raise FormatError("damaged matches data: a record does not make up a frame")
-
-    def _date_context(
-        self, frame: FrameType, data: np.ndarray, records: np.ndarray, context: np.ndarray, dates: np.ndarray
-    ) -> None:
-        """See ``storage.usage.context_bytes``."""
-        depth, _, area = _geometry(frame)
-        date_pixels(data, records, dates, depth, area, np.zeros(REMEMBERED, np.int64))
+    def _decode_plan(self, batch: Batch) -> bool:
+        geometry = _geometry(batch.frame)
+        return batch.run(decode_steps, scratch_size(geometry), (geometry, recipes_for(geometry.depth)))
 
 
-class _MatchEncoder(Encoder):
-    context: Context
+class _MatchEncoder(LearningEncoder):
+    """Keeps the dictionary, with room behind it for the frame that is being encoded."""
 
-    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Callable[[int], None]) -> None:
-        super().__init__(codec, frame)
-        self._claim, self._geometry = claim, _geometry(frame)
+    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Claim) -> None:
+        super().__init__(codec, frame, claim)
+        self._geometry = _geometry(frame)
         depth, _, area = self._geometry
-        self._room = room(depth, area)
+        colours = PALETTE_SIZE if depth > 1 else 0
+        # One job may add a palette and a key to the dictionary, and then lays its frame out again.
+        self._room = (colours + 2 * area + 3 * MARGIN) * depth
         # The room ends in the frame that is being encoded, so this counts its places too.
         self._largest = min((_KEYS + 2 * streams) * area + 2 * PALETTE_SIZE, _PLACES) * depth
-        places = 1 << min(max((4 * area).bit_length(), 10), 15)
-        claim(4 * (places + PALETTE_SIZE + streams) + self._room)
+        slots = 1 << min(max((4 * area).bit_length(), 10), 15)
+        claim(4 * (slots + PALETTE_SIZE + streams) + self._room)
         self.memory = Memory(
             state=np.zeros(STATE_SIZE, np.int64),
             keys=np.empty(streams, np.int32),
-            table=np.zeros(4 * places, np.uint8),
-            seen=np.zeros(4 * PALETTE_SIZE * (depth > 1), np.uint8),
+            table=np.zeros(slots, np.uint32),
+            seen=np.zeros(colours, np.uint32),
         )
         self._start_dictionary()
 
@@ -98,33 +85,30 @@ class _MatchEncoder(Encoder):
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.memory)
 
-    def run(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
-        geometry, memory, scratch = self._geometry, self.memory, scratch_for(self._geometry)
+    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
+        geometry = self._geometry
+        scratch = scratch_for(geometry)
+        # The last record may outgrow its frame before it is given up.
         payload = np.empty(len(jobs) * self.frame.nbytes + 8 * geometry.area + 64, np.uint8)
         while True:
             context = self.context
-            last_start = context.data.size - self._room
-            done = encode_all(frames, jobs, geometry, context.data, last_start, memory, scratch, payload)
-            context.used = int(memory.state[USED_BYTES])
+            done = encode_jobs(frames, jobs, geometry, context.data, self._room, self.memory, scratch, payload)
+            context.used = int(self.memory.state[USED_BYTES])
             if done:
                 return payload, done
-            if context.used + self._room > self._largest:
+            needed = context.used + self._room
+            if needed > self._largest:
                 self._claim(self._room)
                 self._start_dictionary()
             else:
-                self._grow()
+                self._grow_context(min(needed + context.used // 32, self._largest))
 
     def _start_dictionary(self) -> None:
         """Leave a full dictionary to its records; it goes when they do. The next frame opens the new one."""
         self.context = Context(np.zeros(self._room, np.uint8), 0)
         state, keys, table, _ = self.memory
-        table[:], keys[:], state[:] = 0, -1, 0
-        state[SPENT], state[PALETTE] = KEY_PRICE * self.frame.nbytes, NO_PALETTE
-
-    def _grow(self) -> None:
-        context = self.context
-        size = min(context.used + context.used // 32 + self._room, self._largest)
-        self._claim(size - context.data.size)
-        data = np.zeros(size, np.uint8)
-        data[: context.used] = context.data[: context.used]
-        context.data = data
+        table[:] = 0
+        keys[:] = -1
+        state[:] = 0
+        state[SPENT] = KEY_PRICE * self.frame.nbytes
+        state[PALETTE] = NO_PALETTE

@@ -4,103 +4,124 @@ Pixels that the prediction gets right take no room, and the errors of the others
 Keys lie uncompressed in the context, so every record decodes alone. docs/format.md has the layout.
 """
 
-from collections.abc import Callable
-from typing import Any
+import math
+from functools import lru_cache
 
 import numpy as np
 
-from sb3buf._kernels.lanes import LANES
+from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import STEP_SEGMENT, STEP_START
-from sb3buf.codecs.contract import Batch, Codec, Context, Encoder, FormatError, FrameType
-from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
-from sb3buf.codecs.planes._decoding import decode_all
-from sb3buf.codecs.planes._encoding import KEY, SAMPLES, SEARCHED_KEYS, SHIFT, STREAM_COLUMNS, Keys, encode_all
-from sb3buf.codecs.planes._geometry import fits, geometry_of, workspace_for, workspace_sizes
+from sb3buf.codecs.contract import Batch, Claim, Codec, Context, Encoder, FrameType
+from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder, claim_freely
+from sb3buf.codecs.planes._decoding import decode_steps
+from sb3buf.codecs.planes._encoding import KEY, SAMPLES, SEARCHED_KEYS, SHIFT, STREAM_COLUMNS, Keys, encode_jobs
+from sb3buf.codecs.planes._geometry import KEY_FIELD, Geometry, Workspace, workspace_sizes
+from sb3buf.codecs.planes._lanes import LANES
 
+_NARROWEST = 8
+_MOST_PLANES = 16
+_LARGEST_FRAME = 64 << 20
 _LARGEST_CONTEXT = 16 << 20  # growing it means copying it, which must not stall a step
+
+
+@lru_cache(maxsize=16)
+def _geometry(frame: FrameType) -> Geometry:
+    height, width = (1, *frame.shape)[-2:]
+    area = height * width
+    planes = frame.nbytes // area
+    itemsize = frame.dtype.itemsize
+    is_colour = itemsize == 1 and planes in (3, 4)
+    chunks = math.ceil(area / LANES)
+    lead = math.ceil(width / LANES) * LANES
+    return Geometry(planes, area, width, itemsize, is_colour, chunks, lead, stride=lead + chunks * LANES)
 
 
 class Planes(KernelCodec):
     """For rendered scenes, photographs and depth."""
 
-    name, traits = "planes", KERNEL_TRAITS._replace(any_values=False, learns=True)
+    name = "planes"
+    traits = KERNEL_TRAITS._replace(any_values=False, learns=True)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, str]:
         return {"id": "sb3buf:planes"}
 
     def suits(self, frame: FrameType) -> bool:
-        return fits(frame)
+        height, width = (1, 1, *frame.shape)[-2:]
+        area = height * width
+        largest = min(_MOST_PLANES * area, _LARGEST_FRAME)
+        return frame.dtype.itemsize in (1, 2, 4) and width >= _NARROWEST and LANES <= area <= frame.nbytes <= largest
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
         return 300 + 0.08 * frame.nbytes + 0.25 * size
 
-    def start_encoding(self, frame: FrameType, streams: int, claim: Callable[[int], None]) -> Encoder:
+    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
         # A key can be shifted as far as the margins around it reach.
         return _PlaneEncoder(self, frame, streams, claim, margin=(2 + frame.nbytes // 2048) * LANES)
 
-    def decode_batch(self, batch: Batch) -> None:
-        geometry = geometry_of(batch.frame)
-        if not batch._share(decode_all, sum(workspace_sizes(geometry)), geometry):
-            raise FormatError("damaged planes data: a record's parts do not add up, or its key does not exist")
+    def _start_alone(self, frame: FrameType) -> Encoder:
+        return _PlaneEncoder(self, frame, 1, claim_freely, margin=0)
 
-    def _context_ranges(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """A record begins with the place of its key."""
-        places = batch.plan[:, [STEP_SEGMENT, STEP_START]].tolist()
-        heads = b"".join(batch.arrays[segment].data[start : start + 4] for segment, start in places)
-        keys = np.frombuffer(heads, "<u4").astype(np.int64)
+    def _decode_plan(self, batch: Batch) -> bool:
+        geometry = _geometry(batch.frame)
+        return batch.run(decode_steps, sum(workspace_sizes(geometry)), geometry)
+
+    def context_ranges(self, batch: Batch) -> tuple[Table, Table]:
+        """A record reads only its key, and begins by saying where that lies."""
+        records = batch.plan[:, [STEP_SEGMENT, STEP_START]].tolist()
+        fields = b"".join(batch.arrays[segment].data[start : start + KEY_FIELD] for segment, start in records)
+        keys = np.frombuffer(fields, "<u4").astype(np.int64)
         return keys, keys + np.where(keys, batch.frame.nbytes, 0)
 
-    def _date_context(
-        self, frame: FrameType, data: np.ndarray, records: np.ndarray, context: np.ndarray, dates: np.ndarray
-    ) -> None:
-        """See ``storage.usage.context_bytes``."""
-        starts, _, _, record_dates = records[records[:, 1] - records[:, 0] >= 4].T
-        keys = data[starts[:, None] + np.arange(4)].view("<u4").ravel()
-        for key in np.unique(keys[keys > 0]).tolist():
-            stretch = dates[key : key + frame.nbytes]
-            np.minimum(stretch, record_dates[keys == key].min(), out=stretch)
 
-    def _start_alone(self, frame: FrameType) -> Encoder:
-        return _PlaneEncoder(self, frame, 1, lambda _: None, margin=0)
+class _PlaneEncoder(LearningEncoder):
+    """Keeps the keys, with a ``margin`` of zeros around each. With a margin of 0, it makes none."""
 
-
-class _PlaneEncoder(Encoder):
-    """With a margin of 0, it makes no keys."""
-
-    context: Context
-
-    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Callable[[int], None], margin: int) -> None:
-        super().__init__(codec, frame)
-        self._geometry, self._claim, self._margin = geometry_of(frame), claim, margin
-        self._key_bytes = frame.nbytes + margin
-        self._most_keys = max(min(max(SEARCHED_KEYS, 4 * streams), _LARGEST_CONTEXT // self._key_bytes), 2)
-        self._workspace = workspace_for(self._geometry)
+    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Claim, margin: int) -> None:
+        super().__init__(codec, frame, claim)
+        self._margin = margin
+        self._geometry = _geometry(frame)
+        self._workspace = Workspace(*[_aligned(size) for size in workspace_sizes(self._geometry)])
         claim(streams * 8 * STREAM_COLUMNS)
         self._streams = np.zeros((streams, STREAM_COLUMNS), np.int64)
         self.forget()
 
     @property
     def nbytes(self) -> int:
-        return self._streams.nbytes + sum(it.nbytes for it in self._workspace)
+        return self._streams.nbytes + sum(workspace_sizes(self._geometry))
 
     def forget(self) -> None:
         """Leave the keys to their records; they go when those do."""
         self.context = Context(np.zeros(self._margin, np.uint8), self._margin)
-        self._streams[:, KEY] = self._streams[:, SHIFT] = 0
+        self._streams[:, [KEY, SHIFT]] = 0
 
-    def run(self, frames: np.ndarray, jobs: np.ndarray) -> tuple[np.ndarray, int]:
+    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
         # The last record may outgrow its frame before it is given up, and the samples of a frame come after that.
         payload = np.empty((len(jobs) + 1) * self.frame.nbytes + 2 * SAMPLES * LANES, np.uint8)
         while True:
             context = self.context
             keys = Keys(context.data, context.used, self._margin)
-            done, context.used = encode_all(frames, jobs, self._geometry, self._workspace, keys, self._streams, payload)
+            done, context.used = encode_jobs(
+                frames, jobs, self._geometry, self._workspace, keys, self._streams, payload
+            )
             if done:
                 return payload, done
-            count = context.used // self._key_bytes
-            if count >= self._most_keys:
-                self.forget()
-            else:
-                more = (1 + count // 16) * self._key_bytes
-                self._claim(more)
-                context.data = np.concatenate([context.data, np.zeros(more, np.uint8)])
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """Let the context take another key, or start a new one."""
+        key_bytes = self.frame.nbytes + self._margin
+        count = self.context.used // key_bytes
+        wanted = max(SEARCHED_KEYS, 4 * len(self._streams))
+        allowed = max(_LARGEST_CONTEXT // key_bytes, 2)
+        if count >= min(wanted, allowed):
+            self.forget()
+        else:
+            more = (1 + count // 16) * key_bytes
+            self._grow_context(self.context.data.size + more)
+
+
+def _aligned(size: int) -> Bytes:
+    """Zeros that start on a cache line."""
+    memory = np.zeros(size + LANES, np.uint8)
+    start = -memory.ctypes.data % LANES
+    return memory[start : start + size]

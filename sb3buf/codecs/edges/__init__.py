@@ -1,0 +1,44 @@
+"""The codec for masks: follow each run's end from the row above, as fax machines do. docs/format.md has the tokens."""
+
+import numpy as np
+
+from sb3buf._kernels.jit import Bytes, Table
+from sb3buf._kernels.tables import STEP_START, STEP_STOP
+from sb3buf.codecs.contract import Batch, Claim, Encoder, FrameType
+from sb3buf.codecs.edges._decoding import BRUSH, decode_steps
+from sb3buf.codecs.edges._encoding import encode_jobs
+from sb3buf.codecs.edges._format import FINISH, NEW_ABOVE, NEW_EARLIER, NEW_LITERAL, PASS, READING, RUN, SAME, SLOPE
+from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec
+
+# The GPU's decoder reads the same tokens.
+__all__ = ["FINISH", "NEW_ABOVE", "NEW_EARLIER", "NEW_LITERAL", "PASS", "READING", "SAME", "SLOPE", "Edges"]
+
+
+class Edges(KernelCodec):
+    """For class masks and other images of flat regions."""
+
+    name = "edges"
+    traits = KERNEL_TRAITS
+
+    def decoding_time(self, frame: FrameType, size: float) -> float:
+        return 0.05 * frame.nbytes + 12 * size
+
+    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
+        return _EdgeEncoder(self, frame)
+
+    def _decode_plan(self, batch: Batch) -> bool:
+        frame = batch.frame
+        sizes = batch.plan[:, STEP_STOP] - batch.plan[:, STEP_START]
+        # A run takes at least two bits of a record, and one byte of the frame.
+        most_runs = min(4 * int(sizes.max(initial=0)), frame.nbytes) + 1
+        run_bytes = 4 * RUN * most_runs
+        return batch.run(decode_steps, run_bytes + frame.nbytes + BRUSH, (frame.height, frame.width, run_bytes))
+
+
+class _EdgeEncoder(Encoder):
+    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
+        frame = self.frame
+        two_rows = np.empty(2 * RUN * frame.width, np.int32)
+        payload = np.empty(len(jobs) * frame.nbytes + 32, np.uint8)  # a record is given up soon after it is too long
+        encode_jobs(frames, jobs, frame.height, frame.width, two_rows, payload)
+        return payload, len(jobs)
