@@ -132,7 +132,7 @@ def _layered(algorithm: type) -> type:
             if not isinstance(self._held_buffer, CompressedBuffer):  # a subclass has built its own
                 self.compress_buffer({})
 
-        def __reduce_ex__(self, protocol: int) -> tuple:
+        def __reduce_ex__(self, protocol: Any) -> tuple:
             reduced = super().__reduce_ex__(max(protocol, 2))
             if type(self).__module__ == __name__:  # then pickle cannot find the class by its name
                 return _blank, (self._algorithm,), *reduced[2:]

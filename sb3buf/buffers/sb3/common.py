@@ -86,7 +86,9 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
     """The base of the outer layers of rollout and replay buffers."""
 
     _takes_dict = False
-    _dict_class: ClassVar[type]  # what the class itself, but not a subclass, builds for a Dict space
+    _dict_class: ClassVar[
+        type["CompressedBuffer"]
+    ]  # what the class itself, but not a subclass, builds for a Dict space
     model_settings: ClassVar[tuple[str, ...]]  # the attributes that it shares with a model that has them too
 
     buffer_size: int = checked(check_count)
@@ -109,7 +111,7 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
         return buffer
 
     @classmethod
-    def _variant_for(cls, space: object) -> type:
+    def _variant_for(cls, space: object) -> type["CompressedBuffer"]:
         """This class, or its variant for a Dict space. A subclass's second argument need not be a space at all."""
         if not isinstance(space, spaces.Space) or isinstance(space, spaces.Dict) == cls._takes_dict:
             return cls
@@ -170,7 +172,7 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
 
         def scale(tensor: th.Tensor, space: spaces.Space) -> th.Tensor:
             is_lone_box = isinstance(space, spaces.Box) and not self._takes_dict
-            if self.normalize_images and np.size(space.shape) >= 2 and (is_lone_box or space.dtype == np.uint8):
+            if self.normalize_images and len(space.shape or ()) >= 2 and (is_lone_box or space.dtype == np.uint8):
                 return tensor.float() / 255.0
             return tensor.float() if as_float else tensor
 

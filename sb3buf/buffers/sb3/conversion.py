@@ -62,7 +62,7 @@ def rollout_like(old: RolloutBuffer, steps: int, options: Arguments) -> RolloutB
     """An empty compressed buffer of ``steps`` that is otherwise like ``old``."""
     if not is_library_class(type(old)):
         raise _refusal(type(old))
-    kwargs = {name: getattr(old, name) for name in ("action_space", "device", "gae_lambda", "gamma", "n_envs")}
+    kwargs = {name: getattr(old, name) for name in ("device", "gae_lambda", "gamma", "n_envs")}
     buffer_class: type = CompressedRolloutBuffer
     if hasattr(old, "hidden_state_shape"):
         from sb3buf.buffers.sb3.contrib import CompressedRecurrentRolloutBuffer as buffer_class  # needs an extra
@@ -70,7 +70,7 @@ def rollout_like(old: RolloutBuffer, steps: int, options: Arguments) -> RolloutB
         kwargs["hidden_state_shape"] = steps, *old.hidden_state_shape[1:]
     elif "Maskable" in type(old).__name__:
         from sb3buf.buffers.sb3.contrib import CompressedMaskableRolloutBuffer as buffer_class
-    return buffer_class(steps, old.observation_space, **kwargs, **options)
+    return buffer_class(steps, old.observation_space, old.action_space, **kwargs, **options)
 
 
 def replay_class(old_class: type, arguments: Collection[str]) -> type:

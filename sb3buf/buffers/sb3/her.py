@@ -33,27 +33,28 @@ class InnerHer(InnerReplay, HerReplayBuffer):
     ) -> None:
         """Add one transition of every env, or raise and change nothing."""
         with self._fields.lock:
-            fields = self._follow()
-            if self._fields.unheld_lock():
-                with self._fields.unheld_lock():  # that of a compressed array which a user has put in the buffer
+            storage = self._follow()
+            lock = self._fields.unheld_lock()  # a compressed array that a user has put in the buffer brings its own
+            if lock:
+                with lock:
                     return InnerHer.add(self, obs, next_obs, action, reward, done, infos)
 
             # 1. Check. HER indexes done and infos by env, so one for all will not do.
             done = self._per_env(done, "done", 1).ravel()
-            if self.copy_info_dict and np.shape(infos) != (self.n_envs,):
+            if self.copy_info_dict and (not hasattr(infos, "__len__") or len(infos) != self.n_envs):
                 raise ValueError(f"infos must be a list of {self.n_envs} dicts, one for each env, not {infos!r:.80}")
-            obs, next_obs, action, reward, done = self._conform(fields, None, obs, next_obs, action, reward, done)
+            obs, next_obs, action, reward, done = self._conform(storage, None, obs, next_obs, action, reward, done)
             self._time_limits(infos)
 
             # 2. Prepare.
             action = fit_quantities(action, self.actions.dtype, "action")
             reward = fit_quantities(reward, self.rewards.dtype, "reward")
-            prepared = fields.prepare(obs, next_obs)
+            obs, next_obs = storage.prepare(obs, next_obs)
 
             # 3. Commit, by SB3's own add. That assigns the prepared frames as it would arrays.
             def commit() -> None:
                 self.timeouts[self.pos] = 0.0  # SB3 leaves it as it was where it does not handle time limits
-                HerReplayBuffer.add(self, *prepared, action, reward, done, infos)
+                HerReplayBuffer.add(self, obs, next_obs, action, reward, done, infos)
 
             atomically_from_start(commit, self._bookmark_episodes)
 

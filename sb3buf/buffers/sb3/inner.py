@@ -23,12 +23,12 @@ from sb3buf.storage.adoption import adopt
 from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.atomic import atomically
 from sb3buf.storage.decoder import is_decoded
-from sb3buf.storage.field import Field
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers
 from sb3buf.storage.keys import Key, Shape
 
 Nest = Any  # one array or tensor; or for a Dict space, a dict of them
+Storage = Any  # the ``Field`` of the one array; or for a Dict space, the ``Fields``, which take dicts by the same calls
 Samples = Any  # one of SB3's named tuples, whose fields differ from buffer to buffer
 Rewind = Callable[[], None]  # puts some values back
 Result = TypeVar("Result")
@@ -88,8 +88,8 @@ class InnerBuffer(BaseBuffer):
         # The fields are asked again, since a save that interrupts a rollout's reset gives them other arrays.
         self._exposed = _arrays_in(self._fields.arrays)
 
-    def _follow(self) -> Field | Fields:
-        """The field of the observations, or all fields for a Dict space, after any replaced array. Hold the lock."""
+    def _follow(self) -> Storage:
+        """Have the fields adopt any array that was replaced, and give what stores observations. Hold the lock."""
         if self.observations is not self._exposed[0] or getattr(self, self._columns[-1]) is not self._exposed[-1]:
             columns = [by_key(getattr(self, name)) for name in self._columns]
             arrays = _arrays_in(columns)

@@ -40,7 +40,7 @@ from sb3buf.buffers.sb3.prioritized import CompressedPrioritizedReplayBuffer
 from sb3buf.buffers.sb3.replay import DEFAULT_GAMMA, CompressedReplayBuffer
 from sb3buf.buffers.sb3.rollout import CompressedRollout
 from sb3buf.codecs.options import OPTIONS, Arguments, split_options
-from sb3buf.io.paths import PathOrFile, is_path
+from sb3buf.io.paths import is_path
 from sb3buf.storage.inputs import check_count
 
 Buffer = Any  # whatever a model holds as its buffer: ours, SB3's, a user's, or None
@@ -216,7 +216,7 @@ class BufferModel(BaseAlgorithm):
         return [*super()._excluded_save_params(), "_disputes", "_is_adopted", "_episodes_go_on"]
 
     @classmethod
-    def load(cls, path: PathOrFile, *args: Any, **kwargs: Any) -> Any:
+    def load(cls, path: object, *args: Any, **kwargs: Any) -> Any:
         model = super().load(checkpoints.find(path, "zip"), *args, **kwargs)
         given = dict(kwargs.get("custom_objects") or (), **kwargs)
         for name in cls._shared_settings:

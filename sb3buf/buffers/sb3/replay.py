@@ -24,6 +24,7 @@ from sb3buf.buffers.sb3.inner import (
     InnerBuffer,
     Nest,
     Samples,
+    Storage,
     as_nest,
     by_key,
     is_normalized,
@@ -36,7 +37,7 @@ from sb3buf.gpu import batches
 from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import State, stored_array
 from sb3buf.storage.atomic import atomically, between_calls
-from sb3buf.storage.field import Field, take_slots
+from sb3buf.storage.field import take_slots
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers, check_count, fit_quantities
 
@@ -91,10 +92,12 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         """Add one transition of every env, or raise and change nothing."""
         fields = self._fields
         with fields.lock:
-            field = self._follow()
-            if fields.other_locks and fields.unheld_lock():
-                with fields.unheld_lock():  # that of a compressed array which a user has put in the buffer
-                    return InnerReplay.add(self, obs, next_obs, action, reward, done, infos)
+            storage = self._follow()
+            if fields.other_locks:  # a compressed array that a user has put in the buffer brings its own
+                lock = fields.unheld_lock()
+                if lock:
+                    with lock:
+                        return InnerReplay.add(self, obs, next_obs, action, reward, done, infos)
 
             # 1. Check. That costs as much as the rest, so a step that is shaped like the last to pass is spared it.
             try:
@@ -114,7 +117,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
             except AttributeError:  # a dict or a list, which is checked each time
                 form = None
             if form != self._checked_form:
-                obs, next_obs, action, reward, done = self._conform(field, form, obs, next_obs, action, reward, done)
+                obs, next_obs, action, reward, done = self._conform(storage, form, obs, next_obs, action, reward, done)
             timeout = self._time_limits(infos)
 
             # 2. Prepare. A cast can be refused, and storing frames can run out of memory.
@@ -122,15 +125,15 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
                 action = fit_quantities(action, self.actions.dtype, "action")
             if reward.dtype is not self.rewards.dtype:
                 reward = fit_quantities(reward, self.rewards.dtype, "reward")
-            prepared = field.prepare(obs, next_obs)
+            prepared = storage.prepare(obs, next_obs)
 
             # 3. Commit. If Ctrl-C cuts this short, it is done again.
-            atomically(self._commit, self.pos, field, prepared, action, reward, done, timeout)
+            atomically(self._commit, self.pos, storage, prepared, action, reward, done, timeout)
 
     def _commit(
         self,
         pos: int,
-        field: Field | Fields,
+        storage: Storage,
         prepared: Sequence[Nest],
         action: np.ndarray,
         reward: np.ndarray,
@@ -138,7 +141,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         timeout: ArrayLike,
     ) -> None:
         """The assignments of SB3's ``add``, in a form that may be repeated."""
-        field.commit(pos, prepared)
+        storage.commit(pos, prepared)
         if action.ndim == 1:  # one number for each env
             self.actions[pos, :, 0] = action
         else:
@@ -154,7 +157,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
             self.pos = pos + 1
         self._adds += 1
 
-    def _conform(self, field: Field | Fields, form: tuple | None, *step: Nest) -> tuple[Nest, ...]:
+    def _conform(self, storage: Storage, form: tuple | None, *step: Nest) -> tuple[Nest, ...]:
         """``obs``, ``next_obs``, ``action``, ``reward`` and ``done`` in the shapes that are stored; or ValueError.
 
         :param form: the step's shapes and dtypes, which are remembered if they vouch for any other step that has them.
@@ -163,8 +166,8 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         if self._takes_dict:
             self._check_keys(obs, "obs")
             self._check_keys(next_obs, "next_obs")
-        obs = field.conform(obs, "obs")
-        next_obs = field.conform(next_obs, "next_obs", 1)
+        obs = storage.conform(obs, "obs")
+        next_obs = storage.conform(next_obs, "next_obs", 1)
         action = self._per_env(action, "action", self.action_dim)
         if action.shape not in ((self.n_envs,), (self.n_envs, self.action_dim)):
             action = action.reshape(self.n_envs, self.action_dim)
@@ -227,7 +230,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
 
     def _gather(self, slots: np.ndarray, env: VecNormalize | None) -> Samples:
         """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice. Hold the lock."""
-        field = self._follow()
+        storage = self._follow()
         self._check_arrays()
 
         # 1. The numbers. With n-step returns, next_obs and dones are those of each return's last step.
@@ -244,10 +247,10 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
 
         # 2. The observations.
         if self._fields.all_plain:  # even asking torch for its threads shows in so quick a batch
-            obs, next_obs = field.gather(slots, last_slots)
+            obs, next_obs = storage.gather(slots, last_slots)
         else:
             with torch_threads:
-                obs, next_obs = field.gather(slots, last_slots)
+                obs, next_obs = storage.gather(slots, last_slots)
 
         # 3. The tensors. All these arrays are new, so they need no copy unless other code has a say.
         if env is None and not self._has_own_hooks():
@@ -296,8 +299,8 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         on_host = [key for key in self._fields.items if is_normalized(key, env)]
         arrays = list(numbers)
         if on_host:
-            for row in self._fields.gather(*slots, keys=on_host):
-                arrays += by_key(self._normalize_obs(as_nest(row), env)).values()
+            for decoded in self._fields.gather(*slots, keys=on_host):
+                arrays += by_key(self._normalize_obs(as_nest(decoded), env)).values()
         on_device = [key for key in self._fields.items if key not in on_host]
         rows, tensors = batches.gather(self._fields, slots, th.device(self.device), arrays, on_device)
 
@@ -451,7 +454,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         :meta private:
         """
         with self._fields.lock:
-            field = self._follow()
+            storage = self._follow()
             for position in order.tolist():
                 row = int(rows[position])
                 obs = _row_of(source.observations, row)
@@ -459,8 +462,8 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
                     next_obs = source.observations[(row + 1) % source.buffer_size]
                 else:
                     next_obs = _row_of(source.next_observations, row)
-                prepared = field.prepare(field.conform(obs, "obs"), field.conform(next_obs, "next_obs", 1))
-                field.commit(position, prepared)
+                prepared = storage.prepare(storage.conform(obs, "obs"), storage.conform(next_obs, "next_obs", 1))
+                storage.commit(position, prepared)
         for name in self._arrays:
             original = getattr(source, name)
             array = np.zeros((self._fields.rows, *original.shape[1:]), original.dtype)
@@ -526,12 +529,12 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         if self.n_steps == 1 and self.gamma == DEFAULT_GAMMA:  # a state does not say whether that gamma was given
             self.gamma = DEFAULT_GAMMA
 
-        size = state["rewards"].shape
+        rows, envs = state["rewards"].shape
         for name in self._arrays:
-            shape = (*size, self.action_dim) if name == "actions" else size
+            shape = (rows, envs, self.action_dim) if name == "actions" else (rows, envs)
             dtype = state[name].dtype  # a user may have narrowed it
             setattr(self, name, stored_array(state[name], dtype, shape, f"array of {name}"))
-        self._fields = Fields.from_state(state["fields"], observation_items(observation_space), (*size, 2))
+        self._fields = Fields.from_state(state["fields"], observation_items(observation_space), (rows, envs, 2))
         self._expose()
 
 

@@ -16,7 +16,7 @@ from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3.common import CompressedBuffer, checked
 from sb3buf.buffers.sb3.inner import UNKNOWN, InnerBuffer, Nest, Rewind, Samples, as_nest, by_key, without_elements
 from sb3buf.buffers.spaces import observation_items
-from sb3buf.codecs.options import ROLLOUT_OPTIONS, Options, split_options
+from sb3buf.codecs.options import ROLLOUT_OPTIONS, Arguments, Options, split_options
 from sb3buf.gpu import batches
 from sb3buf.io.states import State, for_pickle, stamp
 from sb3buf.storage.ahead import Guess, LookAhead
@@ -32,7 +32,7 @@ from sb3buf.storage.store import Store
 class InnerRollout(InnerBuffer, RolloutBuffer):
     """The inner layer. It runs SB3's own code, and sb3-contrib's, on compressed arrays."""
 
-    _ahead: LookAhead | None = None  # decodes the next minibatch; each reset makes a new one
+    _ahead: LookAhead  # decodes the next minibatch; each reset makes a new one
     _unflat: dict[str, object] | None = None  # the attributes as they were, while SB3 flattens them
     _latest_indices: np.ndarray  # of a minibatch
 
@@ -53,15 +53,16 @@ class InnerRollout(InnerBuffer, RolloutBuffer):
         with self._fields.lock:
             if self.pos >= self.buffer_size or (self.generator_ready and self.n_envs > 1):
                 raise IndexError(f"the rollout buffer is full after {self.buffer_size} steps; call reset() first")
-            field = self._follow()
-            if self._fields.other_locks and self._fields.unheld_lock():
-                with self._fields.unheld_lock():  # that of a compressed array which a user has put in the buffer
+            storage = self._follow()
+            lock = self._fields.unheld_lock()  # a compressed array that a user has put in the buffer brings its own
+            if lock:
+                with lock:
                     return InnerRollout.add(self, obs, action, reward, episode_start, value, log_prob, *args, **kwargs)
 
             # 1. Check.
             if self._takes_dict:
                 self._check_keys(obs, "obs")
-            obs = field.conform(obs, "obs")
+            obs = storage.conform(obs, "obs")
             action = self._per_env(action, "action", self.action_dim)
             reward = self._per_env(reward, "reward")
             episode_start = self._per_env(episode_start, "episode_start")
@@ -78,13 +79,13 @@ class InnerRollout(InnerBuffer, RolloutBuffer):
                 action = fit_quantities(action, self.actions.dtype, "action")
             if reward.dtype is not self.rewards.dtype:
                 reward = fit_quantities(reward, self.rewards.dtype, "reward")
-            (prepared,) = field.prepare(obs)
+            (prepared,) = storage.prepare(obs)
 
             # 3. Commit. If Ctrl-C cuts this short, it is done again.
             step = prepared, action, reward, episode_start, value, log_prob, *args
             atomically(self._commit, self.pos, step, kwargs, bookmark=self._bookmark)
 
-    def _commit(self, pos: int, step: tuple, kwargs: dict[str, object]) -> None:
+    def _commit(self, pos: int, step: tuple, kwargs: Arguments) -> None:
         """SB3's ``add``, in a form that may be repeated. It assigns the prepared frames as it would an array."""
         self.pos = pos
         super().add(*step, **kwargs)
@@ -227,13 +228,16 @@ class CompressedRollout(CompressedBuffer, InnerRollout):
 
     gae_lambda: float = checked(exponent)
 
-    def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, buffer_size: int, observation_space: spaces.Space, action_space: spaces.Space, *args: Any, **kwargs: Any
+    ) -> None:
         given, for_parent = split_options(kwargs)
         options = Options.parse(type(self).__name__, given, ROLLOUT_OPTIONS)
         self.normalize_images = options.normalize_images
         # SB3's constructor ends in reset, which gives the fields their size.
         self._fields = Fields(observation_items(observation_space), (1, 1, 1), options.compression, options.max_bytes)
-        super().__init__(buffer_size, observation_space, *args, **for_parent)
+        self._ahead = LookAhead(self._fields.lock)
+        super().__init__(buffer_size, observation_space, action_space, *args, **for_parent)
         self.decode_on = options.decode_on
         self.store_budget.use_directory(options.directory)
 

@@ -183,7 +183,7 @@ def test_replaced_observations_are_sampled_added_to_and_saved(edit, key, tmp_pat
 
 def test_a_slice_that_replaces_an_array_lets_go_of_it():
     ours, _ = fill(replays(), 3)
-    store = weakref.ref(ours.observations._store)
+    store = weakref.ref(ours.observations.store)
     ours.observations, ours.next_observations = ours.observations[:], ours.next_observations[:]
     fill([ours], 1)
     assert store() is None
@@ -226,7 +226,7 @@ def test_bytes_are_cast_for_compressed_arrays_of_floats_that_replace_the_buffers
 @pytest.mark.parametrize("items", [np.zeros((2, *SHAPE), np.int8), np.zeros((2, 1, 24, 31), np.uint8)])
 def test_a_store_refuses_items_that_a_kernel_would_misread(items):
     with pytest.raises(ValueError, match="cannot store"):
-        sb3buf.CompressedArray((4, 2, *SHAPE))._store.prepare(items)
+        sb3buf.CompressedArray((4, 2, *SHAPE)).store.prepare(items)
 
 
 @pytest.mark.parametrize("space", [IMAGE, KEYED], ids=["image", "dict"])
@@ -387,6 +387,24 @@ def test_a_replays_other_parent_sees_real_shapes_and_keeps_its_attributes(both):
     assert isinstance(ours.observations, sb3buf.CompressedArray) and ours.given == SHAPE
     assert_same(ours.latest, theirs.latest)
     assert_same_samples(ours, theirs)
+
+
+class Weighted(stock.ReplayBuffer):
+    def __init__(self, *args, weight, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.weight = weight
+
+
+class BothWeighted(sb3buf.CompressedReplayBuffer, Weighted): ...
+
+
+def test_a_replays_other_parent_takes_arguments_of_its_own_and_still_pickles():
+    ours, theirs = fill([kind(40, IMAGE, ACTIONS, "cpu", weight=3) for kind in (BothWeighted, Weighted)], 8)
+    ours = pickle.loads(pickle.dumps(ours))
+    assert ours.weight == 3
+    assert_same_samples(ours, theirs)
+    with pytest.raises(TypeError, match="compresion"):
+        replays(compresion="rle")
 
 
 @pytest.mark.parametrize("base", [sb3buf.CompressedReplayBuffer, sb3buf.CompressedPrioritizedReplayBuffer])

@@ -128,7 +128,7 @@ def test_models_and_buffers_pass_between_uniform_and_prioritized_dqn(uniform, tm
     if uniform is not DQN:
         back.load_replay_buffer(tmp_path / "ours")
         assert type(back.replay_buffer) is sb3buf.CompressedReplayBuffer
-        assert not back.replay_buffer._added_attributes()  # nothing is left of the tree
+        assert not back.replay_buffer.added_attributes()  # nothing is left of the tree
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,17 @@ def test_optimize_memory_usage_is_accepted_with_time_limits_and_n_steps(n_steps)
     assert_same_samples(*buffers, batch_size=200)
 
 
+@pytest.mark.parametrize("time_limits", [False, True])
+@pytest.mark.parametrize("n_steps", [2, 9, 30])
+def test_n_step_returns_equal_sb3s_wherever_the_newest_row_lies(n_steps, time_limits):
+    env = VecNormalize(DummyVecEnv([lambda: Pixels(shape=(4, 4), dtype=np.float32)] * 3))
+    settings = {"n_steps": n_steps, "gamma": 0.93, "handle_timeout_termination": time_limits}
+    buffers = pair(env.observation_space, 60, 3, NStepReplayBuffer, **settings)
+    for added in transitions(env, 45):
+        feed(buffers, [added])
+        assert_same_samples(*buffers, batch_size=200, env=env)
+
+
 def test_n_steps_on_a_dict_equal_sb3s_on_each_key():
     env = DummyVecEnv([lambda: Pixels(keyed=True)] * 2)
     steps, settings = list(transitions(env, 50)), {"n_steps": 3, "gamma": 0.9}
@@ -264,7 +275,7 @@ def test_blank_and_noisy_laps_level_off_and_a_deleted_buffer_is_freed():
     assert max(sizes[1::2]) < 1.1 * 400 * 7056 and max(sizes[::2]) < 0.1 * 400 * 7056
     gc.disable()
     try:
-        watched = weakref.ref(buffer), weakref.ref(buffer.observations._store.streams)
+        watched = weakref.ref(buffer), weakref.ref(buffer.observations.store.streams)
         del buffer
         assert [reference() for reference in watched] == [None, None]
     finally:
