@@ -1,21 +1,31 @@
-"""``save`` and ``load``."""
+"""``save`` and ``load``.
 
+A save goes this way: the object gives its *state* (``io/states.py``), ``storage/saving.py`` chooses between a file and
+a snapshot, ``io/container.py`` or ``io/snapshots.py`` lays the state out, and ``io/paths.py`` puts it on the disk.
+"""
+
+import importlib
 from typing import Any
 
-from sb3buf import buffers
-from sb3buf.io.places import Place
-from sb3buf.io.states import Stateful, state_of
-from sb3buf.storage import CompressedArray
+from sb3buf.io.paths import PathOrFile
+from sb3buf.io.states import Stateful
 from sb3buf.storage.budget import Directory
 from sb3buf.storage.saving import read_object, write_state
 
-# A file picks its class from this list, and can name nothing else.
-_KINDS = ("CompressedArray", "TrajectoryBuffer", "CompressedReplayBuffer", "CompressedDictReplayBuffer",
-          "CompressedHerReplayBuffer", "CompressedPrioritizedReplayBuffer",
-          "CompressedPrioritizedDictReplayBuffer")  # fmt: skip
+# A file picks its class from this table, and can name nothing else. Most of the modules import torch, so each is
+# imported only for a file that needs it.
+_MODULES = {
+    "CompressedArray": "sb3buf.storage.array",
+    "TrajectoryBuffer": "sb3buf.buffers.trajectory",
+    "CompressedReplayBuffer": "sb3buf.buffers.sb3.replay",
+    "CompressedDictReplayBuffer": "sb3buf.buffers.sb3.replay",
+    "CompressedHerReplayBuffer": "sb3buf.buffers.sb3.her",
+    "CompressedPrioritizedReplayBuffer": "sb3buf.buffers.sb3.prioritized",
+    "CompressedPrioritizedDictReplayBuffer": "sb3buf.buffers.sb3.prioritized",
+}
 
 
-def save(obj: Any, path: Place, *, incremental: bool = False, drop_attributes: bool = False) -> None:
+def save(obj: object, path: PathOrFile, *, incremental: bool = False, drop_attributes: bool = False) -> None:
     """Write a CompressedArray, a TrajectoryBuffer or a compressed replay buffer, still encoded.
 
     :param obj: the array or buffer to save.
@@ -29,18 +39,18 @@ def save(obj: Any, path: Place, *, incremental: bool = False, drop_attributes: b
     :raises PermissionError: there is a file at ``path`` that you may not write to.
     """
     if not isinstance(obj, Stateful):
-        raise TypeError(f"save takes one of {', '.join(_KINDS)}, not a {type(obj).__name__}")
-    state = state_of(obj)
-    added = obj._added_attributes()
+        raise TypeError(f"save takes one of {', '.join(_MODULES)}, not a {type(obj).__name__}")
+    state = obj.to_state()
+    added = obj.added_attributes()
     if added and not drop_attributes:
         raise TypeError(
-            f"a file would load as a {obj._kind}, without these attributes of this {type(obj).__name__}: "
+            f"a file would load as a {state['kind']}, without these attributes of this {type(obj).__name__}: "
             f"{', '.join(added)}. Pickle it to keep them, or pass drop_attributes=True"
         )
-    write_state(state, path, obj._store_budget, incremental)
+    write_state(state, path, obj.store_budget, incremental)
 
 
-def load(path: Place, mmap: bool = False, *, directory: Directory = None, verify: bool = True) -> Any:
+def load(path: PathOrFile, mmap: bool = False, *, directory: Directory = None, verify: bool = True) -> Any:
     """Read what :func:`save` wrote. No pickle is run, and nothing that the file names is imported.
 
     :param path: that of a file or a snapshot; or a binary file object, which is read from its position to its end and
@@ -55,6 +65,6 @@ def load(path: Place, mmap: bool = False, *, directory: Directory = None, verify
 
 
 def _class_of(kind: str) -> Any:
-    if kind == "CompressedArray":
-        return CompressedArray
-    return getattr(buffers, kind) if kind in _KINDS else None
+    if kind not in _MODULES:
+        return None
+    return getattr(importlib.import_module(_MODULES[kind]), kind)

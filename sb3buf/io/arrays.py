@@ -1,38 +1,47 @@
-"""What files and snapshots share: how the arrays of a state are described, and read back."""
+"""The arrays of a state: how files and snapshots describe them, and how their unfilled rows are kept out of memory."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3buf.codecs.contract import FormatError, as_bytes
-from sb3buf.io.checksums import verify
-from sb3buf.io.mapping import PrivateCopy
-from sb3buf.io.states import stored_dtype, stored_shape
+from sb3buf.io.checksums import Advance, verify
+from sb3buf.io.mapping import PrivateCopy, owner_of
+from sb3buf.io.states import State, stored_dtype, stored_shape
 
-_LONG_READ, _SCAN = 1 << 28, 1 << 18
+Tree = Any  # a state, or any part of one
 
-
-def replaced(tree: Any, replace: Callable[[Any], Any], tag: str | None = None) -> Any:
-    """A state with something else in place of each array; or, given a tag, of each dict that has it."""
-    if isinstance(tree, np.ndarray) if tag is None else _is_tagged(tree, tag):
-        return replace(tree)
-    if isinstance(tree, dict):
-        return {key: replaced(it, replace, tag) for key, it in tree.items()}
-    return [replaced(it, replace, tag) for it in tree] if isinstance(tree, list | tuple) else tree
+_LONG_READ = 1 << 28  # from this many bytes on, loading shows its progress
+_SCAN = 1 << 18  # the bytes that are searched for zeros at a time
 
 
-def _is_tagged(tree: Any, tag: str) -> bool:
-    """A user's key may be spelt as the tag is, but it leads to a codec."""
-    return isinstance(tree, dict) and isinstance(tree.get(tag), int | list)
+class Described(NamedTuple):
+    """An array, as a manifest describes it."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    is_frozen: bool  # it is never written to
+
+    def view(self, data: np.ndarray) -> np.ndarray:
+        """The array that has these bytes."""
+        return data.view(self.dtype).reshape(self.shape)
 
 
-def description(array: Any) -> dict[str, Any]:
+def describe(array: object) -> State:
+    """What a manifest says of an array."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
         raise TypeError(f"a file holds numbers, text and arrays, not {array!r:.80}")
     return {"dtype": array.dtype.name, "shape": array.shape, "frozen": not array.flags.writeable}
+
+
+def read_description(node: State) -> Described:
+    dtype = stored_dtype(node.get("dtype"))
+    shape = stored_shape(node.get("shape"), dtype, 1 << 60)
+    return Described(dtype, shape, math.prod(shape) * dtype.itemsize, bool(node.get("frozen")))
 
 
 def stored_bytes(array: np.ndarray) -> np.ndarray:
@@ -40,11 +49,18 @@ def stored_bytes(array: np.ndarray) -> np.ndarray:
     return as_bytes(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
-def layout_of(described: dict[str, Any]) -> tuple[np.dtype, tuple[int, ...], int]:
-    """The dtype, the shape and the bytes."""
-    dtype = stored_dtype(described.get("dtype"))
-    shape = stored_shape(described.get("shape"), dtype, 1 << 60)
-    return dtype, shape, math.prod(shape) * dtype.itemsize
+def replace_arrays(tree: Tree, replace: Callable[[Tree], Tree], tag: str | None = None) -> Tree:
+    """A state with something else in place of each array; or, given a tag, of each description that has that key."""
+    if isinstance(tree, np.ndarray):
+        return replace(tree)
+    if isinstance(tree, dict):
+        # A user's key may be spelt as the tag is, but it leads to a codec.
+        if tag and isinstance(tree.get(tag), int | list):
+            return replace(tree)
+        return {key: replace_arrays(branch, replace, tag) for key, branch in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [replace_arrays(branch, replace, tag) for branch in tree]
+    return tree
 
 
 def blank(size: int) -> np.ndarray:
@@ -57,30 +73,30 @@ def blank(size: int) -> np.ndarray:
 
 def filled_bytes(data: np.ndarray) -> int:
     """How many bytes come before the zeros at an array's end, such as those of rows that were never filled."""
-    stop = data.size
-    while stop and not data[max(stop - _SCAN, 0) : stop].max():
-        stop = max(stop - _SCAN, 0)
-    return stop and stop - int((data[max(stop - _SCAN, 0) : stop][::-1] != 0).argmax())
+    for stop in range(data.size, 0, -_SCAN):
+        chunk = data[max(stop - _SCAN, 0) : stop]
+        if chunk.max():
+            return stop - int((chunk[::-1] != 0).argmax())
+    return 0
 
 
 def copy_filled(array: np.ndarray) -> np.ndarray:
-    """A copy in which those zeros take no memory, as they take none in the original."""
-    owner = array.base
-    while type(owner) is np.ndarray:
-        owner = owner.base
+    """A copy in which the zeros at the end take no memory, as they take none in the original."""
+    owner = owner_of(array)
     if isinstance(owner, PrivateCopy):
         verify([owner.original])
     if not array.flags.c_contiguous or array.nbytes < _SCAN:
         return np.array(array)
-    copy, data = np.zeros(array.shape, array.dtype), as_bytes(array)
+    data = as_bytes(array)
     stop = filled_bytes(data)
+    copy = np.zeros(array.shape, array.dtype)
     as_bytes(copy)[:stop] = data[:stop]
     return copy
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[int], Any]]:
-    """Gives the call that counts bytes. A bar appears where reading them takes seconds."""
+def progress(total: int) -> Iterator[Advance]:
+    """Give the call that counts bytes as they are read. A bar appears where that takes seconds."""
     if total < _LONG_READ:
         yield lambda _: None
         return

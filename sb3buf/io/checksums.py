@@ -16,23 +16,24 @@ from sb3buf.codecs.contract import FormatError
 from sb3buf.io.mapping import MappedFile, file_behind
 
 CHUNK = 1 << 20  # the bytes that are read at a time
-Advance = Callable[[int], object] | None  # is told of the bytes that have been read
+Advance = Callable[[int], object]  # is told of the bytes that have been read
 
 
 def verify(arrays: Iterable[np.ndarray]) -> None:
     """Raise FormatError if any of these arrays lies in a file that has been damaged."""
-    stretches = set()
+    stretches = {}  # as an ordered set
     for array in arrays:
         file = file_behind(array)
         if file:
-            start = array.ctypes.data - file.address
+            start = file.offset_of(array)
             # A container has a checksum for each array, and a pack has one for all.
-            stretches.add((file, start if start in file.checksums else 0))
-    for file, start in sorted(stretches, key=lambda stretch: stretch[1]):
+            stretches[file, start if start in file.checksums else 0] = None
+    for file, start in stretches:
         verify_stretch(file, start)
 
 
-def verify_stretch(mapped: MappedFile, start: int = 0, advance: Advance = None) -> None:
+def verify_stretch(mapped: MappedFile, start: int = 0, advance: Advance | None = None) -> None:
+    """Raise FormatError unless the stretch of a file that begins at ``start`` has its checksum."""
     size, expected = mapped.checksums[start]
     found = None
     # Through the mapping, a truncated file or a failing disk would be a signal and not an error.
@@ -54,7 +55,7 @@ def is_whole(path: Path, size: int, checksum: int, is_trusted: bool) -> bool:
     return False
 
 
-def _checksum(file: BinaryIO, start: int, size: int, advance: Advance = None) -> int:
+def _checksum(file: BinaryIO, start: int, size: int, advance: Advance | None = None) -> int:
     file.seek(start)
     checksum = 0
     for done in range(0, size, CHUNK):

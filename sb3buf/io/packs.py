@@ -15,7 +15,11 @@ from sb3buf.io.paths import write_at
 from sb3buf.io.scratch import Scratch, scratch_in
 
 # A pack goes only with the last of its arrays, so each holds a small share of the whole.
-_SHARES, _SMALLEST_PACK, _LARGEST_PACK = 32, 1 << 18, 1 << 28
+_SHARES = 32
+_SMALLEST_PACK = 1 << 18
+_LARGEST_PACK = 1 << 28
+
+Written = tuple[int, int]  # a pack's size and its checksum
 
 
 def new_name() -> str:
@@ -23,23 +27,27 @@ def new_name() -> str:
 
 
 def pack_size(whole: int) -> int:
+    """How large to make packs that hold this many bytes in all."""
     return min(max(whole // _SHARES, _SMALLEST_PACK), _LARGEST_PACK)
 
 
 class Pack(MappedFile):
-    """:param name: what snapshots call it.
+    """A pack that is mapped.
+
+    :param name: what snapshots call it.
     :param scratch: the folder that it lies in, if that is ours to clean up.
     """
 
-    def __init__(self, file: BinaryIO, length: int, name: str, scratch: Scratch | None) -> None:
+    def __init__(self, file: BinaryIO, length: int, name: str, scratch: Scratch | None, written: Written) -> None:
         super().__init__(file, length, temporary=scratch is not None)
-        self.name, self.scratch = name, scratch
-        self.checksums[0] = 0, 0
+        self.name = name
+        self.scratch = scratch
+        self.checksums[0] = written
         self.is_open = False  # whether it may be appended to
 
     @property
-    def written(self) -> tuple[int, int]:
-        """Its size and its checksum, which another thread must see together."""
+    def written(self) -> Written:
+        """The size and the checksum so far, which another thread must see together."""
         return self.checksums[0]
 
 
@@ -47,9 +55,10 @@ class PackWriter:
     """Moves arrays from memory to packs in a directory."""
 
     def __init__(self, directory: str) -> None:
-        self.directory, self._process = directory, os.getpid()
-        self.pack: Pack | None = None
+        self.directory = directory
+        self.pack: Pack | None = None  # the one that is being filled
         self.has_new_pack = False  # since the caller last cleared this
+        self._process = os.getpid()
         self._scratch: Scratch | None = None  # held, so that the folder is not removed before the first pack
 
     def open(self) -> None:
@@ -62,18 +71,27 @@ class PackWriter:
 
         :param whole: how many bytes the caller has on disk.
         """
-        pack = self.pack if self._process == os.getpid() else None  # after a fork, the parent goes on with it
         with self._naming_the_directory():
-            if not (pack and pack.is_open and pack.written[0] + data.size <= pack.length and pack.path.exists()):
-                scratch, name = scratch_in(self.directory), new_name()
-                with open(scratch.folder / name, "x+b") as file:
-                    pack = Pack(file, max(pack_size(whole), data.size), name, scratch)
-                pack.is_open = self.has_new_pack = True
-                self.pack, self._process = pack, os.getpid()
+            pack = self._pack_with_room(data.size, whole)
             size, checksum = pack.written
             write_at(pack.path, size, data.data)  # through the mapping, a full disk would be a signal and not an error
         pack.checksums[0] = size + data.size, crc32(data.data, checksum)
         return pack.view(size, data.size)
+
+    def _pack_with_room(self, size: int, whole: int) -> Pack:
+        pack = self.pack
+        is_ours = self._process == os.getpid()  # after a fork, the parent goes on with it
+        if pack and is_ours and pack.is_open and pack.written[0] + size <= pack.length and pack.path.exists():
+            return pack
+        scratch = scratch_in(self.directory)
+        name = new_name()
+        with open(scratch.folder / name, "x+b") as file:
+            pack = Pack(file, max(pack_size(whole), size), name, scratch, written=(0, 0))
+        pack.is_open = True
+        self.has_new_pack = True
+        self.pack = pack
+        self._process = os.getpid()
+        return pack
 
     @contextmanager
     def _naming_the_directory(self) -> Iterator[None]:
@@ -81,9 +99,8 @@ class PackWriter:
             yield
         except OSError as error:
             self.pack = None
-            raise OSError(
-                error.errno, f"cannot keep frames in the directory {self.directory!r}: {error.strerror or error}"
-            ) from error
+            cause = error.strerror if error.strerror else error
+            raise OSError(error.errno, f"cannot keep frames in the directory {self.directory!r}: {cause}") from error
 
 
 def link(source: Path, target: Path) -> bool:

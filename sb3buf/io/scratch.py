@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sb3buf.io.locks import locked
 from sb3buf.io.mapping import MappedFile
-from sb3buf.io.paths import full_path, write_at
+from sb3buf.io.paths import AnyPath, full_path, write_at
 
 _MEMORY_FILE_SYSTEMS = b"tmpfs", b"ramfs"
 _in_use: weakref.WeakValueDictionary[tuple[int, str], "Scratch"] = weakref.WeakValueDictionary()
@@ -39,33 +39,37 @@ class Scratch:
 
 
 def scratch_in(directory: str) -> Scratch:
-    """The buffers of one process share theirs, so that it keeps just one file open."""
-    scratch = _in_use.get(key := (os.getpid(), directory))
+    """This process's folder in a directory. Its buffers share one, so that it keeps just one file open."""
+    key = os.getpid(), directory
+    scratch = _in_use.get(key)
     if scratch is None or not scratch.folder.is_dir():  # someone may have cleaned the directory up
-        scratch = _in_use[key] = Scratch(Path(directory))
+        scratch = Scratch(Path(directory))
+        _in_use[key] = scratch
     return scratch
 
 
-def is_in_memory(directory: str | os.PathLike[str]) -> bool:
+def is_in_memory(directory: AnyPath) -> bool:
     """Whether the files of a directory would take memory, as on tmpfs."""
     with suppress(OSError):  # only Linux has this list
         mounts = Path("/proc/self/mountinfo").read_bytes()
         device = _nearest_folder(directory).stat().st_dev
         for line in mounts.splitlines():
             mount, _, file_system = line.partition(b" - ")
-            if mount.split()[2].decode() == f"{os.major(device)}:{os.minor(device)}":
+            mounted_device = mount.split()[2].decode()
+            if mounted_device == f"{os.major(device)}:{os.minor(device)}":
                 return file_system.split()[0] in _MEMORY_FILE_SYSTEMS
     return False
 
 
-def free_space(directory: str | os.PathLike[str]) -> int:
+def free_space(directory: AnyPath) -> int:
     """The bytes that are free on the disk where a directory is, or would be made. In memory, there is no disk."""
     if is_in_memory(directory):
         return 0
     return shutil.disk_usage(_nearest_folder(directory)).free
 
 
-def _nearest_folder(directory: str | os.PathLike[str]) -> Path:
+def _nearest_folder(directory: AnyPath) -> Path:
+    """The directory, or else the nearest of its parents that exists."""
     path = full_path(directory)
     return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
 
@@ -97,7 +101,7 @@ def _lock_of(folder: Path) -> Path:
 
 
 def _clear_abandoned(directory: Path, prefix: str) -> None:
-    """Clear only this host's folders. On many clusters, one host does not see the locks of another."""
+    """Remove the folders of killed processes, but only this host's. On many clusters it sees no other host's locks."""
     for folder in directory.iterdir():
         if re.fullmatch(prefix + "[0-9a-f]{16}", folder.name):
             with suppress(OSError):  # it is in use, or is another user's
@@ -107,6 +111,7 @@ def _clear_abandoned(directory: Path, prefix: str) -> None:
 
 
 def _close(folder: Path, lock: ExitStack, process: int) -> None:
+    """End the lock, and remove the folder."""
     lock.close()
     if process == os.getpid():  # a forked child leaves its parent's files alone
         shutil.rmtree(folder, ignore_errors=True)

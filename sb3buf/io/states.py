@@ -188,10 +188,11 @@ def stored_array(
     array: object, dtype: DTypeLike, shape: tuple[int | None, ...], what: str, writable: bool = True
 ) -> np.ndarray:
     """The array, contiguous, if it has this dtype and this shape, in which None stands for any length."""
-    expected = f"the {what} should be {np.dtype(dtype)} {shape}"
-    if not isinstance(array, np.ndarray):
-        raise FormatError(f"{expected}, but is {type(array).__name__}")
-    has_lengths = all(wanted in (None, length) for wanted, length in zip(shape, array.shape, strict=False))
-    if array.dtype != dtype or array.ndim != len(shape) or not has_lengths:
-        raise FormatError(f"{expected}, but is {array.dtype} {array.shape}")
-    return np.require(array, dtype, "CAW" if writable else "C")
+    if isinstance(array, np.ndarray):
+        has_lengths = all(wanted in (None, length) for wanted, length in zip(shape, array.shape, strict=False))
+        if array.dtype == dtype and array.ndim == len(shape) and has_lengths:
+            return np.require(array, dtype, "CAW" if writable else "C")
+        found = f"{array.dtype} {array.shape}"
+    else:
+        found = type(array).__name__
+    raise FormatError(f"the {what} should be {np.dtype(dtype)} {shape}, but is {found}")

@@ -49,8 +49,6 @@ def as_numbers(value: ArrayOrTensor, name: str) -> np.ndarray:
 
 def as_sliceable(value: ArrayOrTensor, name: str, env_axis: bool = True) -> ArrayOrTensor:
     """``value`` itself, unread, if it has NumPy's shape, dtype and slicing; otherwise an array of it."""
-    if hasattr(value, "_as_sliceable"):  # GOES
-        return value._as_sliceable(env_axis)  # noqa: SLF001
     if hasattr(value, "as_sliceable"):  # the lab's frames know their steps and envs, and can be read either way
         return value.as_sliceable(env_axis)
     dtype = getattr(value, "dtype", None)
