@@ -99,7 +99,6 @@ class Frames:
             return _Steps(self, (self.steps, self.envs, *self.shape), self.dtype)
         return _Steps(self[:], (len(self), *self.shape), self.dtype)
 
-    _as_sliceable = as_sliceable  # GOES
 
     def _gather(self, indices: np.ndarray) -> np.ndarray:
         """Read some frames one at a time, since a read brings those of every env."""
