@@ -221,9 +221,3 @@ def _make(env_id: str, seed: int) -> Any:
         return gymnasium.make(env_id)
     except gymnasium.error.UnregisteredEnv as error:
         raise ValueError(f"unknown env {env_id!r}: {error} An Atari id looks like PongNoFrameskip-v4.") from None
-
-
-def extrapolate(written: list[int], step: float) -> float:  # GOES
-    first, last = len(written) // 3, len(written) - 1
-    rate = (written[last] - written[first]) / (last - first)
-    return float(np.interp(step, range(len(written)), written)) + rate * max(step - last, 0)

@@ -117,9 +117,6 @@ class Ring:
             "at a time, as in buffer[:, env]; or episodes(); or the steps that all have, as buffer[: len(buffer)]"
         )
 
-    def in_order(self, array: np.ndarray) -> np.ndarray:  # GOES
-        return array.take(self.slots_by_step())
-
     # What is known of some steps
 
     def holds(self, positions: Positions) -> Flags:

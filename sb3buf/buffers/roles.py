@@ -62,6 +62,15 @@ class Roles:
             raise ValueError(f"the buffer needs {_in_words([key])}, but the recording's {role} has {_in_words(names)}")
         return self.arrays[names[key]]
 
+    def numbers(self, role: str, size: int = 1) -> Array:
+        """The one field that plays a role, which must have ``size`` numbers for each step."""
+        array = self.array(role)
+        if math.prod(array.shape[2:]) != size:
+            raise ValueError(
+                f"the recording's {role} has shape {array.shape[2:]}, but the buffer takes an array of size {size}"
+            )
+        return array
+
     def lone_name(self, role: str) -> str:
         """The name of the one field that plays a role, or else ""."""
         return self.found.get(role, {}).get("", "")

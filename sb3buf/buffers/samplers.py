@@ -1,18 +1,10 @@
-"""Samplers that draw evenly. They choose steps, and know nothing of what those hold."""
+"""Drawing windows evenly from a ring. A sampler chooses steps, and knows nothing of what those hold."""
 
 import numpy as np
 
 from sb3buf.buffers.ring import Positions, Ring
 
 _GUESSES = 4  # rounds of drawing windows blindly before listing the valid ones
-
-
-def uniform_slots(rows: np.ndarray, among: int, envs: int) -> np.ndarray:
-    """For each row that SB3 drew, one of the first ``among`` envs: from NumPy's global generator, as SB3 goes on."""
-    slots = np.multiply(np.asarray(rows), envs, dtype=np.int64)
-    if among != 1:  # NumPy draws nothing for a choice of one
-        slots += np.random.randint(0, among, size=len(rows))
-    return slots
 
 
 def list_windows(ring: Ring, length: int, cross_episodes: bool = False) -> Positions:

@@ -258,8 +258,6 @@ class TrajectoryBuffer(ChoosesDecoder):
     def __repr__(self) -> str:
         return f"<TrajectoryBuffer of {self.batch_size} envs × {len(self):,} of {self.max_length:,} steps>"
 
-    _ring = property(lambda self: self.ring)  # GOES
-
     # Writing
 
     def add_batch(self, step: Nest, done: ArrayLike | None = None, *, mask: ArrayLike | None = None) -> None:

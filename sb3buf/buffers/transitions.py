@@ -1,4 +1,4 @@
-"""Reading a recording as transitions: which rows are any, and how their episodes end. See docs/data.md.
+"""Reading a recording as transitions: which rows are transitions, and how their episodes end. See docs/data.md.
 
 The recording's steps are taken as one long column of *rows*: all those of its first env in time order, then those of
 the second, and so on. Every array of flags here has one for each row.
@@ -58,11 +58,13 @@ class Transitions:
         self._offsets = _checked_offsets(offsets, final_role)
         self.has_final_rows = any(self._offsets.values())
 
-        flags = {role: self.values(role).ravel() != 0 for role in FLAG_ROLES if role in roles}
+        # How does each episode end?
+        flags = {role: self._nonzero(roles.numbers(role)) for role in FLAG_ROLES if role in roles}
         self.terminated, self.ended = self._outcomes(flags)
         self._check_unused_fields(flags, knows_next=self.has_final_rows or final_role is not None)
         self._check_reasons(flags, ring.cuts.take(self._slots))
 
+        # Which rows lead on to the following one, and which have a next observation of their own?
         self.is_last = self.ended | self._ends | ~self._goes_on
         if recording.end_fields != []:
             self.is_last |= self._marked_ends()
@@ -89,16 +91,9 @@ class Transitions:
         items = take_slots(array, self._slots[rows.ravel()])
         return items.reshape(rows.shape + items.shape[1:])
 
-    def values(self, role: str, size: int = 1, rows: np.ndarray | None = None) -> np.ndarray:
-        """A role's ``size`` numbers: in every row, or for the transitions of some rows, and so at its offset."""
-        array = self.roles.array(role)
-        if math.prod(array.shape[2:]) != size:
-            raise ValueError(
-                f"the recording's {role} has shape {array.shape[2:]}, but the buffer takes an array of size {size}"
-            )
-        if rows is None:
-            return take_slots(array, self._slots)
-        return self.take(array, rows + self._offsets.get(role, 0))
+    def values(self, role: str, rows: np.ndarray, size: int = 1) -> np.ndarray:
+        """The actions or the rewards of the transitions in some rows, wherever their offset puts them."""
+        return self.take(self.roles.numbers(role, size), rows + self._offsets.get(role, 0))
 
     def _nonzero(self, array: Array) -> Flags:
         """The rows in which a field has anything but zeros."""

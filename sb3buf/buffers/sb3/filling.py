@@ -1,7 +1,7 @@
 """Filling a replay buffer from a recording."""
 
-import itertools
 from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -19,6 +19,9 @@ from sb3buf.storage.atomic import atomically
 from sb3buf.storage.inputs import fit_dtype
 from sb3buf.storage.keys import Key, Shape
 
+Bound: TypeAlias = Any  # a number, or an array of one for each element
+
+_OBSERVATION_ROLES = "observation", "next_observation", "terminal_observation"
 _OVERSHOOT = 10  # in widths of its range: how far a sensor may exceed its declared bounds, as many envs' do
 _ROUNDING = 1e-5  # likewise for an action, which SB3 can push beyond a bound when it unscales it
 
@@ -60,10 +63,9 @@ def fill_replay(
 
         # All that can be refused comes before the first add.
         observations = _Observations(transitions, buffer.observation_space, rows)
-        actions = _fit_actions(
-            transitions.values("action", buffer.action_dim, rows), buffer.action_space, scale_actions
-        )
-        rewards = transitions.values("reward", 1, rows).reshape(rows.shape)
+        actions = transitions.values("action", rows, buffer.action_dim)
+        actions = _fit_actions(actions, buffer.action_space, scale_actions)
+        rewards = transitions.values("reward", rows).reshape(rows.shape)
         if np.isnan(rewards).any():
             raise ValueError("the recording's reward holds nan. If that is a dummy for a first row, give offsets")
         if not rows.size:
@@ -93,11 +95,11 @@ class _Observations:
         self._spaces = flatten(space)
         self._items = observation_items(space)
         self._pieces = in_pieces(rows, *transitions.roles.arrays.values())
-        self._keys_to_check: set[Key] = set()
         for key in self._items:
-            self._read_pair(key, rows[:0])  # which checks the shapes, and finds the keys whose values need a check
-        for key, piece in itertools.product(self._keys_to_check, self._pieces):
-            self._read_pair(key, piece)
+            self._read_pair(key, rows[:0])  # which checks the shapes
+            if not self._always_fits(key):
+                for piece in self._pieces:
+                    self._read_pair(key, piece)  # which checks the values
 
     def __iter__(self) -> Iterator[tuple[Nest, Nest]]:
         for piece in self._pieces:
@@ -106,6 +108,12 @@ class _Observations:
                 obs = {key: pair[0][step] for key, pair in pairs.items()}
                 next_obs = {key: pair[1][step] for key, pair in pairs.items()}
                 yield obs.get(None, obs), next_obs.get(None, next_obs)  # the key of a lone array is None
+
+    def _always_fits(self, key: Key) -> bool:
+        """Any byte fits an image, so images of bytes are decoded only once, to be added."""
+        roles = self._transitions.roles
+        dtypes = {roles.array(role, _key_name(key)).dtype.name for role in _OBSERVATION_ROLES if role in roles}
+        return dtypes == {"uint8"} and is_image_space(self._spaces[key])
 
     def _read_pair(self, key: Key, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """One key of the observations in some rows, and of the next observations."""
@@ -127,9 +135,8 @@ class _Observations:
         name = f"the recording's {role} {_key_name(key)}".strip()
         array = self._transitions.roles.array(role, _key_name(key))
         items = _fit_shape(self._transitions.take(array, rows), rows.shape, shape, name)
-        if items.dtype == np.uint8 and is_image_space(space):  # any byte fits, so these are decoded only once
+        if self._always_fits(key):
             return items
-        self._keys_to_check.add(key)
         items = fit_dtype(items, dtype, name)
         is_sensor = dtype.kind == "f" and len(shape) < 3
         slack = _OVERSHOOT if is_sensor else 0
@@ -138,6 +145,7 @@ class _Observations:
 
 
 def _key_name(key: Key) -> str:
+    """A key of the buffer's observations, as :class:`Roles` names it."""
     return "" if key is None else str(key)
 
 
@@ -193,7 +201,7 @@ def _fit_shape(items: np.ndarray, lead: Shape, shape: Shape, name: str) -> np.nd
     raise ValueError(f"{name} has shape {found}, but the buffer's has {shape}")
 
 
-def _fit_actions(actions: np.ndarray, space: Nest, scale: bool) -> np.ndarray:
+def _fit_actions(actions: np.ndarray, space: Any, scale: bool) -> np.ndarray:
     """Actions of (steps, envs, ...) as an SB3 algorithm would store them."""
     name = "the recording's action"
     actions = actions.reshape(actions.shape[:2] + space.shape)
@@ -210,7 +218,7 @@ def _fit_actions(actions: np.ndarray, space: Nest, scale: bool) -> np.ndarray:
     return fitted
 
 
-def _bounds(space: spaces.Space) -> tuple[Nest, Nest]:
+def _bounds(space: spaces.Space) -> tuple[Bound, Bound]:
     """The least and the greatest value of each element."""
     if isinstance(space, spaces.Box):
         return space.low, space.high
@@ -221,8 +229,8 @@ def _bounds(space: spaces.Space) -> tuple[Nest, Nest]:
     return 0, 1
 
 
-def _check_bounds(values: np.ndarray, low: Nest, high: Nest, slack: float, name: str, space: spaces.Space) -> None:
-    """:param slack: how far values may lie outside, in widths of the range."""
+def _check_bounds(values: np.ndarray, low: Bound, high: Bound, slack: float, name: str, space: spaces.Space) -> None:
+    """Refuse values that lie outside some bounds by more than ``slack`` widths of their range."""
     if slack:
         with np.errstate(over="ignore"):
             margin = slack * (high - low)
