@@ -81,7 +81,6 @@ class Batch:
     out: Bytes
     finished: bool = False  # the plan's steps that need no codec have been carried out too
     team: Team | None = None  # the threads that share a kernel's call
-    _team: Team | None = None  # GOES
 
     @classmethod
     def of_record(cls, record: bytes, context: Bytes, out: np.ndarray) -> "Batch":
@@ -105,11 +104,9 @@ class Batch:
 
         :param scratch_bytes: the memory that each thread gets to work in.
         """
-        team = self.team or self._team or Team((0, len(self.plan)))
+        team = self.team or Team((0, len(self.plan)))
         self.finished = True
         return bool(kernel(self.plan, self.blocks, self.out, team.table(), team.scratch(scratch_bytes), settings))
-
-    _share = run  # GOES
 
 
 class Codec(ABC):
@@ -121,7 +118,6 @@ class Codec(ABC):
 
     name: ClassVar[str]  #: What ``compression_method`` and files call it.
     traits: ClassVar[Traits] = Traits()  #: Its promises. A subclass does not inherit them.
-    _shares_calls: ClassVar[bool] = False  # GOES
 
     @abstractmethod
     def encode(self, frame: np.ndarray) -> bytes:
@@ -163,15 +159,9 @@ class Codec(ABC):
         contexts = batch.plan[:, STEP_CONTEXT]
         return np.zeros_like(contexts), batch.blocks[contexts, USED]
 
-    def _context_ranges(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:  # GOES
-        return self.context_ranges(batch)
-
     def __init_subclass__(cls) -> None:
         if "traits" not in vars(cls):
             cls.traits = Traits()  # a parent's promises were about its own code
-        cls._shares_calls = cls._shares_calls and cls.__module__.startswith("sb3buf.")  # GOES
-        cls._shares_calls = cls._shares_calls or cls.traits.uses_team  # GOES
-        cls.traits = cls.traits._replace(uses_team=cls._shares_calls)  # GOES
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Codec) and self.get_config() == other.get_config()

@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from sb3buf._kernels.jit import Bytes, kernel
-from sb3buf._kernels.words import interleave3, interleave4, load8, separate3, separate4, store8
+from sb3buf._kernels.words import interleave_channels, load8, separate_channels, store8
 from sb3buf.codecs.contract import FormatError, as_bytes
 
 Shape = tuple[int, ...]
 
 _DEEPEST_STACK = 64
-_VECTOR = 32  # pixels that one vector operation moves, if they have three or four channels
+_VECTOR = 32  # pixels that one vector operation moves, if they have at most four channels
 _GROUPS = {9: 3, 12: 3, 16: 4}  # so these numbers of channels are moved in two passes, the first in so many groups
 
 
@@ -188,34 +188,28 @@ def interleave(planes: Bytes, pixels: Bytes, channels: int, area: int) -> None:
 @kernel
 def _separate(pixels: Bytes, planes: Bytes, channels: int, area: int, groups: int) -> None:
     """One pass of :func:`separate`. The planes of ``groups`` consecutive images alternate in the result."""
-    by_vectors = area - area % _VECTOR if channels in (3, 4) else 0
     apart = groups * area  # from one plane of an image to its next
     for image in range(len(pixels) // (channels * area)):
         start = image * channels * area
         to = image // groups * channels * apart + image % groups * area
-        for i in range(0, by_vectors, _VECTOR):
-            if channels == 3:
-                separate3(planes, to + i, apart, pixels, start + 3 * i)
-            else:
-                separate4(planes, to + i, apart, pixels, start + 4 * i)
+        if channels <= 4 and area >= _VECTOR:
+            separate_channels(planes, to, apart, pixels, start, channels, area)
+            continue
         for channel in range(channels):
-            for i in range(by_vectors, area):
+            for i in range(area):
                 store8(planes, to + channel * apart + i, load8(pixels, start + i * channels + channel))
 
 
 @kernel
 def _interleave(planes: Bytes, pixels: Bytes, channels: int, area: int, groups: int) -> None:
     """The inverse of :func:`_separate`."""
-    by_vectors = area - area % _VECTOR if channels in (3, 4) else 0
     apart = groups * area
     for image in range(len(pixels) // (channels * area)):
         start = image // groups * channels * apart + image % groups * area
         to = image * channels * area
-        for i in range(0, by_vectors, _VECTOR):
-            if channels == 3:
-                interleave3(pixels, to + 3 * i, planes, start + i, apart)
-            else:
-                interleave4(pixels, to + 4 * i, planes, start + i, apart)
+        if channels <= 4 and area >= _VECTOR:
+            interleave_channels(pixels, to, planes, start, apart, channels, area)
+            continue
         for channel in range(channels):
-            for i in range(by_vectors, area):
+            for i in range(area):
                 store8(pixels, to + i * channels + channel, load8(planes, start + channel * apart + i))

@@ -244,16 +244,6 @@ def find_buffer_dtypes(
     return {"elem_type": numeric_dtype(elem_dtype, "elem_dtype").type, "runs_type": np.min_scalar_type(size).type}
 
 
-def resolve_keys(  # GOES
-    compression_method: Method = "auto",
-    compression_kwargs: Config | None = None,
-    dtypes: Dtypes = None,
-    auto_slice: bool = False,
-    decompression_kwargs: Config | None = None,
-) -> Compression:
-    return Options(**locals()).compression
-
-
 def resolve(  # GOES
     compression_method: Method = "auto",
     compression_kwargs: Config | None = None,
