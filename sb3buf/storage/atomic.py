@@ -90,7 +90,3 @@ def between_calls(take_state: Callable[Arguments, Result]) -> Callable[Arguments
             return take_state(*args, **kwargs)
 
     return take_mended_state
-
-
-finish = atomically  # GOES
-finish_from_start = atomically_from_start  # GOES
