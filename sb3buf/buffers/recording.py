@@ -69,6 +69,7 @@ class Recorder:
         self._go_on_with(buffer, space, envs)
 
     def _go_on_with(self, buffer: TrajectoryBuffer, space: spaces.Space, envs: int) -> None:
+        """Record in this buffer from now on, if it holds the steps of that many envs in that space."""
         if not isinstance(buffer, TrajectoryBuffer):
             raise TypeError(f"a recorder's buffer must be a TrajectoryBuffer, not a {type(buffer).__name__}")
         if buffer.batch_size != envs or items_of(buffer.space) != items_of(space):
@@ -97,7 +98,7 @@ class Recorder:
         return copy.deepcopy(actions), self._begin_call()  # an env may change its actions
 
     def _call_envs(self, call: Callable, *args: Any, **kwargs: Any) -> Any:
-        """Envs in other processes, and their wrappers, raise ordinary errors before sending or after receiving."""
+        """Call envs that may be in other processes. An ordinary error comes before sending or after receiving."""
         try:
             return call(*args, **kwargs)
         except Exception as error:
@@ -106,6 +107,7 @@ class Recorder:
             raise
 
     def _finish_reset(self, observation: Nest, playing: np.ndarray, mask: ArrayLike = True) -> None:
+        """Cut the running episodes of the envs in the mask, which now play from ``observation``."""
         self._unanswered = False
         mask = np.broadcast_to(mask, playing.shape)
         self.buffer.end_episodes(mask, cut=True)

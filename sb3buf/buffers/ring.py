@@ -70,10 +70,12 @@ class Ring:
         return starts[..., None] + self.envs * np.arange(length)
 
     def slots(self, indices: Indices) -> np.ndarray:
+        """The slots that have, or had, the steps of some indices."""
         size = self.ends.size
         return np.asarray(indices - indices // size * size)  # NumPy's % is several times slower
 
     def slots_at(self, positions: Positions) -> np.ndarray:
+        """The slots of the steps at some positions."""
         return self.slots(self.indices(positions))
 
     def slots_by_step(self) -> np.ndarray:
@@ -216,6 +218,7 @@ class Ring:
         return cls(ends, cuts, added)
 
     def _recount(self) -> None:
+        """Bring up to date what is worked out from ``added`` and ``ends``."""
         self._fewest = int(self.added.min())
         self._most = int(self.added.max())
         self._episodes = {}

@@ -1,7 +1,7 @@
 """TrajectoryBuffer: the store for any nest of named arrays, without SB3.
 
-It is fields, which hold the values; a ring, which is the write position and the ends of episodes; and a sampler, which
-chooses among the ring's steps. ``writer.py`` adds steps to the first two.
+The buffer has three parts. Its fields hold the values. Its ring (``ring.py``) is the write position, and knows where
+episodes end. A sampler (``samplers.py``) chooses among the ring's steps. ``writer.py`` adds steps to the first two.
 """
 
 import copy
@@ -181,7 +181,7 @@ class TrajectoryBuffer(ChoosesDecoder):
                     joined._writer.copy(flatten(part.fields), part.ring, first_env)
         return joined
 
-    # What it is
+    # Attributes
 
     @property
     def space(self) -> spaces.Space:
@@ -431,6 +431,7 @@ class TrajectoryBuffer(ChoosesDecoder):
     def _checked_request(
         self, num_steps: int | None, offsets: OffsetsByName | None, cross_episodes: bool = False
     ) -> Offsets | None:
+        """Check the arguments that say what a sample is, and give its offsets, if any."""
         if num_steps is not None:
             check_count(num_steps, "num_steps")
         if offsets is None:

@@ -114,6 +114,7 @@ class StepWriter:
             self._append(present, items, ends, cuts, starts, undo=False)
 
     def _commit_row(self, number: int, prepared: Sequence[dict], ends: Flags, cuts: Flags) -> None:
+        """Make a prepared step the one of this number in every env. It may be repeated."""
         self._fields.commit(number % self._ring.rows, prepared)
         self._ring.add_row(number, ends, cuts)
 
