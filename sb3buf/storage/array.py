@@ -224,9 +224,11 @@ class CompressedArray(ActsAsArray, Stateful):
     def __getitem__(self, index: Index) -> Value:
         lead, item, _, _ = self.arrangement
         if len(lead) == 1 and type(index) is np.ndarray and index.ndim and index.dtype.kind == "i":  # a rollout's batch
-            return self._read(in_bounds(index, lead[0], 0), reuse=True).reshape(index.shape + item)
+            positions = in_bounds(index, lead[0], 0).flatten()  # a copy, since kernels want it contiguous and writable
+            return self._read(positions, reuse=True).reshape(index.shape + item)
         selection = selection_of(index, lead, item)
-        is_batch = any(isinstance(part, np.ndarray) for part in parts_of(index)[:1])
+        parts = parts_of(index)
+        is_batch = len(parts) > 0 and isinstance(parts[0], np.ndarray)
         result = self._select(selection, reuse=is_batch)
         if selection.is_scalar:
             return result[()]
@@ -256,7 +258,7 @@ class CompressedArray(ActsAsArray, Stateful):
         if self.arrangement.by_env:
             envs, rows = np.divmod(positions, self.store.rows)
             return rows * self.store.envs + envs
-        return np.array(positions)  # the kernels are compiled for arrays that are contiguous and writable
+        return positions
 
     def _items_per_piece(self) -> int:
         """How many items to read at a time."""

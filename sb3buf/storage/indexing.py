@@ -21,6 +21,8 @@ from sb3buf.storage.keys import Shape
 Index = Any  # whatever NumPy takes between brackets, or a part of that
 Taken = range | int | np.ndarray  # what an index takes of one axis
 
+_NO_OFFSET = np.zeros(1, np.int64)
+
 
 class Piece(NamedTuple):
     """``selection.arrange(result)[where]`` is ``items[within]``, given the items at these positions."""
@@ -52,10 +54,10 @@ class Selection:
     def positions(self) -> np.ndarray:
         """The items of a selection that is whole and not empty, in the result's order."""
         starts, offsets = self._starts_and_offsets()
-        if len(starts) == 1:
-            return starts + offsets
+        if isinstance(starts, int):
+            return offsets + starts
         before_block = math.prod(self.shape[: self._block_axis])
-        return (starts[:, None] + offsets.reshape(before_block, 1, -1)).reshape(-1)
+        return (starts.reshape(-1, 1) + offsets.reshape(before_block, 1, -1)).reshape(-1)
 
     def arrange(self, result: np.ndarray) -> np.ndarray:
         """A view with the block's axes and then the slices'. Each has a spare first axis, in case it has none."""
@@ -69,7 +71,7 @@ class Selection:
         sliced_lead = 1, *_slice_lengths(self.taken[: len(self._lead)])
 
         # The block's elements are grouped by their items, so that an item that is named often is decoded once.
-        distinct, start_numbers = np.unique(starts, return_inverse=True)
+        distinct, start_numbers = np.unique(np.broadcast_to(starts, self._block).reshape(-1), return_inverse=True)
         per_group = max(most // len(offsets), 1)
         groups, number_in_group = np.divmod(start_numbers, per_group)
         ends = np.cumsum(np.bincount(groups))
@@ -91,19 +93,20 @@ class Selection:
             return as_slice(taken)
         return np.broadcast_to(taken, (1, *self._block))[in_block]
 
-    def _starts_and_offsets(self) -> tuple[np.ndarray, np.ndarray]:
+    def _starts_and_offsets(self) -> tuple[int | np.ndarray, np.ndarray]:
         """A selected item's position is one of the starts, which the block gives, plus an offset from the slices."""
-        starts = np.zeros(self._block, np.int64)
-        offsets = np.zeros(1, np.int64)
+        starts: int | np.ndarray = 0
+        offsets = _NO_OFFSET
         stride = math.prod(self._lead)
-        for taken, size in zip(self.taken, self._lead, strict=False):
+        for axis, size in enumerate(self._lead):
+            taken = self.taken[axis]
             stride //= size
             if isinstance(taken, range):
-                along = np.arange(taken.start, taken.stop, taken.step, np.int64)
-                offsets = (offsets[:, None] + along * stride).reshape(-1)
+                along = np.arange(taken.start * stride, taken.stop * stride, taken.step * stride, np.int64)
+                offsets = along if offsets is _NO_OFFSET else np.add.outer(offsets, along).reshape(-1)
             else:
-                starts += taken * stride
-        return starts.reshape(-1), offsets
+                starts = starts + taken * stride
+        return starts, offsets
 
 
 class MaskSelection:
@@ -245,7 +248,7 @@ def _broadcast_block(shapes: set[Shape], taken: list[Taken], sizes: Shape) -> Sh
     if not shapes:
         return ()
     try:
-        block = np.broadcast_shapes(*shapes)
+        block = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop()
     except ValueError:
         raise IndexError(f"index arrays of shapes {sorted(shapes)} do not broadcast") from None
     for axis, indices in enumerate(taken):
