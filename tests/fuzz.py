@@ -21,8 +21,34 @@ from oracle import blobs
 
 import sb3buf
 
-ODD_VALUES = [-1, 0, 1, 2, 3, 7, 64, 2**31, 2**63, 10**30, 0.5, None, True, "", "last", "wide", "tiles", "edges",
-              "rle", "float64", "uint8", [], [0], [1, 1], [2**40], {}]  # fmt: skip
+ODD_VALUES = [
+    -1,
+    0,
+    1,
+    2,
+    3,
+    7,
+    64,
+    2**31,
+    2**63,
+    10**30,
+    0.5,
+    None,
+    True,
+    "",
+    "last",
+    "wide",
+    "tiles",
+    "edges",
+    "rle",
+    "float64",
+    "uint8",
+    [],
+    [0],
+    [1, 1],
+    [2**40],
+    {},
+]
 
 
 def mutate(random, data):

@@ -175,15 +175,19 @@ class Fields:
 
         def conclude() -> None:
             commit_pending()
-            for key, values in items.items():
-                if key not in compressed:
-                    self.by_key[key].arrays[0].reshape(self.rows * self.envs, *values.shape[1:])[slots] = values
+            self._put_plain(slots, items)
             then()
 
         if compressed and len(slots):
             write_or_undo(write_runs, conclude)
         else:
             atomically(conclude)
+
+    def _put_plain(self, slots: np.ndarray, items: Row) -> None:
+        for key, values in items.items():
+            field = self.by_key[key]
+            if not field.store:
+                field.arrays[0].reshape(self.rows * self.envs, *values.shape[1:])[slots] = values
 
     def _prepare_run(self, slots: np.ndarray, items: Row) -> list[tuple[Key, int, Prepared]]:
         """Store one item for each of some envs. The result says what to commit, for which key and in which row."""

@@ -12,7 +12,7 @@ import pytest
 import samples
 from disk_support import frame, pair, play
 from oracle import assert_same, needs_posix, noise
-from test_sharing import spawning
+from ways import spawning
 
 import sb3buf
 from sb3buf import FormatError
@@ -100,7 +100,7 @@ def test_damaged_frames_are_not_encoded_again_for_another_buffer(tmp_path):
 @pytest.mark.parametrize("name", [*samples.BUFFERS, "rollout"])
 def test_the_pickle_of_every_kind_of_buffer_is_checked(name, tmp_path):
     buffer = samples.build(name)
-    buffer._store_budget.use_directory(tmp_path)
+    buffer.store_budget.use_directory(tmp_path)
     pickle.dumps(buffer)
     for path in tmp_path.rglob("*.pack"):
         path.write_bytes(bytes(byte ^ 1 for byte in path.read_bytes()))

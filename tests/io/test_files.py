@@ -1,3 +1,5 @@
+"""Stored files and pickles, and what is particular to the container file."""
+
 import json
 import os
 import pickle
@@ -10,26 +12,12 @@ import zipfile
 import numpy as np
 import pytest
 import samples
-import torch as th
 from oracle import assert_same, assert_same_epoch, needs_posix, noise, run_python
+from ways import contents
 
 import sb3buf
 from sb3buf import FormatError
 from sb3buf.io.upgrade import VERSION
-
-
-def contents(stored):
-    """All that a user can get out."""
-    if isinstance(stored, sb3buf.CompressedArray):
-        return stored[:]
-    if isinstance(stored, sb3buf.TrajectoryBuffer):
-        return stored[:], list(stored.episodes()), stored.sample(6, 2), repr(stored.space).encode()
-    frames = [stored.observations, stored.next_observations]
-    frames = [{key: it[:] for key, it in each.items()} if isinstance(each, dict) else each[:] for each in frames]
-    names = "actions", "rewards", "dones", "timeouts", "pos", "full", "n_steps", "gamma", "ep_start", "ep_length"
-    names += "alpha", "priorities", "her_ratio"
-    described = repr((stored.observation_space, stored.action_space, getattr(stored, "infos", None))).encode()
-    return frames, [getattr(stored, name, None) for name in names], described
 
 
 @pytest.mark.parametrize(("name", "path"), samples.stored([*samples.FILES, "unfilled"], "{}.sb3buf"))
@@ -57,26 +45,6 @@ def test_stored_frames_decode(name):
     assert_same(sb3buf.codecs.get(samples.SETTINGS[name]).decode(data, np.empty_like(frame)), frame)
 
 
-@pytest.mark.parametrize("mmap", [False, True])
-@pytest.mark.parametrize("name", samples.BUFFERS)
-def test_save_load_and_continue_equals_the_uninterrupted_buffer(name, mmap, tmp_path):
-    play = samples.trajectory if name == "trajectory" else lambda *arguments: samples.replay(name, *arguments)
-    for pause in (0, 7):
-        sb3buf.save(play(range(pause)), tmp_path / "file")
-        saved = (tmp_path / "file").read_bytes()
-        resumed = play(range(pause, 45), sb3buf.load(tmp_path / "file", mmap=mmap))
-        assert_same(contents(resumed), contents(play(range(45))))
-        assert (tmp_path / "file").read_bytes() == saved
-
-
-def test_a_mapped_buffer_can_be_saved_over_its_own_file(tmp_path):
-    sb3buf.save(samples.build("replay"), tmp_path / "file")
-    mapped = samples.replay("replay", range(14, 16), sb3buf.load(tmp_path / "file", mmap=True))
-    sb3buf.save(mapped, tmp_path / "file")
-    for buffer in (mapped, sb3buf.load(tmp_path / "file")):
-        assert_same(contents(buffer), contents(samples.replay("replay", range(16))))
-
-
 def test_a_large_plain_array_is_mapped_aligned_and_written_to_in_memory_only(tmp_path):
     dense, path = noise(np.random.default_rng(0), (900, 1, 9999)), tmp_path / "file"
     sb3buf.save(sb3buf.TrajectoryBuffer.from_arrays(dense, compression_method="plain"), path)
@@ -92,16 +60,6 @@ def test_a_large_plain_array_is_mapped_aligned_and_written_to_in_memory_only(tmp
     mapped.add_batch(dense[4])
     assert_same(mapped[:], dense[[*range(1, 900), 4]])
     assert path.read_bytes() == saved
-
-
-def test_a_buffer_saved_on_cuda_loads_without_one_and_follows_its_device(tmp_path):
-    buffer = samples.build("replay")
-    buffer.device = th.device("cuda:63")
-    sb3buf.save(buffer, tmp_path / "file")
-    for loaded in (sb3buf.load(tmp_path / "file"), pickle.loads(pickle.dumps(buffer))):
-        assert loaded.sample(2).observations.device.type == "cpu"
-        loaded.device = th.device("meta")
-        assert {tensor.device.type for tensor in loaded.sample(2)} == {"meta"}
 
 
 def repack(source, target, change=lambda manifest: None, compression=zipfile.ZIP_STORED, level=None):
@@ -179,24 +137,6 @@ def test_the_state_of_another_kind_is_refused():
     blank = sb3buf.CompressedReplayBuffer.__new__(sb3buf.CompressedReplayBuffer)
     with pytest.raises(FormatError, match="holds a 'CompressedPrioritizedReplayBuffer', not a CompressedReplayBuffer"):
         blank.__setstate__(samples.build("prioritized").__getstate__())
-
-
-def test_an_array_of_text_is_not_saved(tmp_path):
-    buffer = samples.build("replay")
-    buffer.actions = buffer.actions.astype(str)
-    with pytest.raises(TypeError, match="a file holds numbers"):
-        sb3buf.save(buffer, tmp_path / "file")
-    assert not list(tmp_path.iterdir())
-
-
-def test_what_cannot_be_saved_leaves_no_file(tmp_path):
-    her = samples.build("her")
-    her.infos[0, 0] = {"env": object}
-    for unsaveable, message in [(np.zeros(3), "not a ndarray"), (samples.rollout(), "rollout"), (her, "an info holds")]:
-        with pytest.raises(TypeError, match=message):
-            sb3buf.save(unsaveable, tmp_path / "file")
-    assert not list(tmp_path.iterdir())
-    assert pickle.loads(pickle.dumps(her)).infos[0, 0] == {"env": object}
 
 
 SAVE_OVER = """

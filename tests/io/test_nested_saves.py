@@ -24,6 +24,12 @@ def folder():
         yield path
 
 
+def assert_tidy(path):
+    if path.is_dir():
+        leftovers = set(os.listdir(path)) - snapshots._manifest(path)[1].keys()
+        assert leftovers <= {snapshots.MANIFEST, ".lock"}, "a later save has not tidied up"
+
+
 def run_with_signal(work, handler, struck, files):
     """Call the handler at the first line that is not in ``struck`` yet. Returns whether there was one."""
     before = len(struck)
@@ -74,7 +80,9 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
     incremental = case != "file"
     path = folder / "run" / "latest"
     handlers_path = path.with_name("other") if case == "another name" else path
-    modules = {"file": [container, paths, zipfile], "snapshot": [snapshots, paths, locks, contextlib]}.get(case, [snapshots])
+    modules = {"file": [container, paths, zipfile], "snapshot": [snapshots, paths, locks, contextlib]}.get(
+        case, [snapshots]
+    )
     files = {module.__file__ for module in modules}
     struck = set()
 
@@ -94,9 +102,7 @@ def test_a_save_inside_any_line_of_another_leaves_whole_checkpoints(case, exits,
             shutil.rmtree(path, ignore_errors=True)
         else:
             sb3buf.save(second, path, incremental=incremental)
-        if incremental and path.exists():
-            leftovers = set(os.listdir(path)) - snapshots._manifest(path)[1].keys()
-            assert leftovers <= {snapshots.MANIFEST, ".lock"}, "a later save has not tidied up"
+        assert_tidy(path)
         if not run_with_signal(save_first, handler, struck, files):
             break
         for saved in {path, handlers_path}:

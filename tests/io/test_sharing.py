@@ -1,17 +1,15 @@
 """A spawned process reads the files of a mapped buffer or of a directory, and gets no copy of their frames."""
 
 import gc
-import multiprocessing
 import os
 import pickle
 import shutil
-from contextlib import contextmanager
-from multiprocessing.context import set_spawning_popen
 
 import numpy as np
 import pytest
 from oracle import assert_same, needs_posix
 from torch.utils.data import ConcatDataset, DataLoader, default_collate, get_worker_info
+from ways import spawning
 
 import sb3buf
 
@@ -49,16 +47,6 @@ def test_a_spawned_worker_reads_the_same_files_and_leaves_them_alone(tmp_path):
     assert_same([it["image"][:, 0].numpy() for it in batches], [FRAMES] * 3)
     assert disk_bytes[0] == [it.memory_report().disk_bytes for it in buffers] and min(disk_bytes[0]) > FRAMES.nbytes / 2
     assert files_in(tmp_path) == files
-
-
-@contextmanager
-def spawning():
-    """What multiprocessing does while it pickles the arguments of a new process."""
-    set_spawning_popen(process := multiprocessing.Process())
-    try:
-        yield process
-    finally:
-        set_spawning_popen(None)
 
 
 @pytest.mark.parametrize("kind", ["file", "snapshot", "directory"])

@@ -17,8 +17,8 @@ from models import build, weights
 from oracle import ACTIONS, KILLED, assert_same, assert_same_slots, box, needs_posix, run_python
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.callbacks import CheckpointCallback
-from test_files import contents
 from toys import Pixels
+from ways import contents
 
 import sb3buf
 from sb3buf import FormatError, cli, lab

@@ -2,12 +2,12 @@
 
 import enum
 import io
-import pickle
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from oracle import ACTIONS, assert_same, box, noise, transition
+from ways import WAYS
 
 import sb3buf
 from sb3buf.io import container
@@ -20,10 +20,7 @@ KEYS += [True, enum.Enum("Key", {"IMAGE": "image"}, type=str).IMAGE, enum.IntEnu
 
 
 def copies(stored, folder):
-    yield pickle.loads(pickle.dumps(stored))
-    for incremental in (False, True):
-        sb3buf.save(stored, folder / str(incremental), incremental=incremental)
-        yield sb3buf.load(folder / str(incremental))
+    return [WAYS[way](stored, folder / way) for way in ("pickle", "file", "snapshot")]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
