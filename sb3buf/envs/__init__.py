@@ -1,39 +1,15 @@
-"""Doom masks, Atari and the measured workloads. Importing this registers ``sb3buf/<scenario>-v0``."""
+"""Doom masks, Atari and the measured workloads. Importing this package registers ``sb3buf/<scenario>-v0``.
 
-from typing import TYPE_CHECKING, Any
+``__init__.pyi`` lists the names. Each is imported when it is first used, so a process that only plays Doom loads no
+torch.
+"""
 
 import gymnasium
+import lazy_loader
 
-from sb3buf.envs._atari import make_atari
-from sb3buf.envs._classes import CLASS_NAMES
-from sb3buf.envs._doom import DoomEnv, DoomView
 from sb3buf.envs._scenarios import SCENARIOS
-from sb3buf.envs._workloads import ATARI_GAMES, Workload, workload
-from sb3buf.envs.play import Transition
 
-if TYPE_CHECKING:
-    from sb3buf.envs._network import MaskCNN
-
-__all__ = [
-    "ATARI_GAMES",
-    "CLASS_NAMES",
-    "SCENARIOS",
-    "DoomEnv",
-    "DoomView",
-    "MaskCNN",
-    "Transition",
-    "Workload",
-    "make_atari",
-    "workload",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 for _scenario in SCENARIOS:
     gymnasium.register(f"sb3buf/{_scenario}-v0", "sb3buf.envs:DoomEnv", kwargs={"scenario": _scenario})
-
-
-def __getattr__(name: str) -> Any:
-    if name == "MaskCNN":  # loads torch, which a process that only plays does not need
-        from sb3buf.envs._network import MaskCNN
-
-        return MaskCNN
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,6 @@
 """ViZDoom as a Gymnasium environment."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,12 +9,14 @@ from gymnasium import spaces
 
 from sb3buf.envs._classes import CLASS_NAMES, class_mask
 from sb3buf.envs._engine import Engine
-from sb3buf.envs._scenarios import apply_config, find_config
-from sb3buf.envs._wads import prepare_wads
-from sb3buf.extras import require
+from sb3buf.envs._scenarios import Scenario, configure_game
 from sb3buf.storage.inputs import check_count
 
 _TICS_PER_SECOND = 35
+
+GameState = Any  # ViZDoom's own class types every buffer as optional, although ours are always there
+Observation = np.ndarray | dict[str, np.ndarray]
+Info = dict[str, float]  # the game variables by name
 
 
 class DoomView(NamedTuple):
@@ -28,7 +28,7 @@ class DoomView(NamedTuple):
     objects: dict[int, str]  #: The name of the object behind each value above 1 in ``labels``.
 
 
-class DoomEnv(gym.Env[Any, Any]):
+class DoomEnv(gym.Env):
     """A headless, seeded, single-player game of Doom.
 
     Each ``info`` holds the scenario's game variables by name.
@@ -48,7 +48,7 @@ class DoomEnv(gym.Env[Any, Any]):
 
     def __init__(
         self,
-        scenario: str | os.PathLike[str] = "basic",
+        scenario: Scenario = "basic",
         observation: str = "mask",
         resolution: tuple[int, int] = (256, 144),
         frame_skip: int = 4,
@@ -58,64 +58,71 @@ class DoomEnv(gym.Env[Any, Any]):
     ) -> None:
         if observation not in ("mask", "rgb", "dict"):
             raise ValueError(f"observation must be 'mask', 'rgb' or 'dict', not {observation!r}")
-        check_count(frame_skip, "frame_skip")
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
+        check_count(frame_skip, "frame_skip")
         self.render_mode = render_mode
         self.frame_skip = int(frame_skip)
         self.metadata = {**self.metadata, "render_fps": _TICS_PER_SECOND / self.frame_skip}
         self._observation = observation
 
-        game = _configure(find_config(scenario), resolution, buttons)
+        game = configure_game(scenario, resolution, buttons)
         # The engine gives no frame when its own time limit ends an episode, so we keep the time.
-        self._time_limit = game.get_episode_timeout()
+        self._time_limit = game.get_episode_timeout() or np.inf
         game.set_episode_timeout(0)
-
         self.buttons = tuple(button.name for button in game.get_available_buttons())
         self.variables = tuple(variable.name for variable in game.get_available_game_variables())
-        n = len(self.buttons)
-        self.action_space = spaces.MultiDiscrete([2] * n) if multi_discrete else spaces.Discrete(n + 1)
-        size = game.get_screen_height(), game.get_screen_width()
+
+        if multi_discrete:
+            self.action_space = spaces.MultiDiscrete([2] * len(self.buttons))
+        else:
+            self.action_space = spaces.Discrete(len(self.buttons) + 1)
+
+        # The space of each part that `_observe_part` can give.
+        width, height = resolution
         parts: dict[str, spaces.Space] = {
-            "mask": spaces.Box(0, len(CLASS_NAMES) - 1, (1, *size), np.uint8),
-            "rgb": spaces.Box(0, 255, (*size, 3), np.uint8),
+            "mask": spaces.Box(0, len(CLASS_NAMES) - 1, (1, height, width), np.uint8),
+            "rgb": spaces.Box(0, 255, (height, width, 3), np.uint8),
         }
         if self.variables:
-            largest = float(np.finfo(np.float32).max)
+            largest = np.finfo(np.float32).max
             parts["variables"] = spaces.Box(-largest, largest, (len(self.variables),), np.float32)
         self.observation_space = spaces.Dict(parts) if observation == "dict" else parts[observation]
 
         self._game = game
         self._engine = Engine(game)
-        self._closed = False
-        self._state: Any = None
-        self._playing = False
-        self._tics = 0
+        self._state: GameState = None
+        self._tics_left = 0.0  # in the episode, so 0 while none is running
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if self._closed:
-            raise RuntimeError("this DoomEnv is closed")
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, Info]:
+        self._check_open()
         super().reset(seed=seed)
         self._game.set_seed(int(self.np_random.integers(2**31)))
         self._game.new_episode()
         self._state = self._game.get_state()
-        self._playing, self._tics = True, 0
-        return self._observe(), self._info()
+        self._tics_left = self._time_limit
+        return self._observe(), self._read_variables()
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if self._closed:
-            raise RuntimeError("this DoomEnv is closed")
-        if not self._playing:
+    def step(self, action: int | np.ndarray) -> tuple[Observation, float, bool, bool, Info]:
+        self._check_open()
+        if not self._tics_left:
             raise gym.error.ResetNeeded("no episode is running; call reset() first")
-        tics = min(self.frame_skip, self._time_limit - self._tics) if self._time_limit else self.frame_skip
-        reward = self._game.make_action(self._pressed(action), tics)
-        self._tics += tics
+        if not self.action_space.contains(action):
+            raise ValueError(f"action {action!r} is not in {self.action_space}")
+        pressed = np.asarray(action)
+        if isinstance(self.action_space, spaces.Discrete):
+            pressed = np.arange(1, len(self.buttons) + 1) == action
+
+        tics = int(min(self.frame_skip, self._tics_left))
+        reward = self._game.make_action(pressed.tolist(), tics)
+        self._tics_left -= tics
         terminated = self._game.is_episode_finished()
-        truncated = not terminated and self._tics == self._time_limit
-        if not terminated:  # a finished game has no state, so its last frame is repeated
+        if terminated:  # a finished game has no state, so its last frame is repeated
+            self._tics_left = 0
+        else:
             self._state = self._game.get_state()
-        self._playing = not (terminated or truncated)
-        return self._observe(), float(reward), terminated, truncated, self._info()
+        truncated = not terminated and not self._tics_left
+        return self._observe(), reward, terminated, truncated, self._read_variables()
 
     def view(self) -> DoomView:
         """The current screen, raw labels and class mask, whatever ``observation`` is."""
@@ -128,78 +135,34 @@ class DoomEnv(gym.Env[Any, Any]):
         )
 
     def render(self) -> Any:
-        return self._visible_state().screen_buffer.copy() if self.render_mode else None
+        return self._observe_part("rgb") if self.render_mode else None
 
     def close(self) -> None:
-        self._closed = True
         self._engine.close()
 
-    def _visible_state(self) -> Any:
+    def _check_open(self) -> None:
+        if not self._engine.is_running:
+            raise RuntimeError("this DoomEnv is closed")
+
+    def _visible_state(self) -> GameState:
         if self._state is None:
             raise gym.error.ResetNeeded("there is nothing to see yet; call reset() first")
         return self._state
 
-    def _pressed(self, action: Any) -> list[int]:
-        if not self.action_space.contains(action):
-            raise ValueError(f"action {action!r} is not in {self.action_space}")
-        if isinstance(self.action_space, spaces.Discrete):
-            return [int(action == i + 1) for i in range(len(self.buttons))]
-        return [int(value) for value in action]
-
-    def _observe(self) -> Any:
+    def _observe(self) -> Observation:
         if isinstance(self.observation_space, spaces.Dict):
-            return {key: self._part(key) for key in self.observation_space.spaces}
-        return self._part(self._observation)
+            return {name: self._observe_part(name) for name in self.observation_space}
+        return self._observe_part(self._observation)
 
-    def _info(self) -> dict[str, Any]:
-        return dict(zip(self.variables, self._read_variables(), strict=True))
+    def _observe_part(self, name: str) -> np.ndarray:
+        state = self._visible_state()
+        if name == "mask":
+            return class_mask(state.labels_buffer, state.labels)[None]
+        if name == "rgb":
+            return state.screen_buffer.copy()
+        return np.fromiter(self._read_variables().values(), np.float32)
 
-    def _read_variables(self) -> list[float]:
+    def _read_variables(self) -> Info:
         """Ask the game itself, because it gives no state for the step that ends an episode."""
-        return [self._game.get_game_variable(variable) for variable in self._game.get_available_game_variables()]
-
-    def _part(self, key: str) -> np.ndarray:
-        if key == "mask":
-            return class_mask(self._state.labels_buffer, self._state.labels)[None]
-        if key == "rgb":
-            return self._state.screen_buffer.copy()
-        return np.array(self._read_variables(), np.float32)
-
-
-def _configure(config: Path, resolution: tuple[int, int], buttons: Sequence[str] | None) -> Any:
-    """A ``DoomGame`` that is ready to start: the scenario's settings, then the ones we depend on."""
-    vizdoom = require("vizdoom", "doom")
-    if os.path.exists("_vizdoom.cfg"):
-        raise ValueError(
-            "ViZDoom would apply the working folder's _vizdoom.cfg over the scenario and the arguments. "
-            "Move what you need of it into the .cfg that you give as scenario, and remove it"
-        )
-    game = vizdoom.DoomGame()
-    game.set_vizdoom_path(str(Path(vizdoom.root_path, "vizdoom").absolute()))  # or ./vizdoom would come first
-    apply_config(game, config)
-    prepare_wads(game, Path(vizdoom.root_path), config.parent)
-
-    offered = {
-        tuple(map(int, name.removeprefix("RES_").split("X"))): member
-        for name, member in vizdoom.ScreenResolution.__members__.items()
-    }
-    size = tuple(np.atleast_1d(resolution).tolist())
-    if size not in offered:
-        raise ValueError(f"resolution {resolution!r} is not a (width, height) of ViZDoom's: {list(offered)}")
-    game.set_screen_resolution(offered[size])
-
-    on_off = {name: b for name, b in vizdoom.Button.__members__.items() if vizdoom.is_binary_button(b)}
-    if buttons is None:
-        buttons = [button.name for button in game.get_available_buttons() if button.name in on_off]
-    if isinstance(buttons, str) or not buttons or len(set(buttons)) < len(buttons):
-        raise ValueError(f"{config.name} needs a list of distinct on/off buttons, and has {buttons!r}")
-    for name in buttons:
-        if name not in on_off:
-            raise ValueError(f"{name!r} is not one of ViZDoom's on/off buttons: {', '.join(on_off)}")
-    game.set_available_buttons([on_off[name] for name in buttons])
-
-    game.set_screen_format(vizdoom.ScreenFormat.RGB24)
-    game.set_labels_buffer_enabled(True)
-    game.set_window_visible(False)
-    game.set_mode(vizdoom.Mode.PLAYER)
-    return game
+        variables = self._game.get_available_game_variables()
+        return {variable.name: self._game.get_game_variable(variable) for variable in variables}

@@ -1,36 +1,42 @@
-"""The ViZDoom engine process, kept out of the working folder, deaf to interrupts, and stopped with its owner."""
+"""The ViZDoom engine's process, kept out of the working folder, deaf to interrupts, and stopped with its owner."""
+
+from __future__ import annotations
 
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE, Popen
+from typing import TYPE_CHECKING
 
 import psutil
 
-# Waits for our end of its input to close, which happens however this process dies.
-# The engine is known by its instance id as well as its pid, since pids are reused.
+if TYPE_CHECKING:
+    from vizdoom import DoomGame
+
+# No finalizer runs in a killed kernel or SubprocVecEnv worker, and its engine would wait for ever. So a shell, the
+# janitor, waits for our end of its input to close, which happens however this process dies. Its arguments are the
+# engine's pid, instance id and folder. It knows the engine by the instance id too, since pids are reused.
 _JANITOR = """
 read _
 grep -qs "$2" "/proc/$1/cmdline" && kill -KILL "$1"
 rm -rf "$3" /dev/shm/ViZDoom*"$2"
 """
-# For each of these sections that its settings lack, the engine makes ./_vizdoom/ to look for scripts in.
-_SCRIPT_SECTIONS = ("Doom.AutoExec", "Heretic.AutoExec", "Hexen.AutoExec", "Strife.AutoExec", "Chex.AutoExec")
+# For each of these games that its settings have no section for, the engine makes ./_vizdoom/ to look for scripts in.
+_GAMES = ("Doom", "Heretic", "Hexen", "Strife", "Chex")
 
 
 class Engine:
-    """Starts a configured ``DoomGame``. It stops on ``close()``, on collection, or when Python exits."""
+    """Starts a configured game. The engine stops on ``close()``, when this is collected, or when Python exits."""
 
-    def __init__(self, game: Any) -> None:
+    def __init__(self, game: DoomGame) -> None:
         folder = tempfile.mkdtemp(prefix="sb3buf-doom-")
-        janitors: list[subprocess.Popen[bytes]] = []
+        janitors: list[Popen] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), game, folder, janitors)
         try:
             _keep_files_in(folder, game)
@@ -42,57 +48,47 @@ class Engine:
             self.close()
             raise
 
-
-@contextmanager
-def _interrupts_blocked() -> Iterator[None]:
-    """Ctrl-C and Jupyter's stop button signal the whole process group. A new engine inherits the block."""
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    @property
+    def is_running(self) -> bool:
+        return self.close.alive
 
 
-def _keep_files_in(folder: str, game: Any) -> None:
+def _keep_files_in(folder: str, game: DoomGame) -> None:
     """Give the engine a copy of its settings, which it rewrites as it exits, and a place for its saved games."""
-    settings = b""
-    scenario_settings = Path(game.get_doom_config_path())
-    if scenario_settings.is_file():
-        settings = scenario_settings.read_bytes()
-    for section in _SCRIPT_SECTIONS:
-        settings += f"\n[{section}]\n".encode()
+    original = Path(game.get_doom_config_path())
+    settings = original.read_bytes() if original.is_file() else b""
+    for name in _GAMES:
+        settings += f"\n[{name}.AutoExec]\n".encode()
     settings += os.fsencode(f"\n[GlobalSettings]\nsave_dir={folder}\n")
     path = Path(folder, "engine.ini")
     path.write_bytes(settings)
     game.set_doom_config_path(str(path))
 
 
-def _start_janitors(instance: str, folder: str) -> list[subprocess.Popen[bytes]]:
-    """No finalizer runs in a killed kernel or SubprocVecEnv worker, and its engine would wait for ever."""
-    return [
-        subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "sb3buf-janitor", str(child.pid), instance, folder],
-            stdin=subprocess.PIPE,
-            cwd="/",
-            start_new_session=True,
-        )
-        for child in psutil.Process().children()
-        if _is_engine(child, instance)
-    ]
-
-
-def _is_engine(process: psutil.Process, instance: str) -> bool:
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """Ctrl-C and Jupyter's stop button signal the whole process group. An engine that starts here never gets them."""
+    if sys.platform == "win32":
+        yield
+        return
+    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
-        return instance in process.cmdline()
-    except psutil.Error:  # some other child, which has just ended
-        return False
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
 
-def _stop(owner: int, game: Any, folder: str, janitors: list[subprocess.Popen[bytes]]) -> None:
+def _start_janitors(instance: str, folder: str) -> Iterator[Popen]:
+    """Start a janitor for the engine, which is the child of this process that has the game's instance id."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):  # some other child, which has just ended
+            if instance in child.cmdline():
+                command = ["/bin/sh", "-c", _JANITOR, "sb3buf-janitor", str(child.pid), instance, folder]
+                yield Popen(command, stdin=PIPE, cwd="/", start_new_session=True)
+
+
+def _stop(owner: int, game: DoomGame, folder: str, janitors: list[Popen]) -> None:
     if os.getpid() != owner:  # a forked child must not stop its parent's game
         return
     game.close()

@@ -1,11 +1,11 @@
-"""A policy network for class masks that trains on a CPU."""
+"""A policy network for class masks that trains on a CPU. Saved models name this module."""
 
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-_EMBEDDING = 4
+_EMBEDDING = 4  # how many numbers stand for a class
 
 
 class MaskCNN(BaseFeaturesExtractor):
@@ -29,7 +29,8 @@ class MaskCNN(BaseFeaturesExtractor):
             raise ValueError(f"stride must be positive and leave 10×10 of {height}×{width}, not {stride}")
         super().__init__(space, features_dim)
         self.stride = stride
-        self.embedding = nn.Parameter(torch.randn(int(space.high.max()) + 1, _EMBEDDING))
+        classes = int(space.high.max()) + 1
+        self.embedding = nn.Parameter(torch.randn(classes, _EMBEDDING))
         self.convolutions = nn.Sequential(
             nn.Conv2d(frames * _EMBEDDING, 16, kernel_size=4, stride=4),
             nn.ReLU(),
@@ -38,8 +39,8 @@ class MaskCNN(BaseFeaturesExtractor):
             nn.Flatten(),
         )
         with torch.no_grad():
-            flat = self._convolve(torch.zeros(1, *space.shape)).shape[1]
-        self.linear = nn.Sequential(nn.Linear(flat, features_dim), nn.ReLU())
+            convolved_size = self._convolve(torch.zeros(1, *space.shape)).shape[1]
+        self.linear = nn.Sequential(nn.Linear(convolved_size, features_dim), nn.ReLU())
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
         return self.linear(self._convolve(observations))
@@ -47,7 +48,7 @@ class MaskCNN(BaseFeaturesExtractor):
     def _convolve(self, masks: torch.Tensor) -> torch.Tensor:
         classes = masks[:, :, :: self.stride, :: self.stride].long()
         batch, _, height, width = classes.shape
-        # On a CPU, gather's gradient is much faster than nn.Embedding's.
+        # Look each pixel's class up. On a CPU, gather's gradient is much faster than nn.Embedding's.
         index = classes.reshape(batch, 1, -1).expand(-1, _EMBEDDING, -1)
         planes = self.embedding.T.expand(batch, -1, -1).gather(2, index)
         return self.convolutions(planes.reshape(batch, -1, height, width))

@@ -1,30 +1,29 @@
-"""The seeded streams of transitions on which every size and speed is measured."""
+"""The seeded streams of transitions on which every size and speed is measured, and the envs that play them."""
 
+import difflib
 import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecTransposeImage
 
-from sb3buf.envs._atari import atari_id, make_atari
 from sb3buf.envs._doom import DoomEnv
-from sb3buf.envs._noise import NoiseEnv
-from sb3buf.envs._scenarios import SCENARIOS, is_doom
+from sb3buf.envs._scenarios import SCENARIOS, Scenario, is_doom
 from sb3buf.envs.play import Transition, play
+from sb3buf.extras import needs_extra
 from sb3buf.storage.inputs import check_count
-
-if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecEnv
 
 #: The five games that the benchmarks measure.
 ATARI_GAMES: tuple[str, ...] = ("MsPacman", "Pong", "Breakout", "Seaquest", "Riverraid")
+_ATARI_SUFFIX = "NoFrameskip-v4"
 
-_REDRAW = 0.4
-_PRESS = {
+# Doom's random policy. Each step may redraw the buttons, and then presses each with its own chance.
+_REDRAW_CHANCE = 0.4
+_PRESS_CHANCES = {
     "MOVE_FORWARD": 0.7,
     "TURN_LEFT": 0.3,
     "TURN_RIGHT": 0.3,
@@ -32,7 +31,7 @@ _PRESS = {
     "MOVE_RIGHT": 0.15,
     "ATTACK": 0.2,
 }
-_PRESS_OTHER = 0.1
+_OTHER_PRESS_CHANCE = 0.1
 
 
 class Workload:
@@ -44,16 +43,14 @@ class Workload:
 
     n_envs = 4  #: How many envs play side by side.
 
-    def __init__(self, name: str | os.PathLike[str], steps: int | None, seed: int, float32: bool) -> None:
-        if steps is not None:
-            check_count(steps, "steps")
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise ValueError(f"seed must be a non-negative integer, not {seed!r}")
-        self.name, self.seed, self.float32 = os.fspath(name), int(seed), float32
-        self._make, default_steps = _recipe(self.name)
-        self.steps = int(steps or default_steps)
-        with self._open(1) as env:
-            space, self.action_space = env.observation_space, env.action_space
+    def __init__(self, name: str, steps: int, seed: int, float32: bool) -> None:
+        self.name = name
+        self.steps = steps
+        self.seed = seed
+        self.float32 = float32
+        with closing(_make_envs(name, 1)) as env:
+            space = env.observation_space
+            self.action_space = env.action_space
         assert isinstance(space, spaces.Box)
         self._high = np.float32(space.high.max())
         self.observation_space = spaces.Box(0, 1, space.shape, np.float32) if float32 else space
@@ -65,26 +62,19 @@ class Workload:
         return f"workload({self.name!r}, steps={self.steps}, seed={self.seed}, float32={self.float32})"
 
     def __iter__(self) -> Iterator[Transition]:
-        with self._open(self.n_envs) as env:
+        with closing(_make_envs(self.name, self.n_envs)) as env:
             actions = _random_actions(env, self.seed)
             for step in play(env, self.steps, self.seed, lambda _: next(actions)):
-                for info in (step.infos[at] for at in np.flatnonzero(step.done)):
-                    info["terminal_observation"] = self._convert(info["terminal_observation"])
+                for info in step.infos:
+                    if "terminal_observation" in info:
+                        info["terminal_observation"] = self._convert(info["terminal_observation"])
                 yield step._replace(obs=self._convert(step.obs), next_obs=self._convert(step.next_obs))
 
-    def _convert(self, frames: Any) -> np.ndarray:
+    def _convert(self, frames: np.ndarray) -> np.ndarray:
         return frames / self._high if self.float32 else frames
 
-    @contextmanager
-    def _open(self, n_envs: int) -> Iterator["VecEnv"]:
-        from stable_baselines3.common.vec_env import VecTransposeImage
 
-        with closing(self._make(n_envs)) as env:
-            channels_last = self.name == "rgb" or not (self.name in ("masks", "noise") or is_doom(self.name))
-            yield VecTransposeImage(env) if channels_last else env
-
-
-def workload(name: str | os.PathLike[str], steps: int | None = None, seed: int = 0, float32: bool = False) -> Workload:
+def workload(name: Scenario, steps: int | None = None, seed: int = 0, float32: bool = False) -> Workload:
     """A repeatable stream of transitions from four envs under a random policy.
 
     :param name: ``"masks"``, ``"rgb"``, ``"noise"``, an Atari game, or a Doom scenario or .cfg (as masks).
@@ -92,44 +82,94 @@ def workload(name: str | os.PathLike[str], steps: int | None = None, seed: int =
     :param seed: seeds the envs and the policy. NumPy's global generator is not used.
     :param float32: give observations as float32 in [0, 1], divided by the space's upper bound.
     """
-    return Workload(name, steps, seed, float32)
+    if steps is None:
+        if name == "rgb":
+            steps = 1024
+        elif name in ("masks", "noise") or is_doom(name):
+            steps = 4096
+        else:
+            steps = 10_000
+    check_count(steps, "steps")
+    check_count(seed, "seed", least=0)
+    return Workload(os.fspath(name), int(steps), int(seed), float32)
 
 
-def _recipe(name: str) -> tuple[Callable[[int], "VecEnv"], int]:
-    """How to make a workload's envs, and its default number of steps."""
+def make_atari(game: str, n_envs: int = 1, seed: int | None = None) -> VecEnv:
+    """SB3's ``make_atari_env`` and ``VecFrameStack(4)``: uint8 observations ``(n_envs, 84, 84, 4)``.
+
+    :param game: a name such as ``"Pong"``, which is played as ``PongNoFrameskip-v4``.
+    :param n_envs: how many games play side by side.
+    :param seed: for the games.
+    """
+    with needs_extra("atari"):
+        import ale_py  # which registers the games
+        import cv2  # noqa: F401  # with which SB3 resizes the screens
+
+    check_count(n_envs, "n_envs")
+    games = [env_id.removesuffix(_ATARI_SUFFIX) for env_id in gym.registry if env_id.endswith(_ATARI_SUFFIX)]
+    if game not in games:
+        nearest = difflib.get_close_matches(game, games, n=1)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"unknown Atari game {game!r}{hint}")
+    # Each env sets this too, but only after the first has printed a banner.
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return VecFrameStack(make_atari_env(game + _ATARI_SUFFIX, n_envs, seed), 4)
+
+
+class NoiseEnv(gym.Env):
+    """The worst case for compression: one endless episode of independent, uniformly random frames."""
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Box(0, 255, (1, 84, 84), np.uint8)
+        self.action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        return self._frame(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return self._frame(), 0.0, False, False, {}
+
+    def _frame(self) -> np.ndarray:
+        return self.np_random.integers(256, size=self.observation_space.shape, dtype=np.uint8)
+
+
+def _make_envs(name: str, n_envs: int) -> VecEnv:
+    """The envs of a workload, with their channels first."""
     if name == "noise":
-        return partial(_vectorize, NoiseEnv), 4096
-    if name in ("masks", "rgb", "deathmatch"):
-        observation, steps = ("rgb", 1024) if name == "rgb" else ("mask", 4096)
-        doom = partial(DoomEnv, "deathmatch", observation, buttons=tuple(_PRESS), multi_discrete=True)
-        return partial(_vectorize, doom), steps
+        return DummyVecEnv([NoiseEnv] * n_envs)
+    if name == "rgb":
+        return VecTransposeImage(_make_doom("deathmatch", "rgb", n_envs))
+    if name == "masks":
+        return _make_doom("deathmatch", "mask", n_envs)
     if is_doom(name):
-        return partial(_vectorize, partial(DoomEnv, name, multi_discrete=True)), 4096
+        return _make_doom(name, "mask", n_envs)
     try:
-        atari_id(name)
+        # Playing seeds the games again. Without a seed here, SB3 would draw one from NumPy's global generator.
+        return VecTransposeImage(make_atari(name, n_envs, seed=0))
     except ValueError as error:
         raise ValueError(
             f"a workload is masks, rgb, noise, a Doom .cfg, a Doom scenario ({', '.join(SCENARIOS)}) "
             f"or an Atari game: {error}"
         ) from None
-    # Playing seeds the games again. Without a seed here, SB3 would draw one from NumPy's global generator.
-    return partial(make_atari, name, seed=0), 10_000
 
 
-def _vectorize(make: Callable[[], gym.Env], n_envs: int) -> "VecEnv":
-    from stable_baselines3.common.vec_env import DummyVecEnv
+def _make_doom(scenario: str, observation: str, n_envs: int) -> VecEnv:
+    buttons = list(_PRESS_CHANCES) if scenario == "deathmatch" else None
+    return DummyVecEnv([lambda: DoomEnv(scenario, observation, buttons=buttons, multi_discrete=True)] * n_envs)
 
-    return DummyVecEnv([make] * n_envs)
 
+def _random_actions(env: VecEnv, seed: int) -> Iterator[np.ndarray]:
+    """Uniform actions; or for Doom, buttons that are held over several steps, so that the player gets somewhere."""
+    rng = np.random.default_rng([seed, 1])  # not the stream of env 0, which is seeded with `seed`
+    if isinstance(env.action_space, spaces.Discrete):
+        while True:
+            yield rng.integers(int(env.action_space.n), size=env.num_envs)
 
-def _random_actions(env: "VecEnv", seed: int) -> Iterator[np.ndarray]:
-    """Uniform actions, or for Doom buttons held over several steps, so that the player gets somewhere."""
-    rng = np.random.default_rng([seed, 1])  # not the stream of env 0, which is seeded with ``seed``
-    while isinstance(env.action_space, spaces.Discrete):
-        yield rng.integers(int(env.action_space.n), size=env.num_envs)
-    chance = [_PRESS.get(button, _PRESS_OTHER) for button in env.get_attr("buttons")[0]]
-    held = np.zeros((env.num_envs, len(chance)), np.int64)
+    chances = [_PRESS_CHANCES.get(button, _OTHER_PRESS_CHANCE) for button in env.get_attr("buttons")[0]]
+    held = np.zeros((env.num_envs, len(chances)), np.int64)
     while True:
-        redraw = rng.random((env.num_envs, 1)) < _REDRAW
-        held = np.where(redraw, rng.random(held.shape) < chance, held)
+        redraws = rng.random((env.num_envs, 1)) < _REDRAW_CHANCE
+        drawn = rng.random(held.shape) < chances
+        held = np.where(redraws, drawn, held)
         yield held.copy()

@@ -1,13 +1,19 @@
-"""Playing a VecEnv or a Gymnasium vector env, and seeing what an off-policy algorithm would hand to its buffer."""
+"""Playing a VecEnv or a Gymnasium vector env, and seeing what an off-policy algorithm would hand to its buffer.
 
-import copy
+Observations are copied, because some envs and wrappers draw the next one into the same array.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from copy import deepcopy
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
-from sb3buf.buffers.nests import flatten
+from sb3buf.buffers.nests import Nest, flatten
 from sb3buf.buffers.recording import autoreset_mode, final_observations
 
 if TYPE_CHECKING:
@@ -22,43 +28,46 @@ class Transition(NamedTuple):
     action: np.ndarray  #: What was done in between.
     reward: np.ndarray  #: What that earned.
     done: np.ndarray  #: Whether that ended the episode.
-    infos: list[dict[str, Any]]  #: The info of each env.
+    infos: list[dict]  #: The info of each env.
 
 
-def play(env: "VecEnv", steps: int, seed: int, act: Callable[[Any], np.ndarray] | None = None) -> Iterator[Transition]:
-    """Reset ``env`` and step it, by default at random. Where an episode ends, ``next_obs`` is its terminal one."""
-    actions = copy.deepcopy(env.action_space)
+def play(env: VecEnv, steps: int, seed: int, act: Callable[[Nest], np.ndarray] | None = None) -> Iterator[Transition]:
+    """Reset ``env`` and step it, at random unless ``act`` is given."""
+    actions = deepcopy(env.action_space)
     actions.seed(seed)
     env.seed(seed)
-    obs: Any = copy.deepcopy(env.reset())  # some wrappers reuse their array
+    shown: Nest = deepcopy(env.reset())
     for _ in range(steps):
+        obs = shown
         action = act(obs) if act else np.array([actions.sample() for _ in range(env.num_envs)])
-        following, reward, done, infos = env.step(action)
-        finals = {at: infos[at].get("terminal_observation") for at in np.flatnonzero(done).tolist()}
-        next_obs = _with_finals(following, finals, env.observation_space)
-        earlier, obs = obs, copy.deepcopy(following)
-        yield Transition(earlier, next_obs, action, reward, done, infos)
+        shown, reward, done, infos = env.step(action)
+        shown = deepcopy(shown)
+        finals = {index: infos[index].get("terminal_observation") for index in np.flatnonzero(done).tolist()}
+        next_obs = _with_finals(shown, finals, env.observation_space)
+        yield Transition(obs, next_obs, action, reward, done, infos)
 
 
-def play_vector(env: VectorEnv, steps: int, seed: int) -> Iterator[tuple[Any, Any]]:
+def play_vector(env: VectorEnv, steps: int, seed: int) -> Iterator[tuple[Nest, Nest]]:
     """Reset ``env`` and step it at random, for each ``obs`` and ``next_obs``. A step may be only an env's reset."""
-    actions = copy.deepcopy(env.action_space)
+    actions = deepcopy(env.action_space)
     actions.seed(seed)
-    obs = copy.deepcopy(env.reset(seed=seed)[0])
+    shown: Nest = env.reset(seed=seed)[0]
     for _ in range(steps):
-        following: Any
-        following, _, terminated, truncated, infos = env.step(actions.sample())
+        obs = deepcopy(shown)
+        shown, _, terminated, truncated, infos = env.step(actions.sample())
         ended = np.logical_or(terminated, truncated)
-        finals = final_observations(env, following, ended, infos)
-        yield obs, _with_finals(following, finals, env.single_observation_space)
+        finals = final_observations(env, shown, ended, infos)
+        yield obs, _with_finals(shown, finals, env.single_observation_space)
         if autoreset_mode(env) == "Disabled" and ended.any():
-            following = env.reset(options={"reset_mask": ended})[0]
-        obs = copy.deepcopy(following)
+            shown, _ = env.reset(options={"reset_mask": ended})
 
 
-def _with_finals(batch: Any, finals: dict[int, Any], space: Any) -> Any:
-    batch = copy.deepcopy(batch)
-    for env, final in finals.items():
-        for key, item in flatten(final, space).items() if final is not None else ():
-            flatten(batch)[key][env] = item
+def _with_finals(batch: Nest, finals: dict[int, Nest], space: Space) -> Nest:
+    """A copy of a batch, in which the envs whose episodes ended show their final observations."""
+    batch = deepcopy(batch)
+    leaves = flatten(batch)
+    for index, final in finals.items():
+        if final is not None:
+            for key, item in flatten(final, space).items():
+                leaves[key][index] = item
     return batch

@@ -1,0 +1,10 @@
+from ._classes import CLASS_NAMES as CLASS_NAMES
+from ._doom import DoomEnv as DoomEnv
+from ._doom import DoomView as DoomView
+from ._network import MaskCNN as MaskCNN
+from ._scenarios import SCENARIOS as SCENARIOS
+from ._workloads import ATARI_GAMES as ATARI_GAMES
+from ._workloads import Workload as Workload
+from ._workloads import make_atari as make_atari
+from ._workloads import workload as workload
+from .play import Transition as Transition
