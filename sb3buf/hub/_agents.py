@@ -3,7 +3,8 @@
 A policy is saved as safetensors weights and a JSON description, so loading one runs no code from the file.
 """
 
-import hashlib
+from copy import deepcopy
+from hashlib import sha256
 from typing import Any
 
 import gymnasium as gym
@@ -20,19 +21,12 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3buf.envs import DoomEnv, MaskCNN
-from sb3buf.hub._catalogue import (
-    Folder,
-    agent_name,
-    data_folder,
-    read_record,
-    record_path,
-    task_name,
-    weights_path,
-    whole_number,
-)
+from sb3buf.hub._runs import Folder, Summary, agent_name, data_folder, read_summary, summary_path, task_name
+from sb3buf.storage.inputs import check_count
 
-ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN}
-HYPERPARAMETERS: dict[str, dict[str, Any]] = {
+_ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN}
+_POLICY_KWARGS = {"features_extractor_class": MaskCNN, "net_arch": []}
+HYPERPARAMETERS: dict[str, dict[str, float]] = {
     "ppo": {
         "learning_rate": 7e-4,
         "n_steps": 128,
@@ -54,20 +48,16 @@ HYPERPARAMETERS: dict[str, dict[str, Any]] = {
 }
 N_ENVS = 4
 
-_REWARD_SCALES = {
-    "basic": 0.01,
-    "deadly_corridor": 0.01,
-    "health_gathering": 0.01,
-    "health_gathering_supreme": 0.01,
-    "rocket_basic": 0.01,
-    "simpler_basic": 0.01,
-    "take_cover": 0.01,
-}
-_MEDIKIT_BONUS = 1.0
-
-
-def _policy_kwargs() -> dict[str, Any]:
-    return {"features_extractor_class": MaskCNN, "net_arch": []}
+# The scenarios whose rewards count in hundreds.
+_LARGE_REWARDS = (
+    "basic",
+    "deadly_corridor",
+    "health_gathering",
+    "health_gathering_supreme",
+    "rocket_basic",
+    "simpler_basic",
+    "take_cover",
+)
 
 
 def build_model(agent: str, env_id: str, seed: int = 0, **overrides: Any) -> BaseAlgorithm:
@@ -75,11 +65,14 @@ def build_model(agent: str, env_id: str, seed: int = 0, **overrides: Any) -> Bas
 
     ``overrides`` go to the algorithm's constructor. ``model.env.close()`` stops the games.
     """
-    agent, task, seed = _learner_name(agent), task_name(env_id), whole_number("seed", seed, 0)
+    agent = _learner_name(agent)
+    task = task_name(env_id)
+    check_count(seed, "seed", least=0)
+    seed = int(seed)
     env = DummyVecEnv([lambda: LearnerReward(Monitor(DoomEnv(task)), task)] * N_ENVS)
-    arguments = {"policy_kwargs": _policy_kwargs(), "device": "cpu", **HYPERPARAMETERS[agent], **overrides}
+    arguments = {"policy_kwargs": deepcopy(_POLICY_KWARGS), "device": "cpu", **HYPERPARAMETERS[agent], **overrides}
     try:
-        model = ALGORITHMS[agent]("CnnPolicy", env, seed=seed, **arguments)
+        model = _ALGORITHMS[agent]("CnnPolicy", env, seed=seed, **arguments)
     except BaseException:
         env.close()
         raise
@@ -90,7 +83,7 @@ def build_model(agent: str, env_id: str, seed: int = 0, **overrides: Any) -> Bas
 
 
 class LearnerReward(gym.Wrapper):
-    """Scales rewards to about 1, and in health gathering pays for each medikit.
+    """Scales rewards to about 1, and in health gathering pays 1 for each medikit.
 
     There the game pays only for survival. A mask does not show health, and without the bonus a short
     PPO run does no better than standing still. All that the hub reports is in the game's own units.
@@ -98,32 +91,35 @@ class LearnerReward(gym.Wrapper):
 
     def __init__(self, env: gym.Env, task: str) -> None:
         super().__init__(env)
-        self._scale = _REWARD_SCALES.get(task, 1.0)
-        self._bonus = _MEDIKIT_BONUS if task.startswith("health_gathering") else 0.0
-        self._health = 0.0
+        self._task = task
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict]:
         obs, info = self.env.reset(**kwargs)
-        self._health = info.get("HEALTH", 0.0)
+        self._last_info = info
         return obs, info
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        before, self._health = self._health, info.get("HEALTH", 0.0)
-        shaped = float(reward) * self._scale + self._bonus * (self._health > before)
-        return obs, shaped, terminated, truncated, info
+        reward = float(reward)
+        if self._task in _LARGE_REWARDS:
+            reward *= 0.01
+        if self._task.startswith("health_gathering") and info["HEALTH"] > self._last_info["HEALTH"]:
+            reward += 1
+        self._last_info = info
+        return obs, reward, terminated, truncated, info
 
 
-def pack_policy(policy: BasePolicy) -> tuple[bytes, dict[str, Any]]:
+def pack_policy(policy: BasePolicy) -> tuple[bytes, Summary]:
     """A policy's weights, and the description from which ``load_model`` rebuilds it."""
-    space, actions = policy.observation_space, policy.action_space
-    assert isinstance(space, spaces.Box) and isinstance(actions, spaces.Discrete)
-    weights = safetensors.torch.save({name: p.detach().cpu() for name, p in _acting(policy).items()})
+    masks = policy.observation_space
+    actions = policy.action_space
+    assert isinstance(masks, spaces.Box) and isinstance(actions, spaces.Discrete)
+    weights = safetensors.torch.save(_acting_weights(policy))
     return weights, {
-        "shape": list(space.shape),
-        "classes": int(space.high.max()) + 1,
+        "shape": masks.shape,
+        "classes": int(masks.high.max()) + 1,
         "actions": int(actions.n),
-        "sha256": hashlib.sha256(weights).hexdigest(),
+        "sha256": sha256(weights).hexdigest(),
     }
 
 
@@ -136,31 +132,29 @@ def load_model(
     :param env_id: the scenario that it was trained on, as ``"basic"`` or ``"sb3buf/basic-v0"``.
     :param folder: where :func:`train` saved your own runs; by default the shipped ones.
     """
-    agent, root = _learner_name(agent), data_folder(folder)
-    path = record_path(root, agent, env_id, seed)
-    if not (path.is_file() and weights_path(path).is_file()):
-        held = [p.relative_to(root / "runs").with_suffix("") for p in root.glob("runs/*/*/*.safetensors")]
+    agent = _learner_name(agent)
+    root = data_folder(folder)
+    summary = summary_path(root, agent, env_id, seed)
+    path = summary.with_suffix(".safetensors")
+    if not path.is_file():
+        held = sorted("/".join(other.parts[-3:]) for other in root.glob("runs/*/*/*.safetensors"))
         raise FileNotFoundError(
-            f"{root} has no {agent} model for {env_id} with seed {seed}; "
-            f"it has {', '.join(sorted(p.as_posix() for p in held)) or 'no models'}"
+            f"{root} has no {agent} model for {env_id} with seed {seed}; it has {', '.join(held) or 'no models'}"
         )
-    description, weights = read_record(path).get("policy"), weights_path(path).read_bytes()
-    if not isinstance(description, dict) or description.get("sha256") != hashlib.sha256(weights).hexdigest():
-        raise ValueError(f"{weights_path(path)} is damaged, or is not the file that {path.name} describes")
+    description = read_summary(summary).get("policy", {})
+    weights = path.read_bytes()
+    if description.get("sha256") != sha256(weights).hexdigest():
+        raise ValueError(f"{path} is damaged, or is not the file that {summary.name} describes")
 
+    masks = spaces.Box(0, description["classes"] - 1, description["shape"], np.uint8)
+    actions: spaces.Space = spaces.Discrete(description["actions"])
+    policy_class = _ALGORITHMS[agent].policy_aliases["CnnPolicy"]
     with torch.random.fork_rng(devices=[]):  # the initial weights must not use up the caller's seed
-        policy = ALGORITHMS[agent].policy_aliases["CnnPolicy"](
-            spaces.Box(0, description["classes"] - 1, tuple(description["shape"]), np.uint8),
-            spaces.Discrete(description["actions"]),
-            lambda _: 0.0,
-            **_policy_kwargs(),
-        )
-    tensors, parameters = safetensors.torch.load(weights), _acting(policy)
-    if {name: t.shape for name, t in tensors.items()} != {name: p.shape for name, p in parameters.items()}:
-        raise ValueError(f"{weights_path(path)} does not fit this version's {agent} network")
-    with torch.no_grad():
-        for name, parameter in parameters.items():
-            parameter.copy_(tensors[name])
+        policy = policy_class(masks, actions, lr_schedule=lambda _: 0.0, **deepcopy(_POLICY_KWARGS))
+    tensors = safetensors.torch.load(weights)
+    if _shapes(tensors) != _shapes(_acting_weights(policy)):
+        raise ValueError(f"{path} does not fit this version's {agent} network")
+    policy.load_state_dict(tensors, strict=False)  # the file names a shared layer only once
     if agent == "dqn":
         policy.q_net_target.load_state_dict(policy.q_net.state_dict())
     policy.set_training_mode(False)
@@ -168,11 +162,16 @@ def load_model(
 
 
 def _learner_name(agent: str) -> str:
-    if (name := agent_name(agent)) not in ALGORITHMS:
-        raise ValueError(f"the {name} agent has no model; choose from {', '.join(ALGORITHMS)}")
+    name = agent_name(agent)
+    if name not in _ALGORITHMS:
+        raise ValueError(f"the {name} agent has no model; choose from {', '.join(_ALGORITHMS)}")
     return name
 
 
-def _acting(policy: BasePolicy) -> dict[str, torch.nn.Parameter]:
+def _acting_weights(policy: BasePolicy) -> dict[str, torch.Tensor]:
     """Each parameter once, without DQN's target network, which only training reads."""
-    return {name: p for name, p in policy.named_parameters() if not name.startswith("q_net_target.")}
+    return {name: weight.data for name, weight in policy.named_parameters() if not name.startswith("q_net_target.")}
+
+
+def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}

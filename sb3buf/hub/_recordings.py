@@ -1,14 +1,19 @@
 """Recorded Doom workloads, in sb3buf's own file format."""
 
-from pathlib import Path
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
 
-import sb3buf
-from sb3buf.buffers import TrajectoryBuffer
-from sb3buf.envs import Workload, workload
-from sb3buf.hub._catalogue import Folder, data_folder, recording_path
+from sb3buf.buffers.trajectory import TrajectoryBuffer
+from sb3buf.files import load
+from sb3buf.hub._runs import Folder, data_folder
+
+if TYPE_CHECKING:
+    from sb3buf.envs import Workload
 
 #: The shipped recordings, with their steps for each env. None is of Atari, whose frames are not ours to distribute.
 RECORDINGS: dict[str, int] = {
@@ -28,11 +33,14 @@ def load_recording(name: str, folder: Folder = None) -> TrajectoryBuffer:
     :param name: a key of ``RECORDINGS``, or the name of a file in ``folder/recordings`` without its ``.sb3buf``.
     :return: a :class:`TrajectoryBuffer`.
     """
-    path = recording_path(data_folder(folder), name)
+    if not re.fullmatch(r"\w[\w-]*", name):
+        raise ValueError(f"a recording's name holds only letters, digits, '_' and '-', unlike {name!r}")
+    recordings = data_folder(folder) / "recordings"
+    path = recordings / f"{name}.sb3buf"
     if not path.is_file():
-        held = ", ".join(sorted(p.stem for p in path.parent.glob(f"*{path.suffix}"))) or "none"
-        raise FileNotFoundError(f"there is no recording {name!r} in {path.parent}; it has {held}")
-    recording = sb3buf.load(path)
+        held = sorted(other.stem for other in recordings.glob("*.sb3buf"))
+        raise FileNotFoundError(f"there is no recording {name!r} in {recordings}; it has {', '.join(held) or 'none'}")
+    recording = load(path)
     if not isinstance(recording, TrajectoryBuffer):
         raise ValueError(f"{path} holds a {type(recording).__name__}, not a TrajectoryBuffer")
     return recording
@@ -42,22 +50,16 @@ def record(stream: Workload) -> TrajectoryBuffer:
     """Play a workload, and keep each observation with the action, reward and ``done`` that followed it."""
     actions = stream.action_space
     if isinstance(actions, spaces.MultiDiscrete):  # as int64, the buttons would add a quarter to the file
-        actions = spaces.MultiDiscrete(actions.nvec, dtype=np.uint8)
-    fields = {
-        "observation": stream.observation_space,
-        "action": actions,
-        "reward": spaces.Box(-np.inf, np.inf, (), np.float32),
-        "done": spaces.Box(0, 1, (), np.bool_),  # type: ignore[arg-type]
-    }
-    recording = TrajectoryBuffer(spaces.Dict(fields), stream.n_envs, len(stream), seed=stream.seed)
+        actions = spaces.MultiDiscrete(actions.nvec, np.uint8)
+    step_space = spaces.Dict(
+        {
+            "observation": stream.observation_space,
+            "action": actions,
+            "reward": spaces.Box(-np.inf, np.inf, ()),
+            "done": spaces.Box(0, 1, (), np.bool_),  # type: ignore[arg-type]
+        }
+    )
+    recording = TrajectoryBuffer(step_space, stream.n_envs, len(stream), seed=stream.seed)
     for obs, _, action, reward, done, _ in stream:
         recording.add_batch({"observation": obs, "action": action, "reward": reward, "done": done})
     return recording
-
-
-def make_recording(name: str, root: Path) -> Path:
-    """Make one of the shipped recordings again."""
-    path = recording_path(root, name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    sb3buf.save(record(workload(name, RECORDINGS[name])), path)
-    return path

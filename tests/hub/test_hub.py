@@ -8,7 +8,7 @@ import torch
 import sb3buf
 from sb3buf import hub
 from sb3buf.envs import workload
-from sb3buf.hub._catalogue import data_folder
+from sb3buf.hub import data_folder
 from sb3buf.hub._train import _SCORE_SEED, _save
 
 LEARNERS = ("ppo", "dqn")

@@ -1,0 +1,15 @@
+from ._agents import build_model as build_model
+from ._agents import load_model as load_model
+from ._recordings import RECORDINGS as RECORDINGS
+from ._recordings import load_recording as load_recording
+from ._recordings import record as record
+from ._runs import AGENTS as AGENTS
+from ._runs import TASKS as TASKS
+from ._runs import Curve as Curve
+from ._runs import data_folder as data_folder
+from ._runs import load_curves as load_curves
+from ._runs import load_scores as load_scores
+from ._train import Run as Run
+from ._train import demo as demo
+from ._train import evaluate as evaluate
+from ._train import train as train
