@@ -1,92 +1,166 @@
-"""What runs in a Ray actor. It imports no SB3, so an actor loads torch only if its envs do."""
+"""What runs in a Ray actor, and the messages that it exchanges with RayVecEnv.
+
+A *call* is a function of an env with its other arguments, pickled. A *request* is a list of calls or of actions, each
+with the number of its env. Requests and replies travel as compressed bytes, since Ray would hand over read-only arrays.
+
+This module imports no SB3, so an actor loads torch only if its envs do.
+"""
 
 import copy
+import io
+import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from ray import cloudpickle
+from zstandard import DICT_TYPE_RAWCONTENT, ZstdCompressionDict, ZstdCompressor, ZstdDecompressor
 
-from sb3buf.distributed._messages import Messages
-from sb3buf.distributed._observations import Parts, subspaces
+from sb3buf import codecs
+from sb3buf.buffers.nests import Nest
+from sb3buf.distributed._observations import Parts, part_name, subspaces
 from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
+
+# An observation, a reward, an info, and the info of the reset if the episode ended.
+Step = tuple[Parts, float, dict, dict | None]
+
+_CODEC = codecs.get("auto")
+_SMALLEST_ENCODED_BYTES = 256
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    """Encodes every large array, be it an observation, a terminal one, a rendered image or part of an info."""
+
+    def reducer_override(self, obj: object) -> Any:
+        if type(obj) is np.ndarray and obj.dtype.kind in "biuf" and obj.nbytes >= _SMALLEST_ENCODED_BYTES:
+            return _decode, (_CODEC.encode(obj), obj.shape, obj.dtype.str)
+        return super().reducer_override(obj)
+
+
+def _decode(data: bytes, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    return _CODEC.decode(data, np.empty(shape, dtype))
+
+
+def _dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def make_call(function: Callable, *arguments: object) -> bytes:
+    """The call ``function(env, *arguments)``, with the arguments as they are at this moment."""
+    return _dumps((function, arguments))
+
+
+def sample_messages() -> bytes:
+    """A typical step, both ways. The learner makes this and gives it to its actors, so that all have the same."""
+    actions = [(0, np.zeros(6, np.int64)), (1, np.ones(6, np.int64)), (2, np.int64(0))]
+    frames = np.zeros((2, 1, 16, 16), np.uint8)
+    steps = [({None: frame}, 0.0, {"TimeLimit.truncated": False}, None) for frame in frames]
+    return _dumps(actions) + _dumps(steps)
+
+
+class Messages:
+    """Pickles that are compressed against a sample, because a pickle's own words take as much room as a mask does."""
+
+    def __init__(self, sample: bytes) -> None:
+        self.sample = sample
+        dictionary = ZstdCompressionDict(sample, DICT_TYPE_RAWCONTENT)
+        self._compressor = ZstdCompressor(dict_data=dictionary)
+        self._decompressor = ZstdDecompressor(dict_data=dictionary)
+
+    def pack(self, message: object) -> bytes:
+        return self._compressor.compress(_dumps(message))
+
+    def unpack(self, data: bytes) -> Any:
+        return pickle.loads(self._decompressor.decompress(data))
 
 
 class EnvGroup:
-    """Several envs, stepped as DummyVecEnv steps them."""
+    """The envs of one actor, by their numbers in the RayVecEnv."""
 
     def __init__(self, sample: bytes) -> None:
-        self._envs: list[gym.Env] = []
         self._messages = Messages(sample)
+        self._envs: dict[int, gym.Env] = {}
 
-    def call(self, request: bytes) -> bytes:
-        """Run a method for some envs."""
-        method, jobs = self._messages.unpack(request)
-        return self._messages.pack([getattr(self, method)(*job) for job in jobs])
+    def build(self, request: bytes) -> None:
+        """Take each env's history: the call that builds the env, which takes no env, and the calls that changed it."""
+        for number, (first_call, *later_calls) in self._messages.unpack(request).items():
+            env_fn, _ = pickle.loads(first_call)
+            env = env_fn()
+            if not isinstance(env, gym.Env):
+                raise TypeError(f"each of env_fns must return a gymnasium.Env, not {type(env).__name__}")
+            if any(env.unwrapped is other.unwrapped for other in self._envs.values()):
+                raise ValueError("env_fns returned the same env twice; each call must build a new one")
+            self._envs[number] = env
+            for call in later_calls:
+                self._run(number, call)
 
-    def run(self, at: int, packed_call: bytes) -> Any:
-        """Unpack a call for this env alone, so that it shares no argument with the others of its actor."""
-        method, arguments = self._messages.unpack(packed_call)
-        return getattr(self, method)(at, *arguments)
+    def run(self, request: bytes) -> bytes:
+        """Make some calls, and reply with the list of their results."""
+        calls = self._messages.unpack(request)
+        return self._messages.pack([self._run(number, call) for number, call in calls])
 
-    def make(self, _: int, env_fn: Callable[[], gym.Env]) -> None:
-        env = env_fn()
-        if not isinstance(env, gym.Env):
-            raise TypeError(f"each of env_fns must return a gymnasium.Env, not {type(env).__name__}")
-        if any(env.unwrapped is other.unwrapped for other in self._envs):
-            raise ValueError("env_fns returned the same env twice; each call must build a new one")
-        self._envs.append(env)
+    def step(self, request: bytes) -> bytes:
+        """Take an action in each env, and reply with the list of their steps."""
+        actions = self._messages.unpack(request)
+        return self._messages.pack([step(self._envs[number], action) for number, action in actions])
 
-    def reset(self, at: int, seed: int | None, options: dict[str, Any]) -> tuple[Parts, dict[str, Any]]:
-        obs, info = self._envs[at].reset(seed=seed, **({"options": options} if options else {}))
-        return self._parts(at, obs), info
-
-    def step(self, at: int, action: Any) -> tuple[Parts, float, dict[str, Any], dict[str, Any] | None]:
-        """The last item is the reset's info if the episode ended, and otherwise None."""
-        obs, reward, terminated, truncated, info = self._envs[at].step(action)
-        info["TimeLimit.truncated"], reset_info = truncated and not terminated, None
-        if terminated or truncated:
-            info["terminal_observation"] = copy.deepcopy(obs)  # the reset may draw into the same array
-            obs, reset_info = self._envs[at].reset()
-            reset_info = reset_info or {}
-        return self._parts(at, obs), float(np.asarray(reward, np.float32).item()), info, reset_info
-
-    def has_attr(self, at: int, name: str) -> bool:
-        try:
-            self.get_attr(at, name)
-        except AttributeError:
-            return False
-        return True
-
-    def get_attr(self, at: int, name: str) -> Any:
-        return self._envs[at].get_wrapper_attr(name)
-
-    def set_attr(self, at: int, name: str, value: Any) -> None:
-        setattr(self._envs[at], name, value)
-
-    def env_method(self, at: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.get_attr(at, name)(*args, **kwargs)
-
-    def is_wrapped(self, at: int, wrapper: type) -> bool:
-        env = self._envs[at]
-        while isinstance(env, gym.Wrapper):
-            if isinstance(env, wrapper):
-                return True
-            env = env.env
-        return False
-
-    def close(self) -> None:
-        with ExitStack() as stack:  # it goes on past an env that raises
-            for env in self._envs:
+    def close(self) -> bytes:
+        """Close every env, even after one has raised. The reply is empty."""
+        with ExitStack() as stack:
+            for env in self._envs.values():
                 stack.callback(env.close)
+        return self._messages.pack([])
 
-    def _parts(self, at: int, obs: Any) -> Parts:
-        parts = {}
-        for key, space in subspaces(self._envs[at].observation_space).items():
-            name = "the observation" if key is None else f"observation {key!r}"
-            shape = space.shape or ()
-            values = as_numbers(obs if key is None else obs[key], name)
-            values = fit_batch(values[None], 1, shape, name).reshape(shape)
-            parts[key] = fit_dtype(values, np.dtype(space.dtype), name).copy()
-        return parts
+    def _run(self, number: int, call: bytes) -> object:
+        # Each call is unpickled alone, so that no two envs share an argument.
+        function, arguments = pickle.loads(call)
+        return function(self._envs[number], *arguments)
+
+
+# What is done to an env. These functions treat it as DummyVecEnv does.
+
+
+def reset(env: gym.Env, seed: int | None, options: dict) -> tuple[Parts, dict]:
+    maybe_options = {"options": options} if options else {}
+    obs, info = env.reset(seed=seed, **maybe_options)
+    return _to_parts(obs, env.observation_space), info or {}
+
+
+def step(env: gym.Env, action: object) -> Step:
+    obs, reward, terminated, truncated, info = env.step(action)
+    info["TimeLimit.truncated"] = truncated and not terminated
+    reset_info = None
+    if terminated or truncated:
+        info["terminal_observation"] = copy.deepcopy(obs)  # the reset may draw into the same array
+        obs, reset_info = env.reset()
+        reset_info = reset_info or {}
+    return _to_parts(obs, env.observation_space), np.asarray(reward, np.float32).item(), info, reset_info
+
+
+def call_method(env: gym.Env, name: str, args: tuple, kwargs: dict) -> object:
+    return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+def is_wrapped(env: gym.Env, wrapper_class: type) -> bool:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, wrapper_class):
+            return True
+        env = env.env
+    return False
+
+
+def _to_parts(obs: Nest, space: gym.Space) -> Parts:
+    """A copy of an observation, in its space's shapes and dtypes. One that those would change is refused."""
+    parts = {}
+    for key, part in subspaces(space).items():
+        name = part_name(key)
+        shape = part.shape or ()
+        values = obs if key is None else obs[key]
+        values = as_numbers(values, name)
+        values = fit_batch(values[None], 1, shape, name).reshape(shape)
+        parts[key] = fit_dtype(values, np.dtype(part.dtype), name).copy()
+    return parts

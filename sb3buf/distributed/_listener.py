@@ -1,4 +1,8 @@
-"""The network side of PolicyServer: a thread for each client turns its messages into episodes."""
+"""The network side of PolicyServer.
+
+One thread accepts clients, and each client gets a thread that turns its messages into episodes. The learner's thread
+never waits on a socket, so a client that freezes can hold it up only until a timeout.
+"""
 
 import errno
 import hmac
@@ -6,27 +10,29 @@ import ipaddress
 import json
 import logging
 import socket
-import threading
 import time
 import warnings
-import weakref
 from contextlib import suppress
 from http import HTTPStatus
 from queue import Empty, SimpleQueue
-from typing import Any
+from threading import Condition, Thread
+from weakref import WeakSet
 
 from gymnasium import spaces
-from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
-from websockets.frames import CloseCode
-from websockets.http11 import Request, Response
-from websockets.protocol import State
-from websockets.sync.server import ServerConnection, serve
 
 from sb3buf.distributed._observations import subspaces
 from sb3buf.distributed._protocol import PATH, Message, authorization, describe, largest_message, unpack
+from sb3buf.extras import needs_extra
 from sb3buf.storage import FormatError
 
-_SPARE_CLIENTS = 64
+with needs_extra("remote"):
+    from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
+    from websockets.frames import CloseCode
+    from websockets.http11 import Request, Response
+    from websockets.protocol import State
+    from websockets.sync.server import ServerConnection, serve
+
+_SPARE_CLIENTS = 64  # beyond one for each env
 _CLOSE_SECONDS = 2.0
 _POLL_SECONDS = 0.5
 _PONG_SECONDS = 20.0
@@ -36,33 +42,53 @@ _LOGGER.addHandler(logging.NullHandler())  # websockets logs a traceback for eac
 
 
 class Episode:
-    """Where the learner's thread and a client's thread take turns."""
+    """A client's episode, in which the learner's thread and the client's thread take turns."""
 
-    def __init__(self, connection: ServerConnection, first: Message) -> None:
-        self.connection, self.observation, self.info = connection, first.observation, first.info
-        self.client = _name(connection)
+    def __init__(self, connection: ServerConnection, client: str, start: Message) -> None:
+        self.client = client  # its address
+        self.observation = start.observation  # the latest that the learner has read
+        self.first_info = start.info
         self.has_acted = False
-        self.actions: SimpleQueue[Any] = SimpleQueue()
-        self.replies: SimpleQueue[Message | str] = SimpleQueue()  # a string says why there is no message
+        self.replies: SimpleQueue[Message | str] = SimpleQueue()  # a string says why the client was dropped
+        self._actions: SimpleQueue = SimpleQueue()
+        self._connection = connection
 
     @property
     def is_connected(self) -> bool:
-        return self.connection.state is State.OPEN
+        return self._connection.state is State.OPEN
 
     def act(self, action: object) -> None:
+        """On the learner's thread, have an action sent to the client."""
         self.has_acted = True
-        self.actions.put(action)
+        self._actions.put(action)
 
-    def reply(self, timeout: float | None) -> Message | str:
+    def await_reply(self, step_timeout: float | None) -> Message | str:
+        """On the learner's thread, wait for the client's next message, or for the reason why none will come."""
         try:
-            return self.replies.get(timeout=None if timeout is None else timeout + _CLOSE_SECONDS)
-        except Empty:  # its thread is stuck in sending
-            _cut(self.connection)
-            return f"it did not take its action within step_timeout={timeout} s"
+            return self.replies.get(timeout=_longer(step_timeout, _CLOSE_SECONDS))
+        except Empty:  # the client's thread is stuck in sending
+            _cut(self._connection.socket)
+            return f"it did not take its action within step_timeout={step_timeout} s"
+
+    def relay(self, space: spaces.Space, step_timeout: float | None) -> None:
+        """On the client's thread, pass actions and replies on until the episode ends."""
+        while True:
+            try:
+                action = self._actions.get(timeout=_POLL_SECONDS)
+            except Empty:
+                with suppress(TimeoutError):  # this only notices a client that has left meanwhile
+                    self._connection.recv(timeout=0)
+                    raise FormatError("malformed message: it came before the action for the last one") from None
+                continue
+            self._connection.send(json.dumps({"type": "action", "action": action}))
+            message = unpack(self._connection.recv(step_timeout), space, ("step", "end"))
+            self.replies.put(message)
+            if message.type == "end":
+                return
 
 
 class Listener:
-    """Accepts clients, and queues each episode whose first frame has arrived."""
+    """Accepts clients, and queues each episode whose first frame has arrived. It takes PolicyServer's arguments."""
 
     def __init__(
         self,
@@ -80,73 +106,82 @@ class Listener:
                 "the same one, such as secrets.token_urlsafe()"
             )
         self._authorization = None if token is None else authorization(token).encode()
-        self._space, self._step_timeout, self._most_clients = observation_space, step_timeout, n_envs + _SPARE_CLIENTS
+        self._space = observation_space
+        self._step_timeout = step_timeout
+        self._most_clients = n_envs + _SPARE_CLIENTS
         frames = [describe(key, part) for key, part in subspaces(observation_space).items()]
         self._welcome = json.dumps({"type": "welcome", "observation": frames, "action": describe(None, action_space)})
-        self._waiting: list[Episode] = []
-        self._accepted: weakref.WeakSet[ServerConnection] = weakref.WeakSet()  # also those still in the handshake
-        self._connections: set[ServerConnection] = set()
-        self._handlers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._lock = threading.Condition()
-        self.closed = False
 
-        sock = _listen(host, port)
-        sock.settimeout(_POLL_SECONDS)  # not every system wakes accept() when the socket is shut down
-        self.address = f"ws://{f'[{host}]' if ':' in host else host}:{sock.getsockname()[1]}"
+        self._lock = Condition()  # guards the next four
+        self.closed = False
+        self._waiting: list[Episode] = []
+        self._clients: set[ServerConnection] = set()
+        self._sockets: WeakSet[socket.socket] = WeakSet()  # also of those that have not finished the handshake
+        self._client_threads: WeakSet[Thread] = WeakSet()
+
+        sock, self.address = _listen(host, port)
         self._server = serve(
             self._serve,
             sock=sock,
-            process_request=self._admit,
+            process_request=self._check_request,
             origins=[None],  # a web page could otherwise reach a loopback server
             compression=None,
             max_size=largest_message(observation_space),
             max_queue=2,
             # A game that is paused answers no ping, and step_timeout says how long it may be.
-            ping_timeout=None if step_timeout is None else step_timeout + _PONG_SECONDS,
+            ping_timeout=_longer(step_timeout, _PONG_SECONDS),
             close_timeout=_CLOSE_SECONDS,
-            create_connection=self._track,  # type: ignore[arg-type]
             logger=_LOGGER,
         )
-        # Client threads inherit being daemons, so a server that is never closed does not hold up exit.
-        self._thread = threading.Thread(target=self._accept_clients, name="PolicyServer", daemon=True)
+        # The clients' threads inherit being daemons, so a server that is never closed does not hold up exit.
+        self._thread = Thread(target=self._accept_clients, name="PolicyServer", daemon=True)
         self._thread.start()
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("this PolicyServer is closed")
+
     def next_episode(self, timeout: float | None) -> Episode:
+        """The episode that has waited longest, or else the next that begins."""
         with self._lock:
             while self._lock.wait_for(lambda: self.closed or self._waiting, timeout):
-                if self.closed:
-                    raise RuntimeError("this PolicyServer is closed")
+                self.check_open()
                 episode = self._waiting.pop(0)
                 if episode.is_connected:
                     return episode
         raise TimeoutError(f"no client began an episode at {self.address} in {timeout} s")
 
     def close(self) -> None:
+        """Say goodbye to the clients, end every thread, and free the port."""
         with self._lock:
             if self.closed:
                 return
-            self.closed, connections, accepted = True, list(self._connections), list(self._accepted)
+            self.closed = True
+            clients = list(self._clients)
+            sockets = list(self._sockets)
             self._lock.notify_all()
-        # Closing waits for the client's answer, so all wait together.
-        farewell, deadline = (CloseCode.GOING_AWAY, "the server has closed"), time.monotonic() + _CLOSE_SECONDS
-        closers = [threading.Thread(target=it.close, args=farewell, daemon=True) for it in connections]
+
+        # Closing a connection waits for the client's answer, so all wait together.
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        goodbye = (CloseCode.GOING_AWAY, "the server has closed")
+        closers = [Thread(target=client.close, args=goodbye, daemon=True) for client in clients]
         for closer in closers:
             closer.start()
         for closer in closers:
-            closer.join(max(deadline - time.monotonic(), 0))
-        for connection in accepted:
-            _cut(connection)
-        with suppress(OSError):  # this also frees the port where a forked child holds the socket
-            self._server.socket.shutdown(socket.SHUT_RDWR)
+            closer.join(deadline - time.monotonic())
+
+        # Cutting the listening socket also frees the port where a forked child holds it.
+        for sock in [*sockets, self._server.socket]:
+            _cut(sock)
         self._thread.join()
-        for handler in list(self._handlers):
-            handler.join()
+        for thread in list(self._client_threads):
+            thread.join()
         self._server.socket.close()
         self._server.serve_forever()  # it returns at once on a closed socket, and shutdown() waits for that
         self._server.shutdown()
 
     def _accept_clients(self) -> None:
-        """websockets' own loop ends for good when the process once lacks a descriptor, a thread or memory."""
+        """Stand in for websockets' own loop, which ends for good when once a descriptor, a thread or memory lacks."""
         while not self.closed:
             try:
                 self._accept_client()
@@ -158,24 +193,21 @@ class Listener:
                     time.sleep(_RETRY_SECONDS)
 
     def _accept_client(self) -> None:
-        client, address = self._server.socket.accept()
+        sock, address = self._server.socket.accept()
         try:
-            handler = threading.Thread(target=self._server.handler, args=(client, address), name="PolicyServer client")
-            handler.start()
+            with self._lock:
+                self.check_open()  # so `close` either finds the socket, or no thread ever waits on it
+                self._sockets.add(sock)
+            # websockets' handler shakes hands, and then calls `_serve`.
+            thread = Thread(target=self._server.handler, args=(sock, address), name="PolicyServer client")
+            thread.start()
         except BaseException:
-            client.close()  # so that it tries again
+            sock.close()  # so that the client tries again
             raise
-        self._handlers.add(handler)
+        self._client_threads.add(thread)
 
-    def _track(self, *arguments: Any, **options: Any) -> ServerConnection:
-        connection = ServerConnection(*arguments, **options)
-        with self._lock:
-            self._accepted.add(connection)
-            if self.closed:
-                _cut(connection)
-        return connection
-
-    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+    def _check_request(self, connection: ServerConnection, request: Request) -> Response | None:
+        """Refuse a handshake with the wrong token or the wrong version."""
         given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
         if self._authorization and not hmac.compare_digest(given, self._authorization):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong\n")
@@ -184,23 +216,31 @@ class Listener:
         return None
 
     def _serve(self, connection: ServerConnection) -> None:
-        client = _name(connection)
+        """Serve a client, if there is room for it."""
         with self._lock:
-            admitted = not self.closed and len(self._connections) < self._most_clients
-            if admitted:
-                self._connections.add(connection)
-        if not admitted:
+            has_room = not self.closed and len(self._clients) < self._most_clients
+            if has_room:
+                self._clients.add(connection)
+        if has_room:
+            self._serve_episodes(connection)
+        else:
             connection.close(CloseCode.TRY_AGAIN_LATER, "the server takes no more clients")
-            return
-        episode, reason = None, "its thread on the server failed"
+
+    def _serve_episodes(self, connection: ServerConnection) -> None:
+        """Queue and relay a client's episodes, until it leaves or is dropped. The learner is then told why."""
+        client = "unknown"
+        with suppress(OSError):
+            client = "{}:{}".format(*connection.remote_address)
+        episode = None
+        reason = "its thread on the server failed"
         try:
             connection.send(self._welcome)
             while True:
-                episode = Episode(connection, unpack(connection.recv(), self._space, ("start",)))
+                episode = Episode(connection, client, unpack(connection.recv(), self._space, ("start",)))
                 with self._lock:
                     self._waiting.append(episode)
                     self._lock.notify()
-                self._play(episode)
+                episode.relay(self._space, self._step_timeout)
                 episode = None
                 connection.send('{"type":"ended"}')
         except ConnectionClosed as error:
@@ -217,7 +257,7 @@ class Listener:
             connection.close(CloseCode.POLICY_VIOLATION, reason)
         finally:
             with self._lock:
-                self._connections.discard(connection)
+                self._clients.discard(connection)
                 if episode in self._waiting:  # its frame would stay until the learner next asks for an episode
                     self._waiting.remove(episode)
             if episode:
@@ -225,47 +265,38 @@ class Listener:
         if episode is None:
             warnings.warn(f"client {client} was dropped between episodes: {reason}", RuntimeWarning, stacklevel=1)
 
-    def _play(self, episode: Episode) -> None:
-        connection = episode.connection
-        while True:
-            try:
-                action = episode.actions.get(timeout=_POLL_SECONDS)
-            except Empty:
-                with suppress(TimeoutError):  # only to notice a client that has left meanwhile
-                    connection.recv(timeout=0)
-                    raise FormatError("malformed message: it came before the action for the last one") from None
-                continue
-            connection.send(json.dumps({"type": "action", "action": action}))
-            message = unpack(connection.recv(self._step_timeout), self._space, ("step", "end"))
-            episode.replies.put(message)
-            if message.type == "end":
-                return
 
-
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int) -> tuple[socket.socket, str]:
+    """A listening socket, and the address at which clients find it."""
+    family = socket.AF_INET
+    uri_host = host
+    if ":" in host:
+        family = socket.AF_INET6
+        uri_host = f"[{host}]"
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        sock = socket.create_server((host, port), family=family)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
         advice = "close() the earlier PolicyServer, if there is one, or give port=0 to take a free port"
         raise OSError(error.errno, f"port {port} of {host} is in use; {advice}") from None
+    sock.settimeout(_POLL_SECONDS)  # not every system wakes accept() when the socket is shut down
+    return sock, f"ws://{uri_host}:{sock.getsockname()[1]}"
 
 
-def _cut(connection: ServerConnection) -> None:
+def _cut(sock: socket.socket) -> None:
     """End a connection without the peer's help, which also wakes a thread that is stuck in sending to it."""
     with suppress(OSError):
-        connection.socket.shutdown(socket.SHUT_RDWR)
+        sock.shutdown(socket.SHUT_RDWR)
 
 
-def _name(connection: ServerConnection) -> str:
-    with suppress(OSError):
-        return "{}:{}".format(*connection.remote_address)
-    return "unknown"
+def _longer(timeout: float | None, seconds: float) -> float | None:
+    """A timeout that is longer by some seconds. None stands for no timeout."""
+    return None if timeout is None else timeout + seconds
 
 
 def _is_loopback(host: str) -> bool:
-    """Other names are not looked up: what they resolve to can change."""
+    """Whether only this machine can reach a host. Other names are not looked up, since their addresses can change."""
     with suppress(ValueError):
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     return False

@@ -1,4 +1,4 @@
-"""A Ray that stays on this machine."""
+"""A Ray that stays on this machine, and leaves the process as it found it."""
 
 import logging
 import os
@@ -11,8 +11,12 @@ from typing import Any
 from unittest import mock
 
 import psutil
-import ray
-from ray._private import ray_constants, services
+
+from sb3buf.extras import needs_extra
+
+with needs_extra("ray"):
+    import ray
+    from ray._private import ray_constants, services
 
 _ENVIRONMENT = {
     # Despite its name this works on Linux too. Without it Ray finds its own address by opening a
@@ -26,7 +30,7 @@ _TOO_BUSY = (
     "Ray did not start in time, which happens on a machine that is short of CPU or memory. What it had started has "
     "been stopped. Close other busy programs, such as the kernels of other notebooks, and then try again"
 )
-_users: Counter[str | None] = Counter()  # open blocks, for each Ray that was started here
+_open_blocks: Counter[str | None] = Counter()  # for each session that `local_ray` has started
 
 
 @contextmanager
@@ -39,79 +43,14 @@ def local_ray(**options: Any) -> Iterator[None]:
     """
     with ExitStack() as stack:
         with _interrupt_postponed():
-            started = not ray.is_initialized()
-            if started:
+            starts_here = not ray.is_initialized()
+            if starts_here:
                 _start(options)
             session = ray_session()
-            if started or _users[session]:
-                _users[session] += 1
+            if starts_here or _open_blocks[session]:
+                _open_blocks[session] += 1
                 stack.callback(_leave, session)
         yield
-
-
-def _start(options: dict[str, Any]) -> None:
-    """When ``ray.init`` fails, it leaves the processes that it had started until Python exits."""
-    earlier = set(psutil.Process().children())
-    try:
-        with loopback_settings(), _sigterm_handler_kept():
-            ray.init(address="local", include_dashboard=False, **{"logging_level": logging.ERROR, **options})
-    except BaseException as error:
-        ray.shutdown()  # or this process keeps a client that waits for those processes, and then exits
-        for process in set(psutil.Process().children()) - earlier:
-            with suppress(psutil.Error):
-                if any(part.startswith(os.path.dirname(ray.__file__)) for part in process.cmdline()):
-                    process.kill()
-        if "timed out" in str(error).lower():  # Ray raises several classes for this, plain Exception among them
-            raise RuntimeError(_TOO_BUSY) from error
-        raise
-
-
-def _leave(session: str | None) -> None:
-    with _interrupt_postponed():
-        _users[session] -= 1
-        if not _users[session] and ray_session() == session:  # the user may have started another
-            ray.shutdown()
-
-
-@contextmanager
-def _interrupt_postponed() -> Iterator[None]:
-    """A Ray that is half started or half stopped leaves its processes behind. A second interrupt does not wait."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
-    try:
-        yield
-    finally:
-        if signal.signal(signal.SIGINT, handler) is handler:  # the first interrupt has put it back
-            signal.raise_signal(signal.SIGINT)
-
-
-@contextmanager
-def _sigterm_handler_kept() -> Iterator[None]:
-    """Ray's own handler would take the place of one that saves a checkpoint. Its processes end with ours anyway."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread() and handler is not None:
-            signal.signal(signal.SIGTERM, handler)
-
-
-@contextmanager
-def _environment_for_ray() -> Iterator[None]:
-    """Put back only what we and Ray set, since another thread may use the other variables meanwhile."""
-    before = {name: os.environ.get(name) for name in [*_ENVIRONMENT, "PYTHONBREAKPOINT"]}
-    try:
-        os.environ.update(_ENVIRONMENT)
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def ray_session() -> str | None:
@@ -135,3 +74,76 @@ def loopback_settings() -> Iterator[None]:
         mock.patch("ray._private.accelerators.tpu._get_tpu_metadata", return_value=None),
     ):
         yield
+
+
+def _start(options: dict) -> None:
+    """Start Ray, or else leave nothing of it running."""
+    earlier_children = psutil.Process().children()
+    options.setdefault("logging_level", logging.ERROR)
+    try:
+        with loopback_settings(), _sigterm_handler_kept():
+            ray.init(address="local", include_dashboard=False, **options)
+    except BaseException as error:
+        # When ray.init fails, it leaves its processes until Python exits, and a client that waits for them.
+        ray.shutdown()
+        ray_folder = os.path.dirname(ray.__file__)
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child not in earlier_children and any(part.startswith(ray_folder) for part in child.cmdline()):
+                    child.kill()
+        if "timed out" in str(error).lower():  # Ray raises several classes for this, plain Exception among them
+            raise RuntimeError(_TOO_BUSY) from error
+        raise
+
+
+def _leave(session: str | None) -> None:
+    """End a block of ``local_ray``. The last one stops Ray, unless the user has started another meanwhile."""
+    with _interrupt_postponed():
+        _open_blocks[session] -= 1
+        if not _open_blocks[session] and ray_session() == session:
+            ray.shutdown()
+
+
+@contextmanager
+def _interrupt_postponed() -> Iterator[None]:
+    """Keep Ctrl-C until the block ends, since a Ray that is half started or half stopped leaves processes behind.
+
+    The first interrupt only puts the usual handler back, so a second one does not wait.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
+    try:
+        yield
+    finally:
+        was_interrupted = signal.signal(signal.SIGINT, handler) is handler
+        if was_interrupted:
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """Ray's own handler would take the place of one that saves a checkpoint. Its processes end with ours anyway."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _environment_for_ray() -> Iterator[None]:
+    """Set our variables. Put back only those and Ray's own, since another thread may use the others meanwhile."""
+    before = {name: os.environ.get(name) for name in [*_ENVIRONMENT, "PYTHONBREAKPOINT"]}
+    try:
+        os.environ.update(_ENVIRONMENT)
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,17 +1,26 @@
-"""Observations of episodes that grow side by side and end at any length, each known by a number."""
+"""The observations of episodes that grow side by side and end at any length.
+
+They are appended to *pages*, which many episodes share. A page is a CompressedArray for each leaf of an observation.
+An observation is known by its *reference*: the number of its page and its row there, in one integer.
+
+Pickles of RLlib's buffers name this module, and hold these classes' attributes.
+"""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from sb3buf.storage import CompressedArray, FormatError
 
-_ROW_BITS = 16  # a reference is a page's number, then a row
-_FEWEST_ROWS, _MOST_ROWS = 256, 8192
-_MOST_OPEN = 256
+Leaves = Sequence[np.ndarray]
+Page = list[CompressedArray]
+
+_PAGE_STRIDE = 1 << 16  # a reference is page * _PAGE_STRIDE + row
+_FEWEST_ROWS = 256
+_MOST_ROWS = 8192
+_MOST_TAILS = 256
 
 
 @dataclass
@@ -24,26 +33,34 @@ class _Tail:
 
 
 class Pages:
-    """Append-only pages, each a CompressedArray for every leaf of an observation, shared by many episodes."""
+    """The pages of a buffer of ``capacity`` steps. ``options`` are the arguments of their arrays."""
 
-    def __init__(self, capacity: int, options: Mapping[str, Any]) -> None:
-        self._capacity, self._options = capacity, options
-        self.pages: dict[int, list[CompressedArray]] = {}
+    def __init__(self, capacity: int, options: dict) -> None:
+        self.pages: dict[int, Page] = {}
         self.grown = False  # since the last sweep
+        self._capacity = capacity
+        self._options = options
         self._tails: list[_Tail] = []
-        self._next = 0
+        self._next = 0  # the number of the next page
 
-    def append(self, episode: str, leaves: Sequence[np.ndarray]) -> int:
+    def newest(self) -> Page:
+        """The page that was made last, or an empty list."""
+        return next(reversed(self.pages.values()), [])
+
+    def append(self, episode: str, leaves: Leaves) -> int:
         """Store one observation, and return its reference."""
-        tail = next((tail for tail in self._tails if tail.episode == episode), None) or self._take_tail(leaves)
-        tail.episode, arrays = episode, self.pages[tail.page]
-        for array, leaf in zip(arrays, leaves, strict=True):
-            array[tail.filled] = leaf
+        tail = self._tail_for(episode, leaves)
+        tail.episode = episode
+        page = self.pages[tail.page]
+        row = tail.filled
+        for array, leaf in zip(page, leaves, strict=True):
+            array[row] = leaf
         tail.filled += 1
-        if tail.filled == len(arrays[0]):
+        if tail.filled == len(page[0]):
             self._tails.remove(tail)
-            self.pages[tail.page] = list(map(copy.copy, arrays))  # a copy has the frames, but nothing to write with
-        return tail.page << _ROW_BITS | tail.filled - 1
+            # A copy has the frames, but not the memory that writing takes.
+            self.pages[tail.page] = [copy.copy(array) for array in page]
+        return tail.page * _PAGE_STRIDE + row
 
     def release(self, episode: str) -> None:
         """Let another episode go on where this one ended."""
@@ -51,42 +68,52 @@ class Pages:
             if tail.episode == episode:
                 tail.episode = None
 
-    def read(self, references: np.ndarray) -> list[np.ndarray]:
-        """Each leaf as (len(references), *shape)."""
-        pages, rows = np.divmod(references, 1 << _ROW_BITS)
-        like = next(iter(self.pages.values()))
-        leaves = [np.empty((len(references), *array.shape[1:]), array.dtype) for array in like]
-        for page in np.unique(pages).tolist():
-            here = pages == page
-            for leaf, array in zip(leaves, self.pages[page], strict=True):
-                leaf[here] = array[rows[here].tolist()]  # for a list, a page keeps no batch memory of its own
+    def read(self, references: np.ndarray) -> Leaves:
+        """Each leaf of some observations, as (len(references), *shape)."""
+        numbers, rows = np.divmod(references, _PAGE_STRIDE)
+        leaves = [np.empty((len(references), *array.shape[1:]), array.dtype) for array in self.newest()]
+        for number in np.unique(numbers):
+            on_page = numbers == number
+            for leaf, array in zip(leaves, self.pages[number], strict=True):
+                leaf[on_page] = array[rows[on_page].tolist()]  # for a list, an array keeps no batch memory of its own
         return leaves
 
+    def holds(self, reference: int, leaves: Leaves) -> bool:
+        """Whether the observation of this reference has exactly these bytes."""
+        stored = self.read(np.array([reference]))
+        return [leaf.tobytes() for leaf in stored] == [leaf.tobytes() for leaf in leaves]
+
     def sweep(self, references: np.ndarray) -> None:
-        """Drop the pages that hold none of these."""
-        live = set(np.unique(references >> _ROW_BITS).tolist())
-        self.pages = {number: arrays for number, arrays in self.pages.items() if number in live}
-        self._tails = [tail for tail in self._tails if tail.page in live]
+        """Drop the pages that hold none of these references."""
+        live = np.unique(references // _PAGE_STRIDE).tolist()
+        self.pages = {number: self.pages[number] for number in live}
+        self._tails = [tail for tail in self._tails if tail.page in self.pages]
         self.grown = False
 
-    def restore(self, pages: dict[int, list[CompressedArray]], references: np.ndarray) -> None:
-        """Take over pages without writing to them again, since their last owner may."""
-        numbers, rows = np.divmod(references, 1 << _ROW_BITS)
-        for number in np.unique(numbers).tolist():
+    def restore(self, pages: dict[int, Page], references: np.ndarray) -> None:
+        """Take over pages that must hold these references. They are not written to again, as their last owner may."""
+        numbers, rows = np.divmod(references, _PAGE_STRIDE)
+        for number in np.unique(numbers):
             if number not in pages or rows[numbers == number].max() >= len(pages[number][0]):
                 raise FormatError(f"an episode refers to observations that page {number} does not hold")
-        self.pages, self._tails, self._next = pages, [], max(pages, default=-1) + 1
+        self.pages = pages
+        self._tails = []
+        self._next = max(pages, default=-1) + 1
 
-    def _take_tail(self, leaves: Sequence[np.ndarray]) -> _Tail:
-        if free := next((tail for tail in self._tails if tail.episode is None), None):
-            return free
-        if len(self._tails) == _MOST_OPEN:
-            return self._tails[-1]
-        # Each tail leaves a half-dead page behind, so together they should be a small part of the whole.
-        rows = min(max(self._capacity // (16 * (len(self._tails) + 1)), _FEWEST_ROWS), _MOST_ROWS)
-        self.pages[self._next] = [
-            CompressedArray((rows, *leaf.shape), leaf.dtype, env_axis=False, **self._options) for leaf in leaves
-        ]
-        self._tails.append(_Tail(self._next))
-        self._next, self.grown = self._next + 1, True
+    def _tail_for(self, episode: str, leaves: Leaves) -> _Tail:
+        """The episode's own tail, or else a free one, or else that of a new page."""
+        for owner in (episode, None):
+            for tail in self._tails:
+                if tail.episode == owner:
+                    return tail
+        if len(self._tails) < _MOST_TAILS:
+            # Each tail leaves a half-dead page behind, so together they should be a small part of the whole.
+            rows = self._capacity // (16 * (len(self._tails) + 1))
+            rows = min(max(rows, _FEWEST_ROWS), _MOST_ROWS)
+            self.pages[self._next] = [
+                CompressedArray((rows, *leaf.shape), leaf.dtype, env_axis=False, **self._options) for leaf in leaves
+            ]
+            self._tails.append(_Tail(self._next))
+            self._next += 1
+            self.grown = True
         return self._tails[-1]

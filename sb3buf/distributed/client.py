@@ -1,23 +1,28 @@
-"""PolicyClient: the game's side. It imports neither torch, SB3 nor Ray."""
+"""PolicyClient: the game's side. This module imports neither torch, SB3 nor Ray."""
 
 import json
 import time
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, NoReturn
+from http import HTTPStatus
+from typing import Any
 
 import numpy as np
-from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
-from websockets.frames import CloseCode
-from websockets.protocol import State
-from websockets.sync.client import ClientConnection, connect
-from websockets.uri import parse_uri
 
-from sb3buf.distributed._observations import Parts
-from sb3buf.distributed._protocol import PATH, Message, authorization, check_returns, pack
+from sb3buf.buffers.nests import Nest, check_names
+from sb3buf.distributed._observations import Parts, part_name
+from sb3buf.distributed._protocol import PATH, Json, Message, authorization, check_returns, pack
+from sb3buf.extras import needs_extra
 from sb3buf.io.states import stored_dtype
 from sb3buf.storage.inputs import as_numbers, fit_dtype
+
+with needs_extra("remote"):
+    from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
+    from websockets.frames import CloseCode
+    from websockets.protocol import State
+    from websockets.sync.client import ClientConnection, connect
+    from websockets.uri import parse_uri
 
 _RETRY_SECONDS = 0.1
 _LONGEST_REASON = 123  # bytes in a WebSocket close frame
@@ -39,55 +44,64 @@ class PolicyClient:
             parse_uri(address)
         except (InvalidURI, ValueError):
             raise ValueError(f"address must look like 'ws://127.0.0.1:9900', not {address!r}") from None
-        self.address, self._connect_timeout = address, connect_timeout
+        self.address = address
         self.bytes_sent = 0
         """The size of the messages sent so far, without WebSocket's and TCP's framing."""
+        self._connect_timeout = connect_timeout
         self._headers = {} if token is None else {"Authorization": authorization(token)}
         self._connection: ClientConnection | None = None
-        self._stack = ExitStack()
-        self._spaces: dict[str, Any] = {}
-        self._episode: str | None = None
-        self._acted, self._reward = False, 0.0
-        self._info: dict[str, Any] = {}
+        self._closer = ExitStack()  # holds the connection open
+        self._episode_id: str | None = None
 
     def start_episode(self, episode_id: str | None = None) -> str:
         """Begin an episode, connecting if need be. Returns the id that the other methods take."""
-        if self._episode is not None:
-            raise RuntimeError(f"episode {self._episode!r} is still running; call end_episode() first")
+        if self._episode_id is not None:
+            raise RuntimeError(f"episode {self._episode_id!r} is still running; call end_episode() first")
         if self._connection is None or self._connection.state is not State.OPEN:
-            self._connect()
-        self._episode = uuid.uuid4().hex if episode_id is None else episode_id
-        self._acted, self._reward, self._info = False, 0.0, {}
-        return self._episode
+            self.close()
+            self._connection = self._connect()
+            self._welcome = self._receive("welcome")  # it describes the server's spaces
+        self._has_acted = False
+        self._reward = 0.0
+        self._info: Json = {}
+        self._episode_id = uuid.uuid4().hex if episode_id is None else episode_id
+        return self._episode_id
 
-    def get_action(self, episode_id: str, observation: Any) -> Any:
+    def get_action(self, episode_id: str, observation: Nest) -> Any:
         """Send one frame, unstacked, and wait for its action. That lasts through the learner's updates."""
-        self._check(episode_id)
-        reply = self._exchange("step" if self._acted else "start", observation)
-        self._acted = True
-        action = np.array(reply["action"], stored_dtype(self._spaces["action"]["dtype"]))
+        self._check_running(episode_id)
+        kind = "step" if self._has_acted else "start"
+        self._send(kind, observation)
+        reply = self._receive("action")
+        self._has_acted = True
+        action = np.array(reply["action"], stored_dtype(self._welcome["action"]["dtype"]))
         return action if action.ndim else action.item()
 
-    def log_returns(self, episode_id: str, reward: float, info: Mapping[str, Any] | None = None) -> None:
+    def log_returns(self, episode_id: str, reward: float, info: Mapping[str, object] | None = None) -> None:
         """Add to the last action's reward, and to its ``info``. Both go with the next observation."""
-        self._check(episode_id)
+        self._check_running(episode_id)
         total = self._reward + float(reward)
-        values = {key: value.item() if isinstance(value, np.generic) else value for key, value in (info or {}).items()}
+        values = dict(info or {})
+        for key, value in values.items():
+            if isinstance(value, np.generic):
+                values[key] = value.item()
         check_returns(total, values)
         self._reward = total
         self._info.update(values)
 
-    def end_episode(self, episode_id: str, observation: Any, truncated: bool = False) -> None:
+    def end_episode(self, episode_id: str, observation: Nest, truncated: bool = False) -> None:
         """Send the episode's last frame. ``truncated`` says that a time limit ended it, not the game."""
-        self._check(episode_id)
-        if self._acted:  # otherwise the server never heard of it
-            self._exchange("end", observation, bool(truncated))
-        self._episode = None
+        self._check_running(episode_id)
+        if self._has_acted:  # otherwise the server never heard of the episode
+            self._send("end", observation, bool(truncated))
+            self._receive("ended")
+        self._episode_id = None
 
     def close(self) -> None:
         """Disconnect. A running episode ends on the server as truncated."""
-        self._episode = self._connection = None
-        self._stack.close()
+        self._episode_id = None
+        self._connection = None
+        self._closer.close()
 
     def __enter__(self) -> "PolicyClient":
         return self
@@ -95,79 +109,88 @@ class PolicyClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, episode_id: str) -> None:
-        if self._episode is None or episode_id != self._episode:
+    def _check_running(self, episode_id: str) -> None:
+        if self._episode_id is None or episode_id != self._episode_id:
             raise RuntimeError(f"episode {episode_id!r} is not running; start_episode() begins a new one")
 
-    def _connect(self) -> None:
-        self.close()
+    def _connect(self) -> ClientConnection:
+        """Try to reach the server until it answers, or until ``connect_timeout`` has passed."""
+        uri = self.address.rstrip("/") + PATH
         deadline = time.monotonic() + self._connect_timeout
         while True:
             try:
                 # Frames are encoded already, and a proxy from the environment should not see the token.
-                opened = connect(
-                    self.address.rstrip("/") + PATH, additional_headers=self._headers, compression=None, proxy=None
-                )
-                self._connection = self._stack.enter_context(opened)
-                break
+                opening = connect(uri, additional_headers=self._headers, compression=None, proxy=None)
+                return self._closer.enter_context(opening)
             except InvalidStatus as error:
-                kind = PermissionError if error.response.status_code == 401 else ConnectionError
                 reason = bytes(error.response.body or b"").decode(errors="replace").strip()
-                raise kind(f"{self.address} refused this client: {reason:.300}") from None
+                message = f"{self.address} refused this client: {reason:.300}"
+                if error.response.status_code == HTTPStatus.UNAUTHORIZED:
+                    raise PermissionError(message) from None
+                raise ConnectionError(message) from None
             except (OSError, WebSocketException) as error:
                 if time.monotonic() >= deadline:
                     raise ConnectionError(f"no PolicyServer answered at {self.address}: {error}") from error
                 time.sleep(_RETRY_SECONDS)
-        self._spaces = self._receive("welcome")
 
-    def _exchange(self, kind: str, observation: Any, truncated: bool = False) -> dict[str, Any]:
+    def _send(self, kind: str, observation: Nest, truncated: bool = False) -> None:
+        """Send a message. If it cannot be made, tell the server why, and end the episode."""
         assert self._connection
-        reward, info = (0.0, {}) if kind == "start" else (self._reward, self._info)
         try:
-            data = pack(Message(kind, self._parts(observation), reward, truncated, info))
+            parts = self._to_parts(observation)
+            if kind == "start":  # what was logged before the first action goes with that action
+                data = pack(Message(kind, parts, 0.0, False, {}))
+            else:
+                data = pack(Message(kind, parts, self._reward, truncated, self._info))
+                self._reward = 0.0
+                self._info = {}
         except ValueError as error:
             reason = str(error).encode()[:_LONGEST_REASON].decode(errors="ignore")
             self._connection.close(CloseCode.INVALID_DATA, reason)
-            self._fail(ValueError(f"{error}. The episode is over"))
-        if kind != "start":  # what was logged before the first action goes with that action
-            self._reward, self._info = 0.0, {}
+            self.close()
+            raise ValueError(f"{error}. The episode is over") from None
         with suppress(ConnectionClosed):  # the server's last message says why
             self._connection.send(data)
             self.bytes_sent += len(data)
-        return self._receive("ended" if kind == "end" else "action")
 
-    def _parts(self, observation: Any) -> Parts:
-        keys = [frame["key"] for frame in self._spaces["observation"]]
-        if keys != [None] and (not isinstance(observation, Mapping) or set(observation) != set(keys)):
-            found = list(observation) if isinstance(observation, Mapping) else type(observation).__name__
-            raise ValueError(f"the observation must be a dict with the keys {keys}, not {found}")
+    def _to_parts(self, observation: Nest) -> Parts:
+        """An observation in the dtypes of the server's space. One that does not fit that space is refused."""
+        frames = self._welcome["observation"]
+        keys = [frame["key"] for frame in frames]
+        if keys == [None]:
+            observation = {None: observation}
+        check_names(observation, dict.fromkeys(keys), "the observation")
         parts = {}
-        for key, frame in zip(keys, self._spaces["observation"], strict=True):
-            name = "the observation" if key is None else f"observation {key!r}"
-            array = as_numbers(observation if key is None else observation[key], name)
-            if array.shape != (shape := tuple(frame["shape"])):
+        for key, frame in zip(keys, frames, strict=True):
+            name = part_name(key)
+            array = as_numbers(observation[key], name)
+            shape = tuple(frame["shape"])
+            if array.shape != shape:
                 raise ValueError(f"{name} has shape {array.shape}, but the server's space has {shape}")
             parts[key] = fit_dtype(array, stored_dtype(frame["dtype"]), name)
         return parts
 
-    def _receive(self, kind: str) -> dict[str, Any]:
+    def _receive(self, kind: str) -> Json:
+        """Wait for a message of this kind. Anything else closes the connection."""
         assert self._connection
         try:
-            reply = json.loads(self._connection.recv())
-        except ConnectionClosed as error:
-            self._fail(ConnectionError(f"the connection to {self.address} ended: {error}"))
-        except ValueError:
-            reply = None
-        except BaseException:  # interrupted: the late reply would be taken for the next one's
+            reply = _parse_reply(self._connection.recv())
+            if reply.get("type") == "error":
+                raise ValueError(f"the server ended the episode: {reply.get('error')}")
+            if reply.get("type") != kind:
+                raise ConnectionError(f"{self.address} is not a PolicyServer: it did not answer with {kind!r}")
+        except BaseException as error:  # after an interrupt too, or the late reply would be taken for the next one
             self.close()
+            if isinstance(error, ConnectionClosed):
+                raise ConnectionError(f"the connection to {self.address} ended: {error}") from None
             raise
-        found = reply.get("type") if isinstance(reply, dict) else None
-        if found == "error":
-            self._fail(ValueError(f"the server ended the episode: {reply.get('error')}"))
-        if found != kind:
-            self._fail(ConnectionError(f"{self.address} is not a PolicyServer: it did not answer with {kind!r}"))
         return reply
 
-    def _fail(self, error: Exception) -> NoReturn:
-        self.close()
-        raise error from None
+
+def _parse_reply(text: str | bytes) -> Json:
+    """A server's message, which is empty if that is no JSON object."""
+    with suppress(ValueError):
+        reply = json.loads(text)
+        if isinstance(reply, dict):
+            return reply
+    return {}

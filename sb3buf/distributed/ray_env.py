@@ -1,54 +1,34 @@
-"""RayVecEnv: envs in Ray actors."""
+"""RayVecEnv: envs in Ray actors. ``_actor.py`` is the other end, and says what a *call* is."""
 
-import warnings
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import ray
-from ray.exceptions import (
-    GetTimeoutError,
-    NodeDiedError,
-    ObjectLostError,
-    OutOfMemoryError,
-    RayActorError,
-    RayError,
-    RayTaskError,
-)
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3buf.distributed._actor import EnvGroup
-from sb3buf.distributed._history import History
+from sb3buf.extras import needs_extra
+
+with needs_extra("ray"):
+    import ray
+
+from sb3buf.distributed import _actor
+from sb3buf.distributed._actor import Messages, Step, make_call, sample_messages
+from sb3buf.distributed._handle import DEATHS, GroupHandle, History
 from sb3buf.distributed._local_ray import local_ray, ray_session
-from sb3buf.distributed._messages import Messages, sample_messages
-from sb3buf.distributed._observations import Parts, batch, interrupted, subspaces
+from sb3buf.distributed._observations import Parts, interrupted_info, stack, subspaces
+from sb3buf.storage.inputs import check_count
 
 # A token share of a CPU: a second RayVecEnv, or an actor whose node is gone, still finds room.
 _ACTOR_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
 _CLOSE_SECONDS = 30
-_DEATHS = (RayActorError, OutOfMemoryError, NodeDiedError, ObjectLostError)  # how Ray says that an actor is gone
 _GETTERS = ("render", "action_masks", "compute_reward")  # SB3 and sb3-contrib call these
 
-Jobs = list[tuple[int, Any]]  # an env's number, with its action or a packed call
-
-
-@dataclass(eq=False)
-class _Group:
-    """An actor and the envs it runs."""
-
-    envs: range
-    actor: Any = None
-    death: RayError | None = None  # the latest, until a new actor has restored every env
-    deaths: int = 0  # since its last good step
-    lost: str | None = None  # why its episodes ended, until a step or reset has said so
-
-    def note_death(self, death: RayError) -> None:
-        self.lost = f"the actor for envs {list(self.envs)} died"
-        self.death = death
-        self.deaths += 1
+Request = list[tuple[int, bytes]]  # calls, each with the number of its env
+Pending = dict[GroupHandle, ray.ObjectRef]  # the replies that actors still owe
 
 
 class RayVecEnv(VecEnv):
@@ -78,44 +58,47 @@ class RayVecEnv(VecEnv):
         getters: Collection[str] = (),
     ) -> None:
         env_fns = list(env_fns)
-        if not env_fns or not all(map(callable, env_fns)):
+        if not env_fns or not all(callable(env_fn) for env_fn in env_fns):
             raise ValueError(f"env_fns must be one or more functions that each build an env, not {env_fns}")
-        if envs_per_actor is not None and (not isinstance(envs_per_actor, int) or envs_per_actor < 1):
-            raise ValueError(f"envs_per_actor must be a positive integer, not {envs_per_actor!r}")
-        if max_restarts < 0 or not start_timeout > 0:
-            raise ValueError(
-                f"max_restarts ({max_restarts}) must be 0 or more, and start_timeout ({start_timeout}) > 0"
-            )
+        if envs_per_actor is not None:
+            check_count(envs_per_actor, "envs_per_actor")
+        if max_restarts < 0:
+            raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
+        if not start_timeout > 0:
+            raise ValueError(f"start_timeout must be a positive number of seconds, not {start_timeout}")
         if isinstance(setters, str) or isinstance(getters, str) or set(setters) & set(getters):
             raise ValueError(f"setters and getters are two lists of different names, not {setters!r} and {getters!r}")
-        if actor_options and actor_options.get("max_restarts"):
+        options = {**_ACTOR_OPTIONS, "max_restarts": 0, **(actor_options or {})}
+        if options["max_restarts"]:
             raise ValueError("give max_restarts to RayVecEnv and not in actor_options; Ray would not restore the envs")
-        self._setters = set(setters)
-        self._getters = {*getters, *_GETTERS} - self._setters
-        self._actor_options = {**_ACTOR_OPTIONS, **(actor_options or {}), "max_restarts": 0}
-        self._max_restarts, self._start_timeout = max_restarts, start_timeout
-        self.num_envs = count = len(env_fns)
+
+        self.num_envs = len(env_fns)
         self.bytes_received = 0
         """The size of the actors' replies so far, without Ray's framing."""
+        self._setters = set(setters)
+        self._getters = {*getters, *_GETTERS} - self._setters
+        self._histories = [History(make_call(env_fn)) for env_fn in env_fns]
         self._messages = Messages(sample_messages())
-        self._histories = [History(self._pack("make", env_fn)) for env_fn in env_fns]
-        self._last: list[Parts] = []
+        self._handles: list[GroupHandle] = []
+        self._last_obs: list[Parts] = []
+        self._restart_rngs: dict[int, np.random.Generator] = {}  # these give the seeds of restarted envs
+        self._stepping: Pending | None = None
         self._can_step = False  # whether the caller has seen the observations that the envs are at
-        self._restart_seeds: dict[int, np.random.Generator] = {}
-        self._stepping: dict[_Group, Any] | None = None
-        self._groups: list[_Group] = []
         self._closed = False
+
         self._ray = ExitStack()
         self._ray.enter_context(local_ray())
         self._session = ray_session()
         try:
-            size = envs_per_actor or -(-count // max(int(ray.cluster_resources().get("CPU", 1)), 1))
-            self._groups = [_Group(range(first, min(first + size, count))) for first in range(0, count, size)]
-            starts = {group: self._start(group) for group in self._groups}
-            for group, started in starts.items():
-                self._await_start(group, started)
-            super().__init__(count, self._common("observation_space"), self._common("action_space"))
-            subspaces(self.observation_space)
+            cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+            self._envs_per_actor = envs_per_actor or math.ceil(self.num_envs / cpus)
+            for first in range(0, self.num_envs, self._envs_per_actor):
+                histories = dict(enumerate(self._histories[first : first + self._envs_per_actor], first))
+                self._handles.append(GroupHandle(histories, self._messages, options, max_restarts, start_timeout))
+            for handle in self._handles:
+                handle.await_start()
+            super().__init__(self.num_envs, self._common_space("observation_space"), self._common_space("action_space"))
+            subspaces(self.observation_space)  # which checks the space
             self.metadata = self.get_attr("metadata", 0)[0]
         except BaseException:
             with suppress(Exception):  # the first error is the cause
@@ -125,24 +108,26 @@ class RayVecEnv(VecEnv):
     def reset(self) -> VecEnvObs:
         self._stepping = None
         self._can_step = False
-        jobs = [(env, self._pack("reset", self._seeds[env], self._options[env])) for env in range(self.num_envs)]
-        given_options = [env for env, options in enumerate(self._options) if options]
-        with self._changing(given_options, "reset"):
-            replies = self._call(jobs)
-        for history, options in zip(self._histories, self._options, strict=True):
+        envs = range(self.num_envs)
+        request = [(env, make_call(_actor.reset, self._seeds[env], self._options[env])) for env in envs]
+        with self._changing([env for env in envs if self._options[env]], "reset"):
+            replies = self._run(request)
+
+        for env in envs:
             # An env may keep its options, and a method may need what the first reset built.
-            if options or not self._last:
-                history.add(self._pack("reset", None, options))
-        self._last, self.reset_infos = map(list, zip(*replies, strict=True))
-        for env, seed in enumerate(self._seeds):
+            if self._options[env] or not self._last_obs:
+                self._histories[env].add(make_call(_actor.reset, None, self._options[env]))
+            seed = self._seeds[env]
             if seed is not None:
-                self._restart_seeds[env] = np.random.default_rng([seed, 1])
-        for group in self._groups:
-            group.lost = None
+                self._restart_rngs[env] = np.random.default_rng([seed, 1])
+        for handle in self._handles:
+            handle.lost = None
+        self._last_obs = [obs for obs, _ in replies]
+        self.reset_infos = [info for _, info in replies]
         self._reset_seeds()
         self._reset_options()
         self._can_step = True
-        return batch(self.observation_space, self._last)
+        return stack(self.observation_space, self._last_obs)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._check_open()
@@ -153,33 +138,37 @@ class RayVecEnv(VecEnv):
         if len(actions) != self.num_envs:
             raise ValueError(f"there are {self.num_envs} envs, but {len(actions)} actions")
         self._can_step = False
-        jobs = list(enumerate(actions))
         stepping = {}
-        for group in self._groups:
-            if not group.lost:
-                stepping[group] = self._send(group, "step", jobs[group.envs.start : group.envs.stop])
+        for handle in self._handles:
+            if not handle.lost:
+                request = [(env, actions[env]) for env in handle.envs]
+                stepping[handle] = handle.actor.step.remote(self._messages.pack(request))
         self._stepping = stepping
 
     def step_wait(self) -> VecEnvStepReturn:
         self._check_open()
-        stepping, self._stepping = self._stepping, None
-        if stepping is None:
+        if self._stepping is None:
             raise RuntimeError("call step_async() first")
         # A call since step_async may have found a death, which must not count against the new actor.
-        stepping = {group: reference for group, reference in stepping.items() if not group.lost}
-        results: dict[int, tuple[Any, ...]] = {}
-        for group, reply in self._gather(stepping).items():
-            results.update(zip(group.envs, reply, strict=True))
-            group.deaths = 0
-        for group in self._groups:
-            if group.lost:
-                results.update(self._start_episodes(group, group.lost))
-        ordered = [results[env] for env in range(self.num_envs)]
-        self._last, rewards, infos, reset_infos = map(list, zip(*ordered, strict=True))
-        self.reset_infos = [old if new is None else new for old, new in zip(self.reset_infos, reset_infos, strict=True)]
+        stepping = {handle: reply for handle, reply in self._stepping.items() if not handle.lost}
+        self._stepping = None
+        replies = self._gather(stepping)
+        for handle in replies:
+            handle.deaths = 0
+
+        steps: list[Step] = []
+        for handle in self._handles:
+            if handle.lost:
+                steps += self._start_episodes(handle, handle.lost)
+            else:
+                steps += replies[handle]
+        observations, rewards, infos, reset_infos = zip(*steps, strict=True)
         dones = np.array([info is not None for info in reset_infos])
+        for env in np.flatnonzero(dones):
+            self.reset_infos[env] = reset_infos[env]
+        self._last_obs = list(observations)
         self._can_step = True
-        return batch(self.observation_space, self._last), np.array(rewards, np.float32), dones, infos
+        return stack(self.observation_space, observations), np.array(rewards, np.float32), dones, list(infos)
 
     def close(self) -> None:
         if self._closed:
@@ -188,12 +177,11 @@ class RayVecEnv(VecEnv):
         with self._ray:
             if ray_session() != self._session:
                 return  # Ray was shut down, and the actors ended with it
-            groups = [group for group in self._groups if group.actor is not None]
             try:
-                self._close_envs([group for group in groups if group.death is None])
+                self._close_envs()
             finally:
-                for group in groups:
-                    ray.kill(group.actor)
+                for handle in self._handles:
+                    ray.kill(handle.actor)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode != "rgb_array":
@@ -201,17 +189,20 @@ class RayVecEnv(VecEnv):
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._ask(None, self._pack("has_attr", attr_name)))
+        return all(self._ask(None, make_call(methodcaller("has_wrapper_attr", attr_name))))
 
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._ask(indices, self._pack("get_attr", attr_name))
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list:
+        return self._ask(indices, make_call(methodcaller("get_wrapper_attr", attr_name)))
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._change(self._numbers(indices), self._pack("set_attr", attr_name, value), attr_name, is_attribute=True)
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return self._ask(indices, make_call(_actor.is_wrapped, wrapper_class))
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
+        self._change(self._numbers(indices), make_call(setattr, attr_name, value), attr_name, attribute=attr_name)
+
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list:
         envs = self._numbers(indices)
-        call = self._pack("env_method", method_name, args, kwargs)
+        call = make_call(_actor.call_method, method_name, args, kwargs)
         if method_name in self._getters:
             return self._ask(envs, call)
         if method_name in self._setters or method_name.startswith("set_"):
@@ -228,18 +219,6 @@ class RayVecEnv(VecEnv):
                     f"repeat such calls on a new env, or getters=[{method_name!r}] if they change nothing"
                 )
 
-    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return self._ask(indices, self._pack("is_wrapped", wrapper_class))
-
-    def _common(self, name: str) -> gym.Space:
-        first, *others = self.get_attr(name)
-        for env, space in enumerate(others, 1):
-            if space.shape != first.shape or space.dtype != first.dtype:
-                raise ValueError(f"env {env} has the {name} {space}, but env 0 has {first}")
-        return first
-
-    # Calling actors
-
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("this RayVecEnv is closed")
@@ -247,36 +226,41 @@ class RayVecEnv(VecEnv):
         if ray_session() != self._session:
             raise RuntimeError("Ray was shut down, and this RayVecEnv's actors with it. Build a new RayVecEnv")
 
+    def _common_space(self, name: str) -> gym.Space:
+        first, *others = self.get_attr(name)
+        for env, space in enumerate(others, 1):
+            if space.shape != first.shape or space.dtype != first.dtype:
+                raise ValueError(f"env {env} has the {name} {space}, but env 0 has {first}")
+        return first
+
     def _numbers(self, indices: VecEnvIndices) -> list[int]:
+        """The numbers of the envs that ``indices`` selects, none of them negative."""
         envs = list(self._get_indices(indices))
         if not all(-self.num_envs <= env < self.num_envs for env in envs):
             raise IndexError(f"there are {self.num_envs} envs, so {envs} is out of range")
         return [int(env) % self.num_envs for env in envs]
 
-    def _group_of(self, env: int) -> _Group:
-        envs_per_actor = len(self._groups[0].envs)
-        return self._groups[env // envs_per_actor]
+    def _handle_of(self, env: int) -> GroupHandle:
+        return self._handles[env // self._envs_per_actor]
 
-    def _pack(self, method: str, *arguments: Any) -> bytes:
-        """A call of one of EnvGroup's methods, with its arguments as they are at this moment."""
-        return self._messages.pack((method, arguments))
+    def _ask(self, indices: VecEnvIndices, call: bytes) -> list:
+        """Make the same call on some envs."""
+        return self._run([(env, call) for env in self._numbers(indices)])
 
-    def _ask(self, indices: VecEnvIndices, call: bytes) -> list[Any]:
-        return self._call([(env, call) for env in self._numbers(indices)])
-
-    def _change(self, envs: list[int], call: bytes, name: str, is_attribute: bool = False) -> list[Any]:
+    def _change(self, envs: list[int], call: bytes, name: str, attribute: str | None = None) -> list:
         """Make a call that a restarted env must get too."""
         with self._changing(envs, name):
             results = self._ask(envs, call)
             for env in envs:
-                self._histories[env].add(call, name if is_attribute else None)
+                self._histories[env].add(call, attribute)
         return results
 
     @contextmanager
     def _changing(self, envs: list[int], name: str) -> Iterator[None]:
-        """If the block raises, nobody knows what a restart would have to repeat for these envs."""
+        """Change some envs. If the block raises, nobody knows what a restart would have to repeat for them."""
+        self._check_open()
         for env in envs:
-            self._revive(self._group_of(env))  # first, since a restart that fails has changed nothing
+            self._handle_of(env).revive()  # outside the `try`, since a restart that fails has changed nothing
         try:
             yield
         except BaseException:
@@ -284,46 +268,59 @@ class RayVecEnv(VecEnv):
                 self._histories[env].give_up(f"a call for {name!r} did not finish, and may have changed it in part")
             raise
 
-    def _call(self, jobs: Jobs) -> list[Any]:
-        """Each packed call's result, in order. An actor that dies is replaced, and asked again."""
-        jobs_of: dict[_Group, Jobs] = {group: [] for group in self._groups}
-        for env, call in jobs:
-            jobs_of[self._group_of(env)].append((env, call))
-        replies: dict[_Group, list[Any]] = {}
-        waiting = [group for group in self._groups if jobs_of[group]]
-        while waiting:
-            for group in waiting:
-                self._revive(group)
-            pending = {group: self._send(group, "run", jobs_of[group]) for group in waiting}
-            replies.update(self._gather(pending))
-            waiting = [group for group in waiting if group not in replies]
-        return [replies[self._group_of(env)].pop(0) for env, _ in jobs]
+    def _run(self, request: Request) -> list:
+        """The result of each call, in order. An actor that dies is replaced, and asked again."""
+        unanswered: dict[GroupHandle, Request] = {}
+        for env, call in request:
+            unanswered.setdefault(self._handle_of(env), []).append((env, call))
+        replies = {}
+        while unanswered:
+            self._check_open()
+            for handle in unanswered:
+                handle.revive()
+            pending = {}
+            for handle, calls in unanswered.items():
+                pending[handle] = handle.actor.run.remote(self._messages.pack(calls))
+            for handle, reply in self._gather(pending).items():
+                replies[handle] = reply
+                del unanswered[handle]
+        return [replies[self._handle_of(env)].pop(0) for env, _ in request]
 
-    def _send(self, group: _Group, method: str, jobs: Jobs) -> Any:
-        """Send a group its own jobs. Its actor numbers the envs from 0."""
-        own = [(env - group.envs.start, argument) for env, argument in jobs]
-        return group.actor.call.remote(self._messages.pack((method, own)))
-
-    def _gather(self, pending: dict[_Group, Any]) -> dict[_Group, list[Any]]:
+    def _gather(self, pending: Pending) -> dict[GroupHandle, list]:
         """The replies of the actors that live. An env's exception is raised once all have answered."""
-        replies, failures = {}, []
-        for group, reference in pending.items():
+        replies = {}
+        failures = []
+        for handle, reply in pending.items():
             try:
-                data = ray.get(reference)
-            except RayTaskError as error:  # first, since it also has the class of whatever the env raised
+                data = ray.get(reply)
+            except ray.exceptions.RayTaskError as error:  # first, since it also has the class of what the env raised
                 failures.append(error)
-            except _DEATHS as error:
-                group.note_death(error)
+            except DEATHS as error:
+                handle.note_death(error)
             else:
                 self.bytes_received += len(data)
-                replies[group] = self._messages.unpack(data)
+                replies[handle] = self._messages.unpack(data)
         if failures:
             raise failures[0]
         return replies
 
-    def _close_envs(self, groups: list[_Group]) -> None:
-        request = self._messages.pack(("close", [()]))
-        closing = {group: group.actor.call.remote(request) for group in groups}
+    def _start_episodes(self, handle: GroupHandle, reason: str) -> list[Step]:
+        """The steps of an actor that has died: each ends an episode, and shows the start of the next."""
+        request = []
+        for env in handle.envs:
+            seed = None
+            if env in self._restart_rngs:  # a new one, or the env would replay the run's first episodes
+                seed = int(self._restart_rngs[env].integers(2**31))
+            request.append((env, make_call(_actor.reset, seed, {})))
+        steps: list[Step] = []
+        for env, (obs, reset_info) in zip(handle.envs, self._run(request), strict=True):
+            info = interrupted_info(self.observation_space, self._last_obs[env], reason)
+            steps.append((obs, 0.0, info, reset_info))
+        handle.lost = None
+        return steps
+
+    def _close_envs(self) -> None:
+        closing = {handle: handle.actor.close.remote() for handle in self._handles if handle.death is None}
         # ray.get would return at the first failure, while other envs are still writing their files.
         _, late = ray.wait(list(closing.values()), num_returns=len(closing), timeout=_CLOSE_SECONDS)
         if late:
@@ -332,62 +329,6 @@ class RayVecEnv(VecEnv):
                 "To give them all the time they need, call env_method('close') before close()"
             )
         self._gather(closing)
-        for group in groups:
-            if group.death is not None:
-                raise RuntimeError(f"{group.lost} before they were closed") from group.death
-
-    # Starting actors
-
-    def _start(self, group: _Group) -> Any:
-        """Build the group's envs in a new actor, and repeat the calls that have changed them."""
-        jobs = [(env, call) for env in group.envs for call in self._histories[env].calls()]
-        group.actor = ray.remote(EnvGroup).options(**self._actor_options).remote(self._messages.sample)
-        return self._send(group, "run", jobs)
-
-    def _await_start(self, group: _Group, started: Any) -> None:
-        try:
-            ray.get(started, timeout=self._start_timeout)
-        except RayTaskError:
-            raise
-        except _DEATHS as error:
-            group.note_death(error)
-        except GetTimeoutError:
-            ray.kill(group.actor)  # or close() would wait for it too
-            raise TimeoutError(
-                f"the actor for envs {list(group.envs)} did not start within start_timeout={self._start_timeout} s. "
-                f"It asks for {self._actor_options}, and the cluster has {ray.available_resources()} free"
-            ) from None
-        else:
-            group.death = None
-
-    def _revive(self, group: _Group) -> None:
-        """Make sure that the group has an actor to send a call to."""
-        self._check_open()
-        while group.death is not None:
-            self._restart(group)
-
-    def _restart(self, group: _Group) -> None:
-        """Replace the group's actor. If this raises, the group stays dead and the next call tries again."""
-        # The actor may be out of reach, or hold envs that were restored in part. It can answer for a moment after this.
-        ray.kill(group.actor)
-        for env in group.envs:
-            obstacle = self._histories[env].obstacle
-            if obstacle:
-                raise RuntimeError(f"{group.lost}, and env {env} cannot be restored: {obstacle}") from group.death
-        if group.deaths > self._max_restarts:
-            raise RuntimeError(
-                f"{group.lost}, and max_restarts={self._max_restarts} is used up without a completed step"
-            ) from group.death
-        message = f"{group.lost}. It is being restarted, and its episodes end as truncated. Ray says: {group.death}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._await_start(group, self._start(group))
-
-    def _start_episodes(self, group: _Group, reason: str) -> dict[int, tuple[Any, ...]]:
-        """A restarted actor's step. Its seeds are new, or it would replay the run's first episodes."""
-        seeds = {env: int(rng.integers(2**31)) for env, rng in self._restart_seeds.items() if env in group.envs}
-        replies = self._call([(env, self._pack("reset", seeds.get(env), {})) for env in group.envs])
-        group.lost = None
-        return {
-            env: (obs, 0.0, interrupted(self.observation_space, self._last[env], reason), info or {})
-            for env, (obs, info) in zip(group.envs, replies, strict=True)
-        }
+        for handle in closing:
+            if handle.death is not None:
+                raise RuntimeError(f"{handle.lost} before they were closed") from handle.death

@@ -1,4 +1,4 @@
-"""PolicyServer: a VecEnv whose games run elsewhere."""
+"""PolicyServer: a VecEnv whose games run elsewhere. ``_listener.py`` talks to the clients."""
 
 import copy
 import os
@@ -6,7 +6,6 @@ import threading
 import time
 import warnings
 import weakref
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,8 +13,10 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3buf.buffers.nests import unflatten
+from sb3buf.buffers.spaces import LEAF_SPACES
 from sb3buf.distributed._listener import Episode, Listener
-from sb3buf.distributed._observations import batch, interrupted, subspaces
+from sb3buf.distributed._observations import interrupted_info, stack, subspaces
+from sb3buf.storage.inputs import check_count
 
 
 class PolicyServer(VecEnv):
@@ -49,25 +50,22 @@ class PolicyServer(VecEnv):
         reset_timeout: float | None = 600.0,
         endless: bool = False,
     ) -> None:
-        if not all(key is None or isinstance(key, str) for key in subspaces(observation_space)):
+        if not all(isinstance(key, str | None) for key in subspaces(observation_space)):
             raise ValueError(f"observations are arrays, or a Dict of them with string keys, not {observation_space}")
-        if not isinstance(action_space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        if not isinstance(action_space, LEAF_SPACES):
             raise ValueError(f"actions are a Box, Discrete, MultiDiscrete or MultiBinary, not {action_space}")
-        if not isinstance(n_envs, int) or n_envs < 1:
-            raise ValueError(f"n_envs must be a positive integer, not {n_envs!r}")
-        timeouts = {"step_timeout": step_timeout, "wait_timeout": wait_timeout, "reset_timeout": reset_timeout}
-        for name, seconds in timeouts.items():
-            if seconds is not None and not 0 < seconds < np.inf:
-                raise ValueError(f"{name} must be a positive number of seconds or None, not {seconds!r}")
+        check_count(n_envs, "n_envs")
+        self._step_timeout = _checked_timeout(step_timeout, "step_timeout")
+        self._wait_timeout = _checked_timeout(wait_timeout, "wait_timeout")
+        self._reset_timeout = _checked_timeout(reset_timeout, "reset_timeout")
+        self._endless = endless
         self.render_mode = None
         super().__init__(n_envs, observation_space, action_space)
-        self._step_timeout, self._wait_timeout = step_timeout, wait_timeout
-        self._reset_timeout = reset_timeout
-        self._endless = endless
+
         self._random_actions = copy.deepcopy(action_space)  # the model draws from the original
         self._random_actions.seed(0)
-        self._episodes: dict[int, Episode] = {}
-        self._asked: set[int] = set()  # envs whose action has gone out, and whose reply has not been read
+        self._episodes: dict[int, Episode] = {}  # by the env that plays each
+        self._awaited: set[int] = set()  # the envs whose action has gone out, and whose reply has not been read
         self._can_step = False  # whether the caller has seen the frames that the games are at
         self._listener = Listener(observation_space, action_space, n_envs, host, port, token, step_timeout)
         weakref.finalize(self, _close_dropped, os.getpid(), self._listener).atexit = False
@@ -76,109 +74,122 @@ class PolicyServer(VecEnv):
 
     def reset(self) -> VecEnvObs:
         """Wait until every env is at the start of an episode. A running one is played to its end at random."""
-        self._check_open()
+        self._listener.check_open()
         self._can_step = False
-        for env in sorted(self._asked):
-            self._advance(env)
+        for env in sorted(self._awaited):  # those of a step that was interrupted
+            self._receive_step(env)
         if not self._endless:
             self._finish_episodes()
-        for env, episode in list(self._episodes.items()):
-            if not episode.is_connected:  # its client has left since the last step
-                del self._episodes[env]
+        # A client may have left since the last step.
+        self._episodes = {env: episode for env, episode in self._episodes.items() if episode.is_connected}
         return self._observe()
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._check_open()
+        self._listener.check_open()
+        if self._awaited:
+            raise RuntimeError("call step_wait() or reset() first")
         if not self._can_step:
-            raise RuntimeError("call step_wait() or reset() first" if self._asked else "call reset() before step()")
-        values, shape = np.asarray(actions, self.action_space.dtype), (self.num_envs, *(self.action_space.shape or ()))
-        if values.size != np.prod(shape):
-            raise ValueError(f"actions have shape {values.shape}, but {shape} is expected")
+            raise RuntimeError("call reset() before step()")
+        actions = np.asarray(actions, self.action_space.dtype)
+        shape = (self.num_envs, *(self.action_space.shape or ()))
+        if actions.size != np.prod(shape):
+            raise ValueError(f"actions have shape {actions.shape}, but {shape} is expected")
         self._can_step = False
-        for env, action in enumerate(values.reshape(shape).tolist()):
-            self._ask(env, action)
+        for env, action in enumerate(actions.reshape(shape)):
+            self._send_action(env, action)
 
     def step_wait(self) -> VecEnvStepReturn:
-        if len(self._asked) < self.num_envs:
+        if len(self._awaited) < self.num_envs:
             raise RuntimeError("call step_async() first")
-        rewards, dones, infos = zip(*map(self._advance, range(self.num_envs)), strict=True)
+        steps = [self._receive_step(env) for env in range(self.num_envs)]
+        rewards, dones, infos = zip(*steps, strict=True)
         return self._observe(), np.array(rewards, np.float32), np.array(dones), list(infos)
 
     def close(self) -> None:
         self._listener.close()
 
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list:
         if attr_name not in ("render_mode", "observation_space", "action_space"):
             raise AttributeError(f"a PolicyServer's games run elsewhere, so it cannot read their {attr_name!r}")
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         raise AttributeError(f"a PolicyServer's games run elsewhere, so it cannot set their {attr_name!r}")
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def env_method(self, method_name: str, *args: object, **kwargs: object) -> list:
         raise AttributeError(f"a PolicyServer's games run elsewhere, so it cannot call their {method_name!r}")
 
     def set_options(self, options: list[dict] | dict | None = None) -> None:
-        each = options if isinstance(options, list) else [options]
-        if any(each):
+        of_each_env = options if isinstance(options, list) else [options]
+        if any(of_each_env):
             raise ValueError(f"a PolicyServer's games reset themselves, so it cannot give them the options {options}")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
 
-    def _check_open(self) -> None:
-        if self._listener.closed:
-            raise RuntimeError("this PolicyServer is closed")
-
     def _finish_episodes(self) -> None:
-        """A remote game cannot be restarted from here, and the rest of its episode must not pass for a whole one."""
+        """Play the running episodes out. Their games cannot be restarted, and a part must not pass for an episode."""
         started = time.monotonic()
         while True:
             running = [env for env, episode in self._episodes.items() if episode.has_acted]
             if not running:
                 return
-            if self._reset_timeout is not None and time.monotonic() - started > self._reset_timeout:
+            if self._reset_timeout and time.monotonic() - started > self._reset_timeout:
                 raise TimeoutError(
                     f"reset() played for reset_timeout={self._reset_timeout} s, and the episodes of envs {running} "
                     "have not ended. Raise that, or give PolicyServer endless=True if the games never end"
                 )
             for env in running:
-                self._ask(env, np.asarray(self._random_actions.sample()).tolist())
+                self._send_action(env, self._random_actions.sample())
             for env in running:
-                self._advance(env)
+                self._receive_step(env)
 
-    def _ask(self, env: int, action: object) -> None:
-        self._episodes[env].act(action)
-        self._asked.add(env)
+    def _send_action(self, env: int, action: np.ndarray) -> None:
+        self._episodes[env].act(action.tolist())
+        self._awaited.add(env)
 
-    def _advance(self, env: int) -> tuple[float, bool, dict[str, Any]]:
+    def _receive_step(self, env: int) -> tuple[float, bool, dict]:
+        """Wait for what an env's action led to: its reward, whether the episode has ended, and its info."""
         episode = self._episodes[env]
-        reply = episode.reply(self._step_timeout)
-        self._asked.remove(env)
+        reply = episode.await_reply(self._step_timeout)
+        self._awaited.remove(env)
         if isinstance(reply, str):
             del self._episodes[env]
-            self._check_open()
+            self._listener.check_open()
             message = f"client {episode.client} was dropped, and its episode ends as truncated: {reply}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return 0.0, True, interrupted(self.observation_space, episode.observation, reply)
+            return 0.0, True, interrupted_info(self.observation_space, episode.observation, reply)
+
+        episode.observation = reply.observation
         done = reply.type == "end"
         info = {**reply.info, "TimeLimit.truncated": done and reply.truncated}
-        episode.observation = reply.observation
         if done:
             del self._episodes[env]
             info["terminal_observation"] = unflatten(reply.observation, self.observation_space)
         return reply.reward, done, info
 
     def _observe(self) -> VecEnvObs:
+        """The frames of all envs. An env without an episode first waits for the next that any client begins."""
+        observations = []
         for env in range(self.num_envs):
             if env not in self._episodes:
                 self._episodes[env] = self._listener.next_episode(self._wait_timeout)
-                self.reset_infos[env] = self._episodes[env].info
+                self.reset_infos[env] = self._episodes[env].first_info
+            observations.append(self._episodes[env].observation)
         self._can_step = True
-        return batch(self.observation_space, [self._episodes[env].observation for env in range(self.num_envs)])
+        return stack(self.observation_space, observations)
+
+
+def _checked_timeout(seconds: float | None, name: str) -> float | None:
+    if seconds is not None and not 0 < seconds < np.inf:
+        raise ValueError(f"{name} must be a positive number of seconds or None, not {seconds!r}")
+    return seconds
 
 
 def _close_dropped(owner: int, listener: Listener) -> None:
-    """The collector may call this on one of the listener's own threads, which closing waits for."""
+    """Close the listener of a server that was collected.
+
+    That takes a new thread, because the collector may run on one of the listener's own, which closing waits for.
+    """
     if os.getpid() == owner and not listener.closed:  # a forked child shares its parent's sockets
         threading.Thread(target=listener.close, daemon=True).start()

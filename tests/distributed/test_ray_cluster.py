@@ -20,10 +20,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import sb3buf
-from sb3buf.distributed import RayVecEnv, _history, ray_env
-from sb3buf.distributed._actor import EnvGroup
+from sb3buf.distributed import RayVecEnv, _actor, _handle, ray_env
 from sb3buf.distributed._local_ray import loopback_settings
-from sb3buf.distributed._messages import sample_messages
 from sb3buf.envs import DoomEnv
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]
@@ -362,18 +360,16 @@ def test_an_env_that_is_killed_while_it_closes_says_so(tmp_path, monkeypatch):
 def test_an_observation_that_its_space_would_change_is_refused(obs, cause):
     game = Blocks()
     game.observation_space = gym.spaces.Box(0, 255, (2,), np.uint8)
-    actor = EnvGroup(sample_messages())
-    actor.make(0, lambda: game)
     game.observe = lambda: [2.0, 1]
-    assert_same(actor.reset(0, None, {})[0], {None: np.array([2, 1], np.uint8)})
+    assert_same(_actor.reset(game, None, {})[0], {None: np.array([2, 1], np.uint8)})
     game.observe = lambda: obs
     with pytest.raises(ValueError, match=cause):
-        actor.step(0, 0)
+        _actor.step(game, 0)
 
 
 def test_a_history_is_bounded(monkeypatch):
-    monkeypatch.setattr(_history, "_MOST_BYTES", 1000)
-    history = _history.History(b"build")
+    monkeypatch.setattr(_handle, "_LARGEST_HISTORY", 1000)
+    history = _handle.History(b"build")
     for number in range(200):
         history.add(bytes([number]), "level")
     history.add(b"method")

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import inspect
 import pickle
 import tracemalloc
 
@@ -12,9 +11,9 @@ from distributed_games import Blocks, assert_same
 from gymnasium.wrappers import FrameStackObservation
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpisodeReplayBuffer
-from stable_baselines3.common.buffers import RolloutBuffer
 
 import sb3buf
+from sb3buf.codecs.options import OPTIONS
 from sb3buf.distributed import CompressedEpisodeReplayBuffer, CompressedPrioritizedEpisodeReplayBuffer
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -196,9 +195,8 @@ def test_compression_arguments():
 
 def test_no_argument_of_the_other_buffers_is_ignored():
     """RLlib's constructor takes any keyword."""
-    shared = inspect.signature(sb3buf.CompressedRolloutBuffer).parameters.keys()
-    ours = shared - inspect.signature(RolloutBuffer).parameters.keys() - {"compression_method", "compression_kwargs"}
+    ours = OPTIONS - {"compression_method", "compression_kwargs"}
     assert "directory" in ours
     for name in ours:
-        with pytest.raises(TypeError, match=f"not {name}"):
+        with pytest.raises(TypeError, match=f"takes no {name}"):
             CompressedPrioritizedEpisodeReplayBuffer(10, **{name: 1})
