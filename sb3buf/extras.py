@@ -1,9 +1,7 @@
 """The error that names a missing extra."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 
 @contextmanager
@@ -21,8 +19,3 @@ def needs_extra(extra: str) -> Iterator[None]:
 def install_command(*extras: str) -> str:
     """The command that adds what some extras need. It keeps the installed sb3buf, wherever that came from."""
     return f'pip install "sb3buf[{",".join(extras)}]"'
-
-
-def require(module: str, extra: str) -> ModuleType:  # GOES
-    with needs_extra(extra):
-        return importlib.import_module(module)

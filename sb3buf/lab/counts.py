@@ -1,1 +1,0 @@
-from sb3buf.lab.text import parse_count as parse_count  # GOES
