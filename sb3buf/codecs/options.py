@@ -242,13 +242,3 @@ def find_buffer_dtypes(
     Options(compression_method=compression_method)
     size = math.prod(np.atleast_1d(obs_shape).tolist())
     return {"elem_type": numeric_dtype(elem_dtype, "elem_dtype").type, "runs_type": np.min_scalar_type(size).type}
-
-
-def resolve(  # GOES
-    compression_method: Method = "auto",
-    compression_kwargs: Config | None = None,
-    dtypes: Dtypes = None,
-    auto_slice: bool = False,
-) -> tuple[Codec, np.dtype | None]:
-    options = Options(**locals())
-    return options.only_codec(), options.compression.elem_type
