@@ -421,6 +421,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         """Some steps as (*indices.shape, ...): all of each, or the part of the space that has a key."""
         slots = self.ring.slots(indices).ravel()
         keys = flatten(space, key=key)
+        row: dict[Key, Nest]
         if as_tensors:
             row = self._gather_tensors(slots, keys)
         else:
