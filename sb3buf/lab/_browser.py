@@ -180,12 +180,13 @@ class Browser(Panel):
         facts = [("bytes", f"{added:,}")]
         if learned:
             facts.append(("of which dictionary", f"{learned:,}"))
-        facts.append(("episode ends", "yes" if tracks.ends[env][position] else "no"))
+        ends = "yes" if tracks.ends[env][position] else "no"
+        facts.append(("episode ends", ends))
         for name, values in tracks.numbers(env, position).items():
             spec = ".4g" if values.dtype.kind == "f" else ""
             facts.append((name, " ".join(format(value, spec) for value in values.tolist())))
         names, texts = zip(*facts, strict=True)
-        note = f"{tracks.kind}: {tracks.pictures[key]}. A step's bytes are what it adds to those before it in its env."
+        note = f"{tracks.kind}: {tracks.pictures[key]}. A step's bytes are what it adds to a scratch store."
         return View(as_png(page), _Facts(names, [texts], note, tracks.sizes))
 
     @styled
@@ -249,7 +250,8 @@ def _plot_keys(axes: Axes, key: str, sizes: dict[str, int]) -> None:
         rest = largest[_MOST_KEYS - 1 :]
         largest[_MOST_KEYS - 1 :] = [(f"{len(rest)} more", sum(size for _, size in rest))]
     for row, (name, size) in enumerate(largest):
-        bar = axes.barh(row, size, color=BLUE if name == key else GREY)
+        colour = BLUE if name == key else GREY
+        bar = axes.barh(row, size, color=colour)
         axes.bar_label(bar, fmt=format_bytes, padding=3, fontsize=9)
     axes.set_yticks(range(len(largest)), [shortened(name) for name, _ in largest], fontsize=9)
     total = format_bytes(sum(sizes.values()))

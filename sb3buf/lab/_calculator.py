@@ -71,7 +71,9 @@ class _Calculator(Panel):
         super().__init__(self._show, controls)
 
     @styled
-    def _show(self, buffer: str, envs: int, steps: int, stack: int, resolution: str, dtype: str, ram: int) -> View:
+    def _show(
+        self, buffer: str, envs: int, steps: int, stack: int, resolution: str, dtype: str, ram: int | str
+    ) -> View:
         envs = self.controls["envs"].read(envs)
         steps = self.controls["steps"].read(steps)
         rows = steps
@@ -82,7 +84,9 @@ class _Calculator(Panel):
         transitions = rows * envs
         once = transitions * self._frames(0, resolution, dtype)[0].nbytes
         ours = stock = once * stack * columns
-        limit = max(available_memory(), 1) if ram == "free now" else ram << 30
+        limit = max(available_memory(), 1)
+        if ram != "free now":
+            limit = int(ram) << 30
 
         note = (
             f"A {buffer} buffer with n_envs={envs:,} and {_SIZE_ARGUMENTS[buffer]}={steps:,} holds {transitions:,} "

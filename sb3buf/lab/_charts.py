@@ -31,7 +31,9 @@ def plot_sizes(sizes: Table | MemoryReport | Mapping[str, float], label: str = "
         blue = [name for name in sizes if not name.endswith("uncompressed")]
     if not sizes or min(sizes.values()) < 1:
         raise ValueError(f"sizes must name at least one size, each of a byte or more, not {sizes!r:.80}")
-    lines = len(sizes) + 1 if title else len(sizes)
+    lines = len(sizes)
+    if title:
+        lines += 1
     chart = Chart((8.5, 0.9 + 0.34 * lines))
     draw_bars(chart.add_subplot(title=title), sizes, label, blue)
     return chart

@@ -161,7 +161,9 @@ def palette_of(frame: np.ndarray) -> np.ndarray | None:
 def class_legend(mask: np.ndarray, names: Sequence[str]) -> Legend:
     legend = {}
     for value in np.unique(mask.astype(int)):
-        name = f"{value} {names[value]}" if 0 <= value < len(names) else f"class {value}"
+        name = f"class {value}"
+        if 0 <= value < len(names):
+            name = f"{value} {names[value]}"
         legend[name] = CLASS_COLOURS[value % 256]
     return legend
 
@@ -196,7 +198,9 @@ def _has_alpha(planes: np.ndarray) -> bool:
     opaque = planes[3].max()
     if (planes[3] == opaque).all():
         return opaque > 0
-    full_scales = [1, 255, 65535] if planes.dtype.kind == "f" else [255, 65535]
+    full_scales = [255, 65535]
+    if planes.dtype.kind == "f":
+        full_scales.append(1)
     if opaque not in full_scales or opaque < planes.max():
         return False
     *colours, alpha = np.isin(planes, [0, opaque]).mean(axis=(1, 2, 3))
@@ -210,7 +214,9 @@ def layout_of(frames: Frames) -> Layout:
 
 def painter_of(frames: Frames) -> Painter:
     # Rows that scroll can pass for a stack, and should still be drawn whole.
-    layout = layout_of(frames) if len(frames.shape) > 2 else None
+    layout = None
+    if len(frames.shape) > 2:
+        layout = layout_of(frames)
     return Painter(list(np.concatenate(_glimpses(frames))), layout, frames.class_names)
 
 

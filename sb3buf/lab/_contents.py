@@ -29,15 +29,18 @@ class Contents(NamedTuple):
     ends: list[np.ndarray]  # for each env, whether each step is the last of an episode
     space: spaces.Space | None = None  # that of ``arrays``
 
-    def frames(self, name: str, env: int | None = None) -> Frames:
+    def frames(self, name: str, only_env: int | None = None) -> Frames:
         """The frames of one array: those of one env, or else as many steps as every env has."""
         array = self.arrays[name]
-        envs = np.arange(len(self.rows)) if env is None else np.array([env])
+        envs = np.arange(len(self.rows))
+        if only_env is not None:
+            envs = envs[[only_env]]
         steps = min(len(self.rows[env]) for env in envs)
         if not steps:
             raise ValueError("the buffer is empty, or one of its envs is")
         rows = np.column_stack([self.rows[env][:steps] for env in envs])
-        class_names = CLASS_NAMES if _is_doom_mask(by_label(self.space).get(name)) else ()
+        space = by_label(self.space).get(name)
+        class_names = CLASS_NAMES if _is_doom_mask(space) else ()
         return Frames(
             lambda chosen: array[rows[chosen], envs], steps, len(envs), array.shape[2:], array.dtype, "", class_names
         )

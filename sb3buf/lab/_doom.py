@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,8 +34,7 @@ def capture(
     :param options: arguments for :class:`DoomEnv`.
     """
     check_count(steps, "steps")
-    if not isinstance(pause, Integral) or pause < 0:
-        raise ValueError(f"pause must be a whole number, 0 or more, not {pause!r}")
+    check_count(pause, "pause", least=0)
     views = []
     with DoomEnv(scenario, **options) as env:
         repeats = 1

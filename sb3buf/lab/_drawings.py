@@ -139,7 +139,9 @@ def draw_tiles(frame: ArrayLike) -> Chart:
         for edge in range(_TILE, length, _TILE):
             draw_line(edge - 0.5, color=ORANGE, linewidth=0.4)
     right.imshow(sheet.reshape(side * (_TILE + 1), -1, 3))
-    shown = "The most common first" if len(counts) <= _MOST_TILES else f"The {_MOST_TILES} most common"
+    shown = "The most common first"
+    if len(counts) > _MOST_TILES:
+        shown = f"The {_MOST_TILES} most common"
     right.set(title=f"{len(counts):,} different tiles", xlabel=shown, xticks=[], yticks=[], frame_on=False)
     return chart
 

@@ -225,9 +225,12 @@ def _storage_facts(growth: Growth, item: np.ndarray, decoded: np.ndarray, codec:
     pipeline = array.store.pipeline
     if pipeline and len(_record(growth)) == pipeline.coded.nbytes and codec.name != "none":
         storage += " (but raw, since it did not shrink)"
+    verdict = "exact"
+    if decoded.tobytes() != item.tobytes():
+        verdict = "NOT EXACT"
     return {
         "Ratio": ratio,
-        "Round trip": "exact" if decoded.tobytes() == item.tobytes() else "NOT EXACT",
+        "Round trip": verdict,
         "Mean ratio": mean,
         "Stored as": f"{storage}; this step adds {cost}",
     }

@@ -99,7 +99,6 @@ class Frames:
             return _Steps(self, (self.steps, self.envs, *self.shape), self.dtype)
         return _Steps(self[:], (len(self), *self.shape), self.dtype)
 
-
     def _gather(self, indices: np.ndarray) -> np.ndarray:
         """Read some frames one at a time, since a read brings those of every env."""
         gathered = np.empty((len(indices), *self.shape), self.dtype)
@@ -126,7 +125,9 @@ def from_array(source: object, axes: str | None) -> Frames:
     array = as_numbers(source, "frames")
     if not array.size:
         raise ValueError(f"an array of shape {array.shape} holds no frames")
-    letters = _guess_axes(array.shape) if axes is None else axes.upper()
+    if axes is None:
+        axes = _guess_axes(array.shape)
+    letters = axes.upper()
     known = set(letters) & set("TECHW")
     if not len(known) == len(letters) == array.ndim:
         raise ValueError(

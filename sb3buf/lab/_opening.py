@@ -105,9 +105,7 @@ def file_kind(path: Path) -> str:
 
 
 def _from_compressed(array: CompressedArray) -> Frames:
-    store = array.store
-    has_env_axis = array.shape[:2] == (store.rows, store.envs) and array.shape[1:] != store.item_shape
-    if not has_env_axis:
+    if len(array.arrangement.lead) == 1 or array.arrangement.by_env:  # there is no axis of envs
         return Frames(lambda steps: array[steps][:, None], len(array), 1, array.shape[1:], array.dtype)
     return Frames(array.__getitem__, len(array), array.shape[1], array.shape[2:], array.dtype)
 

@@ -89,7 +89,8 @@ class Panel:
         self._shown_values = values
         self._picture.value = self.shown.picture
         self._picture.layout.visibility = None
-        self._facts.value = self.shown.table.html() if self.shown.table else ""
+        table = self.shown.table
+        self._facts.value = table.html() if table else ""
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, object]:
         hint = f'<p class="{self._hint_class}"><em>{_HINT}</em></p>'
@@ -113,8 +114,8 @@ class Choice(widgets.SelectionSlider):
         )
         self.style = _LABEL_STYLE
         self._ticks = widgets.HTML(layout={"margin": "0 8px 0 112px", "height": "20px"})
-        self.box = widgets.VBox([self, self._ticks])
-        self.observe(self._draw_ticks, ["options", "value"])  # before any view, which may raise
+        self.box = widgets.VBox([self, self._ticks], layout={"max_width": "100%"})
+        self.observe(self._draw_ticks, ["options", "value", "disabled"])  # before any view, which may raise
         self._draw_ticks()
 
     def offer(self, options: Sequence) -> None:
@@ -125,25 +126,30 @@ class Choice(widgets.SelectionSlider):
             self.value = value if value in options else options[0]
 
     def _draw_ticks(self, change: object = None) -> None:
-        # Each name is centred on a box of no width, and those are spread as the slider's stops are.
+        gaps = max(len(self.options) - 1, 1)
         ticks = ""
-        for option in self.options:
-            weight = "bold" if option == self.value else "normal"
+        for stop, option in enumerate(self.options):
+            weight = 700 if option == self.value else 400
             ticks += (
-                f'<span style="width:0;display:flex;justify-content:center;font-weight:{weight}">'
-                f"{html.escape(str(option))}</span>"
+                f'<span style="position:absolute;left:{stop / gaps:.2%};transform:translateX(-50%);'
+                f'font-weight:{weight}">{html.escape(str(option))}</span>'
             )
+        opacity = 0.4 if self.disabled else 1
         self._ticks.value = (
-            '<div style="display:flex;justify-content:space-between;font-size:11px;line-height:16px;'
-            f'white-space:nowrap">{ticks}</div>'
+            '<div style="position:relative;font-size:11px;line-height:16px;white-space:nowrap;'
+            f'opacity:{opacity}">{ticks}</div>'
         )
-        gap = max(8 * len(str(option)) + 4 for option in [*self.options, "min"])
-        width = 148 + gap * max(len(self.options) - 1, 1)
-        self.box.layout = {"width": f"{width}px", "max_width": "100%", "padding": f"0 {max(gap // 2, 28)}px 0 0"}
+        # In pixels: a letter takes about 8, and half of the last name lies past the slider's end.
+        gap = max([30] + [8 * len(str(option)) + 4 for option in self.options])
+        overhang = max(gap // 2, 28)
+        self.box.layout.padding = f"0 {overhang}px 0 0"
+        self.box.layout.width = f"{120 + gaps * gap + overhang}px"
 
 
 def _with_commas(value: object, widget: object) -> str:
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return str(value)
 
 
 class Count(widgets.Text):

@@ -108,7 +108,9 @@ def from_files(path: Path, size: tuple[int, int] | None, match: str | None) -> F
         else:
             left_out.append(file)
     _check_alike(headers, leading)
-    notes = [f"left out: {names_of(left_out)}"] if left_out else []
+    notes = []
+    if left_out:
+        notes.append(f"left out: {names_of(left_out)}")
 
     # Where palettes differ, an id means another colour in each file. Some writers only cut a palette short.
     palettes = [header.palette for header in headers.values()]
@@ -142,7 +144,8 @@ def decode_image(file: Path, count: int, mode: str | None = None) -> Iterator[np
     with open_image(file) as image:
         for number in range(count):
             image.seek(number)
-            frame = np.asarray(image.convert(mode) if mode else image)
+            picture = image.convert(mode) if mode else image
+            frame = np.asarray(picture)
             if frame.dtype == bool:  # Pillow's true is the byte 255
                 frame = frame.view(np.uint8) != 0
             yield frame

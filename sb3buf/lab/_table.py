@@ -41,16 +41,25 @@ class Table:
 
     def __repr__(self) -> str:
         lines = [list(map(_as_markdown, row)) for row in (self.header, *self.rows)]
-        header, rule, *rows = self._tabulate(lines, "pipe").splitlines()
+        table = tabulate(lines, "firstrow", "pipe", colalign=self._sides(), disable_numparse=True)
+        header, rule, *rows = table.splitlines()
         # The rule gets spaces, as in the manual's tables: |:---|---:| becomes | -- | -: |.
         rule = re.sub(r"[:-]-(-*[:-])", r" \1 ", rule)
         table = "\n".join([header, rule, *rows])
         return f"{_as_markdown(self.title)}\n\n{table}\n\n{_as_markdown(self.note)}".strip()
 
     def html(self) -> str:
-        # tabulate escapes the cells. It names no side for a column of text, which Jupyter would set to the right.
-        page = self._tabulate([self.header, *self.rows], "html")
-        page = re.sub("<(t[dh])>", r'<\1 style="text-align: left;">', page)
+        # tabulate's HTML names no side for a column of text, which Jupyter would then set to the right.
+        sides = self._sides()
+
+        def line(cells: list[str], tag: str) -> str:
+            text = ""
+            for cell, side in zip(cells, sides, strict=True):
+                text += f'<{tag} style="text-align:{side};padding:.2em .8em">{escape(cell)}</{tag}>'
+            return f"<tr>{text}</tr>\n"
+
+        body = "".join(line(row, "td") for row in self.rows)
+        page = f"<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
         if self.title:
             page = f"<p><b>{escape(self.title)}</b></p>{page}"
         if self.note:
@@ -60,12 +69,12 @@ class Table:
     def _repr_html_(self) -> str:
         return self.html()
 
-    def _tabulate(self, lines: list[list[str]], table_format: str) -> str:
+    def _sides(self) -> list[str]:
         sides = []
-        for column in zip(*self.rows, strict=True):
-            is_numeric = all(_NUMBER.fullmatch(cell) for cell in column)
+        for _, *cells in zip(self.header, *self.rows, strict=True):
+            is_numeric = all(_NUMBER.fullmatch(cell) for cell in cells)
             sides.append("right" if is_numeric else "left")
-        return tabulate(lines, "firstrow", table_format, colalign=sides, disable_numparse=True)
+        return sides
 
 
 def _as_markdown(text: str) -> str:

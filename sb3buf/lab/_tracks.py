@@ -107,14 +107,18 @@ class Tracks:
     def _step_bytes(self, key: str, env: int, steps: range) -> tuple[np.ndarray, np.ndarray]:
         """The bytes that each step adds to a scratch store with the source's codec, and their part in a dictionary."""
         frames = self.frames(key, env)
-        array = self._contents.arrays[key] if self._contents else self._source
-        if not isinstance(array, CompressedArray) or not array.store.pipeline:
+        array = self._source
+        if self._contents:
+            array = self._contents.arrays[key]
+        if not isinstance(array, CompressedArray):
             return np.full(len(steps), self._copies * frames.frame_bytes), np.zeros(len(steps), int)
         # A few earlier steps show the store how the frames are stacked. Before step 0 come the env's last ones.
         lead = min(STEPS_TO_FIND_STACK, len(frames) - 1)
         items = frames.read(np.arange(steps.start - lead, steps.stop))[:, 0]
-        elem_type = None if array.store.dtype == array.dtype else array.store.dtype
-        _, added, learned = watch_growth(items, array.store.pipeline.codec, elem_type)
+        elem_type = None
+        if array.store.dtype != array.dtype:
+            elem_type = array.store.dtype
+        _, added, learned = watch_growth(items, array.store.writer.selector.codec, elem_type)
         return added[lead:], learned[lead:]
 
 

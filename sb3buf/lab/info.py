@@ -35,7 +35,9 @@ class Findings(NamedTuple):
 def load_if_ours(file: str) -> Buffer:
     """What a file from ``sb3buf.save`` holds, mapped; or None for another kind of file."""
     loaded = resolve_path(file)
-    return None if isinstance(loaded, Path) else loaded
+    if isinstance(loaded, Path):
+        return None
+    return loaded
 
 
 def describe(file: str, loaded: Buffer, verified: bool) -> str:
@@ -210,8 +212,13 @@ def _ranges(unit: str, numbers: list[int]) -> str:
     """Ascending numbers in words, such as ``steps 3-5, 9``."""
     if len(numbers) == 1:
         return f"{unit} {numbers[0]}"
-    runs = np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return f"{unit}s " + ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    listed = []
+    for first, *others in np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1):
+        if others:
+            listed.append(f"{first}-{others[-1]}")
+        else:
+            listed.append(str(first))
+    return f"{unit}s {', '.join(listed)}"
 
 
 def _verdict(bad: int, count: int, unit: str) -> str:

@@ -11,7 +11,7 @@ from PIL import Image, ImageSequence
 from stable_baselines3.common import buffers as stock
 
 import sb3buf
-from sb3buf import lab
+from sb3buf import hub, lab
 from sb3buf.lab import _tracks
 from sb3buf.lab._tracks import Tracks
 
@@ -148,6 +148,11 @@ def test_the_chart_adds_up_to_what_the_buffer_wrote(codec):
     assert added.sum() == pytest.approx(grown.sum(), rel=0.25) and (learned.any() or codec == "auto")
 
 
+def test_the_chart_counts_what_auto_gains_by_a_colour_table():
+    screens = sb3buf.CompressedArray.from_array(hub.load_recording("rgb").fields["observation"][:, :1])
+    assert charted_bytes(screens)[0].sum() == pytest.approx(screens.store.streams.payload_bytes(), rel=0.02)
+
+
 def test_the_chart_of_a_long_buffer_reads_only_a_stretch_of_it(monkeypatch):
     frames = np.arange(2500)[:, None, None] % 32 >= np.arange(32) + np.zeros((32, 1))
     browser = lab.browse(sb3buf.TrajectoryBuffer.from_arrays(frames, env_axis=False, compression_method="gzip6"))
@@ -176,6 +181,11 @@ def test_the_controls_reach_the_peak_of_the_chart():
     assert facts(browser.shown)["of which dictionary"] == "1,024" and facts(browser.shown)["bytes"] == "1,220"
     controls["episode"].value = 1
     assert slider.value == 10
+
+    sent = []
+    slider._send = lambda message, buffers=None: sent.append(message["state"].get("value", 33))
+    slider.set_state({"value": 33})  # as the page does
+    assert (controls["episode"].value, controls["step"].value) == (3, 3) and sent[-1] == 33
 
 
 def test_stock_bytes_count_next_observations():

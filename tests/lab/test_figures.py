@@ -157,7 +157,7 @@ def test_each_idea_saves_memory():
         (lambda: lab.plot_tradeoff(lab.Table(["a"], [])), "speeds"),
         (lambda: lab.masks_table(np.zeros((2, 8, 8))), "must be uint8"),
         (lambda: lab.compare(np.zeros((2, 8, 8)), "rle"), "a list"),
-        (lambda: lab.capture("basic", pause=-1), "0 or more"),
+        (lambda: lab.capture("basic", pause=-1), "at least 0"),
         (lambda: lab.require_extras("dom"), "doom.*not 'dom'"),
         (lambda: lab.scrubber([STAIRS]), "DoomView"),
         (lambda: lab.codec_explorer(STAIRS), "a dict"),

@@ -112,6 +112,16 @@ def test_explorer_agrees_with_a_buffer_on_channels_last_colours(codec, stack):
     assert dict(shown.rows)["Mean ratio"].startswith(lab.compare(array, [codec]).rows[0][3])
 
 
+def test_explorer_does_not_charge_a_step_for_the_frames_that_are_rewritten_as_stacks():
+    masks = hub.load_recording("masks").fields["observation"][1227:1236, 2, 0]
+    panel = lab.codec_explorer({"mine": lab.open_frames(np.stack([masks[:-1], masks[1:]], axis=1), axes="TCHW")})
+    for frame in range(8):
+        facts = dict(panel.still(frame=frame).table.rows)
+        record = int(facts["Encoded"].split()[0].replace(",", ""))
+        assert f"adds {record + 4:,} bytes" in facts["Stored as"]
+    assert "stacks of 2" in facts["Stored as"]
+
+
 def test_explorer_keeps_noise_raw_as_a_buffer_does(explorer):
     facts = dict(explorer.still(dataset="noise", codec="rle", frame=1).table.rows)
     assert list(facts)[:2] == ["Ratio", "Round trip"] and facts["Ratio"] == "1.0×" and "raw" in facts["Stored as"]
