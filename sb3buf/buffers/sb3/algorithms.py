@@ -43,8 +43,12 @@ def compressed(algorithm: type[Model], **options: Any) -> type[Model]:
     for name in options:
         if name not in OPTIONS:
             raise TypeError(f"compressed takes {', '.join(sorted(OPTIONS))}, not {name}")
-    layered: Any = algorithm if issubclass(algorithm, BufferModel) else _layered(algorithm)
-    return layered.with_options(options) if options else layered
+    layered: Any = algorithm
+    if not issubclass(algorithm, BufferModel):
+        layered = _layered(algorithm)
+    if options:
+        return layered.with_options(options)
+    return layered
 
 
 @overload
@@ -115,6 +119,10 @@ def _layered(algorithm: type) -> type:
 
         @classmethod
         def with_options(cls, options: Arguments) -> type:
+            """A subclass whose models have these options, unless they are given others.
+
+            :meta private:
+            """
             named = cls._algorithm if cls.__module__ == __name__ else cls
             attributes = {"__module__": __name__, "_algorithm": named, "_options": overridden(cls._options, options)}
             return type(cls.__name__, (cls,), attributes)
@@ -147,8 +155,9 @@ def _blank(algorithm: type[BaseAlgorithm]) -> BaseAlgorithm:  # pickles of whole
 
 
 def _buffer_of(model: object) -> object:
-    name = "rollout_buffer" if isinstance(model, OnPolicyAlgorithm) else "replay_buffer"
-    return getattr(model, name, None)
+    if isinstance(model, OnPolicyAlgorithm):
+        return getattr(model, "rollout_buffer", None)
+    return getattr(model, "replay_buffer", None)
 
 
 class MemoryCallback(BaseCallback):

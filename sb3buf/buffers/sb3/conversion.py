@@ -155,7 +155,9 @@ def _copy_in_place(old: ReplayBuffer, new: Any) -> None:
     if old.optimize_memory_usage and old.full:
         # The oldest row has lost its obs to the newest next_obs. Its neighbour stands in until the next add.
         rows[old.pos] = (old.pos + 1) % len(rows)
-    filled = old.size() if len(rows) == old.buffer_size else len(rows)
+    filled = old.size()
+    if old.buffer_size < len(rows):  # its size was lowered, and the later rows may hold transitions too
+        filled = len(rows)
     new.buffer_size = old.buffer_size
     new.pos = old.pos
     new.full = old.full

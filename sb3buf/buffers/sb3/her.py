@@ -219,14 +219,16 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, InnerHer):
         with self._fields.lock:
             state = super()._state()
             state["current_ep_start"] = self._current_ep_start.copy()
-            infos = self.infos.ravel().tolist() if self.copy_info_dict else None
+            infos = self.infos.flatten()  # a copy, so that other threads can add while it is encoded
         state["n_sampled_goal"] = int(self.n_sampled_goal)
         state["her_ratio"] = float(self.her_ratio)
         state["goal_selection_strategy"] = self.goal_selection_strategy.name
-        if infos is not None:
-            # A pickle can hold any info as it is.
-            infos = [["any", info] if pickling else _encode(info) for info in infos]
-        state["infos"] = infos
+        if not self.copy_info_dict:
+            state["infos"] = None
+        elif pickling:  # a pickle can hold any info as it is
+            state["infos"] = [["any", info] for info in infos]
+        else:
+            state["infos"] = [_encode(info) for info in infos]
         _check_episodes(state)
         return state
 
@@ -243,8 +245,10 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, InnerHer):
         self._current_ep_start = np.array(state["current_ep_start"])
         self.copy_info_dict = state["infos"] is not None
         self.infos = np.empty(self.rewards.shape, object)
-        for index in range(self.infos.size):
-            self.infos.flat[index] = _decode(state["infos"][index]) if self.copy_info_dict else {}
+        if self.copy_info_dict:
+            self.infos.ravel()[:] = [_decode(info) for info in state["infos"]]
+        else:
+            self.infos.ravel()[:] = [{} for _ in range(self.infos.size)]
 
 
 def _check_episodes(state: State) -> None:

@@ -218,7 +218,9 @@ class BufferModel(BaseAlgorithm):
     @classmethod
     def load(cls, path: object, *args: Any, **kwargs: Any) -> Any:
         model = super().load(checkpoints.find(path, "zip"), *args, **kwargs)
-        given = dict(kwargs.get("custom_objects") or (), **kwargs)
+        given = kwargs
+        if kwargs.get("custom_objects"):
+            given = kwargs["custom_objects"] | kwargs
         for name in cls._shared_settings:
             if name in given:  # it wins over what the saved buffer kwargs say
                 setattr(model, name, given[name])
@@ -354,7 +356,9 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         if self.replay_buffer_class in (None, NStepReplayBuffer):
             self.replay_buffer_class = self._plain_class()
         buffer = self._held_buffer  # there is one if it was saved with the model, or if that is set up again
-        self.replay_buffer = self._new_buffer() if buffer is None else buffer
+        if buffer is None:
+            buffer = self._new_buffer()
+        self.replay_buffer = buffer  # so SB3 builds none
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")
             super()._setup_model()
@@ -388,6 +392,7 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         )
 
     def compress_buffer(self, options: Arguments, buffer_size: int | None = None) -> None:
+        # The new buffer has the old one's arguments and transitions, and the model's options.
         self._note_buffer()
         self._gather_options()
         kwargs = overridden(self._compression | replay_arguments(self._held_buffer), options)

@@ -129,14 +129,19 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             priorities = None
             if priority is not None:
                 given = as_numbers(priority, "priority")
-                priorities = _real_numbers(given if given.ndim else given.repeat(self.n_envs), self.n_envs, "env")
+                if given.ndim == 0:
+                    given = given.repeat(self.n_envs)
+                priorities = _real_numbers(given, self.n_envs, "env")
                 tree.check(np.arange(start, stop), priorities)
                 self.was_prioritized = True
+
+            # The transition and its priority are written both or neither, wherever Ctrl-C strikes.
             add_transition = super().add
             earlier_adds = self._adds
 
             def prioritize() -> None:
-                self._written[row] = self._changed = next(_CLOCK)
+                self._changed = next(_CLOCK)
+                self._written[row] = self._changed
                 tree = self._follow_tree()  # which gives the largest priority to a row that was not held
                 if overwrites or priorities is not None:
                     tree.renew(start, stop, priorities)
@@ -176,13 +181,16 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
             # Remember when these indices were drawn.
             drawn = indices.view(_DrawnIndices)
-            drawn.stamp = self._awaited[hash(indices.tobytes())] = next(_CLOCK)
+            drawn.stamp = next(_CLOCK)
+            self._awaited[hash(indices.tobytes())] = drawn.stamp
             if len(self._awaited) > _REMEMBERED:
                 oldest = next(iter(self._awaited))
                 del self._awaited[oldest]
             self.batches_drawn += 1
         batch = PrioritizedSamples._make((*self._scaled_batch(transitions), drawn, uploader(self.device)(weights)))
-        return (batch, drawn.stamp) if return_stamp else batch
+        if return_stamp:
+            return batch, drawn.stamp
+        return batch
 
     def update_priorities(self, indices: ArrayLike, priorities: ArrayLike, *, stamp: int | None = None) -> None:
         """Give each index its priority, or raise and change nothing. Both are arrays, tensors or lists.
@@ -209,7 +217,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
             if stamp is None:  # these are no batch's indices, so they mean the transitions that are there now
                 checked_indices(indices, tree.held)
-            elif stamp != awaited_stamp or stamp < self._changed:
+            elif stamp != awaited_stamp or stamp < self._changed:  # some may have been overwritten since the draw
                 tree.check(indices, values)  # a bad priority is refused, whether or not it comes too late
                 still_there = (indices < tree.held) & (self._written[indices // self.n_envs] < stamp)
                 indices = indices[still_there]

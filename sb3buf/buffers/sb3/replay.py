@@ -599,4 +599,6 @@ def _device_or_cpu(name: str) -> th.device:
         return th.device("cpu")
     has_cuda = device.type == "cuda" and (device.index or 0) < th.cuda.device_count()
     has_mps = device.type == "mps" and th.backends.mps.is_available()
-    return device if has_cuda or has_mps else th.device("cpu")
+    if has_cuda or has_mps:
+        return device
+    return th.device("cpu")
