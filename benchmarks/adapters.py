@@ -123,7 +123,8 @@ class Stock(SB3Adapter):
 class Ours(SB3Adapter):
     def __init__(self, workload: Workload, device: str, slots: int = 0, folder: str = "") -> None:
         """:param folder: holds the package of another revision, to take the place of this one."""
-        sys.path[:0] = [folder] * bool(folder)
+        if folder:
+            sys.path.insert(0, folder)
         import sb3buf  # not in the peers' venv, and it reads SB3BUF_THREADS when imported
 
         if not sb3buf.__file__.startswith(folder):

@@ -1,4 +1,4 @@
-"""``python -m benchmarks.cliffwalk``: the Blind Cliffwalk of Schaul et al. (2016), replayed from our buffers.
+"""The Blind Cliffwalk of Schaul et al. (2016), replayed from our buffers.
 
 In each of n states, one action leads on and the other ends the episode. Only leaving the last state is rewarded.
 """
@@ -12,10 +12,11 @@ import numpy as np
 from gymnasium import spaces
 
 import sb3buf
-from benchmarks.markdown import number, table, times
+from benchmarks.markdown import Row, number, times
 
 _STEP_SIZE, _TOLERANCE, _EPSILON = 0.25, 1e-3, 1e-6
-_LENGTHS, _SEEDS = (4, 6, 8, 10, 12), range(10)
+_LENGTHS = 4, 6, 8, 10, 12
+_SEEDS = 10
 
 
 def fill(buffer: Any, n: int) -> None:
@@ -57,15 +58,19 @@ def updates_needed(n: int, prioritized: bool, seed: int) -> int:
             buffer.update_priorities(batch.indices, [abs(error) + _EPSILON])
 
 
-def main() -> None:
-    lines = []
+def _median_and_range(counts: list[int]) -> str:
+    return f"{number(median(counts))} ({min(counts):,}–{max(counts):,})"
+
+
+def cliffwalk(shrink: int) -> Iterator[Row]:
+    seeds = range(max(_SEEDS // shrink, 1))
     for n in _LENGTHS:
-        counts = [[updates_needed(n, prioritized, seed) for seed in _SEEDS] for prioritized in (False, True)]
-        uniform, prioritized = (f"{number(median(it))} ({min(it):,}–{max(it):,})" for it in counts)
-        row = {"States": n, "Transitions": 2 ** (n + 1) - 2, "Uniform": uniform, "Prioritized": prioritized}
-        lines.append(row | {"Ratio": times(median(counts[0]) / median(counts[1]))})
-    print(table(lines))
-
-
-if __name__ == "__main__":
-    main()
+        uniform = [updates_needed(n, False, seed) for seed in seeds]
+        prioritized = [updates_needed(n, True, seed) for seed in seeds]
+        yield {
+            "States": n,
+            "Transitions": 2 ** (n + 1) - 2,
+            "Uniform": _median_and_range(uniform),
+            "Prioritized": _median_and_range(prioritized),
+            "Ratio": times(median(uniform) / median(prioritized)),
+        }

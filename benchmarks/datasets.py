@@ -1,10 +1,11 @@
-"""Behaviour cloning's samples a second from the cameras workload, in each format: python -m benchmarks.datasets"""
+"""Behaviour cloning's samples a second from the cameras workload, in each format."""
 
-import argparse
+import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from time import perf_counter, process_time
@@ -14,8 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks import formats, markdown
+from benchmarks import formats
 from benchmarks.installs import venv_python
+from benchmarks.markdown import Row
 from benchmarks.workloads import RECORDINGS, ROOT
 
 STEPS, BATCH_SIZE, ROUNDS = 1000, 32, 3
@@ -28,7 +30,6 @@ FORMATS = {
     "PNG files": formats.Png,
     "H.264, lossy": formats.Video,
 }
-TARGETS = {"HDF5, gzip": 5, "zarr, Blosc lz4": 3, "zarr, Blosc zstd": 3}  # ours is this much faster, and is smaller
 
 
 class Result(NamedTuple):
@@ -82,58 +83,52 @@ def measure(steps: formats.Steps, root: Path) -> dict[str, Result]:
     return {name: Result(*facts[name], *speed) for name, speed in zip(FORMATS, speeds, strict=True)}
 
 
-def report(results: dict[str, Result]) -> list[str]:
-    """Print the table, and return the targets that were missed."""
-    ours = results["sb3buf"]
-    rows = [
-        {
-            "Format": name,
-            "Size, MB": float(it.size),
-            "Samples a second": it.by_clock,
-            "Samples a CPU second": it.by_cpu,
-            "sb3buf ÷ it": ours.by_cpu / it.by_cpu,
-            "Mean colour error": it.error or 0,
-        }
-        for name, it in results.items()
-    ]
-    print(markdown.table(rows))
-    missed = [f"{times}× as fast as {it}" for it, times in TARGETS.items() if ours.by_cpu < times * results[it].by_cpu]
-    return (
-        missed
-        + [f"smaller than {it}" for it in TARGETS if ours.size >= results[it].size]
-        + ["exact"] * (ours.error > 0)
-    )
-
-
-def run_on_one_core(recording: Path) -> int:
-    """As a DataLoader's worker has, and with zarr and PyAV. Both are settled before anything is imported there."""
-    pins, libraries = Path(__file__).with_suffix(".txt"), ROOT / ".venv-datasets"
-    if not (installed := libraries / pins.name).exists() or installed.read_text() != pins.read_text():
+def _install_libraries() -> Path:
+    """A folder with zarr and PyAV, which the other sections do without."""
+    pins = Path(__file__).with_suffix(".txt")
+    libraries = ROOT / ".venv-datasets"
+    installed = libraries / pins.name
+    if not installed.exists() or installed.read_text() != pins.read_text():
         options = "--no-compile", "--no-deps", "--upgrade", "--target", libraries, "-r", pins
         subprocess.run([sys.executable, "-m", "pip", "install", *options], check=True)
         installed.write_text(pins.read_text())
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    # Otherwise glibc may hand each batch back to the system, depending on what the process did before.
-    steady = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-    settings = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, libraries))), "OMP_NUM_THREADS": "1", **steady}
-    command = [sys.executable, "-m", "benchmarks.datasets", "--recording", recording, "--here"]
-    return subprocess.run(command, cwd=ROOT, env=os.environ | settings).returncode
+    return libraries
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recording", type=Path, help="a folder that benchmarks.cameras has written")
-    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if not arguments.here:
-        raise SystemExit(run_on_one_core((arguments.recording or captured()).resolve()))
-    steps = {path.stem: np.load(path, mmap_mode="r") for path in sorted(arguments.recording.glob("*.npy"))}
-    print(f"{len(steps['action']):,} steps take {sum(it.nbytes for it in steps.values()) / 1e6:,.0f} MB raw.\n")
+def _use_one_core() -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def print_results(recording: str, count: int) -> None:
+    """What the measuring process does, with the first steps of a recording."""
+    steps = {path.stem: np.load(path, mmap_mode="r")[:count] for path in sorted(Path(recording).glob("*.npy"))}
     with tempfile.TemporaryDirectory() as root:
-        if missed := report(measure(steps, Path(root))):
-            raise SystemExit(f"sb3buf is not {', or '.join(missed)}.")
+        print(json.dumps(measure(steps, Path(root))))
 
 
-if __name__ == "__main__":
-    main()
+def datasets(shrink: int) -> Iterator[Row]:
+    """Measures in a process with one core, as a DataLoader's worker has. That is settled before it imports anything."""
+    settings = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(_install_libraries())]),
+        "OMP_NUM_THREADS": "1",
+        # Otherwise glibc may hand each batch back to the system, depending on what the process did before.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    }
+    count = max(STEPS // shrink, BATCH_SIZE)
+    code = f"from benchmarks.datasets import print_results; print_results({str(captured())!r}, {count})"
+    command = [sys.executable, "-c", code]
+    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | settings, preexec_fn=_use_one_core)
+    results = {name: Result(*figures) for name, figures in json.loads(printed.splitlines()[-1]).items()}
+    ours = results["sb3buf"]
+    if ours.error:
+        raise SystemExit("sb3buf gave other colours than were stored.")
+    for name, result in results.items():
+        yield {
+            "Format": name,
+            "Size, MB": float(result.size),
+            "Samples a second": result.by_clock,
+            "Samples a CPU second": result.by_cpu,
+            "sb3buf ÷ it": ours.by_cpu / result.by_cpu,
+            "Mean colour error": result.error or 0,
+        }

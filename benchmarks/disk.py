@@ -1,54 +1,43 @@
-"""Buffers in a directory, and snapshots: `python -m benchmarks.disk [--gigabytes N] [--folder PATH]`.
+"""Buffers in a directory, and snapshots. Each workload's steps are looped, since rendering is slow."""
 
-It needs Linux, and twice those gigabytes free. Each workload's steps are looped, since rendering is slow.
-"""
-
-import argparse
 import json
 import resource
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.capture import capture
 from benchmarks.datasets import captured
 from benchmarks.installs import venv_python
-from benchmarks.markdown import table
-from benchmarks.workloads import RECORDINGS, ROOT, Workload
+from benchmarks.markdown import Row
+from benchmarks.workloads import CACHE, ROOT, Workload
 
 WALKER = Workload("control.walker-walk", 2000, n_envs=1)
+_GIGABYTES = 10  # the size of the large buffer
 _OPEN_FILES = 128
 _JOBS = "laps", "large", "numpy", "torchrl"
 
 
-def _measure(job: str, source: Path, gigabytes: float, parent: Path) -> dict[str, float]:
+def _limit_open_files() -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
+
+
+def _measure(job: str, source: Path, gigabytes: float) -> dict[str, float]:
     """Each job has a process of its own, so that its memory is its own."""
     python = venv_python("peers") if job == "torchrl" else sys.executable
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        output = subprocess.run(
-            [python, "-m", "benchmarks.disk_jobs", job, source, str(gigabytes), folder],
-            cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True,
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES)),
-        ).stdout  # fmt: skip
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        command = [python, "-m", "benchmarks.disk_jobs", job, source, str(gigabytes), folder]
+        output = subprocess.check_output(command, cwd=ROOT, text=True, preexec_fn=_limit_open_files)
     return json.loads(output.splitlines()[-1])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.disk", description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="job", help=f"{', '.join(_JOBS)}; by default, all")
-    parser.add_argument("--gigabytes", type=float, default=10, help="the size of the large buffer (default 10)")
-    parser.add_argument("--folder", type=Path, default=RECORDINGS.parent, help="on the disk that is to be measured")
-    args = parser.parse_args()
-    if unknown := set(args.jobs) - set(_JOBS):
-        parser.error(f"unknown job {unknown.pop()!r}")
+def disk(shrink: int) -> Iterator[Row]:
     capture(WALKER)
-    sources = {"cameras": captured(), "walker": WALKER.path}
-    for job in args.jobs or _JOBS:
-        results = {name: _measure(job, source, args.gigabytes, args.folder) for name, source in sources.items()}
-        rows = ({job: measure, **{name: it[measure] for name, it in results.items()}} for measure in results["walker"])
-        print(table(rows), end="\n\n", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    cameras_folder = captured()
+    for job in _JOBS:
+        cameras = _measure(job, cameras_folder, _GIGABYTES / shrink)
+        walker = _measure(job, WALKER.path, _GIGABYTES / shrink)
+        for measure in walker:
+            yield {job: measure, "cameras": cameras[measure], "walker": walker[measure]}

@@ -1,4 +1,4 @@
-"""The measurements of `benchmarks.disk`. Each prints its figures as JSON."""
+"""The measurements of the disk section. Each has a process of its own, and prints its figures as JSON."""
 
 import ctypes
 import json
@@ -24,10 +24,9 @@ from benchmarks.timing import resident_bytes
 
 if "torchrl" not in sys.argv:  # that job runs in the peers' venv, where sb3buf is not installed
     import sb3buf
-    from sb3buf._kernels import tables as t
-    from sb3buf.codecs.contract import Batch
 
 _BATCH, _COLD_BATCHES, _LAPS = 256, 9, 3
+_INDEX_BYTES = 8  # for each step of a compressed key: a reference each for obs and next_obs
 _SMALL_SHARE, _RAW_SHARE = 1 / 10, 2 / 5  # of the large buffer's bytes: for one in memory, and for uncompressed ones
 
 
@@ -123,39 +122,16 @@ def large(steps: Steps, size: float, folder: Path) -> dict[str, float]:
             buffer.sample(_BATCH)
         memory = process.memory_info()
         peak = max(peak, memory.rss - memory.shared - buffer.memory_report().batch_bytes)
-    fields = buffer._fields
-    plain = fields.budget.plain_bytes + sum(getattr(buffer, name).nbytes for name in buffer._arrays)
-    plain += sum(store.index_bytes for store in fields.stores.values())
+    plain = sum(array.nbytes for array in (buffer.actions, buffer.rewards, buffer.dones, buffer.timeouts))
+    for report in buffer.memory_report().keys.values():
+        plain += report.stored if report.codec == "plain" else _INDEX_BYTES * rows
     figures = {
         "on disk, GB": buffer.memory_report().disk_bytes / 1e9,
         "most private memory beyond the index, plain arrays and batches, MiB": (peak - before - plain) / 2**20,
     }
     _evict(folder)
     figures["first batch after the cache is emptied, ms"] = 1e3 * _seconds(buffer.sample, _BATCH)
-    figures |= _cold(lambda: buffer.sample(_BATCH), folder)
-    slots = np.random.default_rng(0).integers(rows, size=_BATCH)
-    records, keys = np.sum([_needed(store, slots) for store in fields.stores.values()], axis=0) / 1e6
-    return figures | {"its records, MB": records, "the frames that they are predicted from, MB": keys}
-
-
-def _needed(store: Any, slots: np.ndarray) -> tuple[int, int]:
-    """The bytes of a batch's records, and of the parts of contexts that those read. None counts twice."""
-    request, records, parts = store.request(slots, slots), set(), set()
-    for number, pipeline in request.pipelines.items():
-        plan = request.plan(number, 0).steps
-        records |= set(map(tuple, plan[plan[:, t.STEP_SEGMENT] > 0][:, t.STEP_SEGMENT : t.STEP_STOP + 1].tolist()))
-        plan = plan[plan[:, t.STEP_OPERATION] == t.DECODE]
-        batch = Batch(pipeline.coded, plan, request.blocks.table, request.blocks.arrays, request.blocks.arrays[0])
-        parts |= set(zip(plan[:, t.STEP_CONTEXT], *pipeline.codec._context_ranges(batch), strict=True))
-    return _covered(records), _covered(parts)
-
-
-def _covered(ranges: set[Any]) -> int:
-    total, reached = 0, (0, 0)
-    for block, start, stop in sorted(ranges):
-        total += max(stop - max(start, reached[1] if reached[0] == block else 0), 0)
-        reached = max(reached, (block, stop))
-    return int(total)
+    return figures | _cold(lambda: buffer.sample(_BATCH), folder)
 
 
 def numpy(steps: Steps, size: float, folder: Path) -> dict[str, float]:

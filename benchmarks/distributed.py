@@ -1,9 +1,8 @@
-"""The figures of docs/distributed.md: python -m benchmarks.distributed [wire] [speed] [remote] [rllib]
+"""The figures of docs/distributed.md: Ray's actors, a remote game, and RLlib's replay.
 
 Imports are local, since the game's process runs this module too and must load neither torch nor Ray.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import psutil
 from gymnasium import spaces
 
 import sb3buf
+from benchmarks.markdown import Row
 from sb3buf import distributed, lab
 from sb3buf.envs import DoomEnv, workload
 
@@ -48,7 +48,7 @@ def _play(env: Any, actions: list[np.ndarray]) -> tuple[float, float]:
     return (time.perf_counter() - start) / count, (loopback() - sent) / count
 
 
-def wire(steps: int = 4096) -> Figures:
+def _wire(steps: int) -> Figures:
     """RayVecEnv's traffic on the masks workload. Whatever else uses loopback meanwhile is counted too."""
     actions, raw = _masks_actions(steps), 256 * 144
     figures: Figures = {"raw mask, bytes": raw, "raw steps/s on 1 Gbit/s, estimated": GIGABIT // raw}
@@ -68,7 +68,7 @@ def wire(steps: int = 4096) -> Figures:
     return figures
 
 
-def speed(steps: int = 1024) -> Figures:
+def _speed(steps: int) -> Figures:
     """Env steps a second on the masks workload, and the learner's share of the work: the best of three runs."""
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
@@ -116,7 +116,7 @@ def game(address: str) -> None:
     print(json.dumps({"checksums": checksums, "sent": client.bytes_sent, "loaded": loaded}))
 
 
-def remote(steps: int = 10_240) -> Figures:
+def remote_figures(steps: int) -> Figures:
     """One PPO rollout and update, on stacks of four float32 frames from a ViZDoom in another process."""
     import torch
     from stable_baselines3 import PPO
@@ -188,16 +188,17 @@ def _chunks(name: str, steps: int) -> Iterator[list[Any]]:
             yield chunks
 
 
-def rllib(steps: int | None = None) -> Figures:
+def _rllib(shrink: int) -> Figures:
     """The bytes of observations in RLlib's EpisodeReplayBuffer and in ours, filled with the same episodes."""
     from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer
 
     figures = {}
-    for name, default in (("masks", 4096), ("MsPacman", 10_000)):
-        capacity = 4 * (steps or default)
+    for name, all_steps in (("masks", 4096), ("MsPacman", 10_000)):
+        steps = max(all_steps // shrink, 4)
+        capacity = 4 * steps
         stock = EpisodeReplayBuffer(capacity, batch_length_T=0)
         ours = distributed.CompressedEpisodeReplayBuffer(capacity, batch_length_T=0)
-        for chunks in _chunks(name, steps or default):
+        for chunks in _chunks(name, steps):
             stock.add(chunks)
             ours.add(chunks)
         held = sum(episode.observations.data.nbytes for episode in stock.episodes)
@@ -210,26 +211,19 @@ def rllib(steps: int | None = None) -> Figures:
     return figures
 
 
-PARTS: dict[str, Callable[..., Figures]] = {"wire": wire, "speed": speed, "remote": remote, "rllib": rllib}
+def _rows(figures: Figures) -> Iterator[Row]:
+    for label, value in figures.items():
+        yield {"Figure": label, "Value": value if type(value) is int else str(value)}
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Measure the figures of docs/distributed.md.")
-    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--steps", type=int, help="steps for each env, for a shorter run")
-    parser.add_argument("--json", action="store_true", help="print each part as one line of JSON")
-    options = parser.parse_args(arguments)
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"the parts are {', '.join(PARTS)}, not {', '.join(sorted(unknown))}")
-    for name in options.parts or PARTS:
-        figures = PARTS[name](options.steps) if options.steps else PARTS[name]()
-        if options.json:
-            print(json.dumps(figures))
-            continue
-        print(f"\n{name}\n\n| Figure | Value |\n|---|---|")
-        for label, value in figures.items():
-            print(f"| {label} | {f'{value:,}' if type(value) is int else value} |", flush=True)
+def actors(shrink: int) -> Iterator[Row]:
+    yield from _rows(_wire(max(4096 // shrink, 1)))
+    yield from _rows(_speed(max(1024 // shrink, 1)))
 
 
-if __name__ == "__main__":
-    main()
+def remote(shrink: int) -> Iterator[Row]:
+    return _rows(remote_figures(max(10_240 // shrink, 2)))
+
+
+def rllib(shrink: int) -> Iterator[Row]:
+    return _rows(_rllib(shrink))

@@ -1,7 +1,5 @@
 """Batches on a GPU: from stock SB3, decoded on the host, and decoded on the device. It needs only shipped frames."""
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 from statistics import median
@@ -14,12 +12,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
-from benchmarks.markdown import Row, table
+from benchmarks.markdown import Row
+from benchmarks.timing import steady_allocator
 from sb3buf.gpu.support import SIMULATED
 from sb3buf.hub import load_recording
 
 _ENVS = 4
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Size(NamedTuple):
@@ -32,22 +30,22 @@ class Size(NamedTuple):
 FULL, TINY = Size(2048, 84, (32, 256), 200), Size(4, 12, (1,), 1)
 
 
-def run() -> str:
-    """The table. In numba's simulator it is tiny, and its times mean nothing."""
-    if not SIMULATED and not torch.cuda.is_available():
+def gpu(shrink: int) -> Iterator[Row]:
+    """In numba's simulator the workloads are tiny, and the times mean nothing."""
+    if SIMULATED:
+        device = "cpu"
+        size = TINY
+        machine = "numba's simulator"
+    elif torch.cuda.is_available():
+        device = "cuda"
+        size = FULL._replace(rounds=max(FULL.rounds // shrink, 1))
+        machine = torch.cuda.get_device_name()
+    else:
         raise SystemExit("This needs a GPU and a CUDA build of torch.")
-    _keep_freed_memory()
-    device, size = ("cpu", TINY) if SIMULATED else ("cuda", FULL)
-    rows = [row for name, *workload in _workloads(size) for row in _measure(name, *workload, device, size)]
-    machine = "numba's simulator" if SIMULATED else torch.cuda.get_device_name()
-    return f"{machine}, torch {torch.__version__}\n\n{table(rows)}"
-
-
-def _keep_freed_memory() -> None:
-    """Stock SB3 is at its best when glibc hands no batch back to the system. The setting holds for all three."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)  # never
+    print(f"{machine}, torch {torch.__version__}")
+    steady_allocator()  # stock SB3 is at its best so, and the setting holds for all three
+    for name, *workload in _workloads(size):
+        yield from _measure(name, *workload, device, size)
 
 
 def _workloads(size: Size) -> Iterator[tuple[str, np.ndarray, int, str]]:

@@ -124,9 +124,16 @@ def warm_up(contender: Contender, workload: Workload, device: str) -> Adapter:
 
 def sample_seconds(adapter: Adapter, size: int, seconds: float = TOTAL_SECONDS) -> float:
     """Each batch comes right after one of stock SB3's, so that the caches are as cold as in training."""
-    if ahead := sys.modules.get("sb3buf.storage.ahead"):  # or our decoding would hide behind that batch
-        vars(ahead)["_SHORTEST_PAUSE"] = math.inf
+    if isinstance(adapter, Ours):
+        _stop_looking_ahead()
     return _steady_seconds(_batches(adapter, size).__next__, adapter.workload, size, seconds)
+
+
+def _stop_looking_ahead() -> None:
+    """Otherwise our decoding would hide behind stock's batch. A revision from before the look-ahead has no module."""
+    ahead = sys.modules.get("sb3buf.storage.ahead")
+    if ahead:
+        vars(ahead)["_SHORTEST_PAUSE"] = math.inf
 
 
 def _steady_seconds(call: Callable[[], Any], workload: Workload, size: int, seconds: float = TOTAL_SECONDS) -> float:

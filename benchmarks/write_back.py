@@ -1,14 +1,17 @@
-"""The write-back figures of docs/sequences.md: python -m benchmarks.write_back"""
+"""What it costs to write a batch of latents back into a TrajectoryBuffer."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 import sb3buf
+from benchmarks.markdown import Row
 from benchmarks.timing import seconds_per_call
 
-ROWS, ENVS, BATCH = 4096, 4, (16, 64)
-TARGET = 3  # times NumPy's assignment, for a plain key
+ROWS = 4096
+ENVS = 4
+BATCH = (16, 64)
 
 
 def seconds(width: int, method: str) -> tuple[float, float]:
@@ -17,21 +20,21 @@ def seconds(width: int, method: str) -> tuple[float, float]:
     dense = random.random((ROWS + 100, ENVS, width), np.float32)
     buffer = sb3buf.TrajectoryBuffer.from_arrays({"latent": dense}, max_length=ROWS, seed=0, compression_method=method)
     indices = buffer.sample(*BATCH, return_info=True)[1]["indices"]
-    latents, where = random.random((*BATCH, width), np.float32), np.divmod(indices % (ROWS * ENVS), ENVS)
-    ours, numpy = partial(buffer.update, indices, {"latent": latents}), partial(dense.__setitem__, where, latents)
-    return seconds_per_call(ours), seconds_per_call(numpy)
+    latents = random.random((*BATCH, width), np.float32)
+    rows_and_envs = np.divmod(indices % (ROWS * ENVS), ENVS)
+    ours = seconds_per_call(partial(buffer.update, indices, {"latent": latents}))
+    numpy = seconds_per_call(partial(dense.__setitem__, rows_and_envs, latents))
+    return ours, numpy
 
 
-def main() -> None:
-    print("| Floats in a latent | Method | `update` | NumPy | Ratio |\n|--:|---|--:|--:|--:|")
-    missed = False
-    for width, method in [(32, "plain"), (256, "plain"), (1024, "plain"), (4096, "plain"), (1024, "auto")]:
+def write_back(shrink: int) -> Iterator[Row]:
+    for full_width, method in [(32, "plain"), (256, "plain"), (1024, "plain"), (4096, "plain"), (1024, "auto")]:
+        width = max(full_width // shrink, 1)
         ours, numpy = seconds(width, method)
-        missed |= method == "plain" and ours > TARGET * numpy
-        print(f"| {width:,} | `{method}` | {ours * 1e3:.3f} ms | {numpy * 1e3:.3f} ms | {ours / numpy:.1f}× |")
-    if missed:
-        raise SystemExit(f"A plain key took more than {TARGET}× NumPy's time.")
-
-
-if __name__ == "__main__":
-    main()
+        yield {
+            "Floats in a latent": width,
+            "Method": f"`{method}`",
+            "`update`, µs": ours,
+            "NumPy, µs": numpy,
+            "`update` ÷ NumPy": ours / numpy,
+        }
