@@ -4,7 +4,8 @@ An operation is a Python function that runs while its kernel is compiled. Its ar
 them, and each thing that it does with them emits one of LLVM's instructions. words.py has examples.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
 from llvmlite import ir
@@ -66,21 +67,24 @@ class Value:
     __lshift__ = _operator("shl")
     __rshift__ = _operator("lshr")
     __lt__ = _operator("icmp_unsigned", "<")
+    equals = _operator("icmp_unsigned", "==")
     differs = _operator("icmp_unsigned", "!=")
 
     def __neg__(self) -> "Value":
         return self.like(0) - self
 
-    def __getitem__(self, lane: "Value | int") -> "Value":
-        if isinstance(lane, int):
-            lane = I32(lane)
-        return self.code.emit("extract_element", self, lane)
+    def __getitem__(self, lane: int) -> "Value":
+        return self.code.emit("extract_element", self, I32(lane))
 
     def like(self, operand: Operand) -> "Value":
         """Give a constant the type of this value."""
         if isinstance(operand, Value):
             return operand
         return Value(self.code, self.raw.type(operand))
+
+    def then(self) -> AbstractContextManager:
+        """A block whose instructions run only if this truth value holds."""
+        return self.code.builder.if_then(self.raw)
 
     def view(self, element: ir.IntType) -> "Value":
         """Divide the same bits into lanes of another width."""
@@ -92,7 +96,7 @@ class Value:
         instruction = "zext" if element.width > self.element.width else "trunc"
         return self.code.emit(instruction, self, _type_of(self.count, element))
 
-    def take(self, lanes: list[int] | range, following: Operand = 0) -> "Value":
+    def take(self, lanes: Sequence[int], following: Operand = 0) -> "Value":
         """Pick lanes that are known beforehand. The numbers go on into a ``following`` vector."""
         picks = ir.VectorType(I32, len(lanes))(list(lanes))
         return self.code.emit("shuffle_vector", self, self.like(following), picks)
@@ -104,7 +108,7 @@ class Value:
         the three is constant in a loop.
         """
         lanes &= self.count - 1
-        return stack([self[lanes[number]] for number in range(self.count)])
+        return stack([self.code.emit("extract_element", self, lanes[number]) for number in range(self.count)])
 
 
 def stack(values: list[Value]) -> Value:
@@ -135,7 +139,7 @@ class Array:
         if context.enable_boundscheck:
             # Compared without a sign, a negative start or count is too large.
             outside = (self.size < start) | (self.size - start < count)
-            with builder.if_then(outside.raw, likely=False):
+            with outside.then():
                 context.call_conv.return_user_exc(builder, IndexError, ("access is out of bounds",))
         return builder.gep(self.data, [start.raw])
 

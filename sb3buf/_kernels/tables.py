@@ -27,7 +27,6 @@ ADDRESS, SIZE, USED, SEAL_AT, SERIAL, BLOCK_COLUMNS = range(6)
 # An item is STACK frames. REFERENCE_COUNT counts the references to items with a frame here, and EVER those that there
 # have been.
 FIRST, COUNT, BLOCK, CONTEXT, PIPELINE, STACK, REFERENCE_COUNT, EVER, SEGMENT_COLUMNS = range(9)
-NEEDS = REFERENCE_COUNT  # GOES
 
 # A segment's block has records from the front, and an entry for each frame from the back. An entry is a uint32: the
 # record's kind in the top two bits, and the offset at which it ends in the others.

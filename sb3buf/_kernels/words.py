@@ -165,28 +165,27 @@ def transpose_words(target: Array, to: Value, step: Value, source: Array, *start
             to += step
 
 
-def _channel_moves(channels: int) -> tuple[Function, Function]:
-    """The operations that move 32 pixels to, and from, planes that lie ``apart``."""
-
-    def separate(planes: Array, to: Value, apart: Value, pixels: Array, start: Value) -> None:
-        block = pixels.load(start, 32 * channels)
-        for channel in range(channels):
-            planes.store(to + apart * channel, block.take(range(channel, block.count, channels)))
-
-    def interleave(pixels: Array, to: Value, planes: Array, start: Value, apart: Value) -> None:
-        # A shuffle takes two vectors of one length, so fewer than four planes are repeated to make up four.
-        rows = [planes.load(start + apart * (channel % channels), 32) for channel in range(4)]
-        first_half = rows[0].take(range(64), rows[1])
-        second_half = rows[2].take(range(64), rows[3])
-        order = [byte % channels * 32 + byte // channels for byte in range(32 * channels)]
-        pixels.store(to, first_half.take(order, second_half))
-
-    return gives_nothing(separate), gives_nothing(interleave)
+@gives_nothing
+def separate32(planes: Array, to: Value, apart: Value, pixels: Array, start: Value, channels: Value) -> None:
+    """Turn 32 pixels of two to four bytes into planes that lie ``apart``."""
+    for count in (2, 3, 4):  # each has shuffles of its own
+        with channels.equals(count).then():
+            block = pixels.load(start, 32 * count)
+            for channel in range(count):
+                planes.store(to + apart * channel, block.take(range(channel, block.count, count)))
 
 
-separate2, interleave2 = _channel_moves(2)
-separate3, interleave3 = _channel_moves(3)
-separate4, interleave4 = _channel_moves(4)
+@gives_nothing
+def interleave32(pixels: Array, to: Value, planes: Array, start: Value, apart: Value, channels: Value) -> None:
+    """Undo :func:`separate32`."""
+    for count in (2, 3, 4):
+        with channels.equals(count).then():
+            # A shuffle takes two vectors of one length, so fewer than four planes are repeated to make up four.
+            rows = [planes.load(start + apart * (channel % count), 32) for channel in range(4)]
+            first_half = rows[0].take(range(64), rows[1])
+            second_half = rows[2].take(range(64), rows[3])
+            order = [byte % count * 32 + byte // count for byte in range(32 * count)]
+            pixels.store(to, first_half.take(order, second_half))
 
 
 @helper
@@ -197,12 +196,7 @@ def separate_channels(planes: Bytes, to: int, apart: int, pixels: Bytes, start: 
         return
     for first in range(0, area, 32):
         at = min(first, area - 32)  # the last block overlaps the one before
-        if channels == 2:
-            separate2(planes, to + at, apart, pixels, start + 2 * at)
-        elif channels == 3:
-            separate3(planes, to + at, apart, pixels, start + 3 * at)
-        else:
-            separate4(planes, to + at, apart, pixels, start + 4 * at)
+        separate32(planes, to + at, apart, pixels, start + channels * at, channels)
 
 
 @helper
@@ -215,12 +209,7 @@ def interleave_channels(
         return
     for first in range(0, area, 32):
         at = min(first, area - 32)
-        if channels == 2:
-            interleave2(pixels, to + 2 * at, planes, start + at, apart)
-        elif channels == 3:
-            interleave3(pixels, to + 3 * at, planes, start + at, apart)
-        else:
-            interleave4(pixels, to + 4 * at, planes, start + at, apart)
+        interleave32(pixels, to + channels * at, planes, start + at, apart, channels)
 
 
 @gives_nothing
@@ -235,7 +224,7 @@ def look_up_planes(
             pixels.append(table.load((word >> shift & 255) * 4, 4, I32))
     block = stack(pixels).view(I8)
     for plane in range(4):
-        with to.code.builder.if_then((count.like(plane) < count).raw):
+        with (count.like(plane) < count).then():
             planes.store(to + apart * plane, block.take(range(plane, 128, 4)))
 
 

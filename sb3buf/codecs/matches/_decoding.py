@@ -195,7 +195,8 @@ def _read_literals(
 def _count_codes(codes: Bytes, count: int) -> tuple[np.int32, np.int32, np.int32]:
     """How many literals are steps, come from the palette, and are whole colours. Sums of 32 bits fill vectors well."""
     steps = with_one_extra = whole = np.int32(0)
-    for code in codes[:count]:
+    for number in range(count):
+        code = load8(codes, number)
         steps = np.int32(steps + (code < FROM_PALETTE))
         with_one_extra = np.int32(with_one_extra + (code < WHOLE_COLOUR))
         whole = np.int32(whole + (code == WHOLE_COLOUR))

@@ -57,7 +57,8 @@ def encode_jobs(
     frame_size = depth * area
     margin = (MARGIN + depth - 1) // depth * depth  # in whole pixels
     end = 0
-    for number, job in enumerate(jobs):
+    for number in range(len(jobs)):
+        job = jobs[number]
         job[JOB_END] = end
         if job[JOB_KIND] == BLANK:
             continue
@@ -100,8 +101,8 @@ def encode_jobs(
 @helper
 def _add_palette(dictionary: Bytes, depth: int, margin: int, seen: Words, state: Table) -> None:
     start = state[USED_BYTES]
-    for slot, colour in enumerate(seen):
-        store32(dictionary, start + slot * depth, colour)
+    for slot in range(PALETTE_SIZE):
+        store32(dictionary, start + slot * depth, seen[slot])
     end = start + PALETTE_SIZE * depth
     fill(dictionary, end, 0, margin)
     state[USED_BYTES] = end + margin

@@ -61,7 +61,7 @@ class _TileEncoder(LearningEncoder):
         self._corners = _corners(frame.height, frame.width)
         positions = len(self._corners)
         claim(streams * (2 * positions + 8 * STREAM_COLUMNS))
-        self._maps = np.zeros((streams, positions), np.uint16)
+        self._maps = np.zeros((streams, 2 * positions), np.uint8)
         self._streams = np.zeros((streams, STREAM_COLUMNS), np.int64)
         self._start_dictionary()
 
