@@ -1,12 +1,4 @@
-"""Buffers for SB3 and for your own loops.
+"""The buffers: SB3's in ``sb3/``, and here the TrajectoryBuffer with its recorders, which need neither torch nor SB3.
 
-``__init__.pyi`` lists them. Each is imported when first named, as most of them load torch.
+Users take them all from ``sb3buf`` itself, whose ``__init__.pyi`` says where each is defined.
 """
-
-import lazy_loader
-
-from sb3buf.storage.report import MemoryReport
-
-__getattr__, _, _LAZY = lazy_loader.attach_stub(__name__, __file__)
-# Without the sb3-contrib buffers, so that `import *` works where that package is missing.
-__all__ = ["MemoryReport", *(name for name in _LAZY if "Maskable" not in name and "Recurrent" not in name)]
