@@ -10,8 +10,9 @@ NEWEST_PYTHON ?= python3.14
 WINDOWS = OMP_NUM_THREADS=1 tests/platforms/wine.sh .venv-wine
 ARM = OMP_NUM_THREADS=1 tests/platforms/arm.sh .venv-arm
 CORE_TESTS = tests/codecs tests/io tests/storage tests/buffers
-# SB3 pickled NumPy 2's objects into the stored models, so NumPy 1 cannot open them.
-OLDEST_TESTS ?= $(CORE_TESTS) tests/gpu tests/distributed/remote --ignore tests/buffers/sb3/test_stored_models.py
+# The stored models and SB3's stored pickles hold NumPy 2's objects, so NumPy 1 cannot open them.
+OLDEST_TESTS ?= $(CORE_TESTS) tests/gpu tests/distributed/remote \
+	--ignore tests/buffers/sb3/test_stored_models.py --ignore tests/buffers/sb3/test_stored_names.py
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE

@@ -16,6 +16,7 @@ dependencies:
   - pillow=11.3.0
   - psutil=7.2.2
   - pytorch=2.13.0
+  - tabulate=0.10.0
   - pip
   - pip: # what conda-forge lacks, or lacks at the pinned version
       - -c constraints.txt

@@ -21,7 +21,7 @@ Advance = Callable[[int], object]  # is told of the bytes that have been read
 
 def verify(arrays: Iterable[np.ndarray]) -> None:
     """Raise FormatError if any of these arrays lies in a file that has been damaged."""
-    stretches = {}  # as an ordered set
+    stretches: dict[tuple[MappedFile, int], None] = {}  # a set that keeps its order
     for array in arrays:
         file = file_behind(array)
         if file:

@@ -100,19 +100,6 @@ class Stateful(ABC):
             twin.store_budget.use_directory(self.store_budget.directory)
         return twin
 
-    _store_budget = property(lambda self: self.store_budget)  # GOES
-
-    def _added_attributes(self) -> dict[str, Any]:  # GOES
-        return self.added_attributes()
-
-
-def state_of(stateful: Stateful) -> State:  # GOES
-    return stateful.to_state()
-
-
-def restore(blank: Self, state: State) -> Self:  # GOES
-    return type(blank).from_state(state)
-
 
 def stamp(kind: str, **parts: object) -> State:
     """A state of the present version."""
@@ -191,7 +178,7 @@ def stored_array(
     if isinstance(array, np.ndarray):
         has_lengths = all(wanted in (None, length) for wanted, length in zip(shape, array.shape, strict=False))
         if array.dtype == dtype and array.ndim == len(shape) and has_lengths:
-            return np.require(array, dtype, "CAW" if writable else "C")
+            return np.require(array, dtype, ["C", "A", "W"] if writable else ["C"])
         found = f"{array.dtype} {array.shape}"
     else:
         found = type(array).__name__

@@ -15,8 +15,7 @@ from sb3buf.lab._contents import Buffer, by_label, contents_of, filled_rows
 from sb3buf.lab._opening import file_kind, resolve_path
 from sb3buf.lab._readers import decode_image, list_arrays, list_files, names_of, open_image, reading
 from sb3buf.lab._table import Table
-from sb3buf.lab.text import counted, format_ratio
-from sb3buf.lab.text import printable as printable  # GOES
+from sb3buf.lab.text import counted, format_ratio, printable
 from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.budget import format_bytes
 from sb3buf.storage.field import Array

@@ -129,10 +129,6 @@ class CompressedArray(ActsAsArray, Stateful):
         self._dtype = dtype
         store.views[id(self)] = self
 
-    _store = property(lambda self: self.store)  # GOES
-    _column = property(lambda self: self.column)  # GOES
-    _flat = property(lambda self: self.arrangement.by_env)  # GOES
-
     @property
     def shape(self) -> Shape:
         """The length of each axis."""

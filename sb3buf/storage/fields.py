@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,15 +27,8 @@ from sb3buf.storage.field import (
     create_field,
     restore_field,
 )
-from sb3buf.storage.field import take_slots as take_slots  # GOES
 from sb3buf.storage.journal import Journal, write_or_undo
-from sb3buf.storage.keys import Item as Item  # GOES
-from sb3buf.storage.keys import Key, Shape
-from sb3buf.storage.keys import Row as Row  # GOES
-from sb3buf.storage.keys import label as label  # GOES
-from sb3buf.storage.keys import labels as labels  # GOES
-from sb3buf.storage.keys import path as path  # GOES
-from sb3buf.storage.keys import subscripts as subscripts  # GOES
+from sb3buf.storage.keys import Item, Key, Row, Shape, label, labels, subscripts
 from sb3buf.storage.report import MemoryReport
 from sb3buf.storage.store import Prepared, Store
 
@@ -61,7 +56,7 @@ class Fields:
         slots: Slots,
         options: Compression,
         max_bytes: int | None,
-        leaders: Mapping[Key, Key] | None = None,
+        leaders: Mapping[Key, Key] = MappingProxyType({}),
         lock: Lock | None = None,
         states: Mapping[Key, FieldState] | None = None,
     ) -> None:
@@ -292,7 +287,7 @@ class Fields:
 
     def replace(self, by_key: dict[Key, Field]) -> None:
         """Use other fields for the same keys. Their arrays must all have the same rows and envs."""
-        size = self.rows, self.envs
+        size: Shape = self.rows, self.envs
         members: dict[Store, list[tuple[Key, int]]] = {}  # the keys and columns that each store holds
         for field in sorted(by_key.values(), key=lambda field: field.column):
             size = field.arrays[0].shape[:2]
@@ -309,7 +304,8 @@ class Fields:
 
     def _account(self) -> None:
         """Have the budget count the present stores and plain arrays, and no others."""
-        for store in self._members.keys() ^ set(self.budget.stores):
+        enrolled: set[Any] = set(self.budget.stores)
+        for store in self._members.keys() ^ enrolled:
             store.join(self.budget if store in self._members else Budget())
             store.suit_device(None)
         if self.device_codecs is not None:
@@ -338,10 +334,10 @@ class Fields:
             built[key] = SharedField(self._spec(key), both.store, follows=list(self.items).index(leader))
         return {key: built[key] for key in self.items}
 
-    def _possible_leaders(self, leaders: Mapping[Key, Key] | None) -> dict[Key, Key]:
+    def _possible_leaders(self, leaders: Mapping[Key, Key]) -> dict[Key, Key]:
         """The leaders that are compressed, and whose followers have the same items and ask for no other codec."""
         possible = {}
-        for key, leader in leaders.items() if leaders else ():
+        for key, leader in leaders.items():
             has_own_codec = label(key) in self.options.keys and self._options(key) != self._options(leader)
             if self._spec(leader).codec and self.items[key] == self.items[leader] and not has_own_codec:
                 possible[key] = leader
@@ -361,15 +357,6 @@ class Fields:
             longest_plain = _SHORT_BYTES
         codec = options.codec if _nbytes(self.items[key]) > longest_plain else None
         return Spec(key, shape, dtype, options.elem_type, codec)
-
-    narrows = True  # GOES
-
-    def adopt(self, columns: Sequence[Mapping[Key, Array]]) -> None:  # GOES
-        __import__("sb3buf.storage.adoption").storage.adoption.adopt(self, columns)
-
-    def source(self, key: Key) -> tuple[Store, int] | None:  # GOES
-        field = self.by_key[key]
-        return (field.store, field.column) if field.store else None
 
 
 class HoldsFields(Stateful):

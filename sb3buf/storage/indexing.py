@@ -102,7 +102,7 @@ class Selection:
             taken = self.taken[axis]
             stride //= size
             if isinstance(taken, range):
-                along = np.arange(taken.start * stride, taken.stop * stride, taken.step * stride, np.int64)
+                along = np.arange(taken.start * stride, taken.stop * stride, taken.step * stride, dtype=np.int64)
                 offsets = along if offsets is _NO_OFFSET else np.add.outer(offsets, along).reshape(-1)
             else:
                 starts = starts + taken * stride

@@ -39,10 +39,10 @@ class Array(Subject):
         return [self.ours]
 
     def budget(self):
-        return self.ours._store.budget
+        return self.ours.store.budget
 
     def locks(self):
-        return [self.ours._store.lock]
+        return [self.ours.store.lock]
 
     def add(self, random):
         row, self.next_row = self.next_row, (self.next_row + 1) % self.rows

@@ -87,7 +87,7 @@ class Subject:
         return self.ours._fields.budget
 
     def stores(self):
-        return {it._store for it in self.arrays() if isinstance(it, sb3buf.CompressedArray)}
+        return {it.store for it in self.arrays() if isinstance(it, sb3buf.CompressedArray)}
 
     def locks(self):
         return [self.ours._fields.lock, *(store.lock for store in self.stores())]
@@ -149,7 +149,7 @@ class Subject:
                         loaded = sb3buf.load(self.snapshots.folder / name, mapped, directory=self.directory)
                 else:
                     loaded = pickle.loads(pickle.dumps(ours)) if how == "pickle" else copy.deepcopy(ours)
-                    loaded._store_budget.use_directory(self.directory)
+                    loaded.store_budget.use_directory(self.directory)
             before = sum(store.nbytes for store in self.stores())
             self.take(loaded)
             assert self.has_replaced_arrays or sum(it.nbytes for it in self.stores()) <= before, "the copy is larger"

@@ -90,7 +90,7 @@ def test_every_kind_of_buffer_takes_a_directory(tmp_path):
     for buffer in (recording, sb3buf.TrajectoryBuffer.join([recording]), *play([prioritized], range(50)), converted):
         assert buffer.memory_report().disk_bytes > 40 * FRAME
     assert_same(recording[:]["obs"], frames)
-    assert sb3buf.compress(samples.build("her"), directory=tmp_path)._store_budget.directory == str(tmp_path)
+    assert sb3buf.compress(samples.build("her"), directory=tmp_path).store_budget.directory == str(tmp_path)
 
 
 def test_a_buffer_removes_its_files_and_no_others(tmp_path):
@@ -290,7 +290,7 @@ def test_a_read_needs_no_page_that_it_has_not_announced(codec, tmp_path):
     array = sb3buf.CompressedArray.from_array(dense, env_axis=False, compression_method=sys.argv[2])
     sb3buf.save(array, sys.argv[1])
     array, libc, announced = sb3buf.load(sys.argv[1], mmap=True), mapping._libc, []
-    file = next(filter(None, map(mapping.file_behind, array._store.streams.blocks.arrays)))
+    file = next(filter(None, map(mapping.file_behind, array.store.streams.blocks.arrays)))
     libc.mprotect.argtypes = libc.madvise.argtypes
     libc.madvise = lambda start, size, _: announced.append(size) or libc.mprotect(start, size, mmap.PROT_READ)
     for _ in range(8):
@@ -334,13 +334,13 @@ def test_the_newest_frames_take_the_memory_that_the_manual_states(envs, side, st
         array = buffer.observations
     else:
         array = sb3buf.CompressedArray((10_000, *frames.shape[1:]), **options)
-    held = array._store_budget
+    held = array.store_budget
     promised = held.held + 1.2 * max(4 << 20, envs << 18) / 8 + 2 * frames[0].nbytes
     for row in range(40):
         array[row] = frames[row % 2]
         if start == "moved":
             held.use_directory(tmp_path)
-        assert held.held < promised + 300 * len(array._store.streams.blocks.arrays)
+        assert held.held < promised + 300 * len(array.store.streams.blocks.arrays)
     assert_same(array[38:40], frames)
 
 
@@ -350,10 +350,10 @@ def test_the_newest_frames_do_not_wait_in_memory_for_a_keyframe(tmp_path, monkey
     random = np.random.default_rng(0)
     frames = noise(random, (3, 2, 32, 32)).repeat(4, axis=2).repeat(4, axis=3)[np.arange(200) % 3]  # 4 kB a delta
     array = sb3buf.CompressedArray((10_000, 2, 128, 128), compression_method="tiles", directory=tmp_path)
-    blocks = array._store.streams.blocks
+    blocks = array.store.streams.blocks
     for row, items in enumerate(frames):
         array[row] = items
-        assert blocks.table[array._store.streams.tails()[:, BLOCK], SIZE].max() < 20_000 + 3 * 4100
+        assert blocks.table[array.store.streams.tails()[:, BLOCK], SIZE].max() < 20_000 + 3 * 4100
     assert_same(array[:200], frames)
 
 
@@ -374,6 +374,6 @@ def test_max_bytes_refuses_only_a_step_that_cannot_fit(limit, in_directory, tmp_
             with pytest.raises(sb3buf.MemoryLimitError):
                 buffer.add_batch(step)
             break
-        assert buffer._store_budget.held <= limit
+        assert buffer.store_budget.held <= limit
     assert_same(buffer[:], {key: array[: len(buffer)] for key, array in frames.items()})
     assert (len(buffer) == 60) == in_directory

@@ -116,7 +116,7 @@ def test_a_first_step_that_cannot_fit_is_refused_before_it_is_copied():
 def test_references_do_not_widen_past_the_limit():
     array = sb3buf.CompressedArray((100_000, 1, 9), max_bytes=600_000)  # 4 bytes a slot, and then 8
     array[0] = 1
-    array._store.streams.heads[:] = 2**32 - 1000
+    array.store.streams.heads[:] = 2**32 - 1000
     with pytest.raises(sb3buf.MemoryLimitError):
         for row in range(100):
             array[row] = 1

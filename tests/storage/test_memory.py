@@ -70,8 +70,8 @@ def test_a_sweep_keeps_the_frames_that_the_next_item_may_share():
         noise(np.random.default_rng(0), (1, 30, 30)),
         sb3buf.CompressedArray((100, 1, 30, 30), compression_method="zstd"),
     )
-    array._store.prepare(item)
-    array._store.housekeeper.sweep()
+    array.store.prepare(item)
+    array.store.housekeeper.sweep()
     array[0] = item
     assert_same(array[0], item)
 

@@ -9,7 +9,6 @@ from oracle import assert_same, noise
 
 import sb3buf
 from sb3buf.io import container
-from sb3buf.io.states import restore
 
 # 0.2.0 wrote this from `stacks()`, under `planes` with room for two keys in a dictionary.
 FILE = samples.fixture("cut-off-repeats.sb3buf")
@@ -42,7 +41,7 @@ def test_a_repeat_whose_frame_is_gone_is_an_error_that_does_not_stop_writing():
     env = store["table"][gone, 0]
     store["table"] = np.delete(store["table"], gone, axis=0)
     del store["segments"][gone]
-    array = restore(sb3buf.CompressedArray.__new__(sb3buf.CompressedArray), state)
+    array = sb3buf.CompressedArray.from_state(state)
     with pytest.raises(sb3buf.FormatError, match="damaged"):
         array[:, env]
 
@@ -76,4 +75,4 @@ def test_other_damage_to_a_store_is_named(method, damage, message):
     assert state["store"]["table"][:, :3].tolist() == [[0, 0, 2], [1, 0, 2]]  # env, first frame, count
     damage(state["store"])
     with pytest.raises(sb3buf.FormatError, match=message):
-        restore(sb3buf.CompressedArray.__new__(sb3buf.CompressedArray), state)[:]
+        sb3buf.CompressedArray.from_state(state)[:]

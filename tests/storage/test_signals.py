@@ -77,7 +77,7 @@ def test_save_replay_buffer_gives_the_buffer_before_an_add_or_after_it(on_disk, 
 
 def test_a_second_signal_may_interrupt_the_handler_of_the_first():
     array = sb3buf.CompressedArray.from_array(np.ones((3, 2, 30), np.uint8), compression_method="none")
-    commit, rows_written, seen = array._store.commit, [], []
+    commit, rows_written, seen = array.store.commit, [], []
 
     def commit_and_save(row, *arguments):
         commit(row, *arguments)
@@ -91,7 +91,7 @@ def test_a_second_signal_may_interrupt_the_handler_of_the_first():
             twin.__setstate__(second[0])
             seen.extend([twin.max(), pickle.loads(first[0]).max()])
 
-    array._store.commit = commit_and_save
+    array.store.commit = commit_and_save
     array[:] = 2
     assert rows_written == [0, 1, 2] and set(seen) == {1}
     assert_same(array[:], np.full(array.shape, 2, np.uint8))
@@ -113,8 +113,8 @@ def test_a_second_ctrl_c_does_not_cut_the_undoing_of_a_write_short(monkeypatch):
 
         monkeypatch.setattr(owner, name, call)
 
-    interrupted(array._store, "commit", [4])
-    interrupted(array._store.index, "unpin", [1, 4])
+    interrupted(array.store, "commit", [4])
+    interrupted(array.store.index, "unpin", [1, 4])
     with pytest.raises(KeyboardInterrupt):
         array[:] = 2
     assert calls["unpin"] > 4
