@@ -342,7 +342,8 @@ def test_a_missing_extra_is_named():
 @pytest.mark.slow
 def test_doom_in_another_process_trains_ppo():
     """The benchmark's acceptance run, with a short rollout."""
-    command = [sys.executable, "-m", "benchmarks.distributed", "remote", "--steps", "128", "--json"]
+    program = "import json, benchmarks.distributed as runs; print(json.dumps(runs.remote_figures(128)))"
+    command = [sys.executable, "-c", program]
     run = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
     figures = json.loads(run.stdout)
