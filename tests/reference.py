@@ -78,33 +78,39 @@ def edge_codes():
     return codes
 
 
-def edges_decode(record, height, width):
-    bits, codes = iter(np.unpackbits(np.frombuffer(record, np.uint8), bitorder="little").tolist()), edge_codes()
+class _EdgeTokens:
+    def __init__(self, record):
+        self.bits = iter(np.unpackbits(np.frombuffer(record, np.uint8), bitorder="little").tolist())
+        self.codes = edge_codes()
 
-    def bit():
-        value = next(bits, None)
+    def bit(self):
+        value = next(self.bits, None)
         _require(value is not None, "a token has a known code and lies within the record")
         return value
 
-    def number(count):
-        return sum(bit() << place for place in range(count))
+    def number(self, count):
+        return sum(self.bit() << place for place in range(count))
 
-    def token():
+    def token(self):
         code = ""
-        while code not in codes:
-            code += str(bit())
-        operation, low, extra = codes[code]
-        return operation, low + number(extra)
+        while code not in self.codes:
+            code += str(self.bit())
+        operation, low, extra = self.codes[code]
+        return operation, low + self.number(extra)
 
-    def advance(cursor, column):
-        while cursor < len(above) - 1 and above[cursor][0] <= column:
-            cursor += 1
-        return cursor
 
+def _advance(above, cursor, column):
+    while cursor < len(above) - 1 and above[cursor][0] <= column:
+        cursor += 1
+    return cursor
+
+
+def edges_decode(record, height, width):
+    tokens = _EdgeTokens(record)
     rows, above, latest, earlier = [], [(width, 0, 0)], 1, 2
     runs, cursor, x = [], 0, 0
     while len(rows) < height:
-        operation, n = token()
+        operation, n = tokens.token()
         if operation == "SAME":
             _require(x == 0 and 0 < len(rows) <= height - n, "SAME repeats a complete row within the frame")
             rows += [rows[-1]] * n
@@ -119,13 +125,13 @@ def edges_decode(record, height, width):
         elif operation == "FINISH":
             end, value, shift = width, above[-1][1], 0
         else:
-            cursor = advance(cursor, x)
+            cursor = _advance(above, cursor, x)
             if operation == "NEW_LITERAL":
-                latest, earlier = number(8), latest
+                latest, earlier = tokens.number(8), latest
             elif operation == "NEW_EARLIER":
                 latest, earlier = earlier, latest
             end, value, shift = x + n if n else width, above[cursor][1] if operation == "NEW_ABOVE" else latest, 0
-            cursor = advance(cursor, end)
+            cursor = _advance(above, cursor, end)
         _require(x < end <= width, "a run ends after its start and within its row")
         runs.append((end, value, shift))
         x = end
@@ -133,7 +139,7 @@ def edges_decode(record, height, width):
             ends, values, _ = zip(*runs, strict=True)
             rows.append(np.repeat(values, np.diff(ends, prepend=0)))
             above, runs, cursor, x = runs, [], 0, 0
-    _require(len(list(bits)) < 8, "the last token ends in the last byte")
+    _require(len(list(tokens.bits)) < 8, "the last token ends in the last byte")
     return np.array(rows, np.uint8)
 
 

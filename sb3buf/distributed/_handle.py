@@ -123,5 +123,6 @@ class GroupHandle:
 
     def _start(self) -> None:
         calls = {env: history.calls() for env, history in self._histories.items()}
-        self.actor: Any = ray.remote(EnvGroup).options(**self._options).remote(self._messages.sample)
+        actor_class: Any = ray.remote(EnvGroup)
+        self.actor = actor_class.options(**self._options).remote(self._messages.sample)
         self._started = self.actor.build.remote(self._messages.pack(calls))

@@ -87,14 +87,18 @@ def list_files(path: Path, match: str | None = None) -> tuple[Headers, list[Path
     return headers, others
 
 
+def _of_size(headers: Headers, size: tuple[int, int], path: Path) -> Headers:
+    chosen = {file: header for file, header in headers.items() if header.size == "{}x{}".format(*size)}
+    if not chosen:
+        raise ValueError(f"no image in {path} has the size asked for; there are {_census(headers, 'size')}")
+    return chosen
+
+
 def from_files(path: Path, size: tuple[int, int] | None, match: str | None) -> Frames:
     """The frames of an image, or of the files in a folder."""
     found, left_out = list_files(path, match)
     if size is not None:
-        sizes = _census(found, "size")
-        found = {file: header for file, header in found.items() if header.size == "{}x{}".format(*size)}
-        if not found:
-            raise ValueError(f"no image in {path} has the size asked for; there are {sizes}")
+        found = _of_size(found, size, path)
 
     # Files of the other formats join only if they are like those of the leading one.
     leading = min((header.format for header in found.values()), key=_FORMATS.index)
