@@ -85,7 +85,7 @@ soak-checked: $(VENV)/.has-dev
 
 notebooks: $(VENV)/.has-dev
 	$(BIN)/python notebooks/execute.py
-	$(BIN)/python -m sb3buf.lab docs/images/overview.png
+	$(BIN)/python notebooks/overview.py docs/images/overview.png
 
 bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks

@@ -19,8 +19,8 @@ from gymnasium import spaces
 
 import sb3buf
 from benchmarks.markdown import Row
-from sb3buf import distributed, lab
-from sb3buf.envs import DoomEnv, workload
+from sb3buf import distributed, envs, lab
+from sb3buf.envs import DoomEnv
 
 Figures = dict[str, Any]
 
@@ -30,7 +30,7 @@ GIGABIT = 125_000_000  # bytes a second
 
 
 def _masks_actions(steps: int) -> list[np.ndarray]:
-    return [transition.action for transition in workload("masks", steps)]
+    return [transition.action for transition in envs.workload("masks", steps)]
 
 
 def _play(env: Any, actions: list[np.ndarray]) -> tuple[float, float]:
@@ -171,7 +171,7 @@ def _chunks(name: str, steps: int) -> Iterator[list[Any]]:
     from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
     running: dict[int, Any] = {}
-    for step in workload(name, steps):
+    for step in envs.workload(name, steps):
         chunks = []
         for env, done in enumerate(step.done.tolist()):
             episode = running.pop(env, None)

@@ -31,7 +31,7 @@ def kernel(function: Function) -> Function:
     dispatcher = _njit(function, **_OPTIONS)
     if dispatcher is function:
         return _refuse_to_run
-    with suppress(OSError):  # without its source, nothing tells whether cached code is current
+    with suppress(OSError, TypeError):  # without its source, nothing tells whether cached code is current
         dispatcher._cache = KernelCache(function)  # noqa: SLF001
     return dispatcher
 

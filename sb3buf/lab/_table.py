@@ -49,6 +49,7 @@ class Table:
         return f"{_as_markdown(self.title)}\n\n{table}\n\n{_as_markdown(self.note)}".strip()
 
     def html(self) -> str:
+        """The table as a notebook shows it, with its title and its note."""
         # tabulate's HTML names no side for a column of text, which Jupyter would then set to the right.
         sides = self._sides()
 

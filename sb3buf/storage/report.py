@@ -33,7 +33,7 @@ class MemoryReport:
         return "\n".join([table, *self._notes()])
 
     def _repr_html_(self) -> str:
-        table = tabulate(self._rows(), _HEADER, "html", disable_numparse=True)
+        table = tabulate(self._rows(), _HEADER, "html", stralign=None, disable_numparse=True)
         return table + " ".join(f"<small>{note}</small>" for note in self._notes())
 
     def _rows(self) -> list[list[str]]:

@@ -83,7 +83,8 @@ def test_the_reference_describes_every_public_name(site):
         members = own_members(value) if inspect.isclass(value) and "Dict" not in name else []
         missing += [it for it in (name, *(f"{name}.{member}" for member in members)) if it not in described]
     assert not missing
-    assert "compression_method" in parsed(site / "docs/api.html").find(id="sb3buf.CompressedReplayBuffer").get_text()
+    replay = parsed(site / "docs/api.html").find(id="sb3buf.CompressedReplayBuffer")
+    assert "n_steps" in replay.get_text() and "compression_method" in replay.find_next_sibling("dd").get_text()
 
 
 def own_members(cls):
@@ -91,7 +92,9 @@ def own_members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("sb3buf")]
     theirs = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
     members = {name: it for base in ours for name, it in vars(base).items() if name[0] != "_" and name not in theirs}
-    return [name for name, it in members.items() if inspect.isroutine(it) or isinstance(it, property)]
+    callables = [name for name, it in members.items() if inspect.isroutine(it) or isinstance(it, property)]
+    # The package's own parts call these, and the manual says that they may change.
+    return [name for name in callables if ":meta private:" not in (inspect.getdoc(getattr(cls, name)) or "")]
 
 
 def test_the_notebooks_come_with_their_pictures(site):

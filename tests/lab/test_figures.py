@@ -7,6 +7,7 @@ from contextlib import closing
 import matplotlib
 import numpy as np
 import pytest
+from oracle import run_python
 from PIL import Image, ImageDraw
 from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
@@ -110,12 +111,20 @@ def test_memory_trace_sees_an_allocation():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators cannot be asked to return memory")
 def test_memory_trace_ends_on_what_is_still_held():
-    with lab.MemoryTrace() as trace:
-        blocks = [np.ones(2**16, np.uint8) for _ in range(1024)]  # small enough to come from the heap
-        held = blocks[7::8]  # they keep the heap from shrinking
-        del blocks
-    assert max(trace.grown) > 2**25
-    assert trace.grown[-1] == pytest.approx(sum(block.nbytes for block in held), abs=2**23)
+    """In a process of its own, since what earlier tests have left in the heap may be returned meanwhile."""
+    script = """
+        import numpy as np
+        from sb3buf import lab
+
+        with lab.MemoryTrace() as trace:
+            blocks = [np.ones(2**16, np.uint8) for _ in range(1024)]  # small enough to come from the heap
+            held = blocks[7::8]  # they keep the heap from shrinking
+            del blocks
+        print(max(trace.grown), trace.grown[-1])
+    """
+    peak, last = map(int, run_python(script).split())
+    assert peak > 2**25
+    assert last == pytest.approx(128 * 2**16, abs=2**22)
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="elsewhere psutil cannot tell mapped files apart")

@@ -164,7 +164,7 @@ def test_other_threads_are_kept_out_between_pieces(action, monkeypatch):
 
         return call
 
-    for name in ("read", "put"):
+    for name in ("read", "prepare"):
         monkeypatch.setattr(store, name, watched(getattr(store, name)))
     exec(action, {"array": array})
     assert len(got_in) >= 4 and not any(got_in)

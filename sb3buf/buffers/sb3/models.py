@@ -272,6 +272,10 @@ class RolloutModel(BufferModel, OnPolicyAlgorithm):
         self.compress_buffer({})
 
     def compress_buffer(self, options: Arguments, buffer_size: int | None = None) -> None:
+        """Put an empty compressed buffer in the place of the present one.
+
+        :meta private:
+        """
         if buffer_size is not None:
             raise ValueError("buffer_size is for a replay buffer; a rollout buffer's size is the model's n_steps")
         self._gather_options()
@@ -392,7 +396,10 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
         )
 
     def compress_buffer(self, options: Arguments, buffer_size: int | None = None) -> None:
-        # The new buffer has the old one's arguments and transitions, and the model's options.
+        """Replace the buffer by one that has its arguments and transitions, and the model's options.
+
+        :meta private:
+        """
         self._note_buffer()
         self._gather_options()
         kwargs = overridden(self._compression | replay_arguments(self._held_buffer), options)

@@ -120,8 +120,8 @@ def _best_match(pixels: Bytes, at: int, limit: int, depth: int, candidates: Word
         while waiting:
             number = lowest_bit(waiting)
             waiting &= waiting - 1  # clears that bit
-            distance: int = candidates[number]
-            size = lowest_bit(differences64(pixels, max(at - distance, 0) + done, pixels, at + done))
+            source = max(at - int(candidates[number]), 0)
+            size = lowest_bit(differences64(pixels, source + done, pixels, at + done))
             best = max(best, _score(number, done + size, depth))
             unfinished |= size >> 6 << number
         done += 64
