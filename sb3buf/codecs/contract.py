@@ -103,6 +103,7 @@ class Batch:
         """Carry out the whole plan with a team kernel, and say whether every record was whole.
 
         :param scratch_bytes: the memory that each thread gets to work in.
+        :meta private:
         """
         team = self.team or Team((0, len(self.plan)))
         self.finished = True
