@@ -97,9 +97,8 @@ class EpisodeRule:
             flagged = self.ends(earlier, len(ended)) & ended & follows
             if np.count_nonzero((flagged | starts) & ~marked):
                 raise ValueError(f"{label(key)!r} says that an episode goes on where another mark ends it. {_ADVICE}")
-            if (
-                last_name(self._starts[key]) in START_FLAGS
-            ):  # an env's very first step may say that it begins no episode
+            # An env's very first step may say that it begins no episode.
+            if last_name(self._starts[key]) in START_FLAGS:
                 cuts |= ~follows & ~marked
 
         running &= ~starts

@@ -86,9 +86,7 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
     """The base of the outer layers of rollout and replay buffers."""
 
     _takes_dict = False
-    _dict_class: ClassVar[
-        type["CompressedBuffer"]
-    ]  # what the class itself, but not a subclass, builds for a Dict space
+    _dict_class: ClassVar[type["CompressedBuffer"]]  # what this class, but no subclass, builds for a Dict space
     model_settings: ClassVar[tuple[str, ...]]  # the attributes that it shares with a model that has them too
 
     buffer_size: int = checked(check_count)
