@@ -82,11 +82,7 @@ class Field:
         if type(values) is np.ndarray and (values.shape, values.dtype) == self._fitting[column]:
             return values
         array = self.arrays[column]
-        if _is_read_only(array):
-            raise ValueError(
-                "nothing can be added, since an array that was put in the buffer is read-only. np.array(array) gives a "
-                "copy that can be written to, and np.asarray(array) may not"
-            )
+        check_writable(array, "an array that was put in the buffer")
         name += self._suffix
         shape = array.shape
         batch = fit_batch(as_numbers(values, name), shape[1], shape[2:], name)
@@ -316,6 +312,14 @@ def _restore_array(stored: State | np.ndarray, what: str) -> Array:
 
 def _is_read_only(array: Array) -> bool:
     return isinstance(array, np.ndarray) and not array.flags.writeable
+
+
+def check_writable(array: Array, name: str) -> None:
+    if _is_read_only(array):
+        raise ValueError(
+            f"nothing can be added, since {name} is read-only. np.array(array) gives a copy that can be written to, "
+            "and np.asarray(array) may not"
+        )
 
 
 def beyond_last_row(position: int, rows: int) -> IndexError:

@@ -3,7 +3,7 @@
 A *row* is what one ``add`` writes. A *slot* is one env's transition in a row, and is numbered ``row * envs + env``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -37,7 +37,7 @@ from sb3buf.gpu import batches
 from sb3buf.io.arrays import copy_filled
 from sb3buf.io.states import State, stored_array
 from sb3buf.storage.atomic import atomically, between_calls
-from sb3buf.storage.field import take_slots
+from sb3buf.storage.field import check_writable, take_slots
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.inputs import as_numbers, check_count, fit_quantities
 
@@ -67,16 +67,33 @@ class _Unstated(float):
 DEFAULT_GAMMA = _Unstated(0.99)
 
 
+class _Watched:
+    """An attribute after whose assignment ``add`` checks everything again. Python reads it from the buffer's dict."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, buffer: "InnerReplay", array: np.ndarray) -> None:
+        vars(buffer).update({"_checked_form": (), self._name: array})
+
+
+_watched: Callable[[], Any] = _Watched  # to a type checker, the attribute then has the type of its value
+
+
 class InnerReplay(InnerBuffer, ReplayBuffer):
     """The inner layer. It replaces SB3's ``add`` and ``_get_samples``, which copy each observation several times."""
 
     _arrays: ClassVar[tuple[str, ...]]  # the attributes, other than the observations, that have a row for each step
 
     next_observations: Nest
+    actions: np.ndarray = _watched()
+    rewards: np.ndarray = _watched()
+    dones: np.ndarray = _watched()
+    timeouts: np.ndarray = _watched()
     n_steps: int
     gamma: float
     _adds: int = 0  # counts the steps that have been written, for an outer layer that must know whether one was
-    _checked_form: tuple | None = ()  # the shapes and dtypes of the last step that passed the checks unchanged
+    _checked_form: tuple = ()  # the shapes and dtypes of the last step that passed the checks unchanged
 
     def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         super().__init__(buffer_size, without_elements(observation_space), *args, **kwargs)
@@ -176,6 +193,8 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         if done.dtype.kind not in "biu":
             done = fit_quantities(done, self.dones.dtype, "done")
         self._check_arrays(exact_envs=True)
+        for name in self._arrays:
+            check_writable(getattr(self, name), name)
 
         conformed = obs, next_obs, action, reward, done
         # With an elem_type, the values of each observation must be checked too.

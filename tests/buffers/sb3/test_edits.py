@@ -288,6 +288,29 @@ def test_arrays_that_disagree_are_refused_until_they_are_mended(edit, error, cau
     assert not list(tmp_path.iterdir())
 
 
+def read_only(array):
+    copied = array.copy()
+    copied.flags.writeable = False
+    return copied
+
+
+@pytest.mark.parametrize("space", [IMAGE, KEYED], ids=["box", "dict"])
+@pytest.mark.parametrize("name", ["actions", "rewards", "dones", "timeouts"])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [(lambda array: array[:3], "has shape"), (lambda array: array[:, :1], "has shape"), (read_only, "is read-only")],
+    ids=["short", "narrow", "read-only"],
+)
+def test_an_add_into_an_unfit_array_overwrites_nothing(space, name, spoil, cause):
+    ours, theirs = fill(replays(space, size=8), 13)
+    array = getattr(ours, name)
+    setattr(ours, name, spoil(array))
+    with pytest.raises(ValueError, match=f"{name} {cause}"):
+        fill([ours], 1)
+    setattr(ours, name, array)
+    assert_same_slots(ours, theirs)
+
+
 def test_sampling_from_fewer_envs_than_are_stored(tmp_path):
     ours, theirs = fill(replays(n_envs=3), 9)
     ours.n_envs = theirs.n_envs = 2
