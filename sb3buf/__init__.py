@@ -2,6 +2,8 @@
 
 ``__init__.pyi`` lists the public names. Each is imported when it is first used, so torch and SB3 are loaded only by a
 program that names one of the SB3 buffers.
+
+To read the source, start at ``buffers/sb3/__init__.py``, which says where ``add``, ``sample`` and a save lead.
 """
 
 import lazy_loader

@@ -24,8 +24,10 @@ JOB_STREAM, JOB_FRAME, JOB_KIND, JOB_END, JOB_COLUMNS = range(5)
 ADDRESS, SIZE, USED, SEAL_AT, SERIAL, BLOCK_COLUMNS = range(6)
 
 # Segments, as (streams, segments, SEGMENT_COLUMNS), each stream's in order. No record depends on another segment.
-# An item is STACK frames. REFERENCE_COUNT counts the references to items with a frame here, and EVER those that there
-# have been.
+# - FIRST is the number of its first frame in the stream, and COUNT is how many frames it has.
+# - BLOCK is the id of its bytes, and CONTEXT that of the context which its records refer to, or 0.
+# - PIPELINE is the number of the pipeline that wrote it, in which an item is STACK frames.
+# - REFERENCE_COUNT counts the references to items with a frame here. EVER counts the overwritten ones too.
 FIRST, COUNT, BLOCK, CONTEXT, PIPELINE, STACK, REFERENCE_COUNT, EVER, SEGMENT_COLUMNS = range(9)
 
 # A segment's block has records from the front, and an entry for each frame from the back. An entry is a uint32: the
@@ -36,7 +38,8 @@ OFFSET_BITS = 30
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
 # A plan: steps that each fill the output at STEP_TARGET, from the bytes between STEP_START and STEP_STOP.
-STEP_OPERATION, STEP_SEGMENT, STEP_START, STEP_STOP, STEP_CONTEXT, STEP_TARGET, STEP_COLUMNS = range(7)
+# STEP_BLOCK and STEP_CONTEXT are the ids of the segment and of its context.
+STEP_OPERATION, STEP_BLOCK, STEP_START, STEP_STOP, STEP_CONTEXT, STEP_TARGET, STEP_COLUMNS = range(7)
 DECODE = 0  # the bytes are in the segment: a keyframe, and the deltas up to the wanted frame
 COPY_RAW = 1  # they are in the segment, and are the frame
 COPY_OUTPUT = 2  # they are in the output, where earlier steps have put them
@@ -86,7 +89,7 @@ def put_step(
 ) -> int:
     """Fill a step in, and return the number of the next."""
     plan[step, STEP_OPERATION] = operation
-    plan[step, STEP_SEGMENT] = segment
+    plan[step, STEP_BLOCK] = segment
     plan[step, STEP_CONTEXT] = context
     plan[step, STEP_START] = start
     plan[step, STEP_STOP] = stop
@@ -97,7 +100,7 @@ def put_step(
 @helper
 def step_bytes(plan: Table, step: int, blocks: Table) -> tuple[Address, int]:
     """The address and the size of a step's bytes in its segment. PADDING readable bytes follow them."""
-    segment = np.uint64(plan[step, STEP_SEGMENT])
+    segment = np.uint64(plan[step, STEP_BLOCK])
     start = plan[step, STEP_START]
     return blocks[segment, ADDRESS] + start, plan[step, STEP_STOP] - start
 
@@ -126,6 +129,6 @@ def carry_out_plain(plan: Table, step: int, blocks: Table, out: Bytes) -> bool:
         return True
     source = out
     if operation == COPY_RAW:
-        source = block(blocks, plan[step, STEP_SEGMENT], SIZE)
+        source = block(blocks, plan[step, STEP_BLOCK], SIZE)
     copy(out, target, source, start, size)
     return True

@@ -107,6 +107,7 @@ class Batch:
         """
         team = self.team or Team((0, len(self.plan)))
         self.finished = True
+        # The team is an argument that ``team_kernel`` has added; see _kernels/team.py.
         return bool(kernel(self.plan, self.blocks, self.out, team.table(), team.scratch(scratch_bytes), settings))
 
 

@@ -1,6 +1,7 @@
 """The compression arguments of docs/arguments.md, and the spellings of sb3-extra-buffers.
 
-A constructor takes them as ``**options`` and hands them to :meth:`Options.parse`.
+A constructor takes them as ``**options`` and makes :class:`Options` of them. If it takes only some, it does so through
+:meth:`Options.parse`.
 """
 
 import inspect

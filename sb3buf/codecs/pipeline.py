@@ -26,7 +26,7 @@ class Pipeline:
     """One way of storing items. Each segment names its pipeline, so a store can change its mind.
 
     To write, :meth:`split` turns items into frames of the type ``shared``, which a store compares with those that it
-    has. :meth:`prepare` turns the new ones into the type ``coded``, which the codec takes. :meth:`join` undoes both.
+    has. :meth:`transform` turns the new ones into the type ``coded``, for the codec. :meth:`join` undoes both.
     """
 
     def __init__(self, layout: Layout, dtype: np.dtype, transforms: Sequence[Transform], codec: Codec) -> None:
@@ -39,14 +39,14 @@ class Pipeline:
 
         # A value table comes before the layout, as it makes items quicker to rearrange and to compare.
         self._before_layout = [transform for transform in transforms if type(transform) is ValueTable]
-        self._after_layout = transforms[len(self._before_layout) :]
+        self.after_layout = transforms[len(self._before_layout) :]
         # For each step, the last first: the function that undoes it, and the bytes of a frame after that.
         self._undoing: list[tuple[Callable[[Bytes, Bytes], None], int]] = []
         self._add_steps(self._before_layout)
         self.shared = self.coded
         if not layout.is_planar:
             self._undoing.insert(0, (self._undo_layout, self.shared.nbytes))
-        self._add_steps(self._after_layout)
+        self._add_steps(self.after_layout)
         self.decodes_in_place = not self._undoing  # the codec gives the items' own bytes
 
     def _add_steps(self, transforms: Sequence[Transform]) -> None:
@@ -96,15 +96,15 @@ class Pipeline:
             items = transform.apply(items)
         return self.layout.to_planar(items)
 
-    def prepare(self, frames: Bytes, numbers: np.ndarray) -> Bytes:
+    def transform(self, frames: Bytes, numbers: np.ndarray) -> Bytes:
         """Turn what :meth:`split` gave into frames as the codec sees them. This may raise TableFull.
 
         :param numbers: those of the frames that are wanted. If the others are left out, these are renumbered in place.
         """
-        if self._after_layout and len(numbers) * self.shared.nbytes < frames.size:
+        if self.after_layout and len(numbers) * self.shared.nbytes < frames.size:
             frames = frames.reshape(-1, self.shared.nbytes)[numbers]
             numbers[:] = np.arange(len(numbers))
-        for transform in self._after_layout:
+        for transform in self.after_layout:
             frames = transform.apply(frames).reshape(-1)
         return frames
 

@@ -8,9 +8,9 @@ from sb3buf._kernels.jit import Table, kernel
 from sb3buf._kernels.tables import (
     COPY_OUTPUT,
     DECODE,
+    STEP_BLOCK,
     STEP_CONTEXT,
     STEP_OPERATION,
-    STEP_SEGMENT,
     STEP_START,
     STEP_STOP,
     STEP_TARGET,
@@ -134,7 +134,7 @@ def list_jobs(
         for frame in range(frames):
             job = jobs[listed]
             job[OPERATION] = operation
-            job[RECORD] = addresses[step[STEP_SEGMENT]] + step[STEP_START]
+            job[RECORD] = addresses[step[STEP_BLOCK]] + step[STEP_START]
             job[RECORD_BYTES] = size
             job[CONTEXT] = addresses[step[STEP_CONTEXT]]
             job[CONTEXT_BYTES] = blocks[step[STEP_CONTEXT], USED]

@@ -56,8 +56,10 @@ def write(state: State, target: PathOrFile) -> None:
         return description
 
     # Loading walks the state in the same way, so one that is too deep for that is refused here.
-    manifest = json.dumps(replace_arrays(state, set_aside), default=describe, separators=(",", ":"))
-    checksums.verify(members)
+    descriptions = replace_arrays(state, set_aside)
+    # For a value that JSON cannot hold, ``describe`` raises the error that names it.
+    manifest = json.dumps(descriptions, default=describe, separators=(",", ":"))
+    checksums.verify(members)  # those that are mapped from an earlier file
     with open_to_write(target) as file:
         archive = zipfile.ZipFile(file, "w")
         try:
@@ -67,7 +69,9 @@ def write(state: State, target: PathOrFile) -> None:
                 _write_member(archive, str(number), data, file.tell())
             archive.close()
         finally:
-            archive.fp = None  # closing it half way could raise a ValueError in place of a handler's SystemExit
+            # So a half-written archive is never closed, not even by its __del__. That could raise a ValueError in place
+            # of a handler's SystemExit.
+            archive.fp = None
 
 
 def _write_member(archive: zipfile.ZipFile, name: str, data: np.ndarray, position: int) -> None:

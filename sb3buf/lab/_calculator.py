@@ -124,8 +124,8 @@ class _Calculator(Panel):
 
     def _forecast_of(self, resolution: str, dtype: str) -> Forecast:
         first = self._frames(0, resolution, dtype)
-        slots = _MOST_FRAMES, len(first), 1  # that many rows give segments their usual size
-        forecast = Forecast(Fields({None: (first.shape[1:], first.dtype)}, slots, Options().compression, None))
+        dims = _MOST_FRAMES, len(first), 1  # that many rows give segments their usual size
+        forecast = Forecast(Fields({None: (first.shape[1:], first.dtype)}, dims, Options().compression, None))
         most_steps = min(_MOST_FRAMES // len(first), _MOST_RAW // first.nbytes)
         for count, step in enumerate(_shuffled_stretches(self._source.steps), 1):
             forecast.add(self._frames(step, resolution, dtype))

@@ -17,9 +17,9 @@ from sb3buf._kernels.tables import (
     ADDRESS,
     DECODE,
     SIZE,
+    STEP_BLOCK,
     STEP_CONTEXT,
     STEP_OPERATION,
-    STEP_SEGMENT,
     STEP_START,
     STEP_STOP,
     carry_out_plain,
@@ -54,7 +54,7 @@ _OVERREAD = 128  # kernels copy in blocks
 class _Borrowed(threading.local):
     """The threads that torch lends to this thread's reads. See ``buffers/sb3/_torch_threads.py``."""
 
-    team = 0  # the address of the function that runs a kernel on them
+    start_team = 0  # the address of the function that runs a kernel on them
     helpers: _threads.Helpers | None = None  # the same threads, for work in Python
     is_awake = False  # whether a read has started them
 
@@ -63,14 +63,14 @@ borrowed = _Borrowed()
 
 
 class HostDecoder:
-    """Decodes the requests of one store, which has so many ``slots``."""
+    """Decodes the requests of one store, which has ``slot_count`` slots."""
 
-    def __init__(self, item_shape: tuple[int, ...], dtype: np.dtype, slots: int) -> None:
+    def __init__(self, item_shape: tuple[int, ...], dtype: np.dtype, slot_count: int) -> None:
         self.item_shape = item_shape
         self.item_bytes = math.prod(item_shape) * dtype.itemsize
         self.ahead: tuple[bytes, list[Items]] | None = None  # the identity of an expected read, and its result
         self._dtype = dtype
-        self._slots = slots
+        self._slot_count = slot_count
         self._pool: list[Bytes] = []
         self._quiet_reads = 0  # those in a row that have not needed the disk
 
@@ -98,7 +98,7 @@ class HostDecoder:
             if request.columns == 1 and request.identity() == identity:
                 self.ahead = None
                 return columns
-        size = request.columns * self.column_bytes(request.count)
+        size = self.output_bytes(request)
         out = self._take_from_pool(size) if reuse else _allocate(size)
         return self.read_into(request, out)
 
@@ -137,11 +137,15 @@ class HostDecoder:
         plan = request.plan(number, stride)
         blocks = request.blocks
         size = stride * request.columns
-        if borrowed.team and _threads.THREADS > 1 and size >= _TEAM_BYTES and pipeline.codec.traits.uses_team:
+        has_team = borrowed.start_team and _threads.THREADS > 1 and pipeline.codec.traits.uses_team
+        has_many_items = 4 * plan.items > request.columns * request.count  # other pipelines may have most of them
+        if has_team and size >= _TEAM_BYTES:
+            # Torch's threads share one call of the kernel.
             borrowed.is_awake = True
-            team = Team(_piece_bounds(request, plan), borrowed.team, _threads.THREADS)
+            team = Team(_piece_bounds(request, plan), borrowed.start_team, _threads.THREADS)
             _carry_out(pipeline, plan, blocks, out, team)
-        elif 4 * plan.items > request.columns * request.count and self._worth_threads(pipeline, request, size):
+        elif has_many_items and self._worth_threads(pipeline, request, size):
+            # Helper threads each make calls of their own.
             bounds = pairwise(_piece_bounds(request, plan))
             pieces = [plan._replace(steps=plan.steps[first:end]) for first, end in bounds if first < end]
             _threads.run_pieces(
@@ -185,7 +189,7 @@ class HostDecoder:
         if traits.releases_gil:
             return output_bytes + _ITEM_BYTES * request.columns * request.count >= _THREADED_BYTES
         # Threads that make a short call for each frame only queue for the GIL.
-        return 8 * output_bytes >= _THREADED_BYTES and request.blocks.nbytes >= _LONG_RECORD * self._slots
+        return 8 * output_bytes >= _THREADED_BYTES and request.blocks.nbytes >= _LONG_RECORD * self._slot_count
 
     def _take_from_pool(self, size: int) -> Bytes:
         """Memory that no array or tensor refers to any more. Touching fresh pages costs more than decoding."""
@@ -295,7 +299,7 @@ def _announce_bytes(request: Request) -> None:
     fetch(*request.entry_ranges())
     for number, pipeline in request.pipelines.items():
         steps = request.plan(number, 0).steps
-        fetch(steps[:, STEP_SEGMENT], steps[:, STEP_START], steps[:, STEP_STOP] + _OVERREAD)
+        fetch(steps[:, STEP_BLOCK], steps[:, STEP_START], steps[:, STEP_STOP] + _OVERREAD)
         has_context_on_disk = blocks.files[steps[:, STEP_CONTEXT]] != 0
         steps = steps[has_context_on_disk & (steps[:, STEP_OPERATION] == DECODE)]
         batch = Batch(pipeline.coded, steps, blocks.table, blocks.arrays, blocks.arrays[0])

@@ -29,7 +29,7 @@ from sb3buf.storage.report import MemoryReport
 from sb3buf.storage.store import Store
 
 Array = np.ndarray | CompressedArray
-Slots = tuple[int, int, int]  # the numbers of rows, envs and columns
+Dims = tuple[int, int, int]  # the numbers of rows, envs and columns
 Ready = Any  # what ``prepare`` gives for one column: the values for a plain array, or ``Prepared`` frames
 FieldState = State | list[np.ndarray]
 
@@ -153,8 +153,8 @@ class Field:
         stores = self.columns_by_store
         uncompressed = sum(array.size * array.dtype.itemsize for array in self.arrays)
         if stores:
-            slots = math.prod(self.arrays[0].shape[:2])
-            uncompressed = uncompressed // slots * filled
+            slot_count = math.prod(self.arrays[0].shape[:2])
+            uncompressed = uncompressed // slot_count * filled
         return MemoryReport(
             stored=self.plain_bytes + sum(store.nbytes for store in stores),
             uncompressed=uncompressed,
@@ -246,15 +246,15 @@ class SharedField(Field):
         return {"follows": self._follows}
 
 
-def create_field(spec: Spec, slots: Slots, budget: Budget) -> Field:
+def create_field(spec: Spec, dims: Dims, budget: Budget) -> Field:
     """A field of zeros."""
     if spec.codec:
-        store = Store(slots, spec.shape, spec.stored_dtype, spec.codec, spec.elem_type is None, budget)
+        store = Store(dims, spec.shape, spec.stored_dtype, spec.codec, spec.elem_type is None, budget)
         return CompressedField(spec, store)
-    size = math.prod(slots + spec.shape) * spec.dtype.itemsize
+    size = math.prod(dims + spec.shape) * spec.dtype.itemsize
     budget.claim(size)
     budget.plain_bytes += size
-    rows, envs, columns = slots
+    rows, envs, columns = dims
     return PlainField(spec, [np.zeros((rows, envs, *spec.shape), spec.dtype) for _ in range(columns)])
 
 
@@ -284,9 +284,9 @@ def field_over(spec: Spec, arrays: Sequence[Array]) -> Field:
     return field
 
 
-def restore_field(spec: Spec, slots: Slots, budget: Budget, state: FieldState) -> Field:
-    """The field whose state this is; or FormatError, if that does not fit the spec and the slots."""
-    rows, envs, columns = slots
+def restore_field(spec: Spec, dims: Dims, budget: Budget, state: FieldState) -> Field:
+    """The field whose state this is; or FormatError, if that does not fit the spec and the dims."""
+    rows, envs, columns = dims
     what = f"array of {spec.key!r}"
     field: Field
     if isinstance(state, list):

@@ -17,11 +17,11 @@ from sb3buf.storage.budget import Budget, Lock
 from sb3buf.storage.field import (
     Array,
     CompressedField,
+    Dims,
     Field,
     FieldState,
     Ready,
     SharedField,
-    Slots,
     Spec,
     beyond_last_row,
     create_field,
@@ -53,7 +53,7 @@ class Fields:
     def __init__(
         self,
         items: Mapping[Key, Item],
-        slots: Slots,
+        dims: Dims,
         options: Compression,
         max_bytes: int | None,
         leaders: Mapping[Key, Key] = MappingProxyType({}),
@@ -61,7 +61,7 @@ class Fields:
         states: Mapping[Key, FieldState] | None = None,
     ) -> None:
         self.items = dict(items)
-        self.rows, self.envs, self.columns = slots
+        self.rows, self.envs, self.columns = dims
         self.options = options
         self.item_bytes = sum(_nbytes(item) for item in items.values())
         if self.item_bytes > LARGEST_ITEM:
@@ -105,25 +105,29 @@ class Fields:
         """Each key's values as (envs, *item), in the dtype that is stored; or an error that says why not."""
         return {key: field.conform(row[key], name, column) for key, field in self.by_key.items()}
 
-    def prepare(self, *rows: dict[Key, Ready]) -> Sequence[dict[Key, Ready]]:
+    def prepare(self, *columns: dict[Key, Ready]) -> Sequence[dict[Key, Ready]]:
         """Store the frames of each column's conformed row, and put ``Prepared`` in their place. Hold the lock."""
         # A store takes all of its frames in one call, since a second call could free those of the first.
         for store, members in self._members.items():
-            prepared = store.prepare(*[rows[column][key] for key, column in members])
+            prepared = store.prepare(*[columns[column][key] for key, column in members])
             for (key, column), frames in zip(members, prepared, strict=True):
-                rows[column][key] = frames
-        return rows
+                columns[column][key] = frames
+        return columns
 
-    def commit(self, position: int, rows: Sequence[dict[Key, Ready]]) -> None:
+    def commit(self, position: int, columns: Sequence[dict[Key, Ready]]) -> None:
         """Put a prepared step in a row. It may be repeated. Hold the lock."""
         if position >= self.rows:
             raise beyond_last_row(position, self.rows)
-        for column, row in enumerate(rows):
+        for column, row in enumerate(columns):
             for key, values in row.items():
                 self.by_key[key].arrays[column][position] = values
 
     def unheld_lock(self) -> Lock | None:
-        """The lock of an adopted array, if any. Its user's write could free prepared frames, so an add holds it."""
+        """A lock that a user's own compressed array has brought along, and that this thread does not hold yet.
+
+        A write to that array could free prepared frames. So an ``add`` takes this lock and starts again, until it
+        holds them all. Only a ``with`` statement for each lets go of them safely after Ctrl-C.
+        """
         for lock in self.other_locks:
             if not lock._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001
                 return lock
@@ -208,12 +212,12 @@ class Fields:
         """Each column at its own flat slots, for all keys or for some. Shared frames are decoded once."""
         if keys is None:
             keys = self.by_key
-        rows: list[Row] = [{} for _ in slots]
+        columns: list[Row] = [{} for _ in slots]
         with self.lock:
             for key in keys:
                 for column, items in enumerate(self.by_key[key].gather(*slots)):
-                    rows[column][key] = items
-        return rows
+                    columns[column][key] = items
+        return columns
 
     def report(self, filled: Callable[[Key], int]) -> MemoryReport:
         """What the fields hold, given how many slots of each key have been filled. Hold the lock."""
@@ -230,19 +234,19 @@ class Fields:
         )
 
     def state(self) -> State:
-        """A copy. Sealed segments never change, so those alone are not copied."""
+        """A copy, but for sealed segments, which never change, and contexts, which only grow."""
         with self.lock:
-            arrays = [field.state() for field in self.by_key.values()]
-        return {**self.options.arguments(), "max_bytes": self.budget.max_bytes, "arrays": arrays}
+            states = [field.state() for field in self.by_key.values()]
+        return {**self.options.arguments(), "max_bytes": self.budget.max_bytes, "arrays": states}
 
     @classmethod
-    def from_state(cls, state: State, items: Mapping[Key, Item], slots: Slots) -> "Fields":
+    def from_state(cls, state: State, items: Mapping[Key, Item], dims: Dims) -> "Fields":
         elem_type = state["dtypes"]["elem_type"]
         if elem_type is not None:
             elem_type = stored_dtype(elem_type)
         options = Options(compression_method=state["compression_method"], dtypes={"elem_type": elem_type})
         states = dict(zip(items, state["arrays"], strict=True))
-        return cls(items, slots, options.compression, state["max_bytes"], states=states)
+        return cls(items, dims, options.compression, state["max_bytes"], states=states)
 
     # Changing the fields themselves
 
@@ -253,14 +257,14 @@ class Fields:
             for store in self._members:
                 store.suit_device(codecs)
 
-    def fitted(self, items: Mapping[Key, Item], slots: Slots) -> "Fields":
-        """These fields, if they have such items and slots; or else empty ones with the same settings."""
+    def fitted(self, items: Mapping[Key, Item], dims: Dims) -> "Fields":
+        """These fields, if they have such items and dims; or else empty ones with the same settings."""
         max_bytes = self.budget.max_bytes
-        fits = items == self.items and slots == (self.rows, self.envs, self.columns)
+        fits = items == self.items and dims == (self.rows, self.envs, self.columns)
         if fits and max_bytes is None:
             return self
         # This raises if empty arrays do not fit, as they may not where smaller ones have replaced ours.
-        empty = Fields(items, slots, self.options, max_bytes, lock=self.lock)
+        empty = Fields(items, dims, self.options, max_bytes, lock=self.lock)
         if fits:
             return self
         empty.budget.use_directory(self.budget.directory)
@@ -321,11 +325,11 @@ class Fields:
             if key in leaders:
                 continue
             columns = 2 if key in leaders.values() else self.columns
-            slots = self.rows, self.envs, columns
+            dims = self.rows, self.envs, columns
             if states:
-                built[key] = restore_field(self._spec(key), slots, self.budget, states[key])
+                built[key] = restore_field(self._spec(key), dims, self.budget, states[key])
             else:
-                built[key] = create_field(self._spec(key), slots, self.budget)
+                built[key] = create_field(self._spec(key), dims, self.budget)
         for key, leader in leaders.items():
             both = built.get(leader)
             if type(both) is not CompressedField or self.columns != 1 or self.items[key] != self.items[leader]:

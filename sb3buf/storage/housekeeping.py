@@ -67,7 +67,7 @@ class Housekeeper:
         self._least_bytes = 0  # in blocks, since the last compaction
 
     def run(self, coming: Sequence[Items]) -> None:
-        """Do whatever is due, before the ``coming`` rows are written."""
+        """Do whatever is due, before the ``coming`` items of each column are written."""
         index = self._index
         writer = self._writer
         streams = self._streams
@@ -76,11 +76,11 @@ class Housekeeper:
         if index.by_slot.dtype == np.uint32 and streams.heads.max() > _MOST_NARROW_FRAMES:
             streams.claim(index.by_slot.nbytes)
             index.by_slot = index.by_slot.astype(np.uint64)
-        # A commit of nothing compiles its kernel. A save that interrupts a real one repeats it, and could not.
+        # An empty commit compiles the kernel now. A signal's handler may have to repeat a commit, and cannot compile.
         nothing = Prepared(streams.heads[:0], streams.heads, newest=False)
-        is_sweep_due = index.refer(0, 0, nothing, 0, nothing)
+        index.refer(0, 0, nothing, 0, nothing)
 
-        if is_sweep_due:
+        if index.replaced >= index.sweep_at:
             self.sweep()
             if streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
                 self._rewrite_if_possible(np.arange(streams.rows), _slots_to_move(index, self._item_bytes))
@@ -153,7 +153,7 @@ class Housekeeper:
             self._selector.next = writer.writes + 1
             return
 
-        # The history is (envs, steps, *item_shape): the newest rows, and then the coming ones.
+        # The history is (envs, steps, *item_shape): the newest rows, and then the coming items.
         room = max(_SHORT_BYTES // self._item_bytes, 3)
         envs = self._envs_in_turn(room // _SHORT_STEPS)
         newest_first = list(dict.fromkeys(reversed(recent)))[: min(_SHORT_STEPS, room) - len(coming)]

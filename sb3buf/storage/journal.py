@@ -24,7 +24,7 @@ class Journal:
     def keep(self, store: Store, slots: Table, column: int) -> None:
         """Pin what these slots hold. Call it before they are written."""
         pins = np.full(len(slots), NO_PIN, np.int64)
-        # This only compiles the kernel, which a save that interrupts the write needs and could not compile.
+        # This only compiles the kernel. A signal's handler may have to undo the write, and cannot compile.
         store.index.unpin(slots, column, pins, undo=False)
         self._entries.append((store, slots, column, pins))
         store.index.pin(slots, column, pins)

@@ -43,8 +43,8 @@ from sb3buf.storage.blocks import Mask
 from sb3buf.storage.references import Index, References
 from sb3buf.storage.streams import find_keyframe, has_frame
 
-# What is known of each wanted item: its stream, its reference, the last segment that it lies in, that segment's
-# pipeline, and where its slot's steps begin in the latest plan.
+# What is known of each wanted item: its stream, its reference, the index of the last segment that it lies in, that
+# segment's pipeline, and where its slot's steps begin in the latest plan.
 _STREAM, _END, _SEGMENT, _PIPELINE, _FIRST_STEP, _ITEM_COLUMNS = range(6)
 _USUAL_SEARCH = 64  # entries, back from an item's last frame to the keyframe of its first
 _EVERY_SLOT = slice(None)
@@ -117,8 +117,8 @@ class Request:
     def entry_ranges(self) -> tuple[Table, Table, Table]:
         """The blocks whose entries planning will read, and where those start and stop in each."""
         # An item's frames lie in its last segment, and perhaps in the one before.
-        rows = np.maximum(self._items[..., _SEGMENT, None] - [0, 1], 0)
-        segments = self._segments[self._items[..., _STREAM, None], rows]
+        indices = np.maximum(self._items[..., _SEGMENT, None] - [0, 1], 0)
+        segments = self._segments[self._items[..., _STREAM, None], indices]
         frames = self._items[..., _END, None] - segments[..., FIRST]  # of the segment, up to the item's end
         is_reached = (frames > 0) & (frames - segments[..., STACK] < segments[..., COUNT])
         numbers = segments[is_reached, BLOCK]
@@ -151,25 +151,25 @@ def _find_items(
     lowest = 1 << 62
     highest = -1
     for i in range(len(slots)):
-        row = 0
+        index = 0
         for column in range(items.shape[1]):
             slot = second_slots[i] if column else slots[i]
             stream = slot % len(counts)
             end = np.int64(references[slot, first_column + column])
             # The second column's item usually ends in the same segment as the first's.
-            if not column or not has_frame(segments[stream, row], end - 1):
-                row = find_segment(segments, stream, counts[stream], end - 1)
-                number = segments[stream, row, BLOCK]
-                record = end - 1 - segments[stream, row, FIRST]
-                entry = blocks[number, ADDRESS] + blocks[number, SIZE] - ENTRY * record
+            if not column or not has_frame(segments[stream, index], end - 1):
+                index = find_segment(segments, stream, counts[stream], end - 1)
+                block_id = segments[stream, index, BLOCK]
+                record = end - 1 - segments[stream, index, FIRST]
+                entry = blocks[block_id, ADDRESS] + blocks[block_id, SIZE] - ENTRY * record
                 for offset in range(-8, 184, 64):  # the three cache lines that the search for a keyframe reads
                     prefetch(entry + offset)
-                if end and not has_frame(segments[stream, row], end - 1):
+                if end and not has_frame(segments[stream, index], end - 1):
                     raise FormatError(_DAMAGED)
-            pipeline = segments[stream, row, PIPELINE] if end else newest
+            pipeline = segments[stream, index, PIPELINE] if end else newest
             items[i, column, _STREAM] = stream
             items[i, column, _END] = end
-            items[i, column, _SEGMENT] = row
+            items[i, column, _SEGMENT] = index
             items[i, column, _PIPELINE] = pipeline
             lowest = min(lowest, pipeline)
             highest = max(highest, pipeline)
@@ -230,15 +230,15 @@ def _list_frames(
     """List a step for each of an item's last ``count`` frames, given its stream's segments. Returns the next step."""
     keyframe = -1  # the latest that has been found, by its number in the stream
     for frame in range(item[_END] - count, item[_END]):
-        row = item[_SEGMENT]
-        while row and frame < segments[row, FIRST]:
-            row -= 1
-        segment = segments[row]
+        index = item[_SEGMENT]
+        while index and frame < segments[index, FIRST]:
+            index -= 1
+        segment = segments[index]
         if not has_frame(segment, frame) or segment[PIPELINE] != item[_PIPELINE]:
             raise FormatError(_DAMAGED)
         first = segment[FIRST]
-        number = segment[BLOCK]
-        data = block(blocks, number, SIZE)
+        block_id = segment[BLOCK]
+        data = block(blocks, block_id, SIZE)
         kind = record_kind(data, frame - first)
         if kind == BLANK:
             listed = put_step(steps, listed, ZERO, 0, 0, 0, frame_bytes, target)
@@ -249,10 +249,10 @@ def _list_frames(
             start = record_end(data, keyframe - first - 1)
             stop = record_end(data, frame - first)
             is_raw = record_kind(data, keyframe - first) == RAW
-            is_within_block = keyframe >= first and start <= stop <= blocks[number, USED]
+            is_within_block = keyframe >= first and start <= stop <= blocks[block_id, USED]
             if not is_within_block or (is_raw and stop - start != frame_bytes):
                 raise FormatError(_DAMAGED)
             operation = COPY_RAW if is_raw else DECODE
-            listed = put_step(steps, listed, operation, number, segment[CONTEXT], start, stop, target)
+            listed = put_step(steps, listed, operation, block_id, segment[CONTEXT], start, stop, target)
         target += frame_bytes
     return listed

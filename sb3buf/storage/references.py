@@ -28,7 +28,7 @@ class Prepared:
 
     envs: Table  # those that the row has
     ends: Table  # the reference of each, by env
-    newest: bool  # no later row was prepared with it, so the store may learn from it
+    newest: bool  # no later column was prepared with it, so the store may learn from it
 
 
 class Index:
@@ -41,20 +41,19 @@ class Index:
         self.replaced = 0  # references, since the last sweep
         self.unpinned = 0  # references, since the last journal was tidied up after
         rows_to_sweep = max(streams.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
-        self.sweep_at = rows_to_sweep * streams.envs * columns
+        self.sweep_at = rows_to_sweep * streams.envs * columns  # a sweep is due once so many have been replaced
 
     @property
     def references(self) -> References:
         """The same memory as ``by_slot``, as (rows, envs, columns)."""
         return self.by_slot.reshape(-1, self.streams.envs, self.columns)
 
-    def refer(self, row: int, column: int, first: Prepared, last_column: int, last: Prepared) -> bool:
-        """Have a row refer to prepared items in two columns, which may be the same. Says whether a sweep is due."""
+    def refer(self, row: int, column: int, first: Prepared, last_column: int, last: Prepared) -> None:
+        """Have a row refer to prepared items in two columns, which may be the same."""
         streams = self.streams
         self.replaced += _refer(
             self.by_slot, row, column, last_column, first.envs, first.ends, last.ends, streams.segments, streams.counts
         )
-        return self.replaced >= self.sweep_at
 
     def pin(self, slots: Table, column: int, pins: Table) -> None:
         """Copy the references of some slots to ``pins``, and count the copies too, so that their frames stay."""
@@ -83,9 +82,9 @@ class Index:
 
 @helper
 def _count(segments: Table, counts: Table, env: int, end: int, guess: int, change: int, ever: int) -> int:
-    """Change the counts of each segment that a reference's item has a frame in. Returns the row of the last.
+    """Change the counts of each segment that a reference's item has a frame in. Returns the index of the last.
 
-    :param guess: that row, if it is known. A right guess spares the search.
+    :param guess: that index, if it is known. A right guess spares the search.
     :param ever: the change of EVER, which neither pins nor overwriting touch.
     """
     if not end:
@@ -94,11 +93,11 @@ def _count(segments: Table, counts: Table, env: int, end: int, guess: int, chang
     if not has_frame(segments[env, last], end - 1):
         last = find_segment(segments, env, counts[env], end - 1)
     start = end - segments[env, last, STACK]
-    row = last
-    while row >= 0 and segments[env, row, FIRST] + segments[env, row, COUNT] > start:
-        segments[env, row, REFERENCE_COUNT] += change
-        segments[env, row, EVER] += ever
-        row -= 1
+    index = last
+    while index >= 0 and segments[env, index, FIRST] + segments[env, index, COUNT] > start:
+        segments[env, index, REFERENCE_COUNT] += change
+        segments[env, index, EVER] += ever
+        index -= 1
     return last
 
 

@@ -3,15 +3,19 @@
 A *slot* is one env in one row, numbered ``row × envs + env``. It holds an item in each of one or two columns, such as
 ``obs`` and ``next_obs``. A write has two steps, so that a caller with several stores can refuse a row as a whole::
 
-    Store.prepare -> Writer.write     writer.py      finds the frames that are new, and encodes them
-                  -> Streams.append   streams.py     puts their records at the end of each env's stream
-    Store.commit  -> Index.refer      references.py  has the slots refer to them
+    Store.prepare    -> Writer.write    writer.py      hands each column to its Session
+                     -> Session.append                 finds the frames that are new, and has the codec encode them
+                     -> Streams.append  streams.py     puts their records at the end of each env's stream
+    Store.commit_row -> Index.refer     references.py  has the slots refer to them; Store.commit does one column
 
 A read finds out all that it has to do before it writes a pixel::
 
-    Store.read    -> Request          plan.py        looks up where the items lie
-                  -> Request.plan                    lists a checked step for each frame
-                  -> HostDecoder      decoder.py     has the codec carry the steps out
+    Store.read       -> Request         plan.py        looks up where the items lie
+                     -> Request.plan                   lists a checked step for each frame
+                     -> HostDecoder     decoder.py     has the codec carry the steps out
+
+That codec is never ``auto`` itself, but the one that ``auto`` has chosen for the *pipeline*. For Atari it is usually
+``codecs/tiles``, where a write goes on in ``_TileEncoder.run``, and a read in ``Tiles._decode_plan``.
 
 Now and then, ``prepare`` first calls the housekeeper, in housekeeping.py, which chooses the pipeline and frees what no
 slot refers to. A save takes :meth:`Store.state`, and :meth:`Store.from_state` leads back.
@@ -40,7 +44,7 @@ from sb3buf.storage.plan import Request
 from sb3buf.storage.references import Index, Items, Prepared
 from sb3buf.storage.stream_states import restore_streams, state_of_streams
 from sb3buf.storage.streams import Streams
-from sb3buf.storage.writer import Writer
+from sb3buf.storage.writer import DUE_NOW, Writer
 
 
 class Store:
@@ -51,26 +55,26 @@ class Store:
 
     def __init__(
         self,
-        slots: tuple[int, int, int],
+        dims: tuple[int, int, int],
         item_shape: tuple[int, ...],
         dtype: np.dtype,
         codec: Codec,
         narrow: bool,
         budget: Budget,
     ) -> None:
-        self.rows, self.envs, self.columns = slots
+        self.rows, self.envs, self.columns = dims
         self.item_shape = item_shape
         self.dtype = dtype
         self.item_bytes = math.prod(item_shape) * dtype.itemsize
         if not 0 < self.item_bytes <= LARGEST_ITEM:
             raise ValueError(f"an item must take 1 to {LARGEST_ITEM:,} bytes; {item_shape} takes {self.item_bytes:,}")
         if self.rows < 1 or not 0 < self.envs <= MOST_ENVS:
-            raise ValueError(f"there must be at least 1 row, and 1 to {MOST_ENVS:,} envs; got {slots[:2]}")
+            raise ValueError(f"there must be at least 1 row, and 1 to {MOST_ENVS:,} envs; got {dims[:2]}")
 
         self.budget = budget
         self.lock = budget.lock  # kernels hold addresses that a concurrent write could free
         self.streams = Streams(self.envs, self.rows, budget.claim)
-        budget.claim(4 * math.prod(slots) + self.streams.nbytes)
+        budget.claim(4 * math.prod(dims) + self.streams.nbytes)
         self.index = Index(self.streams, self.columns)
         self.writer = Writer(self.streams, Selector(codec, narrow, self.rows), self.columns)
         self.decoder = HostDecoder(item_shape, dtype, self.rows * self.envs)
@@ -84,32 +88,32 @@ class Store:
 
     # Writing
 
-    def prepare(self, *rows: Items, envs: Table | None = None) -> list[Prepared]:
-        """Store the frames of each (envs, *item_shape) in turn. This may raise, and changes no slot.
+    def prepare(self, *columns: Items, envs: Table | None = None) -> list[Prepared]:
+        """Store the frames of each column's (envs, *item_shape) in turn. This may raise, and changes no slot.
 
-        :param envs: those that the rows have, if not all.
+        :param envs: those that the columns have, if not all.
         """
         if envs is None:
             envs = self._every_env
-        for items in rows:  # kernels take them as bytes
+        for items in columns:  # kernels take them as bytes
             if items.dtype != self.dtype or items.nbytes != len(envs) * self.item_bytes:
                 wanted = (len(envs), *self.item_shape)
                 raise ValueError(f"cannot store {items.dtype} {items.shape} where {self.dtype} {wanted} is expected")
         with self.lock:
             try:
-                return self._write(rows, envs)
+                return self._write(columns, envs)
             except MemoryLimitError:  # so make what room there is, and try once more
                 self.housekeeper.sweep()
                 self.budget.spill_tails(self.lock)
-            return self._write(rows, envs)
+            return self._write(columns, envs)
 
-    def _write(self, rows: Sequence[Items], envs: Table) -> list[Prepared]:
+    def _write(self, columns: Sequence[Items], envs: Table) -> list[Prepared]:
         writer = self.writer
         if writer.writes >= writer.next_housekeeping:
-            self.housekeeper.run(rows)
+            self.housekeeper.run(columns)
             if writer.writes >= TICK and writer.writes.bit_count() == 1:  # each time that the writes have doubled
                 self.budget.watch(self, writer.writes, self.rows)
-        prepared = writer.write(rows, envs)
+        prepared = writer.write(columns, envs)
         writer.writes += 1
         if self.streams.rows_left:
             self.streams.rows_left -= 1
@@ -120,16 +124,19 @@ class Store:
         if not 0 <= row < self.rows:
             row = range(self.rows)[row]
         with self.lock:
-            if self.index.refer(row, column, prepared, column, prepared):
-                self.writer.next_housekeeping = 0
+            self.index.refer(row, column, prepared, column, prepared)
+            if self.index.replaced >= self.index.sweep_at:
+                self.writer.next_housekeeping = DUE_NOW
             if prepared.newest:
                 self.housekeeper.recent_rows.append(row)
                 self.housekeeper.recent_column = column
 
     def commit_row(self, row: int, first: Prepared, last: Prepared) -> None:
         """Commit the first column and the last, which may be the same, in one compiled call. Hold the lock."""
-        if self.index.refer(row, 0, first, self.columns - 1, last):
-            self.writer.next_housekeeping = 0
+        index = self.index
+        index.refer(row, 0, first, self.columns - 1, last)
+        if index.replaced >= index.sweep_at:
+            self.writer.next_housekeeping = DUE_NOW
         self.housekeeper.recent_rows.append(row)
         self.housekeeper.recent_column = self.columns - 1
 
@@ -204,7 +211,7 @@ class Store:
         if codecs is None:
             self.device_decoder = None
         if self.writer.selector.restrict(codecs, self.pipeline):
-            self.writer.next_housekeeping = 0
+            self.writer.next_housekeeping = DUE_NOW
 
     def join(self, budget: Budget) -> None:
         """Count towards another budget from now on."""
@@ -233,6 +240,7 @@ class Store:
                 "dtype": self.dtype.name,
                 "codec": selector.codec.get_config(),
                 "narrow": selector.narrow,
+                # That is the file format's word for pipelines.
                 "formats": [{"number": number, **pipeline.state()} for number, pipeline in self.pipelines.items()],
                 **state_of_streams(self.streams),
             }

@@ -160,11 +160,15 @@ class Streams:
 
     def _make_room(self, jobs: Table, size: int) -> None:
         """Make room for the first job's record, of ``size`` bytes: in a larger tail, or in a new one."""
-        stream, _, kind, _ = jobs[0].tolist()
-        tail = self.segments[stream, self.counts[stream] - 1]
-        _, capacity, used, seal_at, _ = self.blocks.table[tail[BLOCK]].tolist()
-        filled = used + ENTRY * tail.item(COUNT)
-        if not seal_at:
+        stream = jobs.item(0, JOB_STREAM)
+        kind = jobs.item(0, JOB_KIND)
+        tail = self.segments[stream, self.counts[stream] - 1]  # zeros if it has none, and block 0 counts as sealed
+        tail_block = self.blocks.table[tail[BLOCK]].tolist()
+        capacity = tail_block[SIZE]
+        seal_at = tail_block[SEAL_AT]
+        filled = tail_block[USED] + ENTRY * tail.item(COUNT)
+        is_open = seal_at > 0
+        if not is_open:
             # With thousands of envs, it pays to open all their tails at once.
             has_open_tail = self.blocks.is_open(self.tails()[:, BLOCK])
             streams = np.setdiff1d(jobs[:, JOB_STREAM], np.flatnonzero(has_open_tail))
@@ -372,21 +376,23 @@ def _append_records(
         start = jobs[job - 1, JOB_END] if job else 0
         size = jobs[job, JOB_END] - start
 
-        tail = counts[stream] - 1
+        tail = counts[stream] - 1  # without a segment, this leads to a row of zeros, and so to the empty block 0
         number = segments[stream, tail, BLOCK]
         count = segments[stream, tail, COUNT]
         data = block(blocks, number, SIZE)
         used = blocks[number, USED]
         seal_at = blocks[number, SEAL_AT]
+        is_open = seal_at > 0
 
         # A new context seals every tail, perhaps between a frame and its repeat. No record may need another segment.
-        if kind == DELTA and not (seal_at and _can_continue(data, count, size)):
+        if kind == DELTA and not (is_open and _can_continue(data, count, size)):
             kind = jobs[job, JOB_KIND] = RAW
         if kind == RAW:
             size = frame_bytes
         filled = used + ENTRY * count
         should_seal = kind in (KEYFRAME, RAW) and filled >= seal_at
-        if not seal_at or should_seal or filled + size + ENTRY + PADDING > len(data):
+        has_room = filled + size + ENTRY + PADDING <= len(data)
+        if not is_open or should_seal or not has_room:
             return job, size, written
 
         if kind == RAW:

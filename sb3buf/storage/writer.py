@@ -33,6 +33,8 @@ _LONGEST_IDLE = 255
 _NO_ITEM = -1  # in place of that count, for a stream whose last item is not known
 _FEW_ROWS = 64  # with fewer, a copy of each stream's last item is a burden if the items are not even compressed
 
+DUE_NOW = 0  # as next_housekeeping, this has it done before the very next write
+
 
 class Writer:
     """Appends items to a store's streams, in the pipeline that it has been told to use."""
@@ -43,7 +45,7 @@ class Writer:
         self.pipeline: Pipeline | None = None  # for the next items
         self.pipelines: dict[int, Pipeline] = {}  # of the segments, by number; the one that was used last comes last
         self.writes = 0  # the store's calls of prepare
-        self.next_housekeeping = 0  # the write before which it is due
+        self.next_housekeeping = DUE_NOW  # the write before which it is due
         self.session: Session | None = None
         self._has_few_items = columns == 1 and streams.rows < _FEW_ROWS
 
@@ -57,23 +59,23 @@ class Writer:
             held += self.session.nbytes
         return held
 
-    def write(self, rows: Sequence[Items], envs: Table) -> list[Prepared]:
-        """Store the frames of each (envs, *item_shape) in turn. No slot refers to them yet."""
+    def write(self, columns: Sequence[Items], envs: Table) -> list[Prepared]:
+        """Store the frames of each column's (envs, *item_shape) in turn. No slot refers to them yet."""
         streams = self.streams
         prepared: list[Prepared] = []
         try:
             # First, so that a full disk refuses these items and leaves nothing half done.
             if streams.blocks.packs and streams.blocks.awaits_spill:
                 streams.blocks.spill_sealed()
-            while len(prepared) < len(rows):
+            while len(prepared) < len(columns):
                 session = self.session or self._start()
                 try:
-                    session.append(rows[len(prepared)], envs)
-                except TableFull as error:  # so write the same row again, without that table
+                    session.append(columns[len(prepared)], envs)
+                except TableFull as error:  # so write the same column again, without that table
                     self.selector.overflowed(self.writes)
                     self.use(session.pipeline.before(error.args[0]))
                 else:
-                    is_last = len(prepared) == len(rows) - 1
+                    is_last = len(prepared) == len(columns) - 1
                     prepared.append(Prepared(envs, streams.heads.copy(), is_last))
         except BaseException:
             self.session = None  # before any call, at which a second Ctrl-C could strike
@@ -137,7 +139,7 @@ class Writer:
 class Session:
     """What a writer remembers from one item to the next: each stream's last item, and the state of an encoder.
 
-    After an error that is out of step with the streams, and a new session must take its place.
+    An error leaves all that out of step with the streams, so a new session must then take its place.
     """
 
     def __init__(self, pipeline: Pipeline, streams: Streams, has_few_items: bool) -> None:
@@ -174,8 +176,8 @@ class Session:
         if not count:
             return
         jobs = self._jobs[:count]
-        if pipeline.coded is not pipeline.shared:
-            frames = pipeline.prepare(frames, jobs[:, JOB_FRAME])
+        if pipeline.after_layout:  # transforms that only the new frames need; this may renumber JOB_FRAME
+            frames = pipeline.transform(frames, jobs[:, JOB_FRAME])
         encoder = self._encoder
         if streams.wants_keyframes:
             encoder.forget()
@@ -229,13 +231,14 @@ def _list_new_frames(
         for depth in range(shared, stack):
             frame = item * stack + depth
             start = frame * frame_bytes
+            # The kind is a proposal. KEYFRAME stands for new content, of which the encoder may make a delta.
             kind = KEYFRAME
             if idle[stream] < longest_idle:
                 # A frame is blank if its first byte is 0, and each byte equals the next.
                 if not load8(frames, start) and equal(frames, start, frames, start + 1, frame_bytes - 1):
                     kind = BLANK
                 elif depth and equal(frames, start, frames, start - frame_bytes, frame_bytes):
-                    kind = DELTA
+                    kind = DELTA  # it repeats the frame before
             if kind == KEYFRAME:
                 idle[stream] = 0
             else:

@@ -23,8 +23,10 @@ Three calls to follow
       and writes it in ``InnerReplay._commit``.
     - ``CompressedReplayBuffer.sample`` lets SB3 draw the rows. SB3 calls ``InnerReplay._get_samples``, which draws the
       envs, and ``InnerReplay._gather`` decodes the batch and makes its tensors.
-    - ``ReplayModel.save_replay_buffer`` calls ``checkpoints.save_buffer``. That takes the state which
-      ``CompressedReplayBuffer._state`` lists, and hands it to ``storage.saving.write_state``.
+    - Even a stock ``DQN`` becomes a ``ReplayModel`` as it builds one of our buffers, in ``CompressedBuffer.__new__``.
+      Its ``save_replay_buffer`` calls ``checkpoints.save_buffer``. That takes the state which
+      ``CompressedReplayBuffer._state`` lists, and hands it to ``storage.saving.write_state``. A model that was only
+      assigned the buffer keeps SB3's method, which pickles the same state through ``Stateful.__getstate__``.
 """
 
 from sb3buf.buffers.sb3.algorithms import adopt

@@ -72,11 +72,11 @@ class _Loan:
     def __enter__(self) -> None:
         threads = th.get_num_threads()
         if TEAM and threads > 1:
-            borrowed.team = TEAM
+            borrowed.start_team = TEAM
             borrowed.helpers = _AsHelpers() if threads <= _MOST_FOR_PYTHON else None
 
     def __exit__(self, *_: object) -> None:
-        borrowed.team = 0
+        borrowed.start_team = 0
         borrowed.helpers = None
 
 

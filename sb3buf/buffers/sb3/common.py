@@ -123,13 +123,13 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
     def observation_nbytes(self) -> int:
         """All bytes held for observations: records, indexes, dictionaries, open tails and slack."""
         with self._fields.lock:
-            self._follow()
+            self._refresh_storage()
             return self._fields.nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each observation key."""
         with self._fields.lock:
-            self._follow()
+            self._refresh_storage()
             return self._fields.report(lambda _: self.size() * self._fields.envs)
 
     def codec_arguments(self) -> Arguments:

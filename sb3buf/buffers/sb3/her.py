@@ -33,9 +33,9 @@ class InnerHer(InnerReplay, HerReplayBuffer):
     ) -> None:
         """Add one transition of every env, or raise and change nothing."""
         with self._fields.lock:
-            storage = self._follow()
-            lock = self._fields.unheld_lock()  # a compressed array that a user has put in the buffer brings its own
-            if lock:
+            storage = self._refresh_storage()
+            lock = self._fields.unheld_lock()
+            if lock:  # rare: take one more lock, and start again
                 with lock:
                     return InnerHer.add(self, obs, next_obs, action, reward, done, infos)
 
@@ -110,7 +110,7 @@ class InnerHer(InnerReplay, HerReplayBuffer):
             if has_own_goals or not self._decodes_on_device(env):
                 return self._sb3_batch(sample)
 
-            self._follow()
+            self._refresh_storage()
             keys = [key for key in fields.stores if key not in _GOALS and not is_normalized(key, env)]
             batch = self._sb3_batch_without(keys, (fields.rows, fields.envs), sample)
             slots = batch_indices * fields.envs + env_indices

@@ -28,7 +28,9 @@ from sb3buf.storage.inputs import as_numbers
 from sb3buf.storage.keys import Key, Shape
 
 Nest = Any  # one array or tensor; or for a Dict space, a dict of them
-Storage = Any  # the ``Field`` of the one array; or for a Dict space, the ``Fields``, which take dicts by the same calls
+# What stores observations: a ``CompressedField`` for images, or a ``PlainField`` for short vectors. For a Dict space
+# it is the ``Fields``, which take dicts by the same calls.
+Storage = Any
 Samples = Any  # one of SB3's named tuples, whose fields differ from buffer to buffer
 Rewind = Callable[[], None]  # puts some values back
 Result = TypeVar("Result")
@@ -88,7 +90,7 @@ class InnerBuffer(BaseBuffer):
         # The fields are asked again, since a save that interrupts a rollout's reset gives them other arrays.
         self._exposed = _arrays_in(self._fields.arrays)
 
-    def _follow(self) -> Storage:
+    def _refresh_storage(self) -> Storage:
         """Have the fields adopt any array that was replaced, and give what stores observations. Hold the lock."""
         if self.observations is not self._exposed[0] or getattr(self, self._columns[-1]) is not self._exposed[-1]:
             columns = [by_key(getattr(self, name)) for name in self._columns]
@@ -99,7 +101,9 @@ class InnerBuffer(BaseBuffer):
                 self._exposed = UNKNOWN  # in case this is cut short
                 self._adopt(columns)
                 self._exposed = arrays
-        return self._fields.by_key.get(None, self._fields)
+        if self._takes_dict:
+            return self._fields
+        return self._fields.by_key[None]
 
     def _adopt(self, columns: list[Nest]) -> None:
         adopt(self._fields, columns)

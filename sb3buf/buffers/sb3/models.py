@@ -493,7 +493,8 @@ class ReplayModel(BufferModel, OffPolicyAlgorithm):
     def save_replay_buffer(self, path: Any) -> None:
         """Save atomically, in the format of :func:`sb3buf.save`, under the name that SB3 would use.
 
-        A buffer with a directory is saved as a snapshot, which is a folder.
+        A buffer with a directory is saved as a snapshot, which is a folder. One that the format cannot hold whole,
+        such as an instance of your own subclass, is saved as a pickle.
         """
         if self.replay_buffer is None:
             raise ValueError("the model has no replay buffer to save")

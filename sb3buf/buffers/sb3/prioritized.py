@@ -137,7 +137,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
 
             # The transition and its priority are written both or neither, wherever Ctrl-C strikes.
             add_transition = super().add
-            earlier_adds = self._adds
+            earlier_commits = self._commits
 
             def prioritize() -> None:
                 self._changed = next(_CLOCK)
@@ -151,7 +151,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
                 prioritize()
 
             def mend() -> None:
-                if self._adds != earlier_adds:
+                if self._commits != earlier_commits:
                     prioritize()
 
             atomically(add_and_prioritize, mend=mend)

@@ -92,7 +92,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
     timeouts: np.ndarray = _watched()
     n_steps: int
     gamma: float
-    _adds: int = 0  # counts the steps that have been written, for an outer layer that must know whether one was
+    _commits: int = 0  # rises with each commit, so that an outer layer can tell whether a step has been written
     _checked_form: tuple = ()  # the shapes and dtypes of the last step that passed the checks unchanged
 
     def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
@@ -109,8 +109,8 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         """Add one transition of every env, or raise and change nothing."""
         fields = self._fields
         with fields.lock:
-            storage = self._follow()
-            if fields.other_locks:  # a compressed array that a user has put in the buffer brings its own
+            storage = self._refresh_storage()
+            if fields.other_locks:  # rare: take one more lock, and start again
                 lock = fields.unheld_lock()
                 if lock:
                     with lock:
@@ -172,7 +172,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
             self.pos = 0
         else:
             self.pos = pos + 1
-        self._adds += 1
+        self._commits += 1
 
     def _conform(self, storage: Storage, form: tuple | None, *step: Nest) -> tuple[Nest, ...]:
         """``obs``, ``next_obs``, ``action``, ``reward`` and ``done`` in the shapes that are stored; or ValueError.
@@ -249,7 +249,7 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
 
     def _gather(self, slots: np.ndarray, env: VecNormalize | None) -> Samples:
         """The transitions that start at these slots, as tensors. Nothing is decoded or copied twice. Hold the lock."""
-        storage = self._follow()
+        storage = self._refresh_storage()
         self._check_arrays()
 
         # 1. The numbers. With n-step returns, next_obs and dones are those of each return's last step.
@@ -366,6 +366,8 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         and ``decompression_kwargs``.
     """
 
+    # ``add`` and the gathering of a batch are in InnerReplay, above.
+
     _kind = "CompressedReplayBuffer"
     _columns = "observations", "next_observations"
     _arrays: ClassVar[tuple[str, ...]] = "actions", "rewards", "dones", "timeouts"
@@ -404,7 +406,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         check_storable(observation_space)
         check_storable(action_space)
         rows = max(buffer_size // n_envs, 1)
-        self._fields = Fields(items, (rows, n_envs, 2), options.compression, options.max_bytes)
+        self._fields = Fields(items, (rows, n_envs, len(self._columns)), options.compression, options.max_bytes)
         self.normalize_images = options.normalize_images
         self.output_dtype = options.output_dtype
         if gamma is DEFAULT_GAMMA:
@@ -473,7 +475,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         :meta private:
         """
         with self._fields.lock:
-            storage = self._follow()
+            storage = self._refresh_storage()
             for position in order.tolist():
                 row = int(rows[position])
                 obs = _row_of(source.observations, row)
@@ -515,7 +517,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     @between_calls
     def _state(self) -> State:
         with self._fields.lock:
-            self._follow()
+            self._refresh_storage()
             self._check_arrays()
             state: State = {
                 "observation_space": space_state(self.observation_space),
@@ -553,7 +555,8 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
             shape = (rows, envs, self.action_dim) if name == "actions" else (rows, envs)
             dtype = state[name].dtype  # a user may have narrowed it
             setattr(self, name, stored_array(state[name], dtype, shape, f"array of {name}"))
-        self._fields = Fields.from_state(state["fields"], observation_items(observation_space), (rows, envs, 2))
+        dims = rows, envs, len(self._columns)
+        self._fields = Fields.from_state(state["fields"], observation_items(observation_space), dims)
         self._expose()
 
 

@@ -53,9 +53,9 @@ class InnerRollout(InnerBuffer, RolloutBuffer):
         with self._fields.lock:
             if self.pos >= self.buffer_size or (self.generator_ready and self.n_envs > 1):
                 raise IndexError(f"the rollout buffer is full after {self.buffer_size} steps; call reset() first")
-            storage = self._follow()
-            lock = self._fields.unheld_lock()  # a compressed array that a user has put in the buffer brings its own
-            if lock:
+            storage = self._refresh_storage()
+            lock = self._fields.unheld_lock()
+            if lock:  # rare: take one more lock, and start again
                 with lock:
                     return InnerRollout.add(self, obs, action, reward, episode_start, value, log_prob, *args, **kwargs)
 
@@ -173,7 +173,7 @@ class InnerRollout(InnerBuffer, RolloutBuffer):
             # A batch may be as large as the arrays, so first let go of plain ones that SB3 has made flat copies of.
             self._unflat = None
             with suppress(TypeError, ValueError):
-                self._follow()
+                self._refresh_storage()
 
             sample = partial(super()._get_samples, batch_inds, *args, **kwargs)
             if self._decodes_on_device() and type(batch_inds) is np.ndarray and batch_inds.dtype.kind == "i":
@@ -266,7 +266,7 @@ class CompressedRollout(CompressedBuffer, InnerRollout):
     @between_calls
     def __getstate__(self) -> State:
         with self._fields.lock:
-            self._follow()
+            self._refresh_storage()
             attributes = self.added_attributes()
             for name, value in attributes.items():
                 if isinstance(value, np.ndarray):
@@ -288,7 +288,7 @@ class CompressedRollout(CompressedBuffer, InnerRollout):
         if self.generator_ready:
             flat = {key: self.swap_and_flatten(array) for key, array in by_key(self.observations).items()}
             self.observations = as_nest(flat)
-            self._follow()
+            self._refresh_storage()
 
 
 class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):

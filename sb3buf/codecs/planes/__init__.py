@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from sb3buf._kernels.jit import Bytes, Table
-from sb3buf._kernels.tables import STEP_SEGMENT, STEP_START
+from sb3buf._kernels.tables import STEP_BLOCK, STEP_START
 from sb3buf.codecs.contract import Batch, Claim, Codec, Context, Encoder, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder, claim_freely
 from sb3buf.codecs.planes._decoding import decode_steps
@@ -67,7 +67,7 @@ class Planes(KernelCodec):
 
     def context_ranges(self, batch: Batch) -> tuple[Table, Table]:
         """A record reads only its key, and begins by saying where that lies."""
-        records = batch.plan[:, [STEP_SEGMENT, STEP_START]].tolist()
+        records = batch.plan[:, [STEP_BLOCK, STEP_START]].tolist()
         fields = b"".join(batch.arrays[segment].data[start : start + KEY_FIELD] for segment, start in records)
         keys = np.frombuffer(fields, "<u4").astype(np.int64)
         return keys, keys + np.where(keys, batch.frame.nbytes, 0)

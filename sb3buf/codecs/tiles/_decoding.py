@@ -68,7 +68,7 @@ def _decode_steps(plan: Table, blocks: Table, out: Bytes, ids: Bytes, geometry: 
                 elif position != tokens.page_position:
                     return False
         else:
-            backdrop = (load32(record, 0) & (1 << 8 * tokens.size) - 1) * TILE
+            backdrop = _token_at(record, 0, tokens) * TILE
             if not count or backdrop + 2 * positions > len(dictionary):
                 return False
             copy(ids, 0, dictionary, backdrop, 2 * positions)
@@ -84,9 +84,15 @@ def _decode_steps(plan: Table, blocks: Table, out: Bytes, ids: Bytes, geometry: 
 
 
 @helper
+def _token_at(record: Bytes, number: int, tokens: TokenFormat) -> int:
+    mask = (1 << 8 * tokens.size) - 1
+    return load32(record, number * tokens.size) & mask
+
+
+@helper
 def _read_token(record: Bytes, number: int, tokens: TokenFormat, page: int) -> tuple[int, int, int]:
     """A token's position, its tile's id, and the page after it, which is 0 or SECOND_PAGE."""
-    token = load32(record, number * tokens.size) & (1 << 8 * tokens.size) - 1
+    token = _token_at(record, number, tokens)
     position = token & tokens.page_position
     tile = token >> tokens.position_bits
     if position == tokens.page_position:
@@ -103,7 +109,8 @@ def _replay(record: Bytes, count: int, tokens: TokenFormat, ids: Bytes, entries:
         store16(ids, mark, SECOND_PAGE)
         for number in range(1, count):
             position = load16(record, 3 * number) & tokens.page_position
-            store16(ids, 2 * position, load16(record, 3 * number + 1) >> 1)
+            tile = load16(record, 3 * number + 1) >> 1  # the token's bits 9 to 23
+            store16(ids, 2 * position, tile)
         if load16(ids, mark) == SECOND_PAGE:
             return 0
     page = 0

@@ -1,4 +1,9 @@
-"""The numbers of the ``tiles`` format, which docs/format.md explains. Changing one makes another format."""
+"""The numbers of the ``tiles`` format, which docs/format.md specifies. Changing one makes another format.
+
+A *map* has a tile's id for each position of a frame. A record is a list of *tokens*, each of which puts an id at a
+position. A keyframe's first token instead names a *backdrop*: a whole map in the dictionary, from which to start.
+A short token lacks an id's top bit. That bit is the *page*, which a token with the ``page_position`` turns.
+"""
 
 from typing import NamedTuple, TypeAlias
 
@@ -19,7 +24,7 @@ class TokenFormat(NamedTuple):
 
     size: int  # in bytes
     position_bits: int
-    page_position: int  # all of those bits; with it, the number is the new page
+    page_position: int  # all of those bits, so it also serves as their mask
 
 
 SHORT_TOKENS = TokenFormat(3, 9, 511)
