@@ -60,7 +60,7 @@ class Traits(NamedTuple):
     thread_safe: bool = False  #: Several threads may decode at once.
     releases_gil: bool = False  #: It releases the GIL for a whole batch, so threads pay even on short records.
     learns: bool = False  #: Records shrink as its context grows, so a short trial does not show its real size.
-    uses_team: bool = False  #: It decodes through :meth:`Batch.run`, so torch's threads can share that one call.
+    uses_team: bool = False  #: It is a built-in kernel, so torch's threads can share its one call.
 
 
 BYTE_TRAITS = Traits(lossless=True, any_values=True, thread_safe=True)
