@@ -115,6 +115,12 @@ class Blocks:
         if is_dead.any():
             atomically(self._drop, is_dead)
 
+    def recount(self) -> None:
+        """Work the totals out afresh, which :meth:`put` only adjusts."""
+        sizes = self.table[:, SIZE]
+        self._array_bytes = int(sizes.sum() + ARRAY_OVERHEAD * np.count_nonzero(self.table[:, SERIAL]))
+        self.disk_bytes = int(sizes[self.files != 0].sum())
+
     def verify(self) -> None:
         """Raise FormatError if a block on disk has been damaged."""
         verify(self.arrays)
@@ -153,9 +159,7 @@ class Blocks:
             self.arrays[number] = _NOTHING
         # Ids are popped from the end, the lowest first. Id 0 is left out.
         self._free = np.flatnonzero(self.table[:, SERIAL] == 0)[:0:-1].tolist()
-        sizes = self.table[:, SIZE]
-        self._array_bytes = int(sizes.sum() + ARRAY_OVERHEAD * np.count_nonzero(self.table[:, SERIAL]))
-        self.disk_bytes = int(sizes[self.files != 0].sum())
+        self.recount()
 
     def _find_stragglers(self, open_pack: Pack | None) -> Table:
         """The blocks that are left in the emptiest of our own packs, once packs waste much."""

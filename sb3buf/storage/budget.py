@@ -75,7 +75,9 @@ class Budget:
 
     @property
     def stores(self) -> list[Member]:
-        return list(self._stores.values())
+        # values() would fail if a save in a signal's handler enrolled a store meanwhile.
+        stores = [reference() for reference in self._stores.valuerefs()]
+        return [store for store in stores if store]
 
     @property
     def held(self) -> int:

@@ -219,6 +219,7 @@ class Store:
 
         def move() -> None:
             self.writer.stop()  # its encoder claims from the old one
+            self.streams.blocks.recount()  # a save that interrupted the line above has sealed blocks too
             old.release(self)
             self.budget = budget
             self.streams.claim = budget.claim

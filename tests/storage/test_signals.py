@@ -1,6 +1,7 @@
 """A job that is being pre-empted saves in a signal's handler. The simulation tries that at each line of each call."""
 
 import copy
+import itertools
 import pickle
 import signal
 import sys
@@ -73,6 +74,23 @@ def test_save_replay_buffer_gives_the_buffer_before_an_add_or_after_it(on_disk, 
             saved_after.add(is_same(saved, contents(buffer)))
             assert is_same(saved, before) or is_same(saved, contents(buffer)), number
     assert saved_after == {False, True}
+
+
+def test_a_save_while_an_array_is_being_adopted_leaves_its_size_right():
+    def report_with_signal(number):
+        buffer = sb3buf.CompressedRolloutBuffer(4, SPACE, ACTIONS, "cpu", n_envs=2)
+        buffer.observations = sb3buf.CompressedArray((4, 2, *SPACE.shape), np.uint8, compression_method="tiles")
+        buffer.observations[0] = 1  # which leaves an open tail for each env, and an open dictionary
+        saved = signalled_at(number, buffer.memory_report, lambda: pickle.dumps(buffer))
+        return saved, buffer.observation_nbytes
+
+    _, undisturbed = report_with_signal(0)
+    for number in itertools.count(1):
+        saved, nbytes = report_with_signal(number)
+        assert nbytes == undisturbed, number
+        if not saved:
+            break
+    assert number > 100
 
 
 def test_a_second_signal_may_interrupt_the_handler_of_the_first():
