@@ -184,6 +184,14 @@ class PlainField(Field):
     def prepare(self, *values: np.ndarray) -> Sequence[Ready]:
         return values
 
+    def commit(self, position: int, prepared: Sequence[Ready]) -> None:
+        # Only a replay buffer calls this, and a loop over its two columns would show in so quick an add.
+        if position >= self.rows:
+            raise beyond_last_row(position, self.rows)
+        first, second = self.arrays
+        first[position] = prepared[0]
+        second[position] = prepared[1]
+
     def state(self) -> FieldState:
         return [copy_filled(array) for array in self.arrays]
 

@@ -5,6 +5,7 @@ gets that array by a plain copy. With ``decode_on="gpu"`` observations are decod
 needs them on the host: a subclass's hooks, ``VecNormalize``, or HER's relabelling.
 """
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -95,7 +96,7 @@ class InnerBuffer(BaseBuffer):
         if self.observations is not self._exposed[0] or getattr(self, self._columns[-1]) is not self._exposed[-1]:
             columns = [by_key(getattr(self, name)) for name in self._columns]
             arrays = _arrays_in(columns)
-            if list(map(id, arrays)) != list(map(id, self._exposed)):
+            if len(arrays) != len(self._exposed) or not all(map(operator.is_, arrays, self._exposed)):
                 for name, column in zip(self._columns, columns, strict=True):
                     check_names(column, self._fields.items, name)
                 self._exposed = UNKNOWN  # in case this is cut short
