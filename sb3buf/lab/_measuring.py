@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -194,14 +196,17 @@ def _measure_plain(masks: Frames, dtype: str) -> Measurement:
 
 def _fill(array: Array, frames: Frames) -> float:
     """Write a step at a time, as a buffer is filled, and return the seconds that the writing took."""
+
+    def write(first: int, rows: np.ndarray) -> None:
+        for step, row in enumerate(rows, first):
+            array[step] = row
+
     length = piece_length(frames.envs * frames.frame_bytes)
     seconds = 0.0
     for first in range(0, frames.steps, length):
         rows = frames.read(np.arange(first, min(first + length, frames.steps)))
-        start = time.perf_counter()
-        for step, row in enumerate(rows, first):
-            array[step] = row
-        seconds += time.perf_counter() - start
+        # timeit holds off the garbage collector, one run of which can take ten times as long as all the writing.
+        seconds += timeit(partial(write, first, rows), number=1)
     return seconds
 
 

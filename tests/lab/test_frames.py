@@ -1,3 +1,4 @@
+import gc
 import struct
 import zlib
 from dataclasses import replace
@@ -190,6 +191,19 @@ def test_compare_gives_the_payload_s_ratio_apart_from_fixed_costs():
     payload = 3 * (4 + 3 * 202)  # an entry, and 201 runs, of which the last is too long for uint16
     assert row["Ratio"] == "3.0×"
     assert row["Payload ratio"] == f"{masks.nbytes / payload:.0f}×" and "fixed costs" in table.note
+
+
+def test_no_codec_is_charged_for_a_run_of_the_garbage_collector(monkeypatch):
+    may_collect = set()
+    write = sb3buf.CompressedArray.__setitem__
+
+    def noting_write(array, index, value):
+        may_collect.add(gc.isenabled())
+        write(array, index, value)
+
+    monkeypatch.setattr(sb3buf.CompressedArray, "__setitem__", noting_write)
+    lab.compare(COUNTERS, ["rle"])
+    assert may_collect == {False} and gc.isenabled()
 
 
 def test_a_codec_that_fails_costs_only_its_own_row(monkeypatch):
