@@ -119,13 +119,17 @@ class Streams:
                 blocks.seal(number, blocks.used_part(number).copy())
             number = 0
             if context:
-                number = blocks.add(as_block(context.data, "context"), 0, _LARGEST_SEAL)
+                data = as_block(context.data, "context")
+                self.claim(blocks.cost(data.size, 1))  # an encoder's claim leaves out the block's overhead
+                number = blocks.add(data, 0, _LARGEST_SEAL)
             # One statement, against Ctrl-C.
             self._context, self.context_block, self._context_used = context, number, 0
         if context is None:
             return
         if context.data is not blocks.arrays[number]:
-            blocks.put(number, as_block(context.data, "context"))
+            data = as_block(context.data, "context")
+            self.claim(data.size - blocks.arrays[number].size)  # it may have grown several times in one call
+            blocks.put(number, data)
         if context.used != self._context_used:
             self.context_bytes += context.used - self._context_used
             self._context_used = blocks.table[number, USED] = min(context.used, context.data.size)

@@ -8,12 +8,14 @@ import psutil
 import pytest
 from gymnasium import spaces
 from oracle import ACTIONS, assert_same, assert_same_slots, box, noise, run_python, sprites, transition
+from simulation.own_codec import Album
 from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from toys import Pixels
 
 import sb3buf
 from sb3buf import envs
+from sb3buf.codecs import registry
 from sb3buf.storage import budget
 
 SPACE = spaces.Dict(busy=box((1, 40, 40)), calm=box((1, 40, 40)), vector=box((3,), np.float32))
@@ -66,6 +68,21 @@ def test_a_growing_dictionary_stays_within_the_limit(method):
     assert len(leaps) >= 3
     for limit in [*sizes[leaps], *sizes[leaps + 1] - 1]:
         assert max(fill(limit)) <= limit
+
+
+def test_a_users_context_stays_within_every_limit(monkeypatch):
+    """Its encoder claims only the context's own bytes, and a refused write has little else to free."""
+    monkeypatch.setitem(registry._CLASSES, "album", Album)
+    frames = noise(np.random.default_rng(0), (12, 1, 4, 4))
+    unlimited = sb3buf.CompressedArray(frames.shape, compression_method="album")
+    least = unlimited.nbytes
+    unlimited[:] = frames
+    for limit in range(least, unlimited.nbytes, 16):
+        array = sb3buf.CompressedArray(frames.shape, compression_method="album", max_bytes=limit)
+        for row, items in enumerate(frames):
+            with suppress(sb3buf.MemoryLimitError):
+                array[row] = items
+            assert array.nbytes <= limit
 
 
 def test_frames_that_no_slot_needs_are_freed_before_a_write_is_refused():
