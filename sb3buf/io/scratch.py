@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import socket
+import sys
 import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -50,7 +51,9 @@ def scratch_in(directory: str) -> Scratch:
 
 def is_in_memory(directory: AnyPath) -> bool:
     """Whether the files of a directory would take memory, as on tmpfs."""
-    with suppress(OSError):  # only Linux has this list
+    if sys.platform != "linux":
+        return False
+    with suppress(OSError):  # a sandbox may hide this list
         mounts = Path("/proc/self/mountinfo").read_bytes()
         device = _nearest_folder(directory).stat().st_dev
         for line in mounts.splitlines():
