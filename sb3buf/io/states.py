@@ -174,10 +174,10 @@ def stored_shape(shape: object, dtype: np.dtype, limit: int = LARGEST_ITEM) -> t
 def stored_array(
     array: object, dtype: DTypeLike, shape: tuple[int | None, ...], what: str, writable: bool = True
 ) -> np.ndarray:
-    """The array, contiguous, if it has this dtype and this shape, in which None stands for any length."""
+    """The array, contiguous, if it has this dtype in either byte order, and this shape; None stands for any length."""
     if isinstance(array, np.ndarray):
         has_lengths = all(wanted in (None, length) for wanted, length in zip(shape, array.shape, strict=False))
-        if array.dtype == dtype and array.ndim == len(shape) and has_lengths:
+        if np.can_cast(array.dtype, dtype, "equiv") and array.ndim == len(shape) and has_lengths:
             return np.require(array, dtype, ["C", "A", "W"] if writable else ["C"])
         found = f"{array.dtype} {array.shape}"
     else:
