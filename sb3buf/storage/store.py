@@ -143,8 +143,9 @@ class Store:
     def clear(self) -> None:
         """Forget every item, but not what was learned about them. The store will be cleared again before it wraps."""
         with self.lock:
-            if self.writer.session:
-                self.writer.session.forget()
+            session = self.writer.session  # read once, for a save in a signal's handler may end it
+            if session:
+                session.forget()
             self.clearings += 1
             self.index.by_slot[...] = 0
             self.streams.start_lap()

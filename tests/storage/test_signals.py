@@ -93,6 +93,38 @@ def test_a_save_while_an_array_is_being_adopted_leaves_its_size_right():
     assert number > 100
 
 
+def test_a_save_at_any_line_of_a_rollouts_reset_leaves_it_whole():
+    """The simulation strikes only some of the lines in each run, and this strikes all."""
+    frames = noise(np.random.default_rng(0), (2, *SPACE.shape))
+
+    def reset_with_save(number):
+        buffer = sb3buf.CompressedRolloutBuffer(2, SPACE, ACTIONS, "cpu", n_envs=2, compression_method="zstd")
+        buffer.add(*step(frames, 2))
+        places = []
+
+        def trace(frame, event, _):
+            if event == "line" and frame.f_globals["__name__"].startswith("sb3buf."):
+                places.append((frame.f_code.co_name, frame.f_lineno))
+                if len(places) == number:
+                    pickle.dumps(buffer)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            buffer.reset()
+        finally:
+            sys.settrace(None)
+        assert not buffer.observations[:].any(), places[number - 1]
+        buffer.add(*step(frames, 2))
+        assert_same(buffer.observations[0], frames)
+        return len(places)
+
+    count = reset_with_save(0)
+    assert count > 200
+    for number in range(1, count + 1):
+        reset_with_save(number)
+
+
 def test_a_second_signal_may_interrupt_the_handler_of_the_first():
     array = sb3buf.CompressedArray.from_array(np.ones((3, 2, 30), np.uint8), compression_method="none")
     commit, rows_written, seen = array.store.commit, [], []
