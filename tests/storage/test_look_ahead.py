@@ -66,6 +66,15 @@ def test_each_later_minibatch_is_decoded_once_in_the_background(keys, default_de
         assert decodings == [number >= in_the_foreground for number in range(5) for _ in keys or "a"]
 
 
+def test_it_follows_a_shuffle_of_32_bit_indices_as_windows_gives(decodings, monkeypatch):
+    permutation = np.random.permutation
+    monkeypatch.setattr(np.random, "permutation", lambda count: permutation(count).astype(np.int32))
+    ours, stock = filled()
+    decodings.clear()
+    assert_same(a_pass(ours), a_pass(stock))
+    assert decodings == [False, False, True, True, True]
+
+
 def test_an_edit_between_minibatches_shows(decodings):
     def edit(buffer, number):
         buffer.observations[number::2, 0, number] = 200 + number

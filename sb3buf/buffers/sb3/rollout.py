@@ -198,9 +198,11 @@ class InnerRollout(InnerBuffer, RolloutBuffer):
         """What the next minibatch will decode on the host. SB3 cuts each from one shuffled array of indices."""
         latest = self._latest_indices
         order = latest.base
-        if type(order) is not np.ndarray or order.dtype != np.int64 or not order.strides == latest.strides == (8,):
+        if type(order) is not np.ndarray or order.dtype.kind != "i":
             return None
-        start = (latest.ctypes.data - order.ctypes.data) // 8 + len(latest)
+        if not order.strides == latest.strides == (order.itemsize,):
+            return None
+        start = (latest.ctypes.data - order.ctypes.data) // order.itemsize + len(latest)
         following = order[start : start + len(latest)]
         is_whole_pass = len(order) == self._fields.rows * self._fields.envs
         if not len(following) or not is_whole_pass or batches.decodes_there(self._fields, self.device):
