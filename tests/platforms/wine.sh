@@ -19,6 +19,14 @@ if [ ! -e "$folder/.installed" ]; then
     touch "$folder/.installed"
 fi
 
+# After a crash, Wine either hangs or exits with 0.
+fail_on_crash() {
+    if ! sed --unbuffered '/^wine: Unhandled/q1'; then
+        wineserver --kill
+        return 1
+    fi
+}
+
 # Wine's own C runtime lacks functions that NumPy needs, and its console cannot be redirected to a file.
 export WINEDLLOVERRIDES="ucrtbase=n,b" KMP_AFFINITY=disabled WINEPATH="Z:$python/Library/bin" PYTHONPATH=".;tests"
-: | wine "$python/python.exe" "$@" 2>&1 | cat
+: | wine "$python/python.exe" "$@" 2>&1 | fail_on_crash
