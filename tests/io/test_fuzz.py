@@ -1,10 +1,11 @@
 import json
 
 import pytest
-from oracle import run_python
+from oracle import needs_posix, run_python
 
 
 @pytest.mark.slow
+@needs_posix
 def test_no_mutant_crashes_hangs_or_reaches_out_of_bounds():
     script = """
         import fuzz, numpy as np, pytest, samples, sb3buf

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
-from oracle import ACTIONS, assert_same, assert_same_slots, box, noise, run_python, sprites, transition
+from oracle import ACTIONS, assert_same, assert_same_slots, box, needs_posix, noise, run_python, sprites, transition
 from simulation.own_codec import Album
 from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -221,6 +221,7 @@ def test_plain_arrays_that_cannot_fit_warn_at_once(monkeypatch):
 
 
 @pytest.mark.slow
+@needs_posix
 def test_a_million_slots_are_built_and_loaded_without_a_raw_size_allocation(tmp_path):
     script = """
         import pickle, resource, sys, numpy as np, psutil, sb3buf
