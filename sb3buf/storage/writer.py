@@ -55,8 +55,9 @@ class Writer:
         for pipeline in self.pipelines.values():
             tables.update(pipeline.transforms)
         held = sum(table.nbytes for table in tables)
-        if self.session:
-            held += self.session.nbytes
+        session = self.session  # read once, for a save in a signal's handler may end it
+        if session:
+            held += session.nbytes
         return held
 
     def write(self, columns: Sequence[Items], envs: Table) -> list[Prepared]:

@@ -93,6 +93,26 @@ def test_a_save_while_an_array_is_being_adopted_leaves_its_size_right():
     assert number > 100
 
 
+def saved_at_line(number, work, buffer):
+    """Do some work, and save the buffer at one of our lines. Gives the number of lines that the work passed."""
+    lines = 0
+
+    def trace(frame, event, _):
+        nonlocal lines
+        if event == "line" and frame.f_globals["__name__"].startswith("sb3buf."):
+            lines += 1
+            if lines == number:
+                pickle.dumps(buffer)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(None)
+    return lines
+
+
 def test_a_save_at_any_line_of_a_rollouts_reset_leaves_it_whole():
     """The simulation strikes only some of the lines in each run, and this strikes all."""
     frames = noise(np.random.default_rng(0), (2, *SPACE.shape))
@@ -100,29 +120,33 @@ def test_a_save_at_any_line_of_a_rollouts_reset_leaves_it_whole():
     def reset_with_save(number):
         buffer = sb3buf.CompressedRolloutBuffer(2, SPACE, ACTIONS, "cpu", n_envs=2, compression_method="zstd")
         buffer.add(*step(frames, 2))
-        places = []
-
-        def trace(frame, event, _):
-            if event == "line" and frame.f_globals["__name__"].startswith("sb3buf."):
-                places.append((frame.f_code.co_name, frame.f_lineno))
-                if len(places) == number:
-                    pickle.dumps(buffer)
-            return trace
-
-        sys.settrace(trace)
-        try:
-            buffer.reset()
-        finally:
-            sys.settrace(None)
-        assert not buffer.observations[:].any(), places[number - 1]
+        lines = saved_at_line(number, buffer.reset, buffer)
+        assert not buffer.observations[:].any(), number
         buffer.add(*step(frames, 2))
         assert_same(buffer.observations[0], frames)
-        return len(places)
+        return lines
 
     count = reset_with_save(0)
     assert count > 200
     for number in range(1, count + 1):
         reset_with_save(number)
+
+
+def test_a_save_may_adopt_an_array_at_any_line_of_its_measuring():
+    def measure_with_save(number):
+        buffer = sb3buf.CompressedRolloutBuffer(2, SPACE, ACTIONS, "cpu", n_envs=2)
+        array = sb3buf.CompressedArray((2, 2, *SPACE.shape), compression_method="zstd")
+        array[0] = 1
+        buffer.observations = array
+        sizes = []
+        lines = saved_at_line(number, lambda: sizes.append(array.nbytes), buffer)
+        assert sizes[0] > 0
+        return lines
+
+    count = measure_with_save(0)
+    assert count > 10
+    for number in range(1, count + 1):
+        measure_with_save(number)
 
 
 def test_a_second_signal_may_interrupt_the_handler_of_the_first():
