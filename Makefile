@@ -45,11 +45,11 @@ test-oldest: $(OLDEST)/.installed
 test-newest: $(NEWEST)/.installed
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest -n 2 --nbval notebooks tests
 
-# The estimates' tests need the games, and Wine 8 crashes once torch has raised an error for an unknown device.
+# Two tests of estimates need the games, and Wine 8 crashes once torch has raised an error for an unknown device.
 test-windows:
 	$(WINDOWS) -m pytest tests/codecs tests/io tests/storage tests/buffers/sb3/test_checkpoints.py \
 		tests/buffers/sb3/test_training.py::test_off_policy_by_class \
-		-k "not estimate and not device_that_torch_does_not_know"
+		-k "not on_real_atari and not estimates_for_other_envs and not device_that_torch_does_not_know"
 	$(WINDOWS) -m simulation 3 0
 
 test-arm:
