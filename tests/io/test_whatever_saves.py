@@ -2,7 +2,6 @@
 
 import enum
 import io
-import itertools
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from sb3buf.io import container
 MANY_AXES = 26 if np.__version__.startswith("1.") else 29  # NumPy 1 has 32 in all, and a store adds some
 SHAPES = [(), (0,), (3,), (40, 40), (1,) * 14 + (2,), (1,) * 16 + (40, 40), (1,) * MANY_AXES + (2,)]
 DTYPES = ["?", "i1", "u8", "f2", "f4", ">f4", ">i2", "g"]
-BOUNDS = ["low", "high", "nvec", "start"]
 KEYS = ["$array", "$extents", "id", "spaces", "attributes", "infos", "\ud800"]
 KEYS += [True, enum.Enum("Key", {"IMAGE": "image"}, type=str).IMAGE, enum.IntEnum("Camera", "LEFT").LEFT]
 
@@ -50,11 +48,15 @@ def test_a_space_that_could_not_be_loaded_is_refused_when_the_buffer_is_built(sp
             sb3buf.CompressedReplayBuffer(2, *pair, "cpu")
 
 
-@pytest.mark.parametrize("space", [box((3,), ">f4"), spaces.MultiDiscrete([3, 5], ">i4", start=[1, 2])])
-def test_a_space_in_the_other_byte_order_keeps_its_bounds(space, tmp_path):
+@pytest.mark.parametrize(
+    ("space", "bounds"),
+    [(box((3,), ">f4"), ["low", "high"]), (spaces.MultiDiscrete([3, 5], ">i4", start=[1, 2]), ["nvec", "start"])],
+)
+def test_a_space_in_the_other_byte_order_keeps_its_bounds(space, bounds, tmp_path):
     for loaded in copies(sb3buf.CompressedReplayBuffer(2, space, space, "cpu"), tmp_path):
-        for found, name in itertools.product([loaded.observation_space, loaded.action_space], BOUNDS):
-            assert np.array_equal(getattr(found, name, 0), getattr(space, name, 0))
+        for name in bounds:
+            assert np.array_equal(getattr(loaded.observation_space, name), getattr(space, name))
+            assert np.array_equal(getattr(loaded.action_space, name), getattr(space, name))
 
 
 def test_arrays_in_the_other_byte_order_keep_their_values(tmp_path):
