@@ -18,6 +18,7 @@ _PRINTED = {
     "disk": ("disk", "buffers in a directory, and snapshots; needs 20 GB free under .bench_cache"),
     "datasets": ("datasets", "behaviour cloning's samples a second, against HDF5, zarr, PNG and video"),
     "write_back": ("write_back", "updating latents in a TrajectoryBuffer, against NumPy"),
+    "windows": ("windows", "drawing windows by priority from a million steps, against drawing them evenly"),
     "views": ("views", "Doom's screen, mask and depth in one array, against the keys of a Dict"),
     "cliffwalk": ("cliffwalk", "updates that the Blind Cliffwalk needs, with and without priorities"),
     "actors": ("distributed", "RayVecEnv's traffic and speed"),

@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 
-from sb3buf.buffers.priorities import SumTree
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.storage.array import CompressedArray, env_after_env
 
@@ -28,11 +27,8 @@ def compile_all() -> None:
         _store_and_read(grey.repeat(3, axis=-1), "auto")
 
     # The samplers.
-    recording = TrajectoryBuffer.from_arrays({"action": np.zeros((_STEPS, _ENVS))})
+    recording = TrajectoryBuffer.from_arrays({"action": np.zeros((_STEPS, _ENVS))}, alpha=1)
     recording.sample(1, offsets={"action": [0, 1]})
-    tree = SumTree(1, alpha=1)
-    tree.hold(1)
-    tree.draw(np.zeros(1))
 
 
 def compile_for_masks() -> None:

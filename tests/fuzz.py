@@ -91,6 +91,11 @@ def read_all(path, mmap):
         arrays = loaded.next_observations
         [array[:] for array in (arrays.values() if isinstance(arrays, dict) else [arrays])]
         loaded._fields.gather(*[np.arange(loaded.rewards.size)] * 2)
+    elif isinstance(loaded, sb3buf.TrajectoryBuffer):
+        loaded.gather(loaded.indices())  # a mutant's envs may hold different numbers of steps
+        if loaded.alpha is not None and len(windows := loaded.indices(2)):
+            loaded.update_priorities(windows[:1], [1])
+            loaded.sample(4, 2)
     else:
         loaded[:]
 

@@ -131,6 +131,15 @@ def trajectory(steps=range(14), buffer=None):
     return buffer
 
 
+def ranked_trajectory(steps=range(14), buffer=None):
+    if buffer is None:
+        buffer = trajectory([])
+        buffer.alpha = 0.5
+    for time in steps:
+        trajectory([time], buffer).update_priorities([2 * time + 1], [time / 4])
+    return buffer
+
+
 def unfilled():
     """Its file leaves out the rows at the end."""
     buffer = sb3buf.TrajectoryBuffer(picture(0), max_length=5000)
@@ -172,12 +181,18 @@ def build(name):
     if name.startswith("array-"):
         dense, options = arrays()[name.removeprefix("array-")]
         return sb3buf.CompressedArray.from_array(dense, **options)
-    return {"trajectory": trajectory, "rollout": rollout, "unfilled": unfilled}.get(name, lambda: replay(name))()
+    others = {
+        "trajectory": trajectory,
+        "ranked-trajectory": ranked_trajectory,
+        "rollout": rollout,
+        "unfilled": unfilled,
+    }
+    return others.get(name, lambda: replay(name))()
 
 
 PRIORITIZED = ["prioritized", "prioritized-dict"]
 BUFFERS = ["trajectory", "replay", "dict-replay", "her", *PRIORITIZED]
-FILES = [*(f"array-{name}" for name in arrays()), *BUFFERS]
+FILES = [*(f"array-{name}" for name in arrays()), *BUFFERS, "ranked-trajectory"]
 PICKLES = ["array-tiles", "trajectory", "replay", "dict-replay", "her", "rollout"]  # in every format
 SNAPSHOTS = ["array-planes", "trajectory", "her", "prioritized"]
 MODELS = {  # and their buffers' classes

@@ -44,6 +44,10 @@ class SumTree:
         """The sum of all masses."""
         return self._sums[-1]
 
+    @property
+    def nbytes(self) -> int:
+        return self.priorities.nbytes + self._sums.nbytes + self._least.nbytes
+
     def hold(self, count: int) -> None:
         """Draw from the first ``count`` slots. Those that join get the largest priority so far."""
         held = self.held  # read once, for a save that interrupts this call holds them too
@@ -67,19 +71,7 @@ class SumTree:
 
     def check(self, slots: Table, priorities: Floats) -> float:
         """Raise if :meth:`update` would. Otherwise return what the largest priority so far would then be."""
-        if not len(priorities):
-            return self.largest
-        # These two are several times quicker than min and max, and both point at a NaN if there is one.
-        for at in (priorities.argmin(), priorities.argmax()):
-            priority = float(priorities[at])
-            if not 0 <= priority < math.inf:
-                raise ValueError(
-                    f"priorities must be finite and not negative, but that of index {slots[at]} is {priority}"
-                )
-        largest = max(priority, self.largest)
-        if self.alpha * math.log(largest) > _LOG_OF_HEAVIEST:
-            raise ValueError(f"a priority of {largest:g} is too large to sum with alpha={self.alpha:g}")
-        return largest
+        return largest_with(slots, priorities, self.largest, self.alpha)
 
     def draw(self, fractions: Floats) -> Table:
         """The slot that lies at each fraction, from 0 to 1, of the total mass. That slot always has some mass."""
@@ -100,10 +92,7 @@ class SumTree:
 
     @classmethod
     def from_state(cls, state: State, size: int, held: int) -> "SumTree":
-        priorities = stored_array(state["priorities"], float, (held,), "priorities")
-        largest = state["largest_priority"]
-        if type(largest) is not float or not 1 <= largest < math.inf or priorities.max(initial=0) > largest:
-            raise ValueError(f"the largest priority so far cannot be {largest!r:.40}")
+        priorities, largest = stored_priorities(state, held)
         tree = cls(size, state["alpha"])
         tree.held = held
         tree.largest = largest
@@ -115,6 +104,30 @@ class SumTree:
         self.held = held
         self.largest = largest
         _set_leaves(self.priorities, self._sums, self._least, self._starts, held, self.alpha, slots, priorities)
+
+
+def largest_with(slots: Table, priorities: Floats, largest: float, alpha: float) -> float:
+    """What the largest priority so far becomes with some new ones; or ValueError, if a tree could not hold those."""
+    if not len(priorities):
+        return largest
+    # These two are several times quicker than min and max, and both point at a NaN if there is one.
+    for at in (priorities.argmin(), priorities.argmax()):
+        priority = float(priorities[at])
+        if not 0 <= priority < math.inf:
+            raise ValueError(f"priorities must be finite and not negative, but that of index {slots[at]} is {priority}")
+    largest = max(priority, largest)
+    if alpha * math.log(largest) > _LOG_OF_HEAVIEST:
+        raise ValueError(f"a priority of {largest:g} is too large to sum with alpha={alpha:g}")
+    return largest
+
+
+def stored_priorities(state: State, count: int) -> tuple[Floats, float]:
+    """The priorities in a state, and the largest so far."""
+    priorities = stored_array(state["priorities"], float, (count,), "priorities")
+    largest = state["largest_priority"]
+    if type(largest) is not float or not 1 <= largest < math.inf or priorities.max(initial=0) > largest:
+        raise ValueError(f"the largest priority so far cannot be {largest!r:.40}")
+    return priorities, largest
 
 
 def exponent(value: object, name: str) -> float:

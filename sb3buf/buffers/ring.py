@@ -74,6 +74,10 @@ class Ring:
         size = self.ends.size
         return np.asarray(indices - indices // size * size)  # NumPy's % is several times slower
 
+    def positions(self, numbers: np.ndarray) -> Positions:
+        """The positions of held steps, from their indices or their slots."""
+        return self.slots(numbers - self._overwritten(numbers))
+
     def slots_at(self, positions: Positions) -> np.ndarray:
         """The slots of the steps at some positions."""
         return self.slots(self.indices(positions))

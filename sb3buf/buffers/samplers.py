@@ -40,9 +40,14 @@ def draw_windows(ring: Ring, random: np.random.Generator, count: int, length: in
 
     windows = list_windows(ring, length, cross_episodes)
     if not len(windows):
-        unit = "env" if cross_episodes else "episode"
-        message = f"no {unit} in the buffer has {length} steps; it holds {len(ring)} for each env"
-        if ring.cuts.any() and not cross_episodes:
-            message += ". Unless end_fields is given, an episode is cut wherever next_obs is not the following obs"
-        raise ValueError(message)
+        raise no_window(ring, length, cross_episodes)
     return np.concatenate([drawn, random.choice(windows, count - len(drawn))])
+
+
+def no_window(ring: Ring, length: int, cross_episodes: bool) -> ValueError:
+    """The error for a draw from a ring that has no such window."""
+    unit = "env" if cross_episodes else "episode"
+    message = f"no {unit} in the buffer has {length} steps; it holds {len(ring)} for each env"
+    if ring.cuts.any() and not cross_episodes:
+        message += ". Unless end_fields is given, an episode is cut wherever next_obs is not the following obs"
+    return ValueError(message)

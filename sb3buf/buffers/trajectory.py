@@ -1,7 +1,8 @@
 """TrajectoryBuffer: the store for any nest of named arrays, without SB3.
 
 The buffer has three parts. Its fields hold the values. Its ring (``ring.py``) is the write position, and knows where
-episodes end. A sampler (``samplers.py``) chooses among the ring's steps. ``writer.py`` adds steps to the first two.
+episodes end. A sampler (``samplers.py`` or ``window_priorities.py``) chooses among the ring's steps. ``writer.py`` adds
+steps to the first two.
 """
 
 import copy
@@ -20,13 +21,15 @@ from sb3buf.buffers.episodes import EndFields
 from sb3buf.buffers.names import ROLES, next_step_keys
 from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets, OffsetsByName
+from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.ring import Flags, Indices, Positions, Ring
-from sb3buf.buffers.samplers import draw_windows
+from sb3buf.buffers.samplers import draw_windows, list_windows
 from sb3buf.buffers.sources import Source, episode_source
 from sb3buf.buffers.spaces import check_storable, items_of, space_from_example, space_from_state, space_state
+from sb3buf.buffers.window_priorities import WindowPriorities
 from sb3buf.buffers.writer import StepWriter
 from sb3buf.codecs.options import TRAJECTORY_OPTIONS, Options
-from sb3buf.io.states import MOST_ENVS, State
+from sb3buf.io.states import MOST_ENVS, State, frozen
 from sb3buf.storage.atomic import atomically, between_calls
 from sb3buf.storage.budget import Lock
 from sb3buf.storage.fields import Fields
@@ -53,12 +56,15 @@ class TrajectoryBuffer(ChoosesDecoder):
     :param seed: for :meth:`sample`, which uses no other generator.
     :param end_fields: the names of the scalar fields that end an episode, with ``"outer/inner"`` for a nested one.
         By default, the usual marks count, such as ``done``, ``is_first`` and ``episode_index``. See docs/sequences.md.
+    :param alpha: draw each window in proportion to ``priority ** alpha`` of its first step. By default, steps have no
+        priorities. See docs/priorities.md.
     :param options: the compression arguments of docs/arguments.md. With ``decode_on="gpu"``, :meth:`sample` gives
         torch tensors on ``device``; see docs/gpu.md.
     """
 
     _kind = "TrajectoryBuffer"
-    _own_attributes = "_space", "_fields", "ring", "_writer", "_random", "device"
+    _own_attributes = "_space", "_fields", "ring", "_writer", "_random", "_priorities", "device"
+    _priorities: WindowPriorities | None = None
 
     def __init__(
         self,
@@ -68,6 +74,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         *,
         seed: int | None = None,
         end_fields: EndFields = None,
+        alpha: float | None = None,
         **options: Any,
     ) -> None:
         parsed = Options.parse("TrajectoryBuffer", options, TRAJECTORY_OPTIONS)
@@ -84,6 +91,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         self.ring = Ring(np.zeros(shape, np.bool_), np.zeros(shape, np.bool_), np.zeros(shape[1], np.int64))
         self._random = np.random.Generator(np.random.PCG64(seed))
         self.end_fields = end_fields
+        self.alpha = alpha
         self.decode_on = parsed.decode_on
         self._fields.budget.use_directory(parsed.directory)
 
@@ -117,7 +125,7 @@ class TrajectoryBuffer(ChoosesDecoder):
 
     @classmethod
     def from_episodes(
-        cls, episodes: Iterable[Nest], *, max_length: int | None = None, **options: Any
+        cls, episodes: Iterable[Nest], *, max_length: int | None = None, split: bool = False, **options: Any
     ) -> "TrajectoryBuffer":
         """Compress episodes, one at a time, into one env. Each is a dict, group or dataclass of (steps, ...) arrays.
 
@@ -125,6 +133,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         and a lone number to every step. Fields that are None or empty nests are left out.
 
         :param max_length: the steps to keep; by default, just as many as there are, which takes a pass to count.
+        :param split: each may be a run of several episodes, parted by the usual marks. An unfinished one is cut.
         :param options: the constructor's.
         """
         if isinstance(episodes, Mapping):
@@ -139,7 +148,8 @@ class TrajectoryBuffer(ChoosesDecoder):
             if buffer is None:
                 buffer = cls(source.example, 1, max_length, **options)
             flatten(source.example, buffer.space, f"episode {number}")  # which checks its names
-            buffer._writer.extend(source, first=np.arange(source.steps) == 0)
+            buffer._writer.extend(source, first=None if split else np.arange(source.steps) == 0)
+            buffer.end_episodes(cut=True)
         if buffer is None:
             raise ValueError("from_episodes takes one or more episodes")
         return buffer
@@ -153,7 +163,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         Its ``batch_size`` is the largest that divides theirs; the further envs of a recording follow its first ones.
 
         :param max_length: the steps to keep for each env; by default, just as many as there are.
-        :param options: the constructor's. The codec, the end fields and the directory default to the first's.
+        :param options: the constructor's. The codec, end fields, alpha and directory default to the first's.
         """
         parts = list(recordings)
         if not parts or not all(isinstance(part, TrajectoryBuffer) for part in parts):
@@ -171,15 +181,31 @@ class TrajectoryBuffer(ChoosesDecoder):
             max_length = held.reshape(-1, envs).sum(axis=0).max(initial=1)
         if "compression_method" not in options:
             options = first._fields.options.arguments() | options
-        options = {"end_fields": first.end_fields, "directory": first.store_budget.directory} | options
+        options = {
+            "end_fields": first.end_fields,
+            "alpha": first.alpha,
+            "directory": first.store_budget.directory,
+        } | options
         joined = cls(first.space, envs, max_length, **options)
         for part in parts:
             with part.lock:
                 part.store_budget.verify_frames()
                 for first_env in range(0, part.batch_size, envs):
                     joined.end_episodes(cut=True)
-                    joined._writer.copy(flatten(part.fields), part.ring, first_env)
+                    joined._append_envs(part, first_env)
         return joined
+
+    def _append_envs(self, part: "TrajectoryBuffer", first_env: int) -> None:
+        """Add the steps of as many of a recording's envs as this has, with their priorities."""
+        envs = np.arange(self.batch_size)
+        earlier = self.ring.added.copy()
+        self._writer.copy(flatten(part.fields), part.ring, first_env)
+        if self.alpha is not None and part.alpha is not None:
+            steps = np.arange(part.ring.longest)[:, None]
+            positions = steps * part.batch_size + first_env + envs
+            indices = (earlier + steps) * self.batch_size + envs
+            present = part.ring.holds(positions)
+            self.update_priorities(indices[present], part.priorities.take(part.ring.slots_at(positions[present])))
 
     # Attributes
 
@@ -214,6 +240,28 @@ class TrajectoryBuffer(ChoosesDecoder):
             self._writer = StepWriter(self._fields, self.ring, names)
 
     @property
+    def alpha(self) -> float | None:
+        """How much priorities count. A new number applies to those that are held, and None discards them."""
+        return None if self._priorities is None else self._priorities.alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float | None) -> None:
+        with self.lock:
+            if alpha is None:
+                self._priorities = None
+            elif self._priorities is None:
+                self._priorities = WindowPriorities(self.ring, alpha)
+            elif exponent(alpha, "alpha") != self.alpha:
+                self._priorities = WindowPriorities.from_state(self._priorities.state() | {"alpha": alpha}, self.ring)
+
+    @property
+    def priorities(self) -> np.ndarray:
+        """A read-only copy of each step's priority, laid out as :attr:`fields` are."""
+        with self.lock:
+            priorities = self._needed_priorities().state()["priorities"]
+        return frozen(priorities.reshape(self.max_length, self.batch_size))
+
+    @property
     def device(self) -> "th.device | None":
         """Where ``decode_on="gpu"`` puts batches. None means the current CUDA device."""
         return self.__dict__.get("device")  # where a pickle of release 0.3.0 puts it
@@ -235,7 +283,10 @@ class TrajectoryBuffer(ChoosesDecoder):
     @property
     def nbytes(self) -> int:
         """All the bytes that are held."""
-        return self._fields.nbytes + self.ring.ends.nbytes + self.ring.cuts.nbytes
+        nbytes = self._fields.nbytes + self.ring.ends.nbytes + self.ring.cuts.nbytes
+        if self._priorities is not None:
+            nbytes += self._priorities.nbytes
+        return nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each field.
@@ -305,11 +356,9 @@ class TrajectoryBuffer(ChoosesDecoder):
         :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
         :param values: a nest of the fields to change, whose arrays have the shape of ``indices`` and then their own.
         """
-        indices = as_numbers(indices, "indices")
-        if indices.dtype.kind not in "iu":
-            raise ValueError(f"indices must be integers, not {indices.dtype}")
+        indices = _checked_indices(indices)
         items = self._fields.conform_items(flatten(values), indices.shape, "values")
-        flat = indices.ravel().astype(np.int64, copy=False)
+        flat = indices.ravel()
         with self.lock:
             held = self.ring.still_holds(flat)
             if np.count_nonzero(held) < held.size:
@@ -317,6 +366,30 @@ class TrajectoryBuffer(ChoosesDecoder):
                 items = {key: array[held] for key, array in items.items()}
             self._writer.overwrite(self.ring.slots(flat), items)
         return held.reshape(indices.shape)
+
+    def update_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> np.ndarray:
+        """Give sampled steps their priorities, and return which were still held, as :meth:`update` does.
+
+        :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
+        :param priorities: one for each index; or one for each window, which goes to its first step.
+        """
+        indices = _checked_indices(indices)
+        values = as_numbers(priorities, "priorities")
+        if indices.ndim == 2 and values.shape in ((len(indices),), (len(indices), 1)):
+            indices = indices[:, 0]
+        if values.shape not in (indices.shape, (*indices.shape, 1)) or values.dtype.kind == "c":
+            raise ValueError(
+                f"priorities must be real numbers, one for each window or for each of the {indices.shape} indices, "
+                f"not {values.dtype} of shape {values.shape}"
+            )
+        with self.lock:
+            held = self._needed_priorities().update(indices.ravel(), values.astype(np.float64).ravel())
+        return held.reshape(indices.shape)
+
+    def _needed_priorities(self) -> WindowPriorities:
+        if self._priorities is None:
+            raise ValueError("this buffer has no priorities; give it an alpha, as in buffer.alpha = 0.6")
+        return self._priorities
 
     # Reading
 
@@ -328,29 +401,79 @@ class TrajectoryBuffer(ChoosesDecoder):
         cross_episodes: bool = False,
         return_info: bool = False,
         offsets: OffsetsByName | None = None,
+        beta: float = 0.4,
     ) -> Nest:
-        """Windows of (batch_size, num_steps, ...), drawn evenly from all that lie within one episode.
+        """Windows of (batch_size, num_steps, ...), drawn from all that lie within one episode.
 
-        Without ``num_steps``, single steps of (batch_size, ...).
+        They are drawn evenly, unless the buffer has an ``alpha``. Without ``num_steps``, they are single steps of
+        (batch_size, ...).
 
         :param cross_episodes: draw also from the windows that run on from one episode into the env's next.
         :param return_info: give ``(batch, info)``. For each step, ``info["indices"]`` is what :meth:`update` takes,
             and ``info["is_first"]`` and ``info["is_last"]`` say whether it begins or ends an episode.
-        :param offsets: in place of windows, draw evenly from all steps, and give only these fields, each at its own
+        :param offsets: in place of windows, draw from all steps, and give only these fields, each at its own
             offsets from the step, as in ``{"observation/front": [-1, 0], "action": range(16)}``. Beyond an episode's
             ends its first or last step is repeated, and ``"<name>_is_pad"`` is true.
+        :param beta: with an ``alpha``, ``info["weights"]`` has a weight for each draw. This is how far those undo the
+            bias of priorities, from 0 for not at all to 1 for wholly.
         """
         check_count(batch_size, "batch_size")
         request = self._checked_request(num_steps, offsets, cross_episodes)
         length = 1 if num_steps is None else num_steps
-        ring = self.ring
+        beta = exponent(beta, "beta")
         with self.lock:
-            positions = draw_windows(ring, self._random, batch_size, length, cross_episodes)
-            batch = self.read(positions, num_steps, request, as_tensors=self.decode_on == "gpu")
-            if not return_info:
-                return batch
-            indices = ring.indices(positions, num_steps)
-            return batch, {"indices": indices, "is_first": ring.is_first(indices), "is_last": ring.is_last(indices)}
+            if self._priorities is None:
+                positions = draw_windows(self.ring, self._random, batch_size, length, cross_episodes)
+                return self._batch(positions, num_steps, request, return_info)
+            positions, weights = self._priorities.draw(self._random, batch_size, length, cross_episodes, beta)
+            return self._batch(positions, num_steps, request, return_info, weights=weights.astype(np.float32))
+
+    def indices(self, num_steps: int | None = None, *, cross_episodes: bool = False) -> np.ndarray:
+        """The index of the first step of every window that is held; or without ``num_steps``, of every step."""
+        self._checked_request(num_steps, None)
+        with self.lock:
+            return self.ring.indices(list_windows(self.ring, num_steps or 1, cross_episodes))
+
+    def gather(
+        self,
+        indices: ArrayLike,
+        num_steps: int | None = None,
+        *,
+        offsets: OffsetsByName | None = None,
+        return_info: bool = False,
+    ) -> Nest:
+        """What :meth:`sample` would give had it drawn these first steps. A window may run on into the next episode.
+
+        :param indices: some of :meth:`indices`, or of the ``info["indices"]`` of a batch.
+        :raises IndexError: a step has been overwritten, or its window runs on beyond its env's newest step.
+        """
+        indices = _checked_indices(indices)
+        request = self._checked_request(num_steps, offsets)
+        length = int(num_steps or 1)
+        ring = self.ring
+        span = min(length - 1, ring.rows) * ring.envs
+        with self.lock:
+            positions = ring.positions(indices)
+            is_whole = ring.still_holds(indices) & ring.holds(positions + span)
+            if not is_whole.all():
+                raise IndexError(f"the buffer does not hold {length} steps from the index {indices[~is_whole][0]} on")
+            return self._batch(positions, num_steps, request, return_info)
+
+    def _batch(
+        self,
+        positions: Positions,
+        num_steps: int | None,
+        offsets: Offsets | None,
+        return_info: bool,
+        **info: np.ndarray,
+    ) -> Nest:
+        """What ``sample`` and ``gather`` return."""
+        batch = self.read(positions, num_steps, offsets, as_tensors=self.decode_on == "gpu")
+        if not return_info:
+            return batch
+        ring = self.ring
+        indices = ring.indices(positions, num_steps)
+        return batch, {"indices": indices, "is_first": ring.is_first(indices), "is_last": ring.is_last(indices), **info}
 
     def as_dataset(self, num_steps: int | None = None, *, offsets: OffsetsByName | None = None) -> "Dataset":
         """A torch dataset of everything that :meth:`sample` could give with these arguments."""
@@ -450,13 +573,16 @@ class TrajectoryBuffer(ChoosesDecoder):
     @between_calls
     def _state(self) -> State:
         with self.lock:
-            return {
+            state = {
                 "space": space_state(self.space),
                 **self.ring.state(),
                 "random": self._random.bit_generator.state,
                 "end_fields": self.end_fields,
                 "fields": self._fields.state(),
             }
+            if self._priorities is not None:
+                state |= self._priorities.state()
+            return state
 
     def _restore(self, state: State) -> None:
         self._space = space_from_state(state["space"])
@@ -465,3 +591,11 @@ class TrajectoryBuffer(ChoosesDecoder):
         self._random = np.random.Generator(np.random.PCG64())
         self._random.bit_generator.state = state["random"]
         self.end_fields = state["end_fields"]
+        self._priorities = WindowPriorities.from_state(state, self.ring) if "alpha" in state else None
+
+
+def _checked_indices(indices: ArrayLike) -> Indices:
+    numbers = as_numbers(indices, "indices")
+    if numbers.dtype.kind not in "iu" and numbers.size:
+        raise ValueError(f"indices must be integers, not {numbers.dtype}")
+    return numbers.astype(np.int64, copy=False)

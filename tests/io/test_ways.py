@@ -53,6 +53,7 @@ KINDS = {
     "narrowed array": partial(array, dtype=np.float32, dtypes=np.uint8),
     "reshaped array": reshaped_array,
     "trajectory": samples.trajectory,
+    "trajectory with priorities": samples.ranked_trajectory,
     "shared frames": shared_frames,
     "replaced array": replaced_array,
     **{name: partial(samples.replay, name) for name in samples.BUFFERS if name != "trajectory"},

@@ -67,7 +67,8 @@ def contents(stored):
     if isinstance(stored, sb3buf.CompressedArray):
         return stored[:]
     if isinstance(stored, sb3buf.TrajectoryBuffer):
-        return stored[:], list(stored.episodes()), stored.sample(6, 2), repr(stored.space).encode()
+        ranks = stored.alpha, None if stored.alpha is None else stored.priorities
+        return stored[:], list(stored.episodes()), stored.sample(6, 2), repr(stored.space).encode(), ranks
     frames = [stored.observations, stored.next_observations]
     frames = [{key: it[:] for key, it in each.items()} if isinstance(each, dict) else each[:] for each in frames]
     names = "actions", "rewards", "dones", "timeouts", "pos", "full", "n_steps", "gamma", "ep_start", "ep_length"

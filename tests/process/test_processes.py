@@ -13,8 +13,9 @@ ROOT = Path(__file__).parents[2]
 def test_the_store_loads_neither_torch_nor_sb3_nor_the_distributed_package(tmp_path):
     script = """
         import sys, numpy as np, sb3buf
-        buffer = sb3buf.TrajectoryBuffer(np.zeros((40, 40), np.uint8))
+        buffer = sb3buf.TrajectoryBuffer(np.zeros((40, 40), np.uint8), alpha=0.6)
         buffer.add(np.ones((40, 40), np.uint8))
+        buffer.update_priorities([0], [2])
         sb3buf.save(buffer, sys.argv[1])
         print(sb3buf.load(sys.argv[1]).sample(2).sum())
         print(*{"torch", "stable_baselines3", "ray", "sb3buf.distributed"} & set(sys.modules))

@@ -29,7 +29,7 @@ FOLDERS = tuple(str(Path(it.__file__).parent) for it in (sb3buf, stable_baseline
 # Each place of these is struck in each call.
 SERVE_MANY_CALLS = "field.py", "fields.py", "adoption.py", "array.py", "atomic.py", "journal.py", "common.py"
 # The places of these are struck both before and after the buffer has wrapped round.
-DEPEND_ON_FILLING = "buffers.py", "priorities.py", "dataset.py", "samplers.py", "ring.py"
+DEPEND_ON_FILLING = "buffers.py", "priorities.py", "window_priorities.py", "dataset.py", "samplers.py", "ring.py"
 # A signal in these files, in a codec or on entering a function finds a buffer as one at the next place does.
 CHANGE_NO_STATE = re.compile(
     r"(decoder|indexing|inputs|plan|casting|spaces|nests|names|offsets|options|registry|contract|"

@@ -1,18 +1,22 @@
 """TrajectoryBuffer against plain arrays and loops."""
 
+import copy
+
 import numpy as np
 
 import sb3buf
+from simulation.invariants import check_tree
 from simulation.subject import Act, Subject, dense, each, leaves, refuse
 
 WINDOW = 2
 
 
 class PlainTrajectories:
-    def __init__(self, step, rows, envs):
+    def __init__(self, step, rows, envs, alpha):
         self.fields = each(lambda it: np.zeros((rows, *it.shape), it.dtype), step)
         self.rows, self.ends, self.added = rows, np.zeros((rows, envs), bool), np.zeros(envs, np.int64)
         self.cuts = np.zeros((rows, envs), bool)
+        self.alpha, self.largest, self.priorities = alpha, 1.0, np.zeros((rows, envs))
 
     def __len__(self):
         return min(self.added.min(), self.rows)
@@ -37,6 +41,7 @@ class PlainTrajectories:
             for array, items in zip(leaves(self.fields), leaves(step), strict=True):
                 array[row, env] = items[env]
             self.ends[row, env] = step["done"][env]
+            self.priorities[row, env] = self.largest
             self.added[env] += 1
 
     def end_episodes(self, mask, cut):
@@ -54,6 +59,21 @@ class PlainTrajectories:
             for key, items in values.items():
                 self.fields[key][numbers[at] % self.rows, envs[at]] = items[at]
         return held
+
+    def update_priorities(self, indices, priorities):
+        if self.alpha is None:
+            refuse(self)
+        held = self.update(indices, {})
+        self.priorities.put(indices[held] % self.priorities.size, priorities[held])
+        self.largest = max([self.largest, *priorities[held]])
+        return held
+
+    def masses(self, windows):
+        """By slot. Priorities and exponents are small whole numbers, so every sum is exact."""
+        masses = np.zeros_like(self.priorities)
+        for numbers, env in windows:
+            masses[numbers[0] % self.rows, env] = self.priorities[numbers[0] % self.rows, env] ** self.alpha
+        return masses.ravel()
 
     def runs(self):
         """The env and the steps of each episode, in the order in which they began."""
@@ -81,9 +101,9 @@ class PlainTrajectories:
             batch[f"{name}_is_pad"] = ~np.isin(number + steps, run)
         return batch
 
-    def windows(self):
-        found = [(numbers[at : at + WINDOW], env) for env, numbers in self.runs() for at in range(len(numbers))]
-        found = [it for it in found if len(it[0]) == WINDOW]
+    def windows(self, length=WINDOW):
+        found = [(numbers[at : at + length], env) for env, numbers in self.runs() for at in range(len(numbers))]
+        found = [it for it in found if len(it[0]) == length]
         return sorted(found, key=lambda it: (it[0][0] - self.numbers(it[1]).start, it[1]))
 
 
@@ -93,21 +113,24 @@ class Trajectories(Subject):
         "add_masked": 3,
         "end_episodes": 1,
         "update": 3,
-        "sample": 1,
+        "update_priorities": 3,
+        "gather": 1,
+        "sample": 3,
         "episode": 1,
         "window": 4,
         "report": 1,
         "offsets": 1,
     }
-    INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "copy"
+    INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "update_priorities", "copy"
 
     def __init__(self, random, codec, folder):
         super().__init__(random, codec, folder, ["obs", "depth"][: random.integers(1, 3)])
         self.with_next, self.with_terminal = random.integers(2, size=2)
         step = self.next_step(random)
-        self.oracle = PlainTrajectories(step, self.rows, self.envs)
+        alpha = [None, 0.0, 1.0, 2.0][random.integers(4)]
+        self.oracle = PlainTrajectories(step, self.rows, self.envs, alpha)
         example = each(lambda it: it[0], step)
-        self.take(sb3buf.TrajectoryBuffer(example, self.envs, self.rows, seed=0, compression_method=codec))
+        self.take(sb3buf.TrajectoryBuffer(example, self.envs, self.rows, seed=0, alpha=alpha, compression_method=codec))
 
     def take(self, buffer):
         self.ours, self.dataset = buffer, buffer.as_dataset(WINDOW)
@@ -115,7 +138,12 @@ class Trajectories(Subject):
     def view(self, buffer):
         ring = getattr(buffer, "ring", buffer)
         marks = ring.ends.copy(), ring.cuts.copy()
-        return dense(buffer.fields), marks, ring.added.copy(), len(buffer), buffer.count_episodes()
+        ranks = None
+        if buffer.alpha is not None:
+            ranked = self.caught_up(buffer) if isinstance(buffer, sb3buf.TrajectoryBuffer) else None
+            priorities = ranked._priorities if ranked else buffer.priorities.flatten()
+            ranks = buffer.alpha, priorities, (ranked or buffer).largest
+        return dense(buffer.fields), marks, ring.added.copy(), len(buffer), buffer.count_episodes(), ranks
 
     def arrays(self):
         return leaves(self.ours.fields)
@@ -123,6 +151,17 @@ class Trajectories(Subject):
     def check(self):
         super().check()
         assert len(self.dataset) == len(self.oracle.windows()), "the dataset lists other windows"
+        if self.oracle.alpha is not None:
+            for (length, _), tree in self.caught_up(self.ours)._trees.items():
+                check_tree(tree.masses)
+                expected = self.oracle.masses(self.oracle.windows(length))
+                assert np.array_equal(tree.masses.priorities, expected), "a window has the wrong mass"
+
+    def caught_up(self, buffer):
+        """A copy of our priorities, so that the real ones still have to catch up in the calls that faults strike."""
+        twin = copy.deepcopy(buffer._priorities, {id(buffer.ring): buffer.ring})
+        twin._catch_up()
+        return twin
 
     def has_wrapped(self):
         return len(self.oracle) == self.rows > 2 * WINDOW and bool(self.oracle.ends.any())
@@ -151,9 +190,27 @@ class Trajectories(Subject):
         cut = bool(mask[0])
         return Act(lambda buffer: buffer.end_episodes(mask, cut=cut))
 
-    def update(self, random):
+    def recent_steps(self, random):
+        """Some of them may have just been overwritten."""
         envs = random.integers(self.envs, size=random.integers(1, 9))
-        numbers = np.maximum(self.oracle.added[envs] - 1 - random.integers(self.rows + 1, size=len(envs)), 0)
+        return np.maximum(self.oracle.added[envs] - 1 - random.integers(self.rows + 1, size=len(envs)), 0), envs
+
+    def update_priorities(self, random):
+        numbers, envs = self.recent_steps(random)
+        priorities = random.integers(1, self.oracle.largest + 3, size=len(envs)).astype(float)
+        return Act(lambda buffer: buffer.update_priorities(numbers * self.envs + envs, priorities))
+
+    def gather(self, random):
+        (number, *_), (env, *_) = self.recent_steps(random)
+        steps = range(number, number + WINDOW)
+
+        def look_up(oracle):
+            return oracle.read(steps, env) if set(steps) <= set(oracle.numbers(env)) else refuse(oracle)
+
+        return Act(lambda ours: ours.gather(number * self.envs + env, WINDOW), look_up)
+
+    def update(self, random):
+        numbers, envs = self.recent_steps(random)
         values = {key: camera.any_items(random, len(envs)) for key, camera in self.cameras.items()}
         values |= {"next_obs": values["obs"][::-1]} if self.with_next else {}
         values = {key: it for key, it in values.items() if random.random() < 0.7} | {"reward": random.random(len(envs))}
