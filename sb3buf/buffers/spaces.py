@@ -12,7 +12,7 @@ from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.options import key_name
 from sb3buf.io.states import LARGEST_ITEM, State, stored_array, stored_dtype, stored_shape
 from sb3buf.storage.inputs import as_numbers
-from sb3buf.storage.keys import Item, Key, path, subscripts
+from sb3buf.storage.keys import Item, Key, Shape, path, subscripts
 
 _LARGEST_FILLED_STEP = 8 << 20  # beyond this, a loaded Box does not repeat its bounds for every element
 _DEEPEST_NEST = 64
@@ -96,8 +96,10 @@ def space_state(space: Nest) -> State:
         kind = "Tuple" if is_sequence(space) else "Dict"
         return {"type": kind, "spaces": pairs}
     shape, dtype = items_of(space)[None]
-    leaf = {"dtype": dtype.name, "shape": list(shape)}
+    leaf: State = {"dtype": dtype.name, "shape": list(shape)}
     if isinstance(space, spaces.Box):
+        if hasattr(space, "class_names"):
+            leaf["class_names"] = [str(name) for name in space.class_names]
         return {"type": "Box", **leaf, "low": _bound_state(space.low), "high": _bound_state(space.high)}
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", **leaf, "n": int(space.n), "start": int(space.start)}
@@ -141,18 +143,7 @@ def _lean_space(state: State) -> spaces.Space:
     dtype: Any = stored_dtype(state["dtype"])
     shape = stored_shape(state["shape"], dtype)
     if kind == "Box":
-        low = stored_array(state["low"], dtype, (None,), "low bound")
-        high = stored_array(state["high"], dtype, (None,), "high bound")
-        if {low.size, high.size} - {1, math.prod(shape)}:
-            raise FormatError(f"bounds of {low.size} and {high.size} elements do not fit a Box of shape {shape}")
-        if not low.size == high.size == 1:
-            return spaces.Box(np.resize(low, shape), np.resize(high, shape), shape, dtype)
-        # Read-only views of one element each take no memory.
-        box = spaces.Box(low, high, dtype=dtype)
-        spaces.Space.__init__(box, shape, dtype)
-        for name in ("low", "high", "bounded_below", "bounded_above"):
-            setattr(box, name, np.broadcast_to(getattr(box, name)[0], shape))
-        return box
+        return _lean_box(state, shape, dtype)
     if kind == "Discrete":
         if dtype == np.int64:  # older Gymnasium takes no dtype
             return spaces.Discrete(state["n"], start=state["start"])
@@ -165,3 +156,22 @@ def _lean_space(state: State) -> spaces.Space:
         size = shape[0] if state["flat"] else shape
         return spaces.MultiBinary(size)
     raise FormatError(f"{kind!r:.40} is not a kind of space that sb3buf stores")
+
+
+def _lean_box(state: State, shape: Shape, dtype: Any) -> spaces.Box:
+    low = stored_array(state["low"], dtype, (None,), "low bound")
+    high = stored_array(state["high"], dtype, (None,), "high bound")
+    if {low.size, high.size} - {1, math.prod(shape)}:
+        raise FormatError(f"bounds of {low.size} and {high.size} elements do not fit a Box of shape {shape}")
+    box: Any
+    if low.size == high.size == 1:
+        # Read-only views of one element each take no memory.
+        box = spaces.Box(low, high, dtype=dtype)
+        spaces.Space.__init__(box, shape, dtype)
+        for name in ("low", "high", "bounded_below", "bounded_above"):
+            setattr(box, name, np.broadcast_to(getattr(box, name)[0], shape))
+    else:
+        box = spaces.Box(np.resize(low, shape), np.resize(high, shape), shape, dtype)
+    if "class_names" in state:
+        box.class_names = tuple(map(str, state["class_names"]))
+    return box

@@ -29,4 +29,7 @@ def views_space(views: Views, height: int, width: int) -> spaces.Box:
     """
     highest = np.concatenate([_HIGHEST[name] for name in view_names(views)])
     high = np.tile(highest.reshape(-1, 1, 1), (1, height, width))
-    return spaces.Box(0, high, dtype=np.uint8)
+    space = spaces.Box(0, high, dtype=np.uint8)
+    if "mask" in view_names(views):
+        space.class_names = CLASS_NAMES  # type: ignore[attr-defined]  # for the lab's legends
+    return space
