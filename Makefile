@@ -101,8 +101,8 @@ $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv --upgrade-deps $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --no-compile -c constraints-oldest.txt -e ".[doom,atari,contrib,remote]" \
-		h5py hatchling hypothesis pytest pytest-xdist rl_zoo3
+	$(OLDEST)/bin/python -m pip install --no-compile -c constraints-oldest.txt -e ".[doom,atari,contrib,remote,video]" \
+		hatchling hypothesis pytest pytest-xdist rl_zoo3
 	$(OLDEST)/bin/python -m pip install --no-compile --no-deps --upgrade --target $(OLDEST)/sb3-2.7.0 \
 		stable-baselines3==2.7.0 sb3-contrib==2.7.0
 	touch $@

@@ -21,7 +21,7 @@ from sb3buf.course import write_course
 from sb3buf.lab import info
 from sb3buf.lab.text import parse_count, printable
 
-_FILE_HELP = "a .npy or .npz file, a folder of PNG, JPEG or .npy frames, or a file that sb3buf.save wrote"
+_FILE_HELP = "a picture, a video, a file of NumPy, HDF5 or sb3buf, or a folder"
 _PLAIN_LETTERS = str.maketrans({"×": "x", "µ": "u", "–": "-", "…": "..."})
 
 
@@ -203,8 +203,8 @@ def _parser() -> _Parser:
 
     compare = add_command("compare", _compare, "Print the size and speed of every codec on your frames.")
     compare.add_argument("file", metavar="FILE", help=_FILE_HELP)
-    compare.add_argument("--key", help="which array of a .npz file, or which field of a buffer")
-    compare.add_argument("--axes", help="a letter for each axis: T time, E envs, C channels, H height, W width")
+    compare.add_argument("--key", help="which array, if there are several")
+    compare.add_argument("--axes", help="a letter for each axis, as in ETHWC: episodes or envs, time, height, ...")
     compare.add_argument("--size", type=_parse_size, metavar="WIDTHxHEIGHT", help="use only the images of this size")
     compare.add_argument("--match", metavar="PATTERN", help="use only the files named so, such as 'mask_*'")
     compare.add_argument("--codec", action="append", metavar="NAME", help="try only this codec; may be repeated")

@@ -110,6 +110,16 @@ class EpisodeRule:
         return starts | (cuts & follows), cuts
 
 
+def is_mark(name: str) -> bool:
+    """Whether a field of this name says where episodes end."""
+    return last_name(name) in END_FLAGS or is_start_mark(name)
+
+
+def describes_step(name: str) -> bool:
+    """Whether this is a usual name for a part of a step."""
+    return bool(role_of(name)) or is_mark(name)
+
+
 def is_start_mark(name: str) -> bool:
     """Whether a field of this name shows an episode's end only once the following step has come."""
     # Further down in a nest, `first` is more likely the first of several things.

@@ -75,6 +75,7 @@ class StepWriter:
         rule = self.rule
         envs = source.envs
         all_ends = source.stated_ends(done, first).ravel()
+        before = None
         for start, stop in self._pieces(source.steps):
             items = source.read(start, stop)
             indices = np.arange(start * envs, stop * envs)
@@ -83,9 +84,9 @@ class StepWriter:
                 all_ends[indices] |= rule.ends(items, len(indices))
             starts = cuts = np.zeros(len(indices), np.bool_)
             if done is None and first is None and rule.earlier_keys:
-                # The very first step follows nothing, so any values serve as its earlier ones.
-                before = source.read(max(start - 1, 0), max(start, 1))
-                earlier = {key: np.concatenate([before[key], items[key][:-envs]]) for key in rule.earlier_keys}
+                before = before or items  # the very first step follows nothing, so any values serve
+                earlier = {key: np.concatenate([before[key][-envs:], items[key][:-envs]]) for key in rule.earlier_keys}
+                before = items
                 starts, cuts = rule.between(earlier, items, all_ends[indices - envs], indices >= envs)
             self._fill(np.ones((stop - start, envs), np.bool_), items, all_ends[indices], cuts, starts)
 

@@ -10,8 +10,9 @@ import difflib
 import inspect
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from sb3buf.codecs.auto import Auto
 from sb3buf.codecs.contract import Codec, Config
@@ -31,6 +32,30 @@ _CLASSES = {codec_class().get_config()["id"]: codec_class for codec_class in _BU
 _ALIASES = {"rle-jit": "rle", "rle-old": "rle", "lz4": "lz4-frame"}
 _LEVEL = r"(?:/?(-?\d{1,9}))?"  # as in "zstd3", "zstd-3" and "lz4-frame/1"
 _signature = cache(inspect.signature)  # for a class without __init__, each call leaves a copy of sys.modules as garbage
+
+
+# While this is set, a config whose codec is not registered gets a stand-in, so that its file can be described.
+STANDING_IN = ContextVar("standing_in", default=False)
+
+
+class _Absent(Codec):
+    def __init__(self, **arguments: object) -> None:
+        self._arguments = arguments
+        if "level" in arguments:  # which reports show
+            self.level = arguments["level"]
+
+    def get_config(self) -> dict[str, object]:
+        return {"id": self.name, **self._arguments}
+
+    def decode(self, *arguments: object, **named: object) -> NoReturn:
+        raise LookupError(f"decoding needs the codec {self.name!r}; register it in Python, and load the file there")
+
+    encode = decode
+
+
+@cache
+def _stand_in(name: str) -> type[Codec]:
+    return type("Absent", (_Absent,), {"name": name})
 
 
 def names() -> list[str]:
@@ -105,6 +130,8 @@ def _find(codec: str | Config) -> Spelling:
         return found
     if re.fullmatch(Raw.name + _LEVEL, spelling):
         return Raw, None
+    if STANDING_IN.get():
+        return _stand_in(name), None
 
     others = {*names(), *_CLASSES, *_ALIASES} - {spelling}
     (nearest,) = difflib.get_close_matches(spelling.rstrip("/-0123456789"), others, 1, 0)

@@ -21,6 +21,7 @@ from ._measuring import compare as compare
 from ._measuring import masks_table as masks_table
 from ._opening import open_frames as open_frames
 from ._panel import Panel as Panel
+from ._recordings import open_recording as open_recording
 from ._savings import replay_savings as replay_savings
 from ._savings import replay_table as replay_table
 from ._table import Table as Table

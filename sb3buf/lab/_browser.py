@@ -19,8 +19,10 @@ from PIL import Image, ImageDraw, ImageOps
 
 from sb3buf.io.paths import PathOrFile, open_to_write
 from sb3buf.lab._colours import BLUE, GREY, INK, ORANGE, painter_of
-from sb3buf.lab._opening import resolve_path
+from sb3buf.lab._contents import is_buffer
+from sb3buf.lab._opening import open_source, resolve_path
 from sb3buf.lab._panel import Choice, Panel, View, check_index, player, slider, widgets
+from sb3buf.lab._recordings import open_recording
 from sb3buf.lab._sheet import Cell, as_png, draw_cells
 from sb3buf.lab._style import Axes, Chart, styled
 from sb3buf.lab._table import Table
@@ -37,12 +39,17 @@ _MOST_KEYS = 5
 def browse(source: object) -> "Browser":
     """Controls for the env, the episode and the step; shows the frame, the actions, the rewards and the bytes.
 
-    :param source: a TrajectoryBuffer, a rollout or replay buffer (compressed or stock), or the path of a file
-        from ``sb3buf.save``. Anything else that :func:`open_frames` takes is shown as one episode of frames.
+    :param source: a TrajectoryBuffer, a rollout or replay buffer (compressed or stock), or anything else that
+        :func:`open_recording` takes. A lone array or a run of pictures is shown as one episode, and is not copied.
     :return: a :class:`Panel`. Its ``save_gif(path, fps=10)`` saves the episode that is shown, or the one that the
         keywords ``env``, ``episode`` and ``key`` name.
     """
-    return Browser(Tracks(resolve_path(source)))
+    source = resolve_path(source)
+    if not is_buffer(source):
+        parts = open_source(source).parts
+        if parts.are_episodes or len(parts.parts[0]) > 1:
+            source = open_recording(source)
+    return Browser(Tracks(source))
 
 
 class Browser(Panel):

@@ -313,5 +313,4 @@ def _glimpses(frames: Frames) -> np.ndarray:
     """Four steps in a row, from five points of the first env, as (points, steps, *shape)."""
     steps = min(4, frames.steps)
     starts = np.unique(np.linspace(0, frames.steps - steps, 5, dtype=int))
-    # The copy lets go of the other envs' frames.
-    return np.stack([frames.read(start + np.arange(steps))[:, 0].copy() for start in starts])
+    return np.stack([frames.of_env(0).read(start + np.arange(steps))[:, 0] for start in starts])

@@ -1,5 +1,6 @@
 """What a buffer of any kind holds: its arrays by name, and the rows of each env's steps."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,6 @@ from gymnasium import spaces
 from sb3buf.buffers.names import ROLES
 from sb3buf.buffers.nests import Nest, flatten
 from sb3buf.buffers.trajectory import TrajectoryBuffer
-from sb3buf.envs import CLASS_NAMES
 from sb3buf.lab._frames import Frames
 from sb3buf.storage.field import Array
 from sb3buf.storage.keys import labels
@@ -27,7 +27,7 @@ class Contents(NamedTuple):
     beside: dict[str, Array]  # an SB3 buffer's actions and rewards
     rows: list[np.ndarray]  # for each env, the row of each step, the oldest first
     ends: list[np.ndarray]  # for each env, whether each step is the last of an episode
-    space: spaces.Space | None = None  # that of ``arrays``
+    space: spaces.Space  # that of ``arrays``
 
     def frames(self, name: str, only_env: int | None = None) -> Frames:
         """The frames of one array: those of one env, or else as many steps as every env has."""
@@ -39,22 +39,24 @@ class Contents(NamedTuple):
         if not steps:
             raise ValueError("the buffer is empty, or one of its envs is")
         rows = np.column_stack([self.rows[env][:steps] for env in envs])
-        space = by_label(self.space).get(name)
-        class_names = CLASS_NAMES if _is_doom_mask(space) else ()
-        return Frames(
-            lambda chosen: array[rows[chosen], envs], steps, len(envs), array.shape[2:], array.dtype, "", class_names
-        )
 
-    def pictures(self) -> list[str]:
-        """The names of the arrays that could be the frames, the likeliest first."""
-        names = [name for name in self.arrays if top_name(name) not in _NEXT_OBSERVATIONS]
-        images = [name for name in names if self.arrays[name].ndim >= 4]
-        observations = [name for name in names if top_name(name) in ROLES["observation"]]
+        def fetch(chosen: np.ndarray, some: slice) -> np.ndarray:
+            return array[rows[chosen, some], envs[some]]
 
-        def likelihood(name: str) -> tuple[bool, int]:
-            return name in observations, self.arrays[name].size
+        class_names = getattr(by_label(self.space).get(name), "class_names", ())
+        return Frames(fetch, steps, len(envs), array.shape[2:], array.dtype, class_names=tuple(class_names))
 
-        return sorted(images or observations or names or self.arrays, key=likelihood, reverse=True)
+
+def likeliest_frames(arrays: Mapping[str, Array], lead_axes: int) -> list[str]:
+    """The names of the arrays that could be the frames, the likeliest first."""
+    names = [name for name in arrays if top_name(name) not in _NEXT_OBSERVATIONS]
+    images = [name for name in names if len(arrays[name].shape) >= lead_axes + 2]
+    observations = [name for name in names if top_name(name) in ROLES["observation"]]
+
+    def likelihood(name: str) -> tuple[bool, int]:
+        return name in observations, math.prod(arrays[name].shape)
+
+    return sorted(images or observations or names or arrays, key=likelihood, reverse=True)
 
 
 def is_buffer(source: object) -> bool:
@@ -92,16 +94,6 @@ def contents_of(buffer: Buffer) -> Contents:
     return Contents(arrays, beside, [filled] * buffer.n_envs, list(dones.T != 0), buffer.observation_space)
 
 
-def contents_of_nest(nest: Mapping) -> Contents:
-    """The contents of the dict that a buffer's ``observations`` or ``fields`` give for a Dict space."""
-    arrays = by_label(nest)
-    sizes = {np.shape(array)[:2] for array in arrays.values()}
-    if len(sizes) != 1 or len(min(sizes)) < 2:
-        raise ValueError("a dict of frames must hold arrays of the same (steps, envs); or else pass one of its arrays")
-    steps, envs = sizes.pop()
-    return Contents(arrays, {}, [np.arange(steps)] * envs, [])
-
-
 def filled_rows(buffer: Buffer) -> int:
     """How many rows of a rollout or replay buffer hold a step."""
     return min(buffer.size(), len(buffer.rewards))  # someone may have raised buffer_size
@@ -121,9 +113,3 @@ def top_name(label: str) -> str:
 def _unflattened(array: Array, buffer: Buffer) -> Array:
     """Undo what a rollout buffer's ``get`` did, which puts the envs one after another."""
     return array.reshape(buffer.n_envs, buffer.buffer_size, *array.shape[1:]).swapaxes(0, 1)
-
-
-def _is_doom_mask(space: object) -> bool:
-    if not isinstance(space, spaces.Box):
-        return False
-    return space.dtype == np.uint8 and len(space.shape) == 3 and len(CLASS_NAMES) - 1 in space.high

@@ -12,6 +12,7 @@ from sb3buf import codecs, hub
 from sb3buf._kernels.tables import ENTRY
 from sb3buf.codecs import Codec
 from sb3buf.codecs.casting import cast, cast_exactly
+from sb3buf.codecs.registry import built_in_class
 from sb3buf.codecs.rle import Rle
 from sb3buf.codecs.transforms import ValueTable
 from sb3buf.envs import CLASS_NAMES
@@ -29,6 +30,7 @@ from sb3buf.storage.array import CompressedArray
 Facts = dict[str, str]  # the rows of the table under the pictures
 
 _LEVELS = range(-5, 16)  # higher ones are too slow to follow a slider
+_USUAL_LEVELS = range(10)  # for a user's codec that does not list its own
 _RUNS_LISTED = 6
 _BYTES_LISTED = 20
 # The steps that are written before the one shown.
@@ -56,7 +58,7 @@ def _shipped() -> dict[str, object]:
     return {
         "masks": masks,
         "basic": hub.load_recording("basic"),
-        "float32": replace(masks, read=lambda steps: masks.read(steps) / scale, dtype=scale.dtype),
+        "float32": replace(masks, fetch=lambda steps, envs: masks.fetch(steps, envs) / scale, dtype=scale.dtype),
         "rgb": hub.load_recording("rgb"),
         "noise": np.random.default_rng(0).integers(256, size=(8, *masks.shape), dtype=np.uint8),
     }
@@ -124,7 +126,9 @@ class _Explorer(Panel):
             options.update(elem_type=named_type, len_type=len_type, auto_slice=auto_slice)
         levels = _levels(codec)
         if levels:
-            options["level"] = int(np.clip(level, levels[0], levels[-1]))
+            options["level"] = level
+            if hasattr(codecs.get(codec), "levels"):
+                options["level"] = min(levels, key=lambda other: abs(other - level))
         chosen = codecs.get(codec, **options)
 
         source = self._sources[dataset]
@@ -147,7 +151,14 @@ def _suits(name: str, frame: codecs.FrameType) -> bool:
 
 
 def _levels(name: str) -> list[int]:
-    return [level for level in getattr(codecs.get(name), "levels", ()) if level in _LEVELS]
+    """The levels that the slider offers, in ascending order."""
+    codec = codecs.get(name)
+    if not isinstance(getattr(codec, "level", None), int):
+        return []
+    levels = sorted({*getattr(codec, "levels", _USUAL_LEVELS), _default_level(name)})
+    if built_in_class(codec):
+        return [level for level in levels if level in _LEVELS]
+    return levels
 
 
 def _default_level(name: str) -> int:
@@ -197,15 +208,14 @@ def _with_lead(source: Frames, index: int, codec: Codec, elem_type: str | None) 
     """A frame, after some of those that came before it in its env."""
     env, last = divmod(index % len(source), source.steps)
     lead = STEPS_TO_FIND_STACK
-    if not hasattr(codec, "level"):  # the libraries' codecs are slow, and learn nothing from earlier frames
+    if codec.traits.learns or not hasattr(
+        codec, "level"
+    ):  # the libraries' codecs are slow, and learn nothing from earlier frames
         lead = np.clip(_MOST_LEAD_BYTES // source.frame_bytes, lead, _MOST_LEAD_STEPS)
-    frames = []
-    for step in range(max(last - lead, 0), last + 1):
-        frame = source.read_step(step)[env].copy()
-        # The verdict is on the last frame, so leave out earlier ones that would be refused.
-        if not elem_type or step == last or (cast(frame, np.dtype(elem_type)) == frame).all():
-            frames.append(frame)
-    return np.stack(frames)
+    *earlier, frame = source.of_env(env).read(range(max(last - lead, 0), last + 1))[:, 0]
+    if elem_type:  # the verdict is on the last frame, so leave out earlier ones that would be refused
+        earlier = [other for other in earlier if (cast(other, np.dtype(elem_type)) == other).all()]
+    return np.stack([*earlier, frame])
 
 
 def _storage_facts(growth: Growth, item: np.ndarray, decoded: np.ndarray, codec: Codec) -> Facts:

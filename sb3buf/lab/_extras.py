@@ -11,6 +11,7 @@ _MODULES = {
     "notebooks": ["ipywidgets", "matplotlib"],
     "ray": ["ray", "websockets"],
     "remote": ["websockets"],
+    "video": ["av"],
 }
 
 

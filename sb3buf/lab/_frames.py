@@ -1,18 +1,31 @@
 """Frames of any origin, seen as (steps, envs, *shape) and read as they are needed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from sb3buf.buffers.sources import Sliceable
 from sb3buf.lab.text import counted
-from sb3buf.storage.inputs import as_numbers, check_count
+from sb3buf.storage.inputs import check_count
 from sb3buf.storage.keys import Shape
 
-MOST_CHANNELS = 4  # a longer last axis is taken for the width
+
+@dataclass(frozen=True)
+class LazyArray:
+    """An array that is read only when it is indexed."""
+
+    shape: Shape
+    dtype: np.dtype
+    read: Callable[[Any], np.ndarray]
+    origin: "Frames | None" = None  # what it was made from, if its axes are known
+
+    def __getitem__(self, index: object) -> np.ndarray:
+        return self.read(index)
 
 
 class PaletteImage(np.ndarray):
@@ -30,12 +43,12 @@ class PaletteImage(np.ndarray):
 
 @dataclass(frozen=True)
 class Frames:
-    """The frames that :func:`open_frames` gives. ``read(steps)`` gives an array of (len(steps), envs, *shape).
+    """The frames that :func:`open_frames` gives.
 
     They are also a sequence of single frames, env after env. A slice of that has one env, and is not read yet.
     """
 
-    read: Callable[[np.ndarray], np.ndarray]
+    fetch: Callable[[np.ndarray, slice], np.ndarray]  # what ``read`` gives, for a slice of the envs
     steps: int
     envs: int
     shape: Shape
@@ -50,7 +63,7 @@ class Frames:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) or (isinstance(index, list | np.ndarray) and np.ndim(index) == 1):
             chosen = np.arange(len(self))[index]
-            return replace(self, read=lambda steps: self._gather(chosen[steps])[:, None], steps=len(chosen), envs=1)
+            return replace(self, fetch=lambda steps, _: self._gather(chosen[steps])[:, None], steps=len(chosen), envs=1)
         if not hasattr(index, "__index__") or np.ndim(index):
             raise TypeError(
                 f"frames take a number, a slice or a list of numbers, not {index!r:.60}; "
@@ -58,8 +71,7 @@ class Frames:
             )
         if not -len(self) <= index < len(self):
             raise IndexError(f"there is no frame {index} among {len(self):,}")
-        env, step = divmod(int(index) % len(self), self.steps)
-        frame = self.read_step(step)[env]
+        [frame] = self._gather(np.array([int(index) % len(self)]))
         if not self.palette:
             return frame
         image = frame.view(PaletteImage)
@@ -83,9 +95,13 @@ class Frames:
     def frame_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def read(self, steps: ArrayLike) -> np.ndarray:
+        """Some steps, as (len(steps), envs, *shape)."""
+        return self.fetch(np.asarray(steps, np.int64), slice(None))
+
     def read_step(self, step: int) -> np.ndarray:
         """The frame of each env at one step."""
-        return self.read(np.array([step]))[0]
+        return self.read([step])[0]
 
     def first(self, count: int) -> "Frames":
         """The first steps, as many as hold ``count`` frames."""
@@ -93,79 +109,74 @@ class Frames:
         steps = max(count // self.envs, 1)
         return replace(self, steps=min(steps, self.steps))
 
-    def as_sliceable(self, env_axis: bool) -> "_Steps":
+    def of_env(self, env: int) -> "Frames":
+        """The frames of one env."""
+        return replace(self, fetch=lambda steps, _: self.fetch(steps, slice(env, env + 1)), envs=1)
+
+    def as_sliceable(self, env_axis: bool) -> LazyArray:
         """What ``from_array`` and ``from_arrays`` read. They need a whole array's shape, and ours is a frame's."""
-        if env_axis:
-            return _Steps(self, (self.steps, self.envs, *self.shape), self.dtype)
-        return _Steps(self[:], (len(self), *self.shape), self.dtype)
+        frames = self
+        lead: Shape = (self.steps, self.envs)
+        if not env_axis:
+            frames = self if self.envs == 1 else self[:]
+            lead = (len(self),)
+
+        def read(index: Any) -> np.ndarray:
+            rows, *within_row = index if isinstance(index, tuple) else [index]
+            steps = np.arange(*rows.indices(frames.steps))
+            return frames.read(steps).reshape(-1, *lead[1:], *self.shape)[(slice(None), *within_row)]
+
+        return LazyArray(lead + self.shape, self.dtype, read, self)
 
     def _gather(self, indices: np.ndarray) -> np.ndarray:
-        """Read some frames one at a time, since a read brings those of every env."""
+        """The frames at some places in the sequence."""
         gathered = np.empty((len(indices), *self.shape), self.dtype)
-        for row, index in enumerate(indices):
-            gathered[row] = self[index]
+        envs, steps = np.divmod(indices, self.steps)
+        for run in _runs(envs):
+            gathered[run] = self.of_env(envs[run.start]).read(steps[run])[:, 0]
         return gathered
 
 
-@dataclass
-class _Steps:
-    """Frames with the shape and the slices of an array of (steps, envs, *frame), or of (steps, *frame)."""
+def concatenate(parts: Sequence[Frames]) -> Frames:
+    """The frames of each part in turn, as those of one env."""
+    first = parts[0]
+    starts = np.cumsum([0, *map(len, parts)])
 
-    frames: Frames
-    shape: Shape
-    dtype: np.dtype
+    def fetch(steps: np.ndarray, _: slice) -> np.ndarray:
+        frames = np.empty((len(steps), 1, *first.shape), first.dtype)
+        owners = np.searchsorted(starts, steps, "right") - 1
+        for run in _runs(owners):
+            owner = owners[run.start]
+            frames[run, 0] = parts[owner]._gather(steps[run] - starts[owner])  # noqa: SLF001
+        return frames
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        steps = np.arange(*rows.indices(self.frames.steps))
-        return self.frames.read(steps).reshape(-1, *self.shape[1:])
+    return replace(first, fetch=fetch, steps=int(starts[-1]), envs=1)
 
 
-def from_array(source: object, axes: str | None) -> Frames:
-    """The frames of a NumPy array. ``axes`` has a letter for each axis, and is guessed if it is None."""
-    array = as_numbers(source, "frames")
-    if not array.size:
-        raise ValueError(f"an array of shape {array.shape} holds no frames")
-    if axes is None:
-        axes = _guess_axes(array.shape)
-    letters = axes.upper()
-    known = set(letters) & set("TECHW")
-    if not len(known) == len(letters) == array.ndim:
-        raise ValueError(
-            f"axes {axes!r} do not fit shape {array.shape}: give {array.ndim} different letters of "
-            "T (time), E (envs), C (channels), H (height) and W (width)"
-        )
-    if known <= set("TE"):
-        raise ValueError(f"axes {axes!r} leave no axis for the frame itself")
-    for letter in set("TE") - known:
-        array = array[None]
-        letters = letter + letters
-    array = np.moveaxis(array, [letters.index("T"), letters.index("E")], [0, 1])
+def from_array(array: Sliceable, letters: str) -> Frames:
+    """The frames of an array that has a letter for each axis. ``T`` marks its steps and ``E`` its envs, if any."""
+    lengths = dict(zip(letters, array.shape, strict=True))
+    total_steps = lengths.get("T", 1)
+    total_envs = lengths.get("E", 1)
+    shape = tuple(length for letter, length in zip(letters, array.shape, strict=True) if letter not in "TE")
     dtype = array.dtype.newbyteorder("=")
-    steps, envs = array.shape[:2]
-    return Frames(lambda rows: np.ascontiguousarray(array[rows], dtype), steps, envs, array.shape[2:], dtype)
+    present = [letters.index(letter) for letter in "TE" if letter in letters]
+
+    def fetch(steps: np.ndarray, envs: slice) -> np.ndarray:
+        frames = np.empty((len(steps), len(range(total_envs)[envs]), *shape), dtype)
+        # A file is read by slices, so each run of consecutive steps is one read.
+        for run in _runs(steps - np.arange(len(steps))):
+            start = range(total_steps)[steps[run.start]]
+            chosen = {"T": slice(start, start + run.stop - run.start), "E": envs}
+            piece = array[tuple(chosen.get(letter, slice(None)) for letter in letters)]
+            frames[run] = np.moveaxis(piece, present, range(len(present))).reshape(frames[run].shape)
+        return frames
+
+    return Frames(fetch, total_steps, total_envs, shape, dtype)
 
 
-def _guess_axes(shape: Shape) -> str:
-    """The letters for a shape that has one likely reading. For any other, an error lists the readings."""
-    if not 2 <= len(shape) <= 5:
-        raise ValueError(f"frames have 2 to 5 axes, such as (time, height, width), not shape {shape}")
-    channels_last = shape[-1] <= MOST_CHANNELS
-    frame = "HWC" if channels_last else "CHW"
-    first, second = shape[:2]
-    if len(shape) == 2:
-        readings = f"HW for one image, or TW for {first} vectors"
-    elif len(shape) == 3:
-        if not channels_last:
-            return "THW"
-        readings = f"HWC for one image of {shape[-1]} channels, or THW for {first} narrow frames"
-    elif len(shape) == 4:
-        if channels_last or second == 1:
-            return f"T{frame}"
-        readings = f"TCHW for frames of {second} channels, or TEHW for {second} envs"
-        if second > first:
-            readings += f", or ETHW for {first} envs or episodes"
-    else:
-        if first >= second:
-            return f"TE{frame}"
-        readings = f"TE{frame} for {second} envs, or ET{frame} for {first} envs or episodes"
-    raise ValueError(f"the axes of shape {shape} are ambiguous; say which with --axes (axes= in Python): {readings}")
+def _runs(values: np.ndarray) -> list[slice]:
+    """The stretches in which a value stays the same."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    bounds = [0, *changes.tolist(), len(values)]
+    return [slice(start, stop) for start, stop in pairwise(bounds) if start < stop]

@@ -1,8 +1,7 @@
 """The size and speed of ways of storing frames: every codec on any frames, and the README's table of masks."""
 
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from timeit import timeit
 from typing import Any, NamedTuple
@@ -12,7 +11,8 @@ from numpy.typing import DTypeLike
 from tqdm import tqdm
 
 from sb3buf import codecs
-from sb3buf.lab._frames import Frames
+from sb3buf.codecs.contract import Codec, Config
+from sb3buf.lab._frames import Frames, from_array
 from sb3buf.lab._opening import open_frames
 from sb3buf.lab._table import Table
 from sb3buf.lab.text import format_ratio, format_time
@@ -23,6 +23,9 @@ from sb3buf.storage.inputs import piece_length
 
 _LEVELS = {"gzip": ["1", "9"], "igzip": ["1"], "zstd": ["-3", "3", "9"], "lz4-block": ["", "/9"]}
 _DEFAULT_BYTES = 128 << 20
+_REFERENCE_BYTES = 4  # what a step takes even if it repeats the one before
+
+Method = str | Config | Codec
 
 _RLE = {"compression_method": "rle", "dtypes": {"elem_type": "uint8", "len_type": "uint16", "pos_type": "uint16"}}
 # Each row's plain dtype or its options, and the size that sb3-extra-buffers 0.1 published for it.
@@ -52,70 +55,70 @@ class Measurement(NamedTuple):
     nbytes: int
     decode_seconds: float
     encode_seconds: float = 0
-    payload: int = 0  # the part of nbytes that grows with the frames
+    growth: float = 0  # the bytes that a frame of the later half added
     codec: str = "plain"
 
 
 def compare(
-    frames: object, methods: Sequence[str] | None = None, max_frames: int | None = None, progress: bool = False
+    frames: object, methods: Sequence[Method] | None = None, max_frames: int | None = None, progress: bool = False
 ) -> Table:
-    """Size and speed of each codec, the smallest first. A codec that fails gets a row that says why.
+    """Size and speed of each codec, the smallest in a long buffer first. A codec that fails gets a row that says why.
 
     :param frames: what :func:`open_frames` takes or gives.
-    :param methods: names such as ``"zstd3"``; by default every registered codec, some at several levels.
-    :param max_frames: use only this many, from the start; by default as many as fill 128 MiB.
+    :param methods: names such as ``"zstd3"``, configs or codecs; by default every registered codec.
+    :param max_frames: use only this many, env after env; by default as many as fill 128 MiB.
     :param progress: show a bar, if stderr is a terminal.
     """
-    methods = _checked_methods(methods)
+    by_name = _named_methods(methods)
     whole = open_frames(frames)
     if max_frames is None:
         max_frames = max(_DEFAULT_BYTES // whole.frame_bytes, 1)
-    part = whole.first(max_frames)
+    # Each env has fixed costs, and a few steps of many envs would measure only those. So they follow one another.
+    part = whole[:].first(max_frames)
     raw = len(part) * part.frame_bytes
     # Read the frames before any codec gets them, since a damaged file is no codec's fault. If they fit, keep them.
     if raw <= _DEFAULT_BYTES:
-        decoded = part.read(np.arange(part.steps))
-        part = replace(part, read=decoded.__getitem__)
+        part = from_array(np.asarray(part), "T" + "." * len(part.shape))
     else:
         for step in range(part.steps):
             part.read_step(step)
 
     measured = {}
     failures = []
-    for method in progress_bar(methods, "Measuring", progress):
+    for name, method in progress_bar(by_name.items(), "Measuring", progress):
         try:
-            measured[method] = _measure(part, compression_method=method)
+            measured[name] = _measure(part, compression_method=method)
         except Exception as error:  # a user's codec can raise anything
-            failures.append([method, "–", "–", "–", "–", "–", f"failed: {type(error).__name__}: {error}"])
-    measured = dict(sorted(measured.items(), key=lambda pair: pair[1].nbytes))
+            failures.append([name, "–", "–", "–", "–", "–", f"failed: {type(error).__name__}: {error}"])
+    measured = dict(sorted(measured.items(), key=lambda pair: (pair[1].growth, pair[1].nbytes)))
     rows = []
-    for method, (nbytes, decoding, encoding, payload, codec) in measured.items():
-        sizes = format_bytes(nbytes), format_ratio(raw / nbytes), format_ratio(raw / payload)
-        rows.append([method, *sizes, format_time(encoding), format_time(decoding), codec])
+    for name, (nbytes, decoding, encoding, growth, codec) in measured.items():
+        sizes = format_bytes(nbytes), format_ratio(raw / nbytes), format_ratio(part.frame_bytes / growth)
+        rows.append([name, *sizes, format_time(encoding), format_time(decoding), codec])
 
-    header = ["Codec", "Size", "Ratio", "Payload ratio", "Encode a frame", "Decode a frame", "Stored as"]
-    note = f"{part}: {format_bytes(raw)} uncompressed"
+    header = ["Codec", "Size", "Ratio", "Long-run ratio", "Encode a frame", "Decode a frame", "Stored as"]
+    note = f"{whole}: {format_bytes(raw)} uncompressed"
     if len(part) < len(whole):
-        note += f"; the first {len(part):,} of {len(whole):,} frames"
+        note += f" in the first {len(part):,} of {len(whole):,} frames"
     note += (
-        ". Size and Ratio count everything held. The payload is the encoded frames alone, without fixed costs "
-        "such as an uncompressed copy of the newest frame, so a long buffer comes close to its ratio. "
+        ". Size and Ratio count everything held, with fixed costs such as an uncompressed copy of the newest frame. "
+        "The long-run ratio is for what the later half of the frames added, and orders the rows. "
         f"Decoding is timed on random batches of {_batch_size(part.frame_bytes)}."
     )
     return _table(header, rows + failures, note, measured)
 
 
-def _checked_methods(methods: Sequence[str] | None) -> Sequence[str]:
+def _named_methods(methods: Sequence[Method] | None) -> dict[str, Method]:
+    """The methods by the names of their rows."""
     if methods is None:
-        methods = []
-        for name in codecs.names():
-            methods += [name + level for level in _LEVELS.get(name, [""])]
-        return methods
-    if isinstance(methods, str) or not methods:
-        raise ValueError(f"methods must be a list of codec names, not {methods!r}")
+        return {name + level: name + level for name in codecs.names() for level in _LEVELS.get(name, [""])}
+    if not isinstance(methods, Iterable) or isinstance(methods, str | Mapping) or not methods:
+        raise ValueError(f"methods must be a list of codec names, configs or codecs, not {methods!r}")
+    named = {}
     for method in methods:
-        codecs.get(method)  # a misspelt name fails before the wait
-    return methods
+        codec = codecs.get(method)  # a misspelt name fails before the wait
+        named[method if isinstance(method, str) else repr(codec)] = method
+    return named
 
 
 def masks_table(masks: object = None, progress: bool = False) -> Table:
@@ -176,13 +179,17 @@ def _measure(frames: Frames, **options: Any) -> Measurement:
     # The first round loads the kernels, and only the second counts.
     for part in (frames.first(_WARM_UP_STEPS * frames.envs), frames):
         array = CompressedArray((part.steps, part.envs, *part.shape), part.dtype, **options)
-        encoding = _fill(array, part) / len(part)
+        half = part.steps // 2
+        seconds = _fill(array, part, range(half))
+        at_half = _bytes_added(array)
+        seconds += _fill(array, part, range(half, part.steps))
+    growth = (_bytes_added(array) - at_half) / (len(frames) - half * frames.envs) + _REFERENCE_BYTES
     nbytes = array.nbytes
     for step in np.linspace(0, frames.steps - 1, 16, dtype=int):
         if array[step].tobytes() != frames.read_step(step).tobytes():
             raise RuntimeError(f"{array.codec} did not give back the bytes of step {step}")
     decoding = _time_batches(array, frames.frame_bytes)
-    return Measurement(nbytes, decoding, encoding, array.store.payload_bytes, array.codec)
+    return Measurement(nbytes, decoding, seconds / len(frames), growth, array.codec)
 
 
 def _measure_plain(masks: Frames, dtype: str) -> Measurement:
@@ -190,11 +197,11 @@ def _measure_plain(masks: Frames, dtype: str) -> Measurement:
     frame_bytes = masks.frame_bytes * np.dtype(dtype).itemsize
     part = masks.first(max(_PLAIN_BYTES // frame_bytes, 1))
     array = np.empty((part.steps, part.envs, *part.shape), dtype)
-    _fill(array, part)
+    _fill(array, part, range(part.steps))
     return Measurement(len(masks) * frame_bytes, _time_batches(array, frame_bytes))
 
 
-def _fill(array: Array, frames: Frames) -> float:
+def _fill(array: Array, frames: Frames, steps: range) -> float:
     """Write a step at a time, as a buffer is filled, and return the seconds that the writing took."""
 
     def write(first: int, rows: np.ndarray) -> None:
@@ -203,11 +210,16 @@ def _fill(array: Array, frames: Frames) -> float:
 
     length = piece_length(frames.envs * frames.frame_bytes)
     seconds = 0.0
-    for first in range(0, frames.steps, length):
-        rows = frames.read(np.arange(first, min(first + length, frames.steps)))
+    for first in steps[::length]:
+        rows = frames.read(np.arange(first, min(first + length, steps.stop)))
         # timeit holds off the garbage collector, one run of which can take ten times as long as all the writing.
         seconds += timeit(partial(write, first, rows), number=1)
     return seconds
+
+
+def _bytes_added(array: CompressedArray) -> int:
+    """A store that finds a better pipeline writes its first frames again, which is no cost of the later ones."""
+    return array.store.written - sum(part.housekeeper.rewritten for part in array.store.parts)
 
 
 def _batch_size(frame_bytes: int) -> int:
@@ -241,12 +253,9 @@ def watch_growth(frames: np.ndarray, codec: codecs.Codec, elem_type: DTypeLike |
     array = CompressedArray(
         frames.shape, frames.dtype, env_axis=False, compression_method=codec, dtypes={"elem_type": elem_type}
     )
-    store = array.store
     totals = [(0, 0)]
     for step, frame in enumerate(frames):
         array[step] = frame
-        # A store that finds a better pipeline writes its first frames again, which is not this step's cost.
-        rewritten = sum(part.housekeeper.rewritten for part in store.parts)
-        totals.append((store.written - rewritten, sum(part.streams.context_bytes for part in store.parts)))
+        totals.append((_bytes_added(array), sum(part.streams.context_bytes for part in array.store.parts)))
     added, learned = np.diff(totals, axis=0).T
     return Growth(array, added, np.minimum(learned, added))

@@ -1,18 +1,41 @@
-"""Finding the frames in an array, a buffer, a file or a folder."""
+"""Opening data of any kind, as the frames of one array or as a whole recording.
+
+``_readers.py`` finds the arrays, ``_layouts.py`` parts them into episodes, and ``_axes.py`` finds their steps and envs.
+"""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from sb3buf.buffers.episodes import is_mark
+from sb3buf.buffers.names import role_of
+from sb3buf.buffers.nests import children
+from sb3buf.buffers.sources import Sliceable
 from sb3buf.files import load
 from sb3buf.io.container import is_ours
 from sb3buf.io.snapshots import is_snapshot
-from sb3buf.lab._contents import Contents, contents_of, contents_of_nest, is_buffer
-from sb3buf.lab._frames import Frames, from_array
-from sb3buf.lab._readers import from_files, list_arrays, read_array
+from sb3buf.lab._axes import only_reading, stated_letters
+from sb3buf.lab._contents import by_label, contents_of, is_buffer, likeliest_frames, top_name
+from sb3buf.lab._frames import Frames, concatenate, from_array
+from sb3buf.lab._layouts import Parts, find_parts
+from sb3buf.lab._readers import Arrays, Reader, names_of
 from sb3buf.storage.array import CompressedArray
-from sb3buf.storage.keys import Shape
+from sb3buf.storage.inputs import as_sliceable, on_host
+
+
+class Opened(NamedTuple):
+    """A source whose episodes and axes are known, and which has not been read."""
+
+    parts: Parts
+    names: list[str]  # of the arrays that could be the frames, the chosen one first
+    letters: str  # for the axes of that one
+    is_file: bool
+    left_out: list[Path]
 
 
 def open_frames(
@@ -25,51 +48,89 @@ def open_frames(
 ) -> Frames:
     """Frames that every function of the lab takes. Files are read as they are needed, where their format allows.
 
-    :param source: an array, a CompressedArray, any buffer, or a dict of a buffer's arrays; or the path of a file
-        from ``sb3buf.save``, of a .npy or .npz file, of a PNG or JPEG file, or of a folder with a file for each frame.
-    :param key: which array of a .npz file, or which field of a buffer, such as ``"observation/mask"``.
-        A buffer's largest image is the default.
-    :param axes: a letter for each axis of a NumPy array: T time, E envs, C channels, H height, W width.
-    :param size: keep only the images of this (width, height).
+    :param source: an array, a dict or a group of arrays, a CompressedArray or any buffer; or the path of a picture,
+        a video, a file of NumPy, HDF5 or sb3buf, or a folder. See docs/opening.md.
+    :param key: which array, such as ``"observation/mask"``. The largest image is the default.
+    :param axes: a letter for each axis: T time, E envs or episodes, S stack, C channels, H height, W width.
+    :param size: keep only the pictures of this (width, height).
     :param match: keep only the files whose names match this pattern, such as ``"mask_*"``.
     :return: a sequence of frames, env after env. It has ``steps``, ``envs``, and a frame's ``shape``, ``dtype`` and
         ``frame_bytes``. ``first(count)`` gives its beginning, and ``read(steps)`` gives some steps of every env.
         It can be sliced, and ``CompressedArray.from_array`` and ``TrajectoryBuffer.from_arrays`` take it.
     """
-    options = {"key": key, "axes": axes, "size": size, "match": match}
+    opened = open_source(source, key=key, axes=axes, size=size, match=match)
+    name, *others = opened.names
+    if others and opened.is_file and role_of(top_name(name)) != "observation":
+        listed = ", ".join(f"{name!r} {opened.parts.parts[0][name].shape}" for name in opened.names[:8])
+        raise ValueError(f"several arrays could be the frames: {listed}; choose one with --key (key= in Python)")
+    episodes = [frames_of(part[name], opened.letters) for part in opened.parts.parts]
+    frames = episodes[0] if len(episodes) == 1 else concatenate(episodes)
+    notes = [frames.note]
+    if others:
+        choices = " or ".join(map(repr, others[:8]))
+        notes.append(f"{name!r} alone; --key, or key= in Python, chooses {choices}")
+    if opened.left_out:
+        notes.append(f"left out: {names_of(opened.left_out)}")
+    return replace(frames, note="; ".join(filter(None, notes)))
+
+
+def open_source(
+    source: object,
+    key: str | None = None,
+    fields: Sequence[str] | None = None,
+    axes: str | None = None,
+    size: tuple[int, int] | None = None,
+    match: str | None = None,
+) -> Opened:
+    """Find a source's arrays, episodes and axes, or raise an error that names the argument which settles them."""
     source = resolve_path(source)
+    reader = Reader(size, match)
     if isinstance(source, Path):
-        if file_kind(source) == "frames":
-            _allow(options, "images and folders", "size", "match")
-            return from_files(source, size, match)
-        shapes = {name: shape for name, (shape, _) in list_arrays(source).items()}
-        if "" in shapes:
-            _allow(options, "a .npy file", "axes")
-        _allow(options, "a .npz file", "key", "axes")
-        return from_array(read_array(source, _choose(shapes, key)), axes)
-    if isinstance(source, Frames):
-        _allow(options, "frames that are open already")
-        if not len(source):
-            raise ValueError("this slice holds no frames")
-        return source
-    if isinstance(source, CompressedArray):
-        _allow(options, "a CompressedArray")
-        return _from_compressed(source)
-    if is_buffer(source):
-        _allow(options, "a buffer", "key")
-        return _from_contents(contents_of(source), key)
-    if isinstance(source, Mapping):
-        _allow(options, "a dict", "key")
-        return _from_contents(contents_of_nest(source), key)
-    _allow(options, "an array", "axes")
-    return from_array(source, axes)
+        arrays = arrays_in(source, reader)
+    elif size or match:
+        raise ValueError("--size and --match (size= and match= in Python) apply only to files and folders")
+    else:
+        arrays = _arrays_of(source, axes)
+    if fields is not None:
+        arrays = _selected(arrays, fields)
+
+    # An E that no array has an axis for is the episodes that the arrays are parted into.
+    letters = (axes or "").upper()
+    has_spare_e = letters.startswith("E") and len(letters) > max(len(array.shape) for array in arrays.values())
+    is_one_run = is_buffer(source) or any(isinstance(array, CompressedArray) for array in arrays.values())
+    if not has_spare_e and (is_one_run or key in arrays or (fields and set(fields) == set(arrays))):
+        parts = Parts([{name or "observation": array for name, array in arrays.items()}], False, {})
+    else:
+        parts = find_parts(arrays, has_spare_e)
+    if has_spare_e and parts.are_episodes:
+        letters = letters[1:]
+
+    first = parts.parts[0]
+    names = likeliest_frames(first, 2 if is_buffer(source) else 1)
+    if key is not None:
+        if key not in first:
+            listed = ", ".join(f"{name!r} {array.shape}" for name, array in first.items())
+            raise ValueError(f"there is no array {key!r}, only {listed:.1000}")
+        names = [key]
+    array = first[names[0]]
+    check_numbers(names[0], array)
+    if not array.shape or 0 in array.shape:
+        raise ValueError(f"{names[0]!r} of shape {array.shape} holds no frames")
+    if not letters:
+        beside = [other.shape for name, other in first.items() if name != names[0] and _counts_steps(name)]
+        letters = _known_axes(array) or only_reading(array.shape, beside, parts.are_episodes)
+    return Opened(parts, names, stated_letters(letters, array.shape), isinstance(source, Path), reader.left_out)
 
 
-def _allow(options: Mapping[str, object], kind: str, *names: str) -> None:
-    """Refuse any option but those that apply to this kind of source."""
-    for name, value in options.items():
-        if value is not None and name not in names:
-            raise ValueError(f"--{name} ({name}= in Python) does not apply to {kind}")
+def frames_of(array: Sliceable, letters: str) -> Frames:
+    """The frames of an array, with what its origin knows of them."""
+    origin = getattr(array, "origin", None)
+    if not isinstance(origin, Frames):
+        return from_array(array, letters)
+    if letters.rstrip(".") == _known_axes(array) and origin.steps == array.shape[0]:
+        return origin
+    frames = from_array(array, letters)
+    return replace(frames, note=origin.note, palette=origin.palette, class_names=origin.class_names)
 
 
 def resolve_path(source: object) -> object:
@@ -77,62 +138,73 @@ def resolve_path(source: object) -> object:
     if not isinstance(source, str | os.PathLike):
         return source
     path = Path(source).expanduser()
-    if file_kind(path) == "sb3buf":
+    if not path.is_dir() and not path.is_file():
+        raise FileNotFoundError(f"there is no file or folder {path}")
+    if is_snapshot(path) if path.is_dir() else is_ours(path):
         return load(path, mmap=True)
     return path
 
 
-def file_kind(path: Path) -> str:
-    """``"frames"`` for an image or a folder of them, ``"numpy"`` or ``"sb3buf"``, by content and not by name."""
-    if path.is_dir():
-        return "sb3buf" if is_snapshot(path) else "frames"
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no file or folder {path}")
-    if is_ours(path):
-        return "sb3buf"
-    with open(path, "rb") as file:
-        head = file.read(6)
-    if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
-        return "frames"
-    if head.startswith((b"\x93NUMPY", b"PK")):
-        return "numpy"
-    if not head:
-        raise ValueError(f"{path} is empty")
-    raise ValueError(
-        f"{path} is not a .npy, .npz, PNG, JPEG or sb3buf file. "
-        "If it is a pickled buffer that you trust, load it in Python and pass the buffer"
-    )
+def arrays_in(path: Path, reader: Reader) -> Arrays:
+    arrays = reader.arrays(path)
+    if not arrays:
+        others = f", only {names_of(reader.left_out)}" if reader.left_out else ""
+        raise ValueError(f"{path} holds no arrays, pictures or videos that can be used{others}")
+    return arrays
 
 
-def _from_compressed(array: CompressedArray) -> Frames:
-    if len(array.arrangement.lead) == 1 or array.arrangement.by_env:  # there is no axis of envs
-        return Frames(lambda steps: array[steps][:, None], len(array), 1, array.shape[1:], array.dtype)
-    return Frames(array.__getitem__, len(array), array.shape[1], array.shape[2:], array.dtype)
+def check_numbers(name: str, array: Sliceable) -> None:
+    if array.dtype.kind not in "biufc":
+        raise ValueError(
+            f"{name!r} holds no numbers, but the dtype {array.dtype}. Objects that are pickled are never loaded. NumPy "
+            "saves arrays of mixed sizes that way; save each apart instead, or leave this one out with fields=[...]"
+        )
 
 
-def _from_contents(contents: Contents, key: str | None) -> Frames:
-    if key is not None:
-        shapes = {name: array.shape for name, array in contents.arrays.items()}
-        return contents.frames(_choose(shapes, key))
-    name, *others = contents.pictures()
-    frames = contents.frames(name)
-    if not others:
-        return frames
-    choices = " or ".join(repr(other) for other in others)
-    return replace(frames, note=f"{name!r} alone; --key, or key= in Python, chooses {choices}")
+def _arrays_of(source: object, axes: str | None) -> Arrays:
+    """The arrays of what is no path."""
+    if is_buffer(source):
+        contents = contents_of(source)
+        source = {name: contents.frames(name) for name in contents.arrays}
+    elif children(source) is None or isinstance(source, tuple):
+        source = {"observation": source if isinstance(source, Frames) else as_sliceable(source, "frames")}
+    arrays = by_label(source)
+    for name, leaf in arrays.items():
+        if isinstance(leaf, Frames):
+            # These are (steps, envs, ...), and also a sequence of frames. The letters say which is meant.
+            is_sequence = axes is not None and (axes.upper() == "T" or len(axes) == len(leaf.shape) + 1 > 2)
+            arrays[name] = leaf.as_sliceable(env_axis=not is_sequence)
+        elif not isinstance(getattr(leaf, "dtype", None), np.dtype):
+            arrays[name] = np.asarray(on_host(leaf))
+    if not arrays:
+        raise ValueError("the source holds no arrays")
+    return arrays
 
 
-def _choose(shapes: dict[str, Shape], key: str | None) -> str:
-    """The name of the array that was asked for, or else of the only one that can be meant."""
-    listed = ", ".join(f"{name!r} {shape}" for name, shape in shapes.items())
-    if key is not None:
-        if key not in shapes:
-            raise ValueError(f"there is no array {key!r}, only {listed}")
-        return key
-    images = [name for name, shape in shapes.items() if len(shape) >= 3]
-    for candidates in (list(shapes), images):
-        if len(candidates) == 1:
-            return candidates[0]
-    if "observation" in shapes:
-        return "observation"
-    raise ValueError(f"several arrays could be the frames: {listed}; choose one with --key (key= in Python)")
+def _selected(arrays: Arrays, fields: Sequence[str]) -> Arrays:
+    """The arrays that have one of some names, or lie in a group of that name, in whichever episode."""
+    if isinstance(fields, str) or not fields:
+        raise ValueError(f"fields must be a list of names, not {fields!r}")
+    wanted = set()
+    for field in fields:
+        pattern = re.compile(rf"(^|/|\d[_.-]){re.escape(field)}([_.-]?\d+)?(/|$)")
+        found = [name for name in arrays if pattern.search(name or "observation")]
+        if not found:
+            raise ValueError(f"there is no field {field!r} among {list(arrays)[:20]}")
+        wanted.update(found)
+    return {name: array for name, array in arrays.items() if name in wanted}
+
+
+def _known_axes(array: Sliceable) -> str:
+    """The leading axes of an array that knows them, and otherwise nothing."""
+    if isinstance(array, CompressedArray):
+        return "T" if len(array.arrangement.lead) == 1 or array.arrangement.by_env else "TE"
+    origin = getattr(array, "origin", None)
+    if isinstance(origin, Frames):
+        return "TE"[: len(array.shape) - len(origin.shape)]
+    return ""
+
+
+def _counts_steps(name: str) -> bool:
+    """Whether an array has a few numbers for each step, so that its shape shows the leading axes."""
+    return role_of(top_name(name)) in ("action", "reward") or is_mark(name)

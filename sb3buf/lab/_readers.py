@@ -1,280 +1,246 @@
-"""Reading PNG, JPEG, .npy and .npz files, alone or as a folder of frames, and never through pickle."""
+"""The named arrays in a file or a folder. None is read before it is indexed, and no pickle is ever loaded."""
 
 import fnmatch
 import math
 import re
-import tokenize
 import zipfile
-import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any
 
+import h5py
 import numpy as np
-from PIL import Image
-from PIL.PngImagePlugin import PngImageFile
 
-from sb3buf.lab._frames import MOST_CHANNELS, Frames
+from sb3buf.buffers.episodes import describes_step
+from sb3buf.buffers.sources import Sliceable
+from sb3buf.lab._axes import MOST_CHANNELS
+from sb3buf.lab._contents import by_label
+from sb3buf.lab._frames import LazyArray, from_array
+from sb3buf.lab._pictures import FORMATS, Header, census, header_of, picture_frames, reading, video_frames
 from sb3buf.storage.keys import Item
 
-_SUFFIXES = ".png", ".jpg", ".jpeg", ".npy"
-_FORMATS = "PNG", "JPEG", "NumPy"  # a folder's frames have the first of these that it holds
-# What Pillow, NumPy and zipfile raise for a damaged file.
-_DAMAGED = (
-    OSError,
-    EOFError,
-    ValueError,
-    RuntimeError,
-    SyntaxError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-    Image.DecompressionBombError,
-)
+Arrays = dict[str, Sliceable]  # by names such as "demo_3/obs/rgb". A lone array has the name ""
+
+_PICTURES = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".pgm", ".ppm", ".gif"
+_VIDEOS = ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ogv"
+_DATA = *_PICTURES, *_VIDEOS, ".npy", ".npz", ".h5", ".hdf5"
+_DEEPEST_FOLDER = 3
+
+EPISODE_NAME = re.compile(r"(?<![a-z])(ep|episode|demo|traj|trajectory|rollout|run|trial)s?[\W_]?\d+", re.IGNORECASE)
 
 
-class FileHeader(NamedTuple):
-    """What a file of frames says of itself, before it is decoded."""
+class Reader:
+    """Finds the arrays in a path.
 
-    format: str
-    size: str  # WIDTHxHEIGHT, or an array's shape
-    mode: str  # Pillow's, or an array's dtype
-    frames: int = 1
-    palette: bytes = b""
-    transparent: bool = False
+    :ivar left_out: the entries of folders that are in no array, although ``size`` and ``match`` allow them.
+    """
 
+    def __init__(self, size: tuple[int, int] | None = None, match: str | None = None) -> None:
+        self.left_out: list[Path] = []
+        self._size = size
+        self._match = match
+        # A .npz file can only be read an array at a time. A folder may have thousands, so only a few are kept.
+        self._archive = lru_cache(4)(lambda file: cache(np.load(file).__getitem__))
 
-Headers = dict[Path, FileHeader]
+    def arrays(self, path: Path, depth: int = 0) -> Arrays:
+        kind = file_kind(path)
+        if kind == "folder":
+            return self._folder(path, depth)
+        if kind == "picture":
+            return {"": picture_frames(self.headers([path]))}
+        if kind == "video":
+            return {"": video_frames(path)}
+        if kind == ".npy":
+            return {"": _npy_array(path)}
+        with reading(path):
+            if kind == "HDF5":
+                with h5py.File(path) as file:
+                    return by_label(_hdf5_arrays(file, path, ""))
+            return by_label(self._npz_arrays(path))
 
+    def entries(self, folder: Path) -> list[Path]:
+        """What a folder holds, in order, apart from what is hidden or does not match."""
+        entries = {}
+        for entry in folder.glob("[!.]*"):
+            if entry.is_dir() or fnmatch.fnmatchcase(entry.name, self._match or "*"):
+                entries[entry.name] = entry
+        return [entries[name] for name in in_natural_order(entries)]
 
-@contextmanager
-def reading(name: Path | str) -> Iterator[None]:
-    """Turn whatever a damaged file raises into a ValueError that names it."""
-    try:
-        yield
-    except _DAMAGED as error:
-        raise ValueError(f"{name} cannot be read: {error}") from None
+    def headers(self, pictures: list[Path]) -> dict[Path, Header]:
+        """Those of the pictures that have the size asked for, and the leading format."""
+        found = {file: header_of(file) for file in pictures}
+        wanted = found
+        if self._size:
+            wanted = {file: header for file, header in found.items() if header.size == "{}x{}".format(*self._size)}
+        if not wanted:
+            raise ValueError(f"no picture has the size asked for; there are {census(found, 'size')}")
 
+        leading = min((header.format for header in wanted.values()), key=FORMATS.index)
+        kinds = {(header.size, header.mode) for header in wanted.values() if header.format == leading}
+        headers = {}
+        for file, header in wanted.items():
+            if header.format == leading or (header.format == "JPEG" and (header.size, header.mode) in kinds):
+                headers[file] = header
+            else:
+                self.left_out.append(file)
+        return headers
 
-@contextmanager
-def open_image(file: Path) -> Iterator[Image.Image]:
-    with reading(file), Image.open(file, formats=["PNG", "JPEG"]) as image:
-        yield image
-
-
-def list_files(path: Path, match: str | None = None) -> tuple[Headers, list[Path]]:
-    """The files that may hold frames, with their headers, and the others that are not hidden, in natural order."""
-    entries = path.glob("[!.]*") if path.is_dir() else [path]
-    headers = {}
-    others = []
-    for entry in sorted(entries, key=_natural_order):
-        if match and not fnmatch.fnmatchcase(entry.name, match):
-            continue
-        if entry.is_file() and (entry == path or entry.suffix.lower() in _SUFFIXES):
-            headers[entry] = _file_header(entry)
+    def _folder(self, folder: Path, depth: int) -> Arrays:
+        """A folder has a file for each frame, perhaps beside such as actions.npy. Or else each entry has its arrays."""
+        entries = self.entries(folder)
+        data = [entry for entry in entries if is_data(entry) and (entry.is_file() or depth < _DEEPEST_FOLDER)]
+        numpy_files = [entry for entry in data if entry.suffix == ".npy"]
+        frame_files = [entry for entry in data if is_picture(entry)]
+        frames: LazyArray | None
+        if frame_files and not _are_clips(frame_files):
+            frames = picture_frames(self.headers(frame_files))
+            data = [file for file in numpy_files if describes_step(file.stem)]
         else:
-            others.append(entry)
-    if not headers:
-        message = f"{path} holds no PNG files, JPEG files or .npy files"
-        if match:
-            message += f" that match {match!r}"
-        if others:
-            message += f", only {names_of(others)}"
-        raise ValueError(message)
-    return headers, others
+            frame_files = [file for file in numpy_files if _is_frame_name(file.stem)]
+            frames = _stacked(frame_files)
+            if frames:
+                data = [file for file in numpy_files if not _is_frame_name(file.stem)]
+
+        arrays = {}
+        if frames:
+            arrays["observation" if data else ""] = frames
+        for entry in data:
+            stem = entry.name if entry.is_dir() else entry.stem
+            for inner, array in self.arrays(entry, depth + 1).items():
+                name = f"{stem}/{inner}".rstrip("/")
+                if name in arrays:
+                    raise ValueError(f"two files in {folder} hold {name!r}; choose with --match (match= in Python)")
+                arrays[name] = array
+
+        unused = set(entries).difference(data, frame_files)
+        self.left_out += [entry for entry in unused if entry.is_file() or not self._match]
+        return arrays
+
+    def _npz_arrays(self, path: Path) -> Arrays:
+        def read(name: str, index: object) -> np.ndarray:
+            with reading(f"{name} in {path}"):
+                return self._archive(path)(name)[index]
+
+        arrays = {}
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                if member.endswith(".npy"):
+                    shape, dtype = _npy_header(archive.open(member), archive.getinfo(member).file_size)
+                    arrays[member.removesuffix(".npy")] = LazyArray(shape, dtype, partial(read, member))
+        return arrays
 
 
-def _of_size(headers: Headers, size: tuple[int, int], path: Path) -> Headers:
-    chosen = {file: header for file, header in headers.items() if header.size == "{}x{}".format(*size)}
-    if not chosen:
-        raise ValueError(f"no image in {path} has the size asked for; there are {_census(headers, 'size')}")
-    return chosen
+def file_kind(path: Path) -> str:
+    """A video is known by its suffix, and any other file by its content."""
+    if path.is_dir():
+        return "folder"
+    if path.suffix.lower() in _VIDEOS:
+        return "video"
+    with open(path, "rb") as file:
+        head = file.read(6)
+    if head == b"\x93NUMPY":
+        return ".npy"
+    if head.startswith(b"PK"):
+        return ".npz"
+    return "HDF5" if h5py.is_hdf5(path) else "picture"
 
 
-def from_files(path: Path, size: tuple[int, int] | None, match: str | None) -> Frames:
-    """The frames of an image, or of the files in a folder."""
-    found, left_out = list_files(path, match)
-    if size is not None:
-        found = _of_size(found, size, path)
-
-    # Files of the other formats join only if they are like those of the leading one.
-    leading = min((header.format for header in found.values()), key=_FORMATS.index)
-    kinds = {(header.size, header.mode) for header in found.values() if header.format == leading}
-    headers = {}
-    frame_files = []  # for each frame, its file and its number there
-    for file, header in found.items():
-        if (header.size, header.mode) in kinds:
-            headers[file] = header
-            frame_files += [(file, number) for number in range(header.frames)]
-        else:
-            left_out.append(file)
-    _check_alike(headers, leading)
-    notes = []
-    if left_out:
-        notes.append(f"left out: {names_of(left_out)}")
-
-    # Where palettes differ, an id means another colour in each file. Some writers only cut a palette short.
-    palettes = [header.palette for header in headers.values()]
-    palette = max(palettes, key=len)
-    mode = None
-    if not all(palette.startswith(other) for other in palettes):
-        is_transparent = any(header.transparent for header in headers.values())
-        mode = "RGBA" if is_transparent else "RGB"
-        palette = b""
-        notes.append("read as colours, since the files' palettes differ")
-
-    @lru_cache(1)  # an animation can be decoded only from its start
-    def decoded(file: Path) -> list[np.ndarray]:
-        if leading == "NumPy":
-            return [_array_frame(file)]
-        return list(decode_image(file, headers[file].frames, mode))
-
-    def read(steps: np.ndarray) -> np.ndarray:
-        frames = []
-        for step in steps:
-            file, number = frame_files[step]
-            frames.append(decoded(file)[number])
-        return np.stack(frames)[:, None]
-
-    first = read(np.array([0]))
-    return Frames(read, len(frame_files), 1, first.shape[2:], first.dtype, "; ".join(notes), palette=palette)
+def is_data(entry: Path) -> bool:
+    """Whether an entry of a folder may hold steps."""
+    return entry.is_dir() or entry.suffix.lower() in _DATA
 
 
-def decode_image(file: Path, count: int, mode: str | None = None) -> Iterator[np.ndarray]:
-    """An image's first frames. Without a ``mode`` to convert to, a palette image gives its ids, not their colours."""
-    with open_image(file) as image:
-        for number in range(count):
-            image.seek(number)
-            picture = image.convert(mode) if mode else image
-            frame = np.asarray(picture)
-            if frame.dtype == bool:  # Pillow's true is the byte 255
-                frame = frame.view(np.uint8) != 0
-            yield frame
+def is_picture(entry: Path) -> bool:
+    return entry.suffix.lower() in _PICTURES and entry.is_file()
 
 
-def names_of(files: Iterable[Path]) -> str:
-    """A name or two for each suffix, and how many more there are like them."""
-    by_kind = defaultdict(list)
-    for file in sorted(files, key=_natural_order):
-        if file.is_dir():
-            by_kind["folders"].append(f"{file.name}/")
-        else:
-            by_kind[f"{file.suffix.lower()} files".strip()].append(file.name)
-    listed = []
-    for kind, names in by_kind.items():
-        if len(names) > 2:
-            names = [f"{names[0]} and {len(names) - 1:,} more {kind}"]
-        listed += names
-    return ", ".join(listed)
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Names as a person would order them: ``frame_2`` before ``frame_10``, and ``t=0.25`` before ``t=0.5``."""
+    names = list(names)
+    # A fraction is not written with a last 0. So if there is a 1.10, the dots part two counts, and it follows 1.9.
+    has_counts = any(re.search(r"\d\.\d+0(?!\d)", name) for name in names)
+    fraction = "" if has_counts else r"(?:\.\d+)?"
+    number = re.compile(rf"((?:(?<![^_=])-)?\d+{fraction})")
+
+    def key(name: str) -> tuple[list, str]:
+        stem = re.sub(r"\.[a-z]\w*$", "", name.casefold())
+        pieces: list[Any] = number.split(stem)
+        pieces[1::2] = map(Decimal, pieces[1::2])
+        return pieces, name
+
+    return sorted(names, key=key)
 
 
-def _natural_order(path: Path) -> tuple[str, str]:
-    """A key by which ``frame_2`` sorts before ``frame_10``."""
-    padded = re.sub("[0-9]+", lambda digits: digits[0].zfill(32), path.name.lower())
-    return padded, path.name
+def names_of(entries: Iterable[Path]) -> str:
+    """The first few names, and how many more there are."""
+    names = in_natural_order(entry.name + "/" * entry.is_dir() for entry in entries)
+    if len(names) > 5:
+        names[4:] = [f"and {len(names) - 4:,} more"]
+    return ", ".join(names)
 
 
-def _file_header(file: Path) -> FileHeader:
-    if file.suffix.lower() == ".npy":
-        array = list_arrays(file).get("")
-        if array:
-            shape, dtype = array
-            return FileHeader("NumPy", str(shape), dtype.name)
-    with open_image(file) as image:
-        size = f"{image.width}x{image.height}"
-        if not isinstance(image, PngImageFile):  # further pictures in a JPEG file are previews
-            return FileHeader("JPEG", size, image.mode)
-        mode = image.mode
-        if len(image.getbands()) > 1 and ";16" in str(image.tile):  # the mode is that of 8 bits, unlike the data
-            mode += " of 16 bits"
-        palette = bytes(image.palette.palette) if image.palette else b""
-        return FileHeader("PNG", size, mode, image.n_frames, palette, "transparency" in image.info)
+def _are_clips(pictures: list[Path]) -> bool:
+    """Whether these are GIFs or stacks of TIFF pages, which may each be an episode."""
+    first = header_of(pictures[0])
+    return first.frames > 1 and all(file.suffix.lower() in (".gif", ".tif", ".tiff") for file in pictures)
 
 
-def _check_alike(headers: Headers, kind: str) -> None:
-    """Refuse files whose frames could not form one array, or could not be read exactly."""
-    by_name = "choose files by name with --match PATTERN (match= in Python)"
-    by_size = "keep one with --size WIDTHxHEIGHT (size= in Python)"
-    first = next(iter(headers.values()))
-    for file, header in headers.items():
-        if header.size != first.size:
-            advice = by_name if kind == "NumPy" else by_size
-            raise ValueError(f"the {kind} files have mixed sizes: {_census(headers, 'size')}; {advice}")
-        if header.mode != first.mode:
+def _is_frame_name(stem: str) -> bool:
+    return bool(re.search(r"\d", stem)) and not EPISODE_NAME.search(stem)
+
+
+def _stacked(files: list[Path]) -> LazyArray | None:
+    """The arrays of some .npy files as one, unless they differ as episodes or fields do."""
+    arrays = [_npy_array(file) for file in files]
+    examples = {(array.shape, array.dtype.name): file.name for file, array in zip(files, arrays, strict=True)}
+    if len(examples) != 1:
+        series = {re.sub(r"\d", "", file.stem) for file in files}
+        if len(series) == 1 and len({(shape[1:], dtype) for shape, dtype in examples}) > 1:
             raise ValueError(
-                f"the {kind} files have mixed colour modes or dtypes: {_census(headers, 'mode')}; {by_name}"
+                f"the .npy files have mixed sizes: {examples!s:.200}; choose with --match (match= in Python)"
             )
-        if header.mode.endswith("16 bits"):
-            raise ValueError(
-                f"{file} has several channels of 16 bits, and Pillow would drop the low 8 of each. Save the frames as "
-                ".npy instead; cv2.imread(file, cv2.IMREAD_UNCHANGED) reads them whole"
-            )
+        return None
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        return np.stack([array[index[1:]] for array in arrays[index[0]]])
+
+    shape = arrays[0].shape
+    stack = LazyArray((len(arrays), *shape), arrays[0].dtype, read)
+    if len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[-1]) > MOST_CHANNELS):
+        return stack  # each file may have many frames
+    return from_array(stack, "T" + "." * len(shape)).as_sliceable(env_axis=False)
 
 
-def _census(headers: Headers, field: str) -> str:
-    """How many files have each of the commonest sizes or modes, with an example of each."""
-    values = {file.name: getattr(header, field) for file, header in headers.items()}
-    examples = {value: name for name, value in reversed(values.items())}
-    commonest = Counter(values.values()).most_common(4)
-    listed = ", ".join(f"{count} of {value} (such as {examples[value]})" for value, count in commonest)
-    if len(examples) > len(commonest):
-        listed += " and more kinds"
-    return listed
+def _npy_array(path: Path) -> LazyArray:
+    """The file is mapped anew for each read, since a folder may have more files than a process can keep open."""
 
+    def read(index: object) -> np.ndarray:
+        with reading(path):
+            return np.load(path, mmap_mode="r")[index]
 
-def _array_frame(file: Path) -> np.ndarray:
-    """The one frame of a .npy file in a folder."""
-    array = read_array(file, "")
-    if array.ndim > 3 or (array.ndim == 3 and min(len(array), array.shape[-1]) > MOST_CHANNELS):
-        raise ValueError(
-            f"{file.parent} holds no PNG files or JPEG files, and {file.name} of shape {array.shape} looks like many "
-            "frames, where a folder has a file for each; give that file itself"
-        )
-    if array.dtype.kind not in "biufc" or not array.size:
-        raise ValueError(f"{file} holds no frame, but an array of shape {array.shape} and dtype {array.dtype}")
-    return np.array(array, array.dtype.newbyteorder("="), order="C", ndmin=1)
-
-
-def list_arrays(path: Path) -> dict[str, Item]:
-    """The shape and dtype of each array in a NumPy file, without its data. That of a .npy file is named ""."""
-    headers = {}
     with reading(path), open(path, "rb") as file:
-        if not file.peek().startswith(b"PK"):
-            return {"": _array_header(file, path.stat().st_size)}
-        archive = zipfile.ZipFile(file)
-        for member in archive.infolist():
-            if member.filename.endswith(".npy"):
-                name = member.filename.removesuffix(".npy")
-                headers[name] = _array_header(archive.open(member), member.file_size)
-    if not headers:
-        raise ValueError(f"{path} is a ZIP archive without arrays: neither a .npz file nor one of sb3buf's")
-    return headers
+        return LazyArray(*_npy_header(file, path.stat().st_size), read)
 
 
-def read_array(path: Path, name: str) -> np.ndarray:
-    """Map a .npy file, or load one array of a .npz file."""
-    _, dtype = list_arrays(path)[name]
-    if dtype.hasobject:
-        raise ValueError(
-            f"{path} holds pickled Python objects, which are never loaded. NumPy saves frames of mixed sizes "
-            "that way; save one numeric array for each size instead"
-        )
-    with reading(path):
-        if not name:
-            return np.load(path, mmap_mode="r", allow_pickle=False)
-        with np.load(path, allow_pickle=False) as archive:
-            return archive[f"{name}.npy"]
-
-
-def _array_header(file: IO[bytes], file_size: int) -> Item:
+def _npy_header(file: IO[bytes], file_size: int) -> Item:
     if np.lib.format.read_magic(file) == (1, 0):
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
     else:
         shape, _, dtype = np.lib.format.read_array_header_2_0(file)
-    needed = math.prod(shape) * dtype.itemsize
-    if file.tell() + needed > file_size and not dtype.hasobject:
-        raise ValueError(f"it is truncated: an array of shape {shape} and dtype {dtype} takes {needed:,} bytes")
+    if file.tell() + math.prod(shape) * dtype.itemsize > file_size and not dtype.hasobject:
+        raise ValueError(f"it is too short for an array of shape {shape} and dtype {dtype}")
     return shape, dtype
+
+
+def _hdf5_arrays(node: h5py.Group | h5py.Dataset, path: Path, name: str) -> Sliceable:
+    """A nest like the node. The file is opened anew for each read, since nobody can write to it while it is open."""
+    if isinstance(node, h5py.Group):
+        return {child: _hdf5_arrays(node[child], path, f"{name}/{child}") for child in node}
+
+    def read(index: object) -> np.ndarray:
+        with reading(f"{name} in {path}"), h5py.File(path) as file:
+            return file[name][index]
+
+    return LazyArray(node.shape or (), node.dtype, read)

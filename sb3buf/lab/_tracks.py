@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from sb3buf.buffers.names import ROLES
-from sb3buf.lab._contents import Buffer, Contents, contents_of, is_buffer, top_name
+from sb3buf.lab._contents import Buffer, Contents, contents_of, is_buffer, likeliest_frames, top_name
 from sb3buf.lab._frames import Frames
 from sb3buf.lab._measuring import STEPS_TO_FIND_STACK, watch_growth
 from sb3buf.lab._opening import open_frames
@@ -36,7 +36,7 @@ class Tracks:
             contents = contents_of(source)
             if getattr(source, "next_observations", None) is not None:
                 self._copies = 2
-            self.pictures = {name: contents.frames(name) for name in contents.pictures()}
+            self.pictures = {name: contents.frames(name) for name in likeliest_frames(contents.arrays, 2)}
             self.ends = contents.ends
             self.sizes = _sizes(source, contents, self._copies)
             self._contents = contents
@@ -101,8 +101,7 @@ class Tracks:
         """The frames of one env."""
         if self._contents:
             return self._contents.frames(key, env)
-        frames = self.pictures[key]
-        return frames[env * frames.steps : (env + 1) * frames.steps]
+        return self.pictures[key].of_env(env)
 
     def _step_bytes(self, key: str, env: int, steps: range) -> tuple[np.ndarray, np.ndarray]:
         """The bytes that each step adds to a scratch store with the source's codec, and their part in a dictionary."""
@@ -114,7 +113,7 @@ class Tracks:
             return np.full(len(steps), self._copies * frames.frame_bytes), np.zeros(len(steps), int)
         # A few earlier steps show the store how the frames are stacked. Before step 0 come the env's last ones.
         lead = min(STEPS_TO_FIND_STACK, len(frames) - 1)
-        items = frames.read(np.arange(steps.start - lead, steps.stop))[:, 0]
+        items = frames.read(np.arange(steps.start - lead, steps.stop) % len(frames))[:, 0]
         elem_type = None
         if array.store.dtype != array.dtype:
             elem_type = array.store.dtype

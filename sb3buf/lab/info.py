@@ -1,19 +1,23 @@
 """``sb3buf info``: describing a file, and decoding all that it holds, a piece at a time."""
 
+import math
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.codecs.contract import FormatError
+from sb3buf.codecs.registry import STANDING_IN
 from sb3buf.lab._contents import Buffer, by_label, contents_of, filled_rows
-from sb3buf.lab._opening import file_kind, resolve_path
-from sb3buf.lab._readers import decode_image, list_arrays, list_files, names_of, open_image, reading
+from sb3buf.lab._opening import arrays_in, resolve_path
+from sb3buf.lab._pictures import FORMATS, header_of, reading
+from sb3buf.lab._readers import Reader, file_kind, is_data, is_picture, names_of
 from sb3buf.lab._table import Table
 from sb3buf.lab.text import counted, format_ratio, printable
 from sb3buf.storage.array import CompressedArray
@@ -33,7 +37,9 @@ class Findings(NamedTuple):
 
 def load_if_ours(file: str) -> Buffer:
     """What a file from ``sb3buf.save`` holds, mapped; or None for another kind of file."""
-    loaded = resolve_path(file)
+    context = copy_context()
+    context.run(STANDING_IN.set, True)
+    loaded = context.run(resolve_path, file)
     if isinstance(loaded, Path):
         return None
     return loaded
@@ -46,34 +52,46 @@ def describe(file: str, loaded: Buffer, verified: bool) -> str:
     :param verified: raise for the first image or array that does not match its checksum.
     """
     path = Path(file).expanduser()
-    files = list(path.iterdir()) if path.is_dir() else [path]
     if loaded is not None:
         summary, table = _describe_ours(loaded)
-    elif file_kind(path) == "numpy":
-        summary = "NumPy file"
-        rows = [(name or "–", *header) for name, header in list_arrays(path).items()]
-        table = Table(["Array", "Shape", "Dtype"], rows)
-        if verified:
-            for member in _members(path):
-                _read_through(member)
+        files = list(path.iterdir()) if path.is_dir() else [path]
     else:
-        headers, others = list_files(path)
-        files = list(headers)
-        summary = f"{counted(len(files), 'file')}, from {files[0].name} to {files[-1].name}"
-        counts: Counter[tuple] = Counter()
-        for image, header in headers.items():
-            counts[header.size, header.mode, header.format] += header.frames
-            if verified and header.format != "NumPy":
-                _verify(image)
-        note = f"Left out: {names_of(others)}" if others else ""
-        table = Table(["Size", "Mode", "Format", "Frames"], [(*kind, n) for kind, n in counts.most_common()], note)
+        files = _data_files(path)
+        summary, table = _describe_files(path, files)
+        if verified:
+            for piece in _members(path) or files:
+                _verify(piece)
     on_disk = sum(file.stat().st_size for file in files)
     return printable(f"{path}: {summary}; {format_bytes(on_disk)} on disk") + f"\n\n{table}"
 
 
+def _data_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = []
+    for entry in filter(is_data, Reader().entries(path)):
+        files += _data_files(entry)
+    return files
+
+
+def _describe_files(path: Path, files: list[Path]) -> tuple[str, Table]:
+    """Pictures are counted by their kind, since those of a folder may differ. Anything else is listed by its arrays."""
+    pictures = [file for file in files if path in (file, file.parent) and is_picture(file)]
+    if not pictures:
+        rows = [(name or "–", array.shape, array.dtype) for name, array in arrays_in(path, Reader()).items()]
+        return counted(len(files), "file"), Table(["Array", "Shape", "Dtype"], rows)
+    counts: Counter[tuple] = Counter()
+    for header in map(header_of, pictures):
+        counts[header.size, header.mode, header.format] += header.frames
+    others = set(files) - set(pictures)
+    note = f"Besides: {names_of(others)}" if others else ""
+    table = Table(["Size", "Mode", "Format", "Frames"], [(*kind, n) for kind, n in counts.most_common()], note)
+    return f"{counted(len(pictures), 'picture')}, from {pictures[0].name} to {pictures[-1].name}", table
+
+
 def _describe_ours(loaded: Buffer) -> tuple[str, Table]:
     def row(name: str, array: Array, stored: int, plain: int, codec: str) -> tuple:
-        ratio = format_ratio(plain / stored)
+        ratio = format_ratio(plain / stored if stored else 1)
         return name, array.shape, array.dtype, format_bytes(stored), format_bytes(plain), ratio, codec
 
     summary = type(loaded).__name__
@@ -96,54 +114,47 @@ def check(file: str, loaded: Buffer) -> Findings:
     if loaded is not None:
         return _check_steps(loaded)
     path = Path(file).expanduser()
-    if file_kind(path) == "numpy":
-        return _check_each(_members(path) or [path], _read_through, "array")
-    headers, _ = list_files(path)
-
-    def decode(file: Path) -> None:
-        if headers[file].format == "NumPy":
-            _read_through(file)
-        else:
-            _verify(file)
-            for _ in decode_image(file, headers[file].frames):
-                pass
-
-    return _check_each(headers, decode, "file")
-
-
-def _check_each(files: Iterable, read: Callable, unit: str) -> Findings:
+    unit = "array" if file_kind(path) in (".npy", ".npz") else "file"
     faults = []
-    bar = tqdm(files, "Decoding", unit=unit, leave=False, disable=None)
-    for file in bar:
+    bar = tqdm(_members(path) or _data_files(path), "Decoding", unit=unit, leave=False, disable=None)
+    for piece in bar:
         try:
-            read(file)
+            _verify(piece)
+            if isinstance(piece, Path):
+                _read_through(piece)
         except ValueError as error:
             faults.append(printable(str(error)))
     return Findings(faults, _verdict(len(faults), len(bar), unit))
 
 
 def _members(path: Path) -> list[zipfile.Path]:
-    """The files within a .npz file. A .npy file has none."""
-    if "" in list_arrays(path):
+    """The files within a .npz file. Any other has none."""
+    if file_kind(path) != ".npz":
         return []
     archive = zipfile.ZipFile(path)
     return [zipfile.Path(archive, name) for name in archive.namelist()]
 
 
-def _read_through(file: Path | zipfile.Path) -> None:
-    """Read a file to its end, which is where zipfile compares a member's checksum."""
-    with reading(f"{file.name} in {file.parent}"), file.open("rb") as stream:
-        while stream.read(1 << 20):
-            pass
+def _verify(file: Path | zipfile.Path) -> None:
+    """Compare the checksums of a PNG file, or of a member of a .npz file, which zipfile does at its end."""
+    if isinstance(file, zipfile.Path):
+        with reading(f"{file.name} in {file.parent}"), file.open("rb") as stream:
+            while stream.read(1 << 20):
+                pass
+    elif is_picture(file):
+        with reading(file), Image.open(file, formats=FORMATS) as image:
+            if image.format == "PNG":
+                image.verify()
+            else:
+                image.load()
 
 
-def _verify(file: Path) -> None:
-    """Compare a PNG file's checksums. A JPEG file has none, so it is decoded."""
-    with open_image(file) as image:
-        if image.format == "PNG":
-            image.verify()
-        else:
-            image.load()
+def _read_through(file: Path) -> None:
+    for array in Reader().arrays(file).values():
+        if array.shape and not array.dtype.hasobject:
+            length = piece_length(math.prod(array.shape[1:]) * array.dtype.itemsize)
+            for start in range(0, array.shape[0], length):
+                np.array(array[start : start + length])
 
 
 def _check_steps(loaded: Buffer) -> Findings:

@@ -89,7 +89,7 @@ def test_no_pickle_is_run(fail, tmp_path):
     (tmp_path / "pickle.npy").write_bytes(pickle.dumps(Trap()))
     assert "pickled" in fail("compare", "objects.npy")
     assert "pickled" in fail("compare", "objects.npz")
-    assert "not a .npy" in fail("compare", "pickle.npy")
+    assert "not a picture, a video, or a file of NumPy" in fail("compare", "pickle.npy")
     assert not (tmp_path / "sprung").exists()
 
 
@@ -123,10 +123,10 @@ def test_output_in_an_encoding_that_lacks_our_signs(encoding):
         ("table --steps 0", 2, "at least 1"),
         ("table --recording --replay", 2, "not allowed"),
         ("compare . --size big", 2, "WIDTHxHEIGHT"),
-        ("compare .", 1, "no PNG files"),
+        ("compare empty", 1, "no arrays, pictures or videos"),
         ("compare a.npy --codec zsdt", 1, "'zstd'"),
         ("compare a.npy --axes HW", 1, "3 different letters"),
-        ("compare a.npy --key x", 1, "does not apply"),
+        ("compare a.npy --key x", 1, "no array 'x'"),
         ("info absent", 1, "no file or folder absent"),
         ("estimate Nowhere-v0", 1, "Nowhere"),
         ("train sac basic", 1, "ppo, dqn, random"),
@@ -135,6 +135,7 @@ def test_output_in_an_encoding_that_lacks_our_signs(encoding):
 )
 def test_errors_are_one_line(fail, argv, status, cause):
     np.save("a.npy", FRAMES)
+    os.mkdir("empty")
     assert cause in fail(*argv.split(), status=status)
 
 

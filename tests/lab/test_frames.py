@@ -1,4 +1,5 @@
 import gc
+import re
 import struct
 import zlib
 from dataclasses import replace
@@ -11,7 +12,7 @@ from stable_baselines3.common.envs import FakeImageEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3buf
-from sb3buf import lab
+from sb3buf import hub, lab
 from sb3buf.codecs import registry
 from sb3buf.storage import inputs
 
@@ -52,6 +53,14 @@ def test_a_png_with_channels_of_16_bits_is_refused(tmp_path, channels, colour_ty
         lab.open_frames(tmp_path)
 
 
+@pytest.mark.parametrize("suffix", [".tif", ".ppm"])
+def test_other_pictures_with_channels_of_16_bits_are_refused(tmp_path, suffix):
+    cv2 = pytest.importorskip("cv2")
+    cv2.imwrite(str(tmp_path / f"deep{suffix}"), np.full((6, 8, 3), 999, np.uint16))
+    with pytest.raises(ValueError, match="several channels of 16 bits"):
+        lab.open_frames(tmp_path)
+
+
 @pytest.mark.parametrize("mode", ["L", "P", "RGB"])
 def test_an_animated_png_is_read_whole(tmp_path, mode):
     images = [Image.fromarray(it + np.tri(24, 32, dtype=np.uint8)) for it in COUNTERS[:5]]
@@ -68,8 +77,10 @@ def test_a_folder_of_npy_frames(tmp_path):
     for number, frame in enumerate(COUNTERS, 5):
         np.save(tmp_path / f"{number}.npy", frame.astype(">f4"))
     assert np.array_equal(everything(tmp_path)[:, 0], COUNTERS) and everything(tmp_path).dtype == np.float32
-    np.save(tmp_path / "rewards.npy", np.zeros(10))
-    with pytest.raises(ValueError, match=r"mixed sizes.*rewards\.npy.*--match"):
+    np.save(tmp_path / "rewards.npy", np.arange(10))
+    assert lab.open_recording(tmp_path)[3, 0]["rewards"] == 3 and len(lab.open_frames(tmp_path)) == 10
+    np.save(tmp_path / "99.npy", np.zeros((3, 3)))
+    with pytest.raises(ValueError, match=r"mixed sizes.*99\.npy.*--match"):
         lab.open_frames(tmp_path)
 
 
@@ -91,7 +102,9 @@ def test_jpegs_are_read_and_what_is_left_out_is_named(tmp_path):
         ((9, 6, 8), None, (9, 1, 6, 8)),
         ((9, 6, 8, 3), None, (9, 1, 6, 8, 3)),
         ((9, 1, 6, 8), None, (9, 1, 1, 6, 8)),
-        ((9, 2, 4, 6, 8), None, (9, 2, 4, 6, 8)),
+        ((9, 1, 4, 6, 8), None, (9, 1, 4, 6, 8)),
+        ((9, 2, 4, 6, 8), "te", (9, 2, 4, 6, 8)),
+        ((9, 6, 8, 3, 4), "THWCS", (9, 1, 6, 8, 3, 4)),
         ((6, 8, 3), "HWC", (1, 1, 6, 8, 3)),
         ((9, 100), "TW", (9, 1, 100)),
     ],
@@ -107,10 +120,15 @@ def test_time_and_envs_move_to_the_front():
     assert np.array_equal(lab.open_frames(array, axes="EHWT")[6], array[1, ..., 1])
 
 
-@pytest.mark.parametrize("shape", [(6, 8), (6, 8, 3), (9, 4, 6, 8), (2, 9, 1, 6, 8)])
-def test_ambiguous_axes_are_refused(shape):
-    with pytest.raises(ValueError, match=r"ambiguous.*--axes"):
+@pytest.mark.parametrize(
+    "shape", [(6, 8), (6, 8, 3), (9, 4, 6, 8), (2, 9, 1, 6, 8), (9, 2, 6, 8, 3), (9, 6, 8, 3, 4), (2,) * 6]
+)
+def test_ambiguous_axes_are_refused_with_readings_that_work(shape):
+    with pytest.raises(ValueError, match=r"ambiguous.*--axes") as refusal:
         lab.open_frames(np.zeros(shape))
+    readings = re.findall(r"\b([A-Z]+) for", str(refusal.value))
+    opened = [lab.open_frames(np.zeros(shape), axes=axes) for axes in readings]
+    assert [(it.steps, it.envs) for it in opened[:3]] == [(shape[0], 1), shape[:2], shape[1::-1]]
 
 
 def test_the_only_image_array_of_a_npz_is_found(tmp_path):
@@ -159,11 +177,12 @@ def test_an_index_that_opened_frames_do_not_take_is_explained():
 def test_opened_frames_go_into_arrays_and_buffers_a_piece_at_a_time(monkeypatch, env_axis, expected):
     monkeypatch.setattr(inputs, "_PIECE_BYTES", 4 * COUNTERS[0].nbytes)
     opened, reads = lab.open_frames(TWO_ENVS, axes="TEHW"), []
-    frames = replace(opened, read=lambda steps: reads.append(len(steps)) or opened.read(steps))
+    frames = replace(opened, fetch=lambda steps, envs: reads.append(len(steps)) or opened.fetch(steps, envs))
     assert np.array_equal(sb3buf.CompressedArray.from_array(frames, env_axis=env_axis), expected)
     rewards = expected[..., 0, 0] / 2
     buffer = sb3buf.TrajectoryBuffer.from_arrays({"observation": frames, "reward": rewards}, env_axis=env_axis)
-    assert np.array_equal(buffer.fields["observation"][:].reshape(expected.shape), expected) and max(reads) <= 2
+    assert np.array_equal(buffer.fields["observation"][:].reshape(expected.shape), expected)
+    assert max(reads) <= (2 if env_axis else 4)
 
 
 def test_a_slice_of_a_folder_is_stored_without_reading_the_rest(tmp_path):
@@ -177,20 +196,43 @@ def test_a_slice_of_a_folder_is_stored_without_reading_the_rest(tmp_path):
 def test_compare_reports_all_that_an_array_holds():
     frames = np.stack([COUNTERS, COUNTERS[::-1]], axis=1)[:, :, None]
     methods = ["none", "rle", "auto"]
-    held = {it: sb3buf.CompressedArray.from_array(frames, compression_method=it).nbytes for it in methods}
-    sizes = lab.compare(frames, methods).sizes
-    assert sizes == held and list(sizes.values()) == sorted(held.values())
+    one_env = np.concatenate([frames[:, :1], frames[:, 1:]])
+    held = {it: sb3buf.CompressedArray.from_array(one_env, compression_method=it).nbytes for it in methods}
+    assert lab.compare(lab.open_frames(frames, axes="TE"), methods).sizes == held
 
 
-def test_compare_gives_the_payload_s_ratio_apart_from_fixed_costs():
+@pytest.mark.parametrize(("name", "axes"), [("basic", "T"), ("basic", "TE"), ("basic", "ET"), ("arm", "T")])
+def test_a_short_comparison_ranks_codecs_as_a_long_buffer_does(name, axes):
+    frames = np.asarray(lab.open_frames(hub.load_recording(name))[:256])
+    methods = ["none", "rle", "zstd3", "edges"] if name == "basic" else ["none", "lz4", "zstd3", "matches", "planes"]
+    long = {it: sb3buf.CompressedArray.from_array(frames[:, None], compression_method=it).nbytes for it in methods}
+    episodes = frames.reshape(32, -1, *frames.shape[1:])
+    source = {"T": frames, "TE": episodes.swapaxes(0, 1), "ET": episodes}[axes]
+    table = lab.compare(lab.open_frames(source, axes=axes), methods, max_frames=16)
+    assert list(table.sizes) == [row[0] for row in table.rows] == sorted(long, key=long.get)
+
+
+def test_compare_takes_configs_and_codecs():
+    methods = [{"id": "zstd", "level": 9}, sb3buf.codecs.get("gzip1"), {"id": "zstd", "level": 1}]
+    rows = lab.compare(COUNTERS, methods).rows
+    assert {row[0]: row[-1].split()[-1] for row in rows} == {
+        "zstd(level=9)": "zstd9",
+        "gzip(level=1)": "gzip1",
+        "zstd(level=1)": "zstd1",
+    }
+    with pytest.raises(ValueError, match="must be a list"):
+        lab.compare(COUNTERS, methods[0])
+
+
+def test_compare_gives_the_long_run_ratio_apart_from_fixed_costs():
     masks = np.zeros((3, 375, 500), np.uint8)
     for number, mask in enumerate(masks):
         mask[100:200, 50 + number : 150] = 1
     table = lab.compare(masks, ["rle"])
     row = dict(zip(table.header, table.rows[0], strict=True))
-    payload = 3 * (4 + 3 * 202)  # an entry, and 201 runs, of which the last is too long for uint16
+    payload = 3 * (4 + 4 + 3 * 202)  # a reference, an entry, and 201 runs, of which the last is too long for uint16
     assert row["Ratio"] == "3.0×"
-    assert row["Payload ratio"] == f"{masks.nbytes / payload:.0f}×" and "fixed costs" in table.note
+    assert row["Long-run ratio"] == f"{masks.nbytes / payload:.0f}×" and "fixed costs" in table.note
 
 
 def test_no_codec_is_charged_for_a_run_of_the_garbage_collector(monkeypatch):

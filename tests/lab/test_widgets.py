@@ -109,7 +109,9 @@ def test_explorer_agrees_with_a_buffer_on_channels_last_colours(codec, stack):
     shown = lab.codec_explorer({"mine": array}).still(codec=codec, frame=5).table
     assert ratio(dict(shown.rows)["Ratio"]) == pytest.approx(item.nbytes / (array.store.written - before), rel=0.01)
     assert ratio(dict(shown.rows)["Ratio"]) > 4 * stack and array.codec in dict(shown.rows)["Stored as"]
-    assert dict(shown.rows)["Mean ratio"].startswith(lab.compare(array, [codec]).rows[0][3])
+    assert ratio(dict(shown.rows)["Mean ratio"].split(", ")[0]) == pytest.approx(
+        items.nbytes / array.store.payload_bytes, rel=0.01
+    )
 
 
 def test_explorer_does_not_charge_a_step_for_the_frames_that_are_rewritten_as_stacks():
