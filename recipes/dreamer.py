@@ -1,6 +1,7 @@
 """The replay loop of DreamerV3, with a tiny world model and random play in the place of its networks.
 
 Windows cross episode ends. Each starts from the latent state that an earlier pass stored, and writes its own back.
+They are drawn by priority, which is the model's latest error on them.
 """
 
 import numpy as np
@@ -21,7 +22,7 @@ class WorldModel(nn.Module):
         self.cell, self.decoder = nn.GRUCell(LATENT, LATENT), nn.Linear(LATENT, SIZE * SIZE + 1)
 
     def forward(self, batch: dict[str, th.Tensor], is_first: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """The loss and the latents of every step but the first, which gives the latent to start from."""
+        """Each window's error, and the latents of every step but the first, which gives the latent to start from."""
         images = batch["image"].flatten(2) / 255
         inputs = self.encoder(images[:, 1:]) + self.actions(batch["action"][:, :-1]) * ~is_first[:, 1:, None]
         latent, latents = batch["latent"][:, 0], []
@@ -29,7 +30,7 @@ class WorldModel(nn.Module):
             latent = self.cell(inputs[:, step], latent * ~is_first[:, step + 1, None])  # an episode starts afresh
             latents.append(latent)
         states, wanted = th.stack(latents, 1), th.cat([images, batch["reward"][..., None]], 2)[:, 1:]
-        return nn.functional.mse_loss(self.decoder(states), wanted), states
+        return (self.decoder(states) - wanted).square().mean(dim=(1, 2)), states
 
 
 def main() -> None:
@@ -47,6 +48,7 @@ def main() -> None:
         MAX_LENGTH,
         seed=0,
         end_fields="is_last",
+        alpha=0.6,
         compression_method={"latent": "plain"},  # it is written often, and would not shrink
     )
 
@@ -59,14 +61,17 @@ def main() -> None:
         is_last = terminated | truncated
 
         if step >= WINDOW and step % 2:
-            batch, info = replay.sample(BATCH_SIZE, 1 + WINDOW, cross_episodes=True, return_info=True)
-            loss, latents = model({key: th.as_tensor(it) for key, it in batch.items()}, th.as_tensor(info["is_first"]))
+            batch, info = replay.sample(BATCH_SIZE, 1 + WINDOW, cross_episodes=True, return_info=True, beta=0.4)
+            tensors = {key: th.as_tensor(it) for key, it in batch.items()}
+            errors, latents = model(tensors, th.as_tensor(info["is_first"]))
+            loss = (th.as_tensor(info["weights"]) * errors).mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             replay.update(info["indices"][:, 1:], {"latent": latents})
+            replay.update_priorities(info["indices"], errors + 1e-6)
 
-            losses.append(loss.item())
+            losses.append(errors.mean().item())
             crossings += info["is_first"][:, 1:].sum()
             assert np.array_equal(info["is_first"][:, 1:], batch["is_last"][:, :-1])
     envs.close()
@@ -75,6 +80,9 @@ def main() -> None:
     print(replay.memory_report())
     print(f"The loss fell from {losses[0]:.4f} to {losses[-1]:.4f}, and {refreshed:.0%} of the steps have a latent.")
     assert losses[-1] < losses[0] / 10 and refreshed > 0.8 and crossings > 0
+    assert np.mean(replay.priorities < losses[0]) > 0.5, (
+        "most windows have been drawn, and have their error as priority"
+    )
 
 
 if __name__ == "__main__":
