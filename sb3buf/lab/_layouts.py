@@ -48,6 +48,7 @@ def find_parts(arrays: Arrays, are_episodes: bool) -> Parts:
         differ_in_length = max(lengths) - min(lengths) > 1
         are_named_apart = pattern is _NUMBER or all("/" in name for name in arrays)
         are_numbered = all(re.match(r"(arr_)?\d", name) for name in arrays)
+        are_numbered |= any(re.fullmatch(r"act(ion)?s?[_/]?\d+", name) for name in arrays)
         if are_episodes or are_numbered or (differ_in_length and are_named_apart):
             return Parts(list(parts.values()), True, {})
         if pattern is _NUMBER:

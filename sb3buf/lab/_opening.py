@@ -43,6 +43,7 @@ def open_frames(
     *,
     key: str | None = None,
     axes: str | None = None,
+    fields: Sequence[str] | None = None,
     size: tuple[int, int] | None = None,
     match: str | None = None,
 ) -> Frames:
@@ -52,13 +53,14 @@ def open_frames(
         a video, a file of NumPy, HDF5 or sb3buf, or a folder. See docs/opening.md.
     :param key: which array, such as ``"observation/mask"``. The largest image is the default.
     :param axes: a letter for each axis: T time, E envs or episodes, S stack, C channels, H height, W width.
+    :param fields: look only at the arrays or groups of these names.
     :param size: keep only the pictures of this (width, height).
     :param match: keep only the files whose names match this pattern, such as ``"mask_*"``.
     :return: a sequence of frames, env after env. It has ``steps``, ``envs``, and a frame's ``shape``, ``dtype`` and
         ``frame_bytes``. ``first(count)`` gives its beginning, and ``read(steps)`` gives some steps of every env.
         It can be sliced, and ``CompressedArray.from_array`` and ``TrajectoryBuffer.from_arrays`` take it.
     """
-    opened = open_source(source, key=key, axes=axes, size=size, match=match)
+    opened = open_source(source, key=key, axes=axes, fields=fields, size=size, match=match)
     name, *others = opened.names
     if others and opened.is_file and role_of(top_name(name)) != "observation":
         listed = ", ".join(f"{name!r} {opened.parts.parts[0][name].shape}" for name in opened.names[:8])

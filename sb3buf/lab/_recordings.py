@@ -29,9 +29,8 @@ def open_recording(
     """Compress all the arrays of a source, with their episodes. See docs/opening.md.
 
     The arrays may be flat with flags that end episodes, or have an axis of episodes. Or each episode may have an array,
-    a group or a file of its own. ``source``, ``axes``, ``size`` and ``match`` are those of :func:`open_frames`.
+    a group or a file of its own. The named arguments are those of :func:`open_frames`.
 
-    :param fields: keep only the arrays or groups of these names.
     :param options: those of :meth:`TrajectoryBuffer.from_arrays`, such as ``compression_method`` and ``end_fields``.
     """
     source = resolve_path(source)

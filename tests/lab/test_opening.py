@@ -92,7 +92,7 @@ LAYOUTS = {
     "groups of another name and one length": (named("take{n}/{name}"), EVEN, "ETHWC"),
     "groups with final observations": (with_final_observations, UNEVEN, None),
     "groups of several episodes": (lambda played: named("run_{n}/{name}")(in_two_runs(played)), UNEVEN, None),
-    "numbers after the names": (named("{name}_{n}"), UNEVEN, None),
+    "numbers after the names": (named("{name}_{n}"), EVEN, None),
     "numbers before the names": (named("Ep{n}_{name}"), EVEN, None),
     "a group for each field": (named("{name}/{n}"), UNEVEN, None),
 }

@@ -7,16 +7,21 @@ stand in the order that reruns the fewest cells.
 
 import csv
 import re
+from pathlib import Path
 from urllib.parse import unquote
 
+import h5py
 import numpy as np
 import pytest
 from nbclient.exceptions import CellExecutionError
 from notebook_support import Code, compared, numbers, reading, rows, text_of
+from oracle import assert_same
 from PIL import Image
 
+import sb3buf
 from notebooks.execute import NOTEBOOKS, STILL, WITHHELD, caption, tags
-from sb3buf import hub
+from sb3buf import hub, lab
+from sb3buf.buffers.nests import flatten
 
 pytestmark = pytest.mark.slow
 
@@ -277,13 +282,13 @@ FLOATS = Code("""lambda: gym.wrappers.TransformObservation(
     Catch(), lambda it: it.transpose(1, 2, 0) / np.float32(255), gym.spaces.Box(0, 1, (96, 96, 1), np.float32)
 )""")
 DOOM = Code('lambda: DoomEnv("basic", "dict")')
-SCREENS = Code('hub.data_folder() / "recordings/rgb.sb3buf"')
+SCREENS = str(hub.data_folder() / "recordings/rgb.sb3buf")
 
 
 class TestYourOwnData(Notebook, WithWidgets, number=6):
     SMALL = (("STEPS", 20),)
     CHANGES = (
-        {"make_env": FLOATS, "PATH": Code('hub.data_folder() / "masks/00.png"')},
+        {"make_env": FLOATS, "PATH": str(hub.data_folder() / "masks/00.png")},
         {"make_env": DOOM, "PATH": SCREENS},
     )
 
@@ -291,9 +296,10 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         ours, stock, share = numbers(answer)
         spaces = "getattr(game.observation_space, 'spaces', {'': game.observation_space}).values()"
         assert ours < stock == round(2e6 * reader.value(f"sum(it.sample().nbytes for it in {spaces})") / 2**20)
-        file_bytes, raw = reader.value("[on_disk, np.asarray(mine).nbytes]")
-        assert share == pytest.approx(100 * file_bytes / raw, abs=0.05)
-        assert reader.value("np.array_equal(reloaded.fields['observation'], mine.read(np.arange(mine.steps)))")
+        folder = Path(reader.value("str(folder)"))
+        with h5py.File(folder / "demonstrations.h5") as file:
+            raw = sum(array.nbytes for array in flatten(file).values())
+        assert share == pytest.approx(100 * (folder / "demonstrations.sb3buf").stat().st_size / raw, abs=0.051)
 
     def test_thing_1_of_a_dict_the_screen_takes_most(self, reader):
         self.read(reader, make_env=DOOM, PATH=SCREENS)
@@ -310,19 +316,68 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         stacks = np.random.default_rng(0).integers(3, size=(9, 4, 16, 20), dtype=np.uint8)
         np.savez(tmp_path / "mine.npz", obs=stacks, next_obs=stacks[::-1])
         choices = {"PATH": str(tmp_path / "mine.npz"), "KEY": "obs"}
-        with pytest.raises(CellExecutionError, match="TCHW for frames of 4 channels"):
+        with pytest.raises(CellExecutionError, match="TCHW for 9 steps"):
             self.read(reader, **choices)
         for axes, shape in {"TCHW": [9, 1, 4, 16, 20], "TEHW": [9, 4, 16, 20]}.items():
             self.read(reader, **choices, AXES=axes)
-            assert np.array_equal(reader.value("reloaded.fields['observation'][:]"), stacks.reshape(shape))
+            assert np.array_equal(reader.value("loaded.fields['obs'][:]"), stacks.reshape(shape))
 
         reader.run(f"lab.browse(recording).save_gif({str(tmp_path / 'episode.gif')!r})")
         with Image.open(tmp_path / "episode.gif") as gif:
             assert gif.n_frames == 20
+        self.read(reader, PATH=str(tmp_path / "episode.gif"))
+        assert reader.value("len(loaded)") == 20
+
+    @pytest.mark.parametrize("layout", ["flat", "axis", "arrays", "groups"])
+    def test_each_layout_of_demonstrations_goes_all_the_way(self, reader, tmp_path, layout):
+        masks = np.asarray(lab.open_frames(hub.load_recording("masks"))[:480]).reshape(40, 12, 144, 256)
+        numbers = np.arange(480).reshape(40, 12)
+        path, choices = tmp_path / "mine.npz", {}
+        if layout == "flat":
+            np.savez(path, obs=np.concatenate(masks), actions=numbers.ravel(), dones=numbers.ravel() % 12 == 11)
+        elif layout == "axis":
+            np.savez(path, obs=masks, actions=numbers)
+            choices["AXES"] = "ETHW"
+        elif layout == "arrays":
+            np.savez(
+                path, **{f"obs_{n}": masks[n] for n in range(40)}, **{f"actions_{n}": numbers[n] for n in range(40)}
+            )
+        else:
+            with h5py.File(path := tmp_path / "mine.hdf5", "w") as file:
+                for n in range(40):
+                    file.create_group(f"data/demo_{n}").update({"obs": masks[n], "actions": numbers[n]})
+        self.read(reader, PATH=str(path), FOLDER=str(tmp_path / "kept"), **choices)
+        assert reader.value("[*comparison.sizes][0]") in ("edges", "auto")
+
+        saved = tmp_path / "kept/demonstrations.sb3buf"
+        assert saved.stat().st_size < masks.nbytes / 100
+        windows = sb3buf.load(saved).sample(200, 4)
+        assert (np.diff(windows["actions"]) == 1).all() and (windows["actions"][:, 0] % 12 <= 8).all()
+        assert np.array_equal(windows["obs"], np.concatenate(masks)[windows["actions"]])
+        with h5py.File(tmp_path / "kept/demonstrations.h5") as file:
+            assert np.array_equal([group["obs"] for group in file.values()], masks)
+
+    def test_the_shared_file_has_every_step_of_every_env_of_any_nest(self, reader, tmp_path):
+        def step(time):
+            times = np.arange(3) + 100 * time
+            return {"eye": np.tri(9, 12) * times[:, None, None], 5: (times, {"nothing": np.zeros((3, 0))})}, times
+
+        example = {"eye": np.zeros((9, 12)), 5: (0, {"nothing": np.zeros(0)})}, 0
+        recording = sb3buf.TrajectoryBuffer(example, 3, 20)
+        for time in range(12):
+            recording.add_batch(step(time), done=[time % 4 == 3, False, False], mask=[True, time % 2, time > 8])
+        sb3buf.save(recording, tmp_path / "mine.sb3buf")
+        self.read(reader, PATH=str(tmp_path / "mine.sb3buf"), FOLDER=str(tmp_path))
+        with h5py.File(tmp_path / "demonstrations.h5") as file:
+            assert sum(len(group["1"]) for group in file.values()) == 12 + 6 + 3
+            for group, episode in zip(file.values(), recording.episodes(), strict=True):
+                assert_same([group["0/eye"][:], group["0/5/0"][:]], [episode[0]["eye"], episode[0][5][0]])
 
     def test_a_careless_codec_does_not_stop_a_comparison_of_all(self, reader):
         self.read(reader)
-        assert {"slopes", "auto"} < set(sizes := reader.value("lab.compare(PATH).sizes")) and "careless" not in sizes
+        assert {"slopes", "auto"} < set(
+            sizes := reader.value("lab.compare(mine, max_frames=8).sizes")
+        ) and "careless" not in sizes
 
 
 class TestDistributed(Notebook, number=7):
@@ -400,6 +455,8 @@ class TestPrioritiesAndSequences(Notebook, number=9):
         for priority, (expected, drawn, weight) in rows(reader.text("def buffer_of")).items():
             assert numbers(drawn) == pytest.approx(numbers(expected), abs=0.5)
             assert float(weight) == pytest.approx(int(priority) ** -alpha, abs=0.006)
+        every, drawn, weighted = reader.value("[*means.values()]")
+        assert drawn > every and abs(weighted - every) < drawn - every  # "back near that of every window"
 
     def test_thing_1_a_rarer_reward_delays_uniform_replay_most(self, reader):
         uniform, prioritized, _ = self.read(reader, STATES=10)
