@@ -21,18 +21,19 @@ def stated_letters(axes: str, shape: Shape) -> str:
     return letters.ljust(len(shape), ".")
 
 
-def only_reading(shape: Shape, beside: Sequence[Shape], is_episode: bool) -> str:
+def only_reading(shape: Shape, beside: Sequence[Shape], is_part: bool) -> str:
     """The leading axes of a shape that has one reading. For any other, an error lists the readings.
 
     :param beside: the shapes of the actions, rewards and flags that come with the array.
-    :param is_episode: the array is that of one episode among several.
+    :param is_part: the array is one of several, each of which is an episode or a step.
     """
+    may_be_step = () in beside or (len(shape) == 3 and shape[-1] <= MOST_CHANNELS)
     # An observation may have one step more than the others.
     beside = [other for other in beside if other and shape[0] - other[0] in (0, 1)]
     if len(shape) <= 2:
         may_have_envs = all(other[1:2] == shape[1:] for other in beside)
     else:
-        may_have_envs = any(other[1:] and shape[1] - other[1] in (0, 1) and other[1] > 1 for other in beside)
+        may_have_envs = any(_may_share(shape[1], other[1]) for other in beside if other[1:])
 
     if len(shape) == 5 and shape[1] == 1:
         return "TE"
@@ -41,7 +42,8 @@ def only_reading(shape: Shape, beside: Sequence[Shape], is_episode: bool) -> str
     if not beside:
         is_picture = len(shape) == 3 and shape[-1] > MOST_CHANNELS
         has_channels = len(shape) == 4 and (shape[-1] <= MOST_CHANNELS or shape[1] == 1)
-        if is_episode or is_picture or has_channels:
+        is_clear = not may_be_step if is_part else is_picture or has_channels
+        if is_clear:
             return "T"
 
     first, second = shape[:2]
@@ -50,11 +52,18 @@ def only_reading(shape: Shape, beside: Sequence[Shape], is_episode: bool) -> str
         f"TE{_frame_letters(shape[2:])} for {first} steps of {second} envs",
         f"ET{_frame_letters(shape[2:])} for {first} episodes or envs of {second} steps",
     ]
-    if len(shape) <= 3 and not beside:
+    if is_part and not beside:
+        readings[1:] = [f"T{_frame_letters(shape)} if each array is one step"]
+    elif len(shape) <= 3 and not beside:
         readings.append(f"{_frame_letters(shape)} for one image")
     raise ValueError(
         f"the axes of shape {shape} are ambiguous; say which with --axes (axes= in Python): {', or '.join(readings)}"
     )
+
+
+def _may_share(length: int, other: int) -> bool:
+    """Whether an axis of the frames and one of another array may count the same envs or steps."""
+    return length == other > 1 or length - 1 == other > MOST_CHANNELS
 
 
 def _frame_letters(shape: Shape) -> str:

@@ -36,19 +36,18 @@ _MOST_ACTIONS = 12
 _MOST_KEYS = 5
 
 
-def browse(source: object) -> "Browser":
+def browse(source: object, **options: Any) -> "Browser":
     """Controls for the env, the episode and the step; shows the frame, the actions, the rewards and the bytes.
 
     :param source: a TrajectoryBuffer, a rollout or replay buffer (compressed or stock), or anything else that
         :func:`open_recording` takes. A lone array or a run of pictures is shown as one episode, and is not copied.
+    :param options: those of :func:`open_recording`.
     :return: a :class:`Panel`. Its ``save_gif(path, fps=10)`` saves the episode that is shown, or the one that the
         keywords ``env``, ``episode`` and ``key`` name.
     """
     source = resolve_path(source)
-    if not is_buffer(source):
-        parts = open_source(source).parts
-        if parts.are_episodes or len(parts.parts[0]) > 1:
-            source = open_recording(source)
+    if options or not (is_buffer(source) or len(open_source(source).parts.get("", {})) == 1):
+        source = open_recording(source, **options)
     return Browser(Tracks(source))
 
 

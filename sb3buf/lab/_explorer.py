@@ -208,9 +208,8 @@ def _with_lead(source: Frames, index: int, codec: Codec, elem_type: str | None) 
     """A frame, after some of those that came before it in its env."""
     env, last = divmod(index % len(source), source.steps)
     lead = STEPS_TO_FIND_STACK
-    if codec.traits.learns or not hasattr(
-        codec, "level"
-    ):  # the libraries' codecs are slow, and learn nothing from earlier frames
+    # The libraries' codecs are slow, and learn nothing from earlier frames.
+    if codec.traits.learns or not hasattr(codec, "level"):
         lead = np.clip(_MOST_LEAD_BYTES // source.frame_bytes, lead, _MOST_LEAD_STEPS)
     *earlier, frame = source.of_env(env).read(range(max(last - lead, 0), last + 1))[:, 0]
     if elem_type:  # the verdict is on the last frame, so leave out earlier ones that would be refused

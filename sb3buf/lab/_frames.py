@@ -153,6 +153,15 @@ def concatenate(parts: Sequence[Frames]) -> Frames:
     return replace(first, fetch=fetch, steps=int(starts[-1]), envs=1)
 
 
+def stack(arrays: Sequence[Sliceable]) -> LazyArray:
+    """Arrays of one shape and dtype as one, with a new first axis."""
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        return np.stack([array[index[1:]] for array in arrays[index[0]]])
+
+    return LazyArray((len(arrays), *arrays[0].shape), arrays[0].dtype, read)
+
+
 def from_array(array: Sliceable, letters: str) -> Frames:
     """The frames of an array that has a letter for each axis. ``T`` marks its steps and ``E`` its envs, if any."""
     lengths = dict(zip(letters, array.shape, strict=True))

@@ -1,68 +1,78 @@
 """Finding the episodes among named arrays, where each episode has an array, a group or a file of its own."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+
+import numpy as np
 
 from sb3buf.buffers.episodes import describes_step
+from sb3buf.buffers.sources import Sliceable
 from sb3buf.lab._contents import top_name
-from sb3buf.lab._readers import EPISODE_NAME, Arrays, in_natural_order
+from sb3buf.lab._frames import LazyArray
+from sb3buf.lab._readers import EPISODE_NAME, Arrays, in_natural_order, is_text
+
+Parts = dict[str, Arrays]  # by the name of each episode, its arrays by the names of their fields
 
 _EPISODE_GROUP = re.compile(rf"^.*{EPISODE_NAME.pattern}[^/]*(?=/)", re.IGNORECASE)  # with the groups around it
 _NUMBER = re.compile(r"\d+")
 _TOP_NAME = re.compile(r"^[^/]+")
 
 
-class Parts(NamedTuple):
-    """Arrays by the names of their fields."""
+def find_parts(arrays: Arrays, are_parted: bool) -> tuple[Parts, Arrays]:
+    """The episodes, and the arrays that lie outside them. Flat arrays are one part, whose name is empty.
 
-    parts: list[Arrays]  # one for each episode, or else one with every array
-    are_episodes: bool
-    outside: Arrays  # the arrays that belong to no episode
-
-
-def find_parts(arrays: Arrays, are_episodes: bool) -> Parts:
-    """Part some arrays by a piece of their names, if that gives each part the same fields.
-
-    :param are_episodes: the caller says that such parts are episodes, so neither names nor lengths need show it.
+    :param are_parted: the caller says that there are parts, so their names need not show it.
     """
     inside = {name: array for name, array in arrays.items() if EPISODE_NAME.search(name)}
-    if inside:
-        parts = _alike_parts(inside, _EPISODE_GROUP) or _alike_parts(inside, EPISODE_NAME)
-        if not parts:
-            raise ValueError(
-                "the episodes differ in their arrays, or in the shape or dtype of a step. Name those that all have as "
-                "fields=[...], or one array with --key (key= in Python)"
-            )
-        outside = {name: array for name, array in arrays.items() if name not in inside}
-        return Parts(list(parts.values()), True, outside)
+    outside = {name: array for name, array in arrays.items() if name not in inside}
+    if _size(inside) > _size(outside):
+        return _parted(inside, _EPISODE_GROUP) or _parted(inside, EPISODE_NAME), outside
 
     arrays = _unwrapped(arrays)
     for pattern in (_NUMBER, _TOP_NAME):
-        parts = _alike_parts(arrays, pattern)
-        if len(parts) < 2 or any(describes_step(name) for name in parts):
+        parts = _parted(arrays, pattern)
+        if len(parts) < 2 or any(map(describes_step, parts)):
             continue
-        # Two cameras, or two agents, have as many steps as each other, or one more.
-        lengths = [max(sum(array.shape[:1]) for array in part.values()) for part in parts.values()]
-        differ_in_length = max(lengths) - min(lengths) > 1
-        are_named_apart = pattern is _NUMBER or all("/" in name for name in arrays)
-        are_numbered = all(re.match(r"(arr_)?\d", name) for name in arrays)
-        are_numbered |= any(re.fullmatch(r"act(ion)?s?[_/]?\d+", name) for name in arrays)
-        if are_episodes or are_numbered or (differ_in_length and are_named_apart):
-            return Parts(list(parts.values()), True, {})
-        if pattern is _NUMBER:
+        first, *others = map(_item_shapes, parts.values())
+        are_alike = all(other == first for other in others)
+        if all(re.match(r"\d+/", name) for name in arrays) or (are_alike and are_parted):
+            return parts, {}
+        if not are_alike:
+            continue
+
+        # Two cameras have no actions of their own, and two robot arms have as many steps as each other.
+        lengths = {array.shape[:1] for name, array in arrays.items() if "action" in name}
+        are_counted = all(re.match(r"(arr_)?\d", name) for name in arrays)
+        if len(lengths) > 1 or are_counted or any(re.fullmatch(r"actions?[_/]?\d+", name) for name in arrays):
+            return parts, {}
+        if all(map(_NUMBER.search, parts)):
             raise ValueError(
                 f"{list(arrays)[:4]} may be episodes, or views of the same steps. For episodes, give --axes (axes= in "
                 "Python) an E before the letters of one array, as in ETHWC. For views, name one as --key, or all as "
                 "fields=[...]"
             )
-    return Parts([arrays], False, {})
+    return {"": arrays}, {}
 
 
-def _alike_parts(arrays: Arrays, pattern: re.Pattern) -> dict[str, Arrays]:
-    """The arrays by the piece of their name that matches, in order; or nothing, unless all parts have the same."""
-    parts: dict[str, Arrays] = defaultdict(dict)
+def field_of(parts: Parts, field: str) -> list[Sliceable]:
+    """A field's array in each part. Where their dtypes differ, all are read as one that holds them."""
+    arrays: list[Sliceable] = [part.get(field) for part in parts.values()]
+    for name, array in zip(parts, arrays, strict=True):
+        if array is None or arrays[0] is None or array.shape[1:] != arrays[0].shape[1:]:
+            raise ValueError(
+                f"{name!r} and {next(iter(parts))!r} do not both have {field!r}, with one shape for a step. To leave "
+                "it out, name the others as fields=[...]"
+            )
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) == 1:
+        return arrays
+    return [LazyArray(array.shape, np.result_type(*dtypes), array.__getitem__) for array in arrays]
+
+
+def _parted(arrays: Arrays, pattern: re.Pattern) -> Parts:
+    """The arrays by the piece of their name that matches, in order; or nothing, unless every name has one."""
+    parts: Parts = defaultdict(dict)
     for name, array in arrays.items():
         match = pattern.search(name)
         if not match:
@@ -72,13 +82,6 @@ def _alike_parts(arrays: Arrays, pattern: re.Pattern) -> dict[str, Arrays]:
         after = name[match.end() :].lstrip("_-. ")
         field = "/".join(filter(None, f"{before}/{after}".split("/")))
         parts[match[0]][field] = array
-
-    def items(part: Arrays) -> Mapping:
-        return {field: (array.shape[1:], array.dtype) for field, array in part.items()}
-
-    first, *others = map(items, parts.values())
-    if any(other != first for other in others):
-        return {}
     return {name: _unwrapped(parts[name]) for name in in_natural_order(parts)}
 
 
@@ -88,3 +91,11 @@ def _unwrapped(arrays: Arrays) -> Arrays:
     if len(tops) == 1 and all("/" in name for name in arrays) and not describes_step(min(tops)):
         return _unwrapped({name.split("/", 1)[1]: array for name, array in arrays.items()})
     return {"observation" if name in ("", "arr") else name: array for name, array in arrays.items()}
+
+
+def _item_shapes(part: Arrays) -> dict:
+    return {field: array.shape[1:] for field, array in part.items() if not is_text(array)}
+
+
+def _size(arrays: Arrays) -> int:
+    return sum(math.prod(array.shape) for array in arrays.values())

@@ -4,7 +4,6 @@
 """
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,9 +20,9 @@ from sb3buf.io.container import is_ours
 from sb3buf.io.snapshots import is_snapshot
 from sb3buf.lab._axes import only_reading, stated_letters
 from sb3buf.lab._contents import by_label, contents_of, is_buffer, likeliest_frames, top_name
-from sb3buf.lab._frames import Frames, concatenate, from_array
-from sb3buf.lab._layouts import Parts, find_parts
-from sb3buf.lab._readers import Arrays, Reader, names_of
+from sb3buf.lab._frames import Frames, concatenate, from_array, stack
+from sb3buf.lab._layouts import Parts, field_of, find_parts
+from sb3buf.lab._readers import Arrays, Reader, is_text, names_of
 from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.inputs import as_sliceable, on_host
 
@@ -32,9 +31,9 @@ class Opened(NamedTuple):
     """A source whose episodes and axes are known, and which has not been read."""
 
     parts: Parts
-    names: list[str]  # of the arrays that could be the frames, the chosen one first
+    names: list[str]  # of the fields that could be the frames, the likeliest first
     letters: str  # for the axes of that one
-    is_file: bool
+    outside: Arrays  # the arrays that belong to no episode
     left_out: list[Path]
 
 
@@ -60,12 +59,14 @@ def open_frames(
         ``frame_bytes``. ``first(count)`` gives its beginning, and ``read(steps)`` gives some steps of every env.
         It can be sliced, and ``CompressedArray.from_array`` and ``TrajectoryBuffer.from_arrays`` take it.
     """
-    opened = open_source(source, key=key, axes=axes, fields=fields, size=size, match=match)
+    source = resolve_path(source)
+    opened = open_source(source, key, fields, axes, size, match)
     name, *others = opened.names
-    if others and opened.is_file and role_of(top_name(name)) != "observation":
-        listed = ", ".join(f"{name!r} {opened.parts.parts[0][name].shape}" for name in opened.names[:8])
+    if others and isinstance(source, Path) and role_of(top_name(name)) != "observation":
+        first, *_ = opened.parts.values()
+        listed = ", ".join(f"{name!r} {first[name].shape}" for name in opened.names[:8])
         raise ValueError(f"several arrays could be the frames: {listed}; choose one with --key (key= in Python)")
-    episodes = [frames_of(part[name], opened.letters) for part in opened.parts.parts]
+    episodes = [frames_of(array, opened.letters) for array in field_of(opened.parts, name)]
     frames = episodes[0] if len(episodes) == 1 else concatenate(episodes)
     notes = [frames.note]
     if others:
@@ -84,8 +85,7 @@ def open_source(
     size: tuple[int, int] | None = None,
     match: str | None = None,
 ) -> Opened:
-    """Find a source's arrays, episodes and axes, or raise an error that names the argument which settles them."""
-    source = resolve_path(source)
+    """Find the arrays, episodes and axes of a resolved source, or raise an error that names what settles them."""
     reader = Reader(size, match)
     if isinstance(source, Path):
         arrays = arrays_in(source, reader)
@@ -93,35 +93,44 @@ def open_source(
         raise ValueError("--size and --match (size= and match= in Python) apply only to files and folders")
     else:
         arrays = _arrays_of(source, axes)
-    if fields is not None:
-        arrays = _selected(arrays, fields)
 
-    # An E that no array has an axis for is the episodes that the arrays are parted into.
+    # A first letter that no array has an axis for says what the parts are: episodes, or steps.
     letters = (axes or "").upper()
-    has_spare_e = letters.startswith("E") and len(letters) > max(len(array.shape) for array in arrays.values())
+    spare = letters[:1] if len(letters) > max(len(array.shape) for array in arrays.values()) else ""
     is_one_run = is_buffer(source) or any(isinstance(array, CompressedArray) for array in arrays.values())
-    if not has_spare_e and (is_one_run or key in arrays or (fields and set(fields) == set(arrays))):
-        parts = Parts([{name or "observation": array for name, array in arrays.items()}], False, {})
+    are_named = key in arrays or (fields and set(fields) <= set(arrays))
+    if is_one_run or (are_named and not spare):
+        parts = {"": {name or "observation": array for name, array in arrays.items()}}
+        outside: Arrays = {}
     else:
-        parts = find_parts(arrays, has_spare_e)
-    if has_spare_e and parts.are_episodes:
+        parts, outside = find_parts(arrays, are_parted=bool(spare))
+    if fields is not None:
+        parts = {name: _selected(part, fields) for name, part in parts.items()}
+        outside = {}
+    first, *_ = parts.values()
+    if spare == "T" and "" not in parts:
+        first = {name: stack(field_of(parts, name)) for name, array in first.items() if not is_text(array)}
+        parts = {"": first}
+    elif spare == "E" and "" not in parts:
         letters = letters[1:]
 
-    first = parts.parts[0]
-    names = likeliest_frames(first, 2 if is_buffer(source) else 1)
-    if key is not None:
-        if key not in first:
-            listed = ", ".join(f"{name!r} {array.shape}" for name, array in first.items())
-            raise ValueError(f"there is no array {key!r}, only {listed:.1000}")
-        names = [key]
-    array = first[names[0]]
-    check_numbers(names[0], array)
-    if not array.shape or 0 in array.shape:
-        raise ValueError(f"{names[0]!r} of shape {array.shape} holds no frames")
+    names = likeliest_frames(first, 2 if is_buffer(source) else 1) if key is None else [key]
+    array = _checked_frames(first, names[0])
     if not letters:
         beside = [other.shape for name, other in first.items() if name != names[0] and _counts_steps(name)]
-        letters = _known_axes(array) or only_reading(array.shape, beside, parts.are_episodes)
-    return Opened(parts, names, stated_letters(letters, array.shape), isinstance(source, Path), reader.left_out)
+        letters = _known_axes(array) or only_reading(array.shape, beside, is_part="" not in parts)
+    return Opened(parts, names, stated_letters(letters, array.shape), outside, reader.left_out)
+
+
+def _checked_frames(arrays: Arrays, name: str) -> Sliceable:
+    if name not in arrays:
+        listed = ", ".join(f"{other!r} {array.shape}" for other, array in arrays.items())
+        raise ValueError(f"there is no array {name!r}, only {listed:.1000}")
+    array = arrays[name]
+    check_numbers(name, array)
+    if not array.shape or 0 in array.shape:
+        raise ValueError(f"{name!r} of shape {array.shape} holds no frames")
+    return array
 
 
 def frames_of(array: Sliceable, letters: str) -> Frames:
@@ -158,8 +167,8 @@ def arrays_in(path: Path, reader: Reader) -> Arrays:
 def check_numbers(name: str, array: Sliceable) -> None:
     if array.dtype.kind not in "biufc":
         raise ValueError(
-            f"{name!r} holds no numbers, but the dtype {array.dtype}. Objects that are pickled are never loaded. NumPy "
-            "saves arrays of mixed sizes that way; save each apart instead, or leave this one out with fields=[...]"
+            f"{name!r} holds no numbers, but the dtype {array.dtype}. Nothing pickled is loaded, nor rows of mixed "
+            "sizes, such as Minari's JPEG images. To leave it out, name the others as fields=[...]"
         )
 
 
@@ -168,6 +177,8 @@ def _arrays_of(source: object, axes: str | None) -> Arrays:
     if is_buffer(source):
         contents = contents_of(source)
         source = {name: contents.frames(name) for name in contents.arrays}
+    elif isinstance(source, list) and source and children(source[0]):
+        source = {f"episode_{number}": episode for number, episode in enumerate(source)}
     elif children(source) is None or isinstance(source, tuple):
         source = {"observation": source if isinstance(source, Frames) else as_sliceable(source, "frames")}
     arrays = by_label(source)
@@ -184,17 +195,14 @@ def _arrays_of(source: object, axes: str | None) -> Arrays:
 
 
 def _selected(arrays: Arrays, fields: Sequence[str]) -> Arrays:
-    """The arrays that have one of some names, or lie in a group of that name, in whichever episode."""
+    """The arrays that have one of some names, or lie in a group of that name."""
     if isinstance(fields, str) or not fields:
         raise ValueError(f"fields must be a list of names, not {fields!r}")
-    wanted = set()
-    for field in fields:
-        pattern = re.compile(rf"(^|/|\d[_.-]){re.escape(field)}([_.-]?\d+)?(/|$)")
-        found = [name for name in arrays if pattern.search(name or "observation")]
-        if not found:
-            raise ValueError(f"there is no field {field!r} among {list(arrays)[:20]}")
-        wanted.update(found)
-    return {name: array for name, array in arrays.items() if name in wanted}
+    prefixes = tuple(f"{field}/" for field in fields)
+    for prefix in prefixes:
+        if not any(f"{name}/".startswith(prefix) for name in arrays):
+            raise ValueError(f"there is no field {prefix[:-1]!r} among {list(arrays)[:20]}")
+    return {name: array for name, array in arrays.items() if f"{name}/".startswith(prefixes)}
 
 
 def _known_axes(array: Sliceable) -> str:

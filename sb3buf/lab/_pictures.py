@@ -1,5 +1,6 @@
 """The frames of pictures, animations and videos, which imageio decodes."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,13 +12,14 @@ from typing import Any, NamedTuple
 import imageio.v3 as iio
 import numpy as np
 from PIL import Image, UnidentifiedImageError
-from PIL.TiffImagePlugin import BITSPERSAMPLE
+from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT
 
 from sb3buf.extras import needs_extra
 from sb3buf.lab._frames import Frames, LazyArray, concatenate
 
 # A folder's frames have the first of these formats that it holds. Some of Pillow's others would run a program.
-FORMATS = "PNG", "JPEG", "TIFF", "BMP", "WEBP", "PPM", "GIF"
+FORMATS = "PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF"
+_CHANGED_MODES = "several channels of 16 bits", "uint32 or int8"
 
 
 class Header(NamedTuple):
@@ -38,7 +40,7 @@ def reading(name: Path | str) -> Iterator[None]:
         yield
     except UnidentifiedImageError:
         raise ValueError(
-            f"{name} is not a picture, a video, or a file of NumPy, HDF5 or sb3buf. "
+            f"{name} is not a picture, a video, or a file of NumPy, HDF5 or sb3buf, of a kind that can be read. "
             "If it is a pickled buffer that you trust, load it in Python and pass the buffer"
         ) from None
     except MemoryError:
@@ -56,85 +58,91 @@ def header_of(file: Path) -> Header:
             kind = "JPEG"
             frames = 1
         mode = image.mode
-        bits = getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, [8])
-        if len(image.getbands()) > 1 and (max(bits) > 8 or ";16B" in str(image.tile) or "65535" in str(image.tile)):
-            mode += " of 16 bits"
+        tags = getattr(image, "tag_v2", {})
+        bits = max(tags.get(BITSPERSAMPLE, [16 if ";16B" in str(image.tile) else 8]))
+        is_signed = 2 in tags.get(SAMPLEFORMAT, [])
+        if bits > 8 and len(image.getbands()) > 1:
+            mode = "several channels of 16 bits"
+        elif (mode, is_signed) in (("I", False), ("L", True)) and kind == "TIFF":
+            mode = "uint32 or int8"
         palette = b""
         if mode == "P" and image.palette:
             palette = bytes(image.palette.palette if kind == "PNG" else image.getpalette() or [])
         return Header(kind, "{}x{}".format(*image.size), mode, frames, palette, "transparency" in image.info)
 
 
-def picture_frames(headers: Mapping[Path, Header]) -> LazyArray:
-    """The frames of some pictures, one file after another. A palette image gives its ids, not their colours."""
-    _check_alike(headers)
-    first = next(iter(headers.values()))
-    mode = "P" if first.mode == "P" else None
-    note = ""
+class Player:
+    """Decodes forwards, as animations and videos need, and opens a file again to go back. It keeps only a few open."""
 
-    # Where palettes differ, an id means another colour in each file. Some writers only cut a palette short.
-    palettes = [header.palette for header in headers.values()]
-    palette = max(palettes, key=len)
-    palettes_differ = not all(palette.startswith(other) for other in palettes)
-    if palettes_differ:
-        note = "read as colours, since the files' palettes differ"
-    if palettes_differ or first.format == "GIF":  # each frame of a GIF may have its own
-        mode = "RGBA" if any(header.transparent for header in headers.values()) else "RGB"
-        palette = b""
+    def __init__(self) -> None:
+        self._open = lru_cache(8)(lambda file, plugin: iio.imopen(file, "r", plugin=plugin))
+        self._decode = lru_cache(8)(self._decode_anew)
+        self._latest: dict[Path, int] = {}  # the frame of each file that was decoded last
 
-    counts = {file: header.frames for file, header in headers.items()}
-    frames = _Player("pillow", mode=mode).frames(counts)
-    return replace(frames, note=note, palette=palette).as_sliceable(env_axis=False)
+    def pictures(self, headers: Mapping[Path, Header]) -> LazyArray:
+        """The frames of some pictures, one file after another. A palette image gives its ids, not their colours."""
+        _check_alike(headers)
+        first = next(iter(headers.values()))
+        mode = "P" if first.mode == "P" else None
+        note = ""
 
+        # Where palettes differ, an id means another colour in each file. Some writers only cut a palette short.
+        palettes = [header.palette for header in headers.values()]
+        palette = max(palettes, key=len)
+        palettes_differ = not all(palette.startswith(other) for other in palettes)
+        if palettes_differ:
+            note = "read as colours, since the files' palettes differ"
+        if palettes_differ or first.format == "GIF":  # each frame of a GIF may have its own
+            mode = "RGBA" if any(header.transparent for header in headers.values()) else "RGB"
+            palette = b""
 
-def video_frames(file: Path) -> LazyArray:
-    """The frames of a video: grey or RGB, and in 16 bits if it has more than 8."""
-    with needs_extra("video"):
-        import av  # noqa: F401
+        frames = self._frames({file: header.frames for file, header in headers.items()}, plugin="pillow", mode=mode)
+        return replace(frames, note=note, palette=palette).as_sliceable(env_axis=False)
 
-    with reading(file), iio.imopen(file.absolute(), "r", plugin="pyav") as video:
-        stored = video.metadata()["video_format"]
-        pixels = "rgb48le" if stored.endswith(("le", "be")) else "rgb24"
-        if stored.startswith("gray"):
-            pixels = stored
-        # A video's own count may be missing or wrong, and a frame that is found by its time may be a neighbour.
-        count = sum(1 for _ in video.iter(format=pixels))
-    frames = _Player("pyav", format=pixels, constant_framerate=False).frames({file: count})
-    return frames.as_sliceable(env_axis=False)
+    def video(self, file: Path) -> LazyArray:
+        """The frames of a video: grey or RGB, and in 16 bits if it has more than 8."""
+        with needs_extra("video"):
+            import av  # noqa: F401
 
+        with reading(file), iio.imopen(file.absolute(), "r", plugin="pyav") as video:
+            pixels = video.metadata()["video_format"]
+            if re.match(r"gray(9|1[024])", pixels):
+                raise ValueError(f"imageio would change the values of {pixels}; save it with 8 or 16 bits")
+            if not pixels.startswith("gray"):
+                pixels = "rgb48le" if pixels.endswith(("le", "be")) else "rgb24"
+            # A video's own count may be missing or wrong, and a frame that is found by its time may be a neighbour.
+            count = sum(1 for _ in video.iter(format=pixels))
+        frames = self._frames({file: count}, plugin="pyav", format=pixels, constant_framerate=False)
+        return frames.as_sliceable(env_axis=False)
 
-class _Player:
-    """Decodes forwards, as animations and videos need. To go back, it opens the file again."""
-
-    def __init__(self, plugin: Any, **options: Any) -> None:
-        self._open = lru_cache(1)(lambda file: iio.imopen(file, "r", plugin=plugin))
-        self._options = options
-        self._latest = 0
-
-    def frames(self, counts: Mapping[Path, int]) -> Frames:
+    def _frames(self, counts: Mapping[Path, int], **options: Any) -> Frames:
         """The frames of some files, given how many each has."""
-        decode = lru_cache(4)(self._decode)
-        example = decode(next(iter(counts)), 0)
+        first = next(iter(counts))
+        example = self._decode(first, 0, counts[first], **options)
+        shape = example.shape
+        dtype = example.dtype
 
         def fetch(file: Path, steps: np.ndarray, _: slice) -> np.ndarray:
-            frames = np.empty((len(steps), 1, *example.shape), example.dtype)
+            frames = np.empty((len(steps), 1, *shape), dtype)
             for row in np.argsort(steps):
-                frame = decode(file, int(steps[row]))
-                if (frame.shape, frame.dtype) != (example.shape, example.dtype):
+                frame = self._decode(file, int(steps[row]), counts[file], **options)
+                if (frame.shape, frame.dtype) != (shape, dtype):
                     raise ValueError(f"frame {steps[row]} of {file} differs from the first in its size or its colours")
                 frames[row] = frame
             return frames
 
-        dtype = example.dtype.newbyteorder("=")
-        parts = [Frames(partial(fetch, file), count, 1, example.shape, dtype) for file, count in counts.items()]
-        return concatenate(parts)
+        native = dtype.newbyteorder("=")
+        return concatenate([Frames(partial(fetch, file), count, 1, shape, native) for file, count in counts.items()])
 
-    def _decode(self, file: Path, number: int) -> np.ndarray:
-        if number <= self._latest:
+    def _decode_anew(self, file: Path, number: int, count: int, plugin: str, **options: Any) -> np.ndarray:
+        if number <= self._latest.get(file, -1):
             self._open.cache_clear()
-        self._latest = number
+        self._latest[file] = number
         with reading(file):
-            frame = self._open(file.absolute()).read(index=number, **self._options)
+            if count == 1:  # so it need not stay open
+                frame = iio.imread(file.absolute(), index=0, plugin=plugin, **options)
+            else:
+                frame = self._open(file.absolute(), plugin).read(index=number, **options)
         if frame.dtype == bool:  # Pillow's true is the byte 255
             return frame.view(np.uint8) != 0
         return frame
@@ -154,10 +162,10 @@ def _check_alike(headers: Mapping[Path, Header]) -> None:
                 f"the pictures have mixed colour modes: {census(headers, 'mode')}; "
                 "choose files by name with --match PATTERN (match= in Python)"
             )
-        if header.mode.endswith("16 bits"):
+        if header.mode in _CHANGED_MODES:
             raise ValueError(
-                f"{file} has several channels of 16 bits, and Pillow would drop the low 8 of each. Save the frames as "
-                ".npy instead; cv2.imread(file, cv2.IMREAD_UNCHANGED) reads them whole"
+                f"{file} has {header.mode}, whose values Pillow would change. Save the frames as .npy instead; "
+                "cv2.imread(file, cv2.IMREAD_UNCHANGED) reads them whole"
             )
 
 

@@ -4,6 +4,7 @@ import fnmatch
 import math
 import re
 import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import cache, lru_cache, partial
@@ -13,17 +14,16 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from sb3buf.buffers.episodes import describes_step
 from sb3buf.buffers.sources import Sliceable
 from sb3buf.lab._axes import MOST_CHANNELS
 from sb3buf.lab._contents import by_label
-from sb3buf.lab._frames import LazyArray, from_array
-from sb3buf.lab._pictures import FORMATS, Header, census, header_of, picture_frames, reading, video_frames
+from sb3buf.lab._frames import LazyArray, from_array, stack
+from sb3buf.lab._pictures import FORMATS, Header, Player, census, header_of, reading
 from sb3buf.storage.keys import Item
 
 Arrays = dict[str, Sliceable]  # by names such as "demo_3/obs/rgb". A lone array has the name ""
 
-_PICTURES = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".pgm", ".ppm", ".gif"
+_PICTURES = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif"
 _VIDEOS = ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ogv"
 _DATA = *_PICTURES, *_VIDEOS, ".npy", ".npz", ".h5", ".hdf5"
 _DEEPEST_FOLDER = 3
@@ -41,6 +41,7 @@ class Reader:
         self.left_out: list[Path] = []
         self._size = size
         self._match = match
+        self._player = Player()
         # A .npz file can only be read an array at a time. A folder may have thousands, so only a few are kept.
         self._archive = lru_cache(4)(lambda file: cache(np.load(file).__getitem__))
 
@@ -49,9 +50,9 @@ class Reader:
         if kind == "folder":
             return self._folder(path, depth)
         if kind == "picture":
-            return {"": picture_frames(self.headers([path]))}
+            return {"": self._player.pictures(self.headers([path]))}
         if kind == "video":
-            return {"": video_frames(path)}
+            return {"": self._player.video(path)}
         if kind == ".npy":
             return {"": _npy_array(path)}
         with reading(path):
@@ -95,17 +96,17 @@ class Reader:
         frame_files = [entry for entry in data if is_picture(entry)]
         frames: LazyArray | None
         if frame_files and not _are_clips(frame_files):
-            frames = picture_frames(self.headers(frame_files))
-            data = [file for file in numpy_files if describes_step(file.stem)]
+            if _are_views(frame_files) and not self._match:
+                raise ValueError(f"{folder} has several series of pictures; choose with --match (match= in Python)")
+            frames = self._player.pictures(self.headers(frame_files))
         else:
             frame_files = [file for file in numpy_files if _is_frame_name(file.stem)]
             frames = _stacked(frame_files)
-            if frames:
-                data = [file for file in numpy_files if not _is_frame_name(file.stem)]
 
-        arrays = {}
+        arrays: Arrays = {}
         if frames:
-            arrays["observation" if data else ""] = frames
+            data = [file for file in numpy_files if not _is_frame_name(file.stem)]
+            arrays = {"observation": frames} if data else _by_episode(frames, frame_files)
         for entry in data:
             stem = entry.name if entry.is_dir() else entry.stem
             for inner, array in self.arrays(entry, depth + 1).items():
@@ -156,6 +157,10 @@ def is_picture(entry: Path) -> bool:
     return entry.suffix.lower() in _PICTURES and entry.is_file()
 
 
+def is_text(array: Sliceable) -> bool:
+    return array.dtype.kind in "SU" or bool(h5py.check_string_dtype(array.dtype))
+
+
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """Names as a person would order them: ``frame_2`` before ``frame_10``, and ``t=0.25`` before ``t=0.5``."""
     names = list(names)
@@ -187,30 +192,47 @@ def _are_clips(pictures: list[Path]) -> bool:
     return first.frames > 1 and all(file.suffix.lower() in (".gif", ".tif", ".tiff") for file in pictures)
 
 
+def _series(files: list[Path]) -> Counter:
+    """How many files there are of each name, apart from its numbers."""
+    return Counter(re.sub(r"\d", "", file.stem) for file in files)
+
+
+def _are_views(files: list[Path]) -> bool:
+    """Whether the files are several series of one length, such as ``rgb_0``, ``rgb_1``, ``seg_0`` and ``seg_1``."""
+    series = _series(files)
+    return len(series) > 1 and min(series.values()) == max(series.values()) > 1
+
+
 def _is_frame_name(stem: str) -> bool:
-    return bool(re.search(r"\d", stem)) and not EPISODE_NAME.search(stem)
+    return bool(re.search(r"\d", EPISODE_NAME.sub("", stem)))
+
+
+def _by_episode(frames: LazyArray, files: list[Path]) -> Arrays:
+    """The frames of each episode, if every frame has a file that names one, as in ``ep2_frame7.png``."""
+    matches = [EPISODE_NAME.search(file.stem) for file in files]
+    names = [match[0] for match in matches if match]
+    if not frames.origin or len(names) != frames.shape[0]:
+        return {"": frames}
+    rows = defaultdict(list)
+    for row, name in enumerate(names):
+        rows[name].append(row)
+    return {name: frames.origin[chosen].as_sliceable(env_axis=False) for name, chosen in rows.items()}
 
 
 def _stacked(files: list[Path]) -> LazyArray | None:
     """The arrays of some .npy files as one, unless they differ as episodes or fields do."""
     arrays = [_npy_array(file) for file in files]
     examples = {(array.shape, array.dtype.name): file.name for file, array in zip(files, arrays, strict=True)}
-    if len(examples) != 1:
-        series = {re.sub(r"\d", "", file.stem) for file in files}
-        if len(series) == 1 and len({(shape[1:], dtype) for shape, dtype in examples}) > 1:
-            raise ValueError(
-                f"the .npy files have mixed sizes: {examples!s:.200}; choose with --match (match= in Python)"
-            )
+    if not arrays or _are_views(files):
         return None
-
-    def read(index: tuple[slice, ...]) -> np.ndarray:
-        return np.stack([array[index[1:]] for array in arrays[index[0]]])
-
+    if len({shape[1:] for shape, _ in examples}) > 1 and len(_series(files)) == 1:
+        raise ValueError(f"the .npy files have mixed sizes: {examples!s:.200}; choose with --match (match= in Python)")
+    if len(examples) > 1:
+        return None
     shape = arrays[0].shape
-    stack = LazyArray((len(arrays), *shape), arrays[0].dtype, read)
     if len(shape) > 3 or (len(shape) == 3 and min(shape[0], shape[-1]) > MOST_CHANNELS):
-        return stack  # each file may have many frames
-    return from_array(stack, "T" + "." * len(shape)).as_sliceable(env_axis=False)
+        return stack(arrays)  # each file may have many frames
+    return from_array(stack(arrays), "T" + "." * len(shape)).as_sliceable(env_axis=False)
 
 
 def _npy_array(path: Path) -> LazyArray:

@@ -4,17 +4,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 
-from sb3buf.buffers.episodes import is_mark, marks_end
+from sb3buf.buffers.episodes import is_mark, is_start_mark, marks_end
 from sb3buf.buffers.nests import Nest
 from sb3buf.buffers.sources import Sliceable
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.lab._contents import Buffer, contents_of, is_buffer
 from sb3buf.lab._frames import Frames
+from sb3buf.lab._layouts import field_of
 from sb3buf.lab._opening import Opened, check_numbers, frames_of, open_source, resolve_path
-from sb3buf.lab._readers import Arrays, is_data, names_of
+from sb3buf.lab._readers import Arrays, is_data, is_text, names_of
 
 
 def open_recording(
@@ -38,23 +38,26 @@ def open_recording(
         return TrajectoryBuffer.join([source], **options) if options else source
     if is_buffer(source):
         source, done = _arrays_of_buffer(source)
-        if not axes and "end_fields" not in options:
+        if done.any() and "end_fields" not in options:
             options = {"done": done} | options
     opened = open_source(source, fields=fields, axes=axes, size=size, match=match)
-    parts = [_steps_of(part, opened) for part in opened.parts.parts]
-    _report_unused(opened, parts[0])
+    fields_by_part = _fields_by_part(opened)
+    first = fields_by_part[0]
+    main = first[opened.names[0]]
 
-    lead = [letter for letter in opened.letters if letter in "TE"]
-    lengths = {frames.steps for frames in parts[0].values() if isinstance(frames, Frames)}
-    if not opened.parts.are_episodes and lead != ["E", "T"] and len(lengths) == 1:
-        env_axis = parts[0][opened.names[0]].envs > 1
-        return TrajectoryBuffer.from_arrays(_nested(parts[0]), env_axis=env_axis, **options)
+    has_envs_first = 0 <= opened.letters.find("E") < opened.letters.find("T")
+    if "" in opened.parts and not has_envs_first and len({frames.steps for frames in first.values()}) == 1:
+        return TrajectoryBuffer.from_arrays(_nested(first), env_axis=main.envs > 1, **options)
+    if options.keys() & {"done", "first"}:
+        raise ValueError(
+            "done= and first= are for flat arrays with a row for each step; name flags as end_fields=[...]"
+        )
 
     runs = []
-    for part in parts:
-        for env in range(part[opened.names[0]].envs):
+    for part in fields_by_part:
+        for env in range(main.envs):
             runs.append({name: leaf.of_env(env) if isinstance(leaf, Frames) else leaf for name, leaf in part.items()})
-    split = "end_fields" not in options and any(map(_has_several_episodes, runs))
+    split = "end_fields" not in options and _have_several_episodes(runs)
     return TrajectoryBuffer.from_episodes([_nested(run) for run in runs], split=split, **options)
 
 
@@ -70,63 +73,76 @@ def _arrays_of_buffer(buffer: Buffer) -> tuple[Arrays, np.ndarray]:
     return {name: contents.frames(name) for name in contents.arrays}, np.column_stack(contents.ends)
 
 
-def _steps_of(arrays: Arrays, opened: Opened) -> Arrays:
-    """The frames of each array that has the steps, and any numbers that hold for a whole episode."""
-    main = opened.names[0]
-    steps = frames_of(arrays[main], opened.letters)
-    lead = "".join(letter for letter in opened.letters if letter in "TE")
-    fields: Arrays = {}
-    misfits = {}
-    for name, array in arrays.items():
-        if _is_text(array) or not (array.shape or opened.parts.are_episodes):
-            continue
-        check_numbers(name, array)
-        if not array.shape:
-            fields[name] = array
-            continue
-        # Pictures that are laid out alike are read alike. Any other array begins with the steps and the envs.
-        letters = opened.letters if array.shape == arrays[main].shape else lead.ljust(len(array.shape), ".")
-        frames = frames_of(array, letters) if len(letters) == len(array.shape) else None
-        if frames is not None and frames.envs == steps.envs and abs(frames.steps - steps.steps) <= 1:
-            fields[name] = frames
-        else:
-            misfits[name] = array.shape
-    if misfits:
-        raise ValueError(
-            f"{main!r} has the shape {arrays[main].shape}, and these do not have its steps: {misfits!s:.500}. To leave "
-            f"them out, pass fields={list(fields)}. If they say where episodes end, also pass first= or done=. If each "
-            "is an episode, give axes= an E before the letters of one array"
+def _fields_by_part(opened: Opened) -> list[Arrays]:
+    """For each part, the frames of its arrays, and any numbers that hold for a whole episode."""
+    parts = opened.parts
+    arrays = {name: array for part in parts.values() for name, array in part.items()}
+    unused = {name: array for name, array in arrays.items() if is_text(array) or ("" in parts and not array.shape)}
+    names = [name for name in arrays if name not in unused]
+    for name in names:
+        check_numbers(name, arrays[name])
+    columns = [field_of(parts, name) for name in names]
+    fields = [_steps_of(dict(zip(names, row, strict=True)), opened) for row in zip(*columns, strict=True)]
+
+    # Refuse to leave out what may hold steps, and warn of the rest.
+    files = list(filter(is_data, opened.left_out))
+    if files:
+        raise ValueError(f"{names_of(files)} would be left out; choose the files with match=")
+    outside = [name for name, array in opened.outside.items() if array.shape and not is_text(array)]
+    if outside:
+        raise ValueError(f"{outside[:20]} belong to no episode; to leave them out, pass fields={names}")
+    listed = ", ".join(filter(None, [*opened.outside, *unused, names_of(opened.left_out)]))
+    if listed:
+        warnings.warn(
+            f"a recording holds only numbers for each step, so these are left out: {listed:.500}", stacklevel=3
         )
     return fields
 
 
-def _report_unused(opened: Opened, fields: Arrays) -> None:
-    """Refuse to leave out what may hold steps, and warn of the rest."""
-    files = [entry for entry in opened.left_out if is_data(entry)]
-    if files:
-        raise ValueError(f"{names_of(files)} would be left out; choose the files with match=")
-    unused = opened.parts.outside | {name: array for name, array in opened.parts.parts[0].items() if name not in fields}
-    arrays = [name for name, array in unused.items() if array.shape and not _is_text(array)]
-    if arrays:
-        raise ValueError(f"{arrays[:20]} belong to no episode; to leave them out, pass fields={list(fields)}")
-    if unused or opened.left_out:
-        names = ", ".join(filter(None, [*list(unused)[:20], names_of(opened.left_out)]))
-        warnings.warn(f"a recording holds only numbers for each step, so these are left out: {names}", stacklevel=3)
+def _steps_of(arrays: Arrays, opened: Opened) -> Arrays:
+    """The arrays of one part as frames, if they all have its steps."""
+    main = arrays[opened.names[0]]
+    steps = frames_of(main, opened.letters)
+    lead = "".join(letter for letter in opened.letters if letter in "TE")
+    fields = {name: array for name, array in arrays.items() if not array.shape}
+    for name, array in arrays.items():
+        if array.shape and len(array.shape) >= len(lead):
+            # Pictures that are laid out alike are read alike. Any other array begins with the steps and the envs.
+            frames = frames_of(
+                array, opened.letters if array.shape == main.shape else lead.ljust(len(array.shape), ".")
+            )
+            if frames.envs == steps.envs and abs(frames.steps - steps.steps) <= 1:
+                fields[name] = frames
+    misfits = {name: array.shape for name, array in arrays.items() if name not in fields}
+    if misfits:
+        raise ValueError(
+            f"{opened.names[0]!r} has the shape {main.shape}, and these do not have its steps: {misfits!s:.500}. To "
+            f"leave them out, pass fields={list(fields)}. If they say where episodes end, also turn them into flags "
+            "for first= or done=. If each is an episode, give axes= an E before the letters of one array"
+        )
+    return fields
 
 
-def _is_text(array: Sliceable) -> bool:
-    return array.dtype.kind in "SU" or bool(h5py.check_string_dtype(array.dtype))
-
-
-def _has_several_episodes(run: Arrays) -> bool:
+def _have_several_episodes(runs: list[Arrays]) -> bool:
     """Whether play goes on after a mark. Some datasets flag all the last steps of an episode, which is no such case."""
-    for name, frames in run.items():
-        if is_mark(name) and isinstance(frames, Frames):
-            values = np.asarray(frames)
-            ends = marks_end(name, values[:-1], values[1:])
-            if (ends[:-1] & ~ends[1:]).any():
-                return True
-    return False
+    go_on = set()
+    repeat = set()
+    for run in runs:
+        for name, frames in run.items():
+            if is_mark(name) and isinstance(frames, Frames):
+                values = np.asarray(frames)
+                ends = marks_end(name, values[:-1], values[1:])
+                ends_again = marks_end(name, values[1:], values[1:]) & (not is_start_mark(name))
+                if (ends & ~ends_again).any():
+                    go_on.add(name)
+                if (ends & ends_again).any():
+                    repeat.add(name)
+    if go_on and repeat:
+        raise ValueError(
+            f"{sorted(repeat)} stay true for several steps, and yet play goes on after {sorted(go_on)}. Pass "
+            "end_fields=[] if each row or group is one episode, or else name the flags that end episodes"
+        )
+    return bool(go_on)
 
 
 def _nested(fields: Mapping[str, Sliceable]) -> Nest:

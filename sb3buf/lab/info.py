@@ -25,6 +25,7 @@ from sb3buf.storage.budget import format_bytes
 from sb3buf.storage.field import Array
 from sb3buf.storage.inputs import piece_length
 
+_MOST_ROWS = 60
 _PLAN_BYTES = 1024  # what a read takes for each item, however small the item is
 
 
@@ -79,7 +80,8 @@ def _describe_files(path: Path, files: list[Path]) -> tuple[str, Table]:
     pictures = [file for file in files if path in (file, file.parent) and is_picture(file)]
     if not pictures:
         rows = [(name or "–", array.shape, array.dtype) for name, array in arrays_in(path, Reader()).items()]
-        return counted(len(files), "file"), Table(["Array", "Shape", "Dtype"], rows)
+        note = f"These are the first {_MOST_ROWS} of {len(rows):,}." if len(rows) > _MOST_ROWS else ""
+        return counted(len(files), "file"), Table(["Array", "Shape", "Dtype"], rows[:_MOST_ROWS], note)
     counts: Counter[tuple] = Counter()
     for header in map(header_of, pictures):
         counts[header.size, header.mode, header.format] += header.frames

@@ -53,12 +53,17 @@ def test_a_png_with_channels_of_16_bits_is_refused(tmp_path, channels, colour_ty
         lab.open_frames(tmp_path)
 
 
-@pytest.mark.parametrize("suffix", [".tif", ".ppm"])
-def test_other_pictures_with_channels_of_16_bits_are_refused(tmp_path, suffix):
+@pytest.mark.parametrize("channels", [(), (3,)])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64"])
+def test_a_tiff_of_any_dtype_gives_its_values_or_is_refused(tmp_path, dtype, channels):
     cv2 = pytest.importorskip("cv2")
-    cv2.imwrite(str(tmp_path / f"deep{suffix}"), np.full((6, 8, 3), 999, np.uint16))
-    with pytest.raises(ValueError, match="several channels of 16 bits"):
-        lab.open_frames(tmp_path)
+    frame = np.full((6, 8, *channels), -3).astype(dtype)
+    assert cv2.imwrite(str(tmp_path / "a.tif"), frame)
+    if dtype in (["uint8"] if channels else ["uint8", "uint16", "int16", "int32", "float32"]):
+        assert np.array_equal(lab.open_frames(tmp_path)[0], frame)
+    else:
+        with pytest.raises(ValueError, match=r"Pillow would change|a kind that can be read"):
+            lab.open_frames(tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB"])

@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 import zlib
+from types import SimpleNamespace
 
 import av
 import h5py
@@ -260,7 +261,7 @@ def test_buffers_open_as_recordings(tmp_path):
         replay = sb3buf.CompressedReplayBuffer(16, space, spaces.Box(-9, 9, (2,)), "cpu")
         for obs, action, reward, done in zip(*(it[:, None] for it in played.values()), strict=True):
             replay.add(wrap(obs), wrap(obs), action, reward, done, [{}])
-        opened = lab.open_recording(replay)
+        opened = lab.open_recording(replay, axes=None if space is eye else "TE")
         assert_same(opened.episode(0)["observation"], wrap(played["obs"][5:14]))
         assert np.array_equal(opened.episode(1)["action"], played["actions"][14:])
 
@@ -295,6 +296,71 @@ def test_a_folder_holds_few_files_open(tmp_path, suffix):
     before = len(os.listdir("/dev/fd"))
     frames = lab.open_frames(tmp_path)
     assert np.asarray(frames)[:, 0, 0].tolist() == list(range(40)) and len(os.listdir("/dev/fd")) < before + 8
+
+
+@pytest.mark.parametrize("pattern", ["{n}/{name}", "episode_{n}/{name}", "{name}_{n}"])
+def test_episodes_may_differ_in_their_dtypes_and_their_text(pattern):
+    played = episodes(EVEN)
+    played[0]["rewards"] = np.arange(6)
+    arrays = named(pattern)([it | {"task": np.array("x" * n)} for n, it in enumerate(played)])
+    played[0]["rewards"] = np.arange(6.0)
+    with pytest.warns(UserWarning, match="left out: task"):
+        check_episodes(lab.open_recording(arrays), played)
+
+
+def test_an_episode_that_differs_is_named_and_the_other_fields_open():
+    played = episodes(UNEVEN)
+    del played[3]["rewards"]
+    played[5]["obs2"] = played[5]["obs"]
+    with pytest.raises(ValueError, match="'episode_3' and 'episode_0' do not both have 'rewards'"):
+        lab.open_recording(played)
+    assert list(lab.open_recording(played, fields=["obs", "actions"]).fields) == ["obs", "actions"]
+    assert len(lab.open_frames(played)) == sum(UNEVEN)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((10, 12, 3), "THWC"), ((10, 12), "THW")])
+@pytest.mark.parametrize("name", ["{}.npz", "episode_{:07}.npz"])
+def test_a_file_for_each_step_is_not_taken_for_an_episode(tmp_path, name, shape, axes):
+    played = episodes([5, 7], shape)
+    steps = flat(with_dones(played)) | {"actions": np.arange(12)}
+    for step in range(12):
+        np.savez(tmp_path / name.format(step), **{key: array[step] for key, array in steps.items()})
+    with pytest.raises(ValueError, match=f"{axes} if each array is one step"):
+        lab.open_recording(tmp_path)
+    check_episodes(lab.open_recording(tmp_path, axes=axes), [{"obs": it["obs"]} for it in played])
+
+
+@pytest.mark.parametrize(
+    ("name", "marked", "lengths"),
+    [
+        ("dones", [[7, 8, 9], [9]], [10, 10]),
+        ("dones", [[8], []], [9, 1, 10]),
+        ("is_first", [[0, 9], [0]], [9, 1, 10]),
+        ("dones", [[7, 8, 9], [4, 8, 9]], None),
+    ],
+)
+def test_marks_within_a_row_part_it_unless_they_last_to_its_end(name, marked, lengths):
+    arrays = {"obs": np.zeros((2, 10, 6, 8)), name: np.array([np.isin(range(10), it) for it in marked])}
+    if lengths:
+        assert [len(it["obs"]) for it in lab.open_recording(arrays, axes="ET").episodes()] == lengths
+    else:
+        with pytest.raises(ValueError, match=r"end_fields=\[\]"):
+            lab.open_recording(arrays, axes="ET")
+    assert lab.open_recording(arrays, axes="ET", end_fields=[]).count_episodes() == 2
+    with pytest.raises(ValueError, match="for flat arrays"):
+        lab.open_recording(arrays, axes="ET", done=arrays[name])
+
+
+def test_a_small_array_with_an_episode_s_name_does_not_hide_the_frames():
+    arrays = {"frames": np.ones((9, 6, 8)), "run1_rewards": np.zeros(9)}
+    assert lab.open_frames(arrays).shape == (6, 8) and list(lab.open_recording(arrays).fields) == list(arrays)
+
+
+def test_the_browser_takes_the_advice_of_its_errors(tmp_path):
+    path = as_npz({"frames": np.ones((9, 6, 8)), "stats": np.zeros(3)}, tmp_path)
+    with pytest.raises(ValueError, match=r"fields=\['frames'\]"):
+        lab.browse(path)
+    assert lab.browse(path, fields=["frames"]).controls["step"].max == 8
 
 
 # Pictures and videos
@@ -399,6 +465,35 @@ def test_a_folder_of_pictures_for_each_episode(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check_episodes(lab.open_recording(tmp_path, match="[!p]*"), expected)
+
+
+@pytest.mark.parametrize("suffix", ["png", "npy"])
+def test_the_names_of_frames_tell_their_episodes_and_their_series(tmp_path, suffix):
+    def save(folder, pattern):
+        folder.mkdir()
+        for at, frame in enumerate(MOVING):
+            path = folder / f"{pattern(*divmod(at, 7))}.{suffix}"
+            np.save(path, frame) if suffix == "npy" else Image.fromarray(frame).save(path)
+        return folder
+
+    folder = save(tmp_path / "a", lambda episode, step: f"run{episode + 9}_frame_{step + 7}")
+    check_episodes(lab.open_recording(folder), [{"observation": MOVING[:7]}, {"observation": MOVING[7:]}])
+    folder = save(tmp_path / "b", lambda view, step: f"{['rgb', 'seg'][view]}_{step}")
+    with pytest.raises(ValueError, match=r"several series|may be episodes, or views"):
+        lab.open_frames(folder)
+    assert np.array_equal(lab.open_frames(folder, match="seg*"), MOVING[7:])
+
+
+@needs_posix
+def test_a_folder_of_videos_holds_few_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("imageio.plugins.pyav.gc", SimpleNamespace(collect=int))  # which it runs for each file
+    for number in range(20):
+        save_video(COLOURED[:2], tmp_path / f"rl-video-step-{number}-to-step-{number + 2}.mkv")
+    with pytest.raises(ValueError, match="may be episodes"):
+        lab.open_frames(tmp_path)
+    before = len(os.listdir("/dev/fd"))
+    frames = lab.open_frames(tmp_path, axes="ETHWC")
+    assert len(np.asarray(frames)) == 40 and len(os.listdir("/dev/fd")) <= before + 8
 
 
 @pytest.mark.parametrize(

@@ -357,6 +357,14 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         with h5py.File(tmp_path / "kept/demonstrations.h5") as file:
             assert np.array_equal([group["obs"] for group in file.values()], masks)
 
+    @pytest.mark.parametrize("shape", [(), (5,), (2, 9, 12, 3)])
+    def test_pairs_show_the_observation_of_any_shape_and_not_the_next(self, reader, tmp_path, shape):
+        obs = np.multiply.outer(np.arange(10), np.ones(shape, int))
+        with h5py.File(tmp_path / "mine.h5", "w") as file:
+            file.update({"actions": np.arange(9), "next_obs/eye": obs[1:], "obs/eye": obs[:-1]})
+        self.read(reader, PATH=str(tmp_path / "mine.h5"))
+        assert reader.value("observations.reshape(32, -1)[:, 0]") == reader.value("actions[0]")
+
     def test_the_shared_file_has_every_step_of_every_env_of_any_nest(self, reader, tmp_path):
         def step(time):
             times = np.arange(3) + 100 * time
