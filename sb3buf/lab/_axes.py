@@ -37,7 +37,8 @@ def only_reading(shape: Shape, beside: Sequence[Shape], is_part: bool) -> str:
 
     if len(shape) == 5 and shape[1] == 1:
         return "TE"
-    if len(shape) == 1 or (beside and not may_have_envs):
+    needed = 1 if len(shape) < 5 else 2  # beside so many axes, lone rewards may be those of whole episodes
+    if len(shape) == 1 or (len(beside) >= needed and not may_have_envs):
         return "T"
     if not beside:
         is_picture = len(shape) == 3 and shape[-1] > MOST_CHANNELS

@@ -105,7 +105,8 @@ def open_source(
     else:
         parts, outside = find_parts(arrays, are_parted=bool(spare))
     if fields is not None:
-        parts = {name: _selected(part, fields) for name, part in parts.items()}
+        lead_axes = 2 if not spare and {"T", "E"} <= set(letters) else 1
+        parts = {name: _selected(part, fields, lead_axes) for name, part in parts.items()}
         outside = {}
     first, *_ = parts.values()
     if spare == "T" and "" not in parts:
@@ -114,7 +115,8 @@ def open_source(
     elif spare == "E" and "" not in parts:
         letters = letters[1:]
 
-    names = likeliest_frames(first, 2 if is_buffer(source) else 1) if key is None else [key]
+    pictures = {name: array for name, array in first.items() if not _counts_steps(name)}
+    names = likeliest_frames(pictures or first, 2 if is_buffer(source) else 1) if key is None else [key]
     array = _checked_frames(first, names[0])
     if not letters:
         beside = [other.shape for name, other in first.items() if name != names[0] and _counts_steps(name)]
@@ -149,11 +151,13 @@ def resolve_path(source: object) -> object:
     if not isinstance(source, str | os.PathLike):
         return source
     path = Path(source).expanduser()
-    if not path.is_dir() and not path.is_file():
+    if path.is_dir():
+        is_saved = is_snapshot(path)
+    elif path.is_file():
+        is_saved = is_ours(path)
+    else:
         raise FileNotFoundError(f"there is no file or folder {path}")
-    if is_snapshot(path) if path.is_dir() else is_ours(path):
-        return load(path, mmap=True)
-    return path
+    return load(path, mmap=True) if is_saved else path
 
 
 def arrays_in(path: Path, reader: Reader) -> Arrays:
@@ -194,15 +198,18 @@ def _arrays_of(source: object, axes: str | None) -> Arrays:
     return arrays
 
 
-def _selected(arrays: Arrays, fields: Sequence[str]) -> Arrays:
-    """The arrays that have one of some names, or lie in a group of that name."""
+def _selected(arrays: Arrays, fields: Sequence[str], lead_axes: int) -> Arrays:
+    """The arrays that have one of some names, or lie in a group of that name; and the marks of their episodes."""
     if isinstance(fields, str) or not fields:
         raise ValueError(f"fields must be a list of names, not {fields!r}")
     prefixes = tuple(f"{field}/" for field in fields)
     for prefix in prefixes:
         if not any(f"{name}/".startswith(prefix) for name in arrays):
             raise ValueError(f"there is no field {prefix[:-1]!r} among {list(arrays)[:20]}")
-    return {name: array for name, array in arrays.items() if f"{name}/".startswith(prefixes)}
+    chosen = {name: array for name, array in arrays.items() if f"{name}/".startswith(prefixes)}
+    leads = {array.shape[:lead_axes] for array in chosen.values()}
+    marks = {name: array for name, array in arrays.items() if is_mark(name) and array.shape[:lead_axes] in leads}
+    return chosen | marks
 
 
 def _known_axes(array: Sliceable) -> str:

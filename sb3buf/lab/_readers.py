@@ -89,7 +89,7 @@ class Reader:
         return headers
 
     def _folder(self, folder: Path, depth: int) -> Arrays:
-        """A folder has a file for each frame, perhaps beside such as actions.npy. Or else each entry has its arrays."""
+        """A folder has a file for each frame, and perhaps further .npy files. Or else each entry has its arrays."""
         entries = self.entries(folder)
         data = [entry for entry in entries if is_data(entry) and (entry.is_file() or depth < _DEEPEST_FOLDER)]
         numpy_files = [entry for entry in data if entry.suffix == ".npy"]
@@ -164,8 +164,9 @@ def is_text(array: Sliceable) -> bool:
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """Names as a person would order them: ``frame_2`` before ``frame_10``, and ``t=0.25`` before ``t=0.5``."""
     names = list(names)
-    # A fraction is not written with a last 0. So if there is a 1.10, the dots part two counts, and it follows 1.9.
-    has_counts = any(re.search(r"\d\.\d+0(?!\d)", name) for name in names)
+    # With a 1.10 and no 1.05, the dots part two counts, so it follows 1.9.
+    tails = re.findall(r"\d\.(\d{2,4})(?!\d)", " ".join(names))
+    has_counts = any(tail.endswith("0") for tail in tails) and not any(tail.startswith("0") for tail in tails)
     fraction = "" if has_counts else r"(?:\.\d+)?"
     number = re.compile(rf"((?:(?<![^_=])-)?\d+{fraction})")
 
@@ -225,8 +226,10 @@ def _stacked(files: list[Path]) -> LazyArray | None:
     examples = {(array.shape, array.dtype.name): file.name for file, array in zip(files, arrays, strict=True)}
     if not arrays or _are_views(files):
         return None
-    if len({shape[1:] for shape, _ in examples}) > 1 and len(_series(files)) == 1:
-        raise ValueError(f"the .npy files have mixed sizes: {examples!s:.200}; choose with --match (match= in Python)")
+    if len({(shape[1:], dtype) for shape, dtype in examples}) > 1 and len(_series(files)) == 1:
+        raise ValueError(
+            f"the .npy files have mixed sizes or dtypes: {examples!s:.200}; choose with --match (match= in Python)"
+        )
     if len(examples) > 1:
         return None
     shape = arrays[0].shape

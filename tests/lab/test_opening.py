@@ -193,6 +193,16 @@ def test_an_array_without_the_steps_is_refused_with_the_fields_that_work(tmp_pat
     check_episodes(lab.open_recording(path, fields=list(played[0]), first=first), played)
 
 
+def test_choosing_fields_keeps_the_episodes(tmp_path):
+    played = episodes(EVEN)
+    pairs = [{"obs": it["obs"], "actions": it["actions"]} for it in played]
+    check_episodes(lab.open_recording(flat(with_dones(played)), fields=["obs", "actions"]), pairs)
+    rows = stacked(in_two_runs(played)) | {"terminated": np.ones(2, bool)}
+    check_episodes(lab.open_recording(rows, axes="ET", fields=["obs", "actions"]), pairs)
+    path = as_npz({"pixels": rows["obs"], "actions": rows["actions"]}, tmp_path)
+    assert len(lab.open_frames(path, axes="ET")) == 72
+
+
 def test_an_array_beside_the_episodes_is_not_left_out_unasked(tmp_path):
     path = as_hdf5(named("demo_{n}/{name}")(episodes(EVEN)) | {"goals": np.zeros(12)}, tmp_path)
     with pytest.raises(ValueError, match=r"\['goals'\] belong to no episode"):
@@ -215,7 +225,8 @@ def test_numbered_cameras_are_not_taken_for_episodes():
     [
         ({"obs": (9, 4, 6, 8), "actions": (9,)}, 9),
         ({"obs": (9, 6, 8, 3), "depth": (9, 6, 8), "rewards": (9, 1)}, 9),
-        ({"obs": (10, 4, 6, 8, 3), "actions": (9, 2)}, 9),
+        ({"obs": (10, 4, 6, 8, 3), "actions": (9, 2), "rewards": (9,)}, 9),
+        ({"obs": (9, 5, 6, 8, 3), "rewards": (9,)}, None),
         ({"obs": (9, 2), "actions": (9, 2), "rewards": (9,)}, 9),
         ({"obs": (9, 5, 17), "actions": (9, 5, 2)}, None),
         ({"obs": (9, 6, 17), "actions": (9, 5)}, None),
@@ -502,6 +513,8 @@ def test_a_folder_of_videos_holds_few_open(tmp_path, monkeypatch):
         ["frame_2.png", "Frame_10.PNG", "frame_011.png", "frame_100.jpg"],
         ["shot.png", "shot (1).png", "shot (2).png", "shot (10).png"],
         ["t=-1.5.png", "t=-0.5.png", "t=0.0.png", "t=0.05.png", "t=0.25.png", "t=0.5.png", "t=1.png", "t=10.125.png"],
+        ["t=0.00.png", "t=0.05.png", "t=0.10.png", "t=0.5.png"],
+        ["1305031102.175304.png", "1305031102.21121.png", "1305031102.243210.png", "1305031102.3.png"],
         ["1.1.png", "1.9.png", "1.10.png", "1.11.png", "2.1.png"],
         ["ep2-9.png", "ep2-10.png", "ep10-1.png"],
         ["2026-12-31_23-59.png", "2027-01-01_00-00.png", "2027-01-02_00-00.png"],
