@@ -297,9 +297,9 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         spaces = "getattr(game.observation_space, 'spaces', {'': game.observation_space}).values()"
         assert ours < stock == round(2e6 * reader.value(f"sum(it.sample().nbytes for it in {spaces})") / 2**20)
         folder = Path(reader.value("str(folder)"))
-        with h5py.File(folder / "demonstrations.h5") as file:
+        with h5py.File(folder / "shared_by_notebook.h5") as file:
             raw = sum(array.nbytes for array in flatten(file).values())
-        assert share == pytest.approx(100 * (folder / "demonstrations.sb3buf").stat().st_size / raw, abs=0.051)
+        assert share == pytest.approx(100 * (folder / "stored_by_notebook.sb3buf").stat().st_size / raw, abs=0.051)
 
     def test_thing_1_of_a_dict_the_screen_takes_most(self, reader):
         self.read(reader, make_env=DOOM, PATH=SCREENS)
@@ -349,12 +349,12 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         self.read(reader, PATH=str(path), FOLDER=str(tmp_path / "kept"), **choices)
         assert reader.value("[*comparison.sizes][0]") in ("edges", "auto")
 
-        saved = tmp_path / "kept/demonstrations.sb3buf"
+        saved = tmp_path / "kept/stored_by_notebook.sb3buf"
         assert saved.stat().st_size < masks.nbytes / 100
         windows = sb3buf.load(saved).sample(200, 4)
         assert (np.diff(windows["actions"]) == 1).all() and (windows["actions"][:, 0] % 12 <= 8).all()
         assert np.array_equal(windows["obs"], np.concatenate(masks)[windows["actions"]])
-        with h5py.File(tmp_path / "kept/demonstrations.h5") as file:
+        with h5py.File(tmp_path / "kept/shared_by_notebook.h5") as file:
             assert np.array_equal([group["obs"] for group in file.values()], masks)
 
     @pytest.mark.parametrize("shape", [(), (5,), (2, 9, 12, 3)])
@@ -376,7 +376,7 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
             recording.add_batch(step(time), done=[time % 4 == 3, False, False], mask=[True, time % 2, time > 8])
         sb3buf.save(recording, tmp_path / "mine.sb3buf")
         self.read(reader, PATH=str(tmp_path / "mine.sb3buf"), FOLDER=str(tmp_path))
-        with h5py.File(tmp_path / "demonstrations.h5") as file:
+        with h5py.File(tmp_path / "shared_by_notebook.h5") as file:
             assert sum(len(group["1"]) for group in file.values()) == 12 + 6 + 3
             for group, episode in zip(file.values(), recording.episodes(), strict=True):
                 assert_same([group["0/eye"][:], group["0/5/0"][:]], [episode[0]["eye"], episode[0][5][0]])
