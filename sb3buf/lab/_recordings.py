@@ -31,7 +31,7 @@ def open_recording(
     The arrays may be flat with flags that end episodes, or have an axis of episodes. Or each episode may have an array,
     a group or a file of its own. The named arguments are those of :func:`open_frames`.
 
-    :param options: those of :meth:`TrajectoryBuffer.from_arrays`, such as ``compression_method`` and ``end_fields``.
+    :param options: those of ``TrajectoryBuffer.from_arrays``, such as ``compression_method`` and ``end_fields``.
     """
     source = resolve_path(source)
     if isinstance(source, TrajectoryBuffer) and not (axes or fields or size or match):

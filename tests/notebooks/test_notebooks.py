@@ -362,7 +362,7 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         obs = np.multiply.outer(np.arange(10), np.ones(shape, int))
         with h5py.File(tmp_path / "mine.h5", "w") as file:
             file.update({"actions": np.arange(9), "next_obs/eye": obs[1:], "obs/eye": obs[:-1]})
-        self.read(reader, PATH=str(tmp_path / "mine.h5"))
+        self.read(reader, PATH=str(tmp_path / "mine.h5"), AXES="T")
         assert reader.value("observations.reshape(32, -1)[:, 0]") == reader.value("actions[0]")
 
     def test_the_shared_file_has_every_step_of_every_env_of_any_nest(self, reader, tmp_path):
