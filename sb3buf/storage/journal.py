@@ -36,9 +36,9 @@ class Journal:
         entries = []
         for store, slots, column, pins in self._writes:
             for part in store.parts:
-                if part not in pins:
-                    pins[part] = np.zeros(len(slots), np.int64)
-                entries.append((part, slots, column, pins[part]))
+                # One call, since a save in a signal's handler may make these pins meanwhile.
+                own_pins = pins.setdefault(part, np.zeros(len(slots), np.int64))
+                entries.append((part, slots, column, own_pins))
         return entries
 
     def close(self, undo: bool) -> None:

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
 import reference
 from gymnasium import Env, spaces
 from oracle import ACTIONS, assert_same, assert_same_epoch, assert_same_samples, blobs, box, noise, step, transition
+from simulation.invariants import check_store
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 
 import sb3buf
@@ -235,3 +237,22 @@ def test_stored_groups_that_do_not_make_up_the_items_are_refused(damage):
     damage(state["store"]["groupings"][0])
     with pytest.raises(FormatError):
         CompressedArray.from_state(state)
+
+
+def test_a_save_from_a_signal_s_handler_leaves_no_pin_in_a_group_that_a_write_has_just_made():
+    frames = joined(40)
+    array = CompressedArray(frames.shape, env_axis=False)
+    copies = []
+
+    def save_after_the_first_zeros(frame, event, function):
+        if event == "c_return" and function is np.zeros and frame.f_code.co_name == "_entries":
+            sys.setprofile(None)
+            copies.append(copy.deepcopy(array))
+
+    sys.setprofile(save_after_the_first_zeros)
+    try:
+        array[:] = frames
+    finally:
+        sys.setprofile(None)
+    check_store(array.store)
+    assert array.store.members and np.array_equal(copies, [frames])
