@@ -49,7 +49,8 @@ def plan(seed):
     names = some({"play": 4, **kind.CALLS}, ("play", "add", *["reset"] * (kind is Rollout)))
     fault_kinds, rate = some(FAULTS, ()), random.choice([0, 0.3, 0.9, 0.9])
     calls = [Call("play", int(random.integers(1 << 30))) for _ in range(random.integers(4))]
-    for _ in range(random.integers(15, 60)):
+
+    def draw(names):
         name, fault = str(random.choice(names)), None
         saves = name in ("save", "snapshot")
         choices = fault_kinds + list(DISK_FAULTS) * 4 * saves + ["crash"] * 4 * (name == "snapshot")
@@ -57,7 +58,11 @@ def plan(seed):
             fault_kind = str(random.choice(choices))
             most = 2 if fault_kind in DISK_FAULTS and not saves else OPPORTUNITIES.get(fault_kind, 40)
             fault = Fault(fault_kind, int(random.integers(1, most + 1)))
-        calls.append(Call(name, int(random.integers(1 << 30)), fault))
+        return Call(name, int(random.integers(1 << 30)), fault)
+
+    calls += [draw(names) for _ in range(random.integers(15, 60))]
+    for _ in range(len(calls) // 2 if kind.SIDE_CALLS else 0):
+        calls.insert(random.integers(len(calls)) + 1, draw(kind.SIDE_CALLS))
     return [_perhaps_signalled(call) for call in calls]
 
 
@@ -271,7 +276,7 @@ def expected_events():
     return [
         *events.RARE,
         *(f"{kind.__name__} with {codec}" for kind in KINDS for codec in CODECS),
-        *(f"{kind.__name__}.{name}" for kind in KINDS for name in kind.CALLS),
+        *(f"{kind.__name__}.{name}" for kind in KINDS for name in (*kind.CALLS, *kind.SIDE_CALLS)),
         *(f"{kind} stopped a call" for kind in (*FAULTS, *DISK_FAULTS) if kind not in ("thread", "short write")),
         "interrupt came too late to stop a call",
         *(f"{kind.__name__} in a directory" for kind in KINDS),

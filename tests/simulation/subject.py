@@ -56,6 +56,7 @@ class Subject:
     """A subclass builds ``ours`` and ``oracle``. Each of its CALLS is a method that draws an Act."""
 
     CALLS: ClassVar[dict[str, int]] = {"reload": 1, "copy": 1, "save": 1, "snapshot": 1, "refused": 1}  # with weights
+    SIDE_CALLS: ClassVar[tuple[str, ...]] = ()  # further ones, which change no step, and take no turns from those
     INTRUDERS: ClassVar[tuple[str, ...]]  # those that another thread makes
     ALONE: ClassVar[tuple[str, ...]] = ("reload",)  # those that are several steps, between which a thread may come
 

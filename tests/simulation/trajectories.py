@@ -113,21 +113,20 @@ class Trajectories(Subject):
         "add_masked": 3,
         "end_episodes": 1,
         "update": 3,
-        "update_priorities": 3,
-        "gather": 1,
-        "sample": 3,
+        "sample": 1,
         "episode": 1,
         "window": 4,
         "report": 1,
         "offsets": 1,
     }
-    INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "update_priorities", "copy"
+    SIDE_CALLS = "update_priorities", "update_priorities", "sample", "sample", "gather"
+    INTRUDERS = "add", "add", "add_masked", "end_episodes", "update", "copy"
 
     def __init__(self, random, codec, folder):
         super().__init__(random, codec, folder, ["obs", "depth"][: random.integers(1, 3)])
         self.with_next, self.with_terminal = random.integers(2, size=2)
         step = self.next_step(random)
-        alpha = [None, 0.0, 1.0, 2.0][random.integers(4)]
+        alpha = [None, 0.0, 1.0, 2.0][random.spawn(1)[0].integers(4)]
         self.oracle = PlainTrajectories(step, self.rows, self.envs, alpha)
         example = each(lambda it: it[0], step)
         self.take(sb3buf.TrajectoryBuffer(example, self.envs, self.rows, seed=0, alpha=alpha, compression_method=codec))
