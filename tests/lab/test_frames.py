@@ -215,6 +215,7 @@ def test_a_short_comparison_ranks_codecs_as_a_long_buffer_does(name, axes):
     source = {"T": frames, "TE": episodes.swapaxes(0, 1), "ET": episodes}[axes]
     table = lab.compare(lab.open_frames(source, axes=axes), methods, max_frames=16)
     assert list(table.sizes) == [row[0] for row in table.rows] == sorted(long, key=long.get)
+    assert "the first 16 of" in table.note and table.sizes["none"] < 1.3 * frames[:16].nbytes
 
 
 def test_compare_takes_configs_and_codecs():

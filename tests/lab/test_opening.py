@@ -497,7 +497,9 @@ def test_the_names_of_frames_tell_their_episodes_and_their_series(tmp_path, suff
 
 @needs_posix
 def test_a_folder_of_videos_holds_few_open(tmp_path, monkeypatch):
-    monkeypatch.setattr("imageio.plugins.pyav.gc", SimpleNamespace(collect=int))  # which it runs for each file
+    monkeypatch.setattr(
+        "imageio.plugins.pyav.gc", SimpleNamespace(collect=int), raising=False
+    )  # which it runs for each file
     for number in range(20):
         save_video(COLOURED[:2], tmp_path / f"rl-video-step-{number}-to-step-{number + 2}.mkv")
     with pytest.raises(ValueError, match="may be episodes"):
