@@ -46,7 +46,7 @@ def find_parts(arrays: Arrays, are_parted: bool) -> tuple[Parts, Arrays]:
         are_counted = all(re.match(r"(arr_)?\d", name) for name in arrays)
         if len(lengths) > 1 or are_counted or any(re.fullmatch(r"actions?[_/]?\d+", name) for name in arrays):
             return parts, {}
-        if all(map(_NUMBER.search, parts)):
+        if lengths or all(map(_NUMBER.search, parts)):
             raise ValueError(
                 f"{list(arrays)[:4]} may be episodes, or views of the same steps. For episodes, give --axes (axes= in "
                 "Python) an E before the letters of one array, as in ETHWC. For views, name one as --key, or all as "

@@ -91,6 +91,11 @@ LAYOUTS = {
     "groups of numbers": (named("{n}/{name}"), EVEN, None),
     "groups of another name": (named("take {n}/{name}"), UNEVEN, None),
     "groups of another name and one length": (named("take{n}/{name}"), EVEN, "ETHWC"),
+    "groups named by words": (
+        lambda played: {f"{chr(97 + n)}/{name}": it[name] for n, it in enumerate(played) for name in it},
+        EVEN,
+        "ETHWC",
+    ),
     "groups with final observations": (with_final_observations, UNEVEN, None),
     "groups of several episodes": (lambda played: named("run_{n}/{name}")(in_two_runs(played)), UNEVEN, None),
     "numbers after the names": (named("{name}_{n}"), EVEN, None),
