@@ -208,8 +208,8 @@ def _selected(arrays: Arrays, fields: Sequence[str], lead_axes: int) -> Arrays:
             raise ValueError(f"there is no field {prefix[:-1]!r} among {list(arrays)[:20]}")
     chosen = {name: array for name, array in arrays.items() if f"{name}/".startswith(prefixes)}
     leads = {array.shape[:lead_axes] for array in chosen.values()}
-    marks = {name: array for name, array in arrays.items() if is_mark(name) and array.shape[:lead_axes] in leads}
-    return chosen | marks
+    marks = {name: array for name, array in arrays.items() if is_mark(name) and not is_text(array)}
+    return chosen | {name: array for name, array in marks.items() if array.shape[:lead_axes] in leads}
 
 
 def _known_axes(array: Sliceable) -> str:

@@ -14,6 +14,7 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
+from sb3buf.buffers.episodes import is_mark
 from sb3buf.buffers.sources import Sliceable
 from sb3buf.lab._axes import MOST_CHANNELS
 from sb3buf.lab._contents import by_label
@@ -106,7 +107,10 @@ class Reader:
         arrays: Arrays = {}
         if frames:
             data = [file for file in numpy_files if not _is_frame_name(file.stem)]
-            arrays = {"observation": frames} if data else _by_episode(frames, frame_files)
+            arrays = _by_episode(frames, frame_files)
+            has_marks = any(is_mark(file.stem) for file in data)
+            if has_marks or (data and "" in arrays):
+                arrays = {"observation": frames}
         for entry in data:
             stem = entry.name if entry.is_dir() else entry.stem
             for inner, array in self.arrays(entry, depth + 1).items():

@@ -1,12 +1,11 @@
 """Opening data as a whole recording."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sb3buf.buffers.episodes import is_mark, is_start_mark, marks_end
+from sb3buf.buffers.episodes import describes_step, is_mark, is_start_mark, marks_end
 from sb3buf.buffers.nests import Nest
 from sb3buf.buffers.sources import Sliceable
 from sb3buf.buffers.trajectory import TrajectoryBuffer
@@ -77,25 +76,22 @@ def _fields_by_part(opened: Opened) -> list[Arrays]:
     """For each part, the frames of its arrays, and any numbers that hold for a whole episode."""
     parts = opened.parts
     arrays = {name: array for part in parts.values() for name, array in part.items()}
-    unused = {name: array for name, array in arrays.items() if is_text(array) or ("" in parts and not array.shape)}
-    names = [name for name in arrays if name not in unused]
+    names = [name for name, array in arrays.items() if not is_text(array) and (array.shape or "" not in parts)]
     for name in names:
         check_numbers(name, arrays[name])
     columns = [field_of(parts, name) for name in names]
     fields = [_steps_of(dict(zip(names, row, strict=True)), opened) for row in zip(*columns, strict=True)]
 
-    # Refuse to leave out what may hold steps, and warn of the rest.
-    files = list(filter(is_data, opened.left_out))
+    # Nothing that may speak of the steps is left out unasked. Text or a lone number may be what marks the episodes.
+    files = [entry for entry in opened.left_out if is_data(entry) or describes_step(entry.stem)]
     if files:
         raise ValueError(f"{names_of(files)} would be left out; choose the files with match=")
     outside = [name for name, array in opened.outside.items() if array.shape and not is_text(array)]
     if outside:
         raise ValueError(f"{outside[:20]} belong to no episode; to leave them out, pass fields={names}")
-    listed = ", ".join(filter(None, [*opened.outside, *unused, names_of(opened.left_out)]))
-    if listed:
-        warnings.warn(
-            f"a recording holds only numbers for each step, so these are left out: {listed:.500}", stacklevel=3
-        )
+    unfit = [name for name in arrays if name not in names]
+    if unfit:
+        raise ValueError(f"{unfit[:20]} have no numbers for each step; to leave them out, pass fields={names}")
     return fields
 
 

@@ -178,8 +178,9 @@ def test_robomimic_s_layout_keeps_whole_demonstrations_and_names_what_it_leaves_
             nest = {"obs/image": it["obs"], "obs/pose": it["actions"], "actions": it["actions"], "dones": dones}
             file.create_group(f"data/demo_{number}").update(nest | {"task": "lift", "seed": number})
         file["mask/train"] = [b"demo_0"]
-    with pytest.warns(UserWarning, match="left out: mask/train, task"):
-        recording = lab.open_recording(tmp_path / "demo.hdf5")
+    with pytest.raises(ValueError, match=r"\['task'\] have no numbers.*fields=\['actions', 'dones', 'obs/image'"):
+        lab.open_recording(tmp_path / "demo.hdf5")
+    recording = lab.open_recording(tmp_path / "demo.hdf5", fields=["obs", "actions", "seed", "dones"])
     assert recording.count_episodes(whole_only=True) == 12 and (recording.episode(11)["seed"] == 11).all()
     assert_same(recording.episode(2)["obs"], {"image": played[2]["obs"], "pose": played[2]["actions"]})
     chosen = lab.open_recording(tmp_path / "demo.hdf5", fields=["obs/pose", "dones"], end_fields="dones")
@@ -320,8 +321,32 @@ def test_episodes_may_differ_in_their_dtypes_and_their_text(pattern):
     played[0]["rewards"] = np.arange(6)
     arrays = named(pattern)([it | {"task": np.array("x" * n)} for n, it in enumerate(played)])
     played[0]["rewards"] = np.arange(6.0)
-    with pytest.warns(UserWarning, match="left out: task"):
-        check_episodes(lab.open_recording(arrays), played)
+    with pytest.raises(ValueError, match=r"\['task'\] have no numbers"):
+        lab.open_recording(arrays)
+    check_episodes(lab.open_recording(arrays, fields=list(played[0])), played)
+
+
+@pytest.mark.parametrize("mark", [{"episode_id": np.repeat(["a", "b"], 6)}, {"episode_length": 6}])
+def test_text_or_a_lone_number_that_may_mark_episodes_is_not_left_out_unasked(mark):
+    arrays = flat(episodes([6, 6]))
+    with pytest.raises(ValueError, match=rf"'{min(mark)}'\] have no numbers"):
+        lab.open_recording(arrays | mark)
+    assert list(lab.open_recording(arrays | mark, fields=list(arrays)).fields) == list(arrays)
+
+
+def test_files_beside_frames_do_not_join_their_episodes_and_are_not_lost(tmp_path):
+    for step in range(6):
+        np.save(tmp_path / f"ep{step // 3}_frame{step}.npy", np.zeros((6, 8)))
+    (tmp_path / "README.txt").touch()
+    assert lab.open_recording(tmp_path).count_episodes() == 2
+    np.save(tmp_path / "actions.npy", np.zeros(6))
+    with pytest.raises(ValueError, match="belong to no episode"):
+        lab.open_recording(tmp_path)
+    np.save(tmp_path / "dones.npy", np.arange(6) % 3 == 2)
+    assert lab.open_recording(tmp_path).count_episodes() == 2
+    (tmp_path / "rewards.csv").touch()
+    with pytest.raises(ValueError, match=r"rewards\.csv would be left out"):
+        lab.open_recording(tmp_path)
 
 
 def test_an_episode_that_differs_is_named_and_the_other_fields_open():
