@@ -43,8 +43,9 @@ def only_reading(shape: Shape, beside: Sequence[Shape], is_part: bool) -> str:
     if not beside:
         is_picture = len(shape) == 3 and shape[-1] > MOST_CHANNELS
         has_channels = len(shape) == 4 and (shape[-1] <= MOST_CHANNELS or shape[1] == 1)
-        is_clear = not may_be_step if is_part else is_picture or has_channels
-        if is_clear:
+        if is_part and not may_be_step:
+            return "T"
+        if not is_part and (is_picture or has_channels):
             return "T"
 
     first, second = shape[:2]

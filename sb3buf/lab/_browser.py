@@ -46,8 +46,12 @@ def browse(source: object, **options: Any) -> "Browser":
         keywords ``env``, ``episode`` and ``key`` name.
     """
     source = resolve_path(source)
-    if options or not (is_buffer(source) or len(open_source(source).parts.get("", {})) == 1):
+    if options:
         source = open_recording(source, **options)
+    elif not is_buffer(source):
+        flat_arrays = open_source(source).parts.get("", {})  # there are none if each episode lies apart
+        if len(flat_arrays) != 1:
+            source = open_recording(source)
     return Browser(Tracks(source))
 
 

@@ -226,10 +226,10 @@ def _by_episode(frames: LazyArray, files: list[Path]) -> Arrays:
 
 def _stacked(files: list[Path]) -> LazyArray | None:
     """The arrays of some .npy files as one, unless they differ as episodes or fields do."""
+    if not files or _are_views(files):
+        return None
     arrays = [_npy_array(file) for file in files]
     examples = {(array.shape, array.dtype.name): file.name for file, array in zip(files, arrays, strict=True)}
-    if not arrays or _are_views(files):
-        return None
     if len({(shape[1:], dtype) for shape, dtype in examples}) > 1 and len(_series(files)) == 1:
         raise ValueError(
             f"the .npy files have mixed sizes or dtypes: {examples!s:.200}; choose with --match (match= in Python)"

@@ -104,9 +104,10 @@ def _steps_of(arrays: Arrays, opened: Opened) -> Arrays:
     for name, array in arrays.items():
         if array.shape and len(array.shape) >= len(lead):
             # Pictures that are laid out alike are read alike. Any other array begins with the steps and the envs.
-            frames = frames_of(
-                array, opened.letters if array.shape == main.shape else lead.ljust(len(array.shape), ".")
-            )
+            letters = lead.ljust(len(array.shape), ".")
+            if array.shape == main.shape:
+                letters = opened.letters
+            frames = frames_of(array, letters)
             if frames.envs == steps.envs and abs(frames.steps - steps.steps) <= 1:
                 fields[name] = frames
     misfits = {name: array.shape for name, array in arrays.items() if name not in fields}
