@@ -36,6 +36,15 @@ def kernel(function: Function) -> Function:
     return dispatcher
 
 
+def compiled_address(function: Any, types: tuple) -> Address:
+    """Where another kernel can call a kernel with arguments of these types."""
+    if function is _refuse_to_run:
+        function()
+    function.compile(types)
+    compiled = function.overloads[types]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
 def _refuse_to_run(*arguments: object) -> NoReturn:
     raise RuntimeError(
         "sb3buf cannot run its kernels while NUMBA_DISABLE_JIT is set: they use machine operations that exist only "

@@ -72,6 +72,19 @@ def record_end(segment: Bytes, frame: int) -> int:
 
 
 @helper
+def has_frame(segment: Table, frame: int) -> bool:
+    return 0 <= frame - segment[FIRST] < segment[COUNT]
+
+
+@helper
+def find_keyframe(data: Bytes, record: int) -> int:
+    """The last keyframe or raw record of a segment, up to this record; or -1."""
+    while record >= 0 and DELTA <= record_kind(data, record) <= BLANK:
+        record -= 1
+    return record
+
+
+@helper
 def find_segment(segments: Table, stream: int, count: int, frame: int) -> int:
     """The last of a stream's ``count`` segments that starts at or before ``frame``; else the first."""
     found = 0

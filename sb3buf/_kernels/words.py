@@ -57,6 +57,13 @@ def view(address: Value, size: Value) -> Value:
     return Value(code, array._getvalue())  # noqa: SLF001
 
 
+@gives_word
+def kilobyte_on_stack(anything: Value) -> Value:
+    """The address of 1,024 bytes that last until the kernel returns."""
+    memory = cgutils.alloca_once(anything.code.builder, I8, 1024)
+    return anything.code.emit("ptrtoint", memory, I64)
+
+
 @gives_nothing
 def prefetch(address: Value) -> None:
     """Start fetching a line of data, to be read and kept in every cache. Any address is safe."""

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sb3buf._kernels.jit import Bytes, Function, Table
+from sb3buf._kernels.calls import Decoding
+from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import DECODE, JOB_END, JOB_KIND, KEYFRAME, PADDING, RAW, STEP_CONTEXT, USED
-from sb3buf._kernels.team import Team
 
 Config = Mapping[str, Any]  # a codec's id and its arguments, as JSON
 Claim = Callable[[int], None]  # asks for so many more bytes of memory, and raises if the limit does not allow them
@@ -79,8 +79,6 @@ class Batch:
     blocks: Table
     arrays: Sequence[Bytes]
     out: Bytes
-    finished: bool = False  # the plan's steps that need no codec have been carried out too
-    team: Team | None = None  # the threads that share a kernel's call
 
     @classmethod
     def of_record(cls, record: bytes, context: Bytes, out: np.ndarray) -> "Batch":
@@ -98,17 +96,6 @@ class Batch:
                 record = self.arrays[segment][start:stop].tobytes()
                 context = self.arrays[block][: self.blocks[block, USED]] if block else _NO_BYTES
                 yield record, context, np.ndarray(self.frame.shape, self.frame.dtype, self.out, target)
-
-    def run(self, kernel: Function, scratch_bytes: int, settings: object) -> bool:
-        """Carry out the whole plan with a team kernel, and say whether every record was whole.
-
-        :param scratch_bytes: the memory that each thread gets to work in.
-        :meta private:
-        """
-        team = self.team or Team((0, len(self.plan)))
-        self.finished = True
-        # The team is an argument that ``team_kernel`` has added; see _kernels/team.py.
-        return bool(kernel(self.plan, self.blocks, self.out, team.table(), team.scratch(scratch_bytes), settings))
 
 
 class Codec(ABC):
@@ -152,6 +139,13 @@ class Codec(ABC):
             decoded = self.decode(record, out)
             if decoded is not out and decoded is not None:
                 out[...] = decoded
+
+    def decoding(self, frame: FrameType) -> Decoding | None:
+        """The kernel that a read calls in place of :meth:`decode_batch`, if the codec ``uses_team``.
+
+        :meta private:
+        """
+        return None
 
     def context_ranges(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """For each step of the plan, where the part of its context that it may read starts, and where it stops.

@@ -5,6 +5,7 @@ from abc import abstractmethod
 
 import numpy as np
 
+from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_KIND, KEYFRAME, RAW
 from sb3buf.codecs.contract import (
     BYTE_TRAITS,
@@ -27,7 +28,7 @@ _HEADER = struct.Struct("<BI")
 
 
 class KernelCodec(Codec):
-    """A codec whose subclass gives ``start_encoding`` and ``_decode_plan``."""
+    """A codec whose subclass gives ``start_encoding`` and ``decoding``."""
 
     def encode(self, frame: np.ndarray) -> bytes:
         frame = np.asarray(frame)
@@ -63,12 +64,13 @@ class KernelCodec(Codec):
 
     def decode_batch(self, batch: Batch) -> None:
         _require_suited(self, batch.frame)
-        if not self._decode_plan(batch):
-            raise FormatError(f"damaged {self.name} data: a record does not make up a frame")
+        kernel, settings, scratch_bytes = self.decoding(batch.frame)
+        if not kernel(batch.plan, batch.blocks, batch.out, np.empty(scratch_bytes, np.uint8), settings):
+            raise damaged_record(self)
 
     @abstractmethod
-    def _decode_plan(self, batch: Batch) -> bool:
-        """Run the decoding kernel, which says whether every record was valid."""
+    def decoding(self, frame: FrameType) -> Decoding:
+        """The decoding kernel, with its settings for such frames."""
 
 
 class LearningEncoder(Encoder):
@@ -87,6 +89,10 @@ class LearningEncoder(Encoder):
         data = np.zeros(size, np.uint8)
         data[: context.used] = context.data[: context.used]
         context.data = data
+
+
+def damaged_record(codec: Codec) -> FormatError:
+    return FormatError(f"damaged {codec.name} data: a record does not make up a frame")
 
 
 def claim_freely(size: int) -> None:

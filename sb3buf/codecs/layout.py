@@ -8,9 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
+from sb3buf._kernels.calls import Stage
 from sb3buf._kernels.jit import Bytes
 from sb3buf.codecs.contract import Config, FormatError, as_bytes
-from sb3buf.codecs.pixels import as_pixels, channels_first, interleave, interleave_wide, separate
+from sb3buf.codecs.pixels import as_pixels, channels_first, interleaving, separate
 
 Shape = tuple[int, ...]
 
@@ -123,19 +124,20 @@ class Layout:
         separate(as_bytes(pixels), planes, channels, height * width)
         return planes
 
-    def from_planar(self, planes: Bytes, out: Bytes, dtype: np.dtype) -> None:
-        """Put the flat bytes of some items of this dtype back from planar order into their own."""
-        channels = self._channels
+    def undoing(self, itemsize: int) -> list[Stage]:
+        """The stages that put items back from planar order into their own, if an element has so many bytes."""
+        if self.is_planar:
+            return []
         area = math.prod(self.frame_shape[-2:])
-        if channels and dtype.itemsize == 1:
-            interleave(planes, out, channels, area)
-        elif channels in (4, 5) and dtype.itemsize <= 8:
-            bits = f"u{dtype.itemsize}"
-            shape = (-1, channels * area)
-            interleave_wide(planes.view(bits).reshape(shape), out.view(bits).reshape(shape), channels)
-        else:
-            frames = self.frames(out.view(dtype).reshape(-1, *self.shape))
-            frames[...] = planes.view(dtype).reshape(frames.shape)
+        if self._channels:
+            return interleaving(self._channels, area, itemsize)
+        stages = []
+        if self.order == "last" and self.frame_shape[-3] > 1:
+            stages = interleaving(self.frame_shape[-3], area, itemsize)
+        # The frames take turns in an item's bytes, as channels do.
+        turns = math.prod(self.shape[: self.axis])
+        turn_bytes = math.prod(self.frame_shape) * itemsize // turns
+        return stages + interleaving(self.stack, turns, turn_bytes)
 
 
 def detect(history: np.ndarray, current: Layout) -> Layout:

@@ -1,17 +1,20 @@
 """The steps between an item and its records: a layout, transforms, then a codec."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from sb3buf._kernels.calls import STAGE_BYTES, Program, stage_table
 from sb3buf._kernels.jit import Bytes
+from sb3buf._kernels.words import CACHE_LINE
 from sb3buf.codecs.contract import Codec, Config, FormatError, FrameType
 from sb3buf.codecs.layout import Layout, Shape
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.registry import get
-from sb3buf.codecs.transforms import BYTE, TRANSFORMS, Transform, ValueTable
+from sb3buf.codecs.transforms import TRANSFORMS, Transform, ValueTable
 
 # What a frame costs under any pipeline.
 _INDEX_BYTES = 12
@@ -26,7 +29,7 @@ class Pipeline:
     """One way of storing items. Each segment names its pipeline, so a store can change its mind.
 
     To write, :meth:`split` turns items into frames of the type ``shared``, which a store compares with those that it
-    has. :meth:`transform` turns the new ones into the type ``coded``, for the codec. :meth:`join` undoes both.
+    has. :meth:`transform` turns the new ones into the type ``coded``, for the codec. :attr:`program` undoes both.
     """
 
     def __init__(self, layout: Layout, dtype: np.dtype, transforms: Sequence[Transform], codec: Codec) -> None:
@@ -40,21 +43,16 @@ class Pipeline:
         # A value table comes before the layout, as it makes items quicker to rearrange and to compare.
         self._before_layout = [transform for transform in transforms if type(transform) is ValueTable]
         self.after_layout = transforms[len(self._before_layout) :]
-        # For each step, the last first: the function that undoes it, and the bytes of a frame after that.
-        self._undoing: list[tuple[Callable[[Bytes, Bytes, int], None], int]] = []
         self._add_steps(self._before_layout)
         self.shared = self.coded
-        if not layout.is_planar:
-            self._undoing.insert(0, (self._undo_layout, self.shared.nbytes))
         self._add_steps(self.after_layout)
-        self.decodes_in_place = not self._undoing  # the codec gives the items' own bytes
+        self.decodes_in_place = layout.is_planar and not transforms  # the codec gives the items' own bytes
 
     def _add_steps(self, transforms: Sequence[Transform]) -> None:
         for transform in transforms:
             result = transform.result(self.coded)
             if result is None:
                 raise FormatError(f"frames of shape {self.coded.shape} and {self.dtype} cannot have a {transform.name}")
-            self._undoing.insert(0, (transform.undo, self.coded.nbytes))
             self.coded = result
 
     @property
@@ -113,21 +111,30 @@ class Pipeline:
             frames = transform.apply(frames).reshape(-1)
         return frames
 
-    def join(self, data: Bytes, out: Bytes, item_stride: int) -> None:
-        """Undo the steps before the codec, from the bytes that it decoded into those of whole items.
+    @cached_property
+    def program(self) -> Program:
+        """How to read items back. Asking for it compiles the kernels that it names."""
+        layout = self.layout
+        stages = [transform.undoing() for transform in reversed(self.after_layout)]
+        stages += layout.undoing(self.shared.dtype.itemsize)
+        stages += [transform.undoing() for transform in self._before_layout]
+        parts = layout.stack if layout.is_planar else 1  # a frame alone stays in the cache
+        table = stage_table(stages, layout.stack * self.coded.nbytes // parts)
+        spare_bytes = 2 * _whole_lines(int(table[:-1, STAGE_BYTES].max(initial=0)))
 
-        :param item_stride: the bytes from one item to the next. Only planar items may lie further apart than they need.
-        """
-        data = data.reshape(-1, self.coded.nbytes)
-        for undo, frame_bytes in self._undoing[:-1]:
-            undone = np.empty((len(data), frame_bytes), BYTE)
-            undo(data, undone.ravel(), frame_bytes)
-            data = undone
-        undo, _ = self._undoing[-1]
-        undo(data, out, item_stride // self.layout.stack)
-
-    def _undo_layout(self, data: Bytes, out: Bytes, stride: int) -> None:
-        self.layout.from_planar(data.ravel(), out[: data.size], self.shared.dtype)
+        codec = self.writing_codec
+        decoding = codec.decoding(self.coded) if codec.traits.uses_team else None
+        return Program(
+            layout.stack,
+            layout.newest_first,
+            self.coded.nbytes,
+            decoding.address if decoding else 0,
+            decoding.settings if decoding else np.zeros(0, np.int64),
+            _whole_lines(decoding.scratch_bytes) if decoding else 0,
+            table,
+            parts,
+            spare_bytes,
+        )
 
     def state(self) -> dict[str, Any]:
         state = {**self.layout.state(), "codec": self.codec.get_config()}
@@ -154,3 +161,7 @@ class Pipeline:
             table = tables.setdefault((kind, fits, table.entries.tobytes()), table)
             pipeline = cls(layout, dtype, (*pipeline.transforms, table), pipeline.codec)
         return pipeline
+
+
+def _whole_lines(size: int) -> int:
+    return math.ceil(size / CACHE_LINE) * CACHE_LINE

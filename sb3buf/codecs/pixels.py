@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from sb3buf._kernels.calls import Stage
 from sb3buf._kernels.jit import Bytes, helper, kernel
-from sb3buf._kernels.words import MOST_CHANNELS, interleave_channels, load8, separate_channels, store8
+from sb3buf._kernels.words import MOST_CHANNELS, interleave_channels, load8, move, separate_channels, store8
 
 _VECTOR = 32  # pixels that one vector operation moves, if they have few enough channels
 # These numbers of channels are moved in two passes, the first of which divides them into so many parts.
@@ -33,33 +34,46 @@ def separate(pixels: Bytes, planes: Bytes, channels: int, area: int) -> None:
     _separate(pixels, planes, channels // parts, area, parts)
 
 
-def interleave(planes: Bytes, pixels: Bytes, channels: int, area: int) -> None:
-    """Turn the bytes of (n, channels, area) into those of (n, area, channels)."""
+def separating(channels: int, area: int) -> Stage:
+    """The stage that does what :func:`separate` does, for at most four channels."""
+    return Stage(_separate, (channels, area, 1))
+
+
+def interleaving(channels: int, area: int, element: int = 1) -> list[Stage]:
+    """The stages that turn (n, channels, area) into (n, area, channels), where each element has so many bytes."""
+    if element > 1:
+        return [Stage(_interleave_wide, (channels, area, element))]
     parts = _PARTS.get(channels, 1)
+    stages = [Stage(_interleave, (channels // parts, area, parts))]
     if parts > 1:
-        halfway = np.empty_like(pixels)
-        _interleave(planes, halfway, channels // parts, area, parts)
-        _interleave(halfway, pixels, parts, area * channels // parts, 1)
-    else:
-        _interleave(planes, pixels, channels, area, 1)
+        stages.append(Stage(_interleave, (parts, area * channels // parts, 1)))
+    return stages
 
 
 @kernel
-def interleave_wide(planes: np.ndarray, pixels: np.ndarray, channels: int) -> None:
-    """As :func:`interleave`, for four or five channels of wider elements. Each image is a row of the arrays."""
-    for image in range(len(planes)):
-        if channels == 4:  # each call is compiled for its own constant, and so with vectors
-            _interleave_image(planes[image], pixels[image], np.uint64(4))
-        else:
-            _interleave_image(planes[image], pixels[image], np.uint64(5))
+def _interleave_wide(planes: Bytes, pixels: Bytes, channels: int, area: int, element: int) -> None:
+    # Each call is compiled for its own constants, and so with vectors or at least without a call of libc.
+    if element == 4 and channels == 4:
+        _interleave_elements(planes, pixels, 4, area, 4)
+    elif element == 4 and channels == 5:
+        _interleave_elements(planes, pixels, 5, area, 4)
+    elif element == 4:
+        _interleave_elements(planes, pixels, channels, area, 4)
+    elif element == 2:
+        _interleave_elements(planes, pixels, channels, area, 2)
+    elif element == 8:
+        _interleave_elements(planes, pixels, channels, area, 8)
+    else:
+        _interleave_elements(planes, pixels, channels, area, element)
 
 
 @helper
-def _interleave_image(planes: np.ndarray, pixels: np.ndarray, channels: np.uint64) -> None:
-    area = np.uint64(len(planes)) // channels
-    for i in range(area):
-        for channel in range(channels):
-            pixels[i * channels + channel] = planes[channel * area + i]
+def _interleave_elements(planes: Bytes, pixels: Bytes, channels: int, area: int, element: int) -> None:
+    for image in range(0, len(planes), channels * area * element):
+        for i in range(area):
+            for channel in range(channels):
+                to = image + (i * channels + channel) * element
+                move(pixels, to, planes, image + (channel * area + i) * element, element)
 
 
 @kernel

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table, kernel
-from sb3buf._kernels.tables import JOB_END, JOB_KIND, KEYFRAME, RAW
+from sb3buf._kernels.tables import JOB_END, JOB_KIND, KEYFRAME, RAW, carry_out_plain
 from sb3buf.codecs.contract import Claim, Codec, Encoder, FormatError, FrameType, Traits, output_bytes
 
 _NO_PAYLOAD = np.empty(0, np.uint8)
@@ -27,6 +28,9 @@ class Raw(Codec):
     def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
         return _RawEncoder(self, frame)
 
+    def decoding(self, frame: FrameType) -> Decoding:
+        return Decoding(copy_steps, np.zeros(0, np.int64), 0)
+
 
 class _RawEncoder(Encoder):
     """Marks every record as RAW, so the store copies its bytes, and reads them without the codec."""
@@ -42,6 +46,15 @@ def _leave_raw(jobs: Table) -> None:
         job[JOB_END] = 0
         if job[JOB_KIND] == KEYFRAME:
             job[JOB_KIND] = RAW
+
+
+@kernel
+def copy_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table) -> bool:
+    """Carry out the steps that need no codec, and say whether there are no others."""
+    is_plain = True
+    for step in range(len(plan)):
+        is_plain &= carry_out_plain(plan, step, blocks, out)
+    return is_plain
 
 
 def fill_frame(codec: Codec, out: np.ndarray, data: bytes) -> np.ndarray:

@@ -5,10 +5,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from sb3buf._kernels.jit import Bytes, kernel
-from sb3buf._kernels.words import MOST_SHUFFLED, SHUFFLE, look_up_in_one, look_up_in_several, look_up_planes
+from sb3buf._kernels.calls import Stage
+from sb3buf._kernels.jit import Address, Bytes, helper, kernel
+from sb3buf._kernels.words import (
+    MOST_SHUFFLED,
+    SHUFFLE,
+    kilobyte_on_stack,
+    load8,
+    load32,
+    look_up_in_one,
+    look_up_in_several,
+    look_up_planes,
+    separate_channels,
+    store8,
+    view,
+)
 from sb3buf.codecs.contract import FormatError, FrameType
-from sb3buf.codecs.pixels import as_pixels, channels_first, interleave, separate
+from sb3buf.codecs.pixels import as_pixels, channels_first, interleaving, separating
 
 BYTE = np.dtype(np.uint8)
 _MOST_ENTRIES = 256
@@ -50,8 +63,8 @@ class Transform(ABC):
         """Transform any number of frames."""
 
     @abstractmethod
-    def undo(self, data: Bytes, out: Bytes, stride: int) -> None:
-        """Turn (frames, bytes) of results back into their sources, which start ``stride`` bytes apart in ``out``."""
+    def undoing(self) -> Stage:
+        """The stage that turns results back into their sources. It serves for as long as this transform lives."""
 
 
 class ValueTable(Transform):
@@ -96,8 +109,9 @@ class ValueTable(Transform):
             return self._number(frames)
         return channels_first(self._number(pixels))
 
-    def undo(self, data: Bytes, out: Bytes, stride: int) -> None:
-        _widen(data, self._table, out.view(self._table.dtype), stride // self._table.itemsize)
+    def undoing(self) -> Stage:
+        itemsize = self._table.itemsize
+        return Stage(_widen, (self._table.ctypes.data, itemsize, 0), itemsize)
 
     def _number(self, values: np.ndarray) -> np.ndarray:
         patterns = values.ravel().view(self._table.dtype)
@@ -146,17 +160,9 @@ class ColourTable(ValueTable):
         _pack(planes, pixels)
         return self._number(pixels)
 
-    def undo(self, data: Bytes, out: Bytes, stride: int) -> None:
+    def undoing(self) -> Stage:
         planes = self.source.planes
-        count, area = data.shape
-        colours = self._table.view(BYTE).reshape(256, 4)
-        if area < SHUFFLE:  # too small for a vector
-            frames = np.ndarray((count, planes, area), BYTE, out, 0, (stride, area, 1))
-            frames[...] = colours[data, :planes].swapaxes(1, 2)
-        elif self._count <= MOST_SHUFFLED:
-            _widen_few(data, colours.T.ravel(), self._count, planes, out, stride)
-        else:
-            _widen_many(data, colours.ravel(), planes, out, stride)
+        return Stage(_look_up_colours, (self._table.ctypes.data, planes, self.source.area), planes)
 
 
 class Interleave(Transform):
@@ -174,14 +180,12 @@ class Interleave(Transform):
 
     def apply(self, frames: np.ndarray) -> np.ndarray:
         pixels = np.empty(frames.size, BYTE)
-        interleave(frames.ravel(), pixels, self.source.planes, self.source.area)
+        [stage] = interleaving(self.source.planes, self.source.area)
+        stage.kernel(frames.ravel(), pixels, *stage.settings)
         return pixels
 
-    def undo(self, data: Bytes, out: Bytes, stride: int) -> None:
-        if stride == self.source.nbytes:  # frames that lie end to end take one call
-            data = data.reshape(1, -1)
-        for number, pixels in enumerate(data):
-            separate(pixels, out[number * stride :][: pixels.size], self.source.planes, self.source.area)
+    def undoing(self) -> Stage:
+        return separating(self.source.planes, self.source.area)
 
 
 TRANSFORMS: list[type[Transform]] = [ValueTable, ColourTable, Interleave]  # in the order in which they apply
@@ -200,12 +204,20 @@ def _narrow(patterns: np.ndarray, table: np.ndarray, slots: Bytes, multiplier: n
 
 
 @kernel
-def _widen(frames: Bytes, table: np.ndarray, out: np.ndarray, stride: int) -> None:
-    for frame in range(len(frames)):
-        numbers = frames[frame]
-        values = out[frame * stride :]
-        for i in range(len(numbers)):
-            values[i] = table[numbers[i]]
+def _widen(numbers: Bytes, out: Bytes, table: Address, itemsize: int, _: int) -> None:
+    patterns = view(table, 256 * itemsize)
+    if itemsize == 2:
+        _look_up(numbers, patterns.view(np.uint16), out.view(np.uint16))
+    elif itemsize == 4:
+        _look_up(numbers, patterns.view(np.uint32), out.view(np.uint32))
+    else:
+        _look_up(numbers, patterns.view(np.uint64), out.view(np.uint64))
+
+
+@helper
+def _look_up(numbers: Bytes, patterns: np.ndarray, values: np.ndarray) -> None:
+    for i in range(len(numbers)):
+        values[i] = patterns[numbers[i]]
 
 
 @kernel
@@ -220,27 +232,28 @@ def _pack(planes: np.ndarray, pixels: np.ndarray) -> None:
 
 
 @kernel
-def _widen_many(frames: Bytes, colours: Bytes, planes: int, out: Bytes, stride: int) -> None:
-    """Turn numbers into planes of colour, from a table in memory."""
-    area = frames.shape[1]
-    for frame in range(len(frames)):
-        numbers = frames[frame]
-        for i in range(0, area, _LOOK_UP):
-            at = min(i, area - _LOOK_UP)  # a frame's last vector overlaps the one before
-            look_up_planes(out, frame * stride + at, area, planes, colours, numbers, at)
-
-
-@kernel
-def _widen_few(frames: Bytes, tables: Bytes, count: int, planes: int, out: Bytes, stride: int) -> None:
-    """Turn numbers into planes of colour, from a table for each plane that fits in a few registers."""
-    area = frames.shape[1]
-    for frame in range(len(frames)):
-        numbers = frames[frame]
-        for plane in range(planes):
-            to = frame * stride + plane * area
-            for i in range(0, area, SHUFFLE):
-                at = min(i, area - SHUFFLE)
-                if count <= SHUFFLE:
-                    look_up_in_one(out, to + at, tables, 256 * plane, numbers, at)
-                else:
-                    look_up_in_several(out, to + at, tables, 256 * plane, numbers, at)
+def _look_up_colours(numbers: Bytes, out: Bytes, table: Address, planes: int, area: int) -> None:
+    """Turn numbers into planes of colour. Beyond its entries a table is zeros, which tells how many it has."""
+    colours = view(table, 4 * 256)
+    tables = view(kilobyte_on_stack(0), 4 * 256)  # one for each plane
+    separate_channels(tables, 0, 256, colours, 0, 4, 256)
+    fits_one = not load32(colours, 4 * SHUFFLE)
+    fits_several = MOST_SHUFFLED == 256 or not load32(colours, 4 * MOST_SHUFFLED)
+    for start in range(0, len(numbers), area):
+        to = start * planes
+        if area < SHUFFLE:  # too small for a vector
+            for plane in range(planes):
+                for i in range(area):
+                    store8(out, to + plane * area + i, load8(tables, 256 * plane + load8(numbers, start + i)))
+        elif fits_several:
+            for plane in range(planes):
+                for i in range(0, area, SHUFFLE):
+                    at = min(i, area - SHUFFLE)  # a frame's last vector overlaps the one before
+                    if fits_one:
+                        look_up_in_one(out, to + plane * area + at, tables, 256 * plane, numbers, start + at)
+                    else:
+                        look_up_in_several(out, to + plane * area + at, tables, 256 * plane, numbers, start + at)
+        else:
+            for i in range(0, area, _LOOK_UP):
+                at = min(i, area - _LOOK_UP)
+                look_up_planes(out, to + at, area, planes, colours, numbers, start + at)

@@ -1,6 +1,5 @@
 """Carrying out a store's request on a device."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -96,20 +95,21 @@ class DeviceDecoder:
             if number in on_host:
                 _put_from_host(store, request, number, outputs, transfer)
                 continue
-            frame_bytes = pipeline.coded.nbytes
-            plan = request.plan(number, request.count * pipeline.layout.stack * frame_bytes, frame_bytes)
+            item_bytes = pipeline.layout.stack * pipeline.coded.nbytes
+            plan = request.plan(number, request.count * item_bytes, item_bytes)
             if plan.items:
                 launches.append(self._prepare(store, pipeline, plan, outputs, transfer))
         return partial(self._decode, store, request, launches, outputs, transfer.stream)
 
     def _read_on_host(self, store: Store, request: Request) -> Columns:
         """Decode straight into pinned memory, and upload that."""
-        memory = pinned_bytes(store.decoder.output_bytes(request), self.device)
+        stride = store.decoder.column_bytes(request.count)
+        memory = pinned_bytes(request.columns * stride, self.device)
+        store.decoder.decode(request.slots, request.column, (memory.numpy(), stride, store.item_bytes))
         tensors = []
-        for column, array in enumerate(store.decoder.read_into(request, memory.numpy())):
-            start = column * store.decoder.column_bytes(request.count)
-            pinned = memory[start : start + array.nbytes].view(torch_dtype(array.dtype)).view(array.shape)
-            tensors.append(pinned.to(self.device, non_blocking=True))
+        for start in range(0, request.columns * stride, stride):
+            pinned = memory[start : start + request.count * store.item_bytes].view(torch_dtype(store.dtype))
+            tensors.append(pinned.view(request.count, *store.item_shape).to(self.device, non_blocking=True))
         return tensors
 
     def _prepare(self, store: Store, pipeline: Pipeline, plan: Plan, outputs: Columns, transfer: Transfer) -> _Launch:
@@ -141,7 +141,7 @@ class DeviceDecoder:
             scratch_bytes += frame.nbytes + -frame.nbytes % 8  # a canvas
         if route.codec in _WORK_BYTES:
             scratch_bytes += _WORK_BYTES[route.codec](frame, longest_record)
-        return _Launch(route, uploaded, settings.nbytes, count, scratch_bytes, plan.decoded > 0)
+        return _Launch(route, uploaded, settings.nbytes, count, scratch_bytes, plan.needs_codec)
 
     def _decode(
         self, store: Store, request: Request, launches: list[_Launch], outputs: Columns, stream: Stream
@@ -150,7 +150,7 @@ class DeviceDecoder:
         untried = [work for work in launches if work.needs_codec not in work.route.compared]
         expected = []
         if untried:  # the host goes first, for it raises on damage
-            expected = store.decoder.read(request)
+            expected = store.decoder.read(request.slots, request.column)
         for work in launches:
             self._launch(work, stream)
 
@@ -177,8 +177,7 @@ class DeviceDecoder:
 
 def _put_from_host(store: Store, request: Request, number: int, outputs: Columns, transfer: Transfer) -> None:
     """Decode the items of one pipeline on the host, for the transfer to put among the others."""
-    alone = copy.copy(request)
-    alone.pipelines = {number: request.pipelines[number]}
-    decoded = store.decoder.read(alone, reuse=True)
-    for column, slot in np.argwhere(request.has(number)).tolist():
-        transfer.put(outputs[column], slot * store.item_bytes, as_bytes(decoded[column][slot]))
+    for column, has_pipeline in enumerate(request.has(number)):
+        [items] = store.decoder.read([request.slots[column][has_pipeline]], request.column + column, reuse=True)
+        for position, item in zip(np.flatnonzero(has_pipeline).tolist(), items, strict=True):
+            transfer.put(outputs[column], position * store.item_bytes, as_bytes(item))

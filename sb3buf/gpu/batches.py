@@ -103,9 +103,11 @@ def _gather_on_device(
 def _request(field: Field, slots: Arrays) -> Request | None:
     """Where the items lie in the field's store, or None if the host must gather them."""
     store = field.store
+    if not store or store.members or not store.pipelines or not len(slots[0]):
+        return None
     # An elem_type of floats is widened on the host, for a device may change the bits of a NaN.
-    if store and not store.members and (store.dtype == field.spec.dtype or store.dtype.kind in "biu"):
-        return store.request(*slots, column=field.column)
+    if store.dtype == field.spec.dtype or store.dtype.kind in "biu":
+        return store.decoder.request(slots, field.column)
     return None
 
 

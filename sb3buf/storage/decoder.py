@@ -1,39 +1,40 @@
-"""Carrying out a request on the host's processors.
+"""Reading items on the host's processors.
 
-:meth:`HostDecoder.decode` leads from a request to pixels. For each pipeline in the request, it gets a plan and hands
-that to the codec. :func:`decode_piece` does so for a few slots. Around them are a pool of memory for the output, and a
-pager for frames that lie in files.
+:meth:`HostDecoder.decode` leads from slots to pixels, by one compiled call for each pipeline that the items have. Only
+a codec that is no kernel needs Python in between. Around that are a pool of memory for the output, and a pager for
+frames that lie in files.
 """
 
 import math
 import sys
 import threading
-from collections.abc import Callable
-from functools import lru_cache
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from sb3buf._kernels.calls import Program
 from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import (
     ADDRESS,
     DECODE,
     SIZE,
     STEP_BLOCK,
+    STEP_COLUMNS,
     STEP_CONTEXT,
     STEP_OPERATION,
     STEP_START,
     STEP_STOP,
-    carry_out_plain,
 )
-from sb3buf._kernels.team import Team, team_kernel
+from sb3buf._kernels.words import CACHE_LINE
 from sb3buf.codecs.contract import Batch
-from sb3buf.codecs.pipeline import Pipeline
+from sb3buf.codecs.kernel_codec import damaged_record
+from sb3buf.codecs.raw import copy_steps
 from sb3buf.io.mapping import announce
 from sb3buf.storage import _threads
-from sb3buf.storage.blocks import Blocks, Mask
-from sb3buf.storage.plan import Plan, Request
-from sb3buf.storage.references import Items
+from sb3buf.storage._reading import COUNTERS, ITEM_COLUMNS, Memory, Place, read_items
+from sb3buf.storage.plan import Request, tables_of
+from sb3buf.storage.references import Index, Items
+from sb3buf.storage.writer import Writer
 
 if sys.platform != "win32":
     import resource
@@ -46,8 +47,11 @@ _THREADED_BYTES = 4 << 20  # the output from which helpers pay
 _TEAM_BYTES = 256 << 10  # a borrowed team is awake already, so it pays much sooner
 _ITEM_BYTES = 4096  # however small an item is, it takes about as long as this much more output
 _LONG_RECORD = 2048
-_CALL_BYTES = 32 << 10  # copying this much takes about as long as a call of join
-_PIECE_BYTES = 1 << 19  # what is decoded before the transforms are undone, so that it is still cached
+
+# A piece is the slots that a thread takes at a time. Where they go through stages, their frames must stay cached.
+_LONGEST_PIECE = 64
+_PIECE_BYTES = 64 << 10
+_PYTHON_PIECE_BYTES = 512 << 10
 
 _QUIET_READS = 8  # after this many in a row have not needed the disk, announcing would only cost time
 _OVERREAD = 128  # kernels copy in blocks
@@ -65,14 +69,18 @@ borrowed = _Borrowed()
 
 
 class HostDecoder:
-    """Decodes the requests of one store, which has ``slot_count`` slots."""
+    """Reads the items of one store. Hold the store's lock.
 
-    def __init__(self, item_shape: tuple[int, ...], dtype: np.dtype, slot_count: int) -> None:
+    Each method takes ``slots`` as an array for each of one or two columns, from ``column`` on.
+    """
+
+    def __init__(self, index: Index, writer: Writer, item_shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.item_shape = item_shape
         self.item_bytes = math.prod(item_shape) * dtype.itemsize
         self.ahead: tuple[bytes, list[Items]] | None = None  # the identity of an expected read, and its result
+        self._index = index
+        self._writer = writer
         self._dtype = dtype
-        self._slot_count = slot_count
         self._pool: list[Bytes] = []
         self._quiet_reads = 0  # those in a row that have not needed the disk
 
@@ -89,88 +97,115 @@ class HostDecoder:
         """The memory that so many items take, rounded up so that the next column is aligned."""
         return -(-count * self.item_bytes // _ALIGNMENT) * _ALIGNMENT
 
-    def output_bytes(self, request: Request) -> int:
-        """The memory that a read takes, in equal shares for its columns."""
-        return request.columns * self.column_bytes(request.count)
-
-    def read(self, request: Request, reuse: bool = False) -> list[Items]:
-        """An array of (slots, *item_shape) for each column. ``reuse`` takes their memory from the pool."""
-        return self.read_into(request, self.memory(self.output_bytes(request), reuse))
-
-    def read_into(self, request: Request, out: Bytes) -> list[Items]:
-        """As :meth:`read`, into memory of at least :meth:`output_bytes`."""
-        self.decode(request, out, self.column_bytes(request.count), self.item_bytes)
-        return self.columns_in(out, request.columns, request.count)
+    def read(self, slots: Sequence[Table], column: int = 0, reuse: bool = False) -> list[Items]:
+        """An array of (n, *item_shape) for each column. ``reuse`` takes their memory from the pool."""
+        count = len(slots[0])
+        stride = self.column_bytes(count)
+        out = self.memory(len(slots) * stride, reuse)
+        self.decode(slots, column, (out, stride, self.item_bytes))
+        return self.columns_in(out, len(slots), count)
 
     def columns_in(self, out: Bytes, columns: int, count: int) -> list[Items]:
         """The arrays that a read's memory stands for."""
-        stride = self.column_bytes(count)
-        return [np.ndarray((count, *self.item_shape), self._dtype, out, column * stride) for column in range(columns)]
+        shape = (count, *self.item_shape)
+        first = np.ndarray(shape, self._dtype, out)
+        if columns == 1:
+            return [first]
+        return [first, np.ndarray(shape, self._dtype, out, self.column_bytes(count))]
 
-    def decode(self, request: Request, out: Bytes, stride: int, item_stride: int) -> None:
-        """Fill ``out``, in which columns start ``stride`` bytes apart, and items ``item_stride`` bytes.
+    def request(self, slots: Sequence[Table], column: int) -> Request:
+        return Request(self._index, self._writer.pipelines, slots, column)
 
-        Where that is more than an item takes, its frames are spread evenly, and the bytes between them stay.
+    def decode(self, slots: Sequence[Table], column: int, place: Place, alone: bool = False) -> None:
+        """Fill a place. If its items lie further apart than they need, their frames are spread, and the gaps stay.
+
+        :param alone: use no other thread.
         """
-        is_on_disk = request.blocks.disk_bytes > 0
+        pipelines = self._writer.pipelines
+        if not pipelines:  # nothing has been written
+            place[0].fill(0)
+            return
+        is_on_disk = self._index.streams.blocks.disk_bytes > 0
         if is_on_disk:
             disk_reads = _count_disk_reads()
             if self._quiet_reads < _QUIET_READS:
-                announce_bytes(request)
+                announce_bytes(self.request(slots, column))
 
-        for number, pipeline in request.pipelines.items():
-            if pipeline.decodes_in_place:
-                self._decode_in_place(request, number, out, stride, item_stride)
+        missing = len(slots) * len(slots[0])
+        for number in reversed(pipelines):  # the newest has most of the items, as a rule
+            if not missing:
+                break
+            work = 0 if alone or _threads.THREADS == 1 else missing * (self.item_bytes + _ITEM_BYTES)
+            if pipelines[number].program.decode:
+                missing -= self._decode_by_kernel(slots, column, number, place, work)
             else:
-                self._decode_and_join(request, number, out, stride, item_stride)
+                missing -= self._decode_by_python(self.request(slots, column), number, place, work)
 
         if is_on_disk:
             self._quiet_reads += 1
             if _count_disk_reads() > disk_reads:
                 self._quiet_reads = 0
 
-    def _decode_in_place(self, request: Request, number: int, out: Bytes, stride: int, item_stride: int) -> None:
-        """Decode the items of a pipeline whose frames, one after another, are the items already."""
-        pipeline = request.pipelines[number]
-        plan = request.plan(number, stride, item_stride // pipeline.layout.stack)
-        blocks = request.blocks
-        size = request.columns * request.count * self.item_bytes
-        has_team = borrowed.start_team and _threads.THREADS > 1 and pipeline.codec.traits.uses_team
-        has_many_items = 4 * plan.items > request.columns * request.count  # other pipelines may have most of them
-        if has_team and size >= _TEAM_BYTES:
-            # Torch's threads share one call of the kernel.
+    def _decode_by_kernel(self, slots: Sequence[Table], column: int, number: int, place: Place, work: int) -> int:
+        """Decode the items of one pipeline, and return how many there were.
+
+        :param work: what there is to share among threads, in bytes of output.
+        """
+        pipelines = self._writer.pipelines
+        program = pipelines[number].program
+        start_team = borrowed.start_team if work >= _TEAM_BYTES else 0
+        is_shared = start_team or work >= _THREADED_BYTES
+        seats = _threads.THREADS if is_shared else 1
+        memory = _working_memory(program, seats, len(slots[0]), len(slots))
+        wanted = slots[0], slots[-1], column
+        newest = next(reversed(pipelines))
+        counters = np.zeros(COUNTERS, np.int64)
+        arguments = tables_of(self._index), wanted, number, newest, program, place, memory, counters, start_team
+        if start_team:
             borrowed.is_awake = True
-            team = Team(_piece_bounds(request, plan), borrowed.start_team, _threads.THREADS)
-            _carry_out(pipeline, plan, blocks, out, team)
-        elif has_many_items and self._worth_threads(pipeline, request, size):
-            # Helper threads each make calls of their own.
-            bounds = pairwise(_piece_bounds(request, plan))
-            pieces = [plan._replace(steps=plan.steps[first:end]) for first, end in bounds if first < end]
-            _threads.run_pieces(
-                lambda piece: _carry_out(pipeline, piece, blocks, out), pieces, len(pieces) > 1, borrowed.helpers
-            )
-        else:
-            _carry_out(pipeline, plan, blocks, out)
+        elif is_shared:  # the call below then finds the work done
+            _threads.run_pieces(lambda _: read_items(*arguments), range(seats), threaded=True)
+        filled: int = read_items(*arguments)
+        if filled < 0:
+            raise damaged_record(pipelines[number].codec)
+        return filled
 
-    def _decode_and_join(self, request: Request, number: int, out: Bytes, stride: int, item_stride: int) -> None:
-        """Decode the items of any other pipeline, a piece of the slots at a time, and join their frames into items."""
-        pipeline = request.pipelines[number]
-        coded_bytes = request.columns * pipeline.layout.stack * pipeline.coded.nbytes
-        is_threaded = self._worth_threads(pipeline, request, request.columns * request.count * self.item_bytes)
+    def _decode_by_python(self, request: Request, number: int, place: Place, work: int) -> int:
+        """As :meth:`_decode_by_kernel`, for a codec that only has ``decode_batch``."""
+        pipeline = request.pipelines.get(number)
+        if not pipeline:
+            return 0
+        out, column_stride, item_stride = place
+        coded_bytes = pipeline.layout.stack * pipeline.coded.nbytes
+        blocks = request.blocks
 
-        def decode(piece: slice) -> None:
-            decode_piece(request, number, piece, out[piece.start * item_stride :], stride, item_stride)
+        def carry_out(piece: slice, canvas: Bytes, column_stride: int, item_stride: int) -> None:
+            plan = request.plan(number, column_stride, item_stride, piece)
+            if plan.needs_codec:
+                pipeline.codec.decode_batch(Batch(pipeline.coded, plan.steps, blocks.table, blocks.arrays, canvas))
+            copy_steps(plan.steps, blocks.table, canvas, canvas, pipeline.program.settings)
 
-        in_pieces(decode, request.count, max(_PIECE_BYTES // coded_bytes, 1), is_threaded)
+        def decode_piece(piece: slice) -> None:
+            target = out[piece.start * item_stride :]
+            if pipeline.decodes_in_place:
+                carry_out(piece, target, column_stride, item_stride)
+                return
+            column_bytes = (piece.stop - piece.start) * coded_bytes
+            frames = np.empty(request.columns * column_bytes, np.uint8)
+            carry_out(piece, frames, column_bytes, coded_bytes)
+            request.join(number, frames, (target, column_stride, item_stride), piece)
 
-    def _worth_threads(self, pipeline: Pipeline, request: Request, output_bytes: int) -> bool:
         traits = pipeline.codec.traits
-        if _threads.THREADS == 1 or not traits.thread_safe:
-            return False
-        if traits.releases_gil:
-            return output_bytes + _ITEM_BYTES * request.columns * request.count >= _THREADED_BYTES
+        is_threaded = traits.thread_safe and work >= _THREADED_BYTES
         # Threads that make a short call for each frame only queue for the GIL.
-        return 8 * output_bytes >= _THREADED_BYTES and request.blocks.nbytes >= _LONG_RECORD * self._slot_count
+        if traits.thread_safe and not traits.releases_gil:
+            has_long_records = blocks.nbytes >= _LONG_RECORD * len(self._index.by_slot)
+            is_threaded = has_long_records and 8 * work >= _THREADED_BYTES
+        length = request.count
+        if not pipeline.decodes_in_place:
+            length = max(_PYTHON_PIECE_BYTES // (request.columns * coded_bytes), 1)
+        in_pieces(decode_piece, request.count, length, is_threaded)
+        return int(np.count_nonzero(request.has(number)))
 
     def memory(self, size: int, reuse: bool) -> Bytes:
         """Room for a read. With ``reuse``, it is memory that nothing refers to any more, since fresh pages are slow."""
@@ -187,81 +222,25 @@ class HostDecoder:
         return memory
 
 
-# Carrying plans out
-
-
 def in_pieces(work: Callable[[slice], None], count: int, length: int, is_threaded: bool) -> None:
     """Call ``work`` on pieces of some slots, each of at most this length."""
     if is_threaded:
-        length = min(length, math.ceil(count / (2 * _threads.THREADS)))
+        length = min(length, math.ceil(count / (3 * _threads.THREADS)))
     pieces = [slice(first, min(first + length, count)) for first in range(0, count, length)]
     _threads.run_pieces(work, pieces, is_threaded, borrowed.helpers)
 
 
-def decode_piece(request: Request, number: int, piece: slice, out: Bytes, stride: int, item_stride: int) -> None:
-    """Decode those items of a piece that have one pipeline, on this thread. The piece's place begins at ``out``."""
-    pipeline = request.pipelines[number]
-    stack = pipeline.layout.stack
-    if pipeline.decodes_in_place:
-        _carry_out(pipeline, request.plan(number, stride, item_stride // stack, piece), request.blocks, out)
-        return
-    frames = np.empty((request.columns, piece.stop - piece.start, stack * pipeline.coded.nbytes), np.uint8)
-    plan = request.plan(number, frames[0].size, pipeline.coded.nbytes, piece)
-    if not plan.items:
-        return
-    _carry_out(pipeline, plan, request.blocks, frames.ravel())
-    for column, coded in enumerate(frames):
-        if plan.items == len(frames) * len(coded):
-            pipeline.join(coded, out[column * stride :], item_stride)
-        else:
-            _join_some(pipeline, coded, request.has(number, piece)[column], out[column * stride :], item_stride)
-
-
-def _carry_out(pipeline: Pipeline, plan: Plan, blocks: Blocks, out: Bytes, team: Team | None = None) -> None:
-    batch = Batch(pipeline.coded, plan.steps, blocks.table, blocks.arrays, out, team=team)
-    if plan.decoded:
-        pipeline.codec.decode_batch(batch)
-    # A built-in kernel carries out the steps that need no codec too, while their frames are still cached.
-    if not batch.finished:
-        batch.run(_carry_out_plain_steps, 0, 0)
-
-
-@team_kernel
-def _carry_out_plain_steps(steps: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: int) -> bool:
-    for step in range(len(steps)):
-        carry_out_plain(steps, step, blocks, out)
-    return True
-
-
-def _join_some(pipeline: Pipeline, frames: Bytes, is_wanted: Mask, out: Bytes, item_stride: int) -> None:
-    """Join some of the items: a stretch at a time, unless copying them together is cheaper than the calls."""
-    edges = np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))
-    stretches = edges.reshape(-1, 2).tolist()
-    count = is_wanted.sum()
-    item_bytes = math.prod(pipeline.layout.shape) * pipeline.dtype.itemsize
-    if len(stretches) * _CALL_BYTES <= count * item_bytes or item_stride > item_bytes:
-        for first, end in stretches:
-            pipeline.join(frames[first:end], out[first * item_stride :], item_stride)
-    else:
-        joined = np.empty((count, item_bytes), np.uint8)
-        pipeline.join(frames[is_wanted], joined.ravel(), item_bytes)
-        np.ndarray((len(frames), item_bytes), np.uint8, out)[is_wanted] = joined
-
-
-def _piece_bounds(request: Request, plan: Plan) -> list[int]:
-    """The steps at which the latest plan is cut into pieces for threads, from its start to its end."""
-    return [*request.first_steps(_tapering(request.count, _threads.THREADS)), len(plan.steps)]
-
-
-@lru_cache(maxsize=64)
-def _tapering(count: int, threads: int) -> Table:
-    """The starts of ever shorter pieces of ``range(count)``: few calls, and threads that finish together."""
-    starts = []
-    start = 0
-    while start < count:
-        starts.append(start)
-        start += max(2 * (count - start) // (3 * threads), count // 64, 1)
-    return np.array(starts)
+def _working_memory(program: Program, seats: int, count: int, columns: int) -> Memory:
+    """Room for each of some threads to decode a piece of ``count`` slots."""
+    length = min(count, _LONGEST_PIECE)
+    scratch_bytes = CACHE_LINE + program.scratch_bytes
+    if len(program.stages):
+        slot_bytes = columns * program.stack * program.frame_bytes
+        length = min(length, max(_PIECE_BYTES // slot_bytes, 1))
+        scratch_bytes += program.spare_bytes + length * slot_bytes
+    items = np.empty((seats, length, columns, ITEM_COLUMNS), np.int64)
+    steps = np.empty((seats, length * columns * program.stack, STEP_COLUMNS), np.int64)
+    return items, steps, np.empty((seats, scratch_bytes), np.uint8)
 
 
 # Memory for the output

@@ -19,7 +19,7 @@ from sb3buf.codecs.layout import Layout, detect
 from sb3buf.codecs.selection import TICK
 from sb3buf.io.states import State
 from sb3buf.storage.atomic import atomically
-from sb3buf.storage.decoder import announce_bytes, decode_piece, in_pieces
+from sb3buf.storage.decoder import in_pieces
 from sb3buf.storage.references import Items, Prepared
 from sb3buf.storage.store import Store
 
@@ -62,34 +62,32 @@ class Grouping:
     def read_into(self, slots: Sequence[Table], column: int, out: Bytes, stride: int) -> None:
         """Decode each array of slots from the next column. In ``out``, the columns start ``stride`` bytes apart."""
         item_bytes = sum(member.item_bytes for member in self.members)
-        reads = []  # each member, its request, and where its planes start in a frame
-        offset = 0
-        for member in self.members:
-            request = member.request(*slots, column=column)
-            assert request, "a grouping is read only if it holds an item"
-            reads.append((member, request, offset))
-            offset += member.item_bytes // self.layout.stack
+
+        def decode(slots: Sequence[Table], planes: Bytes, stride: int, alone: bool) -> None:
+            offset = 0  # where a member's planes start in a frame
+            for member in self.members:
+                member.decoder.decode(slots, column, (planes[offset:], stride, item_bytes), alone)
+                offset += member.item_bytes // self.layout.stack
+
         if self.layout.is_planar:
-            for member, request, offset in reads:
-                member.decoder.decode(request, out[offset:], stride, item_bytes)
+            decode(slots, out, stride, alone=False)
             return
 
         # Any other layout is put together from the planes of all members, while those are still cached.
-        def decode(piece: slice) -> None:
-            planes = np.empty((len(slots), (piece.stop - piece.start) * item_bytes), np.uint8)
-            for _, request, offset in reads:
-                for number in request.pipelines:
-                    decode_piece(request, number, piece, planes.ravel()[offset:], planes[0].size, item_bytes)
-            for number, data in enumerate(planes):
-                start = number * stride + piece.start * item_bytes
-                self.layout.from_planar(data, out[start : start + data.size], self.members[0].dtype)
+        *earlier_stages, last_stage = self.layout.undoing(self.members[0].dtype.itemsize)
 
-        for member, request, _ in reads:
-            if member.disk_bytes:
-                announce_bytes(request)
+        def decode_piece(piece: slice) -> None:
+            planes = np.empty((len(slots), (piece.stop - piece.start) * item_bytes), np.uint8)
+            decode([wanted[piece] for wanted in slots], planes.ravel(), planes[0].size, alone=True)
+            for number, data in enumerate(planes):
+                for stage in earlier_stages:
+                    stage.kernel(data.copy(), data, *stage.settings)
+                start = number * stride + piece.start * item_bytes
+                last_stage.kernel(data, out[start : start + data.size], *last_stage.settings)
+
         slot_bytes = len(slots) * item_bytes
         is_threaded = len(slots[0]) * slot_bytes >= _THREADED_BYTES
-        in_pieces(decode, len(slots[0]), math.ceil(_PIECE_BYTES / slot_bytes), is_threaded)
+        in_pieces(decode_piece, len(slots[0]), math.ceil(_PIECE_BYTES / slot_bytes), is_threaded)
 
 
 class GroupingStore(Store):
@@ -229,6 +227,9 @@ class GroupingStore(Store):
     # Reading
 
     def _decode_parts(self, slots: Sequence[Table], column: int, reuse: bool) -> list[Items]:
+        if self.active and len(self._groupings) == 1 and not self.streams.counts.any():  # as is usual
+            return self._decode_from(self.active, slots, column, reuse)
+
         # Whichever holds most of the items gives the batch, with zeros for the others. Those are then put in.
         is_held = {}
         for holder in (None, *self._groupings):
@@ -245,7 +246,7 @@ class GroupingStore(Store):
 
     def _decode_from(self, grouping: Grouping | None, slots: Sequence[Table], column: int, reuse: bool) -> list[Items]:
         if not grouping:
-            return self._decode(slots, column, reuse)
+            return self.decoder.read(slots, column, reuse)
         count = len(slots[0])
         stride = self.decoder.column_bytes(count)
         out = self.decoder.memory(len(slots) * stride, reuse)

@@ -22,7 +22,6 @@ from sb3buf.io.packs import PackWriter
 from sb3buf.io.scratch import is_in_memory
 from sb3buf.storage.blocks import Mask
 from sb3buf.storage.decoder import HostDecoder
-from sb3buf.storage.plan import Request
 from sb3buf.storage.references import Index, Items, Prepared
 from sb3buf.storage.streams import Streams, reach_of
 from sb3buf.storage.writer import Writer
@@ -211,17 +210,14 @@ class Housekeeper:
         return items.reshape(slots.shape + self._decoder.item_shape)
 
     def _read(self, *slots: Table, column: int = 0) -> list[Items]:
-        return self._decoder.read(self._request(slots, column))
-
-    def _request(self, slots: Sequence[Table], column: int) -> Request:
-        return Request(self._index, self._writer.pipelines, slots, column)
+        return self._decoder.read(slots, column)
 
     # Storing items again
 
     def _unify(self, rows: Table) -> None:
         """Rewrite those items of these rows that have another pipeline, if they are few. Each costs a batch a pass."""
         slots = rows[:, None] * self._envs + np.arange(self._envs)
-        request = self._request([slots.ravel()], self.recent_column)
+        request = self._decoder.request([slots.ravel()], self.recent_column)
         has_other = np.zeros(slots.shape, bool)
         for number, pipeline in request.pipelines.items():
             if pipeline is not self._writer.pipeline:

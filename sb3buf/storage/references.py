@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sb3buf._kernels.jit import Table, helper, kernel
-from sb3buf._kernels.tables import COUNT, EVER, FIRST, REFERENCE_COUNT, STACK, find_segment
+from sb3buf._kernels.tables import COUNT, EVER, FIRST, REFERENCE_COUNT, STACK, find_segment, has_frame
 from sb3buf.codecs.contract import FormatError
-from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams, has_frame
+from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 
 Items = np.ndarray  # of (n, *item_shape), in a store's dtype
 References = NDArray[np.unsignedinteger]

@@ -8,14 +8,16 @@ A *slot* is one env in one row, numbered ``row × envs + env``. It holds an item
                      -> Streams.append  streams.py     puts their records at the end of each env's stream
     Store.commit_row -> Index.refer     references.py  has the slots refer to them; Store.commit does one column
 
-A read finds out all that it has to do before it writes a pixel::
+A read is one compiled call, which takes a few slots at a time::
 
-    Store.read       -> Request         plan.py        looks up where the items lie
-                     -> Request.plan                   lists a checked step for each frame
-                     -> HostDecoder     decoder.py     has the codec carry the steps out
+    Store.read -> HostDecoder.decode  decoder.py   chooses the threads
+               -> find_items          _reading.py  looks up where the items lie
+               -> list_steps                       plans a checked step for each frame
+               -> the codec's kernel               carries the steps out
+               -> join_items                       undoes the transforms, if there are any
 
 That codec is never ``auto`` itself, but the one that ``auto`` has chosen for the *pipeline*. For Atari it is usually
-``codecs/tiles``, where a write goes on in ``_TileEncoder.run``, and a read in ``Tiles._decode_plan``.
+``codecs/tiles``, where a write goes on in ``_TileEncoder.run``, and a read in ``_decode_steps``.
 
 Now and then, ``prepare`` first calls the housekeeper, in housekeeping.py, which chooses the pipeline and frees what no
 slot refers to. A save takes :meth:`Store.state`, and :meth:`Store.from_state` leads back.
@@ -42,7 +44,6 @@ from sb3buf.storage.atomic import atomically
 from sb3buf.storage.budget import Budget, MemoryLimitError
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.housekeeping import Housekeeper
-from sb3buf.storage.plan import Request
 from sb3buf.storage.references import Index, Items, Prepared
 from sb3buf.storage.stream_states import restore_streams, state_of_streams
 from sb3buf.storage.streams import Streams
@@ -83,7 +84,7 @@ class Store:
         budget.claim(4 * math.prod(dims) + self.streams.nbytes)
         self.index = Index(self.streams, self.columns)
         self.writer = Writer(self.streams, Selector(codec, narrow, self.rows), self.columns)
-        self.decoder = HostDecoder(item_shape, dtype, self.rows * self.envs)
+        self.decoder = HostDecoder(self.index, self.writer, item_shape, dtype)
         self.housekeeper = Housekeeper(self.index, self.writer, self.decoder)
 
         self.device_decoder: Any = None  # sb3buf.gpu keeps one here; it has ``nbytes``
@@ -184,7 +185,7 @@ class Store:
                 return ahead[1]
             if self.members:
                 return self._decode_parts(slots, column, reuse)
-            return self._decode(slots, column, reuse)
+            return self.decoder.read(slots, column, reuse)
 
     def read_ahead(self, slots: Table) -> None:
         """Decode the first column now, on any thread, and keep the result for the next such read. Hold the lock."""
@@ -199,19 +200,6 @@ class Store:
 
     def _decode_parts(self, slots: Sequence[Table], column: int, reuse: bool) -> list[Items]:
         raise NotImplementedError("only a GroupingStore has members")
-
-    def _decode(self, slots: Sequence[Table], column: int, reuse: bool) -> list[Items]:
-        request = self.request(*slots, column=column)
-        if request:
-            return self.decoder.read(request, reuse)
-        return [np.zeros((len(wanted), *self.item_shape), self.dtype) for wanted in slots]
-
-    def request(self, *slots: Table, column: int = 0) -> Request | None:
-        """What a decoder needs for such a read, or None if there is nothing to decode. Hold the lock."""
-        pipelines = self.writer.pipelines
-        if pipelines and len(slots[0]):
-            return Request(self.index, pipelines, slots, column)
-        return None
 
     # What it holds, and how
 

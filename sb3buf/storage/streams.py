@@ -11,7 +11,6 @@ import numpy as np
 
 from sb3buf._kernels.jit import Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import (
-    BLANK,
     BLOCK,
     CONTEXT,
     COUNT,
@@ -34,6 +33,7 @@ from sb3buf._kernels.tables import (
     STACK,
     USED,
     block,
+    find_keyframe,
     record_kind,
 )
 from sb3buf._kernels.words import copy, store32
@@ -338,19 +338,6 @@ def entries_of(data: Bytes, count: int) -> np.ndarray:
 def reach_of(segments: Table) -> Table:
     """For each segment, the lowest reference whose item lies wholly after it."""
     return segments[..., FIRST] + segments[..., COUNT] + segments[..., STACK]
-
-
-@helper
-def has_frame(segment: Table, frame: int) -> bool:
-    return 0 <= frame - segment[FIRST] < segment[COUNT]
-
-
-@helper
-def find_keyframe(data: Bytes, record: int) -> int:
-    """The last keyframe or raw record of a segment, up to this record; or -1."""
-    while record >= 0 and DELTA <= record_kind(data, record) <= BLANK:
-        record -= 1
-    return record
 
 
 @helper

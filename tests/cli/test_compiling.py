@@ -12,7 +12,7 @@ import numba
 import pytest
 from oracle import run_python
 
-from sb3buf._kernels import cache, words
+from sb3buf._kernels import cache
 
 pytestmark = pytest.mark.slow
 
@@ -183,9 +183,8 @@ def test_warmup_reaches_every_kernel_and_leaves_buffers_nothing_to_compile():
             replay.sample(32)
         print([name for name, count in variants().items() if count != warmed.get(name)])
     """
-    declared = sum(len(re.findall("^@(team_)?kernel$", it.read_text(encoding="utf-8"), re.M)) for it in HOST_SOURCES)
-    needless = ["sb3buf.codecs.transforms._widen_many"] * (words.MOST_SHUFFLED == 256)  # on this processor
-    assert run_python(code).splitlines()[1:] == [f"{declared} {needless}", "[]"]
+    declared = sum(len(re.findall("^@kernel$", it.read_text(encoding="utf-8"), re.M)) for it in HOST_SOURCES)
+    assert run_python(code).splitlines()[1:] == [f"{declared} []", "[]"]
 
 
 @pytest.mark.skipif(numba.version_info.short > cache._NEWEST_TESTED, reason="this numba starts its compiler")

@@ -182,6 +182,14 @@ def test_a_stored_value_table_starts_with_zero_and_repeats_nothing(entries):
         ValueTable(codecs.FrameType((1,), np.dtype("u2")), np.array(entries, "u2"))
 
 
+def undone(transform, numbers):
+    kernel, settings, growth = transform.undoing()
+    out = np.full(numbers.size * growth + 64, 7, np.uint8)
+    kernel(numbers.ravel(), out[:-64], *settings)
+    assert (out[-64:] == 7).all()  # such as another group's plane
+    return out[:-64]
+
+
 def stored_pipeline(stack, tables):
     """For items of six planes."""
     state = {"order": "first", "stack": stack, "codec": {"id": "none"}, "colours": np.array([0, 0x0201], "u4")}
@@ -193,7 +201,7 @@ def test_stored_pipelines_share_an_equal_colour_table_only_for_equal_frames():
     first, again, other = (stored_pipeline(stack, tables) for stack in (2, 2, 3))
     assert first.transforms[0] is again.transforms[0] is not other.transforms[0]
     for pipeline, stack, pixel in [(first, 2, [1, 2, 0]), (other, 3, [1, 2])]:
-        pipeline.join(np.ones(16 * stack, np.uint8), out := np.empty(96, np.uint8), 96)
+        out = undone(pipeline.transforms[0], np.ones(16 * stack, np.uint8))
         assert out.tolist() == np.repeat(pixel * stack, 16).tolist()
 
 
@@ -209,10 +217,9 @@ def test_a_value_table_numbers_256_patterns_and_no_more(dtype):
     patterns = np.concatenate([np.zeros(1, dtype), np.unique(noise(random, (400,), dtype) | 1)[:255]])
     for known in (3, 100, 256):
         values = random.permutation(np.tile(patterns[:known], 40))
-        numbers, out = palette.apply(values), np.empty_like(values)
-        palette.undo(numbers[None], out.view(np.uint8), out.nbytes)
+        numbers = palette.apply(values)
         assert_same(palette.entries[numbers], values)
-        assert_same(out, values)
+        assert_same(undone(palette, numbers).view(dtype), values)
     with pytest.raises(TableFull):
         palette.apply(np.array([2], dtype))
 
@@ -227,8 +234,6 @@ def test_a_colour_table_holds_whole_pixels(planes, colours, area):
     assert len(table.entries) == colours + 1
     pixels = palette[random.integers(colours, size=(2, area))]
     frames = np.ascontiguousarray(pixels.swapaxes(1, 2))
-    numbers, out = table.apply(frames), np.full((2, planes + 1, area), 7, np.uint8)
-    table.undo(numbers, out.ravel(), out[0].size)
+    numbers = table.apply(frames)
     assert_same(table.entries[numbers].view(np.uint8).reshape(2, -1, 4)[..., :planes].swapaxes(1, 2), frames)
-    assert_same(out[:, :planes], frames)
-    assert (out[:, planes] == 7).all()  # another group's plane
+    assert_same(undone(table, numbers), frames.ravel())

@@ -85,8 +85,8 @@ def guarded_memory(monkeypatch):
 @pytest.fixture
 def host_reads(monkeypatch):
     """Grows with each read that the host decodes."""
-    reads, read_into = [], HostDecoder.read_into
-    monkeypatch.setattr(HostDecoder, "read_into", lambda *args: reads.append(1) or read_into(*args))
+    reads, decode = [], HostDecoder.decode
+    monkeypatch.setattr(HostDecoder, "decode", lambda *args: reads.append(1) or decode(*args))
     return reads
 
 

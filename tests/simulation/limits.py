@@ -57,6 +57,10 @@ CHOICES = {
     "_TAIL_BESIDE_DISK": ([streams], [1]),
     "_QUIET_READS": ([decoder], [1]),
 }
+# These take the value that another has drawn, by a rule of their own.
+FOLLOWERS = {
+    "_PIECE_BYTES": [(decoder, "_PYTHON_PIECE_BYTES", int), (decoder, "_LONGEST_PIECE", lambda size: min(size, 3))],
+}
 
 
 def draw(random):
@@ -80,6 +84,8 @@ def patches(limits):
     for name, (modules, _) in CHOICES.items():
         if name in limits:
             yield from (patch.object(module, name, limits[name]) for module in modules)
+            for module, follower, rule in FOLLOWERS.get(name, []):
+                yield patch.object(module, follower, rule(limits[name]))
     yield patch.object(_threads, "THREADS", limits["threads"])
     yield patch.object(_torch_threads, "th", SimpleNamespace(get_num_threads=lambda: limits["threads"]))
     yield patch.object(ahead, "_left_a_core", lambda *_: True)

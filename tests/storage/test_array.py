@@ -256,16 +256,22 @@ def test_heavy_batches_are_shared_with_helper_threads(method, coloured, monkeypa
         dense[..., :30, :] = noise(np.random.default_rng(0), (40, 2, 30, 256))
     dense = COLOURS[dense] if coloured else dense
     array, rows = CompressedArray.from_array(dense, compression_method=method), np.arange(101) * 7 % 40
-    carry_out, helped = decoder._carry_out, threading.Event()
+    helped = threading.Event()
 
-    def watched(*arguments, **options):
-        if threading.current_thread().name == "sb3buf":
-            helped.set()
-        assert helped.wait(20), "no helper took a piece"
-        carry_out(*arguments, **options)
+    def watched(real):
+        def call(*arguments):
+            if threading.current_thread().name == "sb3buf":
+                result = real(*arguments)  # the caller waits, so a kernel's helper decodes all that is left
+                helped.set()
+                return result
+            assert helped.wait(20), "no helper took a piece"
+            return real(*arguments)
+
+        return call
 
     monkeypatch.setattr(_threads, "THREADS", 3)
-    monkeypatch.setattr(decoder, "_carry_out", watched)
+    for name in ("read_items", "copy_steps"):
+        monkeypatch.setattr(decoder, name, watched(getattr(decoder, name)))
     assert_same(array[rows], dense[rows])
     assert helped.is_set()
 

@@ -37,9 +37,9 @@ def a_pass(buffer, between=lambda buffer, number: None):
 @pytest.fixture
 def decodings(monkeypatch):
     """The learner always leaves a core free. For each decoding, this lists whether it was in the background."""
-    found, real = [], HostDecoder.read_into
+    found, real = [], HostDecoder.decode
 
-    def read_into(*arguments):
+    def decode(*arguments):
         found.append(threading.current_thread() is not threading.main_thread())
         return real(*arguments)
 
@@ -51,7 +51,7 @@ def decodings(monkeypatch):
     monkeypatch.setattr(ahead, "_FEWEST_BYTES", 0)
     monkeypatch.setattr(ahead, "_left_a_core", lambda *_: True)
     monkeypatch.setattr(_threads, "in_background", to_its_end)
-    monkeypatch.setattr(HostDecoder, "read_into", read_into)
+    monkeypatch.setattr(HostDecoder, "decode", decode)
     return found
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table
-from sb3buf._kernels.tables import STEP_START, STEP_STOP
-from sb3buf.codecs.contract import Batch, Claim, Encoder, FrameType
+from sb3buf.codecs.contract import Claim, Encoder, FrameType
 from sb3buf.codecs.edges._decoding import BRUSH, decode_steps
 from sb3buf.codecs.edges._encoding import encode_jobs
 from sb3buf.codecs.edges._format import FINISH, NEW_ABOVE, NEW_EARLIER, NEW_LITERAL, PASS, READING, RUN, SAME, SLOPE
@@ -26,13 +26,12 @@ class Edges(KernelCodec):
     def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
         return _EdgeEncoder(self, frame)
 
-    def _decode_plan(self, batch: Batch) -> bool:
-        frame = batch.frame
-        sizes = batch.plan[:, STEP_STOP] - batch.plan[:, STEP_START]
-        # A run takes at least two bits of a record, and one byte of the frame.
-        most_runs = min(4 * int(sizes.max(initial=0)), frame.nbytes) + 1
+    def decoding(self, frame: FrameType) -> Decoding:
+        # Only two rows of runs are needed at a time. With room for more, they are seldom moved.
+        most_runs = min(4 * frame.width, frame.nbytes) + 8
         run_bytes = 4 * RUN * most_runs
-        return batch.run(decode_steps, run_bytes + frame.nbytes + BRUSH, (frame.height, frame.width, run_bytes))
+        settings = np.array([frame.height, frame.width, run_bytes], np.int64)
+        return Decoding(decode_steps, settings, run_bytes + frame.nbytes + BRUSH)
 
 
 class _EdgeEncoder(Encoder):

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from sb3buf._kernels.jit import Address, Bytes, Table, helper
+from sb3buf._kernels.jit import Address, Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import PADDING, STEP_TARGET, carry_out_plain, step_bytes
-from sb3buf._kernels.team import team_kernel
 from sb3buf._kernels.words import (
     CACHE_LINE,
     address_of,
@@ -46,10 +45,10 @@ BRUSH = 256
 _NARROW_BRUSH = 32
 
 
-@team_kernel
-def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, sizes: tuple[int, int, int]) -> bool:
+@kernel
+def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table) -> bool:
     """Carry out a plan, or return False at a damaged record."""
-    height, width, run_bytes = sizes
+    height, width, run_bytes = settings
     area = height * width
     runs = scratch[:run_bytes].view(np.int32)
     spare = scratch[run_bytes:]
@@ -106,6 +105,13 @@ def _paint_frame(  # noqa: C901 (one hot loop, whose state stays in registers)
     while row < area:
         if bit >= bits:
             return False
+        if run == len(runs):  # the list is full, so drop the runs that have been passed
+            passed = min(cursor, last)
+            for kept in range(run - passed):
+                runs[kept] = runs[passed + kept]
+            cursor -= passed
+            last -= passed
+            run -= passed
         code = word & (1 << CODE_BITS) - 1  # from the bits at hand, so that the look-up does not wait for the load
         word = load64(record, bit >> 3) >> (bit & 7)
         length = COMMON[code, LENGTH]

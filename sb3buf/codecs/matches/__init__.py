@@ -8,10 +8,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table
-from sb3buf.codecs.contract import Batch, Claim, Codec, Context, Encoder, FrameType
+from sb3buf.codecs.contract import Claim, Codec, Context, Encoder, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder, claim_freely
-from sb3buf.codecs.matches._decoding import decode_steps, recipes_for, scratch_size
+from sb3buf.codecs.matches._decoding import decode_steps, scratch_size
 from sb3buf.codecs.matches._encoding import KEY_PRICE, PALETTE, SPENT, STATE_SIZE, USED_BYTES, Memory, encode_jobs
 from sb3buf.codecs.matches._format import MARGIN, NO_PALETTE, PALETTE_SIZE, Geometry
 from sb3buf.codecs.matches._search import scratch_for
@@ -54,9 +55,9 @@ class Matches(KernelCodec):
         encoder.memory.state[SPENT] = 0  # no later frame would repay a key
         return encoder
 
-    def _decode_plan(self, batch: Batch) -> bool:
-        geometry = _geometry(batch.frame)
-        return batch.run(decode_steps, scratch_size(geometry), (geometry, recipes_for(geometry.depth)))
+    def decoding(self, frame: FrameType) -> Decoding:
+        geometry = _geometry(frame)
+        return Decoding(decode_steps, np.array(geometry, np.int64), scratch_size(geometry))
 
 
 class _MatchEncoder(LearningEncoder):

@@ -3,13 +3,12 @@
 No branch on a literal's code or on a token's source could be foreseen, so tables and masks take their place.
 """
 
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sb3buf._kernels.jit import Address, Bytes, Table, helper, macro
+from sb3buf._kernels.jit import Address, Bytes, Table, helper, kernel, macro
 from sb3buf._kernels.tables import (
     PADDING,
     STEP_CONTEXT,
@@ -20,7 +19,6 @@ from sb3buf._kernels.tables import (
     carry_out_plain,
     step_bytes,
 )
-from sb3buf._kernels.team import team_kernel
 from sb3buf._kernels.words import (
     CACHE_LINE,
     address_of,
@@ -75,8 +73,7 @@ _STEPS = np.array([(extra & 15) + (extra >> 4 << 16) - 0x080008 for extra in ran
 _ADDRESS_BYTES = 8 * 256
 
 
-@lru_cache(maxsize=4)
-def recipes_for(depth: int) -> Recipes:
+def _recipes_for(depth: int) -> Recipes:
     recipes = np.zeros(256, _RECIPE)
     for code in range(FROM_PALETTE):
         recipes[code] = (4, 0, 0, -1, (code - 32) * 0x010101, 1, 4)
@@ -84,6 +81,9 @@ def recipes_for(depth: int) -> Recipes:
     recipes[WHOLE_COLOUR] = (0, 0, -1, 0, 0, depth, 4)
     recipes["recent"][WHOLE_COLOUR + 1 :] = -1
     return recipes
+
+
+_RECIPES = np.array([_recipes_for(depth) for depth in range(5)])
 
 
 class Workspace(NamedTuple):
@@ -100,11 +100,12 @@ def scratch_size(geometry: Geometry) -> int:
     return _ADDRESS_BYTES + 2 * (depth * area + MARGIN) + 4 * (area + 512)
 
 
-@team_kernel
-def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: tuple[Geometry, Recipes]) -> bool:
+@kernel
+def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table) -> bool:
     """Carry out a plan, or return False at a damaged record."""
-    geometry, recipes = settings
-    depth, _, area = geometry
+    depth, width, area = settings
+    geometry = Geometry(depth, width, area)
+    recipes = _RECIPES[depth]
     work = _divide_scratch(scratch, depth * area + MARGIN)
     for step in range(len(plan)):
         if carry_out_plain(plan, step, blocks, out):

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import STEP_BLOCK, STEP_START
 from sb3buf.codecs.contract import Batch, Claim, Codec, Context, Encoder, FrameType
@@ -61,9 +62,9 @@ class Planes(KernelCodec):
     def _start_alone(self, frame: FrameType) -> Encoder:
         return _PlaneEncoder(self, frame, 1, claim_freely, margin=0)
 
-    def _decode_plan(self, batch: Batch) -> bool:
-        geometry = _geometry(batch.frame)
-        return batch.run(decode_steps, sum(workspace_sizes(geometry)), geometry)
+    def decoding(self, frame: FrameType) -> Decoding:
+        geometry = _geometry(frame)
+        return Decoding(decode_steps, np.array(geometry, np.int64), sum(workspace_sizes(geometry)))
 
     def context_ranges(self, batch: Batch) -> tuple[Table, Table]:
         """A record reads only its key, and begins by saying where that lies."""

@@ -1,6 +1,6 @@
 """How ``planes`` reads a record, in passes that each run over the whole frame."""
 
-from sb3buf._kernels.jit import Address, Bytes, Table, helper
+from sb3buf._kernels.jit import Address, Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import (
     PADDING,
     STEP_CONTEXT,
@@ -11,7 +11,6 @@ from sb3buf._kernels.tables import (
     carry_out_plain,
     step_bytes,
 )
-from sb3buf._kernels.team import team_kernel
 from sb3buf._kernels.words import (
     address_of,
     fill,
@@ -36,10 +35,11 @@ _FLAGS = 8
 _ALL_KEYED = 255  # the flags of an absent chunk
 
 
-@team_kernel
-def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, geometry: Geometry) -> bool:
+@kernel
+def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table) -> bool:
     """Carry out a plan, or return False at a damaged record."""
-    planes, area, _, itemsize, _, chunks, lead, stride = geometry
+    planes, area, width, itemsize, is_colour, chunks, lead, stride = settings
+    geometry = Geometry(planes, area, width, itemsize, is_colour != 0, chunks, lead, stride)
     _, canvas_size, errors_size, _ = workspace_sizes(geometry)
     canvas_end = LANES + canvas_size
     errors_end = canvas_end + errors_size

@@ -8,8 +8,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table
-from sb3buf.codecs.contract import Batch, Claim, Codec, Context, Encoder, FrameType
+from sb3buf.codecs.contract import Claim, Codec, Context, Encoder, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder
 from sb3buf.codecs.tiles._decoding import decode_long_tokens, decode_short_tokens
 from sb3buf.codecs.tiles._encoding import AGE, STREAM_COLUMNS, encode_jobs, rehash
@@ -44,13 +45,12 @@ class Tiles(KernelCodec):
     def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
         return _TileEncoder(self, frame, streams, claim)
 
-    def _decode_plan(self, batch: Batch) -> bool:
-        frame = batch.frame
+    def decoding(self, frame: FrameType) -> Decoding:
         corners = _corners(frame.height, frame.width)
         tokens = token_format(len(corners))
         decode = decode_short_tokens if tokens is SHORT_TOKENS else decode_long_tokens
         map_bytes = 2 << tokens.position_bits  # room for any position that a token can name
-        return batch.run(decode, map_bytes, (frame.nbytes, frame.width, corners))
+        return Decoding(decode, np.concatenate([[frame.nbytes, frame.width], corners], dtype=np.int64), map_bytes)
 
 
 class _TileEncoder(LearningEncoder):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3buf._kernels.jit import Bytes, Table, helper
+from sb3buf._kernels.jit import Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import (
     DECODE,
     PADDING,
@@ -14,7 +14,6 @@ from sb3buf._kernels.tables import (
     carry_out_plain,
     step_bytes,
 )
-from sb3buf._kernels.team import team_kernel
 from sb3buf._kernels.words import (
     CACHE_LINE,
     address_of,
@@ -28,24 +27,25 @@ from sb3buf._kernels.words import (
     transpose_words,
     view,
 )
-from sb3buf.codecs.tiles._format import LONG_TOKENS, SECOND_PAGE, SHORT_TOKENS, TILE, Geometry, TokenFormat
+from sb3buf.codecs.tiles._format import LONG_TOKENS, SECOND_PAGE, SHORT_TOKENS, TILE, TokenFormat
 
 
 # Each format of token has a kernel of its own, since the loops are faster where its sizes are constants.
-@team_kernel
-def decode_short_tokens(plan: Table, blocks: Table, out: Bytes, ids: Bytes, geometry: Geometry) -> bool:
-    return _decode_steps(plan, blocks, out, ids, geometry, SHORT_TOKENS)
+@kernel
+def decode_short_tokens(plan: Table, blocks: Table, out: Bytes, ids: Bytes, settings: Table) -> bool:
+    return _decode_steps(plan, blocks, out, ids, settings, SHORT_TOKENS)
 
 
-@team_kernel
-def decode_long_tokens(plan: Table, blocks: Table, out: Bytes, ids: Bytes, geometry: Geometry) -> bool:
-    return _decode_steps(plan, blocks, out, ids, geometry, LONG_TOKENS)
+@kernel
+def decode_long_tokens(plan: Table, blocks: Table, out: Bytes, ids: Bytes, settings: Table) -> bool:
+    return _decode_steps(plan, blocks, out, ids, settings, LONG_TOKENS)
 
 
 @helper
-def _decode_steps(plan: Table, blocks: Table, out: Bytes, ids: Bytes, geometry: Geometry, tokens: TokenFormat) -> bool:
+def _decode_steps(plan: Table, blocks: Table, out: Bytes, ids: Bytes, settings: Table, tokens: TokenFormat) -> bool:
     """Carry out a plan, or return False at a damaged record. ``ids`` has room for a map, of 16 bits a position."""
-    frame_size, width, corners = geometry
+    frame_size, width = settings[:2]
+    corners = settings[2:]
     positions = len(corners)
     last_source = last_count = last_target = page = 0
     for step in range(len(plan)):
@@ -76,7 +76,7 @@ def _decode_steps(plan: Table, blocks: Table, out: Bytes, ids: Bytes, geometry: 
             _fetch_ahead(plan, step, blocks, tokens, dictionary, page)
             if _highest_id(ids, positions) >= entries:
                 return False
-            _paint_frame(dictionary, ids, geometry, out, target)
+            _paint_frame(dictionary, ids, corners, width, out, target)
         last_source = source
         last_count = count
         last_target = target
@@ -148,9 +148,8 @@ def _fetch_ahead(plan: Table, step: int, blocks: Table, tokens: TokenFormat, dic
 
 
 @helper
-def _paint_frame(dictionary: Bytes, ids: Bytes, geometry: Geometry, out: Bytes, target: int) -> None:
+def _paint_frame(dictionary: Bytes, ids: Bytes, corners: Table, width: int, out: Bytes, target: int) -> None:
     """Paint a map's tiles: four at a time, and then the rest of each row."""
-    _, width, corners = geometry
     across = (width + 3) // 4
     in_fours = width // 16 * 4
     for first in range(0, len(corners), across):

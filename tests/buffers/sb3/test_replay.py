@@ -200,7 +200,7 @@ def test_a_refused_add_leaves_a_full_ring_as_it_was(position, value, message):
 def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backwards, monkeypatch):
     share, counts = _threads.run_pieces, []
 
-    def watched(work, pieces, threaded, helpers):
+    def watched(work, pieces, threaded, helpers=None):
         counts.append(len(pieces) * threaded)
         if backwards:  # the worst order that threads could take
             share(work, reversed(pieces), False)
@@ -222,7 +222,7 @@ def test_threads_never_part_a_next_obs_from_the_obs_that_it_copies(method, backw
     assert (len(ours._fields.stores[None].pipelines) > 1) == (method == "auto")
     for seed, size in enumerate([1, 2, 7, 100, 256] * 4):
         assert_same_samples(ours, stock, size, seed)
-    assert max(counts) > 5
+    assert max(counts) >= _threads.THREADS
 
 
 @pytest.mark.parametrize("shape", [(1, 30, 30), (3,)], ids=["compressed", "plain"])

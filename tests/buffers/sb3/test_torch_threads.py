@@ -10,7 +10,6 @@ from oracle import ACTIONS, assert_same_samples, blobs, box, run_python, transit
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
-from sb3buf._kernels.team import Team
 from sb3buf.buffers.sb3 import _torch_threads
 from sb3buf.codecs.libraries import Zstd
 from sb3buf.storage import _threads, decoder
@@ -32,9 +31,16 @@ def filled(method):
 
 @pytest.fixture
 def teams(monkeypatch):
-    """The teams that have been used. torch has four threads, of which three may work."""
-    used, real, before = [], Team.table, th.get_num_threads()
-    monkeypatch.setattr(Team, "table", lambda it: (used.append(real(it)) or used[-1]) if it.start else real(it))
+    """The counters of the teams that have been used. torch has four threads, of which three may work."""
+    used, real, before = [], decoder.read_items, th.get_num_threads()
+
+    def read_items(*arguments):
+        counters, start_team = arguments[-2:]
+        if start_team:
+            used.append(counters)
+        return real(*arguments)
+
+    monkeypatch.setattr(decoder, "read_items", read_items)
     monkeypatch.setattr(_threads, "THREADS", 3)
     th.set_num_threads(4)
     yield used
@@ -71,7 +77,8 @@ def test_they_help_with_a_library_too_and_are_free_again_however_that_ends(fault
 
     ours, stock = filled("zstd")
     decoders, all_three, caller = set(), threading.Barrier(3), threading.get_ident()
-    monkeypatch.setattr(decoder.HostDecoder, "_worth_threads", lambda *_: True)
+    monkeypatch.setattr(decoder, "_THREADED_BYTES", 1)
+    monkeypatch.setattr(decoder, "_LONG_RECORD", 0)
     with monkeypatch.context() as patched, pytest.raises(fault) if fault else nullcontext():
         patched.setattr(Zstd, "decode_batch", decode_batch)
         assert_same_samples(ours, stock, 64)
