@@ -1,29 +1,45 @@
 """Filling a replay buffer from a recording."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from contextlib import nullcontext
+from itertools import combinations
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3buf.buffers.nests import Nest, flatten
+from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.roles import Names, Roles
-from sb3buf.buffers.sb3.replay import cut_newest
+from sb3buf.buffers.sb3.inner import as_nest, by_key
+from sb3buf.buffers.sb3.replay import CompressedReplayBuffer, cut_newest
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.buffers.transitions import RowOffsets, Transitions, in_pieces
 from sb3buf.storage.atomic import atomically
 from sb3buf.storage.inputs import fit_dtype
-from sb3buf.storage.keys import Key, Shape
+from sb3buf.storage.keys import Key, Row, Shape
 
 Bound: TypeAlias = Any  # a number, or an array of one for each element
+Writes: TypeAlias = list[tuple[np.ndarray, np.ndarray]]  # each of a buffer's arrays, with its new rows
 
 _OBSERVATION_ROLES = "observation", "next_observation", "terminal_observation"
 _OVERSHOOT = 10  # in widths of its range: how far a sensor may exceed its declared bounds, as many envs' do
 _ROUNDING = 1e-5  # likewise for an action, which SB3 can push beyond a bound when it unscales it
+_PLAIN_ADDS = ReplayBuffer.add, DictReplayBuffer.add, CompressedReplayBuffer.add  # these only write a row of each array
+
+
+class _Steps(NamedTuple):
+    """The arguments of several calls of ``add``, as arrays of (steps, envs, ...)."""
+
+    obs: Row
+    next_obs: Row
+    actions: np.ndarray
+    rewards: np.ndarray
+    dones: np.ndarray
+    timeouts: np.ndarray
 
 
 def fill_replay(
@@ -75,19 +91,79 @@ def fill_replay(
 
         _end_running_episodes(buffer)
         try:
-            for step, (obs, next_obs) in enumerate(observations):
-                infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts[step].tolist()]
-                buffer.add(obs, next_obs, actions[step], rewards[step], dones[step], infos)
+            for piece, obs, next_obs in observations:
+                _add_steps(buffer, _Steps(obs, next_obs, actions[piece], rewards[piece], dones[piece], timeouts[piece]))
         except BaseException:
             _end_running_episodes(buffer)
             raise
     return rows.size
 
 
+def _add_steps(buffer: ReplayBuffer, steps: _Steps) -> None:
+    """Leave a buffer as a call of ``add`` for each step would."""
+    _add_step(buffer, steps, 0)  # which raises if the buffer takes no step at all, as with a read-only array
+    lock = buffer.store_budget.lock if isinstance(buffer, CompressedReplayBuffer) else nullcontext()
+    with lock:
+        writes = _plain_writes(buffer, steps)
+        if writes:
+            atomically(_write_rows, buffer, buffer.pos, writes)
+            return
+    for step in range(1, len(steps.dones)):
+        _add_step(buffer, steps, step)
+
+
+def _add_step(buffer: ReplayBuffer, steps: _Steps, step: int) -> None:
+    obs = as_nest({key: values[step] for key, values in steps.obs.items()})
+    next_obs = as_nest({key: values[step] for key, values in steps.next_obs.items()})
+    infos = [{"TimeLimit.truncated": timeout} for timeout in steps.timeouts[step].tolist()]
+    buffer.add(obs, next_obs, steps.actions[step], steps.rewards[step], steps.dones[step], infos)
+
+
+def _plain_writes(buffer: ReplayBuffer, steps: _Steps) -> Writes | None:
+    """What ``add`` would write for the steps after the first; or None, if it might do anything else."""
+    if "add" in vars(buffer) or type(buffer).add not in _PLAIN_ADDS or buffer.optimize_memory_usage:
+        return None
+    if isinstance(buffer, CompressedReplayBuffer) and buffer.codec_arguments()["dtypes"]["elem_type"]:
+        return None  # add checks each value against that
+
+    actions = steps.actions.reshape(*steps.dones.shape, buffer.action_dim)
+    pairs = [(buffer.actions, actions), (buffer.rewards, steps.rewards), (buffer.dones, steps.dones)]
+    if buffer.handle_timeout_termination:
+        pairs.append((buffer.timeouts, steps.timeouts))
+    elif isinstance(buffer, CompressedReplayBuffer):  # SB3's add leaves these as they are
+        pairs.append((buffer.timeouts, np.zeros_like(steps.timeouts)))
+    for key in steps.obs:
+        pairs.append((by_key(buffer.observations)[key], steps.obs[key]))
+        pairs.append((by_key(buffer.next_observations)[key], steps.next_obs[key]))
+
+    # An array may be compressed, or a user may have put any other in its place.
+    for array, values in pairs:
+        if type(array) is not np.ndarray or array.shape != (buffer.buffer_size, *values.shape[1:]):
+            return None
+    if any(np.may_share_memory(one, other) for (one, _), (other, _) in combinations(pairs, 2)):
+        return None
+    try:
+        return [(array, fit_dtype(values[1:], array.dtype, "")) for array, values in pairs]
+    except ValueError:  # our add refuses such a value, and SB3's casts it
+        return None
+
+
+def _write_rows(buffer: ReplayBuffer, start: int, writes: Writes) -> None:
+    """Write rows from a position on, and move the buffer's position past them. It may be repeated."""
+    size = buffer.buffer_size
+    stop = start + len(writes[0][1])
+    rows = np.arange(start, stop)[-size:] % size  # any earlier ones would be overwritten
+    for array, values in writes:
+        array[rows] = values[-size:]
+    if stop >= size:
+        buffer.full = True
+    buffer.pos = stop % size
+
+
 class _Observations:
     """The observations of some (steps, envs) rows, in the shapes and dtypes of a buffer's space.
 
-    Making this raises if a value does not fit. It then yields ``obs`` and ``next_obs`` for each step.
+    Making this raises if a value does not fit. It then yields pieces: a slice of steps, ``obs`` and ``next_obs``.
     """
 
     def __init__(self, transitions: Transitions, space: spaces.Space, rows: np.ndarray) -> None:
@@ -101,13 +177,15 @@ class _Observations:
                 for piece in self._pieces:
                     self._read_pair(key, piece)  # which checks the values
 
-    def __iter__(self) -> Iterator[tuple[Nest, Nest]]:
+    def __iter__(self) -> Iterator[tuple[slice, Row, Row]]:
+        start = 0
         for piece in self._pieces:
-            pairs = {key: self._read_pair(key, piece) for key in self._items}
-            for step in range(len(piece)):
-                obs = {key: pair[0][step] for key, pair in pairs.items()}
-                next_obs = {key: pair[1][step] for key, pair in pairs.items()}
-                yield obs.get(None, obs), next_obs.get(None, next_obs)  # the key of a lone array is None
+            obs: Row = {}
+            next_obs: Row = {}
+            for key in self._items:
+                obs[key], next_obs[key] = self._read_pair(key, piece)
+            yield slice(start, start + len(piece)), obs, next_obs
+            start += len(piece)
 
     def _always_fits(self, key: Key) -> bool:
         """Any byte fits an image, so images of bytes are decoded only once, to be added."""

@@ -17,6 +17,7 @@ from toys import Pixels, Reach, transitions
 
 import sb3buf
 from sb3buf import CompressedReplayBuffer, TrajectoryBuffer, fill_replay
+from sb3buf.buffers.sb3 import filling
 from sb3buf.storage.field import take_slots
 
 COLOUR = partial(Pixels, shape=(24, 28, 3))
@@ -209,6 +210,124 @@ def test_no_return_runs_on_from_where_filling_was_interrupted():
     with pytest.raises(KeyboardInterrupt):
         fill_replay(buffer, counting(1, 9))
     assert buffer.dones[:3, 0].tolist() == buffer.timeouts[:3, 0].tolist() == [0, 0, 1]
+
+
+def played(steps, keyed=False):
+    """Arguments of ``add`` for two envs, as arrays of steps, and a recording of them. The last step ends episodes."""
+    random = np.random.default_rng(0)
+    nest = {name: random.normal(size=(steps, 2, 3)).astype(np.float32) for name in ("obs", "action")}
+    nest["next_obs"] = np.roll(nest["obs"], -1, axis=0)
+    nest["reward"] = random.normal(size=(steps, 2))
+    nest["terminated"], nest["truncated"] = np.moveaxis(random.integers(4, size=(steps, 2, 1)) == [0, 1], -1, 0)
+    nest["terminated"][-1], nest["truncated"][-1] = True, False
+    nest["next_obs"][nest["terminated"] | nest["truncated"]] += 1
+    if keyed:
+        nest |= {name: {"x": nest[name], "n": (nest[name][..., 0] > 0).astype(int)} for name in ("obs", "next_obs")}
+    return nest, TrajectoryBuffer.from_arrays(nest)
+
+
+def add_each(buffer, nest):
+    for step, truncated in enumerate(nest["truncated"]):
+        pair = [nest["obs"], nest["next_obs"]]
+        pair = [{key: it[key][step] for key in it} if isinstance(it, dict) else it[step] for it in pair]
+        infos = [{"TimeLimit.truncated": it} for it in truncated]
+        buffer.add(*pair, nest["action"][step], nest["reward"][step], nest["terminated"][step] | truncated, infos)
+
+
+def assert_same_arrays(ours, stock):
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "pos", "full"):
+        assert_same(getattr(ours, name, None), getattr(stock, name, None), name)
+
+
+VECTOR = box((3,), np.float32)
+
+
+@pytest.mark.parametrize("handle", [True, False])
+@pytest.mark.parametrize("cls", [CompressedReplayBuffer, sb3buf.CompressedDictReplayBuffer, NStepReplayBuffer, None])
+def test_rows_that_are_written_together_are_what_adds_would_leave(cls, handle, monkeypatch):
+    monkeypatch.setattr("sb3buf.storage.inputs._PIECE_BYTES", 2000)  # which is more rows than the buffer has
+    keyed = cls in (sb3buf.CompressedDictReplayBuffer, None)
+    space = gym.spaces.Dict(x=VECTOR, n=gym.spaces.Discrete(2)) if keyed else VECTOR
+    stock = (DictReplayBuffer if keyed else ReplayBuffer)(16, space, VECTOR, "cpu", 2, False, handle)
+    options = {"n_steps": 1} if cls else {}
+    ours = like(stock, cls or DictReplayBuffer, handle_timeout_termination=handle, **options)
+    for buffer in (ours, stock):
+        buffer.rewards = buffer.rewards.astype(np.float16)
+    for steps in (1, 4, 3, 5, 50):  # the third ends at the last row
+        nest, recording = played(steps, keyed)
+        add_each(stock, nest)
+        with mock.patch.object(filling, "_add_step", wraps=filling._add_step) as add:
+            assert fill_replay(ours, recording) == 2 * steps
+        assert add.call_count < 5
+        assert_same_arrays(ours, stock)
+
+
+def overlap(buffer):
+    both = np.zeros((9, 2, 3), np.float32)
+    buffer.observations, buffer.next_observations = both[:-1], both[1:]
+
+
+def double_rewards(buffer):
+    add = buffer.add
+    buffer.add = lambda obs, next_obs, action, reward, *rest: add(obs, next_obs, action, 2 * reward, *rest)
+
+
+ODDITIES = {
+    "overlapping": overlap,
+    "own add": double_rewards,
+    "optimized": lambda it: setattr(it, "optimize_memory_usage", True),
+    "integer rewards": lambda it: setattr(it, "rewards", it.rewards.astype(np.int8)),
+    "read-only": lambda it: it.dones.setflags(write=False),
+    "too few rows": lambda it: setattr(it, "buffer_size", 11),
+}
+
+
+@pytest.mark.parametrize("cls", [CompressedReplayBuffer, ReplayBuffer])
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_an_odd_buffer_takes_or_refuses_what_its_add_does(cls, oddity):
+    nest, recording = played(13)
+    nest["reward"][0] = recording.fields["reward"][0] = 1  # so only a later step does not fit an integer
+    nest["terminated"] |= nest["truncated"]
+    recording.fields["terminated"][:] = nest["terminated"]
+    buffers, errors = [], []
+    for fill in (partial(fill_replay, recording=recording), partial(add_each, nest=nest)):
+        buffers.append(cls(16, VECTOR, VECTOR, "cpu", 2, handle_timeout_termination=False))
+        ODDITIES[oddity](buffers[-1])
+        try:
+            fill(buffers[-1])
+        except (ValueError, IndexError) as error:
+            errors.append(str(error))
+    assert errors[:1] == errors[1:]
+    assert_same_arrays(*buffers)
+
+
+def test_our_add_clears_a_time_limit_though_it_handles_none():
+    buffer = CompressedReplayBuffer(16, VECTOR, VECTOR, "cpu", 2, handle_timeout_termination=False)
+    buffer.timeouts[:] = 1  # as end_episodes leaves some
+    fill_replay(buffer, played(8)[1])
+    assert not buffer.timeouts.any()
+
+
+def test_each_step_is_held_to_an_elem_type():
+    buffer = CompressedReplayBuffer(9, box((1,), np.float32), ACTIONS, "cpu", dtypes={"elem_type": np.uint8})
+    with pytest.raises(ValueError, match="256"):
+        fill_replay(buffer, counting(1, 300))
+
+
+def test_ctrl_c_among_rows_that_are_written_together_leaves_whole_steps():
+    class Interrupted(ReplayBuffer):
+        def __setattr__(self, name, value):
+            if name == "full" and value and not vars(self).get("was_interrupted"):
+                self.was_interrupted = True
+                raise KeyboardInterrupt
+            super().__setattr__(name, value)
+
+    nest, recording = played(13)
+    ours, stock = Interrupted(16, VECTOR, VECTOR, "cpu", 2), ReplayBuffer(16, VECTOR, VECTOR, "cpu", 2)
+    with pytest.raises(KeyboardInterrupt):
+        fill_replay(ours, recording)
+    add_each(stock, nest)
+    assert_same_arrays(ours, stock)
 
 
 def test_terminal_steps_under_an_unknown_name_are_not_silently_taken_for_cuts():
