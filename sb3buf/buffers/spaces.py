@@ -14,7 +14,7 @@ from sb3buf.io.states import LARGEST_ITEM, State, stored_array, stored_dtype, st
 from sb3buf.storage.inputs import as_numbers
 from sb3buf.storage.keys import Item, Key, Shape, path, subscripts
 
-_LARGEST_FILLED_STEP = 8 << 20  # beyond this, a loaded Box does not repeat its bounds for every element
+_LARGEST_FILLED_STEP = 8 << 20  # beyond this, a Box that is made here does not repeat its bounds for every element
 _DEEPEST_NEST = 64
 
 
@@ -23,7 +23,11 @@ def space_from_example(example: Nest) -> spaces.Space:
 
     Dicts and tuples nest. Anything else becomes a Box of its own shape and dtype, with no bounds.
     """
-    return _space_of(example, "example")
+    if isinstance(example, spaces.Space):
+        return example
+    space = _space_of(example, "example")
+    check_storable(space)  # a nest may be too deep to be copied
+    return _filled_if_small(space)
 
 
 def _space_of(example: Nest, name: str) -> spaces.Space:
@@ -36,10 +40,27 @@ def _space_of(example: Nest, name: str) -> spaces.Space:
     array = as_numbers(example, name)
     dtype: Any = array.dtype.newbyteorder("=")
     if dtype.kind == "b":
-        return spaces.Box(0, 1, array.shape, dtype)
+        return _uniform_box(0, 1, array.shape, dtype)
     if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape, dtype)
-    return spaces.Box(-np.inf, np.inf, array.shape, dtype)
+        return _uniform_box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape, dtype)
+    return _uniform_box(-np.inf, np.inf, array.shape, dtype)
+
+
+def _uniform_box(low: Any, high: Any, shape: Shape, dtype: Any) -> spaces.Box:
+    """A Box whose bounds are read-only views of one element each, which take no memory."""
+    box = spaces.Box(low, high, (1,), dtype)
+    spaces.Space.__init__(box, shape, dtype)
+    for name in ("low", "high", "bounded_below", "bounded_above"):
+        setattr(box, name, np.broadcast_to(getattr(box, name)[0], shape))
+    return box
+
+
+def _filled_if_small(space: spaces.Space) -> spaces.Space:
+    """A Box holds four arrays of its shape. That shape may be past the limit, or a small file's mere claim."""
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in items_of(space).values())
+    if size > _LARGEST_FILLED_STEP:
+        return space
+    return copy.deepcopy(space)  # which gives each element its own bounds, as Gymnasium does
 
 
 def _nested_space(parts: dict, is_tuple: bool) -> spaces.Space:
@@ -126,12 +147,7 @@ def _bound_state(bound: np.ndarray) -> np.ndarray:
 
 def space_from_state(state: State) -> spaces.Space:
     """The space that :func:`space_state` described."""
-    space = _lean_space(state)
-    # A Box holds four arrays of its shape, and nothing in a small file vouches for that shape yet.
-    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in items_of(space).values())
-    if size > _LARGEST_FILLED_STEP:
-        return space
-    return copy.deepcopy(space)  # which gives each element its own bounds, as Gymnasium does
+    return _filled_if_small(_lean_space(state))
 
 
 def _lean_space(state: State) -> spaces.Space:
@@ -165,11 +181,7 @@ def _lean_box(state: State, shape: Shape, dtype: Any) -> spaces.Box:
         raise FormatError(f"bounds of {low.size} and {high.size} elements do not fit a Box of shape {shape}")
     box: Any
     if low.size == high.size == 1:
-        # Read-only views of one element each take no memory.
-        box = spaces.Box(low, high, dtype=dtype)
-        spaces.Space.__init__(box, shape, dtype)
-        for name in ("low", "high", "bounded_below", "bounded_above"):
-            setattr(box, name, np.broadcast_to(getattr(box, name)[0], shape))
+        box = _uniform_box(low, high, shape, dtype)
     else:
         box = spaces.Box(np.resize(low, shape), np.resize(high, shape), shape, dtype)
     if "class_names" in state:
