@@ -11,8 +11,9 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # torch docu
 from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
 from sb3buf.buffers.ring import Positions, Ring
-from sb3buf.buffers.samplers import list_windows
+from sb3buf.buffers.samplers import WindowCounts
 from sb3buf.storage.budget import Lock
+from sb3buf.storage.indexing import leading_positions
 
 
 class Steps(Protocol):
@@ -36,16 +37,20 @@ class Windows(Dataset):
     # These are the class's, since the pickles of earlier releases lack them.
     _offsets: Offsets | None = None
     _longest_told = 0
-    _steps_added = -1  # when the windows were listed
+    _counts: WindowCounts | None = None
 
     def __init__(self, buffer: Steps, num_steps: int | None, offsets: Offsets | None) -> None:
         self._buffer = buffer
         self._num_steps = num_steps
         self._offsets = offsets
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The counts are left out, since they take more room than many a buffer does."""
+        return vars(self) | {"_counts": None}
+
     def __len__(self) -> int:
         with self._buffer.lock:
-            length = len(self._windows())
+            length = self._windows().total(self._buffer.ring)
             self._longest_told = max(self._longest_told, length)
             return length
 
@@ -53,11 +58,16 @@ class Windows(Dataset):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int | slice | np.ndarray) -> Nest:
+        ring = self._buffer.ring
         with self._buffer.lock:
             windows = self._windows()
-            if not isinstance(index, slice) and np.max(index, initial=-1) >= len(windows):
-                index = self._wrapped(np.asarray(index), len(windows))
-            return self._buffer.read(windows[index], self._num_steps, self._offsets)
+            length = windows.total(ring)
+            if not isinstance(index, slice) and np.max(index, initial=-1) >= length:
+                index = self._wrapped(np.asarray(index), length)
+            numbers = leading_positions(index, (length,))
+            if numbers is None:
+                raise IndexError("a dataset is indexed by samples, and has no other axis")
+            return self._buffer.read(windows.positions(ring, numbers), self._num_steps, self._offsets)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Nest]:
         """What a DataLoader calls for a batch. The batch is decoded at once, and each sample is a view of it."""
@@ -79,15 +89,10 @@ class Windows(Dataset):
             )
         return indices % length
 
-    def _windows(self) -> Positions:
-        """The first position of each window. Only adding changes them: an episode is ended at its newest step."""
-        ring = self._buffer.ring
-        added = int(ring.added.sum())
-        if added != self._steps_added:
-            length = 1 if self._num_steps is None else self._num_steps
-            self._listed = list_windows(ring, length)
-            self._steps_added = added
-        return self._listed
+    def _windows(self) -> WindowCounts:
+        if self._counts is None:
+            self._counts = WindowCounts(self._buffer.ring, self._num_steps or 1)
+        return self._counts
 
 
 class _Row(np.ndarray):

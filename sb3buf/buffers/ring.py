@@ -8,6 +8,7 @@ A step of one env has three numbers, each of the form ``step × envs + env``:
 """
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class Ring:
     :ivar cuts: (rows, envs) flags for a first or a last step beyond which some of its episode is missing.
     :ivar added: how many steps each env has been given. An env that is left out of a step falls behind.
     :ivar lacks_start: flags for the envs whose next step will have missed the start of its episode.
+    :ivar window_counts: what ``samplers.py`` keeps from one draw to the next, by length and ``cross_episodes``.
     """
 
     def __init__(self, ends: Flags, cuts: Flags, added: np.ndarray) -> None:
@@ -38,6 +40,7 @@ class Ring:
         self.added = added
         self.rows, self.envs = ends.shape
         self.lacks_start = np.zeros(self.envs, np.bool_)
+        self.window_counts: dict[tuple[int, bool], Any] = {}
         self._episodes: dict[bool, np.ndarray] = {}  # what episodes() has given since the last change
         self._recount()
 
