@@ -62,7 +62,7 @@ class Windows(Dataset):
         with self._buffer.lock:
             windows = self._windows()
             length = windows.total(ring)
-            if not isinstance(index, slice) and np.max(index, initial=-1) >= length:
+            if not isinstance(index, slice) and np.any(np.asarray(index) >= length):
                 index = self._wrapped(np.asarray(index), length)
             numbers = leading_positions(index, (length,))
             if numbers is None:

@@ -119,7 +119,7 @@ def test_a_dataset_and_rare_draws_follow_the_list_of_windows(rows, length, monke
         if not len(expected):
             continue
         assert_same([dataset[at] for at in range(len(dataset))], [buffer.gather(it, length) for it in expected])
-        for index in (-1, slice(None), slice(None, None, -3), [[0, -1]]):
+        for index in (-1, slice(None), slice(None, None, -3), [[0, -1]], np.uint8(0), expected % 4 == 0):
             assert_same(dataset[index], buffer.gather(expected[index], length))
         for cross in (False, True):
             drawn = draw_windows(buffer.ring, np.random.default_rng(count), rows, length, cross)
