@@ -35,6 +35,7 @@ CANDIDATES = [
     Candidate((ValueTable,), Zstd(3)),
     Candidate((ValueTable,), Planes(), 1 / 16),
     Candidate((), Planes(), 1 / 16),
+    Candidate((ValueTable, ColourTable), Planes(), 1 / 32, only_against=Zstd(3)),
 ]
 
 TICK = 32  # writes between a store's rounds of housekeeping
@@ -124,6 +125,11 @@ class Selector:
         self._left: set[Codec] = set()  # those that were once in use
         self._hopeless: set[Codec] = set()  # those that are not tried again until frames grow, or in a long trial
         self._standing: Codec | None = None  # the choice of the last long trial
+
+    def untried(self, shape: tuple[int, ...], dtype: np.dtype) -> Pipeline:
+        """A pipeline for the items that have to be written before there is time for a trial."""
+        codec = Raw() if isinstance(self.codec, Auto) else self.codec
+        return Pipeline(self.layout or Layout.of_stack(shape), dtype, (), codec)
 
     def restrict(self, codecs: Collection[type[Codec]] | None, current: Pipeline | None) -> bool:
         """Choose only among these codecs, unless that leaves none. Says whether a review has become due."""
@@ -275,6 +281,9 @@ class Selector:
             is_needless = candidate.codec in self._hopeless or any(
                 max(size, stored_size) < candidate.good_enough * tried.shared.nbytes for tried, size in sizes.items()
             )
+            if candidate.only_against and sizes:
+                is_needless |= self._cheapest(sizes, None).codec != candidate.only_against
+                is_in_use = is_in_use and current and ColourTable in map(type, current.transforms)
             if is_needless and not is_in_use:
                 continue
             pipeline = trial.build(candidate)

@@ -1,5 +1,6 @@
 """Reversible steps before a codec: tables that make one byte of a wide value or a colour, and interleaving."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
@@ -28,6 +29,9 @@ _MOST_ENTRIES = 256
 _HASH_BITS = 13
 _HASH_SHIFT = np.uint64(64 - _HASH_BITS)
 _LOOK_UP = 32  # pixels in one call of look_up_planes
+
+_SAMPLED_PIXELS = 1 << 19
+_DISTANCE_BITS = np.rint(64 * np.log2(np.arange(2, 258))).astype(np.int64)  # integers sum alike on any processor
 
 
 class TableFull(Exception):
@@ -147,6 +151,48 @@ class ColourTable(ValueTable):
 
     name = "colour table"
     field = "colours"
+
+    def __init__(self, source: FrameType, entries: np.ndarray | None = None) -> None:
+        super().__init__(source, entries)
+        self._sorted_count = self._count  # later entries are in the order in which they were met
+
+    @property
+    def growth(self) -> float:
+        """How many times as many entries the table has as when it was sorted."""
+        return self._count / self._sorted_count
+
+    def sorted_by_adjacency(self, numbers: np.ndarray) -> "ColourTable":
+        """The same colours, with near numbers for those that often touch in some (n, height, width) frames of ours.
+
+        A codec that predicts a pixel from the one above then has small errors. The order grows from the colour with
+        the most neighbours: whichever touches it most joins the end that is nearer to its own neighbours.
+        """
+        count = self._count
+        sample = numbers[:: math.ceil(numbers.size / _SAMPLED_PIXELS)]
+        pairs = sample[:, 1:].astype(np.uint16) * count + sample[:, :-1]
+        contacts = np.bincount(pairs.ravel(), minlength=count * count).reshape(count, count)
+        contacts += np.eye(count, k=1, dtype=np.int64)  # so that a colour which these frames lack keeps its place
+        contacts = contacts + contacts.T
+        np.fill_diagonal(contacts, 0)
+        # A common colour touches most others, so its contacts say less.
+        commonness = np.sqrt(np.sqrt(contacts.sum(axis=1) + 1))
+        contacts = (1024 * contacts / np.outer(commonness, commonness)).astype(np.int64)
+
+        order = [int(contacts.sum(axis=1).argmax())]
+        with_order = np.zeros(count, np.int64)
+        newest = order[0]
+        while len(order) < count:
+            with_order += contacts[newest]
+            with_order[order] = -1
+            newest = int(with_order.argmax())
+            neighbours = contacts[newest, order]
+            bits = _DISTANCE_BITS[: len(order)]
+            if neighbours @ bits < neighbours[::-1] @ bits:
+                order.insert(0, newest)
+            else:
+                order.append(newest)
+        # Black must be 0. Errors wrap round, so turning the order loses little.
+        return ColourTable(self.source, self.entries[np.roll(order, -order.index(0))])
 
     @staticmethod
     def result(source: FrameType) -> FrameType | None:

@@ -11,7 +11,7 @@ from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_FRAME, JOB_KIND, JO
 from sb3buf.codecs.contract import Codec, Encoder, FrameType, as_bytes
 from sb3buf.codecs.layout import Layout
 from sb3buf.codecs.pipeline import Pipeline
-from sb3buf.codecs.transforms import TableFull, Transform, ValueTable
+from sb3buf.codecs.transforms import ColourTable, TableFull, Transform, ValueTable
 
 _SAMPLE_FRAMES = 4  # for a codec that does not learn; a long trial has four times as many
 _JOBS_AT_ONCE = 32  # an encoder makes room for all that it is given
@@ -23,6 +23,7 @@ class Candidate(NamedTuple):
     transforms: tuple[type[Transform], ...]
     codec: Codec
     good_enough: float = 0.0  # it is not tried once a frame has shrunk to this share, nor are its kernels compiled
+    only_against: Codec | None = None  # it is tried only while this codec leads
 
 
 class Trial:
@@ -70,10 +71,12 @@ class Trial:
         warm_up = 1
         self._least_share = 0.25
         self._samples = _SAMPLE_FRAMES
+        self._growth_to_sort = 1.25  # each new order makes a new pipeline
         if long:
             warm_up = np.maximum(is_new.sum(axis=1, keepdims=True) // 2, 1)
             self._least_share = 0.5
             self._samples *= 4
+            self._growth_to_sort = 1.03  # several scenes give a better one
         self._is_warm_up = (is_new.cumsum(axis=1) <= warm_up)[is_new]
 
     def build(self, candidate: Candidate) -> Pipeline:
@@ -84,6 +87,8 @@ class Trial:
             if step not in self._next_transforms:
                 self._next_transforms[step] = self._try_transform(kind, pipeline)
             transform = self._next_transforms[step]
+            if isinstance(transform, ColourTable) and not candidate.codec.traits.any_values:
+                transform = self._sorted(transform, pipeline.transforms)
             if transform:
                 pipeline = Pipeline(self._layout, self._dtype, (*pipeline.transforms, transform), candidate.codec)
         return self._pipelines.setdefault(pipeline.parts, pipeline)
@@ -121,6 +126,15 @@ class Trial:
         except TableFull:
             return None
         return transform
+
+    def _sorted(self, table: ColourTable, earlier: tuple[Transform, ...]) -> ColourTable:
+        """The table in an order that suits a codec which predicts, after some earlier transforms."""
+        if table.growth < self._growth_to_sort or not self._fresh or not len(self.jobs):
+            return table
+        numbers = self._frames[(*earlier, table)].reshape(-1, *table.source.shape[-2:])
+        table = table.sorted_by_adjacency(numbers)
+        self._frames[(*earlier, table)] = table.apply(self._frames[earlier])
+        return table
 
     def _find_transform(self, kind: type[Transform], source: FrameType) -> Transform | None:
         """The transform in use where that fits, since its table has learned already. Or else a new one, if allowed."""
