@@ -15,7 +15,7 @@ from sb3buf.io.paths import is_path
 from sb3buf.io.scratch import free_space, is_in_memory
 from sb3buf.io.snapshots import History
 from sb3buf.storage._threads import Lock, new_lock
-from sb3buf.storage.housekeeping import Housekeeper
+from sb3buf.storage.housekeeping import MOST_EFFORT, Housekeeper
 from sb3buf.storage.references import Index
 from sb3buf.storage.streams import Streams
 
@@ -56,6 +56,8 @@ class Budget:
         self.directory: str | None = None  # for sealed frames
         self.histories: dict[str, History] = {}  # of the latest snapshots: the buffer's, and that of one of its arrays
         self.plain_bytes = 0
+        self.effort = 0  # of the housekeeping in this step
+        self._asked: set[int] = set()  # the ids of the stores that have asked for a turn in it
         self._stores = weakref.WeakValueDictionary[int, Enrolled]()  # weak, so that a deleted buffer is freed at once
         self._watched = (0, 0)  # the rows and bytes that had been written at the last watch
         self._has_warned = False
@@ -89,6 +91,14 @@ class Budget:
 
     def release(self, store: Enrolled) -> None:
         self._stores.pop(id(store), None)
+
+    def has_turn(self, store: Enrolled) -> bool:
+        """Whether a store may keep house now, or else should ask again in the next step."""
+        if id(store) in self._asked:  # so this is a later step
+            self._asked = set()
+            self.effort = 0
+        self._asked.add(id(store))
+        return self.effort < MOST_EFFORT
 
     def has_room(self, size: int) -> bool:
         return self._max_bytes is None or self.held + size <= self._max_bytes

@@ -161,6 +161,7 @@ class GroupingStore(Store):
         if not self.active and len(likely_bounds(layout.newest_planes(sample))) == 2:
             return  # one picture, as most items are
 
+        self.budget.effort += 1
         history = self.housekeeper.history(coming, self.read)
         layout = detect(history, layout)
         liveliest = max(history[:, -_TRIAL_STEPS:], key=lambda steps: np.count_nonzero(steps != steps[0]))

@@ -4,12 +4,16 @@
 - *Compaction* rewrites the few items that keep mostly dead segments alive, as writing out of order leaves them.
 - A *review* has the selector try pipelines on the newest few steps. A *long trial* gives it many steps.
 - *Spilling* moves sealed blocks to a directory.
+
+No write waits long for any of it. Items are rewritten a few with each write, and the stores of a buffer take turns.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +28,7 @@ from sb3buf.storage.blocks import Mask
 from sb3buf.storage.decoder import HostDecoder
 from sb3buf.storage.references import Index, Items, Prepared
 from sb3buf.storage.streams import Streams, reach_of
-from sb3buf.storage.writer import Writer
+from sb3buf.storage.writer import DUE_NOW, Writer
 
 Read = Callable[..., list[Items]]  # as Store.read
 
@@ -47,7 +51,21 @@ _RUN = 32  # rows
 _FEWEST_RUNS = 4
 
 _MOST_ITEMS_TO_UNIFY = 1 << 14  # held
-_MOST_BYTES_TO_UNIFY = 64 << 20  # rewritten
+_MOST_BYTES_TO_UNIFY = 128 << 20  # rewritten
+
+# What one write may do towards a move.
+_MOST_SLOTS_TO_CHECK = 1 << 16
+_MOST_BYTES_TO_REWRITE = 24 << 20
+_ROW_BYTES = 64 << 10  # however small a row is, it takes about as long as this many more bytes
+
+MOST_EFFORT = 8  # of one step's housekeeping in all of a buffer's stores. A review counts 1, and a long trial all.
+
+
+class _Move(NamedTuple):
+    """Items that are yet to be rewritten."""
+
+    rows: range  # those to check, which may count from the end
+    is_wanted: Callable[[Table], Mask]  # given some rows, which of their envs to rewrite
 
 
 class Housekeeper:
@@ -65,10 +83,11 @@ class Housekeeper:
         self._selector = writer.selector
         self._envs = writer.streams.envs
         self._item_bytes = decoder.item_bytes
-        self._least_bytes = 0  # in blocks, since the last compaction
+        self._least_bytes: float = 0  # in blocks, since the last compaction
+        self._move: _Move | None = None
 
-    def run(self, coming: Sequence[Items]) -> None:
-        """Do whatever is due, before the ``coming`` items of each column are written."""
+    def run(self, coming: Sequence[Items]) -> int:
+        """Do whatever is due, before the ``coming`` items of each column are written. Returns the effort."""
         index = self._index
         writer = self._writer
         streams = self._streams
@@ -83,23 +102,30 @@ class Housekeeper:
 
         if index.replaced >= index.sweep_at:
             self.sweep()
-            if streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
-                self._rewrite_if_possible(np.arange(streams.rows), _slots_to_move(index, self._item_bytes))
-                self._least_bytes = streams.blocks.nbytes
+            if not self._move and streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
+                self._move = _compaction(index, self._item_bytes)
+                self._least_bytes = math.inf
             self._least_bytes = min(self._least_bytes, streams.blocks.nbytes)
 
+        effort = 0
+        if self._move:
+            self._go_on_moving(self._move)
+            effort = MOST_EFFORT
         if selector.due(writer.writes, writer.tally()) or not writer.pipeline:  # Ctrl-C may have ended the first review
+            effort += 1
             try:
                 self._review(coming)
             except FormatError:  # an item of a damaged file must not stop new ones from being written
                 self.recent_rows.clear()
                 self._review(coming)
-        elif len(self.recent_rows) == 2 * TICK and selector.long_trial_due(writer.tally()):
+        elif not effort and len(self.recent_rows) == 2 * TICK and selector.long_trial_due(writer.tally()):
+            effort = MOST_EFFORT
             with suppress(FormatError):
                 self._run_long_trial(writer.pipeline)
 
         next_tick = (writer.writes // TICK + 1) * TICK
-        writer.next_housekeeping = min(selector.next, next_tick)
+        writer.next_housekeeping = DUE_NOW if self._move else min(selector.next, next_tick)
+        return effort
 
     def resume(self, pipelines: dict[int, Pipeline]) -> None:
         """Go on with a restored store's newest pipeline, and review it once there are new steps to go by."""
@@ -121,6 +147,7 @@ class Housekeeper:
         index = self._index
         index.replaced = max(index.replaced, index.unpinned)
         index.unpinned = 0
+        index.may_have_pins = False
         if undone:
             self._writer.stop()
         if undone or index.replaced >= index.sweep_at or not is_within_limit:
@@ -176,8 +203,11 @@ class Housekeeper:
 
     def _run_long_trial(self, current: Pipeline) -> None:
         writer = self._writer
-        oldest_first = np.roll(np.arange(self._streams.rows), -1 - self.recent_rows[-1])
-        held = oldest_first[self._index.references[oldest_first, :, self.recent_column].any(axis=1)]
+        reach = min(max(_FURTHEST_BACK, _MOST_ITEMS_TO_UNIFY // self._envs + 1), self._streams.rows)
+        latest = range(self.recent_rows[-1] + 1 - reach, self.recent_rows[-1] + 1)
+        oldest_first = np.arange(latest.start, latest.stop) % self._streams.rows
+        references = self._index.references[oldest_first[:, None], self._envs_in_turn(_MOST_ENVS), self.recent_column]
+        held = oldest_first[references.any(axis=1)]
         if not len(held):  # the recent writes were undone
             return
 
@@ -196,7 +226,10 @@ class Housekeeper:
         if chosen.parts != current.parts:
             writer.use(chosen)
         if len(held) * self._envs <= _MOST_ITEMS_TO_UNIFY:
-            self._unify(held)
+            # Each other pipeline costs a batch a pass, so its items are rewritten if they are few.
+            has_other = partial(_has_other_pipeline, self._index, self._decoder, writer.pipeline, self.recent_column)
+            if 0 < has_other(held).sum() * self._item_bytes <= _MOST_BYTES_TO_UNIFY:
+                self._go_on_moving(_Move(latest, has_other))
 
     def _envs_in_turn(self, count: int) -> Table:
         """About this many envs for a trial. Each trial starts at a later one."""
@@ -214,23 +247,24 @@ class Housekeeper:
 
     # Storing items again
 
-    def _unify(self, rows: Table) -> None:
-        """Rewrite those items of these rows that have another pipeline, if they are few. Each costs a batch a pass."""
-        slots = rows[:, None] * self._envs + np.arange(self._envs)
-        request = self._decoder.request([slots.ravel()], self.recent_column)
-        has_other = np.zeros(slots.shape, bool)
-        for number, pipeline in request.pipelines.items():
-            if pipeline is not self._writer.pipeline:
-                has_other |= request.has(number).reshape(slots.shape)
-        if has_other.sum() * self._item_bytes <= _MOST_BYTES_TO_UNIFY:
-            self._rewrite_if_possible(rows, has_other)
-
-    def _rewrite_if_possible(self, rows: Table, is_wanted: Mask) -> None:
+    def _go_on_moving(self, move: _Move) -> None:
+        """Rewrite the next few items."""
+        checked = move.rows[: max(_MOST_SLOTS_TO_CHECK // self._envs, 1)]
+        rows = np.arange(checked.start, checked.stop) % self._streams.rows
+        self._move = None
         try:
-            self._rewrite(rows, is_wanted)
+            is_wanted = move.is_wanted(rows)
+            counts = is_wanted.sum(axis=1)
+            work = np.cumsum(counts * self._item_bytes + (counts > 0) * _ROW_BYTES)
+            done = max(int(work.searchsorted(_MOST_BYTES_TO_REWRITE, "right")), 1)
+            self._rewrite(rows[:done], is_wanted[:done])
         except (MemoryError, FormatError, OSError):  # the write that was asked for may still succeed
             self._writer.stop()
             self.sweep()
+        else:
+            if done < len(move.rows):
+                self._move = move._replace(rows=move.rows[done:])
+        self._least_bytes = min(self._least_bytes, self._streams.blocks.nbytes)
 
     def _rewrite(self, rows: Table, is_wanted: Mask) -> None:
         """Store some items afresh, in all columns. ``is_wanted`` has the envs of each of these rows."""
@@ -251,8 +285,21 @@ class Housekeeper:
             self.sweep()
 
 
-def _slots_to_move(index: Index, item_bytes: int) -> Mask:
-    """Which slots keep mostly dead segments or contexts, as (rows, envs). It has no rows while those waste little."""
+def _has_other_pipeline(
+    index: Index, decoder: HostDecoder, pipeline: Pipeline | None, column: int, rows: Table
+) -> Mask:
+    """Which slots of some rows, as (rows, envs), have an item in any pipeline but this."""
+    slots = rows[:, None] * index.streams.envs + np.arange(index.streams.envs)
+    request = decoder.request([slots.ravel()], column)
+    has_other = np.zeros(slots.shape, bool)
+    for number, other in request.pipelines.items():
+        if other is not pipeline:
+            has_other |= request.has(number).reshape(slots.shape)
+    return has_other & (index.by_slot[slots, column] != 0)
+
+
+def _compaction(index: Index, item_bytes: int) -> _Move | None:
+    """The move of the items that keep mostly dead segments or contexts; or None, while those waste little."""
     streams = index.streams
     segments = streams.segments
     blocks = streams.blocks.table.take(segments[..., BLOCK], axis=0)
@@ -265,18 +312,22 @@ def _slots_to_move(index: Index, item_bytes: int) -> Mask:
     dead_bytes = blocks[..., SIZE] * (1 - live_share)
     spare_bytes = _spare_context_bytes(streams, item_bytes)
     if dead_bytes[is_sparse].sum() + spare_bytes.sum() <= _TOLERATED_WASTE * streams.blocks.nbytes:
-        return np.zeros((0, streams.envs), bool)
+        return None
 
     is_sparse |= spare_bytes[segments[..., CONTEXT]] > 0
-    should_move = np.zeros((streams.rows, streams.envs), bool)
-    for env in np.flatnonzero(is_sparse.any(axis=1)):
-        sparse = segments[env, is_sparse[env]]
-        ends = index.references[:, env].astype(np.int64)
-        # An item has a frame in a sparse segment if the last one to start before its end reaches it.
-        last = np.searchsorted(sparse[:, FIRST], ends) - 1
-        is_reached = (last >= 0) & (ends < reach_of(sparse)[last])
-        should_move[:, env] = is_reached.any(axis=1)
-    return should_move
+    sparse_by_env = {env: segments[env, is_sparse[env]] for env in np.flatnonzero(is_sparse.any(axis=1))}
+
+    def should_move(rows: Table) -> Mask:
+        is_wanted = np.zeros((len(rows), streams.envs), bool)
+        for env, sparse in sparse_by_env.items():
+            ends = index.references[rows, env].astype(np.int64)
+            # An item has a frame in a sparse segment if the last one to start before its end reaches it.
+            last = np.searchsorted(sparse[:, FIRST], ends) - 1
+            is_reached = (last >= 0) & (ends < reach_of(sparse)[last])
+            is_wanted[:, env] = is_reached.any(axis=1)
+        return is_wanted
+
+    return _Move(range(streams.rows), should_move)
 
 
 def _spare_context_bytes(streams: Streams, item_bytes: int) -> np.ndarray:

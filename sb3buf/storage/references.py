@@ -41,6 +41,7 @@ class Index:
         self.by_slot: References = np.zeros((streams.rows * streams.envs, columns), np.uint32)
         self.replaced = 0  # references, since the last sweep
         self.unpinned = 0  # references, since the last journal was tidied up after
+        self.may_have_pins = False
         rows_to_sweep = max(streams.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
         self.sweep_at = rows_to_sweep * streams.envs * columns  # a sweep is due once so many have been replaced
 
@@ -58,6 +59,7 @@ class Index:
 
     def pin(self, slots: Table, column: int, pins: Table) -> None:
         """Copy the references of some slots to ``pins``, and count the copies too, so that their frames stay."""
+        self.may_have_pins = True
         _pin(self.by_slot, slots, column, pins, self.streams.segments, self.streams.counts)
 
     def unpin(self, slots: Table, column: int, pins: Table, undo: bool) -> None:
@@ -65,7 +67,9 @@ class Index:
         self.unpinned += _unpin(self.by_slot, slots, column, pins, undo, self.streams.segments, self.streams.counts)
 
     def pinned_bytes(self) -> int:
-        """What is held only in case a write has to be undone."""
+        """What is held only in case a write has to be undone. Finding that takes a pass over the slots."""
+        if not self.may_have_pins:
+            return 0
         streams = self.streams
         without_pins = streams.segments.copy()
         without_pins[..., REFERENCE_COUNT] = 0

@@ -118,7 +118,10 @@ class Store:
     def _write(self, columns: Sequence[Items], envs: Table) -> list[Prepared]:
         writer = self.writer
         if writer.writes >= writer.next_housekeeping:
-            self._keep_house(columns)
+            if self.budget.has_turn(self):
+                self._keep_house(columns)
+            elif not (writer.pipeline or self.active):
+                writer.use(writer.selector.untried(self.item_shape, self.dtype))
             if writer.writes >= TICK and writer.writes.bit_count() == 1:  # each time that the writes have doubled
                 self.budget.watch(self, writer.writes, self.rows)
         prepared = (self.active or writer).write(columns, envs)
@@ -128,7 +131,7 @@ class Store:
         return prepared
 
     def _keep_house(self, coming: Sequence[Items]) -> None:
-        self.housekeeper.run(coming)
+        self.budget.effort += self.housekeeper.run(coming)
 
     def commit(self, row: int, column: int, prepared: Prepared) -> None:
         """Put prepared items in a row, which may count from the end. This needs no memory, and may be repeated."""

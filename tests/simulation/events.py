@@ -103,8 +103,10 @@ class Watchers:
 
     def keep_house(self, real, housekeeper, coming):
         before = housekeeper._index.by_slot.dtype
-        real(housekeeper, coming)
+        effort = real(housekeeper, coming)
         self.counts["references were widened"] += housekeeper._index.by_slot.dtype != before
+        self.counts["a move was left for later writes"] += bool(housekeeper._move)
+        return effort
 
     def read(self, real, holder, *args, **kwargs):
         ahead = holder.decoder.ahead
@@ -171,7 +173,7 @@ def patches(counts):
         watch(store.Store, "commit", commit),
         watch(store.Store, "commit_row", commit),
         watch(BaseBuffer, "size", size),
-        count_result(housekeeping, "_slots_to_move", "sparse segments were compacted", np.any),
+        count_result(housekeeping, "_compaction", "sparse segments were compacted", bool),
         count_result(Blocks, "_find_stragglers", "the stragglers of a pack were moved", len),
         count_result(snapshots._Writer, "_inherit", "a snapshot took a pack over from the one before", bool),
         note(snapshots, "write_new", "a snapshot copied a pack", lambda _, pieces: isinstance(pieces, list)),

@@ -8,7 +8,19 @@ from sb3buf.buffers.sb3 import _torch_threads
 from sb3buf.codecs import groups as bounds
 from sb3buf.codecs import matches, planes, selection, tiles, transforms
 from sb3buf.io import checksums, container, packs, snapshots
-from sb3buf.storage import _threads, ahead, decoder, groups, housekeeping, inputs, references, store, streams, writer
+from sb3buf.storage import (
+    _threads,
+    ahead,
+    budget,
+    decoder,
+    groups,
+    housekeeping,
+    inputs,
+    references,
+    store,
+    streams,
+    writer,
+)
 
 # For each constant, the modules that hold it, and the values that it may take besides its real one.
 CHOICES = {
@@ -59,6 +71,11 @@ CHOICES = {
 }
 # These take the value that another has drawn, by a rule of their own.
 FOLLOWERS = {
+    "_RUN": [
+        (housekeeping, "_MOST_BYTES_TO_REWRITE", lambda rows: rows << 17),
+        (housekeeping, "_MOST_SLOTS_TO_CHECK", lambda rows: 4 * rows),
+    ],
+    "_MOST_GROUPINGS": [(budget, "MOST_EFFORT", int)],
     "_PIECE_BYTES": [(decoder, "_PYTHON_PIECE_BYTES", int), (decoder, "_LONGEST_PIECE", lambda size: min(size, 3))],
 }
 
