@@ -32,6 +32,7 @@ from sb3buf.codecs.options import TRAJECTORY_OPTIONS, Options
 from sb3buf.io.states import MOST_ENVS, State, frozen
 from sb3buf.storage.atomic import atomically, between_calls
 from sb3buf.storage.budget import Lock
+from sb3buf.storage.field import PickledRows
 from sb3buf.storage.fields import Fields
 from sb3buf.storage.indexing import gives_view
 from sb3buf.storage.inputs import as_numbers, check_count, fit_batch
@@ -227,7 +228,8 @@ class TrajectoryBuffer(ChoosesDecoder):
     @property
     def fields(self) -> Nest:
         """The nest of (max_length, batch_size, ...) arrays themselves: in time order until the ring wraps."""
-        return unflatten(self._fields.arrays[0], self.space)
+        with self.lock:  # an update in another thread may be replacing one
+            return unflatten(self._fields.arrays[0], self.space)
 
     @property
     def end_fields(self) -> EndFields:
@@ -351,7 +353,7 @@ class TrajectoryBuffer(ChoosesDecoder):
         """Write some fields back to sampled steps, and return which of those steps were still held.
 
         The others have been overwritten since, and are skipped. Episodes keep their ends. After an error, nothing has
-        been written.
+        been written. A field that ``auto`` cannot shrink becomes a NumPy array; see docs/sequences.md.
 
         :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
         :param values: a nest of the fields to change, whose arrays have the shape of ``indices`` and then their own.
@@ -584,10 +586,20 @@ class TrajectoryBuffer(ChoosesDecoder):
                 state |= self._priorities.state()
             return state
 
+    def __getstate__(self) -> State:
+        state = super().__getstate__()
+        # An array that has taken a store's place must not make the pickle as large as a full buffer.
+        stored = state["fields"]["arrays"]
+        for number, field in enumerate(self._fields.by_key.values()):
+            if field.spec.codec and isinstance(stored[number], list):
+                stored[number] = [PickledRows(array) for array in stored[number]]
+        return state
+
     def _restore(self, state: State) -> None:
         self._space = space_from_state(state["space"])
         self.ring = Ring.from_state(state)
         self._fields = Fields.from_state(state["fields"], items_of(self.space), (self.max_length, self.batch_size, 1))
+        self._fields.count_rows(self.ring.longest)
         self._random = np.random.Generator(np.random.PCG64())
         self._random.bit_generator.state = state["random"]
         self.end_fields = state["end_fields"]

@@ -58,6 +58,7 @@ class StepWriter:
         # Mostly the step is one row of the arrays, and changes no other.
         number = ring.next_step
         if number is not None and has_every_env and not np.count_nonzero(starts):
+            self._fields.count_rows(number + 1)
             atomically(self._commit_row, number, self._fields.prepare(step), ends, cuts)
         else:
             items = {key: values[present] for key, values in step.items()}
@@ -68,6 +69,7 @@ class StepWriter:
     def overwrite(self, slots: np.ndarray, items: Row) -> None:
         """Change some fields of steps that are held. Episodes keep their ends."""
         self._newest = None
+        self._fields.make_plain(items, self._ring.longest)  # encoding what does not shrink would only take time
         self._fields.put(slots, items)
 
     def extend(self, source: Source, done: ArrayLike | None = None, first: ArrayLike | None = None) -> None:
@@ -124,4 +126,5 @@ class StepWriter:
         ring = self._ring
         slots = ring.next_slots(present)
         added = ring.added + present.sum(axis=0)
+        self._fields.count_rows(int(added.max()))
         self._fields.put(slots, items, partial(ring.add, slots, ends, cuts, starts, added), undo)

@@ -11,20 +11,23 @@ A field has one array of (rows, envs, *item) for each *column*. A replay buffer 
 import copy
 import dataclasses
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sb3buf._kernels.tables import BLOCK, COUNT, USED
+from sb3buf.codecs.auto import Auto
 from sb3buf.codecs.casting import cast, cast_exactly
-from sb3buf.codecs.contract import Codec, FormatError
-from sb3buf.io.arrays import copy_filled
+from sb3buf.codecs.contract import Codec, FormatError, as_bytes
+from sb3buf.io.arrays import copy_filled, filled_bytes
 from sb3buf.io.states import State, stored_array
 from sb3buf.storage.array import CompressedArray, store_behind
 from sb3buf.storage.budget import Budget
 from sb3buf.storage.groups import GroupingStore
-from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
+from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype, piece_length
 from sb3buf.storage.keys import Key, Shape, label, subscripts
 from sb3buf.storage.report import MemoryReport
 from sb3buf.storage.store import Store
@@ -33,6 +36,10 @@ Array = np.ndarray | CompressedArray
 Dims = tuple[int, int, int]  # the numbers of rows, envs and columns
 Ready = Any  # what ``prepare`` gives for one column: the values for a plain array, or ``Prepared`` frames
 FieldState = State | list[np.ndarray]
+
+# Records of this share of their items' size save no more than writing them out of order wastes.
+_UNSHRUNK_SHARE = 0.8
+_FEWEST_ITEMS_TO_JUDGE = 64
 
 
 class Spec(NamedTuple):
@@ -60,6 +67,7 @@ class Field:
         self.spec = spec
         self.arrays = list(arrays)
         self.rows = len(arrays[0])
+        self.counted_rows = self.rows  # of its plain arrays; see Fields.count_rows
         self.columns_by_store: dict[Store, list[int]] = {}
         for column, array in enumerate(arrays):
             if isinstance(array, CompressedArray):
@@ -147,15 +155,14 @@ class Field:
 
     @property
     def plain_bytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays if isinstance(array, np.ndarray))
+        return sum(array[: self.counted_rows].nbytes for array in self.arrays if isinstance(array, np.ndarray))
 
     def report(self, filled: int) -> MemoryReport:
         """What the field holds, given how many of its slots have been filled. Hold the lock."""
         stores = self.columns_by_store
-        uncompressed = sum(array.size * array.dtype.itemsize for array in self.arrays)
+        uncompressed = self.plain_bytes
         if stores:
-            slot_count = math.prod(self.arrays[0].shape[:2])
-            uncompressed = uncompressed // slot_count * filled
+            uncompressed = filled * sum(math.prod(array.shape[2:]) * array.dtype.itemsize for array in self.arrays)
         return MemoryReport(
             stored=self.plain_bytes + sum(store.nbytes for store in stores),
             uncompressed=uncompressed,
@@ -226,6 +233,40 @@ class CompressedField(Field):
     def state(self) -> FieldState:
         return self.store.state()
 
+    # Giving up the store, where there is one column. Hold the lock.
+
+    def gains_nothing(self, filled_rows: int) -> bool:
+        """Whether ``auto`` has failed to shrink the items, and keeps them in memory."""
+        store = self.store
+        is_our_choice = isinstance(self.spec.codec, Auto) and self.spec.elem_type is None
+        if not is_our_choice or store.members or store.budget.directory or store.disk_bytes:
+            return False
+        # Overwritten items leave records behind for a while, and repeated items have none, so the larger count holds.
+        segments = store.streams.segments
+        record_bytes = store.streams.blocks.table[segments[..., BLOCK], USED].sum()
+        fewest = min(_FEWEST_ITEMS_TO_JUDGE, store.rows * store.envs)
+        items = max(segments[..., COUNT].sum(), filled_rows * store.envs, fewest)
+        return record_bytes >= _UNSHRUNK_SHARE * items * store.item_bytes
+
+    def is_shown(self) -> bool:
+        """Whether a user holds an array, or a decoded view, whose writes go to the store."""
+        # With a new array in its place, the one that has been handed out lives on only if someone has kept it.
+        self.arrays = [CompressedArray.over(self.store, 0, self.spec.dtype)]
+        # Only the budget and decoded views refer to a store weakly.
+        return len(self.store.views) > 1 or weakref.getweakrefcount(self.store) > 1
+
+    def as_plain(self) -> PlainField:
+        """A copy of the items. Rows that were never written take no memory in it."""
+        store = self.store
+        array = np.zeros(self.arrays[0].shape, store.dtype)
+        by_slot = array.reshape(-1, *store.item_shape)
+        written = np.flatnonzero(store.index.by_slot)
+        length = piece_length(store.item_bytes)
+        for start in range(0, len(written), length):
+            slots = written[start : start + length]
+            by_slot[slots] = store.read(slots)[0]
+        return PlainField(self.spec, [array])
+
 
 class SharedField(Field):
     """One of two keys, such as a recording's ``obs`` and ``next_obs``, that each have a column of the same store.
@@ -253,6 +294,18 @@ class SharedField(Field):
         if self._follows is None:
             return self.store.state()
         return {"follows": self._follows}
+
+
+class PickledRows(NamedTuple):
+    """Pickles, and is deep-copied, as a NumPy array in which only the first rows take memory."""
+
+    array: np.ndarray
+
+    def __reduce_ex__(self, protocol: object) -> tuple:
+        array = self.array
+        rows = slice(math.ceil(filled_bytes(as_bytes(array)) / array[0].nbytes))
+        # Pickle assigns each pair of the last part, so this loads as `zeros(shape, dtype)[rows] = array[rows]`.
+        return np.zeros, (array.shape, array.dtype), None, None, iter([(rows, array[rows])])
 
 
 def create_field(spec: Spec, dims: Dims, budget: Budget) -> Field:

@@ -13,7 +13,7 @@ from sb3buf.codecs.contract import Codec, FormatError
 from sb3buf.codecs.options import Compression, Options
 from sb3buf.io.states import LARGEST_ITEM, State, Stateful, stored_dtype
 from sb3buf.storage.atomic import atomically
-from sb3buf.storage.budget import Budget, Lock
+from sb3buf.storage.budget import Budget, Lock, available_memory
 from sb3buf.storage.field import (
     Array,
     CompressedField,
@@ -257,6 +257,31 @@ class Fields:
             for store in self._members:
                 store.suit_device(codecs)
 
+    def make_plain(self, keys: Collection[Key], filled_rows: int) -> None:
+        """Put a plain array in place of each of these keys' stores that gains nothing, if possible. Hold the lock."""
+        for key in keys:
+            field = self.by_key[key]
+            if type(field) is not CompressedField or not field.gains_nothing(filled_rows) or field.is_shown():
+                continue
+            # Until the switch, both are held. So a failure before it changes nothing.
+            row_bytes = self.envs * field.store.item_bytes
+            if not self.budget.has_room(filled_rows * row_bytes) or self.rows * row_bytes > available_memory():
+                continue
+            plain = field.as_plain()
+            plain.counted_rows = filled_rows
+            self.replace(self.by_key | {key: plain})
+
+    def count_rows(self, filled_rows: int) -> None:
+        """Have the arrays of :meth:`make_plain` count for so many rows, as their stores would. Hold the lock."""
+        for key in self._made_plain:
+            field = self.by_key[key]
+            rows = min(filled_rows, self.rows)
+            more = (rows - field.counted_rows) * field.arrays[0][0].nbytes
+            if more > 0:
+                self.budget.claim(more)
+            # One statement on purpose, so that Ctrl-C cannot part the two.
+            field.counted_rows, self.budget.plain_bytes = rows, self.budget.plain_bytes + more
+
     def fitted(self, items: Mapping[Key, Item], dims: Dims) -> "Fields":
         """These fields, if they have such items and dims; or else empty ones with the same settings."""
         max_bytes = self.budget.max_bytes
@@ -317,6 +342,9 @@ class Fields:
         self.budget.plain_bytes = sum(field.plain_bytes for field in self.by_key.values())
         self.other_locks = [store.lock for store in self._members if store.lock is not self.lock]
         self.all_plain = not self._members
+        self._made_plain = [
+            key for key, field in self.by_key.items() if field.spec.codec and not field.columns_by_store
+        ]
 
     def _build(self, leaders: Mapping[Key, Key], states: Mapping[Key, FieldState] | None = None) -> dict[Key, Field]:
         """A field for each key, of zeros or from its state."""

@@ -12,6 +12,7 @@ from sb3buf.codecs.selection import Selector
 from sb3buf.io import snapshots
 from sb3buf.storage import _threads, decoder, housekeeping, store, stream_states, writer
 from sb3buf.storage.blocks import Blocks
+from sb3buf.storage.field import CompressedField
 from sb3buf.storage.groups import Grouping, GroupingStore
 from sb3buf.storage.housekeeping import Housekeeper
 from sb3buf.storage.journal import Journal
@@ -49,6 +50,7 @@ RARE = [
     "a snapshot took a pack over from the one before",
     "a snapshot copied a pack",
     "a read was announced to the system",
+    "a store gave way to a plain array",
 ]
 
 
@@ -178,6 +180,7 @@ def patches(counts):
         count_result(snapshots._Writer, "_inherit", "a snapshot took a pack over from the one before", bool),
         note(snapshots, "write_new", "a snapshot copied a pack", lambda _, pieces: isinstance(pieces, list)),
         note(decoder, "announce", "a read was announced to the system", lambda starts, _: len(starts)),
+        note(CompressedField, "as_plain", "a store gave way to a plain array", lambda _: True),
         note(Selector, "overflowed", "a table overflowed", lambda *_: True),
         note(writer.Writer, "drop_unused", "a store held several pipelines", lambda it: len(it.pipelines) > 2),
         note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),

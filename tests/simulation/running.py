@@ -15,6 +15,7 @@ from oracle import assert_same, is_same
 
 import sb3buf
 from sb3buf.codecs import registry
+from sb3buf.storage import field
 from simulation import events, faults, limits
 from simulation.arrays import Array
 from simulation.faults import Fault
@@ -91,6 +92,8 @@ class Run:
         with ExitStack() as stack:
             for each in (*limits.patches(self.limits), *events.patches(self.counts), self.claims.patch):
                 stack.enter_context(each)
+            if self.seed % 2 == 0:  # nearly all frames here shrink, so no store would give way to a plain array
+                stack.enter_context(patch.object(field, "_UNSHRUNK_SHARE", 0))
             stack.enter_context(patch.dict(registry._CLASSES, album=Album))
             stack.enter_context(patch("os.fsync", lambda _: None))  # it would only wait
             stack.enter_context(warnings.catch_warnings(action="ignore"))

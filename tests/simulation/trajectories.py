@@ -149,6 +149,11 @@ class Trajectories(Subject):
 
     def check(self):
         super().check()
+        fields = self.ours._fields
+        assert fields.budget.held <= fields.nbytes, "a store that was given up still counts"
+        assert fields.budget.plain_bytes == sum(it.plain_bytes for it in fields.by_key.values()), (
+            "arrays are miscounted"
+        )
         assert len(self.dataset) == len(self.oracle.windows()), "the dataset lists other windows"
         if self.oracle.alpha is not None:
             for (length, _), tree in self.caught_up(self.ours)._trees.items():
@@ -265,12 +270,14 @@ class Trajectories(Subject):
 
     def report(self, random):
         def bytes_held(oracle):
-            """A plain array counts in full."""
+            """A plain array counts in full, or as far as it is filled if it has taken a store's place."""
             steps, total = np.minimum(oracle.added, self.rows).sum(), 0
             for key, nest in oracle.fields.items():
                 held = np.count_nonzero(oracle.ends) if key == "terminal_observation" else steps
                 compressed = isinstance(self.ours.fields[key], sb3buf.CompressedArray)
-                total += sum(held * it[0, 0].nbytes if compressed else it.nbytes for it in leaves(nest))
+                was_compressed = key != "info" and self.ours._fields.by_key[key].spec.codec
+                rows = oracle.added.max() if was_compressed else self.rows
+                total += sum(held * it[0, 0].nbytes if compressed else it[:rows].nbytes for it in leaves(nest))
             return total
 
         return Act(lambda ours: ours.memory_report().uncompressed, bytes_held)
