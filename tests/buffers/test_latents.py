@@ -48,12 +48,10 @@ def test_dense_latents_become_plain_and_their_store_is_freed():
 
 
 def test_zeros_stay_compressed_until_most_are_updated():
-    buffer = holding(np.zeros_like(dense(0)), max_length=1000)
-    for seed in range(3):
-        buffer.update(EVERY_STEP[:8], {"latent": dense(seed, 8)})
+    buffer = holding(np.zeros_like(dense(0, 2 * ROWS)), max_length=1000)
+    buffer.update(EVERY_STEP, {"latent": dense(1)})
     assert not is_plain_after_update(buffer)
-    for seed in range(6):
-        buffer.update(EVERY_STEP, {"latent": dense(seed)})
+    buffer.update(EVERY_STEP + EVERY_STEP.size, {"latent": dense(2)})
     assert is_plain_after_update(buffer)
 
 
