@@ -90,11 +90,14 @@ class Field:
         """
         if type(values) is np.ndarray and (values.shape, values.dtype) == self._fitting[column]:
             return values
+        name += self._suffix
+        numbers = as_numbers(values, name)
+        if ((1, *numbers.shape), numbers.dtype) == self._fitting[column]:  # a lone env's item, without a batch axis
+            return numbers[None]
         array = self.arrays[column]
         check_writable(array, "an array that was put in the buffer")
-        name += self._suffix
         shape = array.shape
-        batch = fit_batch(as_numbers(values, name), shape[1], shape[2:], name)
+        batch = fit_batch(numbers, shape[1], shape[2:], name)
         return self._convert(batch, name, array)
 
     def conform_items(self, values: ArrayLike, lead: Shape, name: str) -> np.ndarray:
