@@ -30,7 +30,7 @@ _HASH_BITS = 13
 _HASH_SHIFT = np.uint64(64 - _HASH_BITS)
 _LOOK_UP = 32  # pixels in one call of look_up_planes
 
-_SAMPLED_PIXELS = 1 << 19
+_SAMPLED_PIXELS = 1 << 21
 _DISTANCE_BITS = np.rint(64 * np.log2(np.arange(2, 258))).astype(np.int64)  # integers sum alike on any processor
 
 
@@ -174,9 +174,6 @@ class ColourTable(ValueTable):
         contacts += np.eye(count, k=1, dtype=np.int64)  # so that a colour which these frames lack keeps its place
         contacts = contacts + contacts.T
         np.fill_diagonal(contacts, 0)
-        # A common colour touches most others, so its contacts say less.
-        commonness = np.sqrt(np.sqrt(contacts.sum(axis=1) + 1))
-        contacts = (1024 * contacts / np.outer(commonness, commonness)).astype(np.int64)
 
         order = [int(contacts.sum(axis=1).argmax())]
         with_order = np.zeros(count, np.int64)
