@@ -135,6 +135,12 @@ wrapping_multiply = gives_word(operator.mul)
 
 
 @gives_word
+def opaque(word: Value) -> Value:
+    """The same number, of which LLVM knows nothing. As a short loop's step, it keeps that from being unrolled."""
+    return word.code.emit("asm", ir.FunctionType(I64, [I64]), "", "=r,0", [word.raw], False)
+
+
+@gives_word
 def lowest_bit(word: Value) -> Value:
     """The number of the lowest bit that is set, or 64."""
     return word.code.emit("cttz", word, I1(0))

@@ -1,13 +1,13 @@
 """How ``matches`` reads a record: first the literals, then the tokens into whole pixels, then those into planes.
 
-No branch on a literal's code or on a token's source could be foreseen, so tables and masks take their place.
+No branch on a literal's code or on a token's source could be foreseen, so vectors and masks take their place.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sb3buf._kernels.emit import I32, I64, Array, Value, gives_nothing, stack, where
 from sb3buf._kernels.jit import Address, Bytes, Table, helper, kernel, macro
 from sb3buf._kernels.tables import (
     PADDING,
@@ -29,7 +29,9 @@ from sb3buf._kernels.words import (
     load16,
     load32,
     load64,
+    mask_if,
     move,
+    opaque,
     prefetch,
     separate_channels,
     store32,
@@ -53,43 +55,21 @@ from sb3buf.codecs.matches._format import (
     start_displacements,
 )
 
-# Every literal is a sum of four terms, and its code's *recipe* says which of them count. The first term is a word from
-# the code's own table: the steps, a page of the palette, or the list of colours.
-Recipes: TypeAlias = NDArray[np.void]
-_RECIPE = np.dtype(
-    [
-        ("scale", "i4"),  # the bytes from one word of that table to the next, where the extra byte picks one
-        ("recent", "i4"),  # a mask: the word is counted from the end of the list of colours
-        ("whole", "i4"),  # a mask for the second term, the extra bytes
-        ("previous", "i4"),  # a mask for the third, the literal before
-        ("constant", "i4"),  # the fourth
-        ("extra", "i4"),  # how many extra bytes the code has
-        ("joins", "i4"),  # the bytes by which the list of colours grows
-    ]
-)
-
-# What a step's extra byte adds to red and to blue. The zero at the end is the first term of a whole colour.
-_STEPS = np.array([(extra & 15) + (extra >> 4 << 16) - 0x080008 for extra in range(256)] + [0], np.int32)
-_ADDRESS_BYTES = 8 * 256
-
-
-def _recipes_for(depth: int) -> Recipes:
-    recipes = np.zeros(256, _RECIPE)
-    for code in range(FROM_PALETTE):
-        recipes[code] = (4, 0, 0, -1, (code - 32) * 0x010101, 1, 4)
-    recipes[FROM_PALETTE:WHOLE_COLOUR] = (depth, 0, 0, 0, 0, 1, 4)
-    recipes[WHOLE_COLOUR] = (0, 0, -1, 0, 0, depth, 4)
-    recipes["recent"][WHOLE_COLOUR + 1 :] = -1
-    return recipes
-
-
-_RECIPES = np.array([_recipes_for(depth) for depth in range(5)])
+# Literals are read a batch at a time, in three passes. In one pass, each would wait for a long chain of loads.
+# For each literal of a batch, the first pass keeps a *note*, which is its code below the end of the list of colours,
+# and its extra bytes. The second turns those bytes into a *term*, and finds the address of a word to add to that.
+_BATCH = 256
+_NOTES = 0
+_TERMS = 4 * _BATCH
+_ADDRESSES = 8 * _BATCH
+_BATCH_BYTES = 16 * _BATCH
+_VECTOR = 16  # literals
 
 
 class Workspace(NamedTuple):
     """The parts of a thread's scratch memory."""
 
-    tables: Bytes  # for each code, the address of its table
+    batch: Bytes  # of literals
     pixels: Bytes
     literals: Bytes
     listed: Bytes  # the record's list of colours, and then its list of displacements
@@ -97,15 +77,25 @@ class Workspace(NamedTuple):
 
 def scratch_size(geometry: Geometry) -> int:
     depth, _, area = geometry
-    return _ADDRESS_BYTES + 2 * (depth * area + MARGIN) + 4 * (area + 512)
+    return _BATCH_BYTES + 2 * (depth * area + MARGIN) + 4 * (area + 512)
 
 
 @kernel
 def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table) -> bool:
+    return _decode_steps(plan, blocks, out, scratch, settings, settings[0])
+
+
+@kernel
+def decode_rgb_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table) -> bool:
+    """The usual depth has a kernel of its own, since the loops are faster where it is a constant."""
+    return _decode_steps(plan, blocks, out, scratch, settings, 3)
+
+
+@helper
+def _decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table, depth: int) -> bool:
     """Carry out a plan, or return False at a damaged record."""
-    depth, width, area = settings
+    _, width, area = settings
     geometry = Geometry(depth, width, area)
-    recipes = _RECIPES[depth]
     work = _divide_scratch(scratch, depth * area + MARGIN)
     for step in range(len(plan)):
         if carry_out_plain(plan, step, blocks, out):
@@ -125,7 +115,7 @@ def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, setting
 
         dictionary = block(blocks, plan[step, STEP_CONTEXT], USED)
         target = plan[step, STEP_TARGET]
-        if not _read_literals(record[literals_start:], count, palette, depth, dictionary, recipes, work):
+        if not _read_literals(record[literals_start:], count, palette, depth, dictionary, work):
             return False
         if not _paint_pixels(record, dictionary, geometry, work, address_of(out) + target):
             return False
@@ -135,16 +125,11 @@ def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, setting
 
 @macro
 def _divide_scratch(scratch: Bytes, frame_room: int) -> Workspace:
-    """Divide a thread's memory, and note where the tables of all codes lie, but for the palette's."""
-    pixels_end = _ADDRESS_BYTES + frame_room
+    pixels_end = _BATCH_BYTES + frame_room
     literals_end = pixels_end + frame_room
-    listed = scratch[literals_end:]
-    for code in range(FROM_PALETTE):
-        store64(scratch, 8 * code, address_of(_STEPS))
-    store64(scratch, 8 * WHOLE_COLOUR, address_of(_STEPS) + 4 * 256)
-    for code in range(WHOLE_COLOUR + 1, 256):
-        store64(scratch, 8 * code, address_of(listed) - 4 * (code - WHOLE_COLOUR))
-    return Workspace(scratch, scratch[_ADDRESS_BYTES:pixels_end], scratch[pixels_end:literals_end], listed)
+    return Workspace(
+        scratch, scratch[_BATCH_BYTES:pixels_end], scratch[pixels_end:literals_end], scratch[literals_end:]
+    )
 
 
 @helper
@@ -155,11 +140,9 @@ def _read_header(record: Bytes) -> tuple[int, int, int, int]:
 
 
 @helper
-def _read_literals(
-    coded: Bytes, count: int, palette: int, depth: int, dictionary: Bytes, recipes: Recipes, work: Workspace
-) -> bool:
+def _read_literals(coded: Bytes, count: int, palette: int, depth: int, dictionary: Bytes, work: Workspace) -> bool:
     """Turn the end of a record into ``count`` pixels, and say whether it was valid."""
-    tables, _, literals, colours = work
+    batch, _, literals, colours = work
     size = len(coded) - PADDING
     if palette == PLAIN_LITERALS:
         copy(literals, 0, coded, 0, min(size, count * depth))
@@ -170,26 +153,51 @@ def _read_literals(
         return False
     if from_palette and (palette + PALETTE_SIZE) * depth + MARGIN > len(dictionary):
         return False
-    for page in range(WHOLE_COLOUR - FROM_PALETTE):
-        store64(tables, 8 * (FROM_PALETTE + page), address_of(dictionary) + (palette + 256 * page) * depth)
 
     # Every colour is written at the end of the list, and joins it if `list_end` then moves on.
     list_end = 4 * RECENT_COLOURS
     fill(colours, 0, 0, list_end)
     next_extra = count
     colour = 0
-    for number in range(count):
-        code = load8(coded, number)
-        recipe = recipes[code]
-        extra = load32(coded, next_extra)
-        address = load64(tables, 8 * code) + (extra & 255) * recipe["scale"] + (list_end & recipe["recent"])
-        own_part = load32(view(address, 4), 0) + (extra & recipe["whole"]) + recipe["constant"]
-        colour = own_part + (colour & recipe["previous"])
-        store32(colours, list_end, colour)
-        store32(literals, number * depth, colour)
-        next_extra += recipe["extra"]
-        list_end += recipe["joins"]
+    for first in range(0, count, _BATCH):
+        length = min(count - first, _BATCH)
+        for i in range(length):
+            code = load8(coded, first + i)
+            store32(batch, _NOTES + 4 * i, list_end << 8 | code)
+            store32(batch, _TERMS + 4 * i, load32(coded, next_extra))
+            joins = code <= WHOLE_COLOUR
+            next_extra += joins + (depth - 1) * (code == WHOLE_COLOUR)
+            list_end += 4 * joins
+        for i in range(0, length, _VECTOR):
+            _find_terms(batch, i, depth, address_of(dictionary) + palette * depth, address_of(colours))
+        for i in range(length):
+            note = load32(batch, _NOTES + 4 * i)
+            word = load32(view(load64(batch, _ADDRESSES + 8 * i), 4), 0)
+            is_step = mask_if(note & 255 < FROM_PALETTE)
+            colour = load32(batch, _TERMS + 4 * i) + word + (colour & is_step)
+            store32(colours, note >> 8, colour)
+            store32(literals, (first + i) * depth, colour)
     return True
+
+
+@gives_nothing
+def _find_terms(batch: Array, first: Value, depth: Value, palette: Value, colours: Value) -> None:
+    """The second pass, for a vector of literals. A step or a whole colour adds the list's first word, which is 0."""
+    notes = batch.load(first * 4 + _NOTES, 4 * _VECTOR, I32)
+    extras = batch.load(first * 4 + _TERMS, 4 * _VECTOR, I32)
+    codes = notes & 255
+    byte = extras & 255
+    step = (codes - 32) * 0x010101 + (byte & 15) + (byte >> 4 << 16) - 0x080008
+    terms = where(codes < FROM_PALETTE, step, where(codes.equals(WHOLE_COLOUR), extras, 0))
+    batch.store(first * 4 + _TERMS, terms)
+
+    page = codes - FROM_PALETTE
+    is_from_palette = page < WHOLE_COLOUR - FROM_PALETTE
+    in_palette = (page * 256 + byte) * stack([depth.astype(I32)] * _VECTOR)
+    in_list = where(codes.like(WHOLE_COLOUR) < codes, (notes >> 8) - (codes - WHOLE_COLOUR) * 4, 0)
+    offsets = where(is_from_palette, in_palette, in_list).astype(I64)
+    tables = where(is_from_palette, stack([palette] * _VECTOR), stack([colours] * _VECTOR))
+    batch.store(first * 8 + _ADDRESSES, tables + offsets)
 
 
 @helper
@@ -241,8 +249,10 @@ def _paint_pixels(record: Bytes, dictionary: Bytes, geometry: Geometry, work: Wo
             next_word += 2
             if max(at, next_literal) + count * depth > frame_size:
                 return False
-            for done in range(32, count * depth, 64):
+            done = 32
+            while done < count * depth:
                 move(pixels, at + done, literals, next_literal + done, 64)
+                done = opaque(done + 64)
         at += count * depth
         next_literal += count * depth
 
@@ -293,8 +303,8 @@ def _copy_match(pixels: Bytes, at: int, source: Bytes, start: int, size: int, de
         while done < size:
             for part in range(12):
                 store64(pixels, at + done + part * step, word)
-            done += 12 * step
+            done = opaque(done + 12 * step)
     else:
         while done < size:
             move(pixels, at + done, source, start + done, 64)
-            done += min(gap, 64)
+            done = opaque(done + min(gap, 64))
