@@ -65,6 +65,10 @@ _ADDRESSES = 8 * _BATCH
 _BATCH_BYTES = 16 * _BATCH
 _VECTOR = 16  # literals
 
+# By code: how a literal moves the end of the list in a note; and for each depth, how many extra bytes it has.
+_LIST_GROWTH = np.where(np.arange(256) <= WHOLE_COLOUR, 4 << 8, 0)
+_EXTRA_BYTES = np.array([[1] * WHOLE_COLOUR + [depth] + [0] * RECENT_COLOURS for depth in range(5)])
+
 
 class Workspace(NamedTuple):
     """The parts of a thread's scratch memory."""
@@ -155,19 +159,18 @@ def _read_literals(coded: Bytes, count: int, palette: int, depth: int, dictionar
         return False
 
     # Every colour is written at the end of the list, and joins it if `list_end` then moves on.
-    list_end = 4 * RECENT_COLOURS
-    fill(colours, 0, 0, list_end)
+    fill(colours, 0, 0, 4 * RECENT_COLOURS)
+    list_end = 4 * RECENT_COLOURS << 8
     next_extra = count
     colour = 0
     for first in range(0, count, _BATCH):
         length = min(count - first, _BATCH)
         for i in range(length):
             code = load8(coded, first + i)
-            store32(batch, _NOTES + 4 * i, list_end << 8 | code)
+            store32(batch, _NOTES + 4 * i, list_end + code)
             store32(batch, _TERMS + 4 * i, load32(coded, next_extra))
-            joins = code <= WHOLE_COLOUR
-            next_extra += joins + (depth - 1) * (code == WHOLE_COLOUR)
-            list_end += 4 * joins
+            next_extra += _EXTRA_BYTES[depth, code]
+            list_end += _LIST_GROWTH[code]
         for i in range(0, length, _VECTOR):
             _find_terms(batch, i, depth, address_of(dictionary) + palette * depth, address_of(colours))
         for i in range(length):
