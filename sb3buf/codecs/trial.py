@@ -78,6 +78,8 @@ class Trial:
             self._samples *= 4
             self._growth_to_sort = 1.03  # several scenes give a better one
         self._is_warm_up = (is_new.cumsum(axis=1) <= warm_up)[is_new]
+        # A long trial meets several scenes, so other codecs must be judged on the same ones.
+        self._comparable = self.jobs[~self._is_warm_up] if long else self.jobs
 
     def build(self, candidate: Candidate) -> Pipeline:
         """The candidate's pipeline for these frames. Equal pipelines are one object, which may be ``current``."""
@@ -99,9 +101,9 @@ class Trial:
             warm_up = self.jobs[self._is_warm_up]
             jobs = self.jobs[~self._is_warm_up]
         else:
-            stride = max(len(self.jobs) // self._samples, 1)
+            stride = max(len(self._comparable) // self._samples, 1)
             warm_up = self.jobs[:0]
-            jobs = self.jobs[::-stride][: self._samples].copy()
+            jobs = self._comparable[::-stride][: self._samples].copy()
         if not pipeline.codec.suits(pipeline.coded) or not len(jobs):
             return math.inf
 
