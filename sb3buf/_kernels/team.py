@@ -1,15 +1,28 @@
 """One call of a kernel, shared among the threads of an OpenMP team. None of them needs the GIL."""
 
+from typing import TypeAlias
+
 from llvmlite import ir
 from numba.core import cgutils
 
-from sb3buf._kernels.emit import I32, Array, Value, gives_nothing, gives_word
+from sb3buf._kernels.emit import I32, I64, Array, Value, gives_nothing, gives_word
+from sb3buf._kernels.jit import Address
+
+Team: TypeAlias = tuple[Address, Address]  # of GOMP_parallel, and of omp_get_thread_num
+NO_TEAM = 0, 0
 
 
 @gives_word
 def add_shared(table: Array, cell: Value, change: Value) -> Value:
     """Add to a cell that other threads add to as well, and return what it held before."""
     return cell.code.emit("atomic_rmw", "add", table.pointer(cell, 1), change, "monotonic")
+
+
+@gives_word
+def call_for_number(address: Value) -> Value:
+    """Call a C function that takes nothing, and gives an int."""
+    function = address.code.emit("inttoptr", address, ir.FunctionType(I32, []).as_pointer())
+    return address.code.emit("call", function, []).astype(I64)
 
 
 @gives_nothing

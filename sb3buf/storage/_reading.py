@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from sb3buf._kernels.calls import STAGE_ADDRESS, STAGE_BYTES, STAGE_SETTINGS, Program, call_decoding, call_stage
-from sb3buf._kernels.jit import Address, Bytes, Table, helper, kernel
+from sb3buf._kernels.jit import Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import (
     ADDRESS,
     BLANK,
@@ -35,7 +35,7 @@ from sb3buf._kernels.tables import (
     record_end,
     record_kind,
 )
-from sb3buf._kernels.team import add_shared, call_again_in_each_thread
+from sb3buf._kernels.team import Team, add_shared, call_again_in_each_thread, call_for_number
 from sb3buf._kernels.words import CACHE_LINE, address_of, prefetch
 from sb3buf.codecs.contract import FormatError
 
@@ -43,15 +43,17 @@ from sb3buf.codecs.contract import FormatError
 Tables: TypeAlias = tuple[np.ndarray, Table, Table, Table]  # a store's references, segments, their counts, and blocks
 Wanted: TypeAlias = tuple[Table, Table, int]  # the slots of the first column and of the last, and the first's number
 Place: TypeAlias = tuple[Bytes, int, int]  # an output, with the strides of its columns and of its items
-Memory: TypeAlias = tuple[Table, Table, Bytes]  # for each thread: room for items, for their steps, and to work in
+Memory: TypeAlias = tuple[Table, Table, Table, Bytes]  # for each thread: counters, items, their steps, and scratch
 
 # What is known of each wanted item: its stream, its reference, the index of the last segment that it lies in, and that
 # segment's pipeline.
 ITEM_STREAM, ITEM_END, ITEM_SEGMENT, ITEM_PIPELINE, ITEM_COLUMNS = range(5)
 
-# What the threads of one read count together: the calls that were told of a team, the threads that have come, the slots
-# that they have taken and have finished, and the items that they have filled.
-_CALLS, _SEATED, _TAKEN, _FINISHED, _FILLED, COUNTERS = range(6)
+# The threads of one read have a row of counters each, which is wide enough to keep their cache lines apart. It counts
+# the slots that have been taken from that thread's share, and the slots and items that the thread itself has finished.
+# The first row also counts the calls that were told of a team.
+_TAKEN, _FINISHED, _FILLED, _CALLS = range(4)
+COUNTERS = 16
 
 _DAMAGED = "damaged data: a slot refers to a frame that its segments do not hold"
 
@@ -65,47 +67,68 @@ def read_items(
     program: Program,
     place: Place,
     memory: Memory,
-    counters: Table,
-    start_team: Address,
+    team: Team,
+    seat: int,
 ) -> int:
     """Decode the items that have one pipeline, and return how many there were; or -1 for a damaged record.
 
-    Any number of threads may call this at once, with the same arguments. The result holds once all have returned.
+    Threads may call this at once, each for its own seat. The result holds once all have returned.
 
     :param newest: the number of the pipeline that takes the items which were never written.
-    :param start_team: the address of GOMP_parallel, to have a team's threads make those calls; or 0.
+    :param team: one whose threads are to make those calls, or NO_TEAM.
     """
     slots, second_slots, column = wanted
     out, column_stride, item_stride = place
-    items, steps, scratch = memory
+    counters, items, steps, scratch = memory
     seats, longest = items.shape[:2]
-    if start_team and not add_shared(counters, _CALLS, 1):
+    start_team, find_seat = team
+    if start_team and add_shared(counters[0], _CALLS, 1):
+        seat = call_for_number(find_seat)
+        if seat >= seats:
+            return 0
+    elif start_team:
         call_again_in_each_thread(start_team)
-        if counters[_FINISHED] == len(slots):
-            return counters[_FILLED]
-        counters[:] = 0  # they cannot raise an error, so meet it again alone
+        if _total(counters, _FINISHED) < len(slots):  # they cannot raise an error, so meet it again alone
+            counters[:] = 0
 
-    seat = add_shared(counters, _SEATED, 1)
-    while seat < seats:
-        # Ever shorter pieces let threads finish together.
-        length = longest
-        if seats > 1:
-            left = len(slots) - add_shared(counters, _TAKEN, 0)
-            length = min(max(2 * left // (3 * seats), 1), longest)
-        first = add_shared(counters, _TAKEN, length)
-        end = min(first + length, len(slots))
-        if first >= end:
-            break
+    # A thread begins with the same share of each batch, whose memory may still be in its cache. Then it helps others.
+    for turn in range(seats):
+        while True:
+            first, end = _take_piece(counters, (seat + turn) % seats, len(slots), longest, is_own=turn == 0)
+            if first >= end:
+                break
+            piece = items[seat][: end - first]
+            find_items(tables, (slots[first:end], second_slots[first:end], column), newest, piece)
+            own_place = (out[first * item_stride :], column_stride, item_stride)
+            filled = _decode_piece(tables, piece, number, program, own_place, steps[seat], scratch[seat])
+            if filled < 0:
+                return -1
+            counters[seat, _FILLED] += filled
+            counters[seat, _FINISHED] += end - first
+    return _total(counters, _FILLED) if _total(counters, _FINISHED) == len(slots) else -1
 
-        piece = items[seat][: end - first]
-        find_items(tables, (slots[first:end], second_slots[first:end], column), newest, piece)
-        own_place = (out[first * item_stride :], column_stride, item_stride)
-        filled = _decode_piece(tables, piece, number, program, own_place, steps[seat], scratch[seat])
-        if filled < 0:
-            break
-        add_shared(counters, _FILLED, filled)
-        add_shared(counters, _FINISHED, end - first)
-    return counters[_FILLED] if counters[_FINISHED] == len(slots) else -1
+
+@helper
+def _take_piece(counters: Table, share: int, count: int, longest: int, is_own: bool) -> tuple[int, int]:
+    """Where the next piece of one thread's share of ``count`` slots starts and ends. It is empty if none is left."""
+    seats = len(counters)
+    start = count * share // seats
+    stop = count * (share + 1) // seats
+    length = longest
+    if seats > 1:  # ever shorter pieces let threads finish together
+        left = stop - start - add_shared(counters[share], _TAKEN, 0)
+        thirds = 2 if is_own else 1
+        length = min(max(thirds * left // 3, 1), longest)
+    first = start + add_shared(counters[share], _TAKEN, length)
+    return first, min(first + length, stop)
+
+
+@helper
+def _total(counters: Table, column: int) -> int:
+    total = 0
+    for row in counters:
+        total += row[column]
+    return total
 
 
 @helper

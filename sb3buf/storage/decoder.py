@@ -9,6 +9,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from sb3buf._kernels.tables import (
     STEP_START,
     STEP_STOP,
 )
+from sb3buf._kernels.team import NO_TEAM, Team
 from sb3buf._kernels.words import CACHE_LINE
 from sb3buf.codecs.contract import Batch
 from sb3buf.codecs.kernel_codec import damaged_record
@@ -53,6 +55,10 @@ _LONGEST_PIECE = 64
 _PIECE_BYTES = 64 << 10
 _PYTHON_PIECE_BYTES = 512 << 10
 
+# Between the working memory of two threads. With less, one's prefetching takes the lines that the other writes to, and
+# `planes` gains almost nothing from a second thread.
+_SCRATCH_GAP = 32 << 10
+
 _QUIET_READS = 8  # after this many in a row have not needed the disk, announcing would only cost time
 _OVERREAD = 128  # kernels copy in blocks
 
@@ -60,7 +66,7 @@ _OVERREAD = 128  # kernels copy in blocks
 class _Borrowed(threading.local):
     """The threads that torch lends to this thread's reads. See ``buffers/sb3/_torch_threads.py``."""
 
-    start_team = 0  # the address of the function that runs a kernel on them
+    team: Team = NO_TEAM  # for a kernel
     helpers: _threads.Helpers | None = None  # the same threads, for work in Python
     is_awake = False  # whether a read has started them
 
@@ -153,19 +159,17 @@ class HostDecoder:
         """
         pipelines = self._writer.pipelines
         program = pipelines[number].program
-        start_team = borrowed.start_team if work >= _TEAM_BYTES else 0
-        is_shared = start_team or work >= _THREADED_BYTES
+        team = borrowed.team if work >= _TEAM_BYTES else NO_TEAM
+        is_shared = team is not NO_TEAM or work >= _THREADED_BYTES
         seats = _threads.THREADS if is_shared else 1
         memory = _working_memory(program, seats, len(slots[0]), len(slots))
         wanted = slots[0], slots[-1], column
-        newest = next(reversed(pipelines))
-        counters = np.zeros(COUNTERS, np.int64)
-        arguments = tables_of(self._index), wanted, number, newest, program, place, memory, counters, start_team
-        if start_team:
+        arguments = tables_of(self._index), wanted, number, next(reversed(pipelines)), program, place, memory, team
+        if team is not NO_TEAM:
             borrowed.is_awake = True
         elif is_shared:  # the call below then finds the work done
-            _threads.run_pieces(lambda _: read_items(*arguments), range(seats), threaded=True)
-        filled: int = read_items(*arguments)
+            _threads.run_pieces(partial(read_items, *arguments), range(seats), threaded=True)
+        filled: int = read_items(*arguments, 0)
         if filled < 0:
             raise damaged_record(pipelines[number].codec)
         return filled
@@ -234,13 +238,15 @@ def _working_memory(program: Program, seats: int, count: int, columns: int) -> M
     """Room for each of some threads to decode a piece of ``count`` slots."""
     length = min(count, _LONGEST_PIECE)
     scratch_bytes = CACHE_LINE + program.scratch_bytes
+    if seats > 1:
+        scratch_bytes += _SCRATCH_GAP
     if len(program.stages):
         slot_bytes = columns * program.stack * program.frame_bytes
         length = min(length, max(_PIECE_BYTES // slot_bytes, 1))
         scratch_bytes += program.spare_bytes + length * slot_bytes
     items = np.empty((seats, length, columns, ITEM_COLUMNS), np.int64)
     steps = np.empty((seats, length * columns * program.stack, STEP_COLUMNS), np.int64)
-    return items, steps, np.empty((seats, scratch_bytes), np.uint8)
+    return np.zeros((seats, COUNTERS), np.int64), items, steps, np.empty((seats, scratch_bytes), np.uint8)
 
 
 # Memory for the output

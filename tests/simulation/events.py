@@ -2,7 +2,6 @@
 
 from unittest.mock import patch
 
-import numpy as np
 from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3buf import CompressedReplayBuffer
@@ -186,7 +185,7 @@ def patches(counts):
         note(store.Store, "state", "pipelines that share a table were saved", shares_a_table),
         watch(Housekeeper, "run", watchers.keep_house),
         note(_threads, "run_pieces", "a read was shared with helper threads", lambda _, __, threaded, *rest: threaded),
-        note(decoder, "read_items", "a read was shared with torch's threads", lambda *args: args[-1] != 0),
+        note(decoder, "read_items", "a read was shared with torch's threads", lambda *args: any(args[-2])),
         watch(store.Store, "read", watchers.read),
         watch(Housekeeper, "_run_long_trial", watchers.long_trial),
         watch(stream_states, "_rejoin_repeats", watchers.rejoin),

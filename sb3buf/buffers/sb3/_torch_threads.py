@@ -12,11 +12,13 @@ from contextlib import suppress
 
 import torch as th
 
+from sb3buf._kernels.team import NO_TEAM, Team
 from sb3buf.storage.decoder import borrowed
 
 Tasks = list[Callable[[], None]]
 
-_NEEDED = "GOMP_parallel", "GOMP_parallel_start", "GOMP_parallel_end", "omp_get_level", "omp_pause_resource_all"
+_FOR_KERNELS = "GOMP_parallel", "omp_get_thread_num"
+_FOR_PYTHON = "GOMP_parallel_start", "GOMP_parallel_end", "omp_get_level", "omp_pause_resource_all"
 _SOFT_PAUSE = 1
 _MOST_FOR_PYTHON = 8  # every thread of a team comes for the GIL, whether or not there is a task for it
 
@@ -35,14 +37,15 @@ def _end_woken_threads() -> None:
 def _stop_borrowing() -> None:
     """Do without the threads in a forked child, which lacks any that torch itself woke in the parent."""
     global TEAM
-    TEAM = 0
+    TEAM = None
 
 
-TEAM = 0  # the address of the function that runs a kernel on the threads
+TEAM: Team | None = None
 if sys.platform == "linux":
     _openmp = ctypes.CDLL(None)  # torch has loaded OpenMP, if it uses that
-    if all(hasattr(_openmp, name) for name in _NEEDED):
-        TEAM = ctypes.cast(_openmp.GOMP_parallel, ctypes.c_void_p).value or 0
+    if all(hasattr(_openmp, name) for name in _FOR_KERNELS + _FOR_PYTHON):
+        _start, _find_seat = (ctypes.cast(_openmp[name], ctypes.c_void_p).value or 0 for name in _FOR_KERNELS)
+        TEAM = _start, _find_seat
         os.register_at_fork(before=_end_woken_threads, after_in_child=_stop_borrowing)
 
 
@@ -72,11 +75,11 @@ class _Loan:
     def __enter__(self) -> None:
         threads = th.get_num_threads()
         if TEAM and threads > 1:
-            borrowed.start_team = TEAM
+            borrowed.team = TEAM
             borrowed.helpers = _AsHelpers() if threads <= _MOST_FOR_PYTHON else None
 
     def __exit__(self, *_: object) -> None:
-        borrowed.start_team = 0
+        borrowed.team = NO_TEAM
         borrowed.helpers = None
 
 

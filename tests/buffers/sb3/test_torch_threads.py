@@ -12,7 +12,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 import sb3buf
 from sb3buf.buffers.sb3 import _torch_threads
 from sb3buf.codecs.libraries import Zstd
-from sb3buf.storage import _threads, decoder
+from sb3buf.storage import _reading, _threads, decoder
 
 pytestmark = pytest.mark.skipif(not _torch_threads.TEAM, reason="this build of torch has no such threads")
 KERNEL_CODECS = "edges", "tiles", "matches", "planes"
@@ -35,9 +35,9 @@ def teams(monkeypatch):
     used, real, before = [], decoder.read_items, th.get_num_threads()
 
     def read_items(*arguments):
-        counters, start_team = arguments[-2:]
-        if start_team:
-            used.append(counters)
+        memory, team, _ = arguments[-3:]
+        if any(team):
+            used.append(memory[0])
         return real(*arguments)
 
     monkeypatch.setattr(decoder, "read_items", read_items)
@@ -52,7 +52,7 @@ def test_a_batch_is_the_same_when_they_all_come(method, teams):
     ours, stock = filled(method)
     for seed, size in enumerate((9, 32, 257)):
         assert_same_samples(ours, stock, size, seed)
-        assert teams.pop()[1] == th.get_num_threads() == 4
+        assert teams.pop()[0, _reading._CALLS] - 1 == th.get_num_threads() == 4
 
 
 @pytest.mark.parametrize("method", KERNEL_CODECS)
