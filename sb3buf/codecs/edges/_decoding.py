@@ -14,6 +14,7 @@ from sb3buf._kernels.words import (
     load64,
     mask_if,
     move,
+    opaque,
     prefetch,
     view,
 )
@@ -107,8 +108,7 @@ def _paint_frame(  # noqa: C901 (one hot loop, whose state stays in registers)
             return False
         if run == len(runs):  # the list is full, so drop the runs that have been passed
             passed = min(cursor, last)
-            for kept in range(run - passed):
-                runs[kept] = runs[passed + kept]
+            move(runs.view(np.uint8), 0, runs.view(np.uint8), 4 * passed, 4 * (run - passed))
             cursor -= passed
             last -= passed
             run -= passed
@@ -212,7 +212,11 @@ def _repeat_row(canvas: Bytes, start: int, stop: int, width: int, narrow: bool) 
         for row in range(start + 4 * width, stop, width):
             move(canvas, row, canvas, above, _NARROW_BRUSH)
         return
-    for row in range(start, stop, width):
-        for x in range(0, width, 2 * CACHE_LINE):
+    row = start
+    while row < stop:
+        x = 0
+        while x < width:
             move(canvas, row + x, canvas, above + x, CACHE_LINE)
             move(canvas, row + x + CACHE_LINE, canvas, above + x + CACHE_LINE, CACHE_LINE)
+            x = opaque(x + 2 * CACHE_LINE)
+        row = opaque(row + width)
