@@ -31,6 +31,7 @@ class Decoding(NamedTuple):
     kernel: Function
     settings: Table
     scratch_bytes: int
+    pixel_settings: Table | None = None  # any with which it gives a frame's channels side by side, and not as planes
 
     @property
     def address(self) -> Address:

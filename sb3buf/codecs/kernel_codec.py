@@ -64,7 +64,7 @@ class KernelCodec(Codec):
 
     def decode_batch(self, batch: Batch) -> None:
         _require_suited(self, batch.frame)
-        kernel, settings, scratch_bytes = self.decoding(batch.frame)
+        kernel, settings, scratch_bytes, _ = self.decoding(batch.frame)
         if not kernel(batch.plan, batch.blocks, batch.out, np.empty(scratch_bytes, np.uint8), settings):
             raise damaged_record(self)
 

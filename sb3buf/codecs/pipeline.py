@@ -12,6 +12,7 @@ from sb3buf._kernels.jit import Bytes
 from sb3buf._kernels.words import CACHE_LINE
 from sb3buf.codecs.contract import Codec, Config, FormatError, FrameType
 from sb3buf.codecs.layout import Layout, Shape
+from sb3buf.codecs.pixels import interleaving
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.registry import get
 from sb3buf.codecs.transforms import TRANSFORMS, Transform, ValueTable
@@ -118,22 +119,26 @@ class Pipeline:
         stages = [transform.undoing() for transform in reversed(self.after_layout)]
         stages += layout.undoing(self.shared.dtype.itemsize)
         stages += [transform.undoing() for transform in self._before_layout]
-        parts = layout.stack if layout.is_planar else 1  # a frame alone stays in the cache
-        table = stage_table(stages, layout.stack * self.coded.nbytes // parts)
-        spare_bytes = 2 * _whole_lines(int(table[:-1, STAGE_BYTES].max(initial=0)))
 
+        address = scratch_bytes = 0
+        settings = np.zeros(0, np.int64)
         codec = self.writing_codec
         decoding = codec.decoding(self.coded) if codec.traits.uses_team else None
+        if decoding:
+            address = decoding.address
+            settings = decoding.settings
+            scratch_bytes = _whole_lines(decoding.scratch_bytes)
+            # A codec that works on pixels need not part them into planes, only to have those joined again.
+            if decoding.pixel_settings is not None and stages[:1] == interleaving(self.coded.planes, self.coded.area):
+                settings = decoding.pixel_settings
+                stages = stages[1:]
+
+        frame_bytes = self.coded.nbytes
+        parts = layout.stack if layout.is_planar else 1  # a frame alone stays in the cache
+        table = stage_table(stages, layout.stack * frame_bytes // parts)
+        spare_bytes = 2 * _whole_lines(int(table[:-1, STAGE_BYTES].max(initial=0)))
         return Program(
-            layout.stack,
-            layout.newest_first,
-            self.coded.nbytes,
-            decoding.address if decoding else 0,
-            decoding.settings if decoding else np.zeros(0, np.int64),
-            _whole_lines(decoding.scratch_bytes) if decoding else 0,
-            table,
-            parts,
-            spare_bytes,
+            layout.stack, layout.newest_first, frame_bytes, address, settings, scratch_bytes, table, parts, spare_bytes
         )
 
     def state(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table
 from sb3buf.codecs.contract import Claim, Codec, Context, Encoder, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder, claim_freely
-from sb3buf.codecs.matches._decoding import decode_rgb_steps, decode_steps, scratch_size
+from sb3buf.codecs.matches._decoding import RGB, decode_rgb_steps, decode_steps, scratch_size
 from sb3buf.codecs.matches._encoding import KEY_PRICE, PALETTE, SPENT, STATE_SIZE, USED_BYTES, Memory, encode_jobs
 from sb3buf.codecs.matches._format import MARGIN, NO_PALETTE, PALETTE_SIZE, Geometry
 from sb3buf.codecs.matches._search import scratch_for
@@ -57,8 +57,10 @@ class Matches(KernelCodec):
 
     def decoding(self, frame: FrameType) -> Decoding:
         geometry = _geometry(frame)
-        decode = decode_rgb_steps if geometry.depth == 3 else decode_steps
-        return Decoding(decode, np.array(geometry, np.int64), scratch_size(geometry))
+        as_planes, as_pixels = np.array([(*geometry, False), (*geometry, True)], np.int64)
+        if geometry.depth == RGB:
+            return Decoding(decode_rgb_steps, as_planes, scratch_size(geometry), as_pixels)
+        return Decoding(decode_steps, as_planes, scratch_size(geometry))
 
 
 class _MatchEncoder(LearningEncoder):

@@ -10,8 +10,10 @@ import numpy as np
 from sb3buf._kernels.emit import I32, I64, Array, Value, gives_nothing, stack, where
 from sb3buf._kernels.jit import Address, Bytes, Table, helper, kernel, macro
 from sb3buf._kernels.tables import (
+    COPY_RAW,
     PADDING,
     STEP_CONTEXT,
+    STEP_OPERATION,
     STEP_TARGET,
     USED,
     block,
@@ -25,6 +27,7 @@ from sb3buf._kernels.words import (
     choose,
     copy,
     fill,
+    interleave_channels,
     load8,
     load16,
     load32,
@@ -54,6 +57,8 @@ from sb3buf.codecs.matches._format import (
     Geometry,
     start_displacements,
 )
+
+RGB = 3  # the usual depth
 
 # Literals are read a batch at a time, in three passes. In one pass, each would wait for a long chain of loads.
 # For each literal of a batch, the first pass keeps a *note*, which is its code below the end of the list of colours,
@@ -92,23 +97,27 @@ def decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, setting
 @kernel
 def decode_rgb_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table) -> bool:
     """The usual depth has a kernel of its own, since the loops are faster where it is a constant."""
-    return _decode_steps(plan, blocks, out, scratch, settings, 3)
+    return _decode_steps(plan, blocks, out, scratch, settings, RGB)
 
 
 @helper
 def _decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings: Table, depth: int) -> bool:
     """Carry out a plan, or return False at a damaged record."""
-    _, width, area = settings
+    _, width, area, as_pixels = settings
     geometry = Geometry(depth, width, area)
     work = _divide_scratch(scratch, depth * area + MARGIN)
     for step in range(len(plan)):
+        source, size = step_bytes(plan, step, blocks)
+        target = plan[step, STEP_TARGET]
+        if as_pixels and plan[step, STEP_OPERATION] == COPY_RAW:
+            interleave_channels(out, target, view(source, size), 0, area, RGB, area)
+            continue
         if carry_out_plain(plan, step, blocks, out):
             continue
         next_record, next_size = bytes_to_prefetch(plan, step, blocks)
         for line in range(0, min(next_size, 2048), CACHE_LINE):
             prefetch(next_record + line)
 
-        source, size = step_bytes(plan, step, blocks)
         if size < HEADER:
             return False
         record = view(source, size + PADDING)
@@ -118,12 +127,14 @@ def _decode_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settin
             return False
 
         dictionary = block(blocks, plan[step, STEP_CONTEXT], USED)
-        target = plan[step, STEP_TARGET]
         if not _read_literals(record[literals_start:], count, palette, depth, dictionary, work):
             return False
         if not _paint_pixels(record, dictionary, geometry, work, address_of(out) + target):
             return False
-        separate_channels(out, target, area, work.pixels, 0, depth, area)
+        if as_pixels:
+            copy(out, target, work.pixels, 0, depth * area)
+        else:
+            separate_channels(out, target, area, work.pixels, 0, depth, area)
     return True
 
 
