@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 
+from sb3buf.buffers.returns import follow_episodes
+from sb3buf.buffers.samplers import WindowCounts
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.storage.array import CompressedArray, env_after_env
 
@@ -18,17 +20,20 @@ def compile_all() -> None:
         for shape in ((32, 32), (128, 128), (32, 32, 3)):
             _store_and_read(_bands(shape), method)
 
-    # The tables that number wide values, a few colours, and many.
+    # The tables that number wide values and colours.
     for dtype in (np.uint16, np.uint32, np.uint64):
         _store_and_read(_bands((32, 32)).astype(dtype), "edges")
         _store_and_read(_bands((32, 32, 4)).astype(dtype), "none")  # whose wide channels are interleaved
-    for colours in (8, 250):
-        grey = _bands((32, 32, 1), colours)
-        _store_and_read(grey.repeat(3, axis=-1), "auto")
+    _store_and_read(_bands((32, 32, 1)).repeat(3, axis=-1), "auto")
 
     # The samplers.
     recording = TrajectoryBuffer.from_arrays({"action": np.zeros((_STEPS, _ENVS))}, alpha=1)
     recording.sample(1, offsets={"action": [0, 1]})
+    windows = WindowCounts(recording.ring, 2)
+    windows.total(recording.ring)
+    windows.positions(recording.ring, np.arange(1))
+    slots = np.zeros((1, 1), np.int64)
+    follow_episodes(slots, 0, 1, slots > 0, slots[0], slots)
 
 
 def compile_for_masks() -> None:

@@ -83,7 +83,7 @@ class Housekeeper:
         self._selector = writer.selector
         self._envs = writer.streams.envs
         self._item_bytes = decoder.item_bytes
-        self._least_bytes: float = 0  # in blocks, since the last compaction
+        self._least_bytes = 0  # in blocks, since the last compaction
         self._move: _Move | None = None
 
     def run(self, coming: Sequence[Items]) -> int:
@@ -104,7 +104,7 @@ class Housekeeper:
             self.sweep()
             if not self._move and streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
                 self._move = _compaction(index, self._item_bytes)
-                self._least_bytes = math.inf
+                self._least_bytes = streams.blocks.nbytes
             self._least_bytes = min(self._least_bytes, streams.blocks.nbytes)
 
         effort = 0

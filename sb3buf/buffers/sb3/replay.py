@@ -4,7 +4,6 @@ A *row* is what one ``add`` writes. A *slot* is one env's transition in a row, a
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,8 +16,8 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3buf._kernels.jit import Table, kernel
 from sb3buf.buffers.priorities import exponent
+from sb3buf.buffers.returns import follow_episodes, return_tables
 from sb3buf.buffers.sb3._torch_threads import torch_threads
 from sb3buf.buffers.sb3.common import CompressedBuffer, check_flag, checked
 from sb3buf.buffers.sb3.inner import (
@@ -298,13 +297,13 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
         The arithmetic is that of SB3's ``NStepReplayBuffer``, in the same order and dtypes.
         """
         envs = self._fields.envs
-        offsets, powers, discounts = _n_step_tables(self.n_steps, self.gamma, envs)
+        offsets, powers, discounts = return_tables(self.n_steps, self.gamma, envs)
         windows = (slots[:, None] + offsets) % (self.buffer_size * envs)
         counts = np.logical_or(self.dones.take(windows), self.timeouts.take(windows))
         last_slots = np.empty(len(slots), np.int64)
         last_steps = np.empty((len(slots), 1), np.int64)
         newest_row = (self.pos - 1) % self._fields.rows
-        _follow_episodes(windows, int(newest_row), envs, counts, last_slots, last_steps)
+        follow_episodes(windows, int(newest_row), envs, counts, last_slots, last_steps)
 
         rewards = self._normalize_reward(self.rewards.take(windows), env)
         returns = np.add.reduce(rewards * powers * counts, axis=1, keepdims=True)
@@ -329,32 +328,6 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
             observations.append(as_nest({key: row[key] for key in self._fields.items}))
         samples = DictReplayBufferSamples if self._takes_dict else ReplayBufferSamples
         return samples(observations[0], tensors[0], observations[1], *tensors[1:])
-
-
-@lru_cache(maxsize=16, typed=True)  # a NumPy scalar gives other dtypes than a float does
-def _n_step_tables(n_steps: int, gamma: float, envs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each step of a return: its slot from the first's, its reward's discount, and that of a value after it."""
-    steps = np.arange(n_steps)
-    return steps * envs, gamma ** steps.astype(np.float32), gamma ** (steps + 1).astype(np.float32)
-
-
-@kernel
-def _follow_episodes(
-    windows: Table, newest_row: int, envs: int, flags: np.ndarray, last_slots: Table, last_steps: Table
-) -> None:
-    """Find where each return stops: at the end of its episode, at the newest row, or with its window of slots.
-
-    :param flags: which steps of the windows end an episode. They are changed to say which steps count.
-    """
-    for i, window in enumerate(windows):
-        goes_on = True
-        for step, slot in enumerate(window):
-            is_last = flags[i, step] or slot // envs == newest_row
-            flags[i, step] = goes_on
-            if goes_on:
-                last_slots[i] = slot
-                last_steps[i, 0] = step
-                goes_on = not is_last
 
 
 def _check_has_gamma(buffer: "CompressedReplayBuffer", n_steps: int) -> None:
