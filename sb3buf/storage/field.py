@@ -19,7 +19,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3buf._kernels.tables import BLOCK, COUNT, USED
-from sb3buf.codecs.auto import Auto
 from sb3buf.codecs.casting import cast, cast_exactly
 from sb3buf.codecs.contract import Codec, FormatError, as_bytes
 from sb3buf.io.arrays import copy_filled, filled_bytes
@@ -241,7 +240,7 @@ class CompressedField(Field):
     def gains_nothing(self, filled_rows: int) -> bool:
         """Whether ``auto`` has failed to shrink the items, and keeps them in memory."""
         store = self.store
-        is_our_choice = isinstance(self.spec.codec, Auto) and self.spec.elem_type is None
+        is_our_choice = store.writer.selector.codec.name == "auto" and self.spec.elem_type is None
         if not is_our_choice or store.members or store.budget.directory or store.disk_bytes:
             return False
         # Overwritten items leave records behind for a while, and repeated items have none, so the larger count holds.

@@ -11,7 +11,11 @@ from oracle import ACTIONS, assert_same, assert_same_samples, blobs, box, noise,
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
+from sb3buf import hub
+from sb3buf.codecs.layout import Layout
 from sb3buf.codecs.selection import Selector, Tally
+from sb3buf.codecs.transforms import ColourTable
+from sb3buf.codecs.trial import Candidate, Trial
 from sb3buf.storage.housekeeping import Housekeeper
 
 
@@ -267,3 +271,68 @@ def test_upright_stripes_that_change_at_their_foot_are_no_stack():
     frames[:, :, 45:, 20:30] = np.arange(40)[:, None, None, None] % 2 * 9
     frames[::2] = frames[0, 0, 0]
     assert "stack" not in sb3buf.CompressedArray.from_array(frames[:, None]).codec
+
+
+def textured(random, count, shades=200):
+    """Grainy slopes in colours whose values say nothing of their shade, as a game's palette draws them."""
+    palette = noise(np.random.default_rng(1), (256, 3))
+    y, x = np.indices((64, 64))
+    slopes = [(y // 4 + x + 37 * time + random.integers(3, size=y.shape)) % shades for time in range(count)]
+    return palette[slopes].transpose(0, 3, 1, 2)[:, None]
+
+
+def test_colours_that_touch_get_near_numbers_and_none_is_lost():
+    frames = textured(np.random.default_rng(0), 12)
+    table = ColourTable(sb3buf.codecs.FrameType(frames.shape[2:], frames.dtype))
+    table.apply(np.full_like(frames[0], 99))  # a colour that the frames lack
+    numbers = table.apply(frames).reshape(-1, 64, 64)
+    in_order = table.sorted_by_adjacency(numbers)
+    errors = np.diff(in_order.apply(frames).reshape(numbers.shape).view(np.int8), axis=1)
+    assert np.median(abs(errors)) <= 2 < 20 < np.median(abs(np.diff(numbers.view(np.int8), axis=1)))
+    assert sorted(in_order.entries) == sorted(table.entries) and in_order.entries[0] == 0
+
+
+@pytest.mark.parametrize("first_shades", [200, 20])
+def test_a_palette_is_sorted_for_planes_and_again_once_it_has_grown(first_shades):
+    random = np.random.default_rng(0)
+    dense = np.concatenate([textured(random, 70, first_shades), textured(random, 200)])
+    array = sb3buf.CompressedArray(dense.shape)
+    array[:200] = dense[:200]
+    before = array.store.streams.record_bytes
+    array[200:] = dense[200:]
+    assert array.codec == "colour table + planes"
+    assert array.store.streams.record_bytes - before < 70 * 64 * 64 * 0.6
+    assert_same(array[:], dense)
+
+
+def test_dooms_screen_takes_little_more_under_planes_than_under_zstd():
+    frames = np.array(hub.load_recording("rgb").fields["observation"])
+    array = sb3buf.CompressedArray.from_array(frames)
+    numbers = array.store.pipeline.transforms[0].apply(frames)
+    assert array.codec == "colour table + planes"
+    assert array.store.payload_bytes < 1.3 * sum(len(zstandard.compress(it.tobytes())) for it in numbers)
+    assert_same(array[:], frames)
+
+
+def test_a_long_trial_judges_every_codec_on_the_same_scenes():
+    random = np.random.default_rng(0)
+    frames = np.concatenate([sprites(random, 32, (48, 64)), noise(random, (32, 48, 64))])
+    trial = Trial([frames[None]], Layout.of_stack((48, 64)), None, (), fresh=True, long=True)
+    sizes = [trial.size(trial.build(Candidate((), sb3buf.codecs.get(it)))) for it in ("zstd", "matches")]
+    assert min(sizes) > 0.9 * 48 * 64
+
+
+@pytest.mark.parametrize("stack", [1, 3])
+def test_matches_gives_pixels_of_frames_of_every_kind(stack):
+    random = np.random.default_rng(0)
+    frames = drawn(random, 40)
+    frames[20], frames[25], frames[30] = noise(random, frames[0].shape), 0, frames[29]
+    items = np.array([frames[time : time + stack].transpose(0, 2, 3, 1) for time in range(37)])
+    arguments = 40, box(items.shape[1:]), ACTIONS, "cpu"
+    ours, stock = sb3buf.CompressedReplayBuffer(*arguments, compression_method="matches"), ReplayBuffer(*arguments)
+    for time in range(36):
+        for buffer in (ours, stock):
+            buffer.add(*transition(items[time, None], items[time + 1, None], 1))
+    pipeline = ours.observations.store.pipeline
+    assert pipeline.layout.stack == stack and not len(pipeline.program.stages)
+    assert_same_samples(ours, stock, 200)

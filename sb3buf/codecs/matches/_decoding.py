@@ -27,6 +27,7 @@ from sb3buf._kernels.words import (
     choose,
     copy,
     fill,
+    get,
     interleave_channels,
     load8,
     load16,
@@ -169,7 +170,7 @@ def _read_literals(coded: Bytes, count: int, palette: int, depth: int, dictionar
     if from_palette and (palette + PALETTE_SIZE) * depth + MARGIN > len(dictionary):
         return False
 
-    # Every colour is written at the end of the list, and joins it if `list_end` then moves on.
+    # Every colour is written at the end of the list, and joins it if that then moves on. `list_end` is as in a note.
     fill(colours, 0, 0, 4 * RECENT_COLOURS)
     list_end = 4 * RECENT_COLOURS << 8
     next_extra = count
@@ -181,7 +182,7 @@ def _read_literals(coded: Bytes, count: int, palette: int, depth: int, dictionar
             store32(batch, _NOTES + 4 * i, list_end + code)
             store32(batch, _TERMS + 4 * i, load32(coded, next_extra))
             next_extra += _EXTRA_BYTES[depth, code]
-            list_end += _LIST_GROWTH[code]
+            list_end += get(_LIST_GROWTH, code)
         for i in range(0, length, _VECTOR):
             _find_terms(batch, i, depth, address_of(dictionary) + palette * depth, address_of(colours))
         for i in range(length):
