@@ -48,7 +48,8 @@ class Forecast:
         fields = self._fields
         rows = [fields.conform(flatten(batch), "obs") for batch in observations]
         fields.commit(len(self.written) - 1, fields.prepare(*rows))
-        self.written.append(sum(store.written for store in self._stores))
+        parts = [part for store in self._stores for part in store.parts]
+        self.written.append(sum(part.housekeeper.first_written for part in parts))
 
     def frame_bytes(self, rows: int, envs: int) -> int:
         """The bytes of the frames of that many steps."""

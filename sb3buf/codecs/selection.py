@@ -53,6 +53,7 @@ _FLAP_WEIGHT = 0.4  # going back to a codec scales that weight by this,
 _FORGETTING_WRITES = 8192  # and it doubles again in so many writes
 
 _MOST_OF_ZSTD = 1.15  # no speed is worth 1.25 times zstd's size, and this leaves room for a trial's error
+_MOST_OVER_LIBRARY = 1.25
 
 _HOPELESS = 2.5  # a codec is given up if it costs this many times the best,
 _FEWEST_TO_GIVE_UP = 4  # on at least so many frames
@@ -87,7 +88,7 @@ class Selector:
     """Reviews a store's pipeline: often at first and after a change, then rarely, and early when frames grow sharply.
 
     A review tries the candidates on a few steps. Now and then a long trial has many, which shows what a context is
-    worth. Its choice stands until the next, unless the items change their layout or grow.
+    worth. Its choice stands until the next, unless the items change their layout, grow, or stop shrinking.
 
     :param narrow: whether wide values may go through a value table.
     :param rows: the store's length.
@@ -115,7 +116,8 @@ class Selector:
         self._tally_at_tick = Tally()
         self._tally_at_measure = Tally()
         self.expected_size = math.inf
-        self._growth = 0.0  # the size of the latest frames, over the expected one
+        self._latest_size = 0.0
+        self._growth = 0.0  # that size, over the expected one
         self._measured_size: float | None = None  # under the codec in use, if it learns
         self._last_trial_size = 0.0  # of the pipeline in use
         self._corrections: dict[Codec, float] = {}  # for each codec that learns, its measured size over its trial's
@@ -148,6 +150,7 @@ class Selector:
         """Note how large the latest frames are, and say whether it is time for a review."""
         lately = tally.since(self._tally_at_tick)
         self._tally_at_tick = tally
+        self._latest_size = lately.frame_bytes
         self._growth = lately.frame_bytes / (self.expected_size + 32)  # so that a few bytes are no sharp growth
         if writes >= self.next:
             return True
@@ -186,7 +189,7 @@ class Selector:
         standing = None
         if current and current.codec == self._standing and current.layout == layout:
             standing = current
-        if standing and self._growth <= _NOTABLE_GROWTH:
+        if standing and self._growth <= _NOTABLE_GROWTH and self._latest_size < standing.coded.nbytes:
             chosen = standing
         else:
             fresh = fresh and writes >= self.new_tables_from
@@ -206,8 +209,11 @@ class Selector:
 
     def try_at_length(
         self, runs: Iterable[np.ndarray], current: Pipeline, fresh: bool, writes: int, tally: Tally
-    ) -> Pipeline:
-        """Make a long trial: the pipeline for items like those of these runs of steps, which ``current`` has stored."""
+    ) -> Pipeline | None:
+        """Make a long trial: the pipeline for items like those of these runs of steps, which ``current`` has stored.
+
+        None says that its tables cannot take them, so they are of scenes that have passed.
+        """
         self._long_trial_at = tally.frames + min(_LONG_TRIAL_GROWTH * tally.frames, _RAREST_LONG_TRIALS)
         fresh = fresh and writes >= self.new_tables_from
         trial = Trial(runs, current.layout, current, self._without, fresh, long=True)
@@ -218,10 +224,18 @@ class Selector:
         stored_size = lately.frame_bytes if lately.frames >= len(trial.jobs) else 0
         self._hopeless.clear()
         sizes = self._try_candidates(trial, stored_size)
+        steps = len(current.transforms)
+        if not any(pipeline.codec == current.codec and len(pipeline.transforms) >= steps for pipeline in sizes):
+            return None
+        is_library = not current.codec.traits.releases_gil
+        if is_library:  # it may have won by flapping, in one easy scene
+            self._weight = _INCUMBENT_WEIGHT
         if current in sizes and self._cheapest(sizes, current) is not current:
             # The trial's scenes may be easier than the usual ones.
             limit = sizes[current] = min(sizes[current], trial.size(current))
-            # Sizes are what short trials get wrong, so speed alone is no reason to change here.
+            # Sizes are what short trials get wrong, so speed alone is a reason only to leave a library.
+            if is_library:
+                limit *= _MOST_OVER_LIBRARY
             sizes = _near_zstd(sizes)
             sizes = {pipeline: size for pipeline, size in sizes.items() if size <= limit or pipeline.codec == Raw()}
         chosen = self._cheapest(sizes, current)
@@ -310,7 +324,7 @@ class Selector:
 
     def _cheapest(self, sizes: Sizes, current: Pipeline | None) -> Pipeline:
         costs = {pipeline: pipeline.cost(size) for pipeline, size in _near_zstd(sizes).items()}
-        if current in costs:
+        if current in costs and sizes[current] <= current.coded.nbytes:  # or else it has learned nothing of use
             costs[current] *= self._weight
         return min(costs, key=lambda pipeline: costs[pipeline])
 

@@ -141,7 +141,7 @@ class Budget:
         """
         if self._has_warned or [store] != self.stores[:1]:
             return
-        written = sum(other.streams.written for other in self.stores)
+        written = sum(other.housekeeper.first_written for other in self.stores)
         earlier_rows, earlier_written = self._watched
         self._watched = (written_rows, written)
         if not 0 < earlier_rows < written_rows < rows:

@@ -108,7 +108,8 @@ class HostDecoder:
         count = len(slots[0])
         stride = self.column_bytes(count)
         out = self.memory(len(slots) * stride, reuse)
-        self.decode(slots, column, (out, stride, self.item_bytes))
+        if count:
+            self.decode(slots, column, (out, stride, self.item_bytes))
         return self.columns_in(out, len(slots), count)
 
     def columns_in(self, out: Bytes, columns: int, count: int) -> list[Items]:

@@ -86,6 +86,11 @@ class Housekeeper:
         self._least_bytes = 0  # in blocks, since the last compaction
         self._move: _Move | None = None
 
+    @property
+    def first_written(self) -> int:
+        """The bytes that new items have taken, which tell how fast the store grows."""
+        return self._streams.written - self.rewritten
+
     def run(self, coming: Sequence[Items]) -> int:
         """Do whatever is due, before the ``coming`` items of each column are written. Returns the effort."""
         index = self._index
@@ -223,6 +228,8 @@ class Housekeeper:
 
         may_start_table = len(writer.pipelines) < _MOST_PIPELINES
         chosen = self._selector.try_at_length(runs, current, may_start_table, writer.writes, writer.tally())
+        if chosen is None:
+            return
         if chosen.parts != current.parts:
             writer.use(chosen)
         if len(held) * self._envs <= _MOST_ITEMS_TO_UNIFY:

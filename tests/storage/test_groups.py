@@ -206,7 +206,7 @@ def test_a_directory_takes_every_group_s_frames_and_a_limit_counts_them(tmp_path
 def test_an_estimate_counts_the_groups():
     class Replay(Env):
         observation_space, action_space = box((4, *SIZE)), spaces.Discrete(2)
-        frames, time = joined(1201), 0
+        frames, time = np.concatenate([camera(0, 1201), masks(1, 1201)], axis=1), 0
 
         def reset(self, **_):
             return self.frames[0], {}
