@@ -259,13 +259,14 @@ class Fields:
 
     def make_plain(self, keys: Collection[Key], filled_rows: int) -> None:
         """Put a plain array in place of each of these keys' stores that gains nothing, if possible. Hold the lock."""
+        if self.budget.max_bytes is not None:  # later steps may fit only because they shrink
+            return
         for key in keys:
             field = self.by_key[key]
             if type(field) is not CompressedField or not field.gains_nothing(filled_rows) or field.is_shown():
                 continue
             # Until the switch, both are held. So a failure before it changes nothing.
-            row_bytes = self.envs * field.store.item_bytes
-            if not self.budget.has_room(filled_rows * row_bytes) or self.rows * row_bytes > available_memory():
+            if self.rows * self.envs * field.store.item_bytes > available_memory():
                 continue
             plain = field.as_plain()
             plain.counted_rows = filled_rows
@@ -334,8 +335,9 @@ class Fields:
     def _account(self) -> None:
         """Have the budget count the present stores and plain arrays, and no others."""
         enrolled: set[Any] = set(self.budget.stores)
-        for store in self._members.keys() ^ enrolled:
-            store.join(self.budget if store in self._members else Budget())
+        present = {part for store in self._members for part in store.parts}
+        for store in present ^ enrolled:
+            store.join(self.budget if store in present else Budget())
             store.suit_device(None)
         if self.device_codecs is not None:
             self.suit_device(self.device_codecs)

@@ -89,9 +89,9 @@ def test_an_array_or_a_view_that_is_held_goes_on_working(show):
     assert is_plain_after_update(buffer)
 
 
-def test_the_change_waits_for_room(monkeypatch):
+def test_the_change_needs_room_and_no_limit(monkeypatch):
     buffer = holding(dense(0), max_length=1000)
-    buffer.max_bytes = buffer.store_budget.held + (ROWS - 1) * ROW_BYTES
+    buffer.max_bytes = 1 << 40
     assert not is_plain_after_update(buffer)
     buffer.max_bytes = None
     with monkeypatch.context() as small_machine:

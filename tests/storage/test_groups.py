@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import reference
+import torch as th
 from gymnasium import Env, spaces
 from oracle import ACTIONS, assert_same, assert_same_epoch, assert_same_samples, blobs, box, noise, step, transition
 from simulation.invariants import check_store
@@ -201,6 +202,27 @@ def test_a_directory_takes_every_group_s_frames_and_a_limit_counts_them(tmp_path
             array[row] = item
     assert 0.9 * on_disk.stored // 2 < array.nbytes <= on_disk.stored // 2
     assert_same(array[:row], items[:row])
+
+
+@pytest.mark.parametrize("event", ["nothing", "pickle", "update", "reset"])
+def test_a_limit_still_counts_the_groups_once_the_fields_have_been_replaced(event):
+    items = joined(70)
+    if event == "reset":
+        buffer = sb3buf.CompressedRolloutBuffer(len(items), box(items.shape[1:]), ACTIONS, "cpu")
+        for _ in range(2):
+            buffer.reset()
+            for item in items:
+                buffer.add(item[None], *np.zeros((3, 1)), *th.zeros(2, 1))
+    else:
+        latents = np.random.default_rng(0).random((len(items), 256), np.float32)
+        buffer = sb3buf.TrajectoryBuffer.from_arrays({"views": items, "latent": latents}, env_axis=False)
+    if event == "pickle":
+        buffer = pickle.loads(pickle.dumps(buffer))
+    if event == "update":
+        buffer.update([0], {"latent": latents[:1]})
+    report = buffer.memory_report()
+    assert "channel 3" in report.codec and ("plain" in report.codec) == (event == "update")
+    assert buffer.store_budget.held == report.stored
 
 
 def test_an_estimate_counts_the_groups():
