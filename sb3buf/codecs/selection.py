@@ -130,7 +130,7 @@ class Selector:
 
     def untried(self, shape: tuple[int, ...], dtype: np.dtype) -> Pipeline:
         """A pipeline for the items that have to be written before there is time for a trial."""
-        codec = Raw() if isinstance(self.codec, Auto) else self.codec
+        codec = max(self._candidates, key=_generality).codec
         return Pipeline(self.layout or Layout.of_stack(shape), dtype, (), codec)
 
     def restrict(self, codecs: Collection[type[Codec]] | None, current: Pipeline | None) -> bool:
@@ -289,15 +289,16 @@ class Selector:
         :param stored_size: what a frame has really taken of late under the pipeline in use, or 0 if that is unknown.
         """
         current = trial.current
+        has_colours = current is not None and ColourTable in map(type, current.transforms)
         sizes: Sizes = {}
         for candidate in self._candidates:
-            is_in_use = current and current.codec == candidate.codec
+            is_in_use = current is not None and current.codec == candidate.codec
             is_needless = candidate.codec in self._hopeless or any(
                 max(size, stored_size) < candidate.good_enough * tried.shared.nbytes for tried, size in sizes.items()
             )
             if candidate.only_against and sizes:
                 is_needless |= self._cheapest(sizes, None).codec != candidate.only_against
-                is_in_use = is_in_use and current and ColourTable in map(type, current.transforms)
+                is_in_use &= has_colours
             if is_needless and not is_in_use:
                 continue
             pipeline = trial.build(candidate)

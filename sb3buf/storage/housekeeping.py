@@ -5,7 +5,7 @@
 - A *review* has the selector try pipelines on the newest few steps. A *long trial* gives it many steps.
 - *Spilling* moves sealed blocks to a directory.
 
-No write waits long for any of it. Items are rewritten a few with each write, and the stores of a buffer take turns.
+So that no write waits long, items are rewritten a few with each, and a buffer's stores share a limit on their effort.
 """
 
 import math

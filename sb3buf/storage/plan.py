@@ -1,4 +1,4 @@
-"""A read's plan, for the decoders that Python drives: a library's, a user's or a GPU's. Nothing here writes a pixel.
+"""A read's plan, for the decoders that Python drives: a library's, a user's or a GPU's.
 
 A :class:`Request` looks up where the items of a read lie. Its :meth:`~Request.plan` then lists, for one pipeline, a
 step for each frame: decode these bytes, copy them, or fill in zeros. ``_kernels/tables.py`` has the layout of a step.

@@ -122,6 +122,8 @@ class Store:
                 self._keep_house(columns)
             elif not (writer.pipeline or self.active):
                 writer.use(writer.selector.untried(self.item_shape, self.dtype))
+            elif self.index.replaced >= self.index.sweep_at:  # that is quick, and a memory limit counts on it
+                self.housekeeper.sweep()
             if writer.writes >= TICK and writer.writes.bit_count() == 1:  # each time that the writes have doubled
                 self.budget.watch(self, writer.writes, self.rows)
         prepared = (self.active or writer).write(columns, envs)

@@ -47,6 +47,12 @@ def test_many_keys_take_turns_and_each_still_gets_its_codec(monkeypatch):
     assert_same(buffer[:, 0], steps)
 
 
+def test_keys_that_wait_for_their_first_trial_are_compressed_meanwhile():
+    masks = np.array([[blobs(np.random.default_rng(seed), (64, 64)) for seed in range(16)]])
+    buffer = sb3buf.TrajectoryBuffer.from_arrays({f"key {number}": masks for number in range(12)})
+    assert buffer.memory_report().codec == "edges, zstd3"
+
+
 def test_frames_are_stored_again_a_few_with_each_write(monkeypatch):
     monkeypatch.setattr(housekeeping, "_MOST_BYTES_TO_REWRITE", 4 << 20)
     rewritten = count_by_write(monkeypatch, "_rewrite", lambda _, is_wanted: is_wanted.sum())
