@@ -27,7 +27,7 @@ _PRINTED = {
     "gpu": ("gpu", "batches on a GPU, from stock SB3 and from both decoders"),
 }
 _WORKLOADS = ["atari", *(one.name for one in (*MAIN, *RENDERED, *UNTUNED, *OTHER, LOOPED)), *TRAINING_TURNS]
-_WITH_REVISION = {*tables.COMPARED, "laps", "stall"}
+_WITH_REVISION = {*tables.COMPARED, "laps", "stall", "calls"}
 _WITH_DEVICE = {*tables.COMPARED, "million", "tenfold"}
 
 

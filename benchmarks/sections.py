@@ -155,6 +155,15 @@ def stall(run: Run) -> Results:
         yield workload.name, [run.worker.run("refills.stall", CONTENDERS[name], *args) for name in names]
 
 
+def calls(run: Run) -> Results:
+    """n-step batches, windows, one item, fill_replay, update, and the longest add"""
+    [crafter] = (game for game in RENDERED if game.name.startswith("crafter"))
+    if run.wants(crafter.name):
+        args = list(map(run.recorded, ATARI.values())), run.recorded(crafter), run.recorded(MASKS)
+        for name in run.entrants(["ours", REVISION]):
+            yield name, run.worker.run("calls.measure", CONTENDERS[name], *args)
+
+
 def million(run: Run) -> Results:
     """a million Atari transitions, saved and loaded"""
     for large in run.chosen(workloads.MILLION):
@@ -246,6 +255,7 @@ SECTIONS: dict[str, Callable[[Run], Results]] = {
         waiting,
         laps,
         stall,
+        calls,
         million,
         tenfold,
         priorities,
