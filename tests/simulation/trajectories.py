@@ -5,6 +5,7 @@ import copy
 import numpy as np
 
 import sb3buf
+from sb3buf.storage.groups import GroupingStore
 from simulation.invariants import check_tree
 from simulation.subject import Act, Subject, dense, each, leaves, refuse
 
@@ -150,7 +151,10 @@ class Trajectories(Subject):
     def check(self):
         super().check()
         fields = self.ours._fields
-        assert fields.budget.held <= fields.nbytes, "a store that was given up still counts"
+        # A member of groups that have gone may live on in a traceback, so only whole stores are compared.
+        enrolled = set(fields.budget.stores)
+        assert {it for it in enrolled if isinstance(it, GroupingStore)} == set(fields._members), "another store counts"
+        assert all(enrolled.issuperset(it.parts) for it in fields._members), "a group's store does not count"
         assert fields.budget.plain_bytes == sum(it.plain_bytes for it in fields.by_key.values()), (
             "arrays are miscounted"
         )
