@@ -30,6 +30,7 @@ RARE = [
     "a cut-off repeat was rejoined on loading",
     "a sweep freed a segment",
     "sparse segments were compacted",
+    "a move was left for later writes",
     "references were widened",
     "a read was shared with helper threads",
     *["a read was shared with torch's threads"] * bool(TEAM),
