@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,16 @@ def assert_same_slots(ours, stock):
         else:
             assert_same(mine[:], theirs, name)
     assert (ours.pos, ours.full) == (stock.pos, stock.full)
+
+
+def peak_of(call):
+    """The most bytes that a call has allocated at one time."""
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def box(shape, dtype=np.uint8):

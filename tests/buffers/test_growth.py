@@ -1,7 +1,6 @@
 """No add or batch makes a pass over the whole buffer. A pass by NumPy shows in the memory that it takes."""
 
 import pickle
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from oracle import ACTIONS, assert_same, box
+from oracle import ACTIONS, assert_same, box, peak_of
 from stable_baselines3.common.vec_env import DummyVecEnv
 from toys import Pixels, Reach, transitions
 
@@ -20,15 +19,6 @@ from sb3buf.buffers.samplers import draw_windows, list_windows
 SMALL = 1 << 9
 LARGE = 1 << 16
 ZEROS = np.zeros(2, np.float32)
-
-
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def trajectory(read, size, **options):

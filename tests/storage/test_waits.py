@@ -1,11 +1,10 @@
 """No write waits for much housekeeping. These tests count the work, and do not time it."""
 
-import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
-from oracle import assert_same, blobs, noise
+from oracle import assert_same, blobs, noise, peak_of
 from test_choice import looping
 
 import sb3buf
@@ -24,15 +23,6 @@ def count_by_write(monkeypatch, name, amount=lambda *_: 1):
 
     monkeypatch.setattr(Housekeeper, name, counted)
     return counts
-
-
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_many_keys_take_turns_and_each_still_gets_its_codec(monkeypatch):
