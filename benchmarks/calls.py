@@ -94,7 +94,13 @@ def _fill_replay(sb3buf: ModuleType) -> Times:
     steps = 100_000
     obs = np.random.default_rng(0).standard_normal((steps + 1, 1, 17), np.float32)
     numbers = np.ones((steps, 1), np.float32)
-    arrays = {"obs": obs[:-1], "next_obs": obs[1:], "action": numbers, "reward": numbers, "terminated": 0 * numbers}
+    arrays = {
+        "obs": obs[:-1],
+        "next_obs": obs[1:],
+        "action": numbers.astype(int),
+        "reward": numbers,
+        "terminated": 0 * numbers,
+    }
     recording = sb3buf.TrajectoryBuffer.from_arrays(arrays)
     arguments = steps, spaces.Box(-np.inf, np.inf, (17,)), spaces.Discrete(2), "cpu"
     ours = sb3buf.CompressedReplayBuffer(*arguments)
