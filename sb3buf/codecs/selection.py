@@ -46,14 +46,15 @@ _NOTABLE_GROWTH = 2  # which reopens what earlier trials have settled
 _FIRST_LONG_TRIAL = 768  # frames
 _LONG_TRIAL_GROWTH = 8  # the gap between long trials is this many times the frames so far,
 _RAREST_LONG_TRIALS = 16384  # but at most so many frames
-_FEWEST_LONG_FRAMES = 16  # a long trial that meets fewer says nothing
+FEWEST_LONG_FRAMES = 16  # a long trial that meets fewer says nothing
+_MOST_UNSORTED = 1.1  # the growth of a sorted colour table that brings a long trial forward
 
 _INCUMBENT_WEIGHT = 0.8  # on the cost of the pipeline in use, since changing has a cost too
 _FLAP_WEIGHT = 0.4  # going back to a codec scales that weight by this,
 _FORGETTING_WRITES = 8192  # and it doubles again in so many writes
 
 _MOST_OF_ZSTD = 1.15  # no speed is worth 1.25 times zstd's size, and this leaves room for a trial's error
-_MOST_OVER_LIBRARY = 1.25
+_MOST_OVER_LIBRARY = 1.3  # of the size in use, for a kernel to take a library's place in a long trial
 
 _HOPELESS = 2.5  # a codec is given up if it costs this many times the best,
 _FEWEST_TO_GIVE_UP = 4  # on at least so many frames
@@ -200,6 +201,8 @@ class Selector:
         if self._standing and chosen.codec != self._standing:  # the change may be a passing one
             self._standing = None
             self._long_trial_at = tally.frames + _FIRST_LONG_TRIAL
+        if _has_many_unsorted_colours(chosen):
+            self._long_trial_at = tally.frames
         if current and writes > 2 * TICK:
             self._resist_flapping(current.codec, chosen.codec, writes - self._last_review)
         self._last_review = writes
@@ -217,20 +220,21 @@ class Selector:
         self._long_trial_at = tally.frames + min(_LONG_TRIAL_GROWTH * tally.frames, _RAREST_LONG_TRIALS)
         fresh = fresh and writes >= self.new_tables_from
         trial = Trial(runs, current.layout, current, self._without, fresh, long=True)
-        if len(trial.jobs) < _FEWEST_LONG_FRAMES:
+        if len(trial.jobs) < FEWEST_LONG_FRAMES:
             return current
 
         lately = tally.since(self._tally_at_measure)
-        stored_size = lately.frame_bytes if lately.frames >= len(trial.jobs) else 0
+        is_library = not current.codec.traits.releases_gil
+        stored_size = 0.0  # a library has no context, so its size in the trial is the fairer one
+        if lately.frames >= len(trial.jobs) and not is_library:
+            stored_size = lately.frame_bytes
         self._hopeless.clear()
         sizes = self._try_candidates(trial, stored_size)
         steps = len(current.transforms)
         if not any(pipeline.codec == current.codec and len(pipeline.transforms) >= steps for pipeline in sizes):
             return None
-        is_library = not current.codec.traits.releases_gil
-        if is_library:  # it may have won by flapping, in one easy scene
-            self._weight = _INCUMBENT_WEIGHT
-        if current in sizes and self._cheapest(sizes, current) is not current:
+        favoured = None if is_library else current  # a library has learned nothing that a change would lose
+        if current in sizes and self._cheapest(sizes, favoured) is not current:
             # The trial's scenes may be easier than the usual ones.
             limit = sizes[current] = min(sizes[current], trial.size(current))
             # Sizes are what short trials get wrong, so speed alone is a reason only to leave a library.
@@ -238,7 +242,7 @@ class Selector:
                 limit *= _MOST_OVER_LIBRARY
             sizes = _near_zstd(sizes)
             sizes = {pipeline: size for pipeline, size in sizes.items() if size <= limit or pipeline.codec == Raw()}
-        chosen = self._cheapest(sizes, current)
+        chosen = self._cheapest(sizes, favoured)
         self.expected_size = sizes[chosen]
         self._resist_flapping(current.codec, chosen.codec, 0)
         # A library is slow to decode, so short trials may go on looking for better.
@@ -297,7 +301,7 @@ class Selector:
                 max(size, stored_size) < candidate.good_enough * tried.shared.nbytes for tried, size in sizes.items()
             )
             if candidate.only_against and sizes:
-                is_needless |= self._cheapest(sizes, None).codec != candidate.only_against
+                is_needless |= not trial.is_long or self._cheapest(sizes, None).codec != candidate.only_against
                 is_in_use &= has_colours
             if is_needless and not is_in_use:
                 continue
@@ -345,6 +349,13 @@ def size_under_auto(frames: np.ndarray, without: Collection[type[Transform]]) ->
     trial = Trial([frames[None]], Layout(frames.shape[1:], "first"), None, without, fresh=True)
     selector.choose(trial)
     return selector.expected_size * len(trial.jobs) / len(frames)
+
+
+def _has_many_unsorted_colours(pipeline: Pipeline) -> bool:
+    """Whether a codec that predicts has met many colours since a long trial sorted its table."""
+    if pipeline.codec.traits.any_values:
+        return False
+    return any(isinstance(table, ColourTable) and table.growth > _MOST_UNSORTED for table in pipeline.transforms)
 
 
 def _near_zstd(sizes: Sizes) -> Sizes:

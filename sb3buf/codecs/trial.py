@@ -14,6 +14,7 @@ from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.transforms import ColourTable, TableFull, Transform, ValueTable
 
 _SAMPLE_FRAMES = 4  # for a codec that does not learn; a long trial has four times as many
+_GROWTH_TO_SORT = 1.03  # of a colour table; each new order makes a new pipeline
 _JOBS_AT_ONCE = 32  # an encoder makes room for all that it is given
 
 
@@ -23,7 +24,7 @@ class Candidate(NamedTuple):
     transforms: tuple[type[Transform], ...]
     codec: Codec
     good_enough: float = 0.0  # it is not tried once a frame has shrunk to this share, nor are its kernels compiled
-    only_against: Codec | None = None  # it is tried only while this codec leads
+    only_against: Codec | None = None  # it is taken up only in a long trial, and where this codec leads
 
 
 class Trial:
@@ -47,6 +48,7 @@ class Trial:
     ) -> None:
         history = np.concatenate([_newest_frames(run, layout) for run in runs], axis=1)
         self.current = current
+        self.is_long = long
         self._layout = layout
         self._dtype = history.dtype
         self._without = without
@@ -71,12 +73,10 @@ class Trial:
         warm_up = 1
         self._least_share = 0.25
         self._samples = _SAMPLE_FRAMES
-        self._growth_to_sort = 1.25  # each new order makes a new pipeline
         if long:
             warm_up = np.maximum(is_new.sum(axis=1, keepdims=True) // 2, 1)
             self._least_share = 0.5
             self._samples *= 4
-            self._growth_to_sort = 1.03  # several scenes give a better one
         self._is_warm_up = (is_new.cumsum(axis=1) <= warm_up)[is_new]
         # A long trial meets several scenes, so other codecs must be judged on the same ones.
         self._comparable = self.jobs[~self._is_warm_up] if long else self.jobs
@@ -131,7 +131,7 @@ class Trial:
 
     def _sorted(self, table: ColourTable, earlier: tuple[Transform, ...]) -> ColourTable:
         """The table in an order that suits a codec which predicts, after some earlier transforms."""
-        if table.growth < self._growth_to_sort or not self._fresh or not len(self.jobs):
+        if not (self.is_long and self._fresh and table.growth > _GROWTH_TO_SORT):  # one scene gives a poor order
             return table
         numbers = self._frames[(*earlier, table)].reshape(-1, *table.source.shape[-2:])
         table = table.sorted_by_adjacency(numbers)

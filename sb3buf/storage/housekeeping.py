@@ -21,7 +21,7 @@ from sb3buf._kernels.jit import Table
 from sb3buf._kernels.tables import BLOCK, CONTEXT, COUNT, EVER, FIRST, REFERENCE_COUNT, SEAL_AT, SIZE, STACK
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
-from sb3buf.codecs.selection import TICK
+from sb3buf.codecs.selection import FEWEST_LONG_FRAMES, TICK
 from sb3buf.io.packs import PackWriter
 from sb3buf.io.scratch import is_in_memory
 from sb3buf.storage.blocks import Mask
@@ -223,7 +223,10 @@ class Housekeeper:
         steps = max(min(room, len(rows)), 1)
         length = min(_RUN, math.ceil(steps / _FEWEST_RUNS))
         envs = self._envs_in_turn(room // steps)
-        starts = np.linspace(len(rows) - length, 0, steps // length).astype(np.int64)
+        count = steps // length
+        if count * length < FEWEST_LONG_FRAMES <= steps:  # as for a screen of 320×240
+            count += 1
+        starts = np.linspace(len(rows) - length, 0, count).astype(np.int64)
         runs = (self._read_steps(rows[start : start + length], envs, self._read) for start in starts[::-1])
 
         may_start_table = len(writer.pipelines) < _MOST_PIPELINES

@@ -85,8 +85,9 @@ def test_the_summaries_follow_from_the_sections():
         ["2.50×", "met"],
         ["0.50×", "met"],
         ["0.50×", "**missed**"],  # the sixth root of 1/64
-        ["1×", "met"],
+        ["1.00×", "**missed**"],
         ["0.01×", "**missed**"],
+        ["1.00×", "met"],
         ["0.25×", "met"],
         ["0.50×", "**missed**"],
         ["0.80×", "met"],

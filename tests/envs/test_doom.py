@@ -460,6 +460,16 @@ def test_doom_s_views_together_take_what_they_take_apart():
     assert together < 1.03 * sum(apart)
 
 
+def test_doom_s_screen_moves_to_planes_and_takes_little_more_than_under_zstd():
+    frames = np.array([step.obs for step in sb3buf.envs.workload("rgb", 240, 0)])
+    array = sb3buf.CompressedArray.from_array(frames)
+    [pipeline] = array.store.pipelines.values()
+    under_zstd = sum(len(sb3buf.codecs.get("zstd").encode(it)) for it in pipeline.transforms[0].apply(frames))
+    assert str(pipeline) == "colour table + planes"
+    assert array.store.payload_bytes < 1.25 * under_zstd
+    assert np.array_equal(array[:], frames)
+
+
 def what_the_convolutions_get(views, frames=1, **options):
     """An observation, and the planes that a policy makes of it."""
     env = DummyVecEnv([lambda: DoomEnv("defend_the_center", views, (160, 120))])

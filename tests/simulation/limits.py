@@ -39,7 +39,7 @@ CHOICES = {
     "_LONG_STEPS": ([housekeeping], [4, 9]),
     "_FIRST_LONG_TRIAL": ([selection], [1, 10]),
     "_RAREST_LONG_TRIALS": ([selection], [20, 100]),
-    "_FEWEST_LONG_FRAMES": ([selection], [2]),
+    "FEWEST_LONG_FRAMES": ([selection], [2]),
     "TICK": ([store, groups, housekeeping, selection], [1, 4, 8]),
     "_RAREST_REVIEWS": ([selection], [(2, 4), (16, 16)]),
     "_INCUMBENT_WEIGHT": ([selection], [1.0, 1.5]),

@@ -11,7 +11,6 @@ from oracle import ACTIONS, assert_same, assert_same_samples, blobs, box, noise,
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import sb3buf
-from sb3buf import hub
 from sb3buf.codecs.layout import Layout
 from sb3buf.codecs.selection import Selector, Tally
 from sb3buf.codecs.transforms import ColourTable
@@ -292,26 +291,27 @@ def test_colours_that_touch_get_near_numbers_and_none_is_lost():
     assert sorted(in_order.entries) == sorted(table.entries) and in_order.entries[0] == 0
 
 
-@pytest.mark.parametrize("first_shades", [200, 20])
-def test_a_palette_is_sorted_for_planes_and_again_once_it_has_grown(first_shades):
+def test_a_palette_is_sorted_for_planes_and_again_once_it_has_grown(monkeypatch):
+    monkeypatch.setattr("sb3buf.codecs.selection._FIRST_LONG_TRIAL", 64)
     random = np.random.default_rng(0)
-    dense = np.concatenate([textured(random, 70, first_shades), textured(random, 200)])
+    dense = np.concatenate([textured(random, 70, 150), textured(random, 300)])
     array = sb3buf.CompressedArray(dense.shape)
-    array[:200] = dense[:200]
-    before = array.store.streams.record_bytes
-    array[200:] = dense[200:]
-    assert array.codec == "colour table + planes"
-    assert array.store.streams.record_bytes - before < 70 * 64 * 64 * 0.6
+    array[:60] = dense[:60]
+    assert array.codec == "colour table + zstd3"
+    array[60:70] = dense[60:70]
+    first = array.store.pipeline
+    array[70:] = dense[70:]
+    assert str(first) == array.codec == "colour table + planes"
+    assert first.transforms[0].growth > 1.3 and array.store.pipeline.transforms[0].growth == 1
     assert_same(array[:], dense)
 
 
-def test_dooms_screen_takes_little_more_under_planes_than_under_zstd():
-    frames = np.array(hub.load_recording("rgb").fields["observation"])
-    array = sb3buf.CompressedArray.from_array(frames)
-    numbers = array.store.pipeline.transforms[0].apply(frames)
-    assert array.codec == "colour table + planes"
-    assert array.store.payload_bytes < 1.3 * sum(len(zstandard.compress(it.tobytes())) for it in numbers)
-    assert_same(array[:], frames)
+@pytest.mark.parametrize("frames_that_fit", range(16, 22))
+def test_a_long_trial_has_enough_frames_wherever_enough_fit(frames_that_fit, monkeypatch):
+    monkeypatch.setattr("sb3buf.codecs.selection._FIRST_LONG_TRIAL", 64)
+    dense = textured(np.random.default_rng(0), 70)
+    monkeypatch.setattr("sb3buf.storage.housekeeping._LONG_BYTES", frames_that_fit * dense[0].nbytes)
+    assert sb3buf.CompressedArray.from_array(dense).codec == "colour table + planes"
 
 
 def test_a_long_trial_judges_every_codec_on_the_same_scenes():

@@ -146,7 +146,8 @@ def test_a_rollout_gives_stock_minibatches_lap_after_lap():
     assert ours.observation_nbytes < lap.nbytes and "channel 3" in ours.memory_report().codec
 
 
-def test_groups_follow_the_data_and_those_that_hold_nothing_go():
+def test_groups_follow_the_data_and_those_that_hold_nothing_go(monkeypatch):
+    monkeypatch.setattr("sb3buf.codecs.selection._FIRST_LONG_TRIAL", 1 << 30)  # as the short array below has none
     array = CompressedArray((100, 1, 4, *SIZE))
     array[:] = joined(100)[:, None]
     assert array.codec.startswith("channels 0–2:")
@@ -228,7 +229,7 @@ def test_a_limit_still_counts_the_groups_once_the_fields_have_been_replaced(even
 def test_an_estimate_counts_the_groups():
     class Replay(Env):
         observation_space, action_space = box((4, *SIZE)), spaces.Discrete(2)
-        frames, time = np.concatenate([camera(0, 1201), masks(1, 1201)], axis=1), 0
+        frames, time = joined(1201), 0
 
         def reset(self, **_):
             return self.frames[0], {}
