@@ -219,7 +219,7 @@ def _fill(array: Array, frames: Frames, steps: range) -> float:
 
 def _bytes_added(array: CompressedArray) -> int:
     """A store that finds a better pipeline writes its first frames again, which is no cost of the later ones."""
-    return array.store.written - sum(part.housekeeper.rewritten for part in array.store.parts)
+    return sum(part.housekeeper.first_written for part in array.store.parts)
 
 
 def _batch_size(frame_bytes: int) -> int:
