@@ -1,13 +1,12 @@
 """Any index of a CompressedArray reads and writes as NumPy's does, in memory that follows the result."""
 
 import threading
-import tracemalloc
 
 import h5py
 import numpy as np
 import pytest
 import torch as th
-from oracle import assert_same, noise
+from oracle import assert_same, noise, peak_of
 
 from sb3buf import CompressedArray
 from sb3buf.storage import inputs
@@ -89,15 +88,6 @@ def test_a_bad_value_in_the_last_piece_changes_nothing(monkeypatch):
     assert not array[:].any()
 
 
-def peak_bytes(action):
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 ROWS, ENVS, LARGE = np.arange(64) * 2, np.arange(64) % 4, (128, 4, 4, 84, 84)  # 14 MiB
 
 
@@ -118,9 +108,9 @@ def test_an_index_takes_memory_in_proportion_to_its_result(key, monkeypatch):
     array = CompressedArray(LARGE, compression_method="zstd1")
     array[:] = 1
     assert array[key].all()
-    assert peak_bytes(lambda: array[key]) < array[key].nbytes + (2 << 20)
+    assert peak_of(lambda: array[key]) < array[key].nbytes + (2 << 20)
     array[key] = 2  # loads the kernels
-    assert peak_bytes(lambda: array.__setitem__(key, 3)) < array.size / 3
+    assert peak_of(lambda: array.__setitem__(key, 3)) < array.size / 3
     assert (array[key] == 3).all()
 
 
@@ -129,7 +119,7 @@ def test_a_broadcast_value_is_never_laid_out_whole(value, monkeypatch):
     monkeypatch.setattr(inputs, "_PIECE_BYTES", 256 << 10)
     array = CompressedArray(LARGE, compression_method="zstd1")
     array[:] = 1
-    assert peak_bytes(lambda: array.__setitem__(slice(None), value)) < array.size / 3
+    assert peak_of(lambda: array.__setitem__(slice(None), value)) < array.size / 3
     assert (array[:] == value).all()
 
 
@@ -139,7 +129,7 @@ def test_from_array_streams_an_h5py_dataset(tmp_path, monkeypatch):
     CompressedArray.from_array(dense[:40], compression_method="zstd1")  # loads the kernels
     with h5py.File(tmp_path / "frames.h5", "w") as file:
         dataset = file.create_dataset("frames", data=dense)
-        peak = peak_bytes(lambda: made.append(CompressedArray.from_array(dataset, compression_method="zstd1")))
+        peak = peak_of(lambda: made.append(CompressedArray.from_array(dataset, compression_method="zstd1")))
     assert peak < dense.nbytes / 4
     assert_same(made[0][:], dense.astype(np.uint16))
 
