@@ -2,7 +2,11 @@ import os
 import signal
 import tempfile
 
+import pytest
+
 from sb3buf.io.scratch import is_in_memory
+
+pytest.register_assert_rewrite("notebook_readers")
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests start and then interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

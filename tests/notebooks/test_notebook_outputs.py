@@ -10,7 +10,8 @@ import sys
 import nbformat
 import numpy as np
 import pytest
-import test_notebooks
+import test_first_notebooks
+import test_later_notebooks
 from notebook_flow import stale_mixtures
 from notebook_support import sanitized
 from PIL import Image, ImageSequence
@@ -18,6 +19,13 @@ from PIL import Image, ImageSequence
 from notebooks.execute import NOTEBOOKS, STILL, WIDGET, tags
 from sb3buf import lab
 from sb3buf.envs import CLASS_NAMES, DoomView
+
+READERS = [
+    tests
+    for module in (test_first_notebooks, test_later_notebooks)
+    for name, tests in vars(module).items()
+    if name.startswith("Test")
+]
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -60,9 +68,9 @@ def test_it_ends_with_its_answer_and_things_to_try(path):
     assert last.source.startswith("## Things to try") and last.source.count("\n- ") in (2, 3)
 
 
-@pytest.mark.parametrize("tests", test_notebooks.Notebook.__subclasses__(), ids=lambda it: it.path.stem)
+@pytest.mark.parametrize("tests", READERS, ids=lambda it: it.path.stem)
 def test_each_thing_to_try_has_a_test_that_makes_its_choices(tests):
-    assert [it.path for it in test_notebooks.Notebook.__subclasses__()] == NOTEBOOKS
+    assert [it.path for it in READERS] == NOTEBOOKS
     for number, thing in enumerate(cells(tests.path, "markdown")[-1].source.split("\n- ")[1:], 1):
         (test,) = (it for name, it in vars(tests).items() if name.startswith(f"test_thing_{number}_"))
         choices = re.findall(r"`([A-Z_]+)`", thing) + re.findall(r"(?:to|or) `([^`(]+)`", thing)
