@@ -17,7 +17,7 @@ from benchmarks.tables import COMPARED, section_tables, with_means
 from benchmarks.workloads import CACHE, ROOT, TITLES
 
 RESULTS = CACHE / "figures.json"  # by section and then by workload, what ``sections`` yields
-PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "benchmark-appendix.md"
+PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
 IMAGE = ROOT / "docs" / "images" / "benchmark.png"
 _BLOCK = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 

@@ -32,7 +32,7 @@ def save(obj: object, path: PathOrFile, *, incremental: bool = False, drop_attri
     :param path: a path, where an earlier file stays as it is until the new one is complete; or a binary file
         object, which is written to from its position and left open.
     :param incremental: write a *snapshot* instead of a file. That is a folder, which shares by hard links whatever
-        the buffer's directory or its latest snapshot holds already (see docs/disk.md).
+        the buffer's directory or its latest snapshot holds already (see docs/memory.md).
     :param drop_attributes: save although ``obj`` has attributes of your own, which a file cannot hold.
     :raises TypeError: it has such attributes, and ``drop_attributes`` is false.
     :raises FormatError: frames that it keeps on disk have been damaged.

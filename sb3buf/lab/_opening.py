@@ -49,7 +49,7 @@ def open_frames(
     """Frames that every function of the lab takes. Files are read as they are needed, where their format allows.
 
     :param source: an array, a dict or a group of arrays, a CompressedArray or any buffer; or the path of a picture,
-        a video, a file of NumPy, HDF5 or sb3buf, or a folder. See docs/opening.md.
+        a video, a file of NumPy, HDF5 or sb3buf, or a folder. See docs/data.md.
     :param key: which array, such as ``"observation/mask"``. The largest image is the default.
     :param axes: a letter for each axis: T time, E envs or episodes, S stack, C channels, H height, W width.
     :param fields: look only at the arrays or groups of these names.

@@ -25,7 +25,7 @@ def open_recording(
     match: str | None = None,
     **options: Any,
 ) -> TrajectoryBuffer:
-    """Compress all the arrays of a source, with their episodes. See docs/opening.md.
+    """Compress all the arrays of a source, with their episodes. See docs/data.md.
 
     The arrays may be flat with flags that end episodes, or have an axis of episodes. Or each episode may have an array,
     a group or a file of its own. The named arguments are those of :func:`open_frames`.

@@ -61,7 +61,7 @@ class CompressedArray(ActsAsArray, Stateful):
 
     Indexing follows NumPy's rules, so ``array[3][0] = 5`` changes the array. Writing is cheapest a whole row at a
     time, in order, since each env's item is compared with the one written before it. NumPy's methods, operators and
-    functions work too, on a decoded copy of the whole array (see docs/arrays.md).
+    functions work too, on a decoded copy of the whole array (see docs/data.md).
 
     :param shape: ``(rows, envs, *item_shape)``, or ``(rows, *item_shape)`` with ``env_axis=False``.
     :param dtype: the type of the elements, which is any of NumPy's numeric types or bool.

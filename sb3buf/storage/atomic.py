@@ -2,7 +2,7 @@
 
 A call that changes a buffer first does all that may fail, out of sight. What remains is written so that doing it twice
 is the same as doing it once, and runs inside :func:`atomically`. If it is cut short, it is *mended*: usually, it is
-simply done again. See "Whole or not at all" in docs/architecture.md.
+simply done again. See "Whole or not at all" in docs/development.md.
 """
 
 import inspect

@@ -63,7 +63,7 @@ def test_a_second_run_keeps_what_was_changed_and_restores_what_was_deleted(tmp_p
     course.write_course(tmp_path)
     (tmp_path / FIRST).write_text("my notes")
     before = files(tmp_path)
-    (tmp_path / "docs/cli.md").unlink()
+    (tmp_path / "docs/arguments.md").unlink()
     assert main(["notebooks", str(tmp_path)]) == 0
     assert files(tmp_path) == before and before["README.md"] == b"the reader's own project"
     output = capsys.readouterr().out

@@ -70,7 +70,7 @@ def test_only_marked_examples_are_left_out_and_a_failure_names_its_line(run, tmp
 
 
 def test_the_model_on_the_architecture_page_works(run):
-    store, random, expected = run(ROOT / "docs/architecture.md")["Store"](10, stack=3), np.random.default_rng(0), {}
+    store, random, expected = run(ROOT / "docs/development.md")["Store"](10, stack=3), np.random.default_rng(0), {}
     frames = [random.bytes(50) for _ in range(300)]
     for time in range(200):
         start = time + 5 * (time // 30)  # a jump, as at a reset

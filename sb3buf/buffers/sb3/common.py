@@ -1,4 +1,4 @@
-"""What the outer layers of all buffers share. See "The two layers" in docs/architecture.md."""
+"""What the outer layers of all buffers share. See "The two layers" in docs/development.md."""
 
 import inspect
 import traceback

@@ -127,7 +127,7 @@ class InnerBuffer(BaseBuffer):
         expected = (self.n_envs,) if width is None else (self.n_envs, width)
         raise ValueError(f"{name} has shape {array.shape}, but {expected} is expected for {self.n_envs} envs")
 
-    # Making a change whole. See "Whole or not at all" in docs/architecture.md.
+    # Making a change whole. See "Whole or not at all" in docs/development.md.
 
     def _bookmark(self, names: Collection[str] = ("pos", "full")) -> Rewind:
         """A call that puts some attributes back. By default they are those that SB3's ``add`` reads and changes."""

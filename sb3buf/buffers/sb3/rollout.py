@@ -308,7 +308,7 @@ class CompressedRolloutBuffer(CompressedRollout, RolloutBuffer):
     :param normalize_images: give images as float32 in [0, 1], for a loop of your own. A model refuses it, because
         SB3's policies scale images themselves.
     :param max_bytes: raise :class:`MemoryLimitError` rather than take more memory for observations.
-    :param directory: keep the frames in files there, instead of in memory (see docs/disk.md).
+    :param directory: keep the frames in files there, instead of in memory (see docs/memory.md).
     :param decode_on: ``"gpu"`` keeps a copy of the frames on a CUDA device, and decodes them there (see docs/gpu.md).
     """
 
