@@ -27,7 +27,6 @@ _STEPS = 1200  # which is past the first long trial of every key
 def measure(contender: Contender, games: list[Workload], crafter: Workload, masks: Workload) -> list[Row]:
     build(contender, masks.first(1), "cpu")  # which imports the contender's revision
     import sb3buf
-    from benchmarks import write_back
 
     steady_allocator()
     mask_frames = np.array([step.obs for step in masks.first(500).replay()])
@@ -36,14 +35,14 @@ def measure(contender: Contender, games: list[Workload], crafter: Workload, mask
         "16 windows of 64 Crafter steps": _windows(sb3buf, crafter),
         "`array[i, j]`, one mask": _one_item(sb3buf, mask_frames),
         "`fill_replay` of 100,000 vector steps": _fill_replay(sb3buf),
-        "`update` of 16 × 64 random latents": write_back.seconds(1024, "auto"),
+        "`update` of 16 × 64 random latents": _update(sb3buf),
         "the longest `add`, with 200 keys": _longest_add(sb3buf, mask_frames, 200, _STEPS),
         "the longest `add`, with ten million slots": _longest_add(sb3buf, mask_frames, 1, 10_000_000),
     }
     return [
         {
             "Call": call,
-            "Contender": contender.label,
+            "Revision": contender.label if contender.options else None,
             "Time, µs": ours,
             "Plain, µs": plain,
             "Speed ÷ plain": plain / ours,
@@ -113,6 +112,20 @@ def _fill_replay(sb3buf: ModuleType) -> Times:
         stock.rewards[:] = numbers
 
     return seconds_per_call(partial(sb3buf.fill_replay, ours, recording)), seconds_per_call(plain)
+
+
+def _update(sb3buf: ModuleType) -> Times:
+    """Latents of 1,024 floats, against ``array[rows, envs] = latents``, in a ring that has wrapped."""
+    rows = 4096
+    envs = 4
+    random = np.random.default_rng(0)
+    dense = random.random((rows + 100, envs, 1024), np.float32)
+    buffer = sb3buf.TrajectoryBuffer.from_arrays({"latent": dense}, max_length=rows, seed=0)
+    _, info = buffer.sample(16, 64, return_info=True)
+    latents = random.random((16, 64, 1024), np.float32)
+    rows_and_envs = np.divmod(info["indices"] % (rows * envs), envs)
+    ours = seconds_per_call(partial(buffer.update, info["indices"], {"latent": latents}))
+    return ours, seconds_per_call(partial(dense.__setitem__, rows_and_envs, latents))
 
 
 def _longest_add(sb3buf: ModuleType, frames: np.ndarray, keys: int, slots: int) -> Times:

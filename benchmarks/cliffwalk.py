@@ -15,7 +15,7 @@ import sb3buf
 from benchmarks.markdown import Row, number, times
 
 _STEP_SIZE, _TOLERANCE, _EPSILON = 0.25, 1e-3, 1e-6
-_LENGTHS = 4, 6, 8, 10, 12
+_LENGTHS = 4, 8, 12
 _SEEDS = 10
 
 

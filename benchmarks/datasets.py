@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from time import perf_counter, process_time
+from time import process_time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +35,7 @@ FORMATS = {
 class Result(NamedTuple):
     size: int
     error: float  # the mean one of a colour channel, from 0 to 255
-    by_clock: float  # samples a second
-    by_cpu: float
+    speed: float  # samples in a second of CPU time
 
 
 def captured() -> Path:
@@ -61,13 +60,12 @@ def colour_error(dataset: Any, steps: formats.Steps) -> float:
     return float(np.mean(errors))
 
 
-def epoch_seconds(dataset: Any, seed: int) -> tuple[float, float]:
-    """By the clock, and of CPU time."""
+def epoch_seconds(dataset: Any, seed: int) -> float:
     loader = DataLoader(dataset, BATCH_SIZE, shuffle=True, generator=torch.Generator().manual_seed(seed))
-    clock, cpu = perf_counter(), process_time()
+    start = process_time()
     for _batch in loader:
         pass
-    return perf_counter() - clock, process_time() - cpu
+    return process_time() - start
 
 
 def measure(steps: formats.Steps, root: Path) -> dict[str, Result]:
@@ -80,7 +78,7 @@ def measure(steps: formats.Steps, root: Path) -> dict[str, Result]:
         facts[name] = size, colour_error(datasets[name], steps)
     rounds = [[epoch_seconds(it, seed) for it in datasets.values()] for seed in range(ROUNDS)]
     speeds = len(steps["action"]) / np.min(rounds, axis=0)
-    return {name: Result(*facts[name], *speed) for name, speed in zip(FORMATS, speeds, strict=True)}
+    return {name: Result(*facts[name], speed) for name, speed in zip(FORMATS, speeds, strict=True)}
 
 
 def _install_libraries() -> Path:
@@ -127,8 +125,6 @@ def datasets(shrink: int) -> Iterator[Row]:
         yield {
             "Format": name,
             "Size, MB": float(result.size),
-            "Samples a second": result.by_clock,
-            "Samples a CPU second": result.by_cpu,
-            "sb3buf ÷ it": ours.by_cpu / result.by_cpu,
-            "Mean colour error": result.error or 0,
+            "Samples a second": result.speed,
+            "Lossless": "no" if result.error else "yes",
         }

@@ -40,4 +40,4 @@ def disk(shrink: int) -> Iterator[Row]:
         cameras = _measure(job, cameras_folder, _GIGABYTES / shrink)
         walker = _measure(job, WALKER.path, _GIGABYTES / shrink)
         for measure in walker:
-            yield {job: measure, "cameras": cameras[measure], "walker": walker[measure]}
+            yield {"Measure": measure, "Cameras": cameras[measure], "Walker": walker[measure]}

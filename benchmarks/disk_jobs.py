@@ -4,7 +4,6 @@ import ctypes
 import json
 import mmap
 import os
-import resource
 import sys
 from collections.abc import Callable
 from itertools import cycle, islice
@@ -90,26 +89,21 @@ def laps(steps: Steps, size: float, folder: Path) -> dict[str, float]:
             disk.append(sum(_files(folder / "frames").values()) / buffers[1].observation_nbytes)
     _fill_cache(folder)
     sampling = [[_seconds(it.sample, _BATCH) for it in buffers] for _ in range(100)]
-    figures = {
-        "stored, MB": buffers[1].observation_nbytes / 1e6,
-        "add in memory, µs": 1e6 * adding[0] / (100 * _LAPS * (rows // 100 + 1)),
-        "add, directory ÷ memory": adding[1] / adding[0],
-        "batch in memory, ms": 1e3 * median(it[0] for it in sampling),
-        "batch from the page cache ÷ memory": median(on_disk / in_memory for in_memory, on_disk in sampling),
+
+    shares = []
+    sb3buf.save(buffers[1], folder / "snapshot-0", incremental=True)
+    for number in range(1, 11):
+        before = _files(folder)
+        feeders[1](rows // 100)
+        snapshot = folder / f"snapshot-{number}"
+        sb3buf.save(buffers[1], snapshot, incremental=True)
+        shares.append(sum(size for inode, size in _files(snapshot).items() if inode not in before))
+    return {
+        "time of `add` ÷ in memory": adding[1] / adding[0],
+        "time of a cached batch ÷ in memory": median(on_disk / in_memory for in_memory, on_disk in sampling),
         "most on disk ÷ stored": max(disk),
+        "a snapshot after 1% new steps, % of stored": 100 * max(shares) / buffers[1].observation_nbytes,
     }
-    for name, buffer, feed in zip(("memory", "directory"), buffers, feeders, strict=True):
-        shares = []
-        sb3buf.save(buffer, folder / f"{name}-0", incremental=True)
-        for number in range(1, 11):
-            before = _files(folder)
-            feed(rows // 100)
-            sb3buf.save(buffer, snapshot := folder / f"{name}-{number}", incremental=True)
-            shares.append(sum(size for inode, size in _files(snapshot).items() if inode not in before))
-        figures[f"largest of ten snapshots after 1% new steps, {name}, %"] = (
-            100 * max(shares) / buffer.observation_nbytes
-        )
-    return figures
 
 
 def large(steps: Steps, size: float, folder: Path) -> dict[str, float]:
@@ -125,13 +119,11 @@ def large(steps: Steps, size: float, folder: Path) -> dict[str, float]:
     plain = sum(array.nbytes for array in (buffer.actions, buffer.rewards, buffer.dones, buffer.timeouts))
     for report in buffer.memory_report().keys.values():
         plain += report.stored if report.codec == "plain" else _INDEX_BYTES * rows
-    figures = {
-        "on disk, GB": buffer.memory_report().disk_bytes / 1e9,
-        "most private memory beyond the index, plain arrays and batches, MiB": (peak - before - plain) / 2**20,
+    return {
+        "large: on disk, GB": buffer.memory_report().disk_bytes / 1e9,
+        "large: extra memory, MB": (peak - before - plain) / 1e6,
+        "large: a cold batch, ms": _cold(lambda: buffer.sample(_BATCH), folder),
     }
-    _evict(folder)
-    figures["first batch after the cache is emptied, ms"] = 1e3 * _seconds(buffer.sample, _BATCH)
-    return figures | _cold(lambda: buffer.sample(_BATCH), folder)
 
 
 def numpy(steps: Steps, size: float, folder: Path) -> dict[str, float]:
@@ -141,7 +133,8 @@ def numpy(steps: Steps, size: float, folder: Path) -> dict[str, float]:
     for name in ("observations", "next_observations"):
         for key, array in getattr(buffer, name).items():
             getattr(buffer, name)[key] = np.memmap(folder / f"{name}-{key}", array.dtype, "w+", shape=array.shape)
-    return _uncompressed(steps, steps.feeder(buffer)(rows) / rows, lambda: buffer.sample(_BATCH), folder)
+    steps.feeder(buffer)(rows)
+    return {"SB3 on memmaps: a cold batch, ms": _cold(lambda: buffer.sample(_BATCH), folder)}
 
 
 def torchrl(steps: Steps, size: float, folder: Path) -> dict[str, float]:
@@ -154,24 +147,17 @@ def torchrl(steps: Steps, size: float, folder: Path) -> dict[str, float]:
 
     rows = int(size * _RAW_SHARE / steps.raw_bytes)
     buffer = Adding(storage=LazyMemmapStorage(rows, scratch_dir=folder))
-    return _uncompressed(steps, steps.feeder(buffer)(rows) / rows, lambda: buffer.sample(_BATCH), folder)
+    steps.feeder(buffer)(rows)
+    return {"TorchRL: a cold batch, ms": _cold(lambda: buffer.sample(_BATCH), folder)}
 
 
-def _uncompressed(steps: Steps, add: float, sample: Callable[[], Any], folder: Path) -> dict[str, float]:
-    _fill_cache(folder)
-    warm = median(_seconds(sample) for _ in range(20))
-    figures = {"a step on disk, kB": steps.raw_bytes / 1e3, "add, µs": 1e6 * add}
-    return figures | {"batch from the page cache, ms": 1e3 * warm} | _cold(sample, folder)
-
-
-def _cold(sample: Callable[[], Any], folder: Path) -> dict[str, float]:
-    times, sizes = [], []
-    for _ in range(_COLD_BATCHES):
+def _cold(sample: Callable[[], Any], folder: Path) -> float:
+    """The median milliseconds of a batch from the disk. The first, which finds the cache empty, is left out."""
+    times = []
+    for _ in range(1 + _COLD_BATCHES):
         _evict(folder)
-        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         times.append(_seconds(sample))
-        sizes.append(512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks))
-    return {"batch from a cold disk, ms": 1e3 * median(times), "it reads, MB": median(sizes) / 1e6}
+    return 1e3 * median(times[1:])
 
 
 def _fill_cache(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The figures of docs/distributed.md: Ray's actors, a remote game, and RLlib's replay.
+"""Other machines: Ray's actors, a remote game, and RLlib's replay.
 
 Imports are local, since the game's process runs this module too and must load neither torch nor Ray.
 """
@@ -26,7 +26,6 @@ Figures = dict[str, Any]
 
 BUTTONS = ("MOVE_FORWARD", "TURN_LEFT", "TURN_RIGHT", "MOVE_LEFT", "MOVE_RIGHT", "ATTACK")  # the masks workload's
 MASKS = partial(DoomEnv, "deathmatch", buttons=BUTTONS, multi_discrete=True)
-GIGABIT = 125_000_000  # bytes a second
 
 
 def _masks_actions(steps: int) -> list[np.ndarray]:
@@ -48,31 +47,12 @@ def _play(env: Any, actions: list[np.ndarray]) -> tuple[float, float]:
     return (time.perf_counter() - start) / count, (loopback() - sent) / count
 
 
-def _wire(steps: int) -> Figures:
-    """RayVecEnv's traffic on the masks workload. Whatever else uses loopback meanwhile is counted too."""
-    actions, raw = _masks_actions(steps), 256 * 144
-    figures: Figures = {"raw mask, bytes": raw, "raw steps/s on 1 Gbit/s, estimated": GIGABIT // raw}
-    with distributed.local_ray():
-        for size in (4, 2):
-            with closing(distributed.RayVecEnv([MASKS] * 4, size)) as env:
-                before = env.bytes_received
-                total = _play(env, actions)[1]
-                replies = (env.bytes_received - before) / (4 * (steps + 1))
-            figures |= {
-                f"{size} envs an actor: replies, bytes a step": round(replies),
-                f"{size} envs an actor: replies, times fewer": round(raw / replies, 1),
-                f"{size} envs an actor: all traffic, bytes a step": round(total),
-                f"{size} envs an actor: all traffic, times fewer": round(raw / total, 1),
-                f"{size} envs an actor: steps/s on 1 Gbit/s, estimated": round(GIGABIT / total),
-            }
-    return figures
-
-
-def _speed(steps: int) -> Figures:
-    """Env steps a second on the masks workload, and the learner's share of the work: the best of three runs."""
+def actors(shrink: int) -> Iterator[Row]:
+    """The masks workload, in the best of three runs. Whatever else uses loopback meanwhile is counted too."""
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-    actions, figures = _masks_actions(steps), {}
+    steps = max(1024 // shrink, 1)
+    actions = _masks_actions(steps)
     makers: dict[str, Callable[..., Any]] = {
         "DummyVecEnv": DummyVecEnv,
         "SubprocVecEnv": SubprocVecEnv,
@@ -80,14 +60,19 @@ def _speed(steps: int) -> Figures:
         "RayVecEnv, 4 envs an actor": partial(distributed.RayVecEnv, envs_per_actor=4),
     }
     for name, make in makers.items():
+        runs = []
         with closing(make([MASKS] * 4)) as env:
-            runs = []
             for _ in range(3):
                 start = time.process_time()
-                runs.append((_play(env, actions)[0], (time.process_time() - start) / (4 * steps)))
-        figures[f"{name}: steps/s"] = round(1 / min(seconds for seconds, _ in runs))
-        figures[f"{name}: learner's CPU, µs a step"] = round(1e6 * min(cpu for _, cpu in runs))
-    return figures
+                seconds, traffic = _play(env, actions)
+                runs.append((seconds, traffic, (time.process_time() - start) / (4 * steps)))
+        seconds, traffic, learner = np.min(runs, axis=0)
+        yield {
+            "Env": name,
+            "Steps a second": 1 / seconds,
+            "Learner's CPU, µs": learner,
+            "Traffic, B": traffic if "Ray" in name else None,
+        }
 
 
 def game(address: str) -> None:
@@ -188,11 +173,10 @@ def _chunks(name: str, steps: int) -> Iterator[list[Any]]:
             yield chunks
 
 
-def _rllib(shrink: int) -> Figures:
+def rllib(shrink: int) -> Iterator[Row]:
     """The bytes of observations in RLlib's EpisodeReplayBuffer and in ours, filled with the same episodes."""
     from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer
 
-    figures = {}
     for name, all_steps in (("masks", 4096), ("MsPacman", 10_000)):
         steps = max(all_steps // shrink, 4)
         capacity = 4 * steps
@@ -202,28 +186,18 @@ def _rllib(shrink: int) -> Figures:
             stock.add(chunks)
             ours.add(chunks)
         held = sum(episode.observations.data.nbytes for episode in stock.episodes)
-        figures |= {
-            f"{name}: steps": len(ours),
-            f"{name}: RLlib's, bytes": held,
-            f"{name}: ours, bytes": ours.observation_nbytes,
-            f"{name}: times smaller": round(held / ours.observation_nbytes, 1),
-        }
-    return figures
-
-
-def _rows(figures: Figures) -> Iterator[Row]:
-    for label, value in figures.items():
-        yield {"Figure": label, "Value": value if type(value) is int else str(value)}
-
-
-def actors(shrink: int) -> Iterator[Row]:
-    yield from _rows(_wire(max(4096 // shrink, 1)))
-    yield from _rows(_speed(max(1024 // shrink, 1)))
+        yield {"Data": name, "Steps": len(ours), "RLlib's, MB": float(held), "Ours, MB": float(ours.observation_nbytes)}
 
 
 def remote(shrink: int) -> Iterator[Row]:
-    return _rows(remote_figures(max(10_240 // shrink, 2)))
-
-
-def rllib(shrink: int) -> Iterator[Row]:
-    return _rows(_rllib(shrink))
+    steps = max(10_240 // shrink, 2)
+    figures = remote_figures(steps)
+    if figures["frames exact"] != steps:
+        raise RuntimeError("the buffer's frames are not those that the game sent")
+    yield {
+        "A raw frame, B": figures["raw frame, bytes"],
+        "Sent, B": figures["sent a frame, bytes"],
+        "Stock buffer, MB": float(figures["stock buffer, bytes"]),
+        "Ours, MB": float(figures["our buffer, bytes"]),
+        "Process, MB": float(figures["growth of the server's resident memory, bytes"]),
+    }

@@ -42,7 +42,7 @@ def gpu(shrink: int) -> Iterator[Row]:
         machine = torch.cuda.get_device_name()
     else:
         raise SystemExit("This needs a GPU and a CUDA build of torch.")
-    print(f"{machine}, torch {torch.__version__}")
+    yield {"GPU": machine, "torch": f"version {torch.__version__}"}
     steady_allocator()  # stock SB3 is at its best so, and the setting holds for all three
     for name, *workload in _workloads(size):
         yield from _measure(name, *workload, device, size)
@@ -90,17 +90,13 @@ def _measure(name: str, frames: np.ndarray, stack: int, codec: str, device: str,
     for batch_size in size.batches:
         stock, host, on_device = (_sampling(*pair, batch_size, size) for pair in zip(buffers, feeds, strict=True))
         _check_equal(buffers, batch_size)
-        batch = buffers[0].sample(batch_size)
-        output = torch.cat([batch.observations, batch.next_observations])
-        copy, report = _seconds(output.clone, lambda: None, size), buffers[-1].memory_report()
         yield {
             "Frames": f"{name}, {space.shape}",
-            "Pipeline": report.codec,
+            "Codec": buffers[-1].memory_report().codec,
             "Batch": batch_size,
-            **{"Stock, µs": stock, "Host, µs": host, "Device, µs": on_device, "Copy, µs": copy},
+            "Stock, µs": stock,
             "Stock ÷ host": stock / host,
             "Stock ÷ device": stock / on_device,
-            "Device memory ÷ stored": report.device_bytes / report.stored,
         }
 
 

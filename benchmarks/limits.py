@@ -1,13 +1,10 @@
 """What general-purpose compressors make of a workload's frames. It is slow and never changes, so it is cached."""
 
-import gzip
 import io
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
 from statistics import mean
-from typing import Any
 
 import numpy as np
 import zstandard
@@ -28,13 +25,6 @@ def size_limit(workload: Workload, method: str) -> float:
     return json.loads(path.read_text())
 
 
-def _distinct(workload: Workload) -> float:
-    """One frame for each transition, and one more for each episode."""
-    header = workload.header
-    ends = sum(int(step.done.sum()) for step in workload.first(workload.steps - 1).replay())
-    return header.record["frame"].itemsize * (1 + (workload.n_envs + ends) / workload.transitions)
-
-
 def _layouts(workload: Workload) -> Iterator[Iterator[np.ndarray]]:
     """Each step's new frames. RGB comes interleaved and then planar, and a compressor gets the better of the two."""
     header = workload.header
@@ -48,14 +38,15 @@ def _per_frame(workload: Workload, compress: Callable[[bytes], bytes]) -> float:
     return min(totals) / workload.transitions
 
 
-def _image_files(workload: Workload, every: int, **options: Any) -> float:
-    """The mean size of the files that Pillow makes of the new frames, at one step in ``every``."""
+def _png(workload: Workload) -> float:
+    """The mean size of the files that Pillow makes of the new frames."""
 
     def size(frame: np.ndarray) -> int:
-        Image.fromarray(frame.squeeze()).save(file := io.BytesIO(), **options)
+        file = io.BytesIO()
+        Image.fromarray(frame.squeeze()).save(file, format="PNG")
         return file.tell()
 
-    return mean(size(frame) for row in islice(next(_layouts(workload)), 0, None, every) for frame in row)
+    return mean(size(frame) for row in next(_layouts(workload)) for frame in row)
 
 
 def _solid(workload: Workload) -> float:
@@ -73,10 +64,7 @@ def _solid(workload: Workload) -> float:
 
 
 METHODS: dict[str, Callable[[Workload], float]] = {
-    "distinct": _distinct,
-    "gzip-9": lambda workload: _per_frame(workload, lambda frame: gzip.compress(frame, 9)),
     "zstd-3": lambda workload: _per_frame(workload, zstandard.ZstdCompressor(3).compress),
-    "png": lambda workload: _image_files(workload, 1, format="PNG"),
-    "webp": lambda workload: _image_files(workload, 10, format="WEBP", lossless=True),
+    "png": _png,
     "solid": _solid,
 }

@@ -189,14 +189,12 @@ def _save_and_load(adapter: Any) -> dict[str, float]:
     """Leaves the loaded buffer in the adapter, so that it is the one that gets checked."""
     import sb3buf
 
-    arrays = (getattr(adapter.buffer, name) for name in ("actions", "rewards", "dones", "timeouts"))
-    row = {"Actions, rewards and flags, MB": float(sum(array.nbytes for array in arrays))}
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
         path = Path(folder, "replay.sb3buf")
         start = perf_counter()
         sb3buf.save(adapter.buffer, path)
         saved = perf_counter()
         loaded = sb3buf.load(path)
-        row |= {"Load, s": perf_counter() - saved, "Save, s": saved - start, "File, MB": float(path.stat().st_size)}
+        row = {"Load, s": perf_counter() - saved, "Save, s": saved - start}
     adapter.buffer = loaded
     return row

@@ -1,4 +1,4 @@
-"""Keeps the results, and writes them into the README and the benchmark's two pages, between their marker comments."""
+"""Keeps the results, and writes them into the README and the manual, between their marker comments."""
 
 import json
 import os
@@ -13,11 +13,11 @@ import psutil
 
 from benchmarks import summaries
 from benchmarks.markdown import table
-from benchmarks.tables import COMPARED, section_tables, with_means
-from benchmarks.workloads import CACHE, ROOT, TITLES
+from benchmarks.tables import COMPARED, with_means
+from benchmarks.workloads import CACHE, MILLION, ROOT, TITLES
 
 RESULTS = CACHE / "figures.json"  # by section and then by workload, what ``sections`` yields
-PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
+PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "gpu.md"
 IMAGE = ROOT / "docs" / "images" / "benchmark.png"
 _BLOCK = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 
@@ -27,7 +27,9 @@ def load() -> dict[str, Any]:
 
 
 def store(section: str, name: str, entry: Any) -> None:
-    results = load() | {"machine": _machine()}
+    results = load()
+    if section != "gpu":  # which names its own machine
+        results["machine"] = _machine()
     results.setdefault(section, {})[name] = entry
     partial = RESULTS.with_suffix(".partial")
     partial.parent.mkdir(exist_ok=True)
@@ -37,15 +39,23 @@ def store(section: str, name: str, entry: Any) -> None:
 
 def report(results: dict[str, Any]) -> list[str]:
     """Returns the blocks that stay as they are, for want of results. So a fresh clone can run one section again."""
-    blocks = {name: it if name == "machine" else section_tables(name, it) for name, it in results.items()}
-    compared = with_means({name: it for section in COMPARED for name, it in results.get(section, {}).items()})
-    for name, rows in {
-        "headline": summaries.headline(compared),
-        "targets": summaries.targets(compared, results),
-        "losses": summaries.losses(compared),
-    }.items():
+    blocks = {}
+    entries = {}
+    for section, measured in results.items():
+        if section == "machine":
+            blocks[section] = measured
+        elif section in COMPARED:
+            entries |= measured
+        else:
+            blocks[section] = table(row for rows in measured.values() for row in rows)
+
+    compared = with_means(entries)
+    for summary in (summaries.games, summaries.peer_sizes, summaries.peer_speeds):
         with suppress(KeyError):
-            blocks[name] = table(rows)
+            blocks[summary.__name__] = table(summary(compared))
+    with suppress(KeyError):
+        [million] = results["million"][MILLION.name]
+        blocks["headline"] = table(summaries.headline(compared, million))
     if compared.keys() >= TITLES.keys():
         from benchmarks.plot import plot  # matplotlib is slow to import, and a quick run needs none of it
 

@@ -1,12 +1,15 @@
 """The benchmark's sections. Each yields its results one workload at a time."""
 
 import math
+import multiprocessing
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pkgutil import resolve_name
 from statistics import median
 from typing import Any
 
@@ -106,13 +109,13 @@ class Run:
 def peers(run: Run) -> Results:
     """every contender on masks, Atari, floats, Doom's screen, noise and vectors"""
     for workload in run.chosen(*workloads.MAIN):
-        yield workload.name, run.compare(workload, CONTENDERS, ["distinct", "gzip-9", "zstd-3", "solid"])
+        yield workload.name, run.compare(workload, CONTENDERS, ["zstd-3", "solid"])
 
 
 def rendered(run: Run) -> Results:
     """every contender on DeepMind Control, Procgen, Crafter and CarRacing"""
     for workload in run.chosen(*RENDERED):
-        yield workload.name, run.compare(workload, CONTENDERS, ["distinct", "png", "webp", "zstd-3"])
+        yield workload.name, run.compare(workload, CONTENDERS, ["png", "zstd-3"])
 
 
 def untuned(run: Run) -> Results:
@@ -165,39 +168,28 @@ def calls(run: Run) -> Results:
 
 
 def million(run: Run) -> Results:
-    """a million Atari transitions, saved and loaded"""
+    """ten times the masks, and a million Atari transitions, saved and loaded"""
+    for tenfold in run.chosen(replace(MASKS, steps=10 * MASKS.steps)):
+        yield tenfold.name, [_growth(run, run.recorded(MASKS), tenfold)]
     for large in run.chosen(workloads.MILLION):
-        yield large.name, _growth(run, run.recorded(LONG_GAME), large, files=True)
+        yield large.name, [_growth(run, run.recorded(LONG_GAME), large)]
 
 
-def tenfold(run: Run) -> Results:
-    """ten times the masks and one Atari game"""
-    for base in (MASKS, LONG_GAME):
-        for large in run.chosen(replace(base, steps=10 * base.steps)):
-            yield large.name, _growth(run, run.recorded(base), large)
-
-
-def _growth(run: Run, small: Workload, large: Workload, files: bool = False) -> list[Row]:
-    short, long = run.measure("ours", small), run.measure("ours", large, files)
+def _growth(run: Run, small: Workload, large: Workload) -> Row:
+    short = run.measure("ours", small)
+    long = run.measure("ours", large, files=not large.rollout)
     run.retime(("ours", small, short), ("ours", large, long))
-    rows = [
-        {
-            "Data": large.name,
-            "Transitions": row["transitions"],
-            "Reported, B": row["reported"],
-            "Resident, B": row["resident"],
-            "Add, µs": row["add"],
-            **{f"Batch of {size}, µs": row["sample"].get(size) for size in ("32", "256")},
-        }
-        for row in (short, long)
-    ]
-    totals = {
-        "Reported, MB": long["reported"] * large.transitions,
-        "Resident, MB": long["resident"] * large.transitions,
-        "Batch memory, MB": float(long["batch_bytes"]),
-        "After sampling, MB": long["resident_sampled"] * large.transitions,
+    files = long.get("files", dict.fromkeys(["Load, s", "Save, s"]))
+    return {
+        "Data": large.name,
+        "Steps": long["transitions"],
+        "Frames, MB": long["reported"] * large.transitions,
+        "Batches, MB": float(long["batch_bytes"]),
+        "Process, MB": long["resident_sampled"] * large.transitions,
+        "Size of a step ÷ short": long["reported"] / short["reported"],
+        "Speed at 256 ÷ short": short["sample"]["256"] / long["sample"]["256"],
+        **files,
     }
-    return [*rows, totals | long["files"]] if files else rows
 
 
 def priorities(run: Run) -> Results:
@@ -244,7 +236,6 @@ def startup(run: Run) -> Results:
         yield workload.name, [row]
 
 
-# The million comes before ten times the workload, which can then use the start of its recording.
 SECTIONS: dict[str, Callable[[Run], Results]] = {
     section.__name__: section
     for section in (
@@ -257,9 +248,33 @@ SECTIONS: dict[str, Callable[[Run], Results]] = {
         stall,
         calls,
         million,
-        tenfold,
         priorities,
         training,
         startup,
     )
 }
+
+# These sections have no contenders to choose. Each has a module, in which a function of its name gives the rows, and a
+# line for the help.
+APART = {
+    "views": ("views", "Doom's screen, mask and depth in one array, against the keys of a Dict"),
+    "windows": ("windows", "drawing windows by priority from a million steps, against drawing them evenly"),
+    "cliffwalk": ("cliffwalk", "updates that the Blind Cliffwalk needs, with and without priorities"),
+    "disk": ("disk", "buffers in a directory, and snapshots; needs 20 GB free under .bench_cache"),
+    "datasets": ("datasets", "behaviour cloning's samples a second, against HDF5, zarr, PNG and video"),
+    "actors": ("distributed", "RayVecEnv's traffic and speed"),
+    "remote": ("distributed", "PPO on a Doom that plays in another process"),
+    "rllib": ("distributed", "the size of RLlib's episode buffer and of ours"),
+    "gpu": ("gpu", "batches on a GPU, from stock SB3 and from both decoders"),
+}
+
+
+def run_apart(section: str, shrink: int) -> Results:
+    """A process of its own keeps one section's libraries and allocator settings from the next."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        yield section, process.submit(_rows_of, section, shrink).result()
+
+
+def _rows_of(section: str, shrink: int) -> list[Row]:
+    module, _ = APART[section]
+    return list(resolve_name(f"benchmarks.{module}:{section}")(shrink))

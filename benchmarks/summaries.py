@@ -1,77 +1,86 @@
-"""What the sections come to: the table of what to expect, the targets, and where we lose.
+"""The tables that draw on several sections. Each raises KeyError if a workload that it needs has not been measured."""
 
-Each raises KeyError if a workload that it needs has not been measured.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS
 from benchmarks.markdown import Row, number, times
 from benchmarks.tables import Comparison, speedup
-from benchmarks.workloads import CROWD, GROUPS, MILLION, RGB, TITLES, UNTUNED
 
 _HEADLINE = {
-    "atari": "Atari (5 games)",
+    "atari": "Atari, mean of 5 games",
     "masks": "Doom class masks",
-    "rgb+mask": "Doom's screen with its mask as a fourth channel",
-    "rendered": "Rendered colour (6 games: MuJoCo, Procgen, Crafter, CarRacing)",
+    "rgb+mask": "Doom's screen and mask",
+    "rendered": "Rendered colour, mean of 6 games",
 }
-_SPEED = "speed at batch 256 ÷ stock's"
+_AGAINST_PEERS = {"masks": "Masks", "atari": "Atari", "rendered": "Rendered", "rgb": "Screen", "vectors": "Vectors"}
+_MILLION = 1_000_000
 
 
-def headline(compared: dict[str, Comparison]) -> Iterator[Row]:
+def headline(compared: dict[str, Comparison], million: Row) -> Iterator[Row]:
+    """What a million steps take. Stock SB3 cannot hold them here, so each speed is that of a short buffer."""
+    held = million["Frames, MB"] + million["Batches, MB"]
+    yield _headline_row(f"Atari, {million['Data']}", compared[million["Data"]], held, "measured")
     for name, title in _HEADLINE.items():
-        ours, stock = (compared[name]["rows"][it] for it in ("ours", "stock"))
+        ours = compared[name]["rows"]["ours"]
+        held = ours["reported"] * _MILLION + ours["batch_bytes"]
+        yield _headline_row(title, compared[name], held, f"extrapolated from {ours['transitions']:,.0f} steps")
+
+
+def _headline_row(title: str, entry: Comparison, held: float, source: str) -> Row:
+    stock = entry["rows"]["stock"]["reported"] * _MILLION
+    return {
+        "Frames": title,
+        "A million steps in SB3": _size(stock),
+        "In sb3buf": _size(held),
+        "Smaller": times(stock / held),
+        "Sampling speed": f"{speedup(entry, 256):.1f}×",
+        "Our size is": source,
+    }
+
+
+def _size(nbytes: float) -> str:
+    if nbytes >= 1e9:
+        return f"{number(nbytes / 1e9)} GB"
+    return f"{number(nbytes / 1e6)} MB"
+
+
+def games(compared: dict[str, Comparison]) -> Iterator[Row]:
+    for workload in (*workloads.MAIN, *workloads.RENDERED, *workloads.UNTUNED, *workloads.OTHER):
+        entry = compared[workload.name]
+        ours = entry["rows"]["ours"]
+        stock = entry["rows"]["stock"]
+        png = entry["limits"].get("png")
         yield {
-            "Frames": title,
-            "A step in SB3": f"{number(stock['reported'])} B",
-            "In sb3buf": f"{number(ours['reported'])} B",
-            "Smaller": times(stock["reported"] / ours["reported"]),
-            "Smaller, counting batches": times(stock["resident_sampled"] / ours["resident_sampled"]),
-            "Sampling speed": f"{speedup(compared[name], 256):.1f}×",
+            "Data": workload.name,
+            "Stock, B": stock["reported"],
+            "sb3buf, B": ours["reported"],
+            "Size ÷ PNG": ours["reported"] / png if png else None,
+            "Add time ÷ stock": ours["add"] / stock["add"],
+            "Speed at 32 ÷ stock": None if workload.rollout else speedup(entry, 32),
+            "Speed at 256 ÷ stock": speedup(entry, 256),
         }
 
 
-def targets(compared: dict[str, Comparison], results: dict[str, Any]) -> Iterator[Row]:
-    atari, rendered, million = compared["atari"], compared["rendered"], results["million"][MILLION.name][1]
-    slowest = min(speedup(compared[game], 256) for game in (*GROUPS["rendered"], *(it.name for it in UNTUNED)))
-    ours, *_, stock = (row["Wait of a learner that sleeps, µs"] for row in results["waiting"][RGB.name])
-    ppo, dqn = (results["training"][name][0]["sb3buf ÷ stock"] for name in ("ppo-masks", "dqn-atari"))
-    compiling = max(row["Compiling, s"] for [row] in results["startup"].values())
-    yield target("Atari", _SPEED, speedup(atari, 256), least=2.3)
-    yield target("Atari", "speed at batch 32 ÷ stock's", speedup(atari, 32), least=2.6)
-    yield target("Doom masks", _SPEED, speedup(compared["masks"], 256), least=1.8)
-    yield target("Rendered", "size ÷ PNG", rendered["rows"]["ours"]["reported"] / rendered["limits"]["png"], most=0.75)
-    yield target("Rendered", _SPEED, speedup(rendered, 256), least=1.3)
-    yield target("Rendered", "speed at batch 32 ÷ stock's", speedup(rendered, 32), least=1.3)
-    yield target("The slowest of 15 rendered games", _SPEED, slowest, least=0.7)
-    yield target("Doom RGB", _SPEED, speedup(compared["rgb"], 256), least=0.75)
-    yield target("Doom RGB", "a learner's wait ÷ stock's", ours / stock, most=0.5)
-    yield target("Doom RGB, on one thread", _SPEED, speedup(compared["rgb"], 256, "ours-1"), least=0.8)
-    yield target("28×28 masks of 4,096 envs", _SPEED, speedup(compared[CROWD.name], 256), least=0.7)
-    yield target("A million Atari steps", "resident ÷ reported", million["Resident, B"] / million["Reported, B"], 1.25)
-    yield target("PPO on masks", "steps a second ÷ stock's", ppo, least=0.98)
-    yield target("DQN on Atari", "steps a second ÷ stock's", dqn, least=0.98)
-    yield target("First use", "compiling, at worst", compiling, most=20, unit=" s")
+def peer_sizes(compared: dict[str, Comparison]) -> Iterator[Row]:
+    for name, row in _against_peers(compared, lambda entry, name: entry["rows"][name]["resident"]):
+        exact = compared["atari"]["rows"][name]["exact"]
+        yield row | {"Exact": "all" if exact == 1 else f"{min(exact, 0.999):.1%}"}
 
 
-def target(data: str, measure: str, value: float, most: float = 0, least: float = 0, unit: str = "×") -> Row:
-    bound, sign, met = (most, "≤", value <= most) if most else (least, "≥", value >= least)
-    hidden = number(value) == number(bound)  # rounding would hide which side it is on
-    shown, outcome = f"{value:.5g}" if hidden else number(value), "met" if met else "**missed**"
-    cells = data, measure, f"{sign} {bound:g}{unit}", shown + unit, outcome
-    return dict(zip(("Data", "Measure", "Target", "Measured", "Outcome"), cells, strict=True))
+def peer_speeds(compared: dict[str, Comparison]) -> Iterator[Row]:
+    for name, row in _against_peers(compared, lambda entry, name: times(speedup(entry, 256, name))):
+        if name != "stock":
+            yield row
 
 
-def losses(compared: dict[str, Comparison]) -> Iterator[Row]:
-    """For each workload that the peers run, and each measure that we do not lead, the contender that does."""
-    for data, title in TITLES.items():
-        rows = {name: row | row["sample"] for name, row in compared[data]["rows"].items() if name != "ours-1"}
-        labels = {"resident": "resident, B", "resident_sampled": "resident after sampling, B", "add": "add, µs"}
-        for key, label in (labels | {it: f"batch of {it}, µs" for it in rows["ours"]["sample"]}).items():
-            (best, leader), ours = min((row[key], name) for name, row in rows.items()), rows["ours"][key]
-            if 0 < best < ours:
-                scale = 1e6 if label.endswith("µs") else 1
-                figures = {"Leader's": best * scale, "sb3buf's": ours * scale, "Ours ÷ leader's": ours / best}
-                yield {"Data": title, "Measure": label, "Leader": CONTENDERS[leader].label, **figures}
+def _against_peers(
+    compared: dict[str, Comparison], figure: Callable[[Comparison, str], Any]
+) -> Iterator[tuple[str, Row]]:
+    for name in compared["atari"]["rows"]:  # every contender can hold Atari
+        row: Row = {"Contender": CONTENDERS[name].label}
+        for data, title in _AGAINST_PEERS.items():
+            entry = compared[data]
+            row[title] = figure(entry, name) if name in entry["rows"] else None
+        yield name, row

@@ -1,34 +1,16 @@
-"""A section's results as tables."""
+"""Comparisons of contenders, their means, and how the terminal shows one."""
 
 from statistics import geometric_mean, mean
 from typing import Any
 
 from benchmarks.contenders import CONTENDERS, REVISION
 from benchmarks.markdown import Row, number, table, times
-from benchmarks.workloads import GROUPS, TITLES
+from benchmarks.workloads import GROUPS
 
 Comparison = dict[str, Any]  # what ``Run.compare`` gives
 COMPARED = "peers", "rendered", "untuned", "other"  # the sections that give those; the others give rows
 
-_LIMITS = {
-    "distinct": "distinct frames",
-    "gzip-9": "per-frame gzip9",
-    "zstd-3": "per-frame zstd3",
-    "png": "PNG",
-    "webp": "lossless WebP",
-    "solid": "solid zstd19",
-}
-
-
-def section_tables(section: str, entries: dict[str, Any]) -> str:
-    """Every contender on the workloads that have a title, and a row for each other game."""
-    if section not in COMPARED:
-        return table(row for rows in entries.values() for row in rows)
-    titled = with_means(entries)
-    parts = [f"### {title}\n\n{contenders(titled[name])}" for name, title in TITLES.items() if name in titled]
-    if games := [_game(name, it) for name, it in entries.items() if name not in TITLES and "ours" in it["rows"]]:
-        parts += ["### Each game"] * bool(parts) + [table(games)]
-    return "\n\n".join(parts)
+_LIMITS = {"zstd-3": "per-frame zstd3", "png": "PNG", "solid": "solid zstd19"}
 
 
 def with_means(entries: dict[str, Comparison]) -> dict[str, Comparison]:
@@ -77,24 +59,6 @@ def contenders(entry: Comparison) -> str:
         notes.append(f"Against {CONTENDERS[REVISION].label}: size {size}, add time {add}, speed {speeds}.")
     notes += [f"{CONTENDERS[name].label} fails here: `{error}`." for name, error in entry["failures"].items()]
     return f"{table(lines)}\n\n{' '.join(notes)}"
-
-
-def _game(name: str, entry: Comparison) -> Row:
-    ours, stock, limits = entry["rows"]["ours"], entry["rows"].get("stock"), entry["limits"]
-    speeds = {size: speedup(entry, size) if stock and size in ours["sample"] else None for size in ("32", "256")}
-    return {
-        "Data": name,
-        "Codec": ours["codec"],
-        "Stock, B": stock and stock["reported"],
-        "Per-frame zstd3, B": limits["zstd-3"],
-        "PNG, B": limits.get("png"),
-        "WebP, B": limits.get("webp"),
-        "sb3buf, B": ours["reported"],
-        "Size ÷ PNG": ours["reported"] / limits["png"] if "png" in limits else None,
-        "Resident, B": ours["resident"],
-        "Add time ÷ stock's": stock and ours["add"] / stock["add"],
-        **{f"Speed at {size} ÷ stock's": speed for size, speed in speeds.items()},
-    }
 
 
 def _mean(values: list[Any], key: str = "") -> Any:

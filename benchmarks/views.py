@@ -17,10 +17,8 @@ CHANNELS = {"screen": slice(0, 3), "mask": slice(3, 4), "depth": slice(4, 5)}
 CASES = [
     (("screen", "mask"), 1, False, "uint8"),
     (("screen", "depth", "mask"), 1, False, "uint8"),
-    (("mask", "depth"), 1, False, "uint8"),
     (("screen", "mask"), 4, False, "uint8"),
     (("screen", "mask"), 1, True, "uint8"),
-    (("screen", "mask"), 1, False, "float32"),
     (("screen", "mask"), 1, True, "float32"),
 ]
 
@@ -85,8 +83,6 @@ def views(shrink: int) -> Iterator[Row]:
             "Stack": stack,
             "Channels": "last" if last else "first",
             "Dtype": dtype,
-            "One array, B": joined / buffers[0].size(),
             "Size ÷ Dict": f"{joined / keyed:.3f}×",
-            "Batch of 32, time ÷ Dict": time_ratio(buffers, 32),
-            "Batch of 128, time ÷ Dict": time_ratio(buffers, 128),
+            "Time ÷ Dict": time_ratio(buffers, 128),
         }

@@ -43,13 +43,7 @@ def seconds(steps: int, envs: int, length: int, cross_episodes: bool, turns: int
 
 
 def windows(shrink: int) -> Iterator[Row]:
-    for envs, length, cross_episodes in [
-        (1, 64, False),
-        (16, 64, False),
-        (16, 64, True),
-        (16, 6, False),
-        (4, 1, False),
-    ]:
+    for envs, length, cross_episodes in [(16, 64, False), (16, 64, True), (4, 1, False)]:
         uniform, ranked, update = seconds(STEPS // shrink, envs, length, cross_episodes, max(TURNS // shrink, 5))
         yield {
             "Envs": envs,
@@ -57,6 +51,5 @@ def windows(shrink: int) -> Iterator[Row]:
             "Crossing episodes": "yes" if cross_episodes else "no",
             "Uniform, µs": uniform,
             "By priority, µs": ranked,
-            "By priority ÷ uniform": ranked / uniform,
             "`update_priorities`, µs": update,
         }

@@ -16,10 +16,10 @@ def run(*arguments):
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
-def test_a_section_that_only_prints_gives_its_table_and_writes_no_page():
-    done = run("write_back", "--shrink", "32")
+def test_a_shrunken_section_gives_its_table_and_writes_no_page():
+    done = run("windows", "--shrink", "100")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("`plain`") == 4
+    assert done.stdout.count("| no ") == 2
     assert "Wrote the pages" not in done.stdout
 
 

@@ -1,14 +1,15 @@
 """The benchmark's pages, written from made-up results."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from benchmarks import installs, report, summaries, tables
+from benchmarks import installs, report, sections, tables
 from benchmarks.contenders import CONTENDERS, REVISION, Contender
-from benchmarks.workloads import CROWD, GAMES, MILLION, RENDERED, UNTUNED
+from benchmarks.workloads import MAIN, MILLION, OTHER, RENDERED, UNTUNED
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +29,9 @@ def cells(text, start):
 
 
 def row(size, seconds):
-    sizes = dict.fromkeys(("resident", "resident_sampled", "reported", "batch_bytes"), float(size))
-    return sizes | {"cut": False, "add": seconds, "sample": {"32": 0.25, "256": seconds}, "exact": 1, "codec": "some"}
+    sizes = dict.fromkeys(("resident", "resident_sampled", "reported"), float(size))
+    times = {"add": seconds, "sample": {"32": 0.25, "256": seconds}}
+    return sizes | times | {"transitions": 3000, "batch_bytes": 2e6, "cut": False, "exact": 1, "codec": "some"}
 
 
 def entry(size=100, seconds=1.0):
@@ -43,16 +45,15 @@ def entry(size=100, seconds=1.0):
 
 
 def everything():
-    others = dict.fromkeys([*GAMES, "float-masks", "float-MsPacman", "rgb", "rgb+mask", "noise"], entry())
+    def alike(workloads):
+        return {workload.name: entry() for workload in workloads}
+
     return {
-        "peers": others | {"masks": entry(8, 0.4), "vectors": entry(2000)},
-        "rendered": {game.name: entry(seconds=64.0 if game is RENDERED[2] else 1.0) for game in RENDERED},
-        "untuned": {game.name: entry(seconds=100.0 if game is UNTUNED[1] else 1.0) for game in UNTUNED},
-        "waiting": {"rgb": [{"Wait of a learner that sleeps, µs": it} for it in (1.0, 9.0, 4.0)]},
-        "other": {CROWD.name: entry(seconds=1.25)},
-        "million": {MILLION.name: [{"Resident, B": 9.0, "Reported, B": 1.0}, {"Resident, B": 6.0, "Reported, B": 5.0}]},
-        "training": {"ppo-masks": [{"sb3buf ÷ stock": 0.9799}], "dqn-atari": [{"sb3buf ÷ stock": 1.5}]},
-        "startup": {"masks": [{"Compiling, s": 3.0}], "rgb": [{"Compiling, s": 21.0}]},
+        "peers": alike(MAIN) | {"masks": entry(8, 0.4), "Seaquest": entry(seconds=0.5)},
+        "rendered": alike(RENDERED) | {RENDERED[2].name: entry(seconds=64.0)},
+        "untuned": alike(UNTUNED),
+        "other": alike(OTHER),
+        "million": {MILLION.name: [{"Data": MILLION.name, "Frames, MB": 48e6, "Batches, MB": 2e6}]},
     }
 
 
@@ -60,14 +61,12 @@ def everything():
     ("section", "entries", "shown"),
     [
         ("stall", {"masks": [{"Slots": 5000, "Longest add, µs": 0.077}]}, "| 5,000 |          77,000 |"),
-        ("million", {"Pong": [{"Add, µs": 0.043}, {"File, MB": 25e6}]}, "43,000 |\n\n| File, MB |"),
-        ("untuned", {UNTUNED[0].name: entry(4321)}, "4,321"),
-        ("rendered", {RENDERED[0].name: entry(4321)}, "21.6×"),
+        ("gpu", {"gpu": [{"Add, µs": 0.043}, {"File, MB": 25e6}]}, "43,000 |\n\n| File, MB |"),
     ],
 )
 def test_one_section_is_written_and_the_others_stay(section, entries, shown):
-    before = {name: blocks(name) for name in ("peers", "headline", "targets", "losses")}
-    kept = report.report({section: entries, "machine": "An abacus."})
+    before = {name: blocks(name) for name in ("games", "headline", "peer_sizes", "disk")}
+    kept = report.report({section: entries, "untuned": {UNTUNED[0].name: entry()}, "machine": "An abacus."})
     assert shown in blocks(section)[0] and "An abacus." in blocks("machine")[0]
     assert all(blocks(name) == text != [] for name, text in before.items()) and not report.IMAGE.exists()
     assert set(kept) >= set(before) and section not in kept
@@ -75,33 +74,22 @@ def test_one_section_is_written_and_the_others_stay(section, entries, shown):
 
 def test_the_summaries_follow_from_the_sections():
     assert len(blocks("headline")) == 2 and len(set(blocks("headline"))) == 1
-    named = [[line.split("|")[1:4] for line in blocks("targets")[0].replace(" ", "").splitlines()[4:]]]
     report.report(everything())
-    [headline], [targets], [losses] = set(blocks("headline")), blocks("targets"), blocks("losses")
-    assert cells(headline, "Doom class masks") == [["1,000 B", "8.00 B", "125×", "125×", "2.5×"]]
-    assert named == [[line.split("|")[1:4] for line in targets.replace(" ", "").splitlines()[4:]]]
-    assert [it[2:] for it in cells(targets, "")[2:]] == [
-        *[["1.00×", "**missed**"]] * 2,
-        ["2.50×", "met"],
-        ["0.50×", "met"],
-        ["0.50×", "**missed**"],  # the sixth root of 1/64
-        ["1.00×", "**missed**"],
-        ["0.01×", "**missed**"],
-        ["1.00×", "met"],
-        ["0.25×", "met"],
-        ["0.50×", "**missed**"],
-        ["0.80×", "met"],
-        ["1.20×", "met"],
-        ["0.9799×", "**missed**"],
-        ["1.50×", "met"],
-        ["21.0 s", "**missed**"],
-    ]
-    assert ["resident, B", "stock SB3", "1,000", "2,000", "2.00×"] in cells(losses, "17-float vectors")
-    assert not cells(losses, "Doom masks  ") and report.IMAGE.exists()
+    [headline] = set(blocks("headline"))
+    assert cells(headline, "Atari, Seaquest") == [["1.00 GB", "50.0 MB", "20.0×", "2.0×", "measured"]]
+    assert cells(headline, "Doom class") == [["1.00 GB", "10.0 MB", "100×", "2.5×", "extrapolated from 3,000 steps"]]
+    assert cells(headline, "Rendered")[0][3] == "0.5×"  # the sixth root of 1/64
+    assert cells(blocks("games")[0], "masks") == [["1,000", "8.00", "0.04×", "0.40×", "–", "2.50×"]]
+    assert cells(blocks("peer_sizes")[0], "stock") == [[*["1,000"] * 5, "all"]]
+    assert cells(blocks("peer_speeds")[0], "sb3buf, one")[0][0] == "1.25×"
+    assert report.IMAGE.exists()
 
 
-def test_a_target_is_met_at_its_bound():
-    assert [summaries.target("", "", 2.0, **{side: 2})["Outcome"] for side in ("most", "least")] == ["met", "met"]
+def test_each_section_has_one_filled_table_and_each_table_a_section():
+    manual = "".join(page.read_text(encoding="utf-8") for page in report.PAGES if page.name != "README.md")
+    names = re.findall(r"<!-- begin (\w+) -->\n\n\S", manual)
+    own = {*sections.SECTIONS, *sections.APART} - set(tables.COMPARED)
+    assert sorted(names) == sorted([*own, "machine", "headline", "games", "peer_sizes", "peer_speeds"])
 
 
 def test_a_revision_is_compared_with_the_checkout(monkeypatch):
