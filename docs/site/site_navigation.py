@@ -6,13 +6,14 @@ from sphinx.application import Sphinx
 
 
 def add_navigation(app: Sphinx, name: str, source: list[str]) -> None:
-    """A group for each section, with the page that each of its rows links to first."""
+    """A group for each section whose table has rows that begin with a link."""
     if name != app.config.root_doc:
         return
     for section in source[0].split("\n## ")[1:]:
         rows = re.findall(r"^\| \[(.+?)\]\((.+?)\)", section, re.MULTILINE)
         entries = "".join(f"{title} <{path}>\n" for title, path in rows)
-        source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {section.splitlines()[0]}\n\n{entries}```\n"
+        if entries:
+            source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {section.splitlines()[0]}\n\n{entries}```\n"
 
 
 def setup(app: Sphinx) -> None:

@@ -13,7 +13,10 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from ray_support import ray_folder
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 
+import sb3buf
 from sb3buf.codecs import registry
 
 ROOT = Path(__file__).parents[2]
@@ -78,3 +81,22 @@ def test_the_model_on_the_architecture_page_works(run):
         store.write(time % 10, expected[time % 10])
         assert {slot: store.read(slot) for slot in expected} == expected
     assert store.head == 200 + 2 * 7 and len(store.segments) <= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "kind"), [(PPO, "rollout"), (DQN, "replay")])
+def test_a_model_opens_as_the_recipe_says_without_the_library_of_its_buffer(algorithm, kind, run, monkeypatch):
+    skipped = {key.replace("rollout", kind): value for key, value in run(ROOT / "docs/recipes.md")["skipped"].items()}
+    parent = RolloutBuffer if algorithm is PPO else ReplayBuffer
+    library = types.ModuleType("their_buffers")
+    library.Theirs = type("Theirs", (parent,), {"__module__": library.__name__})
+    with monkeypatch.context() as installed:
+        installed.setitem(sys.modules, library.__name__, library)
+        saved = algorithm("MlpPolicy", "CartPole-v1", **{f"{kind}_buffer_class": library.Theirs})
+        saved.save("theirs")
+
+    with pytest.raises(ModuleNotFoundError):
+        algorithm.load("theirs")
+    model = sb3buf.compressed(algorithm).load("theirs", saved.get_env(), custom_objects=skipped)
+    assert np.array_equal(model.policy.parameters_to_vector(), saved.policy.parameters_to_vector())
+    assert getattr(model, f"{kind}_buffer").memory_report().stored > 0
