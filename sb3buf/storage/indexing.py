@@ -22,6 +22,7 @@ Index = Any  # whatever NumPy takes between brackets, or a part of that
 Taken = range | int | np.ndarray  # what an index takes of one axis
 
 _NO_OFFSET = np.zeros(1, np.int64)
+_NO_BYTES = np.dtype("V0")  # an array of this dtype takes no memory
 
 
 class Piece(NamedTuple):
@@ -43,9 +44,17 @@ class Selection:
 
     def __init__(self, parts: list[Index], lead: Shape, item: Shape) -> None:
         self._lead = lead
-        self.taken, self._block, lengths, self._block_axis = _resolve(parts, lead + item)
+        sizes = lead + item
+        parts = _spelled_out(parts, len(sizes))
+
+        # NumPy checks the index and broadcasts the block. To make that quick, each slice takes just one element.
+        narrowed = [slice(1) if type(part) is slice else part for part in parts]
+        outline = np.empty(sizes, _NO_BYTES)[tuple(narrowed)]
+        self.is_scalar = type(outline) is np.void
+
+        self.taken, lengths, self._block_axis = _resolve(parts, sizes)
+        self._block = outline.shape[self._block_axis :][: outline.ndim - len(lengths)]
         self.shape = (*lengths[: self._block_axis], *self._block, *lengths[self._block_axis :])
-        self.is_scalar = not self.shape and all(part is not Ellipsis for part in parts)
         self.is_whole = True
         for taken, size in zip(self.taken[len(lead) :], item, strict=True):
             if type(taken) is not range or taken != range(size):
@@ -105,7 +114,7 @@ class Selection:
                 along = np.arange(taken.start * stride, taken.stop * stride, taken.step * stride, dtype=np.int64)
                 offsets = along if offsets is _NO_OFFSET else np.add.outer(offsets, along).reshape(-1)
             else:
-                starts = starts + taken * stride
+                starts = starts + taken % size * stride
         return starts, offsets
 
 
@@ -115,11 +124,13 @@ class MaskSelection:
     is_scalar = False
 
     def __init__(self, mask: np.ndarray, lead: Shape, item: Shape) -> None:
-        _check_mask(mask, lead + item, 0)
+        sizes = lead + item
+        if mask.shape != sizes[: mask.ndim]:
+            raise IndexError(f"a boolean index of shape {mask.shape} does not match the array's shape {sizes}")
         self._mask = mask
         self._lead = lead
         self._counts = mask.sum(axis=tuple(range(len(lead), mask.ndim))).reshape(-1)  # for each item
-        self.shape = (int(self._counts.sum()), *(lead + item)[mask.ndim :])
+        self.shape = (int(self._counts.sum()), *sizes[mask.ndim :])
 
     def arrange(self, result: np.ndarray) -> np.ndarray:
         return result
@@ -165,8 +176,9 @@ def in_bounds(indices: np.ndarray, size: int, axis: int) -> np.ndarray:
     """An integer array as int64 indices of an axis, counted from its start."""
     if indices.size:
         lowest = int(indices.min())
-        _check_bounds(lowest, size, axis)
-        _check_bounds(int(indices.max()), size, axis)
+        for index in (lowest, int(indices.max())):
+            if not -size <= index < size:
+                raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
         if lowest < 0:
             return indices.astype(np.int64) % size
     return indices.astype(np.int64, copy=False)
@@ -178,83 +190,54 @@ def as_slice(taken: range) -> slice:
 
 
 def _normalize(part: Index) -> Index:
-    """One part of an index as None, an ellipsis, a slice, an int, a mask, or an integer array with axes."""
+    """One part of an index as None, an ellipsis, a slice, an int or an array."""
     if part is None or part is Ellipsis or type(part) in (int, slice):
         return part
-    if not isinstance(part, np.ndarray | bool | np.bool_):
+    if not isinstance(part, bool | np.bool_):
         with suppress(TypeError):
             return operator.index(part)  # so NumPy takes a tensor of one element as an integer too
     array = np.asarray(on_host(part))
     if not array.size and not isinstance(part, np.ndarray):  # an empty list has no dtype of its own
         return array.astype(np.intp)
-    if array.dtype.kind not in "biu":
-        raise IndexError(f"only integers, slices and integer or boolean arrays are indices, not {array.dtype}")
-    if array.ndim or array.dtype == bool:
-        return array
-    return int(array)
+    return array
 
 
-def _resolve(parts: list[Index], sizes: Shape) -> tuple[list[Taken], Shape, list[int], int]:
-    """What is taken of each axis; the block's shape; the result's other lengths; and the block's place among them."""
-    spare_axes = len(sizes) - _count_axes(parts)
-    if spare_axes < 0:
-        raise IndexError(f"too many indices: the array has {len(sizes)} axes, but {_count_axes(parts)} were indexed")
-    if len([part for part in parts if part is Ellipsis]) > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
+def _spelled_out(parts: list[Index], axes: int) -> list[Index]:
+    """An index with a slice for each axis that it leaves out. An ellipsis stays, for it may divide the block."""
+    slices = [slice(None)] * (axes - _count_axes(parts))
+    for number, part in enumerate(parts):
+        if part is Ellipsis:
+            return parts[:number] + slices + parts[number:]
+    return parts + slices
 
+
+def _resolve(parts: list[Index], sizes: Shape) -> tuple[list[Taken], list[int], int]:
+    """What a valid index takes of each axis; the lengths of the result's other axes; and the block's place there."""
     taken: list[Taken] = []
     lengths: list[int] = []
-    shapes: set[Shape] = set()  # of the arrays
     block_axis = 0
     previous = None  # the number of the latest part that belongs to the block
-    for number, part in enumerate([*parts, Ellipsis]):
-        axis = len(taken)
+    for number, part in enumerate(parts):
         if part is None:
             lengths.append(1)
-        elif part is Ellipsis:
-            skipped = sizes[axis : axis + spare_axes]
-            taken += [range(size) for size in skipped]
-            lengths += skipped
         elif type(part) is slice:
-            along = range(sizes[axis])[part]
+            along = range(sizes[len(taken)])[part]
             taken.append(along)
             lengths.append(len(along))
-        else:
+        elif part is not Ellipsis:
             # The block stands where its parts stood, or comes first if anything separates them.
             if previous is None:
                 block_axis = len(lengths)
             elif previous != number - 1:
                 block_axis = 0
             previous = number
-            taken += _take_for_block(part, sizes, axis, shapes)
-    return taken, _broadcast_block(shapes, taken, sizes), lengths, block_axis
-
-
-def _take_for_block(part: int | np.ndarray, sizes: Shape, axis: int, shapes: set[Shape]) -> list[Taken]:
-    """What an integer, an array or a mask takes of the axes from this one on. Its shape is added to the others."""
-    if isinstance(part, int):
-        _check_bounds(part, sizes[axis], axis)
-        return [part % sizes[axis]]
-    if part.dtype != bool:
-        shapes.add(part.shape)
-        return [part]
-    _check_mask(part, sizes, axis)
-    shapes.add((int(np.count_nonzero(part)),))
-    return list(part.nonzero()) if part.ndim else []
-
-
-def _broadcast_block(shapes: set[Shape], taken: list[Taken], sizes: Shape) -> Shape:
-    """The shape of the block. Unless that is empty, the arrays are checked, and changed to count from the start."""
-    if not shapes:
-        return ()
-    try:
-        block = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop()
-    except ValueError:
-        raise IndexError(f"index arrays of shapes {sorted(shapes)} do not broadcast") from None
-    for axis, indices in enumerate(taken):
-        if isinstance(indices, np.ndarray) and 0 not in block:
-            taken[axis] = in_bounds(indices, sizes[axis], axis)
-    return block
+            if type(part) is int:
+                taken.append(part % sizes[len(taken)])
+            elif part.dtype != bool:
+                taken.append(part.astype(np.int64, copy=False))
+            elif part.ndim:
+                taken += part.nonzero()
+    return taken, lengths, block_axis
 
 
 def _slice_lengths(axes: list[Taken]) -> list[int]:
@@ -268,14 +251,3 @@ def _is_mask(part: Index) -> bool:
 def _count_axes(parts: list[Index]) -> int:
     """How many of the array's axes these parts name."""
     return sum(part.ndim if _is_mask(part) else 1 for part in parts if part is not None and part is not Ellipsis)
-
-
-def _check_mask(mask: np.ndarray, sizes: Shape, axis: int) -> None:
-    expected = sizes[axis : axis + mask.ndim]
-    if mask.shape != expected:
-        raise IndexError(f"a boolean index of shape {mask.shape} does not match the axes {expected} from axis {axis}")
-
-
-def _check_bounds(index: int, size: int, axis: int) -> None:
-    if not -size <= index < size:
-        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
