@@ -41,6 +41,8 @@ from sb3buf.storage.writer import Writer
 if sys.platform != "win32":
     import resource
 
+Decode = Callable[[Sequence[Table], int, Place], None]  # as HostDecoder.decode
+
 _ALIGNMENT = 64  # as torch aligns its own tensors; BLAS may round differently otherwise
 _MOST_POOLED_ARRAYS = 12
 _MOST_POOLED_BYTES = 256 << 20
@@ -103,22 +105,24 @@ class HostDecoder:
         """The memory that so many items take, rounded up so that the next column is aligned."""
         return -(-count * self.item_bytes // _ALIGNMENT) * _ALIGNMENT
 
-    def read(self, slots: Sequence[Table], column: int = 0, reuse: bool = False) -> list[Items]:
-        """An array of (n, *item_shape) for each column. ``reuse`` takes their memory from the pool."""
+    def read(
+        self, slots: Sequence[Table], column: int = 0, reuse: bool = False, decode: Decode | None = None
+    ) -> list[Items]:
+        """An array of (n, *item_shape) for each column.
+
+        :param reuse: take their memory from the pool.
+        :param decode: takes the place of :meth:`decode`, for items that lie in groups.
+        """
         count = len(slots[0])
         stride = self.column_bytes(count)
-        out = self.memory(len(slots) * stride, reuse)
+        out = self._memory(len(slots) * stride, reuse)
         if count:
-            self.decode(slots, column, (out, stride, self.item_bytes))
-        return self.columns_in(out, len(slots), count)
-
-    def columns_in(self, out: Bytes, columns: int, count: int) -> list[Items]:
-        """The arrays that a read's memory stands for."""
+            (decode or self.decode)(slots, column, (out, stride, self.item_bytes))
         shape = (count, *self.item_shape)
         first = np.ndarray(shape, self._dtype, out)
-        if columns == 1:
+        if len(slots) == 1:
             return [first]
-        return [first, np.ndarray(shape, self._dtype, out, self.column_bytes(count))]
+        return [first, np.ndarray(shape, self._dtype, out, stride)]
 
     def request(self, slots: Sequence[Table], column: int) -> Request:
         return Request(self._index, self._writer.pipelines, slots, column)
@@ -212,7 +216,7 @@ class HostDecoder:
         in_pieces(decode_piece, request.count, length, is_threaded)
         return int(np.count_nonzero(request.has(number)))
 
-    def memory(self, size: int, reuse: bool) -> Bytes:
+    def _memory(self, size: int, reuse: bool) -> Bytes:
         """Room for a read. With ``reuse``, it is memory that nothing refers to any more, since fresh pages are slow."""
         if not reuse:
             return _allocate(size)

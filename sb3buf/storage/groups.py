@@ -18,6 +18,7 @@ from sb3buf.codecs.groups import Bounds, best_bounds, channels_in_words, likely_
 from sb3buf.codecs.layout import Layout, detect
 from sb3buf.codecs.selection import TICK
 from sb3buf.io.states import State
+from sb3buf.storage._reading import Place
 from sb3buf.storage.atomic import atomically
 from sb3buf.storage.decoder import in_pieces
 from sb3buf.storage.references import Items, Prepared
@@ -59,18 +60,18 @@ class Grouping:
                 whole.member_ends[member.index] = part.ends
         return prepared
 
-    def read_into(self, slots: Sequence[Table], column: int, out: Bytes, stride: int) -> None:
-        """Decode each array of slots from the next column. In ``out``, the columns start ``stride`` bytes apart."""
-        item_bytes = sum(member.item_bytes for member in self.members)
+    def decode(self, slots: Sequence[Table], column: int, place: Place) -> None:
+        """Fill a place, as a store's own decoder does."""
+        out, stride, item_bytes = place
 
-        def decode(slots: Sequence[Table], planes: Bytes, stride: int, alone: bool) -> None:
+        def decode_planes(slots: Sequence[Table], planes: Bytes, stride: int, alone: bool) -> None:
             offset = 0  # where a member's planes start in a frame
             for member in self.members:
                 member.decoder.decode(slots, column, (planes[offset:], stride, item_bytes), alone)
                 offset += member.item_bytes // self.layout.stack
 
         if self.layout.is_planar:
-            decode(slots, out, stride, alone=False)
+            decode_planes(slots, out, stride, alone=False)
             return
 
         # Any other layout is put together from the planes of all members, while those are still cached.
@@ -78,7 +79,7 @@ class Grouping:
 
         def decode_piece(piece: slice) -> None:
             planes = np.empty((len(slots), (piece.stop - piece.start) * item_bytes), np.uint8)
-            decode([wanted[piece] for wanted in slots], planes.ravel(), planes[0].size, alone=True)
+            decode_planes([wanted[piece] for wanted in slots], planes.ravel(), planes[0].size, alone=True)
             for number, data in enumerate(planes):
                 for stage in earlier_stages:
                     stage.kernel(data.copy(), data, *stage.settings)
@@ -162,7 +163,7 @@ class GroupingStore(Store):
             return  # one picture, as most items are
 
         self.budget.effort += 1
-        history = self.housekeeper.history(coming, self.read)
+        history = self.housekeeper.history(coming, self._decode_parts)
         layout = detect(history, layout)
         liveliest = max(history[:, -_TRIAL_STEPS:], key=lambda steps: np.count_nonzero(steps != steps[0]))
         frames = layout.newest_planes(liveliest)
@@ -227,32 +228,25 @@ class GroupingStore(Store):
 
     # Reading
 
-    def _decode_parts(self, slots: Sequence[Table], column: int, reuse: bool) -> list[Items]:
+    def _decode_parts(self, slots: Sequence[Table], column: int, reuse: bool = False) -> list[Items]:
         if self.active and len(self._groupings) == 1 and not self.streams.counts.any():  # as is usual
-            return self._decode_from(self.active, slots, column, reuse)
+            return self.decoder.read(slots, column, reuse, self.active.decode)
 
         # Whichever holds most of the items gives the batch, with zeros for the others. Those are then put in.
         is_held = {}
         for holder in (None, *self._groupings):
             references = (holder.members[0] if holder else self).index.by_slot
-            is_held[holder] = [references[wanted, column + number] != 0 for number, wanted in enumerate(slots)]
-        main = max(is_held, key=lambda holder: np.count_nonzero(is_held[holder]))
+            decode = holder.decode if holder else None
+            is_held[decode] = [references[wanted, column + number] != 0 for number, wanted in enumerate(slots)]
+        main = max(is_held, key=lambda decode: np.count_nonzero(is_held[decode]))
         del is_held[main]
-        columns = self._decode_from(main, slots, column, reuse)
-        for holder, masks in is_held.items():
+        columns = self.decoder.read(slots, column, reuse, main)
+        for decode, masks in is_held.items():
             for number, mask in enumerate(masks):
                 if mask.any():
-                    [columns[number][mask]] = self._decode_from(holder, [slots[number][mask]], column + number, False)
+                    [items] = self.decoder.read([slots[number][mask]], column + number, decode=decode)
+                    columns[number][mask] = items
         return columns
-
-    def _decode_from(self, grouping: Grouping | None, slots: Sequence[Table], column: int, reuse: bool) -> list[Items]:
-        if not grouping:
-            return self.decoder.read(slots, column, reuse)
-        count = len(slots[0])
-        stride = self.decoder.column_bytes(count)
-        out = self.decoder.memory(len(slots) * stride, reuse)
-        grouping.read_into(slots, column, out, stride)
-        return self.decoder.columns_in(out, len(slots), count)
 
     def describe(self) -> str:
         return str(self.active or super().describe())

@@ -30,7 +30,7 @@ from sb3buf.storage.references import Index, Items, Prepared
 from sb3buf.storage.streams import Streams, reach_of
 from sb3buf.storage.writer import DUE_NOW, Writer
 
-Read = Callable[..., list[Items]]  # as Store.read
+Read = Callable[..., list[Items]]  # as HostDecoder.read
 
 _MOST_NARROW_FRAMES = (1 << 32) - (1 << 24)  # in a stream, before references get 64 bits
 _MOST_PIPELINES = 16  # a batch takes one pass for each; beyond this many, no new table is started
@@ -186,7 +186,7 @@ class Housekeeper:
             self._selector.next = writer.writes + 1
             return
 
-        history = self.history(coming, self._read)
+        history = self.history(coming, self._decoder.read)
         may_start_table = len(writer.pipelines) < _MOST_PIPELINES
         chosen = self._selector.review(history, current, may_start_table, writer.writes, writer.tally())
         if current is None or chosen.parts != current.parts:
@@ -227,7 +227,7 @@ class Housekeeper:
         if count * length < FEWEST_LONG_FRAMES <= steps:  # as for a screen of 320×240
             count += 1
         starts = np.linspace(len(rows) - length, 0, count).astype(np.int64)
-        runs = (self._read_steps(rows[start : start + length], envs, self._read) for start in starts[::-1])
+        runs = (self._read_steps(rows[start : start + length], envs, self._decoder.read) for start in starts[::-1])
 
         may_start_table = len(writer.pipelines) < _MOST_PIPELINES
         chosen = self._selector.try_at_length(runs, current, may_start_table, writer.writes, writer.tally())
@@ -249,11 +249,8 @@ class Housekeeper:
     def _read_steps(self, rows: Table, envs: Table, read: Read) -> np.ndarray:
         """The newest column's items, as (envs, rows, *item_shape)."""
         slots = envs[:, None] + self._envs * rows
-        [items] = read(slots.ravel(), column=self.recent_column)
+        [items] = read([slots.ravel()], self.recent_column)
         return items.reshape(slots.shape + self._decoder.item_shape)
-
-    def _read(self, *slots: Table, column: int = 0) -> list[Items]:
-        return self._decoder.read(slots, column)
 
     # Storing items again
 
@@ -285,7 +282,7 @@ class Housekeeper:
         for position in np.flatnonzero(is_wanted.any(axis=1)):
             row = rows.item(position)
             envs = np.flatnonzero(is_wanted[position])
-            columns = self._read(*[row * streams.envs + envs] * index.columns)
+            columns = self._decoder.read([row * streams.envs + envs] * index.columns)
             written = streams.written
             for column, prepared in enumerate(self._writer.write(columns, envs)):
                 prepared.ends[index.references[row, :, column] == 0] = 0  # what was never written stays so

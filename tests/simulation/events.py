@@ -197,5 +197,5 @@ def patches(counts):
             GroupingStore, "_set_groupings", "an empty grouping was let go", lambda it, new: it._groupings[len(new) :]
         ),
         note(GroupingStore, "_decode_parts", "a batch had items of groups and others", is_mixed),
-        note(Grouping, "read_into", "groups were rearranged after decoding", lambda it, *_: not it.layout.is_planar),
+        note(Grouping, "decode", "groups were rearranged after decoding", lambda it, *_: not it.layout.is_planar),
     ]
