@@ -122,12 +122,6 @@ class Budget:
                 store.housekeeper.set_directory(self.directory)
                 store.streams.blocks.spill_sealed()
 
-    def spill_tails(self, held_lock: Lock) -> None:
-        """Make room, where there is a directory, in each store that this lock guards."""
-        for store in self.stores:
-            if store.lock is held_lock:
-                store.housekeeper.spill_tails()
-
     def verify_frames(self) -> None:
         """Raise FormatError if frames on disk have been damaged. Call it before they are encoded again."""
         with self.lock:

@@ -222,7 +222,7 @@ class CompressedField(Field):
 
     def commit(self, position: int, prepared: Sequence[Ready]) -> None:
         if 0 <= position < self.rows:
-            self.store.commit_row(position, prepared[0], prepared[-1])
+            self.store.commit_row(position, 0, prepared)
         else:
             super().commit(position, prepared)
 

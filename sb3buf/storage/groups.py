@@ -19,7 +19,6 @@ from sb3buf.codecs.layout import Layout, detect
 from sb3buf.codecs.selection import TICK
 from sb3buf.io.states import State
 from sb3buf.storage._reading import Place
-from sb3buf.storage.atomic import atomically
 from sb3buf.storage.decoder import in_pieces
 from sb3buf.storage.references import Items, Prepared
 from sb3buf.storage.store import Store
@@ -100,24 +99,6 @@ class GroupingStore(Store):
     _reviewed = ""  # how items were stored at the last review, in words
     _next_trial = 0  # a review that finds other pictures makes a trial, after which reviews pause
     _trial_gap = 2
-
-    # Writing
-
-    def commit(self, row: int, column: int, prepared: Prepared) -> None:
-        if not self.members:
-            super().commit(row, column, prepared)
-            return
-        with self.lock:
-            atomically(self._commit_parts, row, column, prepared)
-
-    def _commit_parts(self, row: int, column: int, prepared: Prepared) -> None:
-        super().commit(row, column, prepared)
-        cleared = Prepared(prepared.envs, np.zeros_like(prepared.ends), newest=False)
-        for member in self.members:
-            if member.index in prepared.member_ends:
-                member.commit(row, column, Prepared(prepared.envs, prepared.member_ends[member.index], prepared.newest))
-            else:
-                member.commit(row, column, cleared)
 
     # Choosing the groups
 

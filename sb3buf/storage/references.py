@@ -31,6 +31,12 @@ class Prepared:
     newest: bool  # no later column was prepared with it, so the store may learn from it
     member_ends: dict["Index", Table] = field(default_factory=dict)  # in each member's index, if the row is in groups
 
+    def part_in(self, member: "Index") -> "Prepared":
+        """What a member's index is to refer to. That is nothing, unless the row is in the member's grouping."""
+        if member in self.member_ends:
+            return Prepared(self.envs, self.member_ends[member], self.newest)
+        return Prepared(self.envs, np.zeros_like(self.ends), newest=False)
+
 
 class Index:
     """The references of a store's slots, in one column or two. They are uint32 until a stream outgrows that."""

@@ -112,7 +112,9 @@ class Store:
             except MemoryLimitError:  # so make what room there is, and try once more
                 for part in self.parts:
                     part.housekeeper.sweep()
-                self.budget.spill_tails(self.lock)
+                for store in self.budget.stores:
+                    if store.lock is self.lock:  # a user's own array may be in use under another
+                        store.housekeeper.spill_tails()
             return self._write(columns, envs)
 
     def _write(self, columns: Sequence[Items], envs: Table) -> list[Prepared]:
@@ -140,26 +142,24 @@ class Store:
         if not 0 <= row < self.rows:
             row = range(self.rows)[row]
         with self.lock:
-            self.index.refer(row, column, prepared, column, prepared)
-            if self.index.replaced >= self.index.sweep_at:
-                self.writer.next_housekeeping = DUE_NOW
-            if prepared.newest:
-                self.housekeeper.recent_rows.append(row)
-                self.housekeeper.recent_column = column
+            if self.members:
+                atomically(self.commit_row, row, column, (prepared,))
+            else:  # then a single compiled call changes the slots
+                self.commit_row(row, column, (prepared,))
 
-    def commit_row(self, row: int, first: Prepared, last: Prepared) -> None:
-        """Commit the first column and the last, which may be the same, in one compiled call. Hold the lock."""
-        if self.members:
-            self.commit(row, 0, first)
-            if self.columns > 1:
-                self.commit(row, 1, last)
-            return
+    def commit_row(self, row: int, column: int, prepared: Sequence[Prepared]) -> None:
+        """Commit one or two columns, from ``column`` on. Hold the lock, and repeat the call if it is cut short."""
         index = self.index
-        index.refer(row, 0, first, self.columns - 1, last)
+        last = prepared[-1]
+        last_column = column + len(prepared) - 1
+        index.refer(row, column, prepared[0], last_column, last)
         if index.replaced >= index.sweep_at:
             self.writer.next_housekeeping = DUE_NOW
-        self.housekeeper.recent_rows.append(row)
-        self.housekeeper.recent_column = self.columns - 1
+        if last.newest:
+            self.housekeeper.recent_rows.append(row)
+            self.housekeeper.recent_column = last_column
+        for member in self.members:
+            member.commit_row(row, column, [whole.part_in(member.index) for whole in prepared])
 
     def clear(self) -> None:
         """Forget every item, but not what was learned about them. The store will be cleared again before it wraps."""
