@@ -18,7 +18,7 @@ from sb3buf.io.arrays import blank, describe, filled_bytes, progress, read_descr
 from sb3buf.io.mapping import MappedFile, PrivateCopy
 from sb3buf.io.packs import PackWriter
 from sb3buf.io.paths import AnyPath, PathOrFile, is_path, open_to_read, open_to_write
-from sb3buf.io.states import State, stored_int
+from sb3buf.io.states import State, as_damage, stored_int
 from sb3buf.io.upgrade import check_version
 
 MANIFEST = "sb3buf.json"
@@ -112,14 +112,10 @@ def read(source: PathOrFile, mapped: bool = False, directory: str | None = None,
             raise FormatError(f"it is not an sb3buf file{_what_else(head, file)}")
         with progress(file.seek(0, os.SEEK_END) - start) as advance:
             reader = _Reader(file, start, mapped, directory, verify, advance)
-            try:
+            with as_damage("its manifest is damaged"):
                 manifest = json.loads(reader.member(MANIFEST).tobytes())
                 check_version(manifest)
                 state: State = replace_arrays(manifest, reader.array, _ARRAY)
-            except FormatError:
-                raise
-            except (ValueError, RecursionError) as error:
-                raise FormatError(f"its manifest is damaged ({error})") from error
     return state
 
 

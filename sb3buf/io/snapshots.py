@@ -38,7 +38,7 @@ from sb3buf.io.paths import (
     write_new,
 )
 from sb3buf.io.scratch import scratch_in
-from sb3buf.io.states import State, stamp, stored_array
+from sb3buf.io.states import State, as_damage, stamp, stored_array
 
 MANIFEST = "manifest.sb3buf"
 KIND = "Snapshot"
@@ -347,12 +347,8 @@ def read(path: AnyPath, mapped: bool, directory: str | None, verify: bool) -> tu
             history.extents[_identity(piece, described.is_frozen)] = _Extent(pack.name, start, size)
         return described.view(data)
 
-    try:
+    with as_damage("its manifest is damaged"):
         return replace_arrays(manifest["state"], assemble, _EXTENTS), history
-    except FormatError:
-        raise
-    except (AttributeError, LookupError, RecursionError, StopIteration, TypeError, ValueError) as error:
-        raise FormatError(f"its manifest is damaged ({type(error).__name__}: {error})") from error
 
 
 def _verify_all(packs: list[Pack]) -> None:

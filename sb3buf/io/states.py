@@ -26,6 +26,16 @@ _MOST_STORED_AXES = 64  # as many as NumPy allows
 
 _USERS_PARTS = "attributes", "infos"  # these may hold cycles, and hold no frames
 _DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefdgFDG"}
+_NONSENSE_ERRORS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
 
 Self = TypeVar("Self", bound="Stateful")
 
@@ -112,12 +122,19 @@ def restoring(state: State, kind: str) -> Iterator[State]:
     upgrade.check_version(state)
     if state.get("kind") != kind:
         raise FormatError(f"this holds a {state.get('kind')!r}, not a {kind}")
-    try:
+    with as_damage(f"cannot restore this {kind}"):
         yield upgrade.upgrade(state)
+
+
+@contextmanager
+def as_damage(message: str) -> Iterator[None]:
+    """Raise FormatError in place of any error that stored nonsense can cause."""
+    try:
+        yield
     except FormatError:
         raise
-    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise FormatError(f"cannot restore this {kind}: {type(error).__name__}: {error}") from error
+    except _NONSENSE_ERRORS as error:
+        raise FormatError(f"{message}: {type(error).__name__}: {error}") from error
 
 
 def for_pickle(state: State) -> State:
