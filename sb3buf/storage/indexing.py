@@ -80,14 +80,18 @@ class Selection:
         sliced_lead = 1, *_slice_lengths(self.taken[: len(self._lead)])
 
         # The block's elements are grouped by their items, so that an item that is named often is decoded once.
-        distinct, start_numbers = np.unique(np.broadcast_to(starts, self._block).reshape(-1), return_inverse=True)
+        starts = np.broadcast_to(starts, self._block).reshape(-1)
+        distinct, start_numbers = np.unique(starts, return_inverse=True)
         per_group = max(most // len(offsets), 1)
         groups, number_in_group = np.divmod(start_numbers, per_group)
+        in_order = np.argsort(groups, kind="stable")
         ends = np.cumsum(np.bincount(groups))
-        for group, elements in enumerate(np.split(np.argsort(groups, kind="stable"), ends[:-1])):
+
+        for group, elements in enumerate(np.split(in_order, ends[:-1])):
             group_starts = distinct[group * per_group : (group + 1) * per_group]
             in_block = np.unravel_index(elements, (1, *self._block))
             in_items = [self._in_item(taken, in_block) for taken in self.taken[len(self._lead) :]]
+            # The slices alone may take too many items for one piece.
             for first in range(0, len(offsets), most):
                 some = np.arange(first, min(first + most, len(offsets)))
                 yield Piece(
@@ -158,7 +162,7 @@ def parts_of(index: Index) -> tuple[Index, ...]:
 
 def gives_view(index: Index) -> bool:
     """Whether NumPy answers this index with a view, or with a scalar, rather than with a copy."""
-    return not any(isinstance(part, np.ndarray) or isinstance(_normalize(part), np.ndarray) for part in parts_of(index))
+    return not any(isinstance(_normalize(part), np.ndarray) for part in parts_of(index))
 
 
 def leading_positions(index: Index, lead: Shape) -> np.ndarray | None:
@@ -193,7 +197,7 @@ def _normalize(part: Index) -> Index:
     """One part of an index as None, an ellipsis, a slice, an int or an array."""
     if part is None or part is Ellipsis or type(part) in (int, slice):
         return part
-    if not isinstance(part, bool | np.bool_):
+    if not isinstance(part, np.ndarray | bool | np.bool_):
         with suppress(TypeError):
             return operator.index(part)  # so NumPy takes a tensor of one element as an integer too
     array = np.asarray(on_host(part))
