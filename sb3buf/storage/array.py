@@ -181,7 +181,8 @@ class CompressedArray(ActsAsArray, Stateful):
         lead, _, by_env, is_swapped = self.arrangement
         sizes = stand_in(self).reshape(*shape).shape
         products = list(itertools.accumulate(sizes, operator.mul))
-        if order != "C" or options or math.prod(lead) not in products or len(sizes) > MOST_AXES:
+        keeps_items_apart = math.prod(lead) in products
+        if order != "C" or options or not keeps_items_apart or len(sizes) > MOST_AXES:
             return apply(np.ndarray.reshape, (self, sizes), {"order": order, **options})
         if sizes[: len(lead)] != lead:
             lead = sizes[: products.index(math.prod(lead)) + 1]
@@ -347,8 +348,10 @@ class CompressedArray(ActsAsArray, Stateful):
         if in_any_order and len(slots) <= step:
             put_items(store, slots, values.reshape(-1, *store.item_shape), self.column, journal)
             return
+        # Items that go env after env are written row after row instead, since whole rows are the cheapest.
         order = np.arange(len(slots)) if in_any_order else np.argsort(slots, kind="stable")
-        # Axes of length one may lie among the item's, so these are found by their size.
+        # The axes of `values` along which the items lie. An index may add axes of length one anywhere, so these are
+        # found by their size. The first is a spare one, in case there are none.
         lead = [1]
         while math.prod(lead) < len(slots):
             lead.append(values.shape[len(lead) - 1])

@@ -10,7 +10,7 @@ So that no write waits long, items are rewritten a few with each, and a buffer's
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -209,26 +209,14 @@ class Housekeeper:
     def _run_long_trial(self, current: Pipeline) -> None:
         writer = self._writer
         reach = min(max(_FURTHEST_BACK, _MOST_ITEMS_TO_UNIFY // self._envs + 1), self._streams.rows)
-        latest = range(self.recent_rows[-1] + 1 - reach, self.recent_rows[-1] + 1)
-        oldest_first = np.arange(latest.start, latest.stop) % self._streams.rows
+        end = self.recent_rows[-1] + 1
+        oldest_first = np.arange(end - reach, end) % self._streams.rows
         references = self._index.references[oldest_first[:, None], self._envs_in_turn(_MOST_ENVS), self.recent_column]
         held = oldest_first[references.any(axis=1)]
         if not len(held):  # the recent writes were undone
             return
 
-        # Runs of steps are spread evenly over the later rows, so that they meet several scenes.
-        rows = held[-_FURTHEST_BACK:]
-        frame_bytes = self._item_bytes // current.layout.stack
-        room = min(_LONG_BYTES // frame_bytes, _LONG_STEPS)
-        steps = max(min(room, len(rows)), 1)
-        length = min(_RUN, math.ceil(steps / _FEWEST_RUNS))
-        envs = self._envs_in_turn(room // steps)
-        count = steps // length
-        if count * length < FEWEST_LONG_FRAMES <= steps:  # as for a screen of 320×240
-            count += 1
-        starts = np.linspace(len(rows) - length, 0, count).astype(np.int64)
-        runs = (self._read_steps(rows[start : start + length], envs, self._decoder.read) for start in starts[::-1])
-
+        runs = self._read_runs(held[-_FURTHEST_BACK:], self._item_bytes // current.layout.stack)
         may_start_table = len(writer.pipelines) < _MOST_PIPELINES
         chosen = self._selector.try_at_length(runs, current, may_start_table, writer.writes, writer.tally())
         if chosen is None:
@@ -239,7 +227,20 @@ class Housekeeper:
             # Each other pipeline costs a batch a pass, so its items are rewritten if they are few.
             has_other = partial(_has_other_pipeline, self._index, self._decoder, writer.pipeline, self.recent_column)
             if 0 < has_other(held).sum() * self._item_bytes <= _MOST_BYTES_TO_UNIFY:
-                self._go_on_moving(_Move(latest, has_other))
+                self._go_on_moving(_Move(range(end - reach, end), has_other))
+
+    def _read_runs(self, rows: Table, frame_bytes: int) -> Iterator[np.ndarray]:
+        """Runs of steps for a long trial. They are spread evenly over these rows, so that they meet several scenes."""
+        room = min(_LONG_BYTES // frame_bytes, _LONG_STEPS)
+        steps = max(min(room, len(rows)), 1)
+        length = min(_RUN, math.ceil(steps / _FEWEST_RUNS))
+        envs = self._envs_in_turn(room // steps)
+        count = steps // length
+        if count * length < FEWEST_LONG_FRAMES <= steps:  # as for a screen of 320×240
+            count += 1
+        starts = np.linspace(len(rows) - length, 0, count).astype(np.int64)
+        for start in starts[::-1]:
+            yield self._read_steps(rows[start : start + length], envs, self._decoder.read)
 
     def _envs_in_turn(self, count: int) -> Table:
         """About this many envs for a trial. Each trial starts at a later one."""

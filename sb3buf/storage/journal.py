@@ -6,6 +6,7 @@ that it replaces in a *journal*. Those are *pinned*: they still count as referen
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,15 @@ from sb3buf._kernels.jit import Table
 from sb3buf.storage.atomic import Action, atomically
 from sb3buf.storage.references import NO_PIN, Items
 from sb3buf.storage.store import Store
+
+
+class _Entry(NamedTuple):
+    """What some slots held in one part of a store."""
+
+    part: Store
+    slots: Table
+    column: int
+    pins: Table
 
 
 class Journal:
@@ -31,14 +41,14 @@ class Journal:
         for part, own_pins in pins.items():
             part.index.pin(slots, column, own_pins)
 
-    def _entries(self) -> list[tuple[Store, Table, int, Table]]:
+    def _entries(self) -> list[_Entry]:
         """The writes, part by part. A part that is newer than a write held nothing in its slots."""
         entries = []
         for store, slots, column, pins in self._writes:
             for part in store.parts:
                 # One call, since a save in a signal's handler may make these pins meanwhile.
                 own_pins = pins.setdefault(part, np.zeros(len(slots), np.int64))
-                entries.append((part, slots, column, own_pins))
+                entries.append(_Entry(part, slots, column, own_pins))
         return entries
 
     def close(self, undo: bool) -> None:
@@ -48,12 +58,12 @@ class Journal:
 
     def tidy(self, undone: bool) -> None:
         """Free the frames that nothing refers to after :meth:`close`. This may be repeated."""
-        for store in {entry[0] for entry in self._entries()}:
+        for store in {entry.part for entry in self._entries()}:
             store.housekeeper.tidy(undone, store.budget.has_room(0))
 
     def bookmark(self) -> Action:
         """Give a call that takes back a :meth:`close`, so that the write can go on."""
-        pinned = [entry for entry in self._entries() if NO_PIN not in entry[-1]]
+        pinned = [entry for entry in self._entries() if NO_PIN not in entry.pins]
         written_so_far = Journal()
         for store, slots, column, _ in pinned:
             written_so_far.keep(store, slots, column)
