@@ -16,7 +16,6 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.returns import follow_episodes, return_tables
 from sb3buf.buffers.sb3._torch_threads import torch_threads
 from sb3buf.buffers.sb3.common import CompressedBuffer, check_flag, checked
@@ -36,7 +35,7 @@ from sb3buf.buffers.spaces import check_storable, observation_items, space_from_
 from sb3buf.codecs.options import Options, split_options
 from sb3buf.gpu import batches
 from sb3buf.io.arrays import copy_filled
-from sb3buf.io.states import State, stored_array
+from sb3buf.io.states import State, stored_array, stored_dtype
 from sb3buf.storage.atomic import atomically, between_calls
 from sb3buf.storage.field import check_writable, take_slots
 from sb3buf.storage.fields import Fields
@@ -409,8 +408,6 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         self.output_dtype = options.output_dtype
         if gamma is DEFAULT_GAMMA:
             gamma = vars(self).get("gamma", gamma)  # the model's, if one is building this buffer
-        if gamma is not DEFAULT_GAMMA:
-            gamma = exponent(gamma, "gamma")
 
         super().__init__(
             rows * n_envs,
@@ -523,6 +520,8 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
             }
             for name, plain_type in _SCALARS.items():
                 state[name] = plain_type(getattr(self, name))
+            if isinstance(self.gamma, np.generic):  # as in SB3, its dtype decides that of n-step returns
+                state["gamma_dtype"] = self.gamma.dtype.name
             for name in self._arrays:
                 state[name] = copy_filled(getattr(self, name))
             state["fields"] = self._fields.state()
@@ -545,7 +544,9 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
             setattr(self, name, state[name])
         self.device = _device_or_cpu(state["device"])
         self.full = bool(self.full)
-        if self.n_steps == 1 and self.gamma == DEFAULT_GAMMA:  # a state does not say whether that gamma was given
+        if "gamma_dtype" in state:
+            self.gamma = stored_dtype(state["gamma_dtype"]).type(self.gamma)
+        elif self.n_steps == 1 and self.gamma == DEFAULT_GAMMA:  # a state does not say whether that gamma was given
             self.gamma = DEFAULT_GAMMA
 
         rows, envs = state["rewards"].shape

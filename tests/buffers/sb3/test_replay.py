@@ -127,6 +127,16 @@ def test_n_step_returns_equal_sb3s_wherever_the_newest_row_lies(n_steps, time_li
         assert_same_samples(*buffers, batch_size=200, env=env)
 
 
+@pytest.mark.parametrize("gamma", [np.float64(0.93), np.float64(0.99), np.float32(0.93), np.int64(1), 1])
+def test_n_step_returns_have_the_dtype_that_gamma_gives_sb3s(gamma, tmp_path):
+    env = DummyVecEnv([Pixels] * 2)
+    ours, stock = pair(env.observation_space, 40, 2, NStepReplayBuffer, n_steps=3, gamma=gamma)
+    feed([ours, stock], transitions(env, 30))
+    sb3buf.save(ours, tmp_path / "file")
+    for buffer in (ours, sb3buf.compress(stock), pickle.loads(pickle.dumps(ours)), sb3buf.load(tmp_path / "file")):
+        assert_same_samples(buffer, stock, batch_size=100)
+
+
 def test_n_steps_on_a_dict_equal_sb3s_on_each_key():
     env = DummyVecEnv([lambda: Pixels(keyed=True)] * 2)
     steps, settings = list(transitions(env, 50)), {"n_steps": 3, "gamma": 0.9}

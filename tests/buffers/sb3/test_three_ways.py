@@ -121,6 +121,15 @@ def test_returns_are_the_same_wherever_their_settings_are_stated(way, on_model, 
     assert (model.n_steps, model.gamma) == (3, 0.9)
 
 
+@every_way
+@pytest.mark.parametrize("gamma", [np.float64(0.9), np.float64(0.99)])
+def test_a_gamma_of_numpys_gives_sb3s_returns(way, gamma):
+    settings = {"n_steps": 3, "gamma": gamma} | IDLE
+    model = made(way, DQN, settings).learn(32)
+    stock = build(DQN, settings=settings, **SMALL).learn(32)
+    assert_same_samples(model.replay_buffer, stock.replay_buffer)
+
+
 @pytest.mark.parametrize("adopt", [lambda settings: compress(build(DQN, settings=settings)), None])
 def test_sb3s_n_step_class_gets_the_models_gamma(adopt):
     settings = {"gamma": 0.9, "replay_buffer_class": NStepReplayBuffer}
