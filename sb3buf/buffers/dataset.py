@@ -1,7 +1,7 @@
 """A TrajectoryBuffer as a torch dataset."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -10,21 +10,9 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # torch docu
 
 from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
-from sb3buf.buffers.ring import Positions, Ring
+from sb3buf.buffers.reader import StepReader
 from sb3buf.buffers.samplers import WindowCounts
-from sb3buf.storage.budget import Lock
 from sb3buf.storage.indexing import leading_positions
-
-
-class Steps(Protocol):
-    """What a dataset needs of a TrajectoryBuffer."""
-
-    ring: Ring
-
-    @property
-    def lock(self) -> Lock: ...
-
-    def read(self, positions: Positions, num_steps: int | None, offsets: Offsets | None) -> Nest: ...
 
 
 class Windows(Dataset):
@@ -39,7 +27,7 @@ class Windows(Dataset):
     _longest_told = 0
     _counts: WindowCounts | None = None
 
-    def __init__(self, buffer: Steps, num_steps: int | None, offsets: Offsets | None) -> None:
+    def __init__(self, buffer: StepReader, num_steps: int | None, offsets: Offsets | None) -> None:
         self._buffer = buffer
         self._num_steps = num_steps
         self._offsets = offsets

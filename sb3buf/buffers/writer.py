@@ -1,5 +1,6 @@
-"""Adding steps to a TrajectoryBuffer: the values go to its fields, and the ends of episodes to its ring."""
+"""Writing to a TrajectoryBuffer: the values go to its fields, and the ends of episodes to its ring."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -7,74 +8,161 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3buf.buffers.episodes import EndFields, EpisodeRule
-from sb3buf.buffers.ring import Flags, Ring
+from sb3buf.buffers.nests import Nest, flatten
+from sb3buf.buffers.ring import Flags
 from sb3buf.buffers.sources import Source
+from sb3buf.buffers.steps import HeldSteps, as_indices
 from sb3buf.storage.atomic import atomically
 from sb3buf.storage.field import take_slots
-from sb3buf.storage.fields import Fields
-from sb3buf.storage.inputs import piece_length
-from sb3buf.storage.keys import Row
+from sb3buf.storage.inputs import as_numbers, fit_batch, piece_length
+from sb3buf.storage.keys import Row, subscripts
 
 
-class StepWriter:
-    """Writes steps, and finds their episodes by one rule. Hold the lock to add or overwrite."""
+class StepWriter(HeldSteps):
+    """The methods of a TrajectoryBuffer that add steps or change them. One rule finds the episodes of all."""
 
-    def __init__(self, fields: Fields, ring: Ring, end_fields: EndFields) -> None:
-        self._fields = fields
-        self._ring = ring
-        self._every_env = np.ones(ring.envs, np.bool_)
-        self.rule = EpisodeRule(fields.items, end_fields)
-        self._newest: Row | None = None  # what the rule reads in each env's newest step, so that an add decodes nothing
+    _rule: EpisodeRule
+    _newest: Row | None  # what the rule reads in each env's newest step, so that an add decodes nothing
 
-    def add(self, step: Row, ends: Flags | None, present: Flags | None) -> None:
-        """Add one conformed step, or raise and add nothing.
+    @property
+    def end_fields(self) -> EndFields:
+        """The fields that end an episode, or None for the usual marks. Assigning it affects only later steps."""
+        return copy.copy(self._rule.end_fields)
 
-        :param ends: the envs whose episodes it ends, or None to let the rule decide.
-        :param present: the envs that get the step, or None for all.
+    @end_fields.setter
+    def end_fields(self, names: EndFields) -> None:
+        with self.lock:
+            self._newest = None
+            self._rule = EpisodeRule(self._fields.items, names)
+
+    # One step
+
+    def add_batch(self, step: Nest, done: ArrayLike | None = None, *, mask: ArrayLike | None = None) -> None:
+        """Add one step of every env, each array with a leading axis of ``batch_size``; or raise and add nothing.
+
+        :param done: a flag for each env that says whether this step ends its episode, whatever the step's fields say.
+        :param mask: a flag for each env. Those that are false are left out of this step, and get no gap for it.
         """
-        ring = self._ring
-        rule = self.rule
-        has_every_env = present is None or present.all()
-        if present is None:
-            present = self._every_env
-        starts = np.zeros(ring.envs, np.bool_)
-        cuts = ring.lacks_start.copy()
+        ring = self.ring
+        row = self._fields.conform(flatten(step, self._space), "step")
+        if done is not None:
+            ends = self._flags(done, "done")
+        present: Flags | bool = True
+        has_every_env = True
+        if mask is not None:
+            present = self._flags(mask, "mask")
+            has_every_env = bool(present.all())
 
-        # Does the step end its episode, or show that the one before did?
-        newest = None
-        if ends is None:
-            ends = rule.ends(step, ring.envs)
-            if rule.earlier_keys:
-                newest = {key: step[key].copy() for key in rule.earlier_keys}
-                if self._newest is None:
-                    [self._newest] = self._fields.gather(ring.newest_slots(), keys=rule.earlier_keys)
-                if not rule.plainly_follows(self._newest, step):
-                    ended = ring.ends.take(ring.newest_slots())
-                    starts, breaks = rule.between(self._newest, step, ended, present & (ring.added > 0))
-                    cuts |= breaks
+        with self.lock:
+            rule = self._rule
+            starts = np.zeros(ring.envs, np.bool_)
+            cuts = ring.lacks_start.copy()
 
-        self._newest = None  # in case the write is interrupted
+            # Does the step end its episode, or show that the one before did?
+            newest = None
+            if done is None:
+                ends = rule.ends(row, ring.envs)
+                if rule.earlier_keys:
+                    newest = {key: row[key].copy() for key in rule.earlier_keys}
+                    if self._newest is None:
+                        [self._newest] = self._fields.gather(ring.newest_slots(), keys=rule.earlier_keys)
+                    if not rule.plainly_follows(self._newest, row):
+                        ended = ring.ends.take(ring.newest_slots())
+                        starts, breaks = rule.between(self._newest, row, ended, present & (ring.added > 0))
+                        cuts |= breaks
 
-        # Mostly the step is one row of the arrays, and changes no other.
-        number = ring.next_step
-        if number is not None and has_every_env and not np.count_nonzero(starts):
-            self._fields.count_rows(number + 1)
-            atomically(self._commit_row, number, self._fields.prepare(step), ends, cuts)
-        else:
-            items = {key: values[present] for key, values in step.items()}
-            self._append(present[None], items, ends[present], cuts[present], starts[present], undo=True)
-        if has_every_env:
-            self._newest = newest
+            self._newest = None  # in case the write is interrupted
 
-    def overwrite(self, slots: np.ndarray, items: Row) -> None:
-        """Change some fields of steps that are held. Episodes keep their ends."""
-        self._newest = None
-        self._fields.make_plain(items, self._ring.longest)  # encoding what does not shrink would only take time
-        self._fields.put(slots, items)
+            # Mostly the step is one row of the arrays, and changes no other.
+            number = ring.next_step
+            if number is not None and has_every_env and not np.count_nonzero(starts):
+                self._fields.count_rows(number + 1)
+                atomically(self._commit_row, number, self._fields.prepare(row), ends, cuts)
+            else:
+                present = np.full(ring.envs, present)
+                items = {key: values[present] for key, values in row.items()}
+                self._append(present[None], items, ends[present], cuts[present], starts[present], undo=True)
+            if has_every_env:
+                self._newest = newest
 
-    def extend(self, source: Source, done: ArrayLike | None = None, first: ArrayLike | None = None) -> None:
-        """Add arrays of steps to a buffer that is given up if this raises. The arguments are ``from_arrays``'s."""
-        rule = self.rule
+    def _commit_row(self, number: int, prepared: Sequence[dict], ends: Flags, cuts: Flags) -> None:
+        """Make a prepared step the one of this number in every env. It may be repeated."""
+        self._fields.commit(number % self.ring.rows, prepared)
+        self.ring.add_row(number, ends, cuts)
+
+    def add(self, step: Nest, done: bool | None = None) -> None:
+        """Add one step, without a batch axis, to a buffer of one env."""
+        if self.batch_size != 1:
+            key, value = next(iter(flatten(step, self.space).items()))
+            wanted = (self.batch_size, *self._fields.items[key][0])
+            raise ValueError(
+                f"add takes the step of a lone env, but batch_size is {self.batch_size}: step{subscripts(key)} has "
+                f"shape {np.shape(value)}; stack the envs' steps to {wanted} and call add_batch"
+            )
+        self.add_batch(step, done)
+
+    def end_episodes(self, mask: ArrayLike | None = None, *, cut: bool = False) -> None:
+        """Make the newest step of every env, or of those in ``mask``, the last of its episode.
+
+        :param cut: the running episodes were broken off, as when a recording is resumed, so they are not whole.
+        """
+        if mask is None:
+            mask = np.ones(self.batch_size)
+        with self.lock:
+            atomically(self.ring.end_newest, self._flags(mask, "mask"), cut)
+
+    def _flags(self, flags: ArrayLike, name: str) -> Flags:
+        """An argument that has a flag for each env."""
+        return fit_batch(as_numbers(flags, name), self.batch_size, (), name).astype(np.bool_)
+
+    # Steps that are held
+
+    def update(self, indices: ArrayLike, values: Nest) -> np.ndarray:
+        """Write some fields back to sampled steps, and return which of those steps were still held.
+
+        The others have been overwritten since, and are skipped. Episodes keep their ends. After an error, nothing has
+        been written. A field that ``auto`` cannot shrink becomes a NumPy array; see docs/sequences.md.
+
+        :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
+        :param values: a nest of the fields to change, whose arrays have the shape of ``indices`` and then their own.
+        """
+        indices = as_indices(indices)
+        items = self._fields.conform_items(flatten(values), indices.shape, "values")
+        flat = indices.ravel()
+        with self.lock:
+            held = self.ring.still_holds(flat)
+            if np.count_nonzero(held) < held.size:
+                flat = flat[held]
+                items = {key: array[held] for key, array in items.items()}
+            self._newest = None
+            self._fields.make_plain(items, self.ring.longest)  # encoding what does not shrink would only take time
+            self._fields.put(self.ring.slots(flat), items)
+        return held.reshape(indices.shape)
+
+    def update_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> np.ndarray:
+        """Give sampled steps their priorities, and return which were still held, as :meth:`update` does.
+
+        :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
+        :param priorities: one for each index; or one for each window, which goes to its first step.
+        """
+        indices = as_indices(indices)
+        values = as_numbers(priorities, "priorities")
+        if indices.ndim == 2 and values.shape in ((len(indices),), (len(indices), 1)):
+            indices = indices[:, 0]
+        if values.shape not in (indices.shape, (*indices.shape, 1)) or values.dtype.kind == "c":
+            raise ValueError(
+                f"priorities must be real numbers, one for each window or for each of the {indices.shape} indices, "
+                f"not {values.dtype} of shape {values.shape}"
+            )
+        with self.lock:
+            held = self._needed_priorities().update(indices.ravel(), values.astype(np.float64).ravel())
+        return held.reshape(indices.shape)
+
+    # Many steps, for a new buffer that is given up if one of these raises
+
+    def _extend(self, source: Source, done: ArrayLike | None = None, first: ArrayLike | None = None) -> None:
+        """Add arrays of steps. The arguments are ``from_arrays``'s."""
+        rule = self._rule
         envs = source.envs
         all_ends = source.stated_ends(done, first).ravel()
         before = None
@@ -92,21 +180,30 @@ class StepWriter:
                 starts, cuts = rule.between(earlier, items, all_ends[indices - envs], indices >= envs)
             self._fill(np.ones((stop - start, envs), np.bool_), items, all_ends[indices], cuts, starts)
 
-    def copy(self, arrays: Row, ring: Ring, first_env: int) -> None:
-        """Add some envs of another recording to a buffer that is given up if this raises. Hold its lock."""
-        envs = first_env + np.arange(self._ring.envs)
+    def _copy_envs(self, part: HeldSteps, first_env: int) -> None:
+        """Add as many of a recording's envs as this has, with their priorities. Hold the recording's lock."""
+        ring = part.ring
+        arrays = flatten(part.fields)
+        earlier = self.ring.added.copy()
+        envs = np.arange(self.batch_size)
+        steps = np.arange(ring.longest)[:, None]
+        positions = steps * ring.envs + first_env + envs
+        present = ring.holds(positions)
+
         for start, stop in self._pieces(ring.longest):
-            positions = np.arange(start, stop)[:, None] * ring.envs + envs
-            present = ring.holds(positions)
-            slots = ring.slots_at(positions[present])
+            piece = positions[start:stop][present[start:stop]]
+            slots = ring.slots_at(piece)
             items = {key: take_slots(array, slots) for key, array in arrays.items()}
             ends = ring.ends.take(slots)
-            self._fill(present, items, ends, ring.is_cut(positions[present]), np.zeros_like(ends))
+            self._fill(present[start:stop], items, ends, ring.is_cut(piece), np.zeros_like(ends))
+        if self.alpha is not None and part.alpha is not None:
+            indices = (earlier + steps) * self.batch_size + envs
+            self.update_priorities(indices[present], part.priorities.take(ring.slots_at(positions[present])))
 
     def _pieces(self, steps: int) -> Iterator[tuple[int, int]]:
         """Ranges of steps that fit in memory, and that leave the step before them in the ring."""
-        length = piece_length(self._fields.item_bytes * self._ring.envs)
-        length = min(length, max(self._ring.rows - 1, 1))
+        length = piece_length(self._fields.item_bytes * self.ring.envs)
+        length = min(length, max(self.ring.rows - 1, 1))
         for start in range(0, steps, length):
             yield start, min(start + length, steps)
 
@@ -116,14 +213,9 @@ class StepWriter:
         with self._fields.lock:
             self._append(present, items, ends, cuts, starts, undo=False)
 
-    def _commit_row(self, number: int, prepared: Sequence[dict], ends: Flags, cuts: Flags) -> None:
-        """Make a prepared step the one of this number in every env. It may be repeated."""
-        self._fields.commit(number % self._ring.rows, prepared)
-        self._ring.add_row(number, ends, cuts)
-
     def _append(self, present: Flags, items: Row, ends: Flags, cuts: Flags, starts: Flags, undo: bool) -> None:
         """Add the steps that are marked in (steps, envs), whose items and flags come in that array's order."""
-        ring = self._ring
+        ring = self.ring
         slots = ring.next_slots(present)
         added = ring.added + present.sum(axis=0)
         self._fields.count_rows(int(added.max()))
