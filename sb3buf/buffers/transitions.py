@@ -133,7 +133,8 @@ class Transitions:
             observations = self.roles.array("observation", key)
             if array.shape == observations.shape:
                 for piece in in_pieces(rows, array):
-                    differs[piece] |= differ(self.take(array, piece), self.take(observations, piece + rows_on))
+                    some = rows[piece]
+                    differs[some] |= differ(self.take(array, some), self.take(observations, some + rows_on))
         return differs
 
     def _resets(self, role: str | None) -> Flags:
@@ -225,11 +226,11 @@ class Transitions:
             _refuse("the action, like the reward, is zero in every episode's last row")
 
 
-def in_pieces(rows: np.ndarray, *arrays: Array) -> list[np.ndarray]:
-    """Some rows, in pieces along their first axis whose items of these fields fit in memory."""
+def in_pieces(rows: np.ndarray, *arrays: Array) -> list[slice]:
+    """Slices of some rows' first axis whose items of these fields fit in memory."""
     item_bytes = sum(math.prod(array.shape[2:]) * array.dtype.itemsize for array in arrays)
     length = piece_length(item_bytes * math.prod(rows.shape[1:]))
-    return [rows[start : start + length] for start in range(0, len(rows), length)]
+    return [slice(start, start + length) for start in range(0, len(rows), length)]
 
 
 def _refuse(sign: str) -> None:

@@ -1,8 +1,6 @@
 """Filling a replay buffer from a recording."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,14 +11,14 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.roles import Names, Roles
-from sb3buf.buffers.sb3.inner import as_nest, by_key
+from sb3buf.buffers.sb3.inner import Nest, as_nest, by_key, row_of
 from sb3buf.buffers.sb3.replay import CompressedReplayBuffer, cut_newest
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.buffers.transitions import RowOffsets, Transitions, in_pieces
 from sb3buf.storage.atomic import atomically
 from sb3buf.storage.inputs import fit_dtype
-from sb3buf.storage.keys import Key, Row, Shape
+from sb3buf.storage.keys import Key, Shape
 
 Bound: TypeAlias = Any  # a number, or an array of one for each element
 Writes: TypeAlias = list[tuple[np.ndarray, np.ndarray]]  # each of a buffer's arrays, with its new rows
@@ -32,10 +30,10 @@ _PLAIN_ADDS = ReplayBuffer.add, DictReplayBuffer.add, CompressedReplayBuffer.add
 
 
 class _Steps(NamedTuple):
-    """The arguments of several calls of ``add``, as arrays of (steps, envs, ...)."""
+    """What several calls of ``add`` store, as (steps, envs, ...), under the names of the buffer's attributes."""
 
-    obs: Row
-    next_obs: Row
+    observations: Nest
+    next_observations: Nest
     actions: np.ndarray
     rewards: np.ndarray
     dones: np.ndarray
@@ -70,15 +68,19 @@ def fill_replay(
     if names is None:
         names = {}
     with recording.lock:
-        keys = [_key_name(key) for key in observation_items(buffer.observation_space)]
-        transitions = Transitions(recording, Roles(recording.fields, keys, names), offsets)
+        keys = observation_items(buffer.observation_space)
+        roles = Roles(recording.fields, [_key_name(key) for key in keys], names)
+        transitions = Transitions(recording, roles, offsets)
         usable = transitions.usable
         if isinstance(buffer, HerReplayBuffer):  # it reads the achieved goal even after a terminal step
             usable = transitions.has_next
         rows = _deal(np.flatnonzero(usable), transitions.envs[usable], recording.batch_size, buffer.n_envs)
 
         # All that can be refused comes before the first add.
-        observations = _Observations(transitions, buffer.observation_space, rows)
+        pieces = in_pieces(rows, *roles.arrays.values())
+        readers = {key: _ObservationReader(transitions, buffer.observation_space, key) for key in keys}
+        for reader in readers.values():
+            reader.check(rows, pieces)
         actions = transitions.values("action", rows, buffer.action_dim)
         actions = _fit_actions(actions, buffer.action_space, scale_actions)
         rewards = transitions.values("reward", rows).reshape(rows.shape)
@@ -91,7 +93,9 @@ def fill_replay(
 
         _end_running_episodes(buffer)
         try:
-            for piece, obs, next_obs in observations:
+            for piece in pieces:
+                obs = as_nest({key: reader.obs(rows[piece]) for key, reader in readers.items()})
+                next_obs = as_nest({key: reader.next_obs(rows[piece]) for key, reader in readers.items()})
                 _add_steps(buffer, _Steps(obs, next_obs, actions[piece], rewards[piece], dones[piece], timeouts[piece]))
         except BaseException:
             _end_running_episodes(buffer)
@@ -113,10 +117,9 @@ def _add_steps(buffer: ReplayBuffer, steps: _Steps) -> None:
 
 
 def _add_step(buffer: ReplayBuffer, steps: _Steps, step: int) -> None:
-    obs = as_nest({key: values[step] for key, values in steps.obs.items()})
-    next_obs = as_nest({key: values[step] for key, values in steps.next_obs.items()})
-    infos = [{"TimeLimit.truncated": timeout} for timeout in steps.timeouts[step].tolist()]
-    buffer.add(obs, next_obs, steps.actions[step], steps.rewards[step], steps.dones[step], infos)
+    *arguments, timeouts = (row_of(values, step) for values in steps)
+    infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts.tolist()]
+    buffer.add(*arguments, infos)
 
 
 def _plain_writes(buffer: ReplayBuffer, steps: _Steps) -> Writes | None:
@@ -126,26 +129,27 @@ def _plain_writes(buffer: ReplayBuffer, steps: _Steps) -> Writes | None:
     if isinstance(buffer, CompressedReplayBuffer) and buffer.codec_arguments()["dtypes"]["elem_type"]:
         return None  # add checks each value against that
 
-    actions = steps.actions.reshape(*steps.dones.shape, buffer.action_dim)
-    pairs = [(buffer.actions, actions), (buffer.rewards, steps.rewards), (buffer.dones, steps.dones)]
-    if buffer.handle_timeout_termination:
-        pairs.append((buffer.timeouts, steps.timeouts))
-    elif isinstance(buffer, CompressedReplayBuffer):  # SB3's add leaves these as they are
-        pairs.append((buffer.timeouts, np.zeros_like(steps.timeouts)))
-    for key in steps.obs:
-        pairs.append((by_key(buffer.observations)[key], steps.obs[key]))
-        pairs.append((by_key(buffer.next_observations)[key], steps.next_obs[key]))
+    by_name = steps._asdict()
+    by_name["actions"] = steps.actions.reshape(*steps.dones.shape, buffer.action_dim)
+    if not buffer.handle_timeout_termination:
+        del by_name["timeouts"]  # SB3's add leaves these as they are
+        if isinstance(buffer, CompressedReplayBuffer):
+            by_name["timeouts"] = np.zeros_like(steps.timeouts)
 
-    # An array may be compressed, or a user may have put any other in its place.
-    for array, values in pairs:
-        if type(array) is not np.ndarray or array.shape != (buffer.buffer_size, *values.shape[1:]):
-            return None
-    if any(np.may_share_memory(one, other) for (one, _), (other, _) in combinations(pairs, 2)):
-        return None
-    try:
-        return [(array, fit_dtype(values[1:], array.dtype, "")) for array, values in pairs]
-    except ValueError:  # our add refuses such a value, and SB3's casts it
-        return None
+    writes: Writes = []
+    for name, nest in by_name.items():
+        for key, values in by_key(nest).items():
+            # An array may be compressed, or a user may have put any other in its place.
+            array = by_key(getattr(buffer, name))[key]
+            if type(array) is not np.ndarray or array.shape != (buffer.buffer_size, *values.shape[1:]):
+                return None
+            if any(np.may_share_memory(array, other) for other, _ in writes):
+                return None
+            try:
+                writes.append((array, fit_dtype(values[1:], array.dtype, name)))
+            except ValueError:  # our add refuses such a value, and SB3's casts it
+                return None
+    return writes
 
 
 def _write_rows(buffer: ReplayBuffer, start: int, writes: Writes) -> None:
@@ -160,65 +164,51 @@ def _write_rows(buffer: ReplayBuffer, start: int, writes: Writes) -> None:
     buffer.pos = stop % size
 
 
-class _Observations:
-    """The observations of some (steps, envs) rows, in the shapes and dtypes of a buffer's space.
+class _ObservationReader:
+    """Reads one key of a buffer's space from (steps, envs) rows, in its shape and dtype; or raises ValueError."""
 
-    Making this raises if a value does not fit. It then yields pieces: a slice of steps, ``obs`` and ``next_obs``.
-    """
-
-    def __init__(self, transitions: Transitions, space: spaces.Space, rows: np.ndarray) -> None:
+    def __init__(self, transitions: Transitions, space: spaces.Space, key: Key) -> None:
         self._transitions = transitions
-        self._spaces = flatten(space)
-        self._items = observation_items(space)
-        self._pieces = in_pieces(rows, *transitions.roles.arrays.values())
-        for key in self._items:
-            self._read_pair(key, rows[:0])  # which checks the shapes
-            if not self._always_fits(key):
-                for piece in self._pieces:
-                    self._read_pair(key, piece)  # which checks the values
+        self._key = _key_name(key)
+        self._space = flatten(space)[key]
+        self._shape, self._dtype = observation_items(space)[key]
+        # Any byte fits an image, so images of bytes are decoded only once, to be added.
+        roles = transitions.roles
+        dtypes = {roles.array(role, self._key).dtype.name for role in _OBSERVATION_ROLES if role in roles}
+        self._always_fits = dtypes == {"uint8"} and is_image_space(self._space)
 
-    def __iter__(self) -> Iterator[tuple[slice, Row, Row]]:
-        start = 0
-        for piece in self._pieces:
-            obs: Row = {}
-            next_obs: Row = {}
-            for key in self._items:
-                obs[key], next_obs[key] = self._read_pair(key, piece)
-            yield slice(start, start + len(piece)), obs, next_obs
-            start += len(piece)
+    def check(self, rows: np.ndarray, pieces: list[slice]) -> None:
+        """Raise if reading some pieces of the rows would."""
+        checked = [slice(0)]  # no rows are needed to check the shapes
+        if not self._always_fits:
+            checked += pieces
+        for piece in checked:
+            self.next_obs(rows[piece])
+            self.obs(rows[piece])
 
-    def _always_fits(self, key: Key) -> bool:
-        """Any byte fits an image, so images of bytes are decoded only once, to be added."""
-        roles = self._transitions.roles
-        dtypes = {roles.array(role, _key_name(key)).dtype.name for role in _OBSERVATION_ROLES if role in roles}
-        return dtypes == {"uint8"} and is_image_space(self._spaces[key])
+    def obs(self, rows: np.ndarray, role: str = "observation") -> np.ndarray:
+        name = f"the recording's {role} {self._key}".strip()
+        array = self._transitions.roles.array(role, self._key)
+        items = _fit_shape(self._transitions.take(array, rows), rows.shape, self._shape, name)
+        if self._always_fits:
+            return items
+        items = fit_dtype(items, self._dtype, name)
+        is_sensor = self._dtype.kind == "f" and len(self._shape) < 3
+        slack = _OVERSHOOT if is_sensor else 0
+        _check_bounds(items, *_bounds(self._space), slack, name, self._space)
+        return items
 
-    def _read_pair(self, key: Key, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One key of the observations in some rows, and of the next observations."""
+    def next_obs(self, rows: np.ndarray) -> np.ndarray:
         transitions = self._transitions
         if "next_observation" in transitions.roles:
-            next_obs = self._read("next_observation", key, rows)
+            items = self.obs(rows, "next_observation")
         else:
             # With nothing recorded after it, a terminal step is followed by itself, which no target looks at.
             is_followed = transitions.has_final_rows | ~transitions.is_last[rows]
-            next_obs = self._read("observation", key, np.where(is_followed, rows + 1, rows))
+            items = self.obs(np.where(is_followed, rows + 1, rows))
         if "terminal_observation" in transitions.roles:
             ended = transitions.ended[rows]
-            next_obs[ended] = self._read("terminal_observation", key, rows[ended])
-        return self._read("observation", key, rows), next_obs
-
-    def _read(self, role: str, key: Key, rows: np.ndarray) -> np.ndarray:
-        shape, dtype = self._items[key]
-        space = self._spaces[key]
-        name = f"the recording's {role} {_key_name(key)}".strip()
-        array = self._transitions.roles.array(role, _key_name(key))
-        items = _fit_shape(self._transitions.take(array, rows), rows.shape, shape, name)
-        if self._always_fits(key):
-            return items
-        items = fit_dtype(items, dtype, name)
-        is_sensor = dtype.kind == "f" and len(shape) < 3
-        slack = _OVERSHOOT if is_sensor else 0
-        _check_bounds(items, *_bounds(space), slack, name, space)
+            items[ended] = self.obs(rows[ended], "terminal_observation")
         return items
 
 

@@ -50,6 +50,11 @@ def as_nest(values: dict[Key, Nest]) -> Nest:
     return values.get(None, values)
 
 
+def row_of(arrays: Nest, row: int) -> Nest:
+    """One row of an array, or of each in a dict."""
+    return as_nest({key: array[row] for key, array in by_key(arrays).items()})
+
+
 def is_normalized(key: Key, env: VecNormalize | None) -> bool:
     """Whether a ``VecNormalize`` changes the observations of a key."""
     return env is not None and env.norm_obs and (env.norm_obs_keys is None or key in env.norm_obs_keys)

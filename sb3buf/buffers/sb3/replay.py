@@ -28,6 +28,7 @@ from sb3buf.buffers.sb3.inner import (
     as_nest,
     by_key,
     is_normalized,
+    row_of,
     uploader,
     without_elements,
 )
@@ -473,11 +474,11 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
             storage = self._refresh_storage()
             for position in order.tolist():
                 row = int(rows[position])
-                obs = _row_of(source.observations, row)
+                obs = row_of(source.observations, row)
                 if source.optimize_memory_usage:
                     next_obs = source.observations[(row + 1) % source.buffer_size]
                 else:
-                    next_obs = _row_of(source.next_observations, row)
+                    next_obs = row_of(source.next_observations, row)
                 prepared = storage.prepare(storage.conform(obs, "obs"), storage.conform(next_obs, "next_obs", 1))
                 storage.commit(position, prepared)
         for name in self._arrays:
@@ -591,10 +592,6 @@ def checked_indices(indices: ArrayLike, count: int) -> np.ndarray:
     if len(flat) and unsigned.max() >= count:
         raise IndexError(f"index {given.flat[unsigned.argmax()]} is not among the buffer's {count} transitions")
     return flat
-
-
-def _row_of(arrays: Nest, row: int) -> Nest:
-    return as_nest({key: array[row] for key, array in by_key(arrays).items()})
 
 
 def _check_sizes(state: State, action_space: spaces.Space) -> None:
