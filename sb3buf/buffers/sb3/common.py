@@ -38,13 +38,14 @@ def _is_stock(cls: type) -> bool:
 class Setting:
     """An attribute of a buffer that is checked when it is assigned, and then passed on to the buffer's model.
 
-    There is no ``__get__``, so Python reads the value from the buffer's own dict, which is quick.
+    The next ``add`` checks its step in full again. There is no ``__get__``, so Python reads the value from the
+    buffer's own dict, which is quick.
 
     :param check: raises, given a bad value and the attribute's name.
     :param suits: raises, given the buffer and a value that does not suit it.
     """
 
-    def __init__(self, check: Callable[..., object], suits: Callable[..., None] | None = None) -> None:
+    def __init__(self, check: Callable[..., object] | None = None, suits: Callable[..., None] | None = None) -> None:
         self._check = check
         self._suits = suits
 
@@ -52,10 +53,11 @@ class Setting:
         self._name = name
 
     def __set__(self, buffer: "CompressedBuffer", value: object) -> None:
-        self._check(value, self._name)
+        if self._check:
+            self._check(value, self._name)
         if self._suits:
             self._suits(buffer, value)
-        vars(buffer)[self._name] = value
+        vars(buffer).update({"_checked_form": (), self._name: value})  # one call, so that Ctrl-C cannot part the two
         buffer.announce(self._name)
 
 

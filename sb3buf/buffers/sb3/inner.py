@@ -85,6 +85,7 @@ class InnerBuffer(BaseBuffer):
     observations: Nest
     _fields: Fields
     _exposed: Sequence[object] = UNKNOWN  # the arrays that those attributes held when the fields last looked
+    _checked_form: tuple = ()  # the shapes and dtypes of the last step that passed the checks of add unchanged
     _copying: bool = True  # False while SB3's code hands to_torch only arrays that it has no more use for
 
     # A user may put other arrays in the attributes, so those are the truth, and the fields follow them.

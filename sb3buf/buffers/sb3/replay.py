@@ -3,7 +3,7 @@
 A *row* is what one ``add`` writes. A *slot* is one env's transition in a row, and is numbered ``row * envs + env``.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -68,33 +68,19 @@ class _Unstated(float):
 DEFAULT_GAMMA = _Unstated(0.99)
 
 
-class _Watched:
-    """An attribute after whose assignment ``add`` checks everything again. Python reads it from the buffer's dict."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __set__(self, buffer: "InnerReplay", array: np.ndarray) -> None:
-        vars(buffer).update({"_checked_form": (), self._name: array})
-
-
-_watched: Callable[[], Any] = _Watched  # to a type checker, the attribute then has the type of its value
-
-
 class InnerReplay(InnerBuffer, ReplayBuffer):
     """The inner layer. It replaces SB3's ``add`` and ``_get_samples``, which copy each observation several times."""
 
     _arrays: ClassVar[tuple[str, ...]]  # the attributes, other than the observations, that have a row for each step
 
     next_observations: Nest
-    actions: np.ndarray = _watched()
-    rewards: np.ndarray = _watched()
-    dones: np.ndarray = _watched()
-    timeouts: np.ndarray = _watched()
+    actions: np.ndarray = checked()
+    rewards: np.ndarray = checked()
+    dones: np.ndarray = checked()
+    timeouts: np.ndarray = checked()
     n_steps: int
     gamma: float
     _commits: int = 0  # rises with each commit, so that an outer layer can tell whether a step has been written
-    _checked_form: tuple = ()  # the shapes and dtypes of the last step that passed the checks unchanged
 
     def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         super().__init__(buffer_size, without_elements(observation_space), *args, **kwargs)
