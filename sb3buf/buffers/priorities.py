@@ -106,6 +106,16 @@ class SumTree:
         _set_leaves(self.priorities, self._sums, self._least, self._starts, held, self.alpha, slots, priorities)
 
 
+def as_priorities(values: np.ndarray, shape: tuple[int, ...], each: str) -> Floats:
+    """Priorities as a flat array; or ValueError, unless they have this shape, perhaps with a last axis of length 1."""
+    if values.shape not in (shape, (*shape, 1)) or values.dtype.kind == "c":
+        raise ValueError(
+            f"priorities must be {math.prod(shape)} real numbers of shape {shape}, one for each {each}, "
+            f"not {values.dtype} of shape {values.shape}"
+        )
+    return values.astype(np.float64).ravel()
+
+
 def largest_with(slots: Table, priorities: Floats, largest: float, alpha: float) -> float:
     """What the largest priority so far becomes with some new ones; or ValueError, if a tree could not hold those."""
     if not len(priorities):

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from sb3buf.buffers.episodes import EndFields, EpisodeRule
 from sb3buf.buffers.nests import Nest, flatten
+from sb3buf.buffers.priorities import as_priorities
 from sb3buf.buffers.ring import Flags
 from sb3buf.buffers.sources import Source
 from sb3buf.buffers.steps import HeldSteps, as_indices
@@ -149,13 +150,9 @@ class StepWriter(HeldSteps):
         values = as_numbers(priorities, "priorities")
         if indices.ndim == 2 and values.shape in ((len(indices),), (len(indices), 1)):
             indices = indices[:, 0]
-        if values.shape not in (indices.shape, (*indices.shape, 1)) or values.dtype.kind == "c":
-            raise ValueError(
-                f"priorities must be real numbers, one for each window or for each of the {indices.shape} indices, "
-                f"not {values.dtype} of shape {values.shape}"
-            )
+        values = as_priorities(values, indices.shape, "index, or else one for each window")
         with self.lock:
-            held = self._needed_priorities().update(indices.ravel(), values.astype(np.float64).ravel())
+            held = self._needed_priorities().update(indices.ravel(), values)
         return held.reshape(indices.shape)
 
     # Many steps, for a new buffer that is given up if one of these raises

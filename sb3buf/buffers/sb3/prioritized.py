@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3buf.buffers.priorities import SumTree, exponent
+from sb3buf.buffers.priorities import SumTree, as_priorities, exponent
 from sb3buf.buffers.sb3.inner import Nest, Samples, uploader
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, Infos, checked_indices
-from sb3buf.io.states import State
+from sb3buf.io.states import State, frozen
 from sb3buf.storage.atomic import atomically, between_calls
 from sb3buf.storage.inputs import as_numbers
 
@@ -101,9 +101,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
     def priorities(self) -> np.ndarray:
         """A read-only copy of the priority of each transition that is held, by index."""
         with self._fields.lock:
-            priorities = self._follow_tree().state()["priorities"]
-        priorities.flags.writeable = False
-        return priorities
+            return frozen(self._follow_tree().state()["priorities"])
 
     def add(
         self,
@@ -131,7 +129,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
                 given = as_numbers(priority, "priority")
                 if given.ndim == 0:
                     given = given.repeat(self.n_envs)
-                priorities = _real_numbers(given, self.n_envs, "env")
+                priorities = as_priorities(given, (self.n_envs,), "env")
                 tree.check(np.arange(start, stop), priorities)
                 self.was_prioritized = True
 
@@ -209,7 +207,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
         with self._fields.lock:
             tree = self._follow_tree()
             indices = checked_indices(indices, len(tree.priorities))
-            values = _real_numbers(values, len(indices), "index")
+            values = as_priorities(values, indices.shape, "index")
             key = hash(indices.tobytes())  # the same for a tensor or a list of them
             awaited_stamp = self._awaited.get(key)
             if stamp is None:
@@ -293,12 +291,3 @@ class CompressedPrioritizedDictReplayBuffer(CompressedPrioritizedReplayBuffer, C
 
 
 CompressedPrioritizedReplayBuffer._dict_class = CompressedPrioritizedDictReplayBuffer  # noqa: SLF001
-
-
-def _real_numbers(values: np.ndarray, count: int, each: str) -> np.ndarray:
-    """Priorities as a flat array of float64; or ValueError, unless there are ``count``, one for ``each``."""
-    if values.shape not in ((count,), (count, 1)) or values.dtype.kind == "c":
-        raise ValueError(
-            f"priorities must be {count} real numbers, one for each {each}, not {values.dtype} of shape {values.shape}"
-        )
-    return values.astype(np.float64).ravel()
