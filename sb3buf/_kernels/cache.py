@@ -24,6 +24,7 @@ from numba.core.compiler import CompileResult
 from numba.misc.appdirs import user_cache_dir
 
 _NEWEST_TESTED = (0, 68)  # up to here, a kernel is known to load without the compiler
+_NOTICE = "sb3buf: compiling kernels as they are first needed. Each takes some seconds, and is kept for later runs."
 _SHARED_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
@@ -90,8 +91,11 @@ def _is_writable(folder: Path) -> bool:
 
 @cache  # once in a process
 def _say_compiling() -> None:
-    if os.environ.get("SB3BUF_QUIET") != "1" and sys.stderr:
-        print("sb3buf: compiling kernels, for up to half a minute. This happens once.", file=sys.stderr, flush=True)
+    stream = sys.stderr
+    if type(stream).__module__.startswith("ipykernel."):  # a notebook shows stderr in red, like an error
+        stream = sys.stdout
+    if stream and os.environ.get("SB3BUF_QUIET") != "1":
+        print(_NOTICE, file=stream, flush=True)
 
 
 @cache

@@ -28,6 +28,12 @@ def as_bytes(array: np.ndarray) -> Bytes:
     return flat if flat.dtype.char == "B" else flat.view(np.uint8)
 
 
+def kernel_bytes(array: np.ndarray) -> Bytes:
+    """As :func:`as_bytes`, but a copy of a read-only array, for which numba would compile each kernel again."""
+    flat = as_bytes(array)
+    return flat if flat.flags.writeable else flat.copy()
+
+
 def output_bytes(out: np.ndarray) -> Bytes:
     """A flat view of the bytes of the array that :meth:`Codec.decode` is to fill."""
     if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):

@@ -16,7 +16,7 @@ from sb3buf.codecs.contract import (
     Encoder,
     FormatError,
     FrameType,
-    as_bytes,
+    kernel_bytes,
     output_bytes,
 )
 
@@ -32,7 +32,7 @@ class KernelCodec(Codec):
 
     def encode(self, frame: np.ndarray) -> bytes:
         frame = np.asarray(frame)
-        data = as_bytes(frame)
+        data = kernel_bytes(frame)
         frame_type = FrameType(frame.shape, frame.dtype)
         if data.size and self.suits(frame_type):
             encoder = self._start_alone(frame_type)

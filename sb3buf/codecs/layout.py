@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3buf._kernels.calls import Stage
 from sb3buf._kernels.jit import Bytes
-from sb3buf.codecs.contract import Config, FormatError, as_bytes
+from sb3buf.codecs.contract import Config, FormatError, kernel_bytes
 from sb3buf.codecs.pixels import as_pixels, channels_first, interleaving, separate
 
 Shape = tuple[int, ...]
@@ -114,14 +114,12 @@ class Layout:
             items = channels_first(items.reshape(-1, *self.frame_shape[-2:], self._channels))
         elif not self.is_planar:
             items = self.frames(items)
-        if items.itemsize > 1 or items.flags.c_contiguous:
-            return as_bytes(items)
         pixels = as_pixels(items)
-        if pixels is None:
-            return as_bytes(items)
+        if pixels is None or items.itemsize > 1:
+            return kernel_bytes(items)
         planes = np.empty(items.size, np.uint8)
         height, width, channels = pixels.shape[-3:]
-        separate(as_bytes(pixels), planes, channels, height * width)
+        separate(kernel_bytes(pixels), planes, channels, height * width)
         return planes
 
     def undoing(self, itemsize: int) -> list[Stage]:

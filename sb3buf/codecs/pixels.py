@@ -18,7 +18,7 @@ def channels_first(pixels: np.ndarray) -> np.ndarray:
 
 def as_pixels(items: np.ndarray) -> np.ndarray | None:
     """The contiguous channels-last array of which ``items`` is a channels-first view, as VecTransposeImage gives."""
-    if items.ndim < 4:
+    if items.ndim < 4 or items.flags.c_contiguous:
         return None
     pixels = items.swapaxes(-3, -2).swapaxes(-2, -1)
     return pixels if pixels.flags.c_contiguous else None

@@ -21,7 +21,7 @@ from sb3buf._kernels.words import (
     store8,
     view,
 )
-from sb3buf.codecs.contract import FormatError, FrameType
+from sb3buf.codecs.contract import FormatError, FrameType, kernel_bytes
 from sb3buf.codecs.pixels import as_pixels, channels_first, interleaving, separating
 
 BYTE = np.dtype(np.uint8)
@@ -108,7 +108,7 @@ class ValueTable(Transform):
 
     def apply(self, frames: np.ndarray) -> np.ndarray:
         """Number each element, in an array of any shape. Channels that lie last in memory stay so."""
-        pixels = None if frames.flags.c_contiguous else as_pixels(frames)
+        pixels = as_pixels(frames)
         if pixels is None:
             return self._number(frames)
         return channels_first(self._number(pixels))
@@ -118,7 +118,7 @@ class ValueTable(Transform):
         return Stage(_widen, (self._table.ctypes.data, itemsize, 0), itemsize)
 
     def _number(self, values: np.ndarray) -> np.ndarray:
-        patterns = values.ravel().view(self._table.dtype)
+        patterns = kernel_bytes(values).view(self._table.dtype)
         numbers = np.empty(len(patterns), BYTE)
         while not _narrow(patterns, self._table, self._slots, self._multiplier, numbers):
             unknown = patterns[self._table[numbers] != patterns]

@@ -64,8 +64,29 @@ def run(*arguments, **variables):
 
 def test_the_first_process_says_once_that_it_compiles_and_the_second_says_nothing(image):
     out, err = run(image)
-    assert out == COMPILED and err.count("\n") == 1 and "compiling kernels" in err and "once" in err
+    assert out == COMPILED and err.count("\n") == 1 and "compiling kernels" in err
     assert run(image) == (LOADED, "")
+
+
+def test_a_notebook_gets_the_notice_as_plain_output_and_not_in_red(image):
+    code = """
+        from jupyter_client.manager import run_kernel
+
+        def show(message):
+            if message["msg_type"] == "stream":
+                for line in message["content"]["text"].splitlines():
+                    print(message["content"]["name"], line[:25])
+
+        with run_kernel() as kernel:
+            kernel.execute_interactive("import mine; mine.constants(); mine.doubled(4)", output_hook=show, timeout=300)
+    """
+    pytest.importorskip("ipykernel")
+    assert run(image, code)[0] == "stdout sb3buf: compiling kernels\n"
+
+
+def test_a_script_that_only_imports_ipykernel_keeps_its_output_clean(image):
+    pytest.importorskip("ipykernel")
+    assert run(image, "import ipykernel.iostream; " + USE)[0] == COMPILED
 
 
 def test_the_notice_can_be_turned_off(image):
@@ -157,34 +178,20 @@ def test_eight_processes_start_together_on_an_empty_cache_and_none_spoils_anothe
     assert start(image, code).communicate(" ".join(kinds))[0].split() == ["ready", *"666666", "6.0", "6.0", "8"]
 
 
-def test_warmup_reaches_every_kernel_and_leaves_buffers_nothing_to_compile():
+def test_warmup_reaches_every_kernel_and_leaves_buffers_nothing_to_compile(tmp_path):
     code = """
-        import gc, numba, numpy as np, sb3buf, samples
-        from gymnasium import spaces
-        from sb3buf import cli, hub
-
-        def variants():
-            found = [it for it in gc.get_objects() if type(it) is numba.core.registry.CPUDispatcher]
-            kernels = [it for it in found if type(it._cache).__name__ == "KernelCache"]
-            return {f"{it.__module__}.{it.__name__}": len(it.signatures) for it in kernels}
+        import sys, every_use
+        from sb3buf import cli
 
         assert cli.main(["warmup"]) == 0
-        warmed = variants()
-        print(len(warmed), [name for name, count in warmed.items() if not count])
-        for name in samples.arrays():
-            samples.build("array-" + name)[:]
-        for name in ("masks", "rgb"):
-            frames = hub.load_recording(name).fields["observation"][:40]
-            space = spaces.Box(0, 255, frames.shape[2:], np.uint8)
-            envs = frames.shape[1]
-            replay = sb3buf.CompressedPrioritizedReplayBuffer(20 * envs, space, spaces.Discrete(2), "cpu", envs)
-            for obs, next_obs in zip(frames, frames[1:]):
-                replay.add(obs, next_obs, *np.zeros((3, envs)), [{}] * envs)
-            replay.sample(32)
-        print([name for name, count in variants().items() if count != warmed.get(name)])
+        print(len(every_use.kernels()), [it.__name__ for it in every_use.kernels() if not it.signatures])
+        warmed = every_use.variants()
+        for use in every_use.USES:
+            use(sys.argv[1])
+        print(sorted(every_use.variants() - warmed))
     """
     declared = sum(len(re.findall("^@kernel$", it.read_text(encoding="utf-8"), re.M)) for it in HOST_SOURCES)
-    assert run_python(code).splitlines()[1:] == [f"{declared} []", "[]"]
+    assert run_python(code, tmp_path).splitlines()[1:] == [f"{declared} []", "[]"]
 
 
 @pytest.mark.skipif(numba.version_info.short > cache._NEWEST_TESTED, reason="this numba starts its compiler")
