@@ -1,6 +1,6 @@
 """Choosing a store's pipeline by trying candidates on recent items, and knowing when to choose again.
 
-docs/codecs.md explains the rules, under "How auto chooses". Time is counted in a store's writes.
+docs/codecs.md has an outline, under "How auto chooses". Time is counted in a store's writes.
 """
 
 import math
@@ -35,6 +35,7 @@ CANDIDATES = [
     Candidate((ValueTable,), Zstd(3)),
     Candidate((ValueTable,), Planes(), 1 / 16),
     Candidate((), Planes(), 1 / 16),
+    # With a sorted table, as on Doom's screen, this is somewhat larger than zstd, and decodes much faster.
     Candidate((ValueTable, ColourTable), Planes(), 1 / 32, only_against=Zstd(3)),
 ]
 
@@ -53,7 +54,8 @@ _INCUMBENT_WEIGHT = 0.8  # on the cost of the pipeline in use, since changing ha
 _FLAP_WEIGHT = 0.4  # going back to a codec scales that weight by this,
 _FORGETTING_WRITES = 8192  # and it doubles again in so many writes
 
-_MOST_OF_ZSTD = 1.15  # no speed is worth 1.25 times zstd's size, and this leaves room for a trial's error
+# No speed is worth 1.25 times zstd's size, and this leaves room for a trial's error. It decides for masks with speckle.
+_MOST_OF_ZSTD = 1.15
 _MOST_OVER_LIBRARY = 1.3  # of the size in use, for a kernel to take a library's place in a long trial
 
 _HOPELESS = 2.5  # a codec is given up if it costs this many times the best,
@@ -223,23 +225,27 @@ class Selector:
         if len(trial.jobs) < FEWEST_LONG_FRAMES:
             return current
 
+        # A long trial is there to correct sizes. So a kernel in use is favoured, is judged by what it really stores,
+        # and gives way only to something smaller. A library has learned nothing, and may also give way for speed.
         lately = tally.since(self._tally_at_measure)
-        is_library = not current.codec.traits.releases_gil
-        stored_size = 0.0  # a library has no context, so its size in the trial is the fairer one
-        if lately.frames >= len(trial.jobs) and not is_library:
-            stored_size = lately.frame_bytes
+        favoured = None
+        stored_size = 0.0
+        allowed_growth = _MOST_OVER_LIBRARY
+        if current.codec.traits.releases_gil:
+            favoured = current
+            allowed_growth = 1
+            if lately.frames >= len(trial.jobs):
+                stored_size = lately.frame_bytes
+
         self._hopeless.clear()
         sizes = self._try_candidates(trial, stored_size)
         steps = len(current.transforms)
         if not any(pipeline.codec == current.codec and len(pipeline.transforms) >= steps for pipeline in sizes):
             return None
-        favoured = None if is_library else current  # a library has learned nothing that a change would lose
+
         if current in sizes and self._cheapest(sizes, favoured) is not current:
-            # The trial's scenes may be easier than the usual ones.
-            limit = sizes[current] = min(sizes[current], trial.size(current))
-            # Sizes are what short trials get wrong, so speed alone is a reason only to leave a library.
-            if is_library:
-                limit *= _MOST_OVER_LIBRARY
+            sizes[current] = min(sizes[current], trial.size(current))  # these scenes may be easier than the usual ones
+            limit = allowed_growth * sizes[current]
             sizes = _near_zstd(sizes)
             sizes = {pipeline: size for pipeline, size in sizes.items() if size <= limit or pipeline.codec == Raw()}
         chosen = self._cheapest(sizes, favoured)
