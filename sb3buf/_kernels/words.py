@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 
-from sb3buf._kernels.emit import I1, I8, I16, I32, I64, Array, Value, gives_nothing, gives_word, operation, stack, where
+from sb3buf._kernels.emit import I8, I16, I32, I64, Array, Value, gives_nothing, gives_word, operation, stack, where
 from sb3buf._kernels.jit import Bytes, Function, helper
 
 CACHE_LINE = 64
@@ -140,17 +140,6 @@ def opaque(word: Value) -> Value:
     return word.code.emit("asm", ir.FunctionType(I64, [I64]), "", "=r,0", [word.raw], False)
 
 
-@gives_word
-def lowest_bit(word: Value) -> Value:
-    """The number of the lowest bit that is set, or 64."""
-    return word.code.emit("cttz", word, I1(0))
-
-
-@gives_word
-def bit_length(word: Value) -> Value:
-    return word.like(64) - word.code.emit("ctlz", word, I1(0))
-
-
 # A branch that the processor cannot foresee costs more than a dozen instructions. So some kernels decide by a *mask*,
 # which is all ones for yes and 0 for no.
 
@@ -231,10 +220,8 @@ def interleave_channels(
 
 
 @gives_nothing
-def look_up_planes(
-    planes: Array, to: Value, apart: Value, count: Value, table: Array, numbers: Array, at: Value
-) -> None:
-    """Look 32 numbers up in a table of 4-byte pixels, and write ``count`` planes that lie ``apart``."""
+def look_up_planes(numbers: Array, table: Array, planes: Array, count: Value, at: Value) -> None:
+    """Look 32 of a frame's numbers up in a table of 4-byte pixels, and write them to its ``count`` planes."""
     pixels = []
     for first in range(0, 32, 8):
         word = numbers.load(at + first, 8, I64)
@@ -243,7 +230,7 @@ def look_up_planes(
     block = stack(pixels).view(I8)
     for plane in range(4):
         with (count.like(plane) < count).then():
-            planes.store(to + apart * plane, block.take(range(plane, 128, 4)))
+            planes.store(at + numbers.size * plane, block.take(range(plane, 128, 4)))
 
 
 # SHUFFLE is how many bytes one shuffle can pick from. LLVM would pick one at a time from a wider vector.
@@ -256,15 +243,15 @@ MOST_SHUFFLED = 256 if SHUFFLE == 64 else 96
 
 
 def _look_up_by_shuffles(entries: int) -> Function:
-    """The operation that looks SHUFFLE numbers up in the ``entries`` bytes from ``first`` of some tables."""
+    """The operation that looks SHUFFLE numbers up in a table of so many bytes."""
 
-    def look_up(target: Array, to: Value, tables: Array, first: Value, numbers: Array, at: Value) -> None:
+    def look_up(numbers: Array, table: Array, values: Array, at: Value) -> None:
         wanted = numbers.load(at, SHUFFLE)
         found = wanted.like(0)
         for lowest in range(0, entries, SHUFFLE):
-            part = tables.load(first + lowest, SHUFFLE)
+            part = table.load(at.like(lowest), SHUFFLE)
             found = where(wanted < lowest, found, part.permute(wanted))
-        target.store(to, found)
+        values.store(at, found)
 
     return gives_nothing(look_up)
 

@@ -1,11 +1,12 @@
 """Run-length encoding of the flattened frame."""
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import DTypeLike
 
 from sb3buf._kernels.jit import Bytes, kernel
 from sb3buf._kernels.tables import PADDING
-from sb3buf._kernels.words import copy, differences, equal, fill, load8, load64, lowest_bit, store64
+from sb3buf._kernels.words import copy, differences, equal, fill, load8, load64, store64
 from sb3buf.codecs.casting import cast_exactly, numeric_dtype
 from sb3buf.codecs.contract import BYTE_TRAITS, Codec, FormatError, as_bytes, output_bytes
 
@@ -93,7 +94,7 @@ def _encode(
         while at + 32 <= limit:
             changed = differences(values, at, values, at - width)
             if changed:
-                at += lowest_bit(changed)
+                at += trailing_zeros(changed)
                 break
             at += 32
         while at < limit and load8(values, at) == load8(values, at - width):

@@ -12,13 +12,11 @@ from sb3buf._kernels.words import (
     MOST_SHUFFLED,
     SHUFFLE,
     kilobyte_on_stack,
-    load8,
     load32,
     look_up_in_one,
     look_up_in_several,
     look_up_planes,
     separate_channels,
-    store8,
     view,
 )
 from sb3buf.codecs.contract import FormatError, FrameType, kernel_bytes
@@ -276,27 +274,34 @@ def _pack(planes: np.ndarray, pixels: np.ndarray) -> None:
 
 @kernel
 def _look_up_colours(numbers: Bytes, out: Bytes, table: Address, planes: int, area: int) -> None:
-    """Turn numbers into planes of colour. Beyond its entries a table is zeros, which tells how many it has."""
+    """Turn frames of numbers into planes of colour, in the way that is fastest for the table's size."""
     colours = view(table, 4 * 256)
-    tables = view(kilobyte_on_stack(0), 4 * 256)  # one for each plane
-    separate_channels(tables, 0, 256, colours, 0, 4, 256)
-    fits_one = not load32(colours, 4 * SHUFFLE)
-    fits_several = MOST_SHUFFLED == 256 or not load32(colours, 4 * MOST_SHUFFLED)
+    channels = view(kilobyte_on_stack(0), 4 * 256)  # a table of bytes for each plane
+    separate_channels(channels, 0, 256, colours, 0, 4, 256)
+    # Beyond its entries a table is zeros, which tells how many it has.
+    fits_one_shuffle = load32(colours, 4 * SHUFFLE) == 0
+    is_large = MOST_SHUFFLED < 256 and load32(colours, 4 * MOST_SHUFFLED) != 0
     for start in range(0, len(numbers), area):
-        to = start * planes
-        if area < SHUFFLE:  # too small for a vector
-            for plane in range(planes):
-                for i in range(area):
-                    store8(out, to + plane * area + i, load8(tables, 256 * plane + load8(numbers, start + i)))
-        elif fits_several:
-            for plane in range(planes):
-                for i in range(0, area, SHUFFLE):
-                    at = min(i, area - SHUFFLE)  # a frame's last vector overlaps the one before
-                    if fits_one:
-                        look_up_in_one(out, to + plane * area + at, tables, 256 * plane, numbers, start + at)
-                    else:
-                        look_up_in_several(out, to + plane * area + at, tables, 256 * plane, numbers, start + at)
-        else:
+        frame = numbers[start : start + area]
+        picture = out[start * planes :]
+        if is_large and area >= _LOOK_UP:
             for i in range(0, area, _LOOK_UP):
-                at = min(i, area - _LOOK_UP)
-                look_up_planes(out, to + at, area, planes, colours, numbers, start + at)
+                at = min(i, area - _LOOK_UP)  # the last vector overlaps the one before
+                look_up_planes(frame, colours, picture, planes, at)
+        else:
+            for plane in range(planes):
+                _look_up_bytes(frame, channels[256 * plane :], picture[plane * area :], fits_one_shuffle)
+
+
+@helper
+def _look_up_bytes(numbers: Bytes, table: Bytes, values: Bytes, fits_one_shuffle: bool) -> None:
+    """Do what :func:`_look_up` does, a vector at a time."""
+    if len(numbers) < SHUFFLE:
+        _look_up(numbers, table, values)
+        return
+    for i in range(0, len(numbers), SHUFFLE):
+        at = min(i, len(numbers) - SHUFFLE)
+        if fits_one_shuffle:
+            look_up_in_one(numbers, table, values, at)
+        else:
+            look_up_in_several(numbers, table, values, at)

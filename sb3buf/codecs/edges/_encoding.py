@@ -3,10 +3,11 @@
 from typing import TypeAlias
 
 import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from sb3buf._kernels.jit import Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import JOB_END, JOB_FRAME, JOB_KIND, KEYFRAME, RAW
-from sb3buf._kernels.words import bit_length, differences, equal, get, load8, lowest_bit, store64
+from sb3buf._kernels.words import differences, equal, get, load8, store64
 from sb3buf.codecs.edges._format import (
     END,
     FINISH,
@@ -148,7 +149,7 @@ def _small_token(operation: int, number: int) -> Token:
 @helper
 def _counted_token(operation: int, number: int) -> Token:
     """A SAME or a NEW: the code for the number's bit length, and then what the number has over the lowest such."""
-    number_bits = min(bit_length(number), 10)
+    number_bits = min(64 - leading_zeros(number), 10)
     entry = WRITING[operation, number_bits]
     code_length = entry & 255
     lowest = 1 << number_bits >> 1
@@ -177,7 +178,7 @@ def _find_runs(frame: Bytes, row: int, width: int, runs: Runs, run: int) -> int:
         else:
             ends = _changes(frame, row + 1, 1, width - 1)
         while ends:
-            last = x + lowest_bit(ends)
+            last = x + trailing_zeros(ends)
             put_run(runs, run, last + 1, load8(frame, row + last), 0)
             run += RUN
             ends &= ends - 1  # clears the lowest bit
@@ -215,7 +216,7 @@ def _next_new_row(frame: Bytes, y: int, height: int, width: int, new_rows: int) 
             new_rows = 1 << count
             for n in range(1, count):
                 new_rows |= min(_changes(frame, (y + n) * width, width, width), 1) << n
-        skipped = lowest_bit(new_rows >> 1) + 1
+        skipped = trailing_zeros(new_rows >> 1) + 1
         y += skipped
         new_rows >>= skipped
         if new_rows > 1 or y == height or _changes(frame, y * width, width, width):

@@ -3,7 +3,6 @@
 The dictionary holds a few whole frames, its *keys*, so no record needs another. docs/format.md has the layout.
 """
 
-import math
 from functools import lru_cache
 
 import numpy as np
@@ -25,8 +24,7 @@ _KEYS = 24  # frames in a full dictionary, besides two for each stream; the hash
 
 @lru_cache(maxsize=16)
 def _geometry(frame: FrameType) -> Geometry:
-    planes = math.prod(frame.shape[:-2])
-    depth = planes if 1 <= planes <= 4 else 1
+    depth = frame.planes if 1 <= frame.planes <= 4 else 1
     return Geometry(depth, frame.width, frame.nbytes // depth)
 
 

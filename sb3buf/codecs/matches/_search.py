@@ -7,6 +7,7 @@ sizes are in bytes, but for those that go into a record.
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 from sb3buf._kernels.jit import Bytes, helper
@@ -15,7 +16,6 @@ from sb3buf._kernels.words import (
     load8,
     load32,
     load64,
-    lowest_bit,
     mask_if,
     move,
     store16,
@@ -110,7 +110,7 @@ def _best_match(pixels: Bytes, at: int, limit: int, depth: int, candidates: Word
     best = 0
     unfinished = 0  # a bit for each candidate that has matched everything so far
     for number in range(_CANDIDATES):
-        size = lowest_bit(differences64(pixels, max(at - candidates[number], 0), pixels, at))
+        size = trailing_zeros(differences64(pixels, max(at - candidates[number], 0), pixels, at))
         best = max(best, _score(number, size, depth))
         unfinished |= size >> 6 << number  # the first shift gives 1 only for a size of 64
     done = 64
@@ -118,10 +118,10 @@ def _best_match(pixels: Bytes, at: int, limit: int, depth: int, candidates: Word
         waiting = unfinished
         unfinished = 0
         while waiting:
-            number = lowest_bit(waiting)
+            number = trailing_zeros(waiting)
             waiting &= waiting - 1  # clears that bit
             source = max(at - int(candidates[number]), 0)
-            size = lowest_bit(differences64(pixels, source + done, pixels, at + done))
+            size = trailing_zeros(differences64(pixels, source + done, pixels, at + done))
             best = max(best, _score(number, done + size, depth))
             unfinished |= size >> 6 << number
         done += 64

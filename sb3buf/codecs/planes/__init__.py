@@ -27,10 +27,10 @@ _LARGEST_CONTEXT = 16 << 20  # growing it means copying it, which must not stall
 
 @lru_cache(maxsize=16)
 def _geometry(frame: FrameType) -> Geometry:
-    height, width = (1, *frame.shape)[-2:]
-    area = height * width
-    planes = frame.nbytes // area
     itemsize = frame.dtype.itemsize
+    area = frame.area
+    width = frame.width // itemsize
+    planes = frame.planes * itemsize
     is_colour = itemsize == 1 and planes in (3, 4)
     chunks = math.ceil(area / LANES)
     lead = math.ceil(width / LANES) * LANES
@@ -47,10 +47,10 @@ class Planes(KernelCodec):
         return {"id": "sb3buf:planes"}
 
     def suits(self, frame: FrameType) -> bool:
-        height, width = (1, 1, *frame.shape)[-2:]
-        area = height * width
-        largest = min(_MOST_PLANES * area, _LARGEST_FRAME)
-        return frame.dtype.itemsize in (1, 2, 4) and width >= _NARROWEST and LANES <= area <= frame.nbytes <= largest
+        itemsize = frame.dtype.itemsize
+        if itemsize not in (1, 2, 4) or frame.width < _NARROWEST * itemsize:
+            return False
+        return LANES <= frame.area <= frame.nbytes <= min(_MOST_PLANES * frame.area, _LARGEST_FRAME)
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
         return 300 + 0.08 * frame.nbytes + 0.25 * size
