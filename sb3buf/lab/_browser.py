@@ -23,17 +23,16 @@ from sb3buf.lab._contents import is_buffer
 from sb3buf.lab._opening import open_source, resolve_path
 from sb3buf.lab._panel import Choice, Panel, View, check_index, player, slider, widgets
 from sb3buf.lab._recordings import open_recording
-from sb3buf.lab._sheet import Cell, as_png, draw_cells
+from sb3buf.lab._sheet import as_png, draw_sheet
 from sb3buf.lab._style import Axes, Chart, styled
 from sb3buf.lab._table import Table
 from sb3buf.lab._tracks import Tracks
 from sb3buf.lab.text import shortened
 from sb3buf.storage.budget import format_bytes
 
-_FRAME_ROOM = 528, 400  # the pixels at the top left of the page that the frame and its legend may take
 _GIF_WIDTH = 256  # narrower frames are enlarged
 _MOST_ACTIONS = 12
-_MOST_KEYS = 5
+_MOST_KEYS = 4
 
 
 def browse(source: object, **options: Any) -> "Browser":
@@ -100,7 +99,8 @@ class Browser(Panel):
         steps = self._steps_of(env, episode)
 
         def picture(step: int) -> Image.Image:
-            image = Image.fromarray(self._painter(key)(self._tracks.frames(key, env)[step]))
+            pictures = self._painter(key)(self._tracks.frames(key, env)[step])
+            image = Image.fromarray(np.hstack([picture.pixels for picture in pictures]))
             return ImageOps.scale(image, math.ceil(_GIF_WIDTH / max(image.size)), Image.Resampling.NEAREST)
 
         pictures = (picture(step) for step in steps)
@@ -173,18 +173,15 @@ class Browser(Panel):
         stretch = tracks.stretch(key, env, position)
 
         charts, episode_plots, bytes_plot = self._charts(key, env, steps, stretch)
-        page = charts.convert("RGB")
+        plots = charts.convert("RGB")
         for axes in episode_plots:
-            _draw_cursor(page, axes, step)
-        _draw_cursor(page, bytes_plot, position)
-        frame = tracks.frames(key, env)[position]
-        paint = self._painter(key)
-        legend = paint.legend(frame)
-        sheet = draw_cells(
-            [Cell(f"Episode {episode}, step {step:,} of {len(steps):,}", paint(frame), legend)], len(legend)
-        )
-        sheet.thumbnail(_FRAME_ROOM)
+            _draw_cursor(plots, axes, step)
+        _draw_cursor(plots, bytes_plot, position)
+        pictures = self._painter(key)(tracks.frames(key, env)[position], f"Episode {episode}, step {step:,}")
+        sheet = draw_sheet(pictures, 1, max(len(picture.legend) for picture in pictures))
+        page = Image.new("RGB", (sheet.width + plots.width, max(sheet.height, plots.height)), "white")
         page.paste(sheet)
+        page.paste(plots, (sheet.width, 0))
 
         added, learned = np.array(tracks.step_bytes(key, env, stretch))[:, position - stretch.start]
         facts = [("bytes", f"{added:,}")]
@@ -196,29 +193,21 @@ class Browser(Panel):
             spec = ".4g" if values.dtype.kind == "f" else ""
             facts.append((name, " ".join(format(value, spec) for value in values.tolist())))
         names, texts = zip(*facts, strict=True)
-        note = (
-            f"{tracks.kind}: {tracks.pictures[key]}. A step's bytes are what it adds to a scratch store. {paint.note}"
-        )
-        return View(as_png(page), _Facts(names, [texts], note.strip(), tracks.sizes))
+        note = f"{tracks.kind}: {tracks.pictures[key]}. A step's bytes are what it adds to a scratch store."
+        return View(as_png(page), _Facts(names, [texts], note, tracks.sizes))
 
     @styled
     def _draw_charts(self, key: str, env: int, steps: range, stretch: range) -> tuple[Image.Image, list[Axes], Axes]:
-        """The page without its frame, and the plots in it that get a cursor: the episode's, and that of bytes."""
-        chart = Chart((9.8, 4.1), dpi=160)
-        grid = chart.add_gridspec(2, 3, height_ratios=[8, 5])
-        beside_frame = chart.add_subfigure(grid[0, 1:])
-        below = chart.add_subfigure(grid[1, :])
+        """The charts, and the plots in them that get a cursor: the episode's, and that of bytes."""
         series = self._tracks.series(env, steps)
-        for row, (role, values) in enumerate(series.items(), 1):
-            axes = beside_frame.add_subplot(len(series), 1, row, xlabel="Step of this episode", ylabel=role)
-            _plot_series(axes, values)
-        beside_frame.align_ylabels()
-
-        bytes_plot, keys_plot = below.subplots(1, 2, width_ratios=[5, 2])
+        chart = Chart((6.5, 1.25 * (len(series) + 2)), dpi=160)
+        *episode_plots, bytes_plot, keys_plot = chart.subplots(len(series) + 2)
+        for axes, (role, values) in zip(episode_plots, series.items(), strict=True):
+            _plot_series(axes, role, values)
         added, _ = self._tracks.step_bytes(key, env, stretch)
-        _plot_step_bytes(bytes_plot, key, stretch, added, self._tracks.ends[env][stretch])
+        _plot_step_bytes(bytes_plot, stretch, added, self._tracks.ends[env][stretch])
         _plot_keys(keys_plot, key, self._tracks.sizes)
-        return Image.open(io.BytesIO(chart.png())), beside_frame.axes, bytes_plot
+        return Image.open(io.BytesIO(chart.png())), episode_plots, bytes_plot
 
 
 class _Facts(Table):
@@ -231,43 +220,33 @@ class _Facts(Table):
         return f'<div style="display:flex;flex-wrap:wrap">{boxes}</div><p><small>{html.escape(self.note)}</small></p>'
 
 
-def _plot_series(axes: Axes, values: np.ndarray) -> None:
-    """Plot (steps, numbers): one number as a line, and several as a row each, darker where it is larger."""
+def _plot_series(axes: Axes, role: str, values: np.ndarray) -> None:
+    """Plot (steps, numbers): one number as a line, and several as a row each."""
     rows = values[:, :_MOST_ACTIONS].real.T.astype(float)
     if len(rows) == 1:
         axes.stairs(rows[0], np.arange(len(values) + 1) - 0.5, baseline=None, linewidth=1.2)
-        axes.margins(x=0)
     else:
-        axes.imshow(rows, "Blues", aspect="auto")
-    axes.locator_params(integer=True, min_n_ticks=1)
-    axes.locator_params("y", nbins=3, integer=values.dtype.kind != "f" or len(rows) > 1)
-    axes.label_outer()
+        image = axes.imshow(rows, "Blues", aspect="auto")
+        axes.figure.colorbar(image, cax=axes.inset_axes((1.01, 0, 0.02, 1)))
+    axes.set(xlabel="Step of this episode", ylabel=role, xmargin=0)
+    axes.locator_params(integer=True)
 
 
-def _plot_step_bytes(axes: Axes, key: str, steps: range, added: np.ndarray, ends: np.ndarray) -> None:
+def _plot_step_bytes(axes: Axes, steps: range, added: np.ndarray, ends: np.ndarray) -> None:
     axes.stairs(added, np.arange(steps.start, steps.stop + 1) - 0.5, fill=True)
     last_steps = steps.start + np.flatnonzero(ends)
     axes.plot(last_steps + 0.5, np.full(len(last_steps), 1.1 * added.max()), "v", color=INK, markersize=3)
-    title = f"Bytes for a step of {shortened(key)}"
-    if len(last_steps):
-        title += "; ▾ an episode ends"
-    axes.set(title=title, xlabel="Step of this env, from the oldest held", xmargin=0)
+    axes.set(xlabel="Step of this env, from the oldest held; ▾ an episode ends", ylabel="bytes", xmargin=0)
     axes.locator_params(integer=True)
-    axes.yaxis.set_major_formatter("{x:,.0f}")
 
 
 def _plot_keys(axes: Axes, key: str, sizes: dict[str, int]) -> None:
-    largest = Counter(sizes).most_common()
-    if len(largest) > _MOST_KEYS:
-        rest = largest[_MOST_KEYS - 1 :]
-        largest[_MOST_KEYS - 1 :] = [(f"{len(rest)} more", sum(size for _, size in rest))]
-    for row, (name, size) in enumerate(largest):
-        colour = BLUE if name == key else GREY
-        bar = axes.barh(row, size, color=colour)
-        axes.bar_label(bar, fmt=format_bytes, padding=3, fontsize=9)
-    axes.set_yticks(range(len(largest)), [shortened(name) for name, _ in largest], fontsize=9)
-    total = format_bytes(sum(sizes.values()))
-    axes.set(title="Bytes by key", xlabel=f"{total} in all", xticks=[], xmargin=0.5, ylim=(_MOST_KEYS - 0.5, -0.5))
+    names, values = zip(*Counter(sizes).most_common(_MOST_KEYS), strict=True)
+    colours = [BLUE if name == key else GREY for name in names]
+    bars = axes.barh(range(len(names)), values, color=colours, tick_label=[shortened(name) for name in names])
+    axes.bar_label(bars, fmt=format_bytes, padding=3)
+    axes.set(xlabel=f"The largest keys, of {format_bytes(sum(sizes.values()))} in all", xticks=[], xmargin=0.2)
+    axes.invert_yaxis()
 
 
 def _draw_cursor(page: Image.Image, axes: Axes, step: int) -> None:

@@ -1,8 +1,8 @@
 """Frames as RGB pixels. The commonest classes get colours that colour-blind readers can tell apart."""
 
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL.ImageColor import getrgb
@@ -12,7 +12,7 @@ from sb3buf.codecs.layout import Layout, detect
 from sb3buf.envs import CLASS_NAMES
 from sb3buf.lab._frames import Frames
 
-Legend = dict[str, np.ndarray]  # RGB colours by what they stand for
+Legend = dict[str, tuple[int, ...]]  # RGB colours by what they stand for
 
 # Okabe and Ito's palette, and more from Paul Tol's for the classes.
 BLUE = "#0072B2"
@@ -44,7 +44,8 @@ _NOT_FINITE: list[tuple[str, Callable, str]] = [
 ]
 
 _CLASS_VALUES = [*range(64), 255, 65535, -1]  # the last three are how data sets mark unlabelled pixels
-_GAP = 4  # pixels
+# What a mask's values are multiplied by to give its classes, the likeliest first. One of floats often ends at 1.
+_MASK_SCALES = [1, 255, *range(2, 64), *(1 / np.arange(127, 1, -1))]
 _MOST_IDS = 32  # an image with more of its palette's colours is a picture, which needs no legend
 _GREY_PALETTE = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
 
@@ -76,6 +77,24 @@ LABEL_COLOURS = _label_colours()
 CLASS_COLOURS = _class_colours()
 
 
+class Picture(NamedTuple):
+    """Some channels of a frame as (height, width, 3) uint8 pixels, and what their colours stand for."""
+
+    title: str
+    pixels: np.ndarray
+    legend: Legend = {}  # noqa: RUF012
+    scale: tuple[str, ...] = ()  # the values of the darkest grey and of white, unless it is an ordinary picture
+    channels: slice = slice(None)
+    darkest: int = 0
+
+    def marked(self, title: str, *marks: tuple[np.ndarray, str]) -> "Picture":
+        """A pale copy with marks on it. Each mark is (height, width) flags and a colour."""
+        pale = 255 - (255 - self.pixels) // 3
+        for flags, colour in marks:
+            pale[flags] = getrgb(colour)
+        return Picture(title, pale, scale=self.scale, darkest=170)
+
+
 class Painter:
     """Draws frames like ``samples`` all in one way, so that a value keeps its colour from frame to frame.
 
@@ -89,97 +108,94 @@ class Painter:
     def __init__(self, samples: Sequence[np.ndarray], layout: Layout | None = None, names: Sequence[str] = ()) -> None:
         self.layout = layout or Layout.of_stack(samples[0].shape)
         self._names = names
-        planes = np.stack([self._planes(sample) for sample in samples], axis=1)
-        bounds = _picture_bounds(planes)
-        self._pictures = [_Picture(planes, slice(start, stop)) for start, stop in itertools.pairwise(bounds)]
-        self.groups = [channels_in_words(*group) for group in itertools.pairwise(bounds)]  # a name for each picture
+        planes = np.stack([planes_of(sample, self.layout).real for sample in samples], axis=1)
+        self._groups = [_Group(planes, slice(*ends)) for ends in itertools.pairwise(_picture_bounds(planes))]
 
-    def __call__(self, frame: np.ndarray) -> np.ndarray:
-        """The pictures of a frame in one, as (height, width, 3) uint8."""
-        return _in_rows(self.pictures(frame), 255)
-
-    def pictures(self, frame: np.ndarray) -> list[np.ndarray]:
-        """The picture of each group of channels."""
-        planes = self._planes(frame)
-        palette = palette_of(frame)
-        if palette is not None:
-            return [palette[planes[-1]]]
-        return [picture.paint(planes) for picture in self._pictures]
-
-    def spread(self, flags: np.ndarray) -> np.ndarray:
-        """Flags for a frame's (planes, height, width), or the same for all planes, laid out as its pictures are."""
-        flags = np.broadcast_to(flags, (self._pictures[-1].channels.stop, *flags.shape[-2:]))
-        return _in_rows([flags[picture.channels].max(axis=0) for picture in self._pictures], False)
-
-    @property
-    def note(self) -> str:
-        """Which picture shows what, if there are several."""
-        if len(self.groups) == 1:
-            return ""
-        return f"The pictures show, in reading order: {'; '.join(self.groups)}."
-
-    def legend(self, *frames: np.ndarray) -> Legend:
-        """The colours in some frames that stand for something."""
-        planes = np.stack([self._planes(frame) for frame in frames], axis=1)
-        palette = palette_of(frames[-1])
-        if palette is not None:
-            values = np.unique(planes)
-            is_shared = np.all(palette == palette_of(frames[0]))
-            if not is_shared or len(values) > _MOST_IDS:
-                return {}
-            return {f"id {value}": palette[value] for value in values}
-        legend: Legend = {}
-        for picture in self._pictures:
-            values = planes[picture.channels][picture.shown]
-            if picture.is_mask:
-                legend |= class_legend(values, self._names)
-            legend |= {name: np.array(getrgb(colour)) for name, test, colour in _NOT_FINITE if test(values).any()}
-        return legend
-
-    def _planes(self, frame: np.ndarray) -> np.ndarray:
-        """The newest frame of a stack, as (planes, height, width) real numbers."""
-        return planes_of(frame, self.layout).real
+    def __call__(self, frame: np.ndarray, title: str = "") -> list[Picture]:
+        """A picture for each group of channels. If there are several, their titles name the channels."""
+        planes = planes_of(frame, self.layout).real
+        palette = getattr(frame, "palette", b"")[:768]
+        if not _GREY_PALETTE.startswith(palette):
+            return [_palette_picture(title, planes[-1], palette)]
+        if len(self._groups) == 1:
+            return [self._groups[0].paint(title, planes, self._names)]
+        return [group.paint(f"{title}, {group.name}", planes, self._names) for group in self._groups]
 
 
-class _Picture:
-    """How one group of channels is drawn. Small integers are classes, three planes are colours, and the rest is grey.
+class _Group:
+    """How one group of channels is drawn: as a mask, as colours or as greys.
 
     :param samples: all the channels, as (planes, samples, height, width).
     """
 
     def __init__(self, samples: np.ndarray, channels: slice) -> None:
-        self.channels = channels
+        self.name = channels_in_words(channels.start, channels.stop)
+        self._channels = channels
         planes = samples[channels]
         self._opaque = 0  # the largest alpha, if there is such a plane
         if _has_alpha(planes):
-            self.shown = slice(3)
+            self._shown = slice(3)
             self._opaque = planes[3].max()
         elif len(planes) % 3 == 0:
-            self.shown = slice(-3, None)
+            self._shown = slice(-3, None)
         else:
-            self.shown = slice(-1, None)
-        values = planes[self.shown]
-        self.is_mask = len(values) == 1 and _looks_like_classes(values)
+            self._shown = slice(-1, None)
+        values = planes[self._shown]
         self._extremes = _extremes(values)
-        # A grey picture beside others is most likely depth, whose bytes seldom reach white.
-        self._is_stretched = values.dtype != np.uint8 or len(planes) == 1 < len(samples)
+        self._is_ordinary = values.dtype == np.uint8  # its bytes are its shades
+        self._mask_scale = 0.0
+        if len(values) == 1:
+            self._mask_scale = _mask_scale(values)
+            if _is_ramp(values, self._mask_scale or 1):
+                self._mask_scale = 0
+                self._is_ordinary = False
+            if len(planes) < len(samples):  # a grey picture beside others is most likely depth
+                self._is_ordinary = False
 
-    def paint(self, planes: np.ndarray) -> np.ndarray:
-        planes = planes[self.channels]
-        values = planes[self.shown]
-        if self.is_mask:
-            return CLASS_COLOURS[values[0].astype(np.uint8)]
+    def paint(self, title: str, planes: np.ndarray, names: Sequence[str]) -> Picture:
+        planes = planes[self._channels]
+        values = planes[self._shown]
+        if self._mask_scale and _are_classes(values, self._mask_scale):
+            classes = np.rint(values[0].astype(float) * self._mask_scale).astype(int)
+            return mask_picture(title, classes, dict(enumerate(names)))._replace(channels=self._channels)
+
         shades = values
-        if self._is_stretched:
-            shades = _stretched(values, self._extremes + _extremes(values))
+        scale: tuple[str, ...] = ()
+        extremes = self._extremes + _extremes(values)
+        if not self._is_ordinary:
+            shades = _stretched(values, extremes)
+            if extremes and len(values) == 1:
+                scale = f"{min(extremes):.5g}", f"{max(extremes):.5g}"
         if self._opaque:  # lay it over grey, on which both black and white show
             alpha = np.nan_to_num(planes[3] / self._opaque).clip(0, 1)
             shades = np.rint(alpha * shades + (1 - alpha) * 140)
         pixels = np.empty((*values.shape[1:], 3), np.uint8)
         pixels[...] = np.moveaxis(shades, 0, -1)
-        for _, test, colour in _NOT_FINITE:
-            pixels[test(values).any(axis=0)] = getrgb(colour)
-        return pixels
+        legend = {}
+        for name, test, colour in _NOT_FINITE:
+            flags = test(values).any(axis=0)
+            if flags.any():
+                pixels[flags] = legend[name] = getrgb(colour)
+        return Picture(title, pixels, legend, scale, self._channels)
+
+
+def mask_picture(
+    title: str, mask: np.ndarray, names: Mapping[int, str], colours: np.ndarray = CLASS_COLOURS
+) -> Picture:
+    """A colour for each value of an integer mask, with a legend."""
+    legend = {}
+    for value in np.unique(mask).tolist():
+        name = f"{value} {names[value]}" if value in names else f"class {value}"
+        legend[name] = tuple(colours[value % 256])
+    return Picture(title, colours[mask.astype(np.uint8)], legend)
+
+
+def _palette_picture(title: str, ids: np.ndarray, palette: bytes) -> Picture:
+    colours = np.frombuffer(palette.ljust(768, b"\0"), np.uint8).reshape(256, 3)
+    legend = {f"id {value}": tuple(colours[value]) for value in np.unique(ids)}
+    if len(legend) > _MOST_IDS:
+        legend = {}
+    return Picture(title, colours[ids], legend)
 
 
 def _picture_bounds(planes: np.ndarray) -> list[int]:
@@ -202,65 +218,39 @@ def _picture_bounds(planes: np.ndarray) -> list[int]:
     return bounds
 
 
-def _looks_like_classes(values: np.ndarray) -> bool:
-    """Small integers are classes, unless they form a ramp, as depth does: flat steps of one, at many levels."""
-    if values.dtype.kind == "f" or not np.isin(values, _CLASS_VALUES).all():
-        return False
-    left = values[..., :-1].astype(int)
-    right = values[..., 1:].astype(int)
+def _mask_scale(values: np.ndarray) -> float:
+    """What turns the values into classes, or 0 if they are no mask."""
+    levels = np.unique(values)
+    if len(levels) <= len(_CLASS_VALUES):
+        for scale in _MASK_SCALES:
+            # Any two shades are multiples of something, so they are not scaled down.
+            if (scale >= 1 or len(levels) > 2) and _are_classes(levels, scale):
+                return scale
+    return 0
+
+
+@np.errstate(all="ignore")
+def _are_classes(values: np.ndarray, scale: float) -> bool:
+    scaled = values.astype(float) * scale
+    classes = np.rint(scaled)
+    return np.allclose(scaled, classes, rtol=5e-4) and bool(np.isin(classes, _CLASS_VALUES).all())  # as for float16
+
+
+@np.errstate(all="ignore")
+def _is_ramp(values: np.ndarray, scale: float) -> bool:
+    """Whether the scaled values rise as depth does: in flat steps of one, at many levels."""
+    levels = np.rint(values.astype(float) * scale)
+    left = levels[..., :-1]
+    right = levels[..., 1:]
     _, steps = np.unique(np.minimum(left, right)[abs(left - right) == 1], return_counts=True)  # by level
     edges = np.count_nonzero(left != right)
-    is_ramp = edges < left.size / 2 and steps.sum() > edges / 2 and steps.max() < steps.sum() / 2
-    return not is_ramp
-
-
-def _in_rows(pictures: list[np.ndarray], gap: int) -> np.ndarray:
-    """Pictures of one size in a square grid, with a thin gap of this value between them."""
-    columns = math.ceil(math.sqrt(len(pictures)))
-    height, width, *colours = pictures[0].shape
-    shape = (math.ceil(len(pictures) / columns) * (height + _GAP), columns * (width + _GAP), *colours)
-    grid = np.full(shape, gap, pictures[0].dtype)
-    for number, picture in enumerate(pictures):
-        row, column = divmod(number, columns)
-        grid[row * (height + _GAP) :, column * (width + _GAP) :][:height, :width] = picture
-    return grid[:-_GAP, :-_GAP]
+    return edges < left.size / 2 and steps.sum() > edges / 2 and steps.max() < steps.sum() / 2
 
 
 def planes_of(frame: np.ndarray, layout: Layout | None = None) -> np.ndarray:
     """Any frame as (planes, height, width). If the layout is that of a stack, only the newest is taken."""
     layout = layout or Layout.of_stack(frame.shape)
     return layout.newest_planes(frame[None])[0]
-
-
-def to_rgb(frame: np.ndarray) -> np.ndarray:
-    """The picture of a frame on its own."""
-    return Painter([frame])(frame)
-
-
-def palette_of(frame: np.ndarray) -> np.ndarray | None:
-    """The (256, 3) colours of a palette image. None for other frames, and where each id is its own shade of grey."""
-    palette = getattr(frame, "palette", b"")[:768]
-    if _GREY_PALETTE.startswith(palette):
-        return None
-    return np.frombuffer(palette.ljust(768, b"\0"), np.uint8).reshape(256, 3)
-
-
-def class_legend(mask: np.ndarray, names: Sequence[str]) -> Legend:
-    legend = {}
-    for value in np.unique(mask.astype(int)):
-        name = f"class {value}"
-        if 0 <= value < len(names):
-            name = f"{value} {names[value]}"
-        legend[name] = CLASS_COLOURS[value % 256]
-    return legend
-
-
-def marked(pixels: np.ndarray, *marks: tuple[np.ndarray, str]) -> np.ndarray:
-    """A pale copy of a picture, with marks on it. Each mark is (height, width) flags and a colour."""
-    pale = 255 - (255 - pixels) // 3
-    for flags, colour in marks:
-        pale[flags] = getrgb(colour)
-    return pale
 
 
 def _extremes(values: np.ndarray) -> list[float]:

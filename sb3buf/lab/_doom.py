@@ -10,7 +10,7 @@ from PIL import Image
 
 from sb3buf.envs import CLASS_NAMES, DoomEnv, DoomView
 from sb3buf.extras import needs_extra
-from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, class_legend
+from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, Picture, mask_picture
 from sb3buf.storage.inputs import check_count
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def scrubber(views: Sequence[DoomView]) -> "Panel":
     """A time slider and a play button over what :func:`capture` or ``DoomEnv.view`` gave."""
     # These need the notebooks extra, which capture does not.
     from sb3buf.lab._panel import Panel, View, check_index, player, slider
-    from sb3buf.lab._sheet import Cell, as_png, draw_cells
+    from sb3buf.lab._sheet import as_png, draw_sheet
 
     _check_views(views)
     most_classes = max(len(np.unique(view.mask)) for view in views)
@@ -98,13 +98,12 @@ def scrubber(views: Sequence[DoomView]) -> "Panel":
         check_index("step", step, len(views))
         screen, labels, mask, objects = views[step]
         names = dict(enumerate(CLASS_NAMES[:2])) | objects
-        legend = {f"{label} {names.get(label, '?')}": LABEL_COLOURS[label] for label in np.unique(labels)}
-        cells = [
-            Cell(f"Screen at step {step}", screen),
-            Cell("Raw labels", LABEL_COLOURS[labels], legend),
-            Cell("Class mask", CLASS_COLOURS[mask], class_legend(mask, CLASS_NAMES)),
+        pictures = [
+            Picture(f"Screen at step {step}", screen),
+            mask_picture("Raw labels", labels, names, LABEL_COLOURS),
+            mask_picture("Class mask", mask, dict(enumerate(CLASS_NAMES))),
         ]
-        return View(as_png(draw_cells(cells, max(most_classes, 8))))
+        return View(as_png(draw_sheet(pictures, 3, max(most_classes, 8))))
 
     step = slider("step", max=len(views) - 1)
     return Panel(show, {"step": step}, [player(step)])

@@ -2,24 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3buf.buffers.nests import flatten
-from sb3buf.lab._colours import (
-    BLUE,
-    INK,
-    ORANGE,
-    YELLOW,
-    Legend,
-    Painter,
-    marked,
-    palette_of,
-    planes_of,
-    to_rgb,
-)
+from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, Painter, Picture, planes_of
 from sb3buf.lab._frames import PaletteImage
 from sb3buf.lab._style import Axes, Chart, Line2D, styled
 from sb3buf.storage.inputs import as_numbers
@@ -44,15 +32,16 @@ def draw_runs(frame: ArrayLike, row: int | None = None, *, class_names: Sequence
         raise ValueError(f"row must be from 0 to {len(plane) - 1}, not {row}")
     chart = Chart((10, 3.4))
     left, right = chart.subplots(1, 2, width_ratios=[6, 5])
-    pixels = to_rgb(plane)
-    if pixels.mean() < 128:  # black marks would not show
-        pixels = marked(pixels)
-    pixels[starts] = 0
-    _show(left, pixels, f"{starts.sum():,} runs in {plane.size:,} pixels (starts in black)")
+    title = f"{starts.sum():,} runs in {plane.size:,} pixels (starts in black)"
+    [picture] = Painter([plane], names=class_names)(plane, title)
+    if picture.pixels.mean() < 128:  # black marks would not show
+        picture = picture.marked(title)
+    picture.pixels[starts] = 0
+    _show(left, picture)
     left.axhline(row, color=BLUE, linestyle="--", linewidth=1)
     right.stairs(plane[row].real.astype(float), baseline=None, linewidth=1.5)
     right.set(title=f"Row {row} (dashed): {run_starts(plane[row]).sum()} runs", xlabel="x (pixels)", ylabel="Value")
-    _add_legend(chart, Painter([plane], names=class_names).legend(plane), "constrained")
+    _add_legend(chart, [picture])
     return chart
 
 
@@ -79,7 +68,8 @@ def draw_row_above(frame: ArrayLike) -> Chart:
 
     chart = Chart((10, 3.4))
     left, right = chart.subplots(1, 2, width_ratios=[3, 2])
-    _show(left, marked(to_rgb(plane), *marks), "Where runs end")
+    [picture] = Painter([plane])(plane)
+    _show(left, picture.marked("Where runs end", *marks))
     names = ["straight below", f"within {_NEAR} pixels", "further, or new"]
     right.bar_label(right.bar(names, np.sum(flags, axis=(1, 2)), color=colours))
     right.set(xlabel="Against the row above", ylabel="Run ends (count)", ymargin=0.12)
@@ -100,20 +90,20 @@ def draw_changes(previous: ArrayLike, frame: ArrayLike, *, class_names: Sequence
     if before.shape != after.shape:
         raise ValueError(f"the frames must have one shape, not {previous.shape} and {frame.shape}")
     stays_nan = np.isnan(before) & np.isnan(after)
-    changed = ((before != after) & ~stays_nan).any(axis=0)
-    tiles = _tiles(changed).max(axis=(2, 3))
-    y, x = np.indices(changed.shape) // _TILE
+    differs = (before != after) & ~stays_nan
 
     paint = Painter([previous, frame], names=class_names)
-    chart = Chart((10.5, 2.7), layout="compressed")
-    first, second, third = chart.subplots(1, 3)
-    _show(first, paint(previous), "The previous frame")
-    _show(second, paint(frame), "This frame")
-    pixels = marked(paint(frame), (paint.spread(tiles[y, x]), YELLOW), (paint.spread(changed), INK))
-    _show(third, pixels, f"{tiles.sum():,} of {tiles.size:,} tiles changed")
-    second.label_outer()
-    third.label_outer()
-    _add_legend(chart, paint.legend(previous, frame), "compressed")
+    olds = paint(previous, "The previous frame")
+    news = paint(frame, "This frame")
+    chart = Chart((10.5, 2.7 * len(news)), layout="compressed")
+    for row, old, new in zip(chart.subplots(len(news), 3, squeeze=False), olds, news, strict=True):
+        changed = differs[new.channels].any(axis=0)
+        tiles = _tiles(changed).max(axis=(2, 3))
+        y, x = np.indices(changed.shape) // _TILE
+        changes = new.marked(f"{tiles.sum():,} of {tiles.size:,} tiles changed", (tiles[y, x], YELLOW), (changed, INK))
+        for axes, picture in zip(row, [old, new, changes], strict=True):
+            _show(axes, picture)
+    _add_legend(chart, olds + news)
     return chart
 
 
@@ -121,20 +111,20 @@ def draw_changes(previous: ArrayLike, frame: ArrayLike, *, class_names: Sequence
 def draw_tiles(frame: ArrayLike) -> Chart:
     """A frame cut into 4×4 tiles, and each distinct tile once, the most common first."""
     plane = _plane(frame)
-    pixels = to_rgb(plane)
     tiles = np.concatenate(_tiles(plane))
+    [picture] = Painter([plane])(plane, f"{len(tiles):,} tiles of {_TILE}×{_TILE} pixels")
     _, firsts, counts = np.unique(tiles, axis=0, return_index=True, return_counts=True)
     commonest = firsts[np.argsort(-counts, kind="stable")][:_MOST_TILES]
 
     # Lay those out in a square, with a white line between them.
     side = math.ceil(math.sqrt(len(commonest)))
     sheet = np.full((side, _TILE + 1, side, _TILE + 1, 3), 255, np.uint8)
-    for number, tile in enumerate(np.concatenate(_tiles(pixels))[commonest]):
+    for number, tile in enumerate(np.concatenate(_tiles(picture.pixels))[commonest]):
         sheet[number // side, :_TILE, number % side, :_TILE] = tile
 
     chart = Chart((9, 4.5))
     left, right = chart.subplots(1, 2)
-    _show(left, pixels, f"{len(tiles):,} tiles of {_TILE}×{_TILE} pixels")
+    _show(left, picture)
     for draw_line, length in zip([left.axhline, left.axvline], plane.shape, strict=True):
         for edge in range(_TILE, length, _TILE):
             draw_line(edge - 0.5, color=ORANGE, linewidth=0.4)
@@ -156,31 +146,22 @@ def _tiles(image: np.ndarray) -> np.ndarray:
 
 @styled
 def draw_frames(frames: Mapping[str, ArrayLike]) -> Chart:
-    """Frames side by side under their names, eight to a row. A palette image has a legend of its ids.
+    """Frames side by side under their names, eight to a row.
 
     A frame whose channels differ in kind has a picture for each group of them.
     """
-    panels = []
+    pictures = []
     for name, image in _named(frames, "frames").items():
-        paint = Painter([image])
-        legend = {} if palette_of(image) is None else paint.legend(image)
-        for group, pixels in zip(paint.groups, paint.pictures(image), strict=True):
-            title = name if len(paint.groups) == 1 else f"{name}, {group}"
-            panels.append((title, pixels, legend))
-    columns = min(len(panels), _MOST_COLUMNS)
-    rows = math.ceil(len(panels) / columns)
-    # A frame and its legend take this many inches.
+        pictures += Painter([image])(image, name)
+    columns = min(len(pictures), _MOST_COLUMNS)
+    rows = math.ceil(len(pictures) / columns)
+    # A frame takes this many inches.
     width = min(9 / columns, 3)
-    height = 0.0
-    chart = Chart()
-    for number, (title, pixels, legend) in enumerate(panels, 1):
-        axes = chart.add_subplot(rows, columns, number)
-        _show_framed(axes, pixels, title)
-        needed = min(width * len(pixels) / pixels.shape[1], 3)
-        if legend:
-            needed += _draw_legend(axes, legend, int(width / 0.7), loc="upper center", bbox_to_anchor=(0.5, 0))
-        height = max(height, needed)
-    chart.set_size_inches(columns * width, rows * (height + 0.35))
+    height = min(width * max(len(picture.pixels) / picture.pixels.shape[1] for picture in pictures), 3)
+    chart = Chart((columns * width, rows * (height + 0.35)))
+    for number, picture in enumerate(pictures, 1):
+        _show_framed(chart.add_subplot(rows, columns, number), picture)
+    _add_legend(chart, pictures)
     return chart
 
 
@@ -197,7 +178,8 @@ def draw_errors(errors: Mapping[str, ArrayLike]) -> Chart:
         if image.dtype.kind not in "iu":
             raise ValueError(f"errors must be differences between bytes, not {image.dtype}")
         signed = planes_of(image).astype(np.int8).astype(int)
-        _show_framed(above, abs(signed).max(axis=0), name, cmap="Greys", clim=(0, 32))
+        _show_framed(above, Picture(name, abs(signed).max(axis=0)))
+        above.images[0].set(cmap="Greys", clim=(0, 32))
         levels, counts = np.unique(signed, return_counts=True)
         below.bar(levels, 100 * counts / signed.size, width=1)
         below.set(xlim=(-16, 16), xlabel="Error (levels)")
@@ -206,38 +188,43 @@ def draw_errors(errors: Mapping[str, ArrayLike]) -> Chart:
     return chart
 
 
-def _show(axes: Axes, pixels: np.ndarray, title: str) -> None:
-    axes.imshow(pixels)
-    axes.set(title=title, xlabel="x (pixels)", ylabel="y (pixels)")
+def _show(axes: Axes, picture: Picture) -> None:
+    """Show a picture, with its scale of greys if it has one."""
+    axes.imshow(picture.pixels)
+    axes.set(title=picture.title, xlabel="x (pixels)", ylabel="y (pixels)")
+    if picture.scale:
+        bar = axes.inset_axes((1.03, 0, 0.04, 1), xticks=[], yticks=[0, 1], yticklabels=picture.scale)
+        bar.imshow(
+            np.arange(255, picture.darkest, -1)[:, None], "gray", clim=(0, 255), aspect="auto", extent=(0, 1, 0, 1)
+        )
+        bar.yaxis.tick_right()
+        bar.spines[:].set_visible(True)
 
 
-def _show_framed(axes: Axes, pixels: np.ndarray, title: str, **look: Any) -> None:
+def _show_framed(axes: Axes, picture: Picture) -> None:
     """Show a picture in a box, without ticks."""
-    axes.imshow(pixels, **look)
-    axes.set_title(title, fontsize=9)
-    axes.set(xticks=[], yticks=[])
+    _show(axes, picture)
+    axes.set_title(picture.title, fontsize=9)
+    axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
     axes.spines[:].set_visible(True)
 
 
-def _add_legend(chart: Chart, legend: Legend, layout: Literal["constrained", "compressed"]) -> None:
-    """Make a chart taller by a legend below it."""
-    if legend:
-        # A row has room for 130 letters, and a mark takes as much as five.
-        longest = max(len(name) for name in legend)
-        needed = _draw_legend(chart, legend, 130 // (longest + 5), loc="lower left")
-        above = chart.get_figheight()
-        height = round(above + 0.1 + needed, 1)
-        chart.set_figheight(height)
-        # With a legend that is "outside", the layout would push the titles of tall frames off the top.
-        chart.set_layout_engine(layout, rect=(0, 1 - above / height, 1, above / height))
-
-
-def _draw_legend(owner: Chart | Axes, legend: Legend, columns: int, **position: Any) -> float:
-    """Draw a legend, and return its height in inches."""
-    columns = max(columns, 1)
-    marks = [Line2D([], [], color=tuple(colour / 255), marker="s", linestyle="") for colour in legend.values()]
-    owner.legend(marks, legend, ncols=columns, fontsize=9, handletextpad=0, columnspacing=0.4, **position)
-    return 0.2 * math.ceil(len(legend) / columns)
+def _add_legend(chart: Chart, pictures: list[Picture]) -> None:
+    """Make a chart taller by the legend of all its pictures."""
+    entries = dict.fromkeys(entry for picture in pictures for entry in picture.legend.items())
+    if not entries:
+        return
+    marks = [
+        Line2D([], [], color=np.divide(colour, 255), marker="s", linestyle="", label=name) for name, colour in entries
+    ]
+    # An inch has room for 12 letters, and a mark takes as much as five.
+    width, above = chart.get_size_inches()
+    columns = max(12 * width // max(len(name) + 5 for name, _ in entries), 1)
+    chart.legend(handles=marks, loc="lower left", ncols=int(columns), fontsize=9, handletextpad=0, columnspacing=0.4)
+    height = round(above + 0.1 + 0.2 * math.ceil(len(marks) / columns), 1)
+    chart.set_figheight(height)
+    # With a legend that is "outside", the layout would push the titles of tall frames off the top.
+    chart.set_layout_engine("compressed", rect=(0, 1 - above / height, 1, above / height))
 
 
 def _image(frame: ArrayLike) -> np.ndarray:

@@ -4,6 +4,7 @@ import timeit
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,13 @@ from sb3buf.codecs.registry import built_in_class
 from sb3buf.codecs.rle import Rle
 from sb3buf.codecs.transforms import ValueTable
 from sb3buf.envs import CLASS_NAMES
-from sb3buf.lab._colours import INK, Painter, marked, painter_of, planes_of
+from sb3buf.lab._colours import INK, Painter, Picture, painter_of, planes_of
 from sb3buf.lab._drawings import run_starts
 from sb3buf.lab._frames import Frames
 from sb3buf.lab._measuring import STEPS_TO_FIND_STACK, Growth, watch_growth
 from sb3buf.lab._opening import open_frames
 from sb3buf.lab._panel import Choice, Panel, View, slider, widgets
-from sb3buf.lab._sheet import Cell, as_png, draw_cells
+from sb3buf.lab._sheet import as_png, draw_sheet
 from sb3buf.lab._table import Table
 from sb3buf.lab.text import format_ratio, format_time
 from sb3buf.storage.array import CompressedArray
@@ -135,12 +136,13 @@ class _Explorer(Panel):
         index = min(frame, len(source) - 1)
         item = source[index]
         paint = self._painter(dataset)
-        first = Cell("The frame", paint(item), paint.legend(item))
-        facts, cells = _round_trip(source, index, chosen, named_type, paint)
+        originals = paint(item, "The frame")
+        facts, marks, results = _round_trip(source, index, chosen, named_type, paint)
         facts["Frame"] = f"{item.shape} {item.dtype}, {item.nbytes:,} bytes"
-        sheet = draw_cells([first, *cells], max(len(first.legend or {}), 1), columns=6)
+        pictures = [picture for row in zip_longest(originals, marks, results) for picture in row if picture]
+        sheet = draw_sheet(pictures, 3, max(len(picture.legend) for picture in originals))
         header = ["Codec", f"{chosen!r} on {named_type or item.dtype} values"]
-        return View(as_png(sheet), Table(header, facts.items(), f"{source.note} {paint.note}".strip()))
+        return View(as_png(sheet), Table(header, facts.items(), source.note))
 
 
 def _suits(name: str, frame: codecs.FrameType) -> bool:
@@ -167,11 +169,10 @@ def _default_level(name: str) -> int:
 
 def _round_trip(
     source: Frames, index: int, codec: Codec, elem_type: str | None, paint: Painter
-) -> tuple[Facts, list[Cell]]:
+) -> tuple[Facts, list[Picture], list[Picture]]:
     """Store a frame and read it back. This gives the facts, and the two pictures that go beside the frame's own."""
     item = source[index]
     dtype = np.dtype(elem_type or item.dtype)
-    pixels = paint(item)
     result = np.empty_like(item)  # with the frame's palette, if it has one
     try:
         values = cast_exactly(item, dtype)
@@ -179,15 +180,14 @@ def _round_trip(
         changes = cast(item, dtype) != item
         result[...] = cast(cast(item, dtype), item.dtype)
         facts = {"Refused": str(refusal), "Would change": f"{changes.sum():,} of {item.size:,} values"}
-        marks = marked(pixels, (paint.spread(planes_of(changes, paint.layout)), INK))
-        return facts, [Cell("Values that would change (black)", marks), Cell(f"What {dtype} would keep", paint(result))]
+        marks = _marked(paint(item), "Values that would change (black)", planes_of(changes, paint.layout))
+        return facts, marks, paint(result, f"What {dtype} would keep")
     try:
         growth = watch_growth(_with_lead(source, index, codec, elem_type), codec, elem_type)
         result[...] = growth.array[-1]
         seconds = _decoding_time(growth.array)
     except Exception as error:  # a user's codec can raise anything
-        blank = Cell("", np.full_like(pixels, 255))
-        return {"Failed": f"{type(error).__name__}: {error}"}, [blank, blank]
+        return {"Failed": f"{type(error).__name__}: {error}"}, [], []
 
     planes = np.ascontiguousarray(planes_of(values, paint.layout))
     starts = _encoded_run_starts(planes, codec)
@@ -200,8 +200,12 @@ def _round_trip(
     facts["Runs"] = _listed_runs(planes, np.flatnonzero(starts))
     facts["Encoded"] = _listed_bytes(_record(growth))
     facts["Decode time"] = format_time(seconds)
-    marks = marked(pixels, (paint.spread(starts), INK))
-    return facts, [Cell("Where runs start (black)", marks), Cell("Decoded", paint(result))]
+    return facts, _marked(paint(item), "Where runs start (black)", starts), paint(result, "Decoded")
+
+
+def _marked(pictures: list[Picture], title: str, flags: np.ndarray) -> list[Picture]:
+    """Each picture, with the flags of its own planes in black."""
+    return [picture.marked(title, (flags[picture.channels].any(axis=0), INK)) for picture in pictures]
 
 
 def _with_lead(source: Frames, index: int, codec: Codec, elem_type: str | None) -> np.ndarray:

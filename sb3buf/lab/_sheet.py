@@ -3,12 +3,11 @@
 import io
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from sb3buf.lab._colours import INK, Legend
+from sb3buf.lab._colours import INK, Picture
 from sb3buf.lab._style import findfont
 from sb3buf.lab.text import shortened
 
@@ -21,32 +20,39 @@ _LINE = 32
 _FONT = ImageFont.truetype(findfont("DejaVu Sans"), 20)
 
 
-class Cell(NamedTuple):
-    caption: str
-    pixels: np.ndarray  # (height, width, 3) uint8
-    legend: Legend | None = None
-
-
-def draw_cells(cells: Sequence[Cell], room: int, columns: int = 2) -> Image.Image:
-    """A picture whose size does not depend on the legends, so that the page stays still under a slider.
+def draw_sheet(pictures: Sequence[Picture], columns: int, room: int) -> Image.Image:
+    """Pictures in a grid whose size does not depend on the legends, so that the page stays still under a slider.
 
     :param room: how many entries a legend may have.
-    :param columns: how many columns a legend has. Two are as wide as a cell.
     """
-    aspect = cells[0].pixels.shape[1] / len(cells[0].pixels)
+    aspect = pictures[0].pixels.shape[1] / len(pictures[0].pixels)
     width = int(np.clip(_HEIGHT * aspect, _LINE, _WIDTH))
     height = int(np.clip(_WIDTH / aspect, _LINE, _HEIGHT))
     legend_top = _LINE + height + 8
-    sheet = Image.new("RGB", (len(cells) * _PITCH, legend_top + math.ceil(room / columns) * _LINE), "white")
+    row_height = legend_top + math.ceil(room / 2) * _LINE
+    if any(picture.scale for picture in pictures):
+        row_height += _LINE
+    sheet = Image.new("RGB", (columns * _PITCH, math.ceil(len(pictures) / columns) * row_height), "white")
     pen = ImageDraw.Draw(sheet)
-    for number, (caption, pixels, legend) in enumerate(cells):
-        left = number * _PITCH
-        pen.text((left, 0), caption, INK, _FONT)
-        sheet.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST), (left, _LINE))
-        for entry, (name, colour) in enumerate(_fitted(legend or {}, pixels, room)):
-            x = left + entry % columns * _PITCH // 2
-            y = legend_top + entry // columns * _LINE
-            pen.rectangle((x, y + 2, x + 20, y + 22), tuple(colour))
+    for number, picture in enumerate(pictures):
+        left = number % columns * _PITCH
+        top = number // columns * row_height
+        pen.text((left, top), picture.title, INK, _FONT)
+        enlarged = Image.fromarray(picture.pixels).resize((width, height), Image.Resampling.NEAREST)
+        sheet.paste(enlarged, (left, top + _LINE))
+        top += legend_top
+        if picture.scale:
+            low, high = picture.scale
+            start = left + int(_FONT.getlength(low)) + 8
+            pen.text((left, top), low, INK, _FONT)
+            greys = np.linspace([picture.darkest] * 20, 255, 256, dtype=np.uint8, axis=1)
+            sheet.paste(Image.fromarray(greys), (start, top + 2))
+            pen.text((start + 264, top), high, INK, _FONT)
+            top += _LINE
+        for entry, (name, colour) in enumerate(_fitted(picture, room)):
+            x = left + entry % 2 * _PITCH // 2
+            y = top + entry // 2 * _LINE
+            pen.rectangle((x, y + 2, x + 20, y + 22), colour)
             pen.text((x + 28, y), shortened(name), INK, _FONT)
     return sheet
 
@@ -57,10 +63,10 @@ def as_png(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _fitted(legend: Legend, pixels: np.ndarray, room: int) -> list[tuple[str, np.ndarray]]:
+def _fitted(picture: Picture, room: int) -> list[tuple]:
     """At most ``room`` entries. Of a longer legend, those whose colours cover most of the picture, largest first."""
-    entries = list(legend.items())
+    entries = list(picture.legend.items())
     if len(entries) > room:
-        entries.sort(key=lambda entry: -(pixels == entry[1]).all(axis=-1).sum())
-        entries[room - 1 :] = [(f"and {len(entries) - room + 1} more", np.full(3, 255))]
+        entries.sort(key=lambda entry: -(picture.pixels == entry[1]).all(axis=-1).sum())
+        entries[room - 1 :] = [(f"and {len(entries) - room + 1} more", (255, 255, 255))]
     return entries

@@ -204,6 +204,7 @@ def test_observations_that_are_no_images(space):
 def test_frames_alone_are_one_episode_whose_values_keep_their_shade(wrap):
     frames = np.linspace(0, 1, 4, dtype=np.float32)[:, None, None] + np.zeros((16, 16), np.float32)
     frames[0, 1, 1] = 1
+    frames[0, 2, 2] = 0.123  # or they would be the four classes of a mask
     lab.browse(wrap(frames)).save_gif(file := io.BytesIO())
     assert shades(file) == [0, 85, 170, 255]
 

@@ -5,16 +5,25 @@ import io
 import numpy as np
 import pytest
 import samples
-from PIL import Image, ImageSequence
+from PIL import Image, ImageDraw, ImageSequence
 
 import sb3buf
 from sb3buf import hub, lab
 from sb3buf.envs import CLASS_NAMES, DoomView
-from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, Painter, to_rgb
+from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, Painter
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 SCREENS = np.random.default_rng(0).integers(256, size=(4, 20, 24, 3), dtype=np.uint8)
+
+
+def pictures(frame):
+    return Painter([frame])(frame)
+
+
+def to_rgb(frame):
+    [picture] = pictures(frame)
+    return picture.pixels
 
 
 def least_distance(colours):
@@ -31,8 +40,8 @@ def test_no_colour_repeats():
 def test_classes_beside_a_void_label(dtype, void):
     mask = np.array([[0, 1, 2, 3, void]] * 5, dtype)
     assert least_distance(to_rgb(mask)[0]) > 60
-    legend = Painter([mask]).legend(mask)
-    assert [legend[f"class {value}"].tolist() for value in mask[0]] == to_rgb(mask)[0].tolist()
+    legend = pictures(mask)[0].legend
+    assert [list(legend[f"class {value}"]) for value in mask[0]] == to_rgb(mask)[0].tolist()
 
 
 def test_rgba_shows_its_colours():
@@ -46,13 +55,13 @@ def test_infinite_depth_is_not_the_nearest():
     depth = np.array([[1, 2, 3, np.inf, np.nan]] * 5, np.float32)
     row = to_rgb(depth)[0]
     assert row[:3, 0].tolist() == [0, 127, 255] and least_distance(row) > 60
-    assert list(Painter([depth]).legend(depth)) == ["infinity", "NaN"]
+    assert list(pictures(depth)[0].legend) == ["infinity", "NaN"]
 
 
 @pytest.mark.parametrize("stack", [SCREENS, np.dstack(SCREENS), np.concatenate(SCREENS.transpose(0, 3, 1, 2)[1:])])
 def test_colour_frames_that_may_be_cameras_or_a_stack_are_each_shown(stack):
-    pictures = Painter([stack]).pictures(stack)
-    assert len(pictures) == stack.size // SCREENS[0].size and np.array_equal(pictures, SCREENS[-len(pictures) :])
+    shown = [picture.pixels for picture in pictures(stack)]
+    assert len(shown) == stack.size // SCREENS[0].size and np.array_equal(shown, SCREENS[-len(shown) :])
 
 
 @pytest.mark.parametrize("depth", [3, 4])
@@ -86,7 +95,7 @@ def test_a_palette_png_is_drawn_in_its_own_colours_with_a_legend(tmp_path):
     save_with_palette(IDS, palette := SCREENS.reshape(-1, 3)[:200], tmp_path / "0.png")
     frames = lab.open_frames(tmp_path)
     for chart in (lab.draw_frames({"mine": frames[0]}), lab.draw_changes(frames[0], frames[0])):
-        legend = chart.axes[0].get_legend() or chart.legends[0]
+        legend = chart.legends[0]
         assert np.array_equal(chart.axes[0].images[0].get_array(), palette[IDS])
         assert [it.get_text() for it in legend.texts] == ["id 1", "id 124", "id 155", "id 157", "id 158"]
         assert np.allclose([np.multiply(255, it.get_color()) for it in legend.legend_handles], palette[IDS[0, ::8]])
@@ -105,7 +114,7 @@ def test_frames_with_a_palette_each_are_read_as_colours(tmp_path):
     lab.browse(frames[::-1]).save_gif(file := io.BytesIO())
     played = [np.asarray(it.convert("RGB")) for it in ImageSequence.Iterator(Image.open(file))]
     assert np.array_equal(played, [it.convert("RGB") for it in images[::-1]])
-    assert "palettes differ" in repr(frames) and not lab.draw_frames({"mine": frames[0]}).axes[0].get_legend()
+    assert "palettes differ" in repr(frames) and not lab.draw_frames({"mine": frames[0]}).legends
     images[0].save(tmp_path / "0.png", transparency=3)
     assert np.array_equal(lab.open_frames(tmp_path)[0][..., 3] == 0, np.asarray(images[0]) == 3)
 
@@ -141,21 +150,29 @@ def test_each_group_of_channels_gets_its_own_picture(last):
     assert np.array_equal(screen, np.moveaxis(screen_and_mask[:3], 0, -1))
     assert np.array_equal(mask, CLASS_COLOURS[screen_and_mask[3]])
     assert np.array_equal(grey[0, ::4].T, [np.arange(10) * 255 // 9] * 3)  # depth is no mask, however small
-    assert np.array_equal(to_rgb(frame)[36:, :40], grey) and np.array_equal(to_rgb(frame)[:32, 44:], mask)
 
 
-def test_the_widgets_name_the_groups_and_draw_each():
+@pytest.fixture
+def written(monkeypatch):
+    """The texts that the widgets write into their pictures."""
+    texts = []
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda _, place, text, *look: texts.append(text))
+    return texts
+
+
+def test_the_widgets_name_the_groups_and_draw_each(written):
     frames = samples.views(12)
     stacks = sb3buf.CompressedArray.from_array(np.concatenate([frames[1:], frames[:-1]], axis=1)[:, None])
     explored = lab.codec_explorer({"mine": stacks}).still(codec="auto", frame=8)
     facts = dict(explored.table.rows)
     assert "; channel 3: " in facts["Stored as"] and facts["Round trip"] == "exact"
-    for view in (explored, lab.browse(stacks).still(step=8)):
-        assert "channels 0–2; channel 3." in view.table.note
+    lab.browse(stacks).still(step=8)
+    for title in ("The frame", "Episode 0, step 8"):
+        assert {f"{title}, channels 0–2", f"{title}, channel 3"} <= set(written)
     assert "; channel 3: " in lab.compare(stacks, ["auto"]).rows[0][-1]
     report = sb3buf.TrajectoryBuffer.from_arrays({"obs": frames}, env_axis=False).memory_report()
     assert "\nchannel 3: " in lab.plot_sizes(report).axes[0].get_yticklabels()[-1].get_text()
-    assert lab.draw_changes(*frames[:2]).axes[2].images[0].get_array().shape == (32, 84, 3)
+    assert [axes.images[0].get_array().shape for axes in lab.draw_changes(*frames[:2]).axes] == [(32, 40, 3)] * 6
 
 
 def test_one_frame_loses_no_colour_and_no_view():
@@ -165,3 +182,55 @@ def test_one_frame_loses_no_colour_and_no_view():
     assert len(lab.draw_frames({"alike": np.concatenate([mask, 2 * mask])}).axes) == 2
     stack = samples.views(13)[::4, 3]
     assert np.array_equal(to_rgb(stack), CLASS_COLOURS[stack[-1]])
+
+
+MASK = np.uint8([0, 1, 4, 11, 19]).repeat(6) + np.zeros((20, 1), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "scaled", [np.float32(MASK), np.float32(MASK) / 31, np.float16(MASK / 19), MASK / 255, MASK * 13]
+)
+def test_a_mask_looks_the_same_whatever_its_dtype_and_scale(scaled):
+    assert lab.draw_frames({"mask": scaled}).png() == lab.draw_frames({"mask": MASK}).png()
+
+
+def test_the_explorer_draws_its_float32_masks_as_it_draws_their_bytes():
+    explorer = lab.codec_explorer()
+    assert explorer.still(dataset="float32", codec="zstd").picture == explorer.still(codec="zstd").picture
+
+
+def test_a_value_between_the_classes_of_the_samples_is_not_rounded_to_one():
+    [picture] = Painter([MASK / 31])(MASK / 31 + 0.01)
+    assert picture.scale and not picture.legend
+
+
+RAMP = np.arange(100, 120, dtype=np.uint8).repeat(3) + np.zeros((20, 1), np.uint8)
+DEPTHS = [
+    (RAMP, ["100", "119"]),
+    (RAMP * np.uint16(70) + 1, ["7001", "8331"]),
+    (1.5**RAMP / 1.5**100 + 0.1, ["1.1", "2216.9"]),
+]
+
+
+def scales(chart):
+    return [[label.get_text() for label in bar.get_yticklabels()] for axes in chart.axes for bar in axes.child_axes]
+
+
+@pytest.mark.parametrize(("depth", "ends"), DEPTHS)
+def test_depth_has_a_scale_in_every_figure(depth, ends):
+    for chart in (
+        lab.draw_frames({"a": depth}),
+        lab.draw_runs(depth),
+        lab.draw_tiles(depth),
+        lab.draw_row_above(depth),
+    ):
+        assert scales(chart) == [ends]
+    assert scales(lab.draw_changes(depth, depth)) == [ends] * 3
+    assert not scales(lab.draw_frames({"colours": SCREENS[0] / 255, "grey": SCREENS[0, ..., 0], "mask": MASK}))
+
+
+@pytest.mark.parametrize(("depth", "ends"), DEPTHS)
+@pytest.mark.parametrize("widget", [lab.browse, lambda frames: lab.codec_explorer({"depth": frames})])
+def test_depth_has_a_scale_in_every_widget(depth, ends, widget, written):
+    widget(np.stack([depth, depth]))
+    assert written[1:3] == ends
