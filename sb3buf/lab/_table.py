@@ -28,12 +28,10 @@ class Table:
         title: str = "",
     ) -> None:
         self.header = [str(cell) for cell in header]
-        self.rows = []
-        for row in rows:
-            cells = [str(cell) for cell in row]
-            if len(cells) != len(header):
-                raise ValueError(f"the header has {len(header)} columns, but the row {cells} has {len(cells)}")
-            self.rows.append(cells)
+        self.rows = [[str(cell) for cell in row] for row in rows]
+        for row in self.rows:
+            if len(row) != len(header):
+                raise ValueError(f"the header has {len(header)} columns, but the row {row} has {len(row)}")
         self.note = note
         self.sizes = dict(sizes or {})
         self.decode_seconds = dict(decode_seconds or {})
@@ -41,8 +39,7 @@ class Table:
 
     def __repr__(self) -> str:
         lines = [list(map(_as_markdown, row)) for row in (self.header, *self.rows)]
-        table = tabulate(lines, "firstrow", "pipe", colalign=self._sides(), disable_numparse=True)
-        header, rule, *rows = table.splitlines()
+        header, rule, *rows = self._laid_out(lines, "pipe").splitlines()
         # The rule gets spaces, as in the manual's tables: |:---|---:| becomes | -- | -: |.
         rule = re.sub(r"[:-]-(-*[:-])", r" \1 ", rule)
         table = "\n".join([header, rule, *rows])
@@ -50,32 +47,23 @@ class Table:
 
     def html(self) -> str:
         """The table as a notebook shows it, with its title and its note."""
-        # tabulate's HTML names no side for a column of text, which Jupyter would then set to the right.
-        sides = self._sides()
-
-        def line(cells: list[str], tag: str) -> str:
-            text = ""
-            for cell, side in zip(cells, sides, strict=True):
-                text += f'<{tag} style="text-align:{side};padding:.2em .8em">{escape(cell)}</{tag}>'
-            return f"<tr>{text}</tr>\n"
-
-        body = "".join(line(row, "td") for row in self.rows)
-        page = f"<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
+        page = self._laid_out([self.header, *self.rows], "html")
+        # tabulate names no side for a column of text, which Jupyter would then set to the right.
+        page = re.sub("<(t[dh])>", r'<\1 style="text-align: left;">', page)
         if self.title:
             page = f"<p><b>{escape(self.title)}</b></p>{page}"
         if self.note:
             page += f"<p><small>{escape(self.note)}</small></p>"
         return page
 
-    def _repr_html_(self) -> str:
-        return self.html()
+    _repr_html_ = html
 
-    def _sides(self) -> list[str]:
+    def _laid_out(self, lines: list[list[str]], form: str) -> str:
         sides = []
         for _, *cells in zip(self.header, *self.rows, strict=True):
             is_numeric = all(_NUMBER.fullmatch(cell) for cell in cells)
             sides.append("right" if is_numeric else "left")
-        return sides
+        return tabulate(lines, "firstrow", form, colalign=sides, disable_numparse=True)
 
 
 def _as_markdown(text: str) -> str:
