@@ -24,7 +24,9 @@ PINK = "#CC79A7"
 YELLOW = "#F0E442"
 GREY = "#8C8C8C"
 INK = "#222222"
-_OBJECTS = {
+_COMMON_CLASSES = {
+    "Wall": "#E4E4E4",
+    "Floor/ceiling": "#A8A8A8",
     "Monster": RED,
     "Self": BLUE,
     "Health": GREEN,
@@ -50,30 +52,15 @@ _MOST_IDS = 32  # an image with more of its palette's colours is a picture, whic
 _GREY_PALETTE = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
 
 
-def _label_colours() -> np.ndarray:
-    """256 colours. After the chosen ones, each is as far as it can be from all before it, and from white and ink."""
-    colours = [getrgb(colour) for colour in ("white", INK, "#E4E4E4", "#A8A8A8", *_OBJECTS.values())]
-    grid = np.array(list(itertools.product(range(30, 256, 25), repeat=3)))
-    distances = np.full(len(grid), np.inf)  # from each point of the grid to the nearest colour so far
-    for number in range(257):
-        if number == len(colours):
-            colours.append(grid[distances.argmax()])
-        # The eye is keenest on green.
-        distances = np.minimum(distances, (grid - colours[number]) ** 2 @ [3, 4, 2])
-    return np.array([*colours[2:], getrgb("#505050")], np.uint8)
-
-
 def _class_colours() -> np.ndarray:
-    """The colours of the labels, reordered so that each of Doom's common objects has its own."""
-    colours = list(LABEL_COLOURS)
-    del colours[2 : 2 + len(_OBJECTS)]
-    for value, name in enumerate(CLASS_NAMES):
-        if name in _OBJECTS:
-            colours.insert(value, getrgb(_OBJECTS[name]))
-    return np.array(colours, np.uint8)
+    """256 colours from a grid. The stride through it keeps those of the first classes far apart."""
+    grid = np.array(list(itertools.product(range(15, 256, 39), repeat=3)), np.uint8)
+    colours = grid[268 * np.arange(256) % len(grid)]
+    for name, colour in _COMMON_CLASSES.items():
+        colours[CLASS_NAMES.index(name)] = getrgb(colour)
+    return colours
 
 
-LABEL_COLOURS = _label_colours()
 CLASS_COLOURS = _class_colours()
 
 
@@ -107,7 +94,7 @@ class Painter:
 
     def __init__(self, samples: Sequence[np.ndarray], layout: Layout | None = None, names: Sequence[str] = ()) -> None:
         self.layout = layout or Layout.of_stack(samples[0].shape)
-        self._names = names
+        self._names = dict(enumerate(names))
         planes = np.stack([planes_of(sample, self.layout).real for sample in samples], axis=1)
         self._groups = [_Group(planes, slice(*ends)) for ends in itertools.pairwise(_picture_bounds(planes))]
 
@@ -117,9 +104,7 @@ class Painter:
         palette = getattr(frame, "palette", b"")[:768]
         if not _GREY_PALETTE.startswith(palette):
             return [_palette_picture(title, planes[-1], palette)]
-        if len(self._groups) == 1:
-            return [self._groups[0].paint(title, planes, self._names)]
-        return [group.paint(f"{title}, {group.name}", planes, self._names) for group in self._groups]
+        return [group.paint(title, planes, self._names) for group in self._groups]
 
 
 class _Group:
@@ -129,9 +114,9 @@ class _Group:
     """
 
     def __init__(self, samples: np.ndarray, channels: slice) -> None:
-        self.name = channels_in_words(channels.start, channels.stop)
         self._channels = channels
         planes = samples[channels]
+        self._is_one_of_several = len(planes) < len(samples)
         self._opaque = 0  # the largest alpha, if there is such a plane
         if _has_alpha(planes):
             self._shown = slice(3)
@@ -149,23 +134,29 @@ class _Group:
             if _is_ramp(values, self._mask_scale or 1):
                 self._mask_scale = 0
                 self._is_ordinary = False
-            if len(planes) < len(samples):  # a grey picture beside others is most likely depth
+            if self._is_one_of_several:  # a grey picture beside others is most likely depth
                 self._is_ordinary = False
 
-    def paint(self, title: str, planes: np.ndarray, names: Sequence[str]) -> Picture:
+    def paint(self, title: str, planes: np.ndarray, names: Mapping[int, str]) -> Picture:
+        if self._is_one_of_several:
+            title += f", {channels_in_words(self._channels.start, self._channels.stop)}"
         planes = planes[self._channels]
         values = planes[self._shown]
         if self._mask_scale and _are_classes(values, self._mask_scale):
             classes = np.rint(values[0].astype(float) * self._mask_scale).astype(int)
-            return mask_picture(title, classes, dict(enumerate(names)))._replace(channels=self._channels)
+            return mask_picture(title, classes, names)._replace(channels=self._channels)
 
         shades = values
         scale: tuple[str, ...] = ()
-        extremes = self._extremes + _extremes(values)
         if not self._is_ordinary:
-            shades = _stretched(values, extremes)
-            if extremes and len(values) == 1:
-                scale = f"{min(extremes):.5g}", f"{max(extremes):.5g}"
+            extremes = self._extremes + _extremes(values) or [0]
+            ends = np.array([min(extremes), max(extremes)])
+            if ends[0] == ends[1]:  # so that a blank frame is black
+                ends[1] += 1
+            # Halve everything, so that the span is finite.
+            shades = np.nan_to_num(np.interp(values.astype(float) / 2, ends / 2, (0, 255)))
+            if len(values) == 1:
+                scale = tuple(f"{end:.5g}" for end in ends)
         if self._opaque:  # lay it over grey, on which both black and white show
             alpha = np.nan_to_num(planes[3] / self._opaque).clip(0, 1)
             shades = np.rint(alpha * shades + (1 - alpha) * 140)
@@ -179,15 +170,13 @@ class _Group:
         return Picture(title, pixels, legend, scale, self._channels)
 
 
-def mask_picture(
-    title: str, mask: np.ndarray, names: Mapping[int, str], colours: np.ndarray = CLASS_COLOURS
-) -> Picture:
+def mask_picture(title: str, mask: np.ndarray, names: Mapping[int, str]) -> Picture:
     """A colour for each value of an integer mask, with a legend."""
     legend = {}
     for value in np.unique(mask).tolist():
         name = f"{value} {names[value]}" if value in names else f"class {value}"
-        legend[name] = tuple(colours[value % 256])
-    return Picture(title, colours[mask.astype(np.uint8)], legend)
+        legend[name] = tuple(CLASS_COLOURS[value % 256])
+    return Picture(title, CLASS_COLOURS[mask.astype(np.uint8)], legend)
 
 
 def _palette_picture(title: str, ids: np.ndarray, palette: bytes) -> Picture:
@@ -255,19 +244,8 @@ def planes_of(frame: np.ndarray, layout: Layout | None = None) -> np.ndarray:
 
 def _extremes(values: np.ndarray) -> list[float]:
     """The least and the greatest finite value, if there is any."""
-    finite = values[np.isfinite(values)]
-    if not finite.size:
-        return []
-    return [float(finite.min()), float(finite.max())]
-
-
-def _stretched(values: np.ndarray, extremes: list[float]) -> np.ndarray:
-    """Shades from 0 for the least of the extremes to 255 for the greatest."""
-    if len(set(extremes)) < 2:
-        return np.zeros(values.shape)
-    # Halve everything, so that the span is finite.
-    limits = min(extremes) / 2, max(extremes) / 2
-    return np.nan_to_num(np.interp(values.astype(float) / 2, limits, (0, 255)))
+    finite = values[np.isfinite(values)].astype(float)
+    return [finite.min(), finite.max()] if finite.size else []
 
 
 def _has_alpha(planes: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from sb3buf.envs import CLASS_NAMES, DoomEnv, DoomView
 from sb3buf.extras import needs_extra
-from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, Picture, mask_picture
+from sb3buf.lab._colours import CLASS_COLOURS, Picture, mask_picture
 from sb3buf.storage.inputs import check_count
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def scrubber(views: Sequence[DoomView]) -> "Panel":
         names = dict(enumerate(CLASS_NAMES[:2])) | objects
         pictures = [
             Picture(f"Screen at step {step}", screen),
-            mask_picture("Raw labels", labels, names, LABEL_COLOURS),
+            mask_picture("Raw labels", labels, names),
             mask_picture("Class mask", mask, dict(enumerate(CLASS_NAMES))),
         ]
         return View(as_png(draw_sheet(pictures, 3, max(most_classes, 8))))

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageSequence
 import sb3buf
 from sb3buf import hub, lab
 from sb3buf.envs import CLASS_NAMES, DoomView
-from sb3buf.lab._colours import CLASS_COLOURS, LABEL_COLOURS, Painter
+from sb3buf.lab._colours import CLASS_COLOURS, Painter
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -32,7 +32,7 @@ def least_distance(colours):
 
 
 def test_no_colour_repeats():
-    assert least_distance(CLASS_COLOURS) > 0 and least_distance(LABEL_COLOURS) > 0
+    assert least_distance(CLASS_COLOURS) > 0
     assert least_distance(CLASS_COLOURS[: len(CLASS_NAMES)]) > 40
 
 
@@ -49,6 +49,10 @@ def test_rgba_shows_its_colours():
     assert np.array_equal(to_rgb(rgba), SCREENS[0])
     rgba[:5, :, 3] = 0
     assert np.array_equal(to_rgb(rgba)[5:], SCREENS[0, 5:]) and np.ptp(to_rgb(rgba)[:5]) == 0
+
+
+def test_a_blank_frame_of_floats_is_black():
+    assert not to_rgb(np.zeros((20, 24, 3))).any()
 
 
 def test_infinite_depth_is_not_the_nearest():
