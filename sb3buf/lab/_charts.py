@@ -32,9 +32,7 @@ def plot_sizes(sizes: Table | MemoryReport | Mapping[str, float], label: str = "
     if not sizes or min(sizes.values()) < 1:
         raise ValueError(f"sizes must name at least one size, each of a byte or more, not {sizes!r:.80}")
     lines = sum(len(str(name).splitlines()) for name in sizes)
-    if title:
-        lines += 1
-    chart = Chart((8.5, 0.9 + 0.34 * lines))
+    chart = Chart((8.5, 1 + 0.34 * lines))
     draw_bars(chart.add_subplot(title=title), sizes, label, blue)
     return chart
 
@@ -83,40 +81,21 @@ def plot_tradeoff(table: Table) -> Chart:
     """Size against decoding time, for a table from :func:`compare` or :func:`masks_table`."""
     if not getattr(table, "decode_seconds", None):
         raise ValueError("plot_tradeoff takes a table with speeds, such as compare() gives")
-    points = {name: (seconds * 1e6, table.sizes[name]) for name, seconds in table.decode_seconds.items()}
-    times, sizes = np.transpose(list(points.values()))
     chart = Chart((8.5, 6))
     axes = chart.add_subplot(
         title="Lower is smaller, further left is faster",
         xlabel="Time to decode a frame (µs, log scale)",
         ylabel="Memory held (log scale)",
-        xlim=(times.min() / 2, times.max() * 2),
-        ylim=(sizes.min() / 2, sizes.max() * 2),
     )
-    axes.loglog(base=2)
-    axes.scatter(times, sizes, color=np.where(sizes == sizes.min(), BLUE, GREY), zorder=3)
+    # The legend lists the names in the order of their points, from the top down.
+    names = sorted(table.decode_seconds, key=table.sizes.__getitem__, reverse=True)
+    for name, marker in zip(names, itertools.cycle("osD^v<>PX*h")):
+        axes.loglog(table.decode_seconds[name] * 1e6, table.sizes[name], marker, markersize=9, label=name, base=2)
+    axes.grid()
+    chart.legend(loc="outside right center")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_major_formatter(_byte_label)
-    axes.grid()
-    chart.draw_without_rendering()  # the layout must be settled before texts are measured
-    _name_points(axes, points)
     return chart
-
-
-def _name_points(axes: Axes, points: Mapping[str, tuple[float, float]]) -> None:
-    """Put each name at the nearest spot where it covers no name and no point. Timings move them from run to run."""
-    dots = axes.transData.transform(list(points.values()))
-    line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6}
-    taken: list = []
-    for name, point in points.items():
-        text = axes.annotate(name, point, (0, 0), textcoords="offset points", va="center", fontsize=9)
-        for height, (across, side) in itertools.product([0, 12, -12, 24, -24, 36], [(8, "left"), (-8, "right")]):
-            text.set(position=(across, height), ha=side)
-            box = text.get_window_extent().padded(2)
-            if not box.count_overlaps(taken) and not box.count_contains(dots):
-                break
-        taken.append(box)
-        axes.annotate("", point, text.xyann, textcoords="offset points", arrowprops=line)
 
 
 @styled
@@ -152,28 +131,27 @@ def plot_memory(traces: Mapping[str, MemoryTrace]) -> Chart:
     if not traces:
         raise ValueError("traces must name at least one MemoryTrace")
     lines = {name: [(trace.seconds, np.divide(trace.grown, 2**20))] for name, trace in traces.items()}
-    return _line_chart(lines, "Time (s)", "Growth of resident memory (MiB)")
+    return line_chart(lines, "Time (s)", "Growth of resident memory (MiB)")
 
 
 def plot_lines(runs: Mapping[str, Sequence[ArrayLike]], xlabel: str, ylabel: str) -> Chart:
     """A colour for each name, and a line for each of its runs. A run has a value for each step, and any length."""
-    lines = {}
-    for name, its_runs in runs.items():
-        if {np.ndim(run) for run in its_runs} == {1}:
-            lines[name] = [(run,) for run in its_runs]
-    if not runs or len(lines) < len(runs):
+    if not runs or any(set(map(np.ndim, its_runs)) != {1} for its_runs in runs.values()):
         raise ValueError("runs must give each name a list of runs, each a list of numbers, such as {'a': [[3, 2, 1]]}")
-    return _line_chart(lines, xlabel, ylabel)
+    lines = {name: [(run,) for run in its_runs] for name, its_runs in runs.items()}
+    return line_chart(lines, xlabel, ylabel)
 
 
 @styled
-def _line_chart(lines: Mapping[str, Sequence[tuple]], xlabel: str, ylabel: str) -> Chart:
+def line_chart(
+    lines: Mapping[str, Sequence[tuple]], xlabel: str, ylabel: str, styles: Sequence[str] = _DASHES
+) -> Chart:
     """Named groups of lines. A line is (x, y), or (y,) for one value a step."""
     chart = Chart((8.5, 3.4))
     axes = chart.add_subplot(xlabel=xlabel, ylabel=ylabel)
     for number, (name, group) in enumerate(lines.items()):
         for line in group:
-            axes.plot(*line, _DASHES[number % len(_DASHES)], color=f"C{number}")
+            axes.plot(*line, styles[number % len(styles)], color=f"C{number}")
         axes.lines[-1].set_label(name)
     axes.grid()
     axes.legend()

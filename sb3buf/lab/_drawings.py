@@ -30,18 +30,15 @@ def draw_runs(frame: ArrayLike, row: int | None = None, *, class_names: Sequence
         row = int(starts.sum(axis=1).argmax())
     if not 0 <= row < len(plane):
         raise ValueError(f"row must be from 0 to {len(plane) - 1}, not {row}")
-    chart = Chart((10, 3.4))
-    left, right = chart.subplots(1, 2, width_ratios=[6, 5])
     title = f"{starts.sum():,} runs in {plane.size:,} pixels (starts in black)"
     [picture] = Painter([plane], names=class_names)(plane, title)
     if picture.pixels.mean() < 128:  # black marks would not show
         picture = picture.marked(title)
     picture.pixels[starts] = 0
-    _show(left, picture)
+    chart, left, right = _beside(picture)
     left.axhline(row, color=BLUE, linestyle="--", linewidth=1)
-    right.stairs(plane[row].real.astype(float), baseline=None, linewidth=1.5)
+    right.plot(plane[row].real, drawstyle="steps-mid")
     right.set(title=f"Row {row} (dashed): {run_starts(plane[row]).sum()} runs", xlabel="x (pixels)", ylabel="Value")
-    _add_legend(chart, [picture])
     return chart
 
 
@@ -66,14 +63,11 @@ def draw_row_above(frame: ArrayLike) -> Chart:
     marks = [(distance == 0, BLUE), ((distance > 0) & (distance <= _NEAR), ORANGE), (distance > _NEAR, INK)]
     flags, colours = zip(*marks, strict=True)
 
-    chart = Chart((10, 3.4))
-    left, right = chart.subplots(1, 2, width_ratios=[3, 2])
     [picture] = Painter([plane])(plane)
-    _show(left, picture.marked("Where runs end", *marks))
+    chart, _, right = _beside(picture.marked("Where runs end", *marks))
     names = ["straight below", f"within {_NEAR} pixels", "further, or new"]
     right.bar_label(right.bar(names, np.sum(flags, axis=(1, 2)), color=colours))
     right.set(xlabel="Against the row above", ylabel="Run ends (count)", ymargin=0.12)
-    right.tick_params(axis="x", labelsize=9)
     return chart
 
 
@@ -122,17 +116,13 @@ def draw_tiles(frame: ArrayLike) -> Chart:
     for number, tile in enumerate(np.concatenate(_tiles(picture.pixels))[commonest]):
         sheet[number // side, :_TILE, number % side, :_TILE] = tile
 
-    chart = Chart((9, 4.5))
-    left, right = chart.subplots(1, 2)
-    _show(left, picture)
+    chart, left, right = _beside(picture)
     for draw_line, length in zip([left.axhline, left.axvline], plane.shape, strict=True):
         for edge in range(_TILE, length, _TILE):
             draw_line(edge - 0.5, color=ORANGE, linewidth=0.4)
     right.imshow(sheet.reshape(side * (_TILE + 1), -1, 3))
-    shown = "The most common first"
-    if len(counts) > _MOST_TILES:
-        shown = f"The {_MOST_TILES} most common"
-    right.set(title=f"{len(counts):,} different tiles", xlabel=shown, xticks=[], yticks=[], frame_on=False)
+    label = f"The {len(commonest)} most common, in order"
+    right.set(title=f"{len(counts):,} different tiles", xlabel=label, xticks=[], yticks=[], frame_on=False)
     return chart
 
 
@@ -188,6 +178,15 @@ def draw_errors(errors: Mapping[str, ArrayLike]) -> Chart:
     return chart
 
 
+def _beside(picture: Picture) -> tuple[Chart, Axes, Axes]:
+    """A chart with a picture at its left, and empty axes at its right."""
+    chart = Chart((10, 3.8))
+    left, right = chart.subplots(1, 2)
+    _show(left, picture)
+    _add_legend(chart, [picture])
+    return chart, left, right
+
+
 def _show(axes: Axes, picture: Picture) -> None:
     """Show a picture, with its scale of greys if it has one."""
     axes.imshow(picture.pixels)
@@ -198,15 +197,13 @@ def _show(axes: Axes, picture: Picture) -> None:
             np.arange(255, picture.darkest, -1)[:, None], "gray", clim=(0, 255), aspect="auto", extent=(0, 1, 0, 1)
         )
         bar.yaxis.tick_right()
-        bar.spines[:].set_visible(True)
 
 
 def _show_framed(axes: Axes, picture: Picture) -> None:
-    """Show a picture in a box, without ticks."""
+    """Show a picture without ticks."""
     _show(axes, picture)
     axes.set_title(picture.title, fontsize=9)
     axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
-    axes.spines[:].set_visible(True)
 
 
 def _add_legend(chart: Chart, pictures: list[Picture]) -> None:

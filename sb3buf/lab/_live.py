@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3buf.extras import needs_extra
-from sb3buf.lab._colours import BLUE, GREY
-from sb3buf.lab._style import Chart, styled
+from sb3buf.lab._charts import line_chart
+from sb3buf.lab._style import Chart
 
 with needs_extra("notebooks"):
     from IPython import get_ipython
@@ -30,18 +30,11 @@ class LiveCurve(BaseCallback):
         self.steps: list[int] = []
         self.returns: list[float] = []
 
-    @styled
     def figure(self) -> Chart:
         """The curve so far, as a matplotlib figure."""
         means = [np.mean(self.returns[max(end - _WINDOW, 0) : end]) for end in range(1, len(self.returns) + 1)]
-        last_step = max(self.locals.get("total_timesteps", 1), self.num_timesteps)
-        chart = Chart((8.5, 3.6))
-        axes = chart.add_subplot(xlabel="Env steps", ylabel="Episode return (game points)", xlim=(0, last_step))
-        axes.plot(self.steps, self.returns, ".", color=GREY, markersize=3, label="an episode")
-        axes.plot(self.steps, means, color=BLUE, linewidth=2, label=f"mean of the last {_WINDOW}")
-        axes.grid()
-        chart.legend(loc="outside lower center", ncols=2)
-        return chart
+        lines = {"an episode": [(self.steps, self.returns)], f"mean of the last {_WINDOW}": [(self.steps, means)]}
+        return line_chart(lines, "Env steps", "Episode return (game points)", styles=[".", "-"])
 
     def _on_training_start(self) -> None:
         if not self.num_timesteps:

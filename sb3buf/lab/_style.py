@@ -29,8 +29,6 @@ styled = matplotlib.rc_context(
         "axes.edgecolor": GREY,
         "axes.titlesize": 11,
         "axes.titlelocation": "left",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
         "axes.axisbelow": True,
         "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, SKY, PINK]),
         "grid.color": "#E8E8E8",

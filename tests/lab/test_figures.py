@@ -93,9 +93,9 @@ def test_all_missing_extras_are_named_in_one_command(monkeypatch):
 def test_tradeoff_names_points_that_coincide():
     names = [f"lz4-block/{level}" for level in range(6)]
     table = lab.Table(["a"], [], sizes=dict.fromkeys(names, 5000), decode_seconds=dict.fromkeys(names, 1e-5))
-    texts = check(lab.plot_tradeoff(table)).axes[0].texts
-    boxes = [text.get_window_extent() for text in texts if text.get_text()]
-    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 6
+    [legend] = check(lab.plot_tradeoff(table)).legends
+    assert [text.get_text() for text in legend.texts] == names
+    assert len({handle.get_marker() for handle in legend.legend_handles}) == 6
 
 
 def test_shipped_curves():
