@@ -1,10 +1,9 @@
 """One frame, into a real store and out again, under sliders."""
 
-import timeit
+import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,20 +19,18 @@ from sb3buf.envs import CLASS_NAMES
 from sb3buf.lab._colours import INK, Painter, Picture, painter_of, planes_of
 from sb3buf.lab._drawings import run_starts
 from sb3buf.lab._frames import Frames
-from sb3buf.lab._measuring import STEPS_TO_FIND_STACK, Growth, watch_growth
+from sb3buf.lab._measuring import STEPS_TO_FIND_STACK, Growth, time_batches, watch_growth
 from sb3buf.lab._opening import open_frames
 from sb3buf.lab._panel import Choice, Panel, View, slider, widgets
 from sb3buf.lab._sheet import as_png, draw_sheet
 from sb3buf.lab._table import Table
 from sb3buf.lab.text import format_ratio, format_time
-from sb3buf.storage.array import CompressedArray
 
 Facts = dict[str, str]  # the rows of the table under the pictures
 
 _LEVELS = range(-5, 16)  # higher ones are too slow to follow a slider
 _USUAL_LEVELS = range(10)  # for a user's codec that does not list its own
 _RUNS_LISTED = 6
-_BYTES_LISTED = 20
 # The steps that are written before the one shown.
 _MOST_LEAD_STEPS = 64
 _MOST_LEAD_BYTES = 4 << 20
@@ -95,7 +92,12 @@ class _Explorer(Panel):
         source = self._sources[dataset]
         self.controls["frame"].max = len(source) - 1
         frame = codecs.FrameType(self._painter(dataset).layout.frame_shape, source.dtype)
-        self.controls["codec"].offer([name for name in codecs.names() if _suits(name, frame)])
+        codec = self.controls["codec"]
+        names = tuple(name for name in codecs.names() if _suits(name, frame))
+        if names != codec.options:
+            chosen = codec.value
+            codec.options = names
+            codec.value = chosen if chosen in names else names[0]
 
     def _fit_codec(self, change: object = None) -> None:
         """Offer the codec's levels, starting at its default."""
@@ -135,12 +137,9 @@ class _Explorer(Panel):
         source = self._sources[dataset]
         index = min(frame, len(source) - 1)
         item = source[index]
-        paint = self._painter(dataset)
-        originals = paint(item, "The frame")
-        facts, marks, results = _round_trip(source, index, chosen, named_type, paint)
+        facts, pictures = _round_trip(source, index, chosen, named_type, self._painter(dataset))
         facts["Frame"] = f"{item.shape} {item.dtype}, {item.nbytes:,} bytes"
-        pictures = [picture for row in zip_longest(originals, marks, results) for picture in row if picture]
-        sheet = draw_sheet(pictures, 3, max(len(picture.legend) for picture in originals))
+        sheet = draw_sheet(pictures, 3)
         header = ["Codec", f"{chosen!r} on {named_type or item.dtype} values"]
         return View(as_png(sheet), Table(header, facts.items(), source.note))
 
@@ -169,43 +168,40 @@ def _default_level(name: str) -> int:
 
 def _round_trip(
     source: Frames, index: int, codec: Codec, elem_type: str | None, paint: Painter
-) -> tuple[Facts, list[Picture], list[Picture]]:
-    """Store a frame and read it back. This gives the facts, and the two pictures that go beside the frame's own."""
+) -> tuple[Facts, list[Picture]]:
+    """Store a frame and read it back. Each group of channels is shown as it was, with its runs, and decoded."""
     item = source[index]
-    dtype = np.dtype(elem_type or item.dtype)
-    result = np.empty_like(item)  # with the frame's palette, if it has one
+    originals = paint(item, "The frame")
     try:
-        values = cast_exactly(item, dtype)
+        values = cast_exactly(item, np.dtype(elem_type or item.dtype))
     except ValueError as refusal:
-        changes = cast(item, dtype) != item
-        result[...] = cast(cast(item, dtype), item.dtype)
-        facts = {"Refused": str(refusal), "Would change": f"{changes.sum():,} of {item.size:,} values"}
-        marks = _marked(paint(item), "Values that would change (black)", planes_of(changes, paint.layout))
-        return facts, marks, paint(result, f"What {dtype} would keep")
+        return {"Refused": str(refusal)}, originals
+    decoded = np.empty_like(item)  # with the frame's palette, if it has one
     try:
         growth = watch_growth(_with_lead(source, index, codec, elem_type), codec, elem_type)
-        result[...] = growth.array[-1]
-        seconds = _decoding_time(growth.array)
+        decoded[...] = growth.array[-1]
+        seconds = time_batches(growth.array, len(growth.array))
     except Exception as error:  # a user's codec can raise anything
-        return {"Failed": f"{type(error).__name__}: {error}"}, [], []
+        return {"Failed": f"{type(error).__name__}: {error}"}, originals
 
-    planes = np.ascontiguousarray(planes_of(values, paint.layout))
-    starts = _encoded_run_starts(planes, codec)
-    facts = _storage_facts(growth, item, result, codec)
-    if elem_type and _would_use_value_table(item, dtype, codec):
+    facts = _storage_facts(growth, item, decoded, codec)
+    if elem_type and _would_use_value_table(item, values.dtype, codec):
         facts["Value table"] = (
             "off, because an element dtype is named. With 'own', a table numbers the frame's few values, "
             "so that each takes one byte"
         )
+    planes = np.ascontiguousarray(planes_of(values, paint.layout))
+    starts = _encoded_run_starts(planes, codec)
     facts["Runs"] = _listed_runs(planes, np.flatnonzero(starts))
-    facts["Encoded"] = _listed_bytes(_record(growth))
+    record = _record(growth)
+    facts["Encoded"] = textwrap.shorten(f"{len(record):,} bytes: {record[:30].hex(' ')}", 72, placeholder=" …")
     facts["Decode time"] = format_time(seconds)
-    return facts, _marked(paint(item), "Where runs start (black)", starts), paint(result, "Decoded")
 
-
-def _marked(pictures: list[Picture], title: str, flags: np.ndarray) -> list[Picture]:
-    """Each picture, with the flags of its own planes in black."""
-    return [picture.marked(title, (flags[picture.channels].any(axis=0), INK)) for picture in pictures]
+    pictures = []
+    for original, result in zip(originals, paint(decoded, "Decoded"), strict=True):
+        marks = starts[original.channels].any(axis=0), INK
+        pictures += [original, original.marked("Where runs start (black)", marks), result]
+    return facts, pictures
 
 
 def _with_lead(source: Frames, index: int, codec: Codec, elem_type: str | None) -> np.ndarray:
@@ -231,9 +227,7 @@ def _storage_facts(growth: Growth, item: np.ndarray, decoded: np.ndarray, codec:
         cost = f"{added[-1]:,} bytes, with {ENTRY} to find each record"
     if learned[-1]:
         cost += f" and {learned[-1]:,} of dictionary"
-    mean = f"{format_ratio(len(array) * item.nbytes / array.store.payload_bytes)}, for this step"
-    if len(array) > 1:
-        mean += f" and the {len(array) - 1} before it"
+    mean = format_ratio(len(array) * item.nbytes / array.store.payload_bytes)
     storage = array.codec
     coded_bytes = sum(part.pipeline.coded.nbytes for part in array.store.writing_parts if part.pipeline)
     if len(_record(growth)) == coded_bytes and codec.name != "none":
@@ -244,7 +238,7 @@ def _storage_facts(growth: Growth, item: np.ndarray, decoded: np.ndarray, codec:
     return {
         "Ratio": ratio,
         "Round trip": verdict,
-        "Mean ratio": mean,
+        "Mean ratio": f"{mean}, for this step and the {len(array) - 1} before it",
         "Stored as": f"{storage}; this step adds {cost}",
     }
 
@@ -254,13 +248,6 @@ def _record(growth: Growth) -> bytes:
     if not growth.added[-1]:
         return b""
     return b"".join(part.streams.newest_record(0) for part in growth.array.store.writing_parts)
-
-
-def _listed_bytes(record: bytes) -> str:
-    text = f"{len(record):,} bytes: {record[:_BYTES_LISTED].hex(' ')}".removesuffix(": ")
-    if len(record) > _BYTES_LISTED:
-        text += " …"
-    return text
 
 
 def _listed_runs(planes: np.ndarray, starts: np.ndarray) -> str:
@@ -288,9 +275,3 @@ def _would_use_value_table(item: np.ndarray, stored: np.dtype, codec: Codec) -> 
     if isinstance(codec, Rle):  # it names the element dtype itself
         codec = Rle()
     return ValueTable.name in watch_growth(item[None], codec, None).array.codec
-
-
-def _decoding_time(array: CompressedArray) -> float:
-    """The seconds for one item. One alone would mostly time Python, so this decodes all that are held."""
-    steps = np.arange(len(array))
-    return min(timeit.repeat(lambda: array[steps], number=1, repeat=3)) / len(array)

@@ -1,8 +1,8 @@
 """The size and speed of ways of storing frames: every codec on any frames, and the README's table of masks."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from operator import getitem
 from timeit import timeit
 from typing import Any, NamedTuple
 
@@ -188,7 +188,7 @@ def _measure(frames: Frames, **options: Any) -> Measurement:
     for step in np.linspace(0, frames.steps - 1, 16, dtype=int):
         if array[step].tobytes() != frames.read_step(step).tobytes():
             raise RuntimeError(f"{array.codec} did not give back the bytes of step {step}")
-    decoding = _time_batches(array, frames.frame_bytes)
+    decoding = time_batches(array, _batch_size(frames.frame_bytes), 2)
     return Measurement(nbytes, decoding, seconds / len(frames), growth, array.codec)
 
 
@@ -198,7 +198,7 @@ def _measure_plain(masks: Frames, dtype: str) -> Measurement:
     part = masks.first(max(_PLAIN_BYTES // frame_bytes, 1))
     array = np.empty((part.steps, part.envs, *part.shape), dtype)
     _fill(array, part, range(part.steps))
-    return Measurement(len(masks) * frame_bytes, _time_batches(array, frame_bytes))
+    return Measurement(len(masks) * frame_bytes, time_batches(array, _batch_size(frame_bytes), 2))
 
 
 def _fill(array: Array, frames: Frames, steps: range) -> float:
@@ -227,16 +227,13 @@ def _batch_size(frame_bytes: int) -> int:
     return np.clip((64 << 20) // frame_bytes, 1, 256)
 
 
-def _time_batches(array: Array, frame_bytes: int) -> float:
-    """The seconds for one frame, in the fastest of a few batches: other processes can only add time."""
+def time_batches(array: Array, count: int, lead_axes: int = 1) -> float:
+    """The seconds to read one frame, in the fastest of a few random batches: other processes can only add time."""
     random = np.random.default_rng(0)
-    count = _batch_size(frame_bytes)
     times = []
     for _ in range(6):
-        steps, envs = (random.integers(length, size=count) for length in array.shape[:2])
-        start = time.perf_counter()
-        array[steps, envs]
-        times.append(time.perf_counter() - start)
+        index = tuple(random.integers(length, size=count) for length in array.shape[:lead_axes])
+        times.append(timeit(partial(getitem, array, index), number=1))
     return float(min(times) / count)
 
 

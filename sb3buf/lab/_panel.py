@@ -1,6 +1,5 @@
 """Controls, and the picture and table that answer them."""
 
-import html
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +44,9 @@ class Panel:
         self._view = view
         self._shown_values: Values | None = None
         self._picture = widgets.Image(layout={"max_width": "min(100%, 1040px)", "align_self": "flex-start"})
-        self._facts = widgets.HTML(layout={"max_width": "1040px"}).add_class("jp-RenderedHTMLCommon")
+        self._facts = widgets.HTML(layout={"max_width": "1040px", "overflow": "auto"}).add_class(
+            "jp-RenderedHTMLCommon"
+        )
 
         # A widget dies with its kernel, and Jupyter then shows only "model not found". So a hint is saved beside it,
         # which this style hides for as long as the widget lives.
@@ -89,8 +90,7 @@ class Panel:
         self._shown_values = values
         self._picture.value = self.shown.picture
         self._picture.layout.visibility = None
-        table = self.shown.table
-        self._facts.value = table.html() if table else ""
+        self._facts.value = self.shown.table.html() if self.shown.table else ""
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, object]:
         hint = f'<p class="{self._hint_class}"><em>{_HINT}</em></p>'
@@ -102,48 +102,14 @@ class Panel:
 
 
 class Choice(widgets.SelectionSlider):
-    """A slider over a few options. Its ``box`` also shows their names, each under its stop."""
-
-    value: Any
-    options: Sequence
+    """A slider over a few options. Its ``box`` also lists them."""
 
     def __init__(self, label: str, options: Sequence, **traits: Any) -> None:
-        layout = {"width": "100%", "height": "22px", "margin": "0"}
-        super().__init__(
-            options=options, description=label, readout=False, continuous_update=False, layout=layout, **traits
-        )
-        self.style = _LABEL_STYLE
-        self._ticks = widgets.HTML(layout={"margin": "0 8px 0 112px", "height": "20px"})
-        self.box = widgets.VBox([self, self._ticks], layout={"max_width": "100%"})
-        self.observe(self._draw_ticks, ["options", "value", "disabled"])  # before any view, which may raise
-        self._draw_ticks()
-
-    def offer(self, options: Sequence) -> None:
-        """Change the options, and keep the value if it is among them."""
-        if tuple(options) != self.options:
-            value = self.value
-            self.options = options
-            self.value = value if value in options else options[0]
-
-    def _draw_ticks(self, change: object = None) -> None:
-        gaps = max(len(self.options) - 1, 1)
-        ticks = ""
-        for stop, option in enumerate(self.options):
-            weight = 700 if option == self.value else 400
-            ticks += (
-                f'<span style="position:absolute;left:{stop / gaps:.2%};transform:translateX(-50%);'
-                f'font-weight:{weight}">{html.escape(str(option))}</span>'
-            )
-        opacity = 0.4 if self.disabled else 1
-        self._ticks.value = (
-            '<div style="position:relative;font-size:11px;line-height:16px;white-space:nowrap;'
-            f'opacity:{opacity}">{ticks}</div>'
-        )
-        # In pixels: a letter takes about 8, and half of the last name lies past the slider's end.
-        gap = max([30] + [8 * len(str(option)) + 4 for option in self.options])
-        overhang = max(gap // 2, 28)
-        self.box.layout.padding = f"0 {overhang}px 0 0"
-        self.box.layout.width = f"{120 + gaps * gap + overhang}px"
+        super().__init__(options=options, description=label, continuous_update=False, style=_LABEL_STYLE, **traits)
+        self.layout = {"width": "auto", "min_width": "300px"}
+        listed = widgets.Label(layout={"margin": "0 16px 4px 106px"}, style={"font_size": "11px"})
+        widgets.dlink((self, "options"), (listed, "value"), lambda options: " · ".join(map(str, options)))
+        self.box = widgets.VBox([self, listed])
 
 
 def _with_commas(value: object, widget: object) -> str:

@@ -20,18 +20,18 @@ _LINE = 32
 _FONT = ImageFont.truetype(findfont("DejaVu Sans"), 20)
 
 
-def draw_sheet(pictures: Sequence[Picture], columns: int, room: int) -> Image.Image:
-    """Pictures in a grid whose size does not depend on the legends, so that the page stays still under a slider.
+def draw_sheet(pictures: Sequence[Picture], columns: int, room: int = 0) -> Image.Image:
+    """Pictures in a grid, each above its scale and its legend.
 
-    :param room: how many entries a legend may have.
+    :param room: how many entries a legend may have; by default, as many as the longest has. A fixed number keeps the
+        page still under a slider.
     """
+    room = room or max(len(picture.legend) for picture in pictures)
     aspect = pictures[0].pixels.shape[1] / len(pictures[0].pixels)
     width = int(np.clip(_HEIGHT * aspect, _LINE, _WIDTH))
     height = int(np.clip(_WIDTH / aspect, _LINE, _HEIGHT))
     legend_top = _LINE + height + 8
-    row_height = legend_top + math.ceil(room / 2) * _LINE
-    if any(picture.scale for picture in pictures):
-        row_height += _LINE
+    row_height = legend_top + math.ceil(room / 2 + 1) * _LINE  # the scale takes a line
     sheet = Image.new("RGB", (columns * _PITCH, math.ceil(len(pictures) / columns) * row_height), "white")
     pen = ImageDraw.Draw(sheet)
     for number, picture in enumerate(pictures):

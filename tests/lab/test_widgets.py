@@ -141,11 +141,9 @@ def test_explorer_s_controls_follow_the_codec():
     assert "elem_type='float16', len_type='uint8'" in panel.shown.table.header[1]
     assert isinstance(panel.controls["auto_slice"], ipywidgets.Checkbox)
     slider = panel.controls["codec"]
-    assert all(f">{name}<" in slider.box.children[1].value for name in BUILT_IN)
+    assert set(slider.box.children[1].value.split(" · ")) >= set(BUILT_IN)
     move(panel, codec="matches", dataset="tiny")
-    assert (
-        "matches" not in slider.options and slider.value == "auto" and ">matches<" not in slider.box.children[1].value
-    )
+    assert "matches" not in slider.options and slider.value == "auto" and "matches" not in slider.box.children[1].value
 
 
 def test_explorer_s_rle_options():
