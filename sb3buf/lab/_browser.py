@@ -18,16 +18,18 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from sb3buf.io.paths import PathOrFile, open_to_write
-from sb3buf.lab._colours import BLUE, GREY, INK, ORANGE, painter_of
+from sb3buf.lab._charts import draw_bars
+from sb3buf.lab._colours import GREY, ORANGE, painter_of
 from sb3buf.lab._contents import is_buffer
-from sb3buf.lab._opening import open_source, resolve_path
+from sb3buf.lab._opening import frames_in, open_source, resolve_path
 from sb3buf.lab._panel import Choice, Panel, View, check_index, player, slider, widgets
-from sb3buf.lab._recordings import open_recording
+from sb3buf.lab._recordings import open_recording, recording_of
 from sb3buf.lab._sheet import as_png, draw_sheet
 from sb3buf.lab._style import Axes, Chart, styled
 from sb3buf.lab._table import Table
 from sb3buf.lab._tracks import Tracks
 from sb3buf.lab.text import shortened
+from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.budget import format_bytes
 
 _GIF_WIDTH = 256  # narrower frames are enlarged
@@ -47,10 +49,10 @@ def browse(source: object, **options: Any) -> "Browser":
     source = resolve_path(source)
     if options:
         source = open_recording(source, **options)
-    elif not is_buffer(source):
-        flat_arrays = open_source(source).parts.get("", {})  # there are none if each episode lies apart
-        if len(flat_arrays) != 1:
-            source = open_recording(source)
+    elif not is_buffer(source) and not isinstance(source, CompressedArray):
+        opened = open_source(source)
+        flat_arrays = opened.parts.get("", {})  # there are none if each episode lies apart
+        source = frames_in(opened) if len(flat_arrays) == 1 else recording_of(opened)
     return Browser(Tracks(source))
 
 
@@ -65,10 +67,8 @@ class Browser(Panel):
         self._step = slider("step", 640)
         self._env = slider("env", 280, max=envs - 1, disabled=envs == 1, continuous_update=False)
         self._episode = slider("episode", 380, continuous_update=False)
-        self._key = Choice("key", list(tracks.pictures))
+        self._key = Choice("key", list(tracks.pictures), disabled=len(tracks.pictures) == 1)
         self._position = slider("step of env", 640, continuous_update=False)
-        if len(tracks.pictures) == 1:
-            self._key.box.layout.display = "none"
 
         self._start_episode()
         self._env.observe(self._start_episode, "value")
@@ -178,7 +178,7 @@ class Browser(Panel):
             _draw_cursor(plots, axes, step)
         _draw_cursor(plots, bytes_plot, position)
         pictures = self._painter(key)(tracks.frames(key, env)[position], f"Episode {episode}, step {step:,}")
-        sheet = draw_sheet(pictures, 1, max(len(picture.legend) for picture in pictures))
+        sheet = draw_sheet(pictures, 1)
         page = Image.new("RGB", (sheet.width + plots.width, max(sheet.height, plots.height)), "white")
         page.paste(sheet)
         page.paste(plots, (sheet.width, 0))
@@ -194,59 +194,39 @@ class Browser(Panel):
             facts.append((name, " ".join(format(value, spec) for value in values.tolist())))
         names, texts = zip(*facts, strict=True)
         note = f"{tracks.kind}: {tracks.pictures[key]}. A step's bytes are what it adds to a scratch store."
-        return View(as_png(page), _Facts(names, [texts], note, tracks.sizes))
+        return View(as_png(page), Table(names, [texts], note, tracks.sizes))
 
     @styled
     def _draw_charts(self, key: str, env: int, steps: range, stretch: range) -> tuple[Image.Image, list[Axes], Axes]:
         """The charts, and the plots in them that get a cursor: the episode's, and that of bytes."""
         series = self._tracks.series(env, steps)
-        chart = Chart((6.5, 1.25 * (len(series) + 2)), dpi=160)
+        chart = Chart((6.5, 1.4 * (len(series) + 2)), dpi=160)
         *episode_plots, bytes_plot, keys_plot = chart.subplots(len(series) + 2)
         for axes, (role, values) in zip(episode_plots, series.items(), strict=True):
-            _plot_series(axes, role, values)
+            _plot_series(axes, values, 0)
+            axes.set(xlabel="Step of this episode", ylabel=role)
         added, _ = self._tracks.step_bytes(key, env, stretch)
-        _plot_step_bytes(bytes_plot, stretch, added, self._tracks.ends[env][stretch])
-        _plot_keys(keys_plot, key, self._tracks.sizes)
+        _plot_series(bytes_plot, added[:, None], stretch.start)
+        last_steps = stretch.start + np.flatnonzero(self._tracks.ends[env][stretch])
+        bytes_plot.vlines(last_steps + 0.5, 0, added.max(), GREY, "dotted", linewidth=0.8)
+        bytes_plot.set(xlabel="Step of this env, from the oldest held (dotted: an episode ends)", ylabel="bytes")
+
+        sizes = +Counter(self._tracks.sizes)  # a logarithmic axis has no place for zero
+        largest = {shortened(name): size for name, size in sizes.most_common(_MOST_KEYS)}
+        draw_bars(keys_plot, largest, f"The largest keys, of {format_bytes(sizes.total())} in all", [shortened(key)])
         return Image.open(io.BytesIO(chart.png())), episode_plots, bytes_plot
 
 
-class _Facts(Table):
-    """One row, whose columns flow on into further lines where the page is too narrow for them."""
-
-    def html(self) -> str:
-        boxes = ""
-        for name, text in zip(self.header, *self.rows, strict=True):
-            boxes += f'<div style="max-width:100%;overflow-wrap:anywhere">{Table([name], [[text]]).html()}</div>'
-        return f'<div style="display:flex;flex-wrap:wrap">{boxes}</div><p><small>{html.escape(self.note)}</small></p>'
-
-
-def _plot_series(axes: Axes, role: str, values: np.ndarray) -> None:
+def _plot_series(axes: Axes, values: np.ndarray, first_step: int) -> None:
     """Plot (steps, numbers): one number as a line, and several as a row each."""
     rows = values[:, :_MOST_ACTIONS].real.T.astype(float)
     if len(rows) == 1:
-        axes.stairs(rows[0], np.arange(len(values) + 1) - 0.5, baseline=None, linewidth=1.2)
+        axes.stairs(rows[0], first_step + np.arange(len(values) + 1) - 0.5, baseline=None, linewidth=1.2)
     else:
         image = axes.imshow(rows, "Blues", aspect="auto")
         axes.figure.colorbar(image, cax=axes.inset_axes((1.01, 0, 0.02, 1)))
-    axes.set(xlabel="Step of this episode", ylabel=role, xmargin=0)
+    axes.margins(x=0)
     axes.locator_params(integer=True)
-
-
-def _plot_step_bytes(axes: Axes, steps: range, added: np.ndarray, ends: np.ndarray) -> None:
-    axes.stairs(added, np.arange(steps.start, steps.stop + 1) - 0.5, fill=True)
-    last_steps = steps.start + np.flatnonzero(ends)
-    axes.plot(last_steps + 0.5, np.full(len(last_steps), 1.1 * added.max()), "v", color=INK, markersize=3)
-    axes.set(xlabel="Step of this env, from the oldest held; ▾ an episode ends", ylabel="bytes", xmargin=0)
-    axes.locator_params(integer=True)
-
-
-def _plot_keys(axes: Axes, key: str, sizes: dict[str, int]) -> None:
-    names, values = zip(*Counter(sizes).most_common(_MOST_KEYS), strict=True)
-    colours = [BLUE if name == key else GREY for name in names]
-    bars = axes.barh(range(len(names)), values, color=colours, tick_label=[shortened(name) for name in names])
-    axes.bar_label(bars, fmt=format_bytes, padding=3)
-    axes.set(xlabel=f"The largest keys, of {format_bytes(sum(sizes.values()))} in all", xticks=[], xmargin=0.2)
-    axes.invert_yaxis()
 
 
 def _draw_cursor(page: Image.Image, axes: Axes, step: int) -> None:

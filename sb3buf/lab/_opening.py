@@ -66,6 +66,12 @@ def open_frames(
         first, *_ = opened.parts.values()
         listed = ", ".join(f"{name!r} {first[name].shape}" for name in opened.names[:8])
         raise ValueError(f"several arrays could be the frames: {listed}; choose one with --key (key= in Python)")
+    return frames_in(opened)
+
+
+def frames_in(opened: Opened) -> Frames:
+    """The frames of the likeliest array, one episode after another."""
+    name, *others = opened.names
     episodes = [frames_of(array, opened.letters) for array in field_of(opened.parts, name)]
     frames = episodes[0] if len(episodes) == 1 else concatenate(episodes)
     notes = [frames.note]

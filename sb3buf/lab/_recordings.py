@@ -39,7 +39,11 @@ def open_recording(
         source, done = _arrays_of_buffer(source)
         if done.any() and "end_fields" not in options:
             options = {"done": done} | options
-    opened = open_source(source, fields=fields, axes=axes, size=size, match=match)
+    return recording_of(open_source(source, fields=fields, axes=axes, size=size, match=match), **options)
+
+
+def recording_of(opened: Opened, **options: Any) -> TrajectoryBuffer:
+    """Compress all that was opened."""
     fields_by_part = _fields_by_part(opened)
     first = fields_by_part[0]
     main = first[opened.names[0]]

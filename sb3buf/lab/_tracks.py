@@ -1,6 +1,7 @@
 """What the buffer browser shows of a source: frames, numbers, episodes and bytes, by step and env."""
 
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache
 
 import numpy as np
@@ -28,35 +29,32 @@ class Tracks:
 
     def __init__(self, source: Buffer) -> None:
         self._source = source
-        self._contents: Contents | None = None
+        self.kind = type(source).__name__
+        self.step_bytes = lru_cache(8)(self._step_bytes)
         self._fields: dict[str, Array] = {}
         self._copies = 1  # of each frame, in a plain array
-        self.kind = type(source).__name__
+        if getattr(source, "next_observations", None) is not None:
+            self._copies = 2
         if is_buffer(source):
             contents = contents_of(source)
-            if getattr(source, "next_observations", None) is not None:
-                self._copies = 2
-            self.pictures = {name: contents.frames(name) for name in likeliest_frames(contents.arrays, 2)}
-            self.ends = contents.ends
+            self._arrays, beside, self._rows, self.ends, _ = contents
+            self.pictures = {name: contents.frames(name) for name in likeliest_frames(self._arrays, 2)}
+            self.frames: Callable[[str, int], Frames] = cache(contents.frames)  # of a key and an env
             self.sizes = _sizes(source, contents, self._copies)
-            self._contents = contents
-            self._rows = contents.rows
-            for name, array in contents.arrays.items():
-                if name in contents.beside:  # an observation may have a key "reward" too
+            for name, array in self._arrays.items():
+                if name in beside:  # an observation may have a key "reward" too
                     name = f"observation/{name}"
                 self._fields[name] = array
-            self._fields |= contents.beside
+            self._fields |= beside
         else:
             frames = open_frames(source)
-            self.pictures = {"frames": frames}
+            self._arrays = {"frames": source}
             self.ends = [np.zeros(frames.steps, bool)] * frames.envs
+            self.pictures = {"frames": frames}
+            self.frames = lambda key, env: frames.of_env(env)
+            self.sizes = {"frames": len(frames) * frames.frame_bytes}
             if isinstance(source, CompressedArray):
                 self.sizes = {"frames": source.store.nbytes}
-            else:
-                self.kind = "Frames"
-                self.sizes = {"frames": len(frames) * frames.frame_bytes}
-        self.frames = cache(self._frames)
-        self.step_bytes = lru_cache(8)(self._step_bytes)
 
     def bounds(self, env: int) -> list[int]:
         """The first step of each episode, and then the number of steps."""
@@ -65,7 +63,7 @@ class Tracks:
 
     def check_current(self, env: int) -> None:
         """Refuse an env whose steps have been overwritten, since its episodes would lie elsewhere."""
-        if not self._contents:
+        if not is_buffer(self._source):
             return
         now = contents_of(self._source)
         # A rollout learns of an end only with the next step, so the last flag may have changed.
@@ -97,18 +95,10 @@ class Tracks:
         start = step - step % length
         return range(start, min(start + length, len(self.ends[env])))
 
-    def _frames(self, key: str, env: int) -> Frames:
-        """The frames of one env."""
-        if self._contents:
-            return self._contents.frames(key, env)
-        return self.pictures[key].of_env(env)
-
     def _step_bytes(self, key: str, env: int, steps: range) -> tuple[np.ndarray, np.ndarray]:
         """The bytes that each step adds to a scratch store with the source's codec, and their part in a dictionary."""
         frames = self.frames(key, env)
-        array = self._source
-        if self._contents:
-            array = self._contents.arrays[key]
+        array = self._arrays[key]
         if not isinstance(array, CompressedArray):
             return np.full(len(steps), self._copies * frames.frame_bytes), np.zeros(len(steps), int)
         # A few earlier steps show the store how the frames are stacked. Before step 0 come the env's last ones.

@@ -19,7 +19,7 @@ from sb3buf import hub, lab
 from sb3buf.cli import main
 from sb3buf.codecs import registry
 from sb3buf.envs import CLASS_NAMES
-from sb3buf.lab._readers import in_natural_order
+from sb3buf.lab._readers import Reader, in_natural_order
 from sb3buf.storage import inputs
 
 UNEVEN = [5, 9, 7, 6, 8, 12, 5, 9, 7, 6, 8, 10]  # more than ten, since "10" sorts before "2"
@@ -289,6 +289,15 @@ def test_the_browser_shows_a_file_s_episodes_with_their_actions(tmp_path):
     shown = browser.still(episode=5, step=11).table
     facts = dict(zip(shown.header, *shown.rows, strict=True))
     assert facts["episode ends"] == "yes" and float(facts["rewards"]) == pytest.approx(played[5]["rewards"][-1], 1e-3)
+
+
+@pytest.mark.parametrize("names", [["obs"], ["obs", "actions"]])
+def test_the_browser_opens_a_file_once(tmp_path, monkeypatch, names):
+    [played] = episodes([5])
+    path = as_npz({name: played[name] for name in names}, tmp_path)
+    opened, arrays = [], Reader.arrays
+    monkeypatch.setattr(Reader, "arrays", lambda reader, path: opened.append(path) or arrays(reader, path))
+    assert lab.browse(path).controls["step"].max == 4 and opened == [path]
 
 
 def test_an_opened_file_can_be_written_to(tmp_path):
