@@ -5,7 +5,6 @@ import zipfile
 from collections import Counter, defaultdict
 from contextvars import copy_context
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -28,12 +27,7 @@ from sb3buf.storage.inputs import piece_length
 _MOST_ROWS = 60
 _PLAN_BYTES = 1024  # what a read takes for each item, however small the item is
 
-
-class Findings(NamedTuple):
-    """What :func:`check` found."""
-
-    faults: list[str]  # printable lines that name what cannot be read
-    verdict: str
+Findings = tuple[list[str], str]  # printable lines that name what cannot be read, and a verdict
 
 
 def load_if_ours(file: str) -> Buffer:
@@ -126,7 +120,7 @@ def check(file: str, loaded: Buffer) -> Findings:
                 _read_through(piece)
         except ValueError as error:
             faults.append(printable(str(error)))
-    return Findings(faults, _verdict(len(faults), len(bar), unit))
+    return faults, _verdict(len(faults), len(bar), unit)
 
 
 def _members(path: Path) -> list[zipfile.Path]:
@@ -169,17 +163,16 @@ def _check_steps(loaded: Buffer) -> Findings:
     else:
         nest = {"observations": loaded.observations, "next_observations": loaded.next_observations}
         held = [filled_rows(loaded)] * loaded.n_envs
-    is_filled = np.arange(max(held))[:, None] < held
-    slots = np.flatnonzero(is_filled)
-    is_lost = np.zeros_like(is_filled)
+    slots = np.flatnonzero(np.arange(max(held))[:, None] < held)
+    lost: set[int] = set()
     faults = []
     for name, array in by_label(nest).items():
         # A plain array has nothing to decode, and its checksums have matched.
         if isinstance(array, CompressedArray):
             causes = _unreadable_slots(array, slots)
-            is_lost.flat[list(causes)] = True
+            lost.update(causes)
             faults += [printable(f"{name}: {line}") for line in _fault_lines(causes, len(held))]
-    return Findings(faults, _verdict(is_lost.sum(), len(slots), "step"))
+    return faults, _verdict(len(lost), len(slots), "step")
 
 
 def _unreadable_slots(array: CompressedArray, slots: np.ndarray) -> dict[int, str]:
