@@ -43,6 +43,7 @@ class MaskCNN(BaseFeaturesExtractor):
         is_mask = (highest > 1) & (highest < 255) & (space.low.min() >= 0)
         self._masks = np.flatnonzero(is_mask).tolist()
         self._intensities = np.flatnonzero(~is_mask).tolist()
+        highest[highest == 0] = 1  # no factor makes such a channel end at 1, so it stays as it is
         # SB3 has divided an image by 255 already. It leaves any other observation as it is.
         self._divisors = [1.0] if is_image_space(space) else highest[~is_mask].tolist()
 

@@ -519,3 +519,9 @@ def test_a_network_that_was_pickled_with_masks_alone_still_runs():
     expected = network(masks)
     del network._masks, network._intensities, network._divisors  # which release 0.3.0 did not have
     assert torch.equal(network(masks), expected)
+
+
+@pytest.mark.parametrize("low", [0, -1])
+def test_the_network_takes_a_channel_that_ends_at_zero(low):
+    space = gym.spaces.Box(low, np.tile([[[0]], [[1]]], (1, 48, 48)), seed=0)
+    assert MaskCNN(space)(torch.from_numpy(space.sample()[None])).isfinite().all()
