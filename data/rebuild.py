@@ -35,9 +35,12 @@ def make_runs(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Make the shipped data again.")
     parser.add_argument("what", choices=["recordings", "runs"])
-    parser.add_argument("folder", type=Path, help="where to write; 'data' replaces a checkout's files")
+    parser.add_argument("folder", help="where to write; 'data' replaces a checkout's files")
     args = parser.parse_args()
+    if not args.folder:
+        parser.error("folder must be the path of a folder, and is empty")
+    folder = Path(args.folder).expanduser()
     if args.what == "recordings":
-        make_recordings(args.folder.expanduser())
+        make_recordings(folder)
     else:
-        make_runs(args.folder.expanduser())
+        make_runs(folder)

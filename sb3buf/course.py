@@ -31,6 +31,8 @@ def write_course(folder: str | os.PathLike[str]) -> tuple[list[str], list[str]]:
     :return: the paths within the folder that were written, and those that were kept. A file that was up to date is
         in neither list.
     """
+    if folder == "":  # as from an unset shell variable
+        raise ValueError("folder must be the path of a folder, and is empty; '.' is the current one")
     root = Path(folder).expanduser()
     shipped = _shipped()
     for name in shipped:

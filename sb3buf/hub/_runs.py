@@ -56,10 +56,16 @@ def data_folder(folder: Folder = None) -> Path:
         folder = here / "_data"
         if not folder.is_dir():
             folder = here.parents[1] / "data"
-    path = Path(folder).expanduser()
+    path = folder_path(folder)
     if not path.is_dir():
         raise FileNotFoundError(f"there is no folder {path}")
     return path
+
+
+def folder_path(folder: str | os.PathLike[str]) -> Path:
+    if folder == "":  # as from an unset shell variable
+        raise ValueError("folder must be the path of a folder, and is empty; '.' is the current one")
+    return Path(folder).expanduser()
 
 
 def summary_path(root: Path, agent: str, env_id: str, seed: int, observation: Views) -> Path:

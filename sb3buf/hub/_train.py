@@ -21,7 +21,7 @@ from sb3buf.compiling import compile_for_masks
 from sb3buf.envs import DoomEnv
 from sb3buf.envs.views import Views, view_names
 from sb3buf.hub._agents import HYPERPARAMETERS, N_ENVS, build_model, pack_policy
-from sb3buf.hub._runs import FORMAT, Curve, Folder, agent_name, summary_path, task_name
+from sb3buf.hub._runs import FORMAT, Curve, Folder, agent_name, folder_path, summary_path, task_name
 from sb3buf.io.paths import open_to_write
 from sb3buf.storage.inputs import check_count
 
@@ -93,7 +93,7 @@ def train(
     check_count(episodes, "episodes")
     seed = int(seed)
     if folder is not None:
-        path = summary_path(Path(folder).expanduser(), agent, task, seed, observation)
+        path = summary_path(folder_path(folder), agent, task, seed, observation)
         path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the training
 
     if agent == "random":

@@ -215,3 +215,11 @@ lab.plot_sizes
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert 'pip install "sb3buf[doom]"' in result.stderr
     assert 'pip install "sb3buf[notebooks]"' in result.stderr.splitlines()[-1], result.stderr
+
+
+@pytest.mark.parametrize(
+    "command", ["notebooks", "train random basic --episodes 1 --folder", "estimate CartPole-v1 --directory"]
+)
+def test_an_empty_path_is_not_taken_for_the_current_folder(fail, command):
+    assert "must be the path of a folder" in fail(*command.split(), "")
+    assert not os.listdir()

@@ -1,5 +1,8 @@
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -209,3 +212,14 @@ def test_a_run_whose_weights_cannot_be_written_leaves_the_earlier_record(tmp_pat
     with pytest.raises(ValueError, match="folder"):
         _save(hub.Run("ppo", "basic", 0, 0, np.zeros(1), {}, hub.load_model("ppo", "basic")), record)
     assert record.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_an_empty_path_is_not_taken_for_the_current_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with pytest.raises(ValueError, match="must be the path of a folder"):
+        hub.train("random", "basic", episodes=1, folder="")
+    with pytest.raises(ValueError, match="must be the path of a folder"):
+        hub.load_scores("")
+    command = [sys.executable, data_folder() / "rebuild.py", "recordings", ""]
+    assert "must be the path of a folder" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert [path.as_posix() for path in Path().glob("*/*")] == ["runs/ppo"]
