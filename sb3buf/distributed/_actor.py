@@ -20,8 +20,7 @@ from zstandard import DICT_TYPE_RAWCONTENT, ZstdCompressionDict, ZstdCompressor,
 
 from sb3buf import codecs
 from sb3buf.buffers.nests import Nest
-from sb3buf.distributed._observations import Parts, part_name, subspaces
-from sb3buf.storage.inputs import as_numbers, fit_batch, fit_dtype
+from sb3buf.distributed._observations import Parts, fit_part, subspaces
 
 # An observation, a reward, an info, and the info of the reset if the episode ended.
 Step = tuple[Parts, float, dict, dict | None]
@@ -145,22 +144,9 @@ def call_method(env: gym.Env, name: str, args: tuple, kwargs: dict) -> object:
     return env.get_wrapper_attr(name)(*args, **kwargs)
 
 
-def is_wrapped(env: gym.Env, wrapper_class: type) -> bool:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, wrapper_class):
-            return True
-        env = env.env
-    return False
-
-
 def _to_parts(obs: Nest, space: gym.Space) -> Parts:
-    """A copy of an observation, in its space's shapes and dtypes. One that those would change is refused."""
     parts = {}
     for key, part in subspaces(space).items():
-        name = part_name(key)
-        shape = part.shape or ()
-        values = obs if key is None else obs[key]
-        values = as_numbers(values, name)
-        values = fit_batch(values[None], 1, shape, name).reshape(shape)
-        parts[key] = fit_dtype(values, np.dtype(part.dtype), name).copy()
+        value = obs if key is None else obs[key]
+        parts[key] = fit_part(key, value, part.shape or (), np.dtype(part.dtype))
     return parts

@@ -81,7 +81,8 @@ def _start(options: dict) -> None:
     earlier_children = psutil.Process().children()
     options.setdefault("logging_level", logging.ERROR)
     try:
-        with loopback_settings(), _sigterm_handler_kept():
+        # Ray's handler for SIGTERM would replace one that saves a checkpoint. Its processes end with ours anyway.
+        with loopback_settings(), mock.patch("ray._private.utils.set_sigterm_handler"):
             ray.init(address="local", include_dashboard=False, **options)
     except BaseException as error:
         # When ray.init fails, it leaves its processes until Python exits, and a client that waits for them.
@@ -121,17 +122,6 @@ def _interrupt_postponed() -> Iterator[None]:
         was_interrupted = signal.signal(signal.SIGINT, handler) is handler
         if was_interrupted:
             signal.raise_signal(signal.SIGINT)
-
-
-@contextmanager
-def _sigterm_handler_kept() -> Iterator[None]:
-    """Ray's own handler would take the place of one that saves a checkpoint. Its processes end with ours anyway."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread() and handler is not None:
-            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

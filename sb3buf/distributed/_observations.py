@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
-from sb3buf.buffers.nests import Nest, flatten, unflatten
-from sb3buf.buffers.spaces import LEAF_SPACES
-from sb3buf.storage.keys import Key
+from sb3buf.buffers.nests import LEAF_SPACES, Nest, flatten, unflatten
+from sb3buf.storage.inputs import as_numbers, fit_dtype
+from sb3buf.storage.keys import Key, Shape
 
 Parts = dict[Key, np.ndarray]
 
@@ -28,6 +28,16 @@ def subspaces(space: spaces.Space) -> dict[Key, spaces.Space]:
 def part_name(key: Key) -> str:
     """What an error calls a part."""
     return "the observation" if key is None else f"observation {key!r}"
+
+
+def fit_part(key: Key, value: object, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """A copy of a part, in its space's shape and dtype. One that those would change is refused."""
+    name = part_name(key)
+    array = as_numbers(value, name)
+    is_lone_number = array.size == 1 and shape in ((), (1,))
+    if array.shape != shape and not is_lone_number:
+        raise ValueError(f"{name} has shape {array.shape}, but its space has {shape}")
+    return fit_dtype(array.reshape(shape), dtype, name).copy()
 
 
 def stack(space: spaces.Space, observations: Sequence[Parts]) -> Nest:

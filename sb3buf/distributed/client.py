@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from sb3buf.buffers.nests import Nest, check_names
-from sb3buf.distributed._observations import Parts, part_name
+from sb3buf.distributed._observations import Parts, fit_part
 from sb3buf.distributed._protocol import PATH, Json, Message, authorization, check_returns, pack
 from sb3buf.extras import needs_extra
 from sb3buf.io.states import stored_dtype
-from sb3buf.storage.inputs import as_numbers, fit_dtype
 
 with needs_extra("remote"):
     from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
@@ -162,12 +161,7 @@ class PolicyClient:
         check_names(observation, dict.fromkeys(keys), "the observation")
         parts = {}
         for key, frame in zip(keys, frames, strict=True):
-            name = part_name(key)
-            array = as_numbers(observation[key], name)
-            shape = tuple(frame["shape"])
-            if array.shape != shape:
-                raise ValueError(f"{name} has shape {array.shape}, but the server's space has {shape}")
-            parts[key] = fit_dtype(array, stored_dtype(frame["dtype"]), name)
+            parts[key] = fit_part(key, observation[key], tuple(frame["shape"]), stored_dtype(frame["dtype"]))
         return parts
 
     def _receive(self, kind: str) -> Json:

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3buf.extras import needs_extra
@@ -195,7 +196,7 @@ class RayVecEnv(VecEnv):
         return self._ask(indices, make_call(methodcaller("get_wrapper_attr", attr_name)))
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return self._ask(indices, make_call(_actor.is_wrapped, wrapper_class))
+        return self._ask(indices, make_call(is_wrapped, wrapper_class))
 
     def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         self._change(self._numbers(indices), make_call(setattr, attr_name, value), attr_name, attribute=attr_name)

@@ -12,8 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3buf.buffers.nests import unflatten
-from sb3buf.buffers.spaces import LEAF_SPACES
+from sb3buf.buffers.nests import LEAF_SPACES, unflatten
 from sb3buf.distributed._listener import Episode, Listener
 from sb3buf.distributed._observations import interrupted_info, stack, subspaces
 from sb3buf.storage.inputs import check_count
