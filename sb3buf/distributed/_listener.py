@@ -16,7 +16,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from queue import Empty, SimpleQueue
 from threading import Condition, Thread
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from gymnasium import spaces
 
@@ -112,12 +112,12 @@ class Listener:
         frames = [describe(key, part) for key, part in subspaces(observation_space).items()]
         self._welcome = json.dumps({"type": "welcome", "observation": frames, "action": describe(None, action_space)})
 
-        self._lock = Condition()  # guards the next four
+        self._lock = Condition()  # guards the next three
         self.closed = False
         self._waiting: list[Episode] = []
         self._clients: set[ServerConnection] = set()
-        self._sockets: WeakSet[socket.socket] = WeakSet()  # also of those that have not finished the handshake
-        self._client_threads: WeakSet[Thread] = WeakSet()
+        # Each client's thread and socket, also where the handshake is not over.
+        self._sockets: WeakKeyDictionary[Thread, socket.socket] = WeakKeyDictionary()
 
         sock, self.address = _listen(host, port)
         self._server = serve(
@@ -158,7 +158,6 @@ class Listener:
                 return
             self.closed = True
             clients = list(self._clients)
-            sockets = list(self._sockets)
             self._lock.notify_all()
 
         # Closing a connection waits for the client's answer, so all wait together.
@@ -171,10 +170,10 @@ class Listener:
             closer.join(deadline - time.monotonic())
 
         # Cutting the listening socket also frees the port where a forked child holds it.
-        for sock in [*sockets, self._server.socket]:
-            _cut(sock)
+        _cut(self._server.socket)
         self._thread.join()
-        for thread in list(self._client_threads):
+        for thread, sock in list(self._sockets.items()):
+            _cut(sock)
             thread.join()
         self._server.socket.close()
         self._server.serve_forever()  # it returns at once on a closed socket, and shutdown() waits for that
@@ -194,17 +193,14 @@ class Listener:
 
     def _accept_client(self) -> None:
         sock, address = self._server.socket.accept()
+        # websockets' handler shakes hands, and then calls `_serve`.
+        thread = Thread(target=self._server.handler, args=(sock, address), name="PolicyServer client")
         try:
-            with self._lock:
-                self.check_open()  # so `close` either finds the socket, or no thread ever waits on it
-                self._sockets.add(sock)
-            # websockets' handler shakes hands, and then calls `_serve`.
-            thread = Thread(target=self._server.handler, args=(sock, address), name="PolicyServer client")
             thread.start()
         except BaseException:
             sock.close()  # so that the client tries again
             raise
-        self._client_threads.add(thread)
+        self._sockets[thread] = sock
 
     def _check_request(self, connection: ServerConnection, request: Request) -> Response | None:
         """Refuse a handshake with the wrong token or the wrong version."""
