@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,13 +32,11 @@ def load_recording(name: str, folder: Folder = None) -> TrajectoryBuffer:
     :param name: a key of ``RECORDINGS``, or the name of a file in ``folder/recordings`` without its ``.sb3buf``.
     :return: a :class:`TrajectoryBuffer`.
     """
-    if not re.fullmatch(r"\w[\w-]*", name):
-        raise ValueError(f"a recording's name holds only letters, digits, '_' and '-', unlike {name!r}")
     recordings = data_folder(folder) / "recordings"
-    path = recordings / f"{name}.sb3buf"
-    if not path.is_file():
-        held = sorted(other.stem for other in recordings.glob("*.sb3buf"))
+    held = sorted(path.stem for path in recordings.glob("*.sb3buf"))
+    if name not in held:
         raise FileNotFoundError(f"there is no recording {name!r} in {recordings}; it has {', '.join(held) or 'none'}")
+    path = recordings / f"{name}.sb3buf"
     recording = load(path)
     if not isinstance(recording, TrajectoryBuffer):
         raise ValueError(f"{path} holds a {type(recording).__name__}, not a TrajectoryBuffer")

@@ -202,7 +202,7 @@ def test_a_users_recording(tmp_path):
     assert np.array_equal(hub.load_recording("mine", tmp_path)[:]["observation"], [t.obs for t in stream])
     with pytest.raises(FileNotFoundError, match="it has mine"):
         hub.load_recording("masks", tmp_path)
-    with pytest.raises(ValueError, match="only letters"):
+    with pytest.raises(FileNotFoundError, match="it has mine"):
         hub.load_recording("../recordings/mine", tmp_path)
 
 
