@@ -105,7 +105,7 @@ class Estimate:
     def _fits_with_directory(self) -> bool:
         return self.expected - self.frames <= self.available and self.frames * DISK_FACTOR <= self.disk_available
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         text = (
             f"Observations of {self.buffer_size:,} transitions\n"
             f"  sb3buf    {format_bytes(self.expected):>10}  {_verdict(self.fits)} ({self.codec})\n"
@@ -123,10 +123,6 @@ class Estimate:
             f"{format_bytes(self.expected - self.frames)} of memory, and up to "
             f"{format_bytes(self.frames * DISK_FACTOR)} of the {format_bytes(self.disk_available)} free on that disk."
         )
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What a notebook shows."""
-        printer.text(str(self))
 
 
 def _verdict(fits: bool) -> str:
