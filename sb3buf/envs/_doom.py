@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3buf.envs._classes import class_mask
-from sb3buf.envs._engine import Engine
+from sb3buf.envs._engine import start_engine
 from sb3buf.envs._scenarios import Scenario, configure_game
 from sb3buf.envs.views import VIEWS, Views, view_names, views_space
 from sb3buf.storage.inputs import check_count
@@ -98,7 +98,7 @@ class DoomEnv(gym.Env):
             self.observation_space = views_space(observation, height, width)
 
         self._game = game
-        self._engine = Engine(game)
+        self._stop_engine = start_engine(game, self)
         self._state: GameState = None
         self._tics_left = 0.0  # in the episode, so 0 while none is running
 
@@ -146,10 +146,10 @@ class DoomEnv(gym.Env):
         return self._observe_part("rgb") if self.render_mode else None
 
     def close(self) -> None:
-        self._engine.close()
+        self._stop_engine()
 
     def _check_open(self) -> None:
-        if not self._engine.is_running:
+        if not self._stop_engine.alive:
             raise RuntimeError("this DoomEnv is closed")
 
     def _visible_state(self) -> GameState:

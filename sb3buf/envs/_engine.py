@@ -31,26 +31,24 @@ rm -rf "$3" /dev/shm/ViZDoom*"$2"
 _GAMES = ("Doom", "Heretic", "Hexen", "Strife", "Chex")
 
 
-class Engine:
-    """Starts a configured game. The engine stops on ``close()``, when this is collected, or when Python exits."""
+def start_engine(game: DoomGame, owner: object) -> weakref.finalize:
+    """Start a configured game, and return the call that stops it.
 
-    def __init__(self, game: DoomGame) -> None:
-        folder = tempfile.mkdtemp(prefix="sb3buf-doom-")
-        janitors: list[Popen] = []
-        self.close = weakref.finalize(self, _stop, os.getpid(), game, folder, janitors)
-        try:
-            _keep_files_in(folder, game)
-            with _interrupts_blocked():
-                game.init()
-            if sys.platform == "linux":
-                janitors += _start_janitors(game.get_instance_id(), folder)
-        except BaseException:
-            self.close()
-            raise
-
-    @property
-    def is_running(self) -> bool:
-        return self.close.alive
+    That call is also made when ``owner`` is collected, or when Python exits.
+    """
+    folder = tempfile.mkdtemp(prefix="sb3buf-doom-")
+    janitors: list[Popen] = []
+    stop = weakref.finalize(owner, _stop, os.getpid(), game, folder, janitors)
+    try:
+        _keep_files_in(folder, game)
+        with _interrupts_blocked():
+            game.init()
+        if sys.platform == "linux":
+            janitors += _start_janitors(game.get_instance_id(), folder)
+    except BaseException:
+        stop()
+        raise
+    return stop
 
 
 def _keep_files_in(folder: str, game: DoomGame) -> None:
@@ -88,8 +86,8 @@ def _start_janitors(instance: str, folder: str) -> Iterator[Popen]:
                 yield Popen(command, stdin=PIPE, cwd="/", start_new_session=True)
 
 
-def _stop(owner: int, game: DoomGame, folder: str, janitors: list[Popen]) -> None:
-    if os.getpid() != owner:  # a forked child must not stop its parent's game
+def _stop(pid: int, game: DoomGame, folder: str, janitors: list[Popen]) -> None:
+    if os.getpid() != pid:  # a forked child must not stop its parent's game
         return
     game.close()
     shutil.rmtree(folder, ignore_errors=True)

@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,7 @@ from sb3buf.storage.inputs import check_count
 #: The five games that the benchmarks measure.
 ATARI_GAMES: tuple[str, ...] = ("MsPacman", "Pong", "Breakout", "Seaquest", "Riverraid")
 _ATARI_SUFFIX = "NoFrameskip-v4"
+_DEATHMATCH_VIEWS = {"masks": ["mask"], "rgb": ["rgb"], "rgb+mask": ["rgb", "mask"]}  # by the workload's name
 
 # Doom's random policy. Each step may redraw the buttons, and then presses each with its own chance.
 _REDRAW_CHANCE = 0.4
@@ -35,6 +37,7 @@ _PRESS_CHANCES = {
 _OTHER_PRESS_CHANCE = 0.1
 
 
+@dataclass(eq=False)
 class Workload:
     """Transitions as an SB3 off-policy algorithm hands them to its buffer. Made by :func:`workload`.
 
@@ -42,25 +45,22 @@ class Workload:
     them. Its ``observation_space`` and ``action_space`` are those to build the buffer with.
     """
 
+    name: str  #: What is played.
+    steps: int  #: The steps of each env.
+    seed: int  #: For the envs and the policy.
+    float32: bool  #: Whether observations are divided by their upper bound.
     n_envs = 4  #: How many envs play side by side.
 
-    def __init__(self, name: str, steps: int, seed: int, float32: bool) -> None:
-        self.name = name
-        self.steps = steps
-        self.seed = seed
-        self.float32 = float32
-        with closing(_make_envs(name, 1)) as env:
+    def __post_init__(self) -> None:
+        with closing(_make_envs(self.name, 1)) as env:
             space = env.observation_space
             self.action_space = env.action_space
         assert isinstance(space, spaces.Box)
         self._high = np.float32(space.high.max())
-        self.observation_space = spaces.Box(0, 1, space.shape, np.float32) if float32 else space
+        self.observation_space = spaces.Box(0, 1, space.shape, np.float32) if self.float32 else space
 
     def __len__(self) -> int:
         return self.steps
-
-    def __repr__(self) -> str:
-        return f"workload({self.name!r}, steps={self.steps}, seed={self.seed}, float32={self.float32})"
 
     def __iter__(self) -> Iterator[Transition]:
         with closing(_make_envs(self.name, self.n_envs)) as env:
@@ -140,12 +140,8 @@ def _make_envs(name: str, n_envs: int) -> VecEnv:
     """The envs of a workload, with their channels first."""
     if name == "noise":
         return DummyVecEnv([NoiseEnv] * n_envs)
-    if name == "rgb":
-        return VecTransposeImage(_make_doom("deathmatch", "rgb", n_envs))
-    if name == "rgb+mask":
-        return _make_doom("deathmatch", ("rgb", "mask"), n_envs)
-    if name == "masks":
-        return _make_doom("deathmatch", "mask", n_envs)
+    if name in _DEATHMATCH_VIEWS:
+        return _make_doom("deathmatch", _DEATHMATCH_VIEWS[name], n_envs)
     if is_doom(name):
         return _make_doom(name, "mask", n_envs)
     try:
