@@ -11,7 +11,7 @@ import lazy_loader
 # A program may first save in a signal's handler or as Python exits, where importing is not safe.
 from sb3buf import files  # noqa: F401
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
 
 # sb3-contrib's buffers are left out, so that `import *` and `help` work where that package is missing.
