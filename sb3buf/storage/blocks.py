@@ -108,10 +108,8 @@ class Blocks:
         self.awaits_spill = True
         self.table[number, SEAL_AT] = 0
 
-    def keep_only(self, numbers: Table) -> None:
-        """Drop every other block."""
-        is_dead = self.table[:, SERIAL] > 0
-        is_dead[numbers] = False
+    def drop(self, is_dead: Mask) -> None:
+        """Free some blocks, given a flag for each id."""
         if is_dead.any():
             atomically(self._drop, is_dead)
 

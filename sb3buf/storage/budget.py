@@ -107,8 +107,8 @@ class Budget:
         """Call this before holding ``size`` more bytes. The items that a running write has replaced do not count."""
         if self.has_room(size):
             return
-        pinned = sum(store.index.pinned_bytes() for store in self.stores)
-        if not self.has_room(size - pinned):
+        replaced = sum(store.streams.unused_bytes() for store in self.stores if store.index.has_journal)
+        if not self.has_room(size - replaced):
             raise MemoryLimitError(
                 f"holding {format_bytes(size)} more than the present {format_bytes(self.held)} would cross "
                 f"max_bytes={self._max_bytes:,}. Nothing was added; the buffer can still be sampled and saved"

@@ -147,64 +147,49 @@ class Fields:
     def put(self, slots: np.ndarray, items: Row, then: Callable[[], None] = lambda: None, undo: bool = True) -> None:
         """Write conformed (n, *item) of some keys at any flat slots of the first column. Hold the lock.
 
-        A store takes each env at most once in a call, so frames are written in *runs* of such slots. The last run is
-        committed together with the plain arrays, and a journal can undo the others.
+        A store takes each env at most once in a call, so frames are written in *runs* of such slots. The plain arrays
+        are written last, since no journal can undo that.
 
         :param then: the rest of the change, which may be repeated. Either all of it happens, or none.
         :param undo: False saves the room for the earlier items, where an error means that the fields are given up.
         """
-        stores = {key: self.by_key[key].store for key in items}
-        compressed = {key: store for key, store in stores.items() if store}
-        pending: list[tuple[Key, int, Prepared]] = []
+        fields = [self.by_key[key] for key in items]
 
-        def commit_pending() -> None:
-            for key, row, frames in pending:
-                self.by_key[key].arrays[0][row] = frames
-
-        def write_runs(journal: Journal) -> None:
-            envs = slots % self.envs
-            starts = (np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist()
-            if starts and undo:
-                for key, store in compressed.items():
-                    journal.keep(store, slots[: starts[-1]], self.by_key[key].column)
+        def write_frames(journal: Journal) -> None:
+            for field in fields:
+                if field.store and undo:
+                    journal.keep(field.store, slots, field.column)
+            rows, envs = np.divmod(slots, self.envs)
+            starts = np.flatnonzero(envs[1:] <= envs[:-1]) + 1
             for start, stop in pairwise([0, *starts, len(slots)]):
-                commit_pending()
-                run = {key: items[key][start:stop] for key in compressed}
-                pending[:] = self._prepare_run(slots[start:stop], run)
+                run = {key: values[start:stop] for key, values in items.items()}
+                self._put_run(rows[start:stop], envs[start:stop], run)
 
         def conclude() -> None:
-            commit_pending()
-            self._put_plain(slots, items)
+            for field, values in zip(fields, items.values(), strict=True):
+                if not field.store:
+                    field.arrays[0].reshape(self.rows * self.envs, *values.shape[1:])[slots] = values
             then()
 
-        if compressed and len(slots):
-            write_or_undo(write_runs, conclude)
+        if len(slots) and any(field.store for field in fields):
+            write_or_undo(write_frames, conclude)
         else:
             atomically(conclude)
 
-    def _put_plain(self, slots: np.ndarray, items: Row) -> None:
-        for key, values in items.items():
-            field = self.by_key[key]
-            if not field.store:
-                field.arrays[0].reshape(self.rows * self.envs, *values.shape[1:])[slots] = values
-
-    def _prepare_run(self, slots: np.ndarray, items: Row) -> list[tuple[Key, int, Prepared]]:
-        """Store one item for each of some envs. The result says what to commit, for which key and in which row."""
-        rows, envs = np.divmod(slots, self.envs)
-        prepared: dict[Key, Prepared] = {}
+    def _put_run(self, rows: np.ndarray, envs: np.ndarray, items: Row) -> None:
+        """Write one item for each of some envs, each in its own row, to the keys that are compressed."""
+        distinct_rows = sorted(set(rows.tolist()))
         for store, members in self._members.items():
             keys = [key for key, _ in members if key in items]
-            if keys:
-                prepared.update(zip(keys, store.prepare(*[items[key] for key in keys], envs=envs), strict=True))
-        commits = []
-        distinct_rows = sorted(set(rows.tolist()))
-        for row in distinct_rows:
-            envs_in_row = envs[rows == row]
-            for key, frames in prepared.items():
-                # A store learns from its newest rows, and only the lowest has been reached by every env.
-                is_newest = frames.newest and row == distinct_rows[0]
-                commits.append((key, row, Prepared(envs_in_row, frames.ends, is_newest, frames.member_ends)))
-        return commits
+            if not keys:
+                continue
+            prepared = store.prepare(*[items[key] for key in keys], envs=envs)
+            for row in distinct_rows:
+                for key, frames in zip(keys, prepared, strict=True):
+                    # A store learns from its newest rows, and only the lowest has been reached by every env.
+                    is_newest = frames.newest and row == distinct_rows[0]
+                    in_row = Prepared(envs[rows == row], frames.ends, is_newest, frames.member_ends)
+                    store.commit(row, self.by_key[key].column, in_row)
 
     # Reading
 

@@ -85,6 +85,7 @@ class Housekeeper:
         self._item_bytes = decoder.item_bytes
         self._least_bytes = 0  # in blocks, since the last compaction
         self._move: _Move | None = None
+        self._sweep_waits = False  # for a journal to be closed
 
     @property
     def first_written(self) -> int:
@@ -106,11 +107,7 @@ class Housekeeper:
         index.refer(0, 0, nothing, 0, nothing)
 
         if index.replaced >= index.sweep_at:
-            self.sweep()
-            if not self._move and streams.blocks.nbytes > _GROWTH_TO_COMPACT * self._least_bytes:
-                self._move = _compaction(index, self._item_bytes)
-                self._least_bytes = streams.blocks.nbytes
-            self._least_bytes = min(self._least_bytes, streams.blocks.nbytes)
+            self._sweep_and_compact()
 
         effort = 0
         if self._move:
@@ -144,19 +141,29 @@ class Housekeeper:
     # Freeing memory
 
     def sweep(self) -> None:
+        """Free the segments that no slot refers to: now, or else once the store's journal is closed."""
         self._index.replaced = 0
-        self._writer.drop_unused()
+        self._sweep_waits = self._index.has_journal
+        if not self._sweep_waits:
+            self._writer.drop_unused()
 
     def tidy(self, undone: bool, is_within_limit: bool) -> None:
-        """After a journal, free what its pins have kept from being swept, or else what the undone write has stored."""
-        index = self._index
-        index.replaced = max(index.replaced, index.unpinned)
-        index.unpinned = 0
-        index.may_have_pins = False
+        """After a journal, free what the write has replaced, or else what the undone write has stored."""
         if undone:
             self._writer.stop()
-        if undone or index.replaced >= index.sweep_at or not is_within_limit:
-            self.sweep()
+        if undone or self._sweep_waits or not is_within_limit:
+            self._sweep_and_compact()
+
+    def _sweep_and_compact(self) -> None:
+        """Sweep, and begin a compaction if the store has grown nonetheless."""
+        self.sweep()
+        if self._sweep_waits:
+            return
+        held = self._streams.blocks.nbytes
+        if not self._move and held > _GROWTH_TO_COMPACT * self._least_bytes:
+            self._move = _compaction(self._index, self._item_bytes)
+            self._least_bytes = held
+        self._least_bytes = min(self._least_bytes, held)
 
     def set_directory(self, directory: str | None) -> None:
         """Say where sealed blocks go. Those that are in memory follow with the next write."""

@@ -1,78 +1,67 @@
 """Writes of many rows, such as ``array[:] = frames``, which are undone if they fail.
 
 Such a write cannot all be prepared out of sight in bounded memory. It writes row after row, and keeps the references
-that it replaces in a *journal*. Those are *pinned*: they still count as references, so their frames stay.
+that it replaces in a *journal*. Their frames stay, since a store is not swept while it has a journal.
 """
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from sb3buf._kernels.jit import Table
 from sb3buf.storage.atomic import Action, atomically
-from sb3buf.storage.references import NO_PIN, Items
+from sb3buf.storage.references import Items, References
 from sb3buf.storage.store import Store
-
-
-class _Entry(NamedTuple):
-    """What some slots held in one part of a store."""
-
-    part: Store
-    slots: Table
-    column: int
-    pins: Table
 
 
 class Journal:
     """What some slots held before a write."""
 
     def __init__(self) -> None:
-        # A store, its slots, their column, and their pins in each of the store's parts.
-        self._writes: list[tuple[Store, Table, int, dict[Store, Table]]] = []
+        # A store, its slots, their column, and their references in each of the store's parts.
+        self._entries: list[tuple[Store, Table, int, dict[Store, References]]] = []
+
+    def parts(self) -> set[Store]:
+        """Every store in which a written item may lie."""
+        return {part for store, *_ in self._entries for part in store.parts}
 
     def keep(self, store: Store, slots: Table, column: int) -> None:
-        """Pin what these slots hold. Call it before they are written."""
-        pins = {part: np.full(len(slots), NO_PIN, np.int64) for part in store.parts}
+        """Note what these slots hold. Call it before they are written."""
         # This only compiles the kernel. A signal's handler may have to undo the write, and cannot compile.
-        store.index.unpin(slots, column, pins[store], undo=False)
-        self._writes.append((store, slots, column, pins))
-        for part, own_pins in pins.items():
-            part.index.pin(slots, column, own_pins)
-
-    def _entries(self) -> list[_Entry]:
-        """The writes, part by part. A part that is newer than a write held nothing in its slots."""
-        entries = []
-        for store, slots, column, pins in self._writes:
-            for part in store.parts:
-                # One call, since a save in a signal's handler may make these pins meanwhile.
-                own_pins = pins.setdefault(part, np.zeros(len(slots), np.int64))
-                entries.append(_Entry(part, slots, column, own_pins))
-        return entries
+        store.index.recount(envs=0)
+        earlier = {part: part.index.by_slot[slots, column] for part in store.parts}
+        self._entries.append((store, slots, column, earlier))
+        for part in earlier:
+            part.index.has_journal = True
 
     def close(self, undo: bool) -> None:
         """Let go of the earlier items, or put them back. This may be repeated."""
-        for store, slots, column, pins in reversed(self._entries()):
-            store.index.unpin(slots, column, pins, undo)
+        if undo:
+            for store, slots, column, earlier in reversed(self._entries):
+                for part in store.parts:  # one that is newer than the entry held nothing in its slots
+                    part.index.by_slot[slots, column] = earlier.get(part, 0)
+        for part in self.parts():
+            if undo:
+                part.index.recount()
+            part.index.has_journal = False
 
     def tidy(self, undone: bool) -> None:
         """Free the frames that nothing refers to after :meth:`close`. This may be repeated."""
-        for store in {entry.part for entry in self._entries()}:
-            store.housekeeper.tidy(undone, store.budget.has_room(0))
+        for part in self.parts():
+            part.housekeeper.tidy(undone, part.budget.has_room(0))
 
     def bookmark(self) -> Action:
         """Give a call that takes back a :meth:`close`, so that the write can go on."""
-        pinned = [entry for entry in self._entries() if NO_PIN not in entry.pins]
+        had_journal = {part: part.index.has_journal for part in self.parts()}
         written_so_far = Journal()
-        for store, slots, column, _ in pinned:
+        for store, slots, column, _ in self._entries:
             written_so_far.keep(store, slots, column)
 
         def resume() -> None:
-            for store, slots, column, pins in pinned:
-                if NO_PIN in pins:
-                    store.index.pin(slots, column, pins)
             written_so_far.close(undo=True)
+            for part, has_journal in had_journal.items():
+                part.index.has_journal = has_journal
 
         return resume
 

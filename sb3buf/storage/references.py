@@ -18,7 +18,6 @@ from sb3buf.storage.streams import SEGMENTS_PER_STREAM, Streams
 Items = np.ndarray  # of (n, *item_shape), in a store's dtype
 References = NDArray[np.unsignedinteger]
 
-NO_PIN = -1  # in place of a pinned reference, before it is taken and after it is dropped
 _FEWEST_ROWS_TO_SWEEP = 4
 
 
@@ -46,8 +45,7 @@ class Index:
         self.columns = columns
         self.by_slot: References = np.zeros((streams.rows * streams.envs, columns), np.uint32)
         self.replaced = 0  # references, since the last sweep
-        self.unpinned = 0  # references, since the last journal was tidied up after
-        self.may_have_pins = False
+        self.has_journal = False  # a write that may be undone is under way, and needs the frames that it has replaced
         rows_to_sweep = max(streams.rows // SEGMENTS_PER_STREAM, _FEWEST_ROWS_TO_SWEEP)
         self.sweep_at = rows_to_sweep * streams.envs * columns  # a sweep is due once so many have been replaced
 
@@ -63,40 +61,23 @@ class Index:
             self.by_slot, row, column, last_column, first.envs, first.ends, last.ends, streams.segments, streams.counts
         )
 
-    def pin(self, slots: Table, column: int, pins: Table) -> None:
-        """Copy the references of some slots to ``pins``, and count the copies too, so that their frames stay."""
-        self.may_have_pins = True
-        _pin(self.by_slot, slots, column, pins, self.streams.segments, self.streams.counts)
-
-    def unpin(self, slots: Table, column: int, pins: Table, undo: bool) -> None:
-        """Drop the pins, or with ``undo``, put them back in their slots. This may be repeated."""
-        self.unpinned += _unpin(self.by_slot, slots, column, pins, undo, self.streams.segments, self.streams.counts)
-
-    def pinned_bytes(self) -> int:
-        """What is held only in case a write has to be undone. Finding that takes a pass over the slots."""
-        if not self.may_have_pins:
-            return 0
-        streams = self.streams
-        without_pins = streams.segments.copy()
-        without_pins[..., REFERENCE_COUNT] = 0
-        _count_all(self.references, without_pins, streams.counts)
-        return streams.live_bytes(streams.segments) - streams.live_bytes(without_pins)
+    def recount(self, envs: int | None = None) -> None:
+        """Work out the reference counts afresh, for every env or for the first few. That is a pass over the slots."""
+        _count_all(self.references, self.streams.segments[:envs], self.streams.counts)
 
     def restore(self, references: References) -> None:
         """Take over stored references to the restored streams, and count them."""
-        streams = self.streams
-        if (references.max(axis=(0, 2)) > streams.heads).any():
+        if (references.max(axis=(0, 2)) > self.streams.heads).any():
             raise FormatError("a slot refers to a frame beyond the last one stored")
         self.by_slot = references.reshape(-1, self.columns)
-        _count_all(references, streams.segments, streams.counts)
+        self.recount()
 
 
 @helper
-def _count(segments: Table, counts: Table, env: int, end: int, guess: int, change: int, ever: int) -> int:
+def _count(segments: Table, counts: Table, env: int, end: int, guess: int, change: int) -> int:
     """Change the counts of each segment that a reference's item has a frame in. Returns the index of the last.
 
     :param guess: that index, if it is known. A right guess spares the search.
-    :param ever: the change of EVER, which neither pins nor overwriting touch.
     """
     if not end:
         return guess
@@ -107,7 +88,7 @@ def _count(segments: Table, counts: Table, env: int, end: int, guess: int, chang
     index = last
     while index >= 0 and segments[env, index, FIRST] + segments[env, index, COUNT] > start:
         segments[env, index, REFERENCE_COUNT] += change
-        segments[env, index, EVER] += ever
+        segments[env, index, EVER] += max(change, 0)
         index -= 1
     return last
 
@@ -133,8 +114,8 @@ def _refer(
             new = last_ends[env] if column == last_column else first_ends[env]
             by_slot[slot, column] = new
             # In a ring, the new item is in the last segment, and the old one in the first.
-            _count(segments, counts, env, new, counts[env] - 1, 1, 1)
-            _count(segments, counts, env, old, 0, -1, 0)
+            _count(segments, counts, env, new, counts[env] - 1, 1)
+            _count(segments, counts, env, old, 0, -1)
             if old:
                 replaced += 1
     return replaced
@@ -142,36 +123,11 @@ def _refer(
 
 @kernel
 def _count_all(references: References, segments: Table, counts: Table) -> None:
-    rows, envs, columns = references.shape
-    for env in range(envs):
+    rows, _, columns = references.shape
+    for env in range(len(segments)):
+        segments[env, :, REFERENCE_COUNT] = 0
+        segments[env, :, EVER] = 0
         guess = 0
         for row in range(rows):
             for column in range(columns):
-                guess = _count(segments, counts, env, np.int64(references[row, env, column]), guess, 1, 1)
-
-
-@kernel
-def _pin(by_slot: References, slots: Table, column: int, pins: Table, segments: Table, counts: Table) -> None:
-    for i, slot in enumerate(slots):
-        pins[i] = by_slot[slot, column]
-        _count(segments, counts, slot % len(counts), pins[i], 0, 1, 0)
-
-
-@kernel
-def _unpin(
-    by_slot: References, slots: Table, column: int, pins: Table, undo: bool, segments: Table, counts: Table
-) -> int:
-    """Returns how many references it dropped."""
-    dropped = 0
-    for i, slot in enumerate(slots):
-        end = pins[i]
-        if end == NO_PIN:
-            continue
-        if undo:
-            end = np.int64(by_slot[slot, column])
-            by_slot[slot, column] = pins[i]
-        pins[i] = NO_PIN
-        _count(segments, counts, slot % len(counts), end, 0, -1, 0)
-        if end:
-            dropped += 1
-    return dropped
+                guess = _count(segments, counts, env, np.int64(references[row, env, column]), guess, 1)

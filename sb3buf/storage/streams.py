@@ -29,6 +29,7 @@ from sb3buf._kernels.tables import (
     REFERENCE_COUNT,
     SEAL_AT,
     SEGMENT_COLUMNS,
+    SERIAL,
     SIZE,
     STACK,
     USED,
@@ -272,14 +273,14 @@ class Streams:
 
     def drop_unused(self, writing: bool) -> None:
         """Free each segment that no slot refers to, unless ``writing`` and the next item may share its frames."""
-        is_live = self._is_live(self.segments, writing)
+        is_live = self._is_live(writing)
         counts = is_live.sum(axis=1)
         if (counts < self.counts).any():
             kept = np.zeros(self.segments.shape, np.int64)
             kept[np.arange(kept.shape[1]) < counts[:, None]] = self.segments[is_live]
             # One statement, against Ctrl-C.
             self.segments, self.counts = kept, counts
-        self.blocks.keep_only(self._blocks_of(self.segments))
+        self.blocks.drop(self._unused_blocks(writing))
 
     def start_lap(self) -> None:
         """Drop every segment, and expect to do so again once each row has been written."""
@@ -289,21 +290,23 @@ class Streams:
         self.counts[...] = 0
         self.segments[...] = 0
 
-    def live_bytes(self, segments: Table) -> int:
-        """The memory of the blocks that would stay, while writing, if these were the segments' reference counts."""
-        numbers = np.unique(self._blocks_of(segments[self._is_live(segments, writing=True)]))
-        in_memory = numbers[self.blocks.files[numbers] == 0]
-        return int(self.blocks.table[in_memory, SIZE].sum() + ARRAY_OVERHEAD * np.count_nonzero(numbers))
+    def unused_bytes(self) -> int:
+        """The memory that :meth:`drop_unused` would free, while writing."""
+        is_freed = self._unused_blocks(writing=True) & (self.blocks.files == 0)
+        return int(np.sum(self.blocks.table[is_freed, SIZE] + ARRAY_OVERHEAD))
 
-    def _is_live(self, segments: Table, writing: bool) -> Mask:
-        is_live = segments[..., REFERENCE_COUNT] > 0
+    def _is_live(self, writing: bool) -> Mask:
+        is_live = self.segments[..., REFERENCE_COUNT] > 0
         if writing:
-            is_live |= self.in_use() & (reach_of(segments) > self.heads[:, None])
+            is_live |= self.in_use() & (reach_of(self.segments) > self.heads[:, None])
         return is_live
 
-    def _blocks_of(self, segments: Table) -> Table:
-        """The blocks that these segments name, and the present context."""
-        return np.append(segments[..., BLOCK : CONTEXT + 1], self.context_block)
+    def _unused_blocks(self, writing: bool) -> Mask:
+        """Which blocks no live segment names. The present context is used in any case."""
+        is_unused = self.blocks.table[:, SERIAL] > 0
+        is_unused[self.segments[self._is_live(writing), BLOCK : CONTEXT + 1]] = False
+        is_unused[self.context_block] = False
+        return is_unused
 
     # Where the bytes go
 

@@ -132,9 +132,9 @@ class Watchers:
             self.counts[event] += 1
 
     def undo(self, real, journal, undo):
-        is_new = any(set(holder.parts) - set(pins) for holder, _, _, pins in journal._writes)
+        is_new = any(set(holder.parts) - set(earlier) for holder, _, _, earlier in journal._entries)
         self.counts["a write of many rows was undone in groups that began within it"] += undo and is_new
-        self.counts["a write of many rows was undone"] += bool(undo and journal._writes)
+        self.counts["a write of many rows was undone"] += bool(undo and journal._entries)
         real(journal, undo)
 
     def rejoin(self, real, before, segment):

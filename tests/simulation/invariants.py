@@ -26,6 +26,7 @@ def check_store(store):
 
 
 def _check_part(store):
+    assert not store.index.has_journal, "a closed journal still holds sweeps back"
     streams = store.streams
     segments, in_use = streams.segments, np.arange(streams.segments.shape[1]) < streams.counts[:, None]
     first, end, used = segments[..., t.FIRST], segments[..., t.FIRST] + segments[..., t.COUNT], segments[in_use]

@@ -262,17 +262,17 @@ def test_stored_groups_that_do_not_make_up_the_items_are_refused(damage):
         CompressedArray.from_state(state)
 
 
-def test_a_save_from_a_signal_s_handler_leaves_no_pin_in_a_group_that_a_write_has_just_made():
+def test_a_save_from_a_signal_s_handler_leaves_no_journal_in_a_group_that_a_write_has_just_made():
     frames = joined(40)
     array = CompressedArray(frames.shape, env_axis=False)
     copies = []
 
-    def save_after_the_first_zeros(frame, event, function):
-        if event == "c_return" and function is np.zeros and frame.f_code.co_name == "_entries":
+    def save_as_the_journal_closes(frame, event, _):
+        if event == "return" and frame.f_code.co_name == "parts" and frame.f_back.f_code.co_name == "close":
             sys.setprofile(None)
             copies.append(copy.deepcopy(array))
 
-    sys.setprofile(save_after_the_first_zeros)
+    sys.setprofile(save_as_the_journal_closes)
     try:
         array[:] = frames
     finally:

@@ -180,7 +180,7 @@ def test_a_second_ctrl_c_does_not_cut_the_undoing_of_a_write_short(monkeypatch):
         real = getattr(owner, name)
 
         def call(*arguments, **options):
-            calls[name] += not options  # the unpin that only compiles has one
+            calls[name] += not options  # the recount that only compiles has one
             if calls[name] in numbers:
                 raise KeyboardInterrupt
             return real(*arguments, **options)
@@ -188,10 +188,10 @@ def test_a_second_ctrl_c_does_not_cut_the_undoing_of_a_write_short(monkeypatch):
         monkeypatch.setattr(owner, name, call)
 
     interrupted(array.store, "commit", [4])
-    interrupted(array.store.index, "unpin", [1, 4])
+    interrupted(array.store.index, "recount", [1, 2])
     with pytest.raises(KeyboardInterrupt):
         array[:] = 2
-    assert calls["unpin"] > 4
+    assert calls["recount"] == 3
     assert_same(array[:], np.ones(array.shape, np.uint8))
 
 
