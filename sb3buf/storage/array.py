@@ -5,6 +5,7 @@ import math
 import operator
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +20,11 @@ from sb3buf.storage.budget import Budget, format_bytes
 from sb3buf.storage.groups import GroupingStore
 from sb3buf.storage.indexing import (
     Index,
-    MaskSelection,
     Selection,
     Taken,
     as_slice,
     gives_view,
     in_bounds,
-    parts_of,
     selection_of,
 )
 from sb3buf.storage.inputs import as_numbers, as_sliceable, fit_batch, fit_dtype, piece_length
@@ -34,6 +33,11 @@ from sb3buf.storage.keys import Shape
 from sb3buf.storage.protocols import ActsAsArray, Guard, Value, apply, stand_in
 from sb3buf.storage.store import Prepared, Store
 from sb3buf.storage.views import DecodedView, Source, view_of
+
+try:
+    from numpy.lib.array_utils import byte_bounds
+except ImportError:  # NumPy 1
+    from numpy import byte_bounds  # type: ignore[attr-defined, no-redef]
 
 
 class Arrangement(NamedTuple):
@@ -61,7 +65,7 @@ class CompressedArray(ActsAsArray, Stateful):
 
     Indexing follows NumPy's rules, so ``array[3][0] = 5`` changes the array. Writing is cheapest a whole row at a
     time, in order, since each env's item is compared with the one written before it. NumPy's methods, operators and
-    functions work too, on a decoded copy of the whole array (see docs/data.md).
+    functions work too, on a decoded copy of the whole array (see docs/data.md), and so do ``ndim`` and ``size``.
 
     :param shape: ``(rows, envs, *item_shape)``, or ``(rows, *item_shape)`` with ``env_axis=False``.
     :param dtype: the type of the elements, which is any of NumPy's numeric types or bool.
@@ -103,7 +107,7 @@ class CompressedArray(ActsAsArray, Stateful):
         """
         source = as_sliceable(array, "array", options.get("env_axis", True))
         compressed = cls(source.shape, source.dtype.newbyteorder("="), **options)
-        step = cls._rows_per_piece(compressed)
+        step = cls._items_per_piece(compressed) // compressed.store.envs
         for start in range(0, len(compressed), step):
             rows = slice(start, min(start + step, len(compressed)))
             compressed[rows] = source[rows]
@@ -141,16 +145,6 @@ class CompressedArray(ActsAsArray, Stateful):
         return self._dtype
 
     @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
     def nbytes(self) -> int:
         """Everything held: records, indexes, dictionaries, open tails and slack.
 
@@ -176,7 +170,11 @@ class CompressedArray(ActsAsArray, Stateful):
     # Views that stay compressed
 
     def reshape(self, *shape: Value, order: str = "C", **options: Value) -> Value:
-        """As NumPy's. The result stays compressed if it keeps the items apart, as ``(-1, *item_shape)`` does."""
+        """As NumPy's. The result stays compressed if it keeps the items apart, as ``(-1, *item_shape)`` does.
+
+        It is a view where NumPy's is. So ``swapaxes(0, 1).reshape(-1, *item_shape)`` gives a copy, unless there is only
+        one row or one env. That copy is compressed too, and a write to it does not reach this array.
+        """
         store = self.store
         lead, _, by_env, is_swapped = self.arrangement
         sizes = stand_in(self).reshape(*shape).shape
@@ -198,7 +196,10 @@ class CompressedArray(ActsAsArray, Stateful):
         return self.reshape(stand_in(self).squeeze(axis).shape)
 
     def swapaxes(self, axis1: int, axis2: int) -> Value:
-        """As NumPy's. The result stays compressed if the axes are the rows and the envs."""
+        """As NumPy's. The result is a compressed view if the axes are the rows and the envs.
+
+        A :meth:`reshape` that then merges those two gives a copy, as in NumPy.
+        """
         stand_in(self).swapaxes(axis1, axis2)  # NumPy checks the axes
         if {axis1 % self.ndim, axis2 % self.ndim} != {0, 1} or not self._has_rows_and_envs():
             return apply(np.ndarray.swapaxes, (self, axis1, axis2), {})
@@ -208,9 +209,8 @@ class CompressedArray(ActsAsArray, Stateful):
 
     def _has_rows_and_envs(self) -> bool:
         """Whether the leading axes are the store's rows and envs, in either order."""
-        if self.arrangement.by_env:
-            return self.arrangement.lead == (self.store.envs, self.store.rows)
-        return self.arrangement.lead == (self.store.rows, self.store.envs)
+        dims = self.store.rows, self.store.envs
+        return self.arrangement.lead == (dims[::-1] if self.arrangement.by_env else dims)
 
     def _view(self, store: Store, arrangement: Arrangement) -> "CompressedArray":
         if 1 in (store.rows, store.envs):  # both orders are the same, so take the one that suits the axes
@@ -222,49 +222,46 @@ class CompressedArray(ActsAsArray, Stateful):
     def __getitem__(self, index: Index) -> Value:
         lead, item, _, _ = self.arrangement
         if len(lead) == 1 and type(index) is np.ndarray and index.ndim and index.dtype.kind == "i":  # a rollout's batch
-            positions = in_bounds(index, lead[0], 0).flatten()  # a copy, since kernels want it contiguous and writable
-            return self._read(positions, reuse=True).reshape(index.shape + item)
+            return self._read(in_bounds(index, lead[0], 0), reuse=True)
         selection = selection_of(index, lead, item)
-        parts = parts_of(index)
-        is_batch = len(parts) > 0 and isinstance(parts[0], np.ndarray)
-        result = self._select(selection, reuse=is_batch)
+        is_view = gives_view(index)
+        result = self._select(selection, reuse=not is_view)
         if selection.is_scalar:
             return result[()]
-        if isinstance(selection, Selection) and result.size and gives_view(index):
+        if is_view and result.size:
             return view_of(_Region(result, self, selection.taken))
         return result
 
-    def _select(self, selection: Selection | MaskSelection, reuse: bool = False) -> np.ndarray:
+    def _select(self, selection: Selection, reuse: bool = False) -> np.ndarray:
         if 0 in selection.shape:
             return np.empty(selection.shape, self._dtype)
-        if isinstance(selection, Selection) and selection.is_whole:
+        if selection.is_whole:
             return self._read(selection.positions(), reuse).reshape(selection.shape)
         result = np.empty(selection.shape, self._dtype)
         arranged = selection.arrange(result)
         with self.store.lock:
             for positions, within, where in selection.pieces(self._items_per_piece()):
-                arranged[where] = self._read(positions).reshape(positions.shape + self.arrangement.item)[within]
+                arranged[where] = self._read(positions)[within]
         return result
 
     def _read(self, positions: np.ndarray, reuse: bool = False) -> np.ndarray:
-        """The items at some positions, as (n, *item_shape) of the store."""
-        items = self.store.read(self._slots(positions), column=self.column, reuse=reuse)[0]
-        return items if items.dtype == self._dtype else cast(items, self._dtype)
+        """The items at some positions, as (*positions.shape, *item_shape)."""
+        [items] = self.store.read(self._slots(positions), column=self.column, reuse=reuse)
+        if items.dtype != self._dtype:
+            items = cast(items, self._dtype)
+        return items.reshape(positions.shape + self.arrangement.item)
 
     def _slots(self, positions: np.ndarray) -> np.ndarray:
-        positions = positions.reshape(-1)
+        positions = positions.ravel()
         if self.arrangement.by_env:
             envs, rows = np.divmod(positions, self.store.rows)
             return rows * self.store.envs + envs
         return positions
 
     def _items_per_piece(self) -> int:
-        """How many items to read at a time."""
-        return piece_length(math.prod(self.arrangement.item) * self._dtype.itemsize)
-
-    def _rows_per_piece(self) -> int:
-        """How many rows to write at a time; whole rows are the cheapest."""
-        return max(self._items_per_piece() // self.store.envs, 1)
+        """How many items to read or write at a time. That is a number of whole rows, which are the cheapest."""
+        envs = self.store.envs
+        return envs * piece_length(envs * math.prod(self.arrangement.item) * self._dtype.itemsize)
 
     # Writing
 
@@ -291,27 +288,18 @@ class CompressedArray(ActsAsArray, Stateful):
         :meta private:
         """
         selection = selection_of(index, self.arrangement.lead, self.arrangement.item)
-        is_whole = isinstance(selection, Selection) and selection.is_whole
-        values = self._fit(values, selection.shape, is_whole)
+        values = self._fit(values, selection.shape)
         if not values.size:
             return
-
-        def write_pieces(journal: Journal | None) -> None:
-            if isinstance(selection, Selection) and is_whole:
-                self._put(selection.positions(), values, journal)
-            else:
-                self._edit(selection, values, journal)
-
-        # At most a row's worth of whole items is one piece, which needs no journal of ours.
-        row_length = 1 if self.arrangement.by_env else self.store.envs
-        is_one_piece = is_whole and values.size <= row_length * math.prod(self.arrangement.item)
         with self.store.lock:
-            if journal or is_one_piece:
-                write_pieces(journal)
+            if selection.is_whole and values.size <= self._items_per_piece() * math.prod(self.arrangement.item):
+                self._put(selection.positions(), values, journal)
+            elif journal:
+                self._write_pieces(selection, values, journal)
             else:
-                write_or_undo(write_pieces)
+                write_or_undo(partial(self._write_pieces, selection, values))
 
-    def _fit(self, value: Value, shape: Shape, is_whole: bool) -> np.ndarray:
+    def _fit(self, value: Value, shape: Shape) -> np.ndarray:
         """``value`` in the store's dtype and broadcast to ``shape``. Every check comes before the first write."""
         given = as_numbers(value, "value")
         values = given
@@ -325,40 +313,31 @@ class CompressedArray(ActsAsArray, Stateful):
         try:
             return np.broadcast_to(values.reshape(values.shape[spare_axes:]), shape)
         except ValueError:
-            is_row = is_whole and math.prod(shape) == self.store.envs * math.prod(self.arrangement.item)
-            if not is_row:
+            if shape != (self.store.envs, *self.store.item_shape):
                 raise ValueError(f"value has shape {values.shape}, but {shape} is expected") from None
-        return fit_batch(values, self.store.envs, self.arrangement.item, "value").reshape(shape)
+        return fit_batch(values, shape[0], shape[1:], "value")  # for a row, this can tell more
 
-    def _edit(self, selection: Selection | MaskSelection, values: np.ndarray, journal: Journal | None) -> None:
-        """Write to parts of items, which takes reading each, changing it and storing it again."""
+    def _write_pieces(self, selection: Selection, values: np.ndarray, journal: Journal) -> None:
+        """Write a few items at a time, since ``values`` may be broadcast, or cover only a small part of each item."""
         arranged = selection.arrange(values)
-        for positions, within, where in selection.pieces(self._rows_per_piece() * self.store.envs):
-            items = self.store.read(self._slots(positions), column=self.column)[0]
-            items = items.reshape(positions.shape + self.arrangement.item)
-            items[within] = arranged[where]
+        for positions, within, where in selection.pieces(self._items_per_piece()):
+            if selection.is_whole:
+                items = arranged[where]
+                positions = positions[within[0]]
+            else:
+                [items] = self.store.read(self._slots(positions), column=self.column)
+                items.reshape(positions.shape + self.arrangement.item)[within] = arranged[where]
             self._put(positions, items, journal)
 
     def _put(self, positions: np.ndarray, values: np.ndarray, journal: Journal | None) -> None:
-        """Write an item to each position. ``values`` may be broadcast, so only a piece of it is laid out at a time."""
-        store = self.store
+        """Write an item to each position."""
         slots = self._slots(positions)
-        step = self._rows_per_piece() * store.envs
-        in_any_order = not self.arrangement.by_env or store.envs == 1
-        if in_any_order and len(slots) <= step:
-            put_items(store, slots, values.reshape(-1, *store.item_shape), self.column, journal)
-            return
-        # Items that go env after env are written row after row instead, since whole rows are the cheapest.
-        order = np.arange(len(slots)) if in_any_order else np.argsort(slots, kind="stable")
-        # The axes of `values` along which the items lie. An index may add axes of length one anywhere, so these are
-        # found by their size. The first is a spare one, in case there are none.
-        lead = [1]
-        while math.prod(lead) < len(slots):
-            lead.append(values.shape[len(lead) - 1])
-        for start in range(0, len(slots), step):
-            piece = order[start : start + step]
-            items = values[None][np.unravel_index(piece, lead)]
-            put_items(store, slots[piece], items.reshape(-1, *store.item_shape), self.column, journal)
+        items = values.reshape(-1, *self.store.item_shape)
+        if self.arrangement.by_env and self.store.envs > 1:  # row after row is cheaper
+            order = np.argsort(slots, kind="stable")
+            slots = slots[order]
+            items = items[order]
+        put_items(self.store, slots, items, self.column, journal)
 
     # What NumPy's functions need
 
@@ -466,11 +445,8 @@ class _Region(Source):
         ranges, outer = self._ranges()
         values = self.values.reshape([len(along) for along in ranges])
         # The view's lowest and highest byte tell which part of the outermost axis it lies in.
-        offset = part.ctypes.data - values.ctypes.data
-        reaches = (np.array(part.shape, np.int64) - 1) * part.strides
-        lowest = offset + int(reaches[reaches < 0].sum())
-        highest = offset + int(reaches[reaches > 0].sum()) + part.itemsize - 1
-        covered = slice(lowest // values.strides[outer], highest // values.strides[outer] + 1)
+        start, stop = np.subtract(byte_bounds(part), values.ctypes.data, dtype=np.int64)
+        covered = slice(start // values.strides[outer], (stop - 1) // values.strides[outer] + 1)
         ranges[outer] = ranges[outer][covered]
         return tuple(as_slice(along) for along in ranges), values[(slice(None),) * outer + (covered,)]
 

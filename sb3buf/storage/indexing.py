@@ -42,6 +42,9 @@ class Selection:
     :ivar is_scalar: whether NumPy gives a scalar rather than an array.
     """
 
+    is_whole = False
+    is_scalar = False
+
     def __init__(self, parts: list[Index], lead: Shape, item: Shape) -> None:
         self._lead = lead
         sizes = lead + item
@@ -55,18 +58,16 @@ class Selection:
         self.taken, lengths, self._block_axis = _resolve(parts, sizes)
         self._block = outline.shape[self._block_axis :][: outline.ndim - len(lengths)]
         self.shape = (*lengths[: self._block_axis], *self._block, *lengths[self._block_axis :])
-        self.is_whole = True
-        for taken, size in zip(self.taken[len(lead) :], item, strict=True):
-            if type(taken) is not range or taken != range(size):
-                self.is_whole = False
+        self._of_item = self.taken[len(lead) :]
+        self.is_whole = all(
+            type(taken) is range and taken == range(size) for taken, size in zip(self._of_item, item, strict=True)
+        )
 
     def positions(self) -> np.ndarray:
         """The items of a selection that is whole and not empty, in the result's order."""
         starts, offsets = self._starts_and_offsets()
-        if isinstance(starts, int):
-            return offsets + starts
         before_block = math.prod(self.shape[: self._block_axis])
-        return (starts.reshape(-1, 1) + offsets.reshape(before_block, 1, -1)).reshape(-1)
+        return (starts[:, None] + offsets.reshape(before_block, 1, -1)).ravel()
 
     def arrange(self, result: np.ndarray) -> np.ndarray:
         """A view with the block's axes and then the slices'. Each has a spare first axis, in case it has none."""
@@ -80,7 +81,6 @@ class Selection:
         sliced_lead = 1, *_slice_lengths(self.taken[: len(self._lead)])
 
         # The block's elements are grouped by their items, so that an item that is named often is decoded once.
-        starts = np.broadcast_to(starts, self._block).reshape(-1)
         distinct, start_numbers = np.unique(starts, return_inverse=True)
         per_group = max(most // len(offsets), 1)
         groups, number_in_group = np.divmod(start_numbers, per_group)
@@ -90,7 +90,7 @@ class Selection:
         for group, elements in enumerate(np.split(in_order, ends[:-1])):
             group_starts = distinct[group * per_group : (group + 1) * per_group]
             in_block = np.unravel_index(elements, (1, *self._block))
-            in_items = [self._in_item(taken, in_block) for taken in self.taken[len(self._lead) :]]
+            in_items = [self._in_item(taken, in_block) for taken in self._of_item]
             # The slices alone may take too many items for one piece.
             for first in range(0, len(offsets), most):
                 some = np.arange(first, min(first + most, len(offsets)))
@@ -106,26 +106,22 @@ class Selection:
             return as_slice(taken)
         return np.broadcast_to(taken, (1, *self._block))[in_block]
 
-    def _starts_and_offsets(self) -> tuple[int | np.ndarray, np.ndarray]:
-        """A selected item's position is one of the starts, which the block gives, plus an offset from the slices."""
-        starts: int | np.ndarray = 0
+    def _starts_and_offsets(self) -> tuple[np.ndarray, np.ndarray]:
+        """A selected item's position is a start, for its element of the block, plus an offset from the slices."""
+        starts = np.zeros(self._block, np.int64)
         offsets = _NO_OFFSET
         stride = math.prod(self._lead)
-        for axis, size in enumerate(self._lead):
-            taken = self.taken[axis]
+        for taken, size in zip(self.taken, self._lead, strict=False):
             stride //= size
             if isinstance(taken, range):
-                along = np.arange(taken.start * stride, taken.stop * stride, taken.step * stride, dtype=np.int64)
-                offsets = along if offsets is _NO_OFFSET else np.add.outer(offsets, along).reshape(-1)
+                offsets = np.add.outer(offsets, stride * np.arange(taken.start, taken.stop, taken.step, np.int64))
             else:
-                starts = starts + taken % size * stride
-        return starts, offsets
+                starts += taken % size * stride
+        return starts.ravel(), offsets.ravel()
 
 
-class MaskSelection:
+class MaskSelection(Selection):
     """What a lone mask selects that reaches into the items. Coordinates would take many times the result's memory."""
-
-    is_scalar = False
 
     def __init__(self, mask: np.ndarray, lead: Shape, item: Shape) -> None:
         sizes = lead + item
@@ -149,7 +145,7 @@ class MaskSelection:
             start = stop
 
 
-def selection_of(index: Index, lead: Shape, item: Shape) -> Selection | MaskSelection:
+def selection_of(index: Index, lead: Shape, item: Shape) -> Selection:
     parts = [_normalize(part) for part in parts_of(index)]
     if len(parts) == 1 and _is_mask(parts[0]) and parts[0].ndim > len(lead):
         return MaskSelection(parts[0], lead, item)
@@ -177,15 +173,12 @@ def leading_positions(index: Index, lead: Shape) -> np.ndarray | None:
 
 
 def in_bounds(indices: np.ndarray, size: int, axis: int) -> np.ndarray:
-    """An integer array as int64 indices of an axis, counted from its start."""
-    if indices.size:
-        lowest = int(indices.min())
-        for index in (lowest, int(indices.max())):
-            if not -size <= index < size:
-                raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
-        if lowest < 0:
-            return indices.astype(np.int64) % size
-    return indices.astype(np.int64, copy=False)
+    """A copy of an integer array, as int64 indices of an axis, counted from its start."""
+    indices = indices.astype(np.int64)
+    outside = indices[(indices < -size) | (indices >= size)]
+    if outside.size:
+        raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
+    return indices % size
 
 
 def as_slice(taken: range) -> slice:
