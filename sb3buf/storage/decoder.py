@@ -85,7 +85,7 @@ class HostDecoder:
     def __init__(self, index: Index, writer: Writer, item_shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.item_shape = item_shape
         self.item_bytes = math.prod(item_shape) * dtype.itemsize
-        self.ahead: tuple[bytes, list[Items]] | None = None  # the identity of an expected read, and its result
+        self.ahead: tuple[Table, list[Items]] | None = None  # the slots of an expected read, and its result
         self._index = index
         self._writer = writer
         self._dtype = dtype
@@ -188,21 +188,19 @@ class HostDecoder:
         coded_bytes = pipeline.layout.stack * pipeline.coded.nbytes
         blocks = request.blocks
 
-        def carry_out(piece: slice, canvas: Bytes, column_stride: int, item_stride: int) -> None:
-            plan = request.plan(number, column_stride, item_stride, piece)
+        def decode_piece(piece: slice) -> None:
+            target = out[piece.start * item_stride :], column_stride, item_stride
+            canvas, *strides = target
+            if not pipeline.decodes_in_place:
+                column_bytes = (piece.stop - piece.start) * coded_bytes
+                canvas = np.empty(request.columns * column_bytes, np.uint8)
+                strides = [column_bytes, coded_bytes]
+            plan = request.plan(number, strides[0], strides[1], piece)
             if plan.needs_codec:
                 pipeline.codec.decode_batch(Batch(pipeline.coded, plan.steps, blocks.table, blocks.arrays, canvas))
             copy_steps(plan.steps, blocks.table, canvas, canvas, pipeline.program.settings)
-
-        def decode_piece(piece: slice) -> None:
-            target = out[piece.start * item_stride :]
-            if pipeline.decodes_in_place:
-                carry_out(piece, target, column_stride, item_stride)
-                return
-            column_bytes = (piece.stop - piece.start) * coded_bytes
-            frames = np.empty(request.columns * column_bytes, np.uint8)
-            carry_out(piece, frames, column_bytes, coded_bytes)
-            request.join(number, frames, (target, column_stride, item_stride), piece)
+            if not pipeline.decodes_in_place:
+                request.join(number, canvas, target, piece)
 
         traits = pipeline.codec.traits
         is_threaded = traits.thread_safe and work >= _THREADED_BYTES

@@ -204,33 +204,24 @@ class GroupingStore(Store):
 
     def _set_groupings(self, groupings: list[Grouping]) -> None:
         members = [member for grouping in groupings for member in grouping.members]
-        # One statement, against Ctrl-C. A new member numbers its frames afresh, so a guess could match wrongly.
-        self._groupings, self.members, self.decoder.ahead = groupings, members, None
+        # One statement, against Ctrl-C.
+        self._groupings, self.members = groupings, members
 
     # Reading
 
     def _decode_parts(self, slots: Sequence[Table], column: int, reuse: bool = False) -> list[Items]:
-        if self.active and len(self._groupings) == 1 and not self.streams.counts.any():  # as is usual
-            return self.decoder.read(slots, column, reuse, self.active.decode)
-
-        # Whichever holds most of the items gives the batch, with zeros for the others. Those are then put in.
-        is_held = {}
+        """Whichever takes the new items gives the batch, with zeros for those of the others. Those are then put in."""
+        columns = self.decoder.read(slots, column, reuse, self.active.decode if self.active else None)
         for holder in (None, *self._groupings):
-            references = (holder.members[0] if holder else self).index.by_slot
+            part = holder.members[0] if holder else self
             decode = holder.decode if holder else None
-            is_held[decode] = [references[wanted, column + number] != 0 for number, wanted in enumerate(slots)]
-        main = max(is_held, key=lambda decode: np.count_nonzero(is_held[decode]))
-        del is_held[main]
-        columns = self.decoder.read(slots, column, reuse, main)
-        for decode, masks in is_held.items():
-            for number, mask in enumerate(masks):
-                if mask.any():
-                    [items] = self.decoder.read([slots[number][mask]], column + number, decode=decode)
-                    columns[number][mask] = items
+            if holder is self.active or not part.streams.counts.any():
+                continue
+            for number, wanted in enumerate(slots):
+                is_held = part.index.by_slot[wanted, column + number] != 0
+                [items] = self.decoder.read([wanted[is_held]], column + number, decode=decode)
+                columns[number][is_held] = items
         return columns
-
-    def describe(self) -> str:
-        return str(self.active or super().describe())
 
     # Saving
 

@@ -139,8 +139,7 @@ class Store:
 
     def commit(self, row: int, column: int, prepared: Prepared) -> None:
         """Put prepared items in a row, which may count from the end. This needs no memory, and may be repeated."""
-        if not 0 <= row < self.rows:
-            row = range(self.rows)[row]
+        row = range(self.rows)[row]
         with self.lock:
             if self.members:
                 atomically(self.commit_row, row, column, (prepared,))
@@ -152,6 +151,7 @@ class Store:
         index = self.index
         last = prepared[-1]
         last_column = column + len(prepared) - 1
+        self.decoder.ahead = None  # it may be out of date
         index.refer(row, column, prepared[0], last_column, last)
         if index.replaced >= index.sweep_at:
             self.writer.next_housekeeping = DUE_NOW
@@ -185,7 +185,7 @@ class Store:
         """
         with self.lock:
             ahead = self.decoder.ahead
-            if ahead and len(slots) == 1 and ahead[0] == self._identity(slots[0], column):
+            if ahead and column == 0 and np.array_equal(slots, [ahead[0]]):
                 self.decoder.ahead = None
                 return ahead[1]
             if self.members:
@@ -196,12 +196,7 @@ class Store:
         """Decode the first column now, on any thread, and keep the result for the next such read. Hold the lock."""
         self.decoder.ahead = None
         if all(pipeline.codec.traits.thread_safe for pipeline in self.pipelines.values()):
-            self.decoder.ahead = (self._identity(slots, 0), self.read(slots, reuse=True))
-
-    def _identity(self, slots: Table, column: int) -> bytes:
-        """Bytes that two reads share only if they give the same items, for no frame's number is reused."""
-        references = [part.index.by_slot[slots, column] for part in self.parts]
-        return np.array([slots, *references], np.int64).tobytes()
+            self.decoder.ahead = slots, self.read(slots, reuse=True)
 
     def _decode_parts(self, slots: Sequence[Table], column: int, reuse: bool) -> list[Items]:
         raise NotImplementedError("only a GroupingStore has members")
@@ -252,8 +247,8 @@ class Store:
         return self.writer.pipelines
 
     def describe(self) -> str:
-        """The pipeline in use, in words."""
-        return str(self.pipeline or self.writer.selector.codec.name)
+        """The grouping or the pipeline in use, in words."""
+        return str(self.active or self.pipeline or self.writer.selector.codec.name)
 
     def suit_device(self, codecs: Collection[type[Codec]] | None) -> None:
         """Have ``auto`` choose among the codecs that a device decodes. None undoes that, and frees the device."""
