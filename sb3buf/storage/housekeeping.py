@@ -12,13 +12,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from sb3buf._kernels.jit import Table
-from sb3buf._kernels.tables import BLOCK, CONTEXT, COUNT, EVER, FIRST, REFERENCE_COUNT, SEAL_AT, SIZE, STACK
+from sb3buf._kernels.tables import BLOCK, CONTEXT, COUNT, EVER, FIRST, PIPELINE, REFERENCE_COUNT, SEAL_AT, SIZE, STACK
 from sb3buf.codecs.contract import FormatError
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.selection import FEWEST_LONG_FRAMES, TICK
@@ -232,7 +231,9 @@ class Housekeeper:
             writer.use(chosen)
         if len(held) * self._envs <= _MOST_ITEMS_TO_UNIFY:
             # Each other pipeline costs a batch a pass, so its items are rewritten if they are few.
-            has_other = partial(_has_other_pipeline, self._index, self._decoder, writer.pipeline, self.recent_column)
+            others = [number for number, other in writer.pipelines.items() if other is not writer.pipeline]
+            segments = self._streams.segments
+            has_other = _finder_of_items(self._index, np.isin(segments[..., PIPELINE], others))
             if 0 < has_other(held).sum() * self._item_bytes <= _MOST_BYTES_TO_UNIFY:
                 self._go_on_moving(_Move(range(end - reach, end), has_other))
 
@@ -300,17 +301,23 @@ class Housekeeper:
             self.sweep()
 
 
-def _has_other_pipeline(
-    index: Index, decoder: HostDecoder, pipeline: Pipeline | None, column: int, rows: Table
-) -> Mask:
-    """Which slots of some rows, as (rows, envs), have an item in any pipeline but this."""
-    slots = rows[:, None] * index.streams.envs + np.arange(index.streams.envs)
-    request = decoder.request([slots.ravel()], column)
-    has_other = np.zeros(slots.shape, bool)
-    for number, other in request.pipelines.items():
-        if other is not pipeline:
-            has_other |= request.has(number).reshape(slots.shape)
-    return has_other & (index.by_slot[slots, column] != 0)
+def _finder_of_items(index: Index, is_chosen: Mask) -> Callable[[Table], Mask]:
+    """A function that tells, for some rows, which of their envs have an item with a frame in a chosen segment."""
+    streams = index.streams
+    is_chosen = is_chosen & streams.in_use()
+    chosen_by_env = {env: streams.segments[env, is_chosen[env]] for env in np.flatnonzero(is_chosen.any(axis=1))}
+
+    def find(rows: Table) -> Mask:
+        is_found = np.zeros((len(rows), streams.envs), bool)
+        for env, chosen in chosen_by_env.items():
+            ends = index.references[rows, env].astype(np.int64)
+            # An item has a frame in a chosen segment if the last one to start before its end reaches it.
+            last = np.searchsorted(chosen[:, FIRST], ends) - 1
+            is_reached = (last >= 0) & (ends < reach_of(chosen)[last])
+            is_found[:, env] = is_reached.any(axis=1)
+        return is_found
+
+    return find
 
 
 def _compaction(index: Index, item_bytes: int) -> _Move | None:
@@ -330,19 +337,7 @@ def _compaction(index: Index, item_bytes: int) -> _Move | None:
         return None
 
     is_sparse |= spare_bytes[segments[..., CONTEXT]] > 0
-    sparse_by_env = {env: segments[env, is_sparse[env]] for env in np.flatnonzero(is_sparse.any(axis=1))}
-
-    def should_move(rows: Table) -> Mask:
-        is_wanted = np.zeros((len(rows), streams.envs), bool)
-        for env, sparse in sparse_by_env.items():
-            ends = index.references[rows, env].astype(np.int64)
-            # An item has a frame in a sparse segment if the last one to start before its end reaches it.
-            last = np.searchsorted(sparse[:, FIRST], ends) - 1
-            is_reached = (last >= 0) & (ends < reach_of(sparse)[last])
-            is_wanted[:, env] = is_reached.any(axis=1)
-        return is_wanted
-
-    return _Move(range(streams.rows), should_move)
+    return _Move(range(streams.rows), _finder_of_items(index, is_sparse))
 
 
 def _spare_context_bytes(streams: Streams, item_bytes: int) -> np.ndarray:

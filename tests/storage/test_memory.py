@@ -27,6 +27,18 @@ def test_writes_that_favour_a_few_slots_level_off(envs):
     assert largest < 2 * dense.nbytes
 
 
+def test_writes_of_several_rows_that_favour_a_few_slots_level_off():
+    """Each of these has a journal, during which nothing is swept."""
+    random, dense = np.random.default_rng(0), np.zeros((400, 1, 1024), np.uint8)
+    array, largest = sb3buf.CompressedArray(dense.shape, compression_method="none"), 0
+    for _ in range(500):
+        rows = np.append(random.integers(10, size=11), random.integers(400))
+        dense[rows] = array[rows] = noise(random, (12, 1, 1024))
+        largest = max(largest, array.nbytes)
+    assert_same(array[:], dense)
+    assert largest < 2 * dense.nbytes
+
+
 def test_lone_items_do_not_each_keep_a_dictionary():
     random, dense = np.random.default_rng(0), np.zeros((24, 1, 128, 128), np.uint8)
     array, largest = sb3buf.CompressedArray(dense.shape, compression_method="tiles"), 0
