@@ -323,7 +323,7 @@ class CompressedArray(ActsAsArray, Stateful):
         for positions, within, where in selection.pieces(self._items_per_piece()):
             if selection.is_whole:
                 items = arranged[where]
-                positions = positions[within[0]]
+                positions = positions[within[0]]  # an item that is named twice is written twice
             else:
                 [items] = self.store.read(self._slots(positions), column=self.column)
                 items.reshape(positions.shape + self.arrangement.item)[within] = arranged[where]
@@ -448,12 +448,13 @@ class _Region(Source):
         start, stop = np.subtract(byte_bounds(part), values.ctypes.data, dtype=np.int64)
         covered = slice(start // values.strides[outer], (stop - 1) // values.strides[outer] + 1)
         ranges[outer] = ranges[outer][covered]
-        return tuple(as_slice(along) for along in ranges), values[(slice(None),) * outer + (covered,)]
+        before_outer = (slice(None),) * outer
+        return tuple(map(as_slice, ranges)), values[(*before_outer, covered)]
 
 
 def _is_same(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays have the same bytes in the same layout, so that NaN equals itself."""
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
+    if first.shape != second.shape or first.dtype != second.dtype:
         return False
     return np.array_equal(as_bytes(first), as_bytes(second))
 

@@ -56,7 +56,8 @@ class Selection:
         self.is_scalar = type(outline) is np.void
 
         self.taken, lengths, self._block_axis = _resolve(parts, sizes)
-        self._block = outline.shape[self._block_axis :][: outline.ndim - len(lengths)]
+        block_end = self._block_axis + outline.ndim - len(lengths)
+        self._block = outline.shape[self._block_axis : block_end]
         self.shape = (*lengths[: self._block_axis], *self._block, *lengths[self._block_axis :])
         self._of_item = self.taken[len(lead) :]
         self.is_whole = all(

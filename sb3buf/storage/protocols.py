@@ -27,7 +27,7 @@ _DLPACK_CPU = 1, 0
 
 
 class Decodable:
-    """An array that NumPy's functions take by way of :func:`apply`, which calls the four methods below."""
+    """An array that NumPy's functions take by way of :func:`apply`, which calls the methods below."""
 
     shape: Value
     dtype: Value
@@ -35,6 +35,10 @@ class Decodable:
     def decoded(self) -> np.ndarray:
         """All values, in an array that passes no write on."""
         raise NotImplementedError
+
+    def decoded_view(self) -> Value:
+        """All values, in an array that passes writes on."""
+        return self
 
     def write_lock(self) -> Guard:
         """The lock that keeps other threads out while the values are decoded, changed and stored again."""
@@ -65,8 +69,7 @@ class Decodable:
         if writes or not args or not isinstance(args[0], Decodable):
             return apply(undispatched, args, kwargs, writes)
         # np.moveaxis and its like give a view of their first argument, so that must be one that passes writes on.
-        first = args[0].decoded_view() if isinstance(args[0], ActsAsArray) else args[0]
-        return apply(functools.partial(undispatched, first), args[1:], kwargs)
+        return apply(functools.partial(undispatched, args[0].decoded_view()), args[1:], kwargs)
 
 
 def applied_method(name: str) -> Value:
@@ -93,10 +96,6 @@ class ActsAsArray(Decodable, NDArrayOperatorsMixin):
     real = applied_attribute("real")
     imag = applied_attribute("imag")
     flat = applied_attribute("flat")
-
-    def decoded_view(self) -> np.ndarray:
-        """All values, in an array that passes writes on."""
-        raise NotImplementedError
 
     def __getattr__(self, name: str) -> Value:
         cls = type(self)
