@@ -159,7 +159,7 @@ def shares_a_table(holder):
     return len(set(tables)) < len(tables)
 
 
-def is_mixed(holder, slots, column, reuse):
+def is_mixed(holder, slots, column, reuse=False):
     holding = [part for part in holder.parts if part.index.by_slot[slots[0], column].any()]
     return holder in holding and len(holding) > 1
 
