@@ -115,7 +115,8 @@ class Selection:
         for taken, size in zip(self.taken, self._lead, strict=False):
             stride //= size
             if isinstance(taken, range):
-                offsets = np.add.outer(offsets, stride * np.arange(taken.start, taken.stop, taken.step, np.int64))
+                along = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
+                offsets = np.add.outer(offsets, along * stride)
             else:
                 starts += taken % size * stride
         return starts.ravel(), offsets.ravel()
