@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,48 +18,51 @@ _LONG_READ = 1 << 28  # from this many bytes on, loading shows its progress
 _SCAN = 1 << 18  # the bytes that are searched for zeros at a time
 
 
-class Described(NamedTuple):
-    """An array, as a manifest describes it."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    nbytes: int
-    is_frozen: bool  # it is never written to
-
-    def view(self, data: np.ndarray) -> np.ndarray:
-        """The array that has these bytes."""
-        return data.view(self.dtype).reshape(self.shape)
-
-
 def describe(array: object) -> State:
-    """What a manifest says of an array."""
+    """What a manifest says of an array. One that is *frozen* is never written to."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
         raise TypeError(f"a file holds numbers, text and arrays, not {array!r:.80}")
     return {"dtype": array.dtype.name, "shape": array.shape, "frozen": not array.flags.writeable}
 
 
-def read_description(node: State) -> Described:
-    dtype = stored_dtype(node.get("dtype"))
-    shape = stored_shape(node.get("shape"), dtype, 1 << 60)
-    return Described(dtype, shape, math.prod(shape) * dtype.itemsize, bool(node.get("frozen")))
+def describe_arrays(state: State, set_aside: Callable[[np.ndarray], State]) -> State:
+    """A state with a description in place of each array.
+
+    :param set_aside: takes an array's bytes, and gives the part of its description that says where those lie.
+    """
+
+    def replace(array: np.ndarray) -> State:
+        native = array.dtype.newbyteorder("=")  # a description names no byte order
+        return describe(array) | set_aside(as_bytes(array.astype(native, copy=False)))
+
+    return _replace(state, replace)
 
 
-def stored_bytes(array: np.ndarray) -> np.ndarray:
-    """The bytes of an array in the byte order that its description implies."""
-    return as_bytes(array.astype(array.dtype.newbyteorder("="), copy=False))
+def restore_arrays(tree: Tree, tag: str, read: Callable[[State, int], np.ndarray]) -> State:
+    """A state with an array in place of each description, which is known by the key ``tag``.
+
+    :param read: takes a description and the size of its array, and gives the bytes.
+    """
+
+    def replace(description: State) -> np.ndarray:
+        dtype = stored_dtype(description["dtype"])
+        shape = stored_shape(description["shape"], dtype, 1 << 60)
+        return read(description, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    return _replace(tree, replace, tag)
 
 
-def replace_arrays(tree: Tree, replace: Callable[[Tree], Tree], tag: str | None = None) -> Tree:
-    """A state with something else in place of each array; or, given a tag, of each description that has that key."""
+def _replace(tree: Tree, replace: Callable, tag: str | None = None) -> Tree:
+    """Saving and loading both walk a state with this, so one that is too deep to be loaded is refused on saving."""
     if isinstance(tree, np.ndarray):
         return replace(tree)
     if isinstance(tree, dict):
         # A user's key may be spelt as the tag is, but it leads to a codec.
         if tag and isinstance(tree.get(tag), int | list):
             return replace(tree)
-        return {key: replace_arrays(branch, replace, tag) for key, branch in tree.items()}
+        return {key: _replace(branch, replace, tag) for key, branch in tree.items()}
     if isinstance(tree, list | tuple):
-        return [replace_arrays(branch, replace, tag) for branch in tree]
+        return [_replace(branch, replace, tag) for branch in tree]
     return tree
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from sb3buf.codecs.contract import FormatError
 from sb3buf.io import checksums
-from sb3buf.io.arrays import blank, describe, filled_bytes, progress, read_description, replace_arrays, stored_bytes
+from sb3buf.io.arrays import blank, describe, describe_arrays, filled_bytes, progress, restore_arrays
 from sb3buf.io.mapping import MappedFile, PrivateCopy
 from sb3buf.io.packs import PackWriter
 from sb3buf.io.paths import AnyPath, PathOrFile, is_path, open_to_read, open_to_write
@@ -27,7 +27,7 @@ _ARRAY = "$array"  # the key under which a description gives its array's member
 
 _ZIP_MAGIC = b"PK\3\4"
 _HEADER_BYTES = 30  # of a member, before its name
-_ZIP_ERRORS = zipfile.BadZipFile, EOFError, OverflowError, RuntimeError, ValueError, struct.error
+_HEAD_BYTES = _HEADER_BYTES + len(_MARKER)
 
 # A large array that may be written to is aligned, so that it can be used where it is mapped.
 _ALIGNED_FROM = 1 << 16
@@ -45,18 +45,16 @@ def write(state: State, target: PathOrFile) -> None:
     """Write a state as a file. Whatever would refuse it does so before the first byte."""
     members: list[np.ndarray] = []
 
-    def set_aside(array: np.ndarray) -> State:
-        description = {_ARRAY: len(members), **describe(array)}
-        data = stored_bytes(array)
-        filled = filled_bytes(data) if array.flags.writeable else data.size
+    def set_aside(data: np.ndarray) -> State:
+        place = {_ARRAY: len(members)}
+        filled = filled_bytes(data) if data.flags.writeable else data.size
         if data.size - filled >= _FEWEST_ZEROS and filled <= _LARGEST_TRIMMED:
-            description["zeros"] = data.size - filled
+            place["zeros"] = data.size - filled
             data = data[:filled]
         members.append(data)
-        return description
+        return place
 
-    # Loading walks the state in the same way, so one that is too deep for that is refused here.
-    descriptions = replace_arrays(state, set_aside)
+    descriptions = describe_arrays(state, set_aside)
     # For a value that JSON cannot hold, ``describe`` raises the error that names it.
     manifest = json.dumps(descriptions, default=describe, separators=(",", ":"))
     checksums.verify(members)  # those that are mapped from an earlier file
@@ -88,11 +86,7 @@ def _write_member(archive: zipfile.ZipFile, name: str, data: np.ndarray, positio
 
 def is_ours(path: AnyPath) -> bool:
     with open_to_read(path) as file:
-        return _is_marked(_head(file))
-
-
-def _head(file: BinaryIO) -> bytes:
-    return file.read(_HEADER_BYTES + len(_MARKER))
+        return _is_marked(file.read(_HEAD_BYTES))
 
 
 def _is_marked(head: bytes) -> bool:
@@ -105,25 +99,21 @@ def read(source: PathOrFile, mapped: bool = False, directory: str | None = None,
         raise ValueError("mmap=True needs a path, not a file object")
     with open_to_read(source) as file:
         start = file.tell()
-        head = _head(file)
+        head = file.read(_HEAD_BYTES)
         if not head:
             raise FormatError("it is empty")
         if not _is_marked(head):
             raise FormatError(f"it is not an sb3buf file{_what_else(head, file)}")
-        with progress(file.seek(0, os.SEEK_END) - start) as advance:
+        with progress(file.seek(0, os.SEEK_END) - start) as advance, as_damage("its manifest is damaged"):
             reader = _Reader(file, start, mapped, directory, verify, advance)
-            with as_damage("its manifest is damaged"):
-                manifest = json.loads(reader.member(MANIFEST).tobytes())
-                check_version(manifest)
-                state: State = replace_arrays(manifest, reader.array, _ARRAY)
-    return state
+            manifest = json.loads(reader.member(MANIFEST).tobytes())
+            check_version(manifest)
+            return restore_arrays(manifest, _ARRAY, reader.array_bytes)
 
 
 def _open_archive(file: BinaryIO) -> zipfile.ZipFile:
-    try:
+    with as_damage("it is truncated, or its directory is damaged", OSError):  # which comes of a seek before the start
         return zipfile.ZipFile(file)
-    except (OSError, *_ZIP_ERRORS) as error:
-        raise FormatError(f"it is truncated, or its directory is damaged ({error})") from error
 
 
 def _what_else(head: bytes, file: BinaryIO) -> str:
@@ -160,29 +150,27 @@ class _Reader:
         self._mapping = MappedFile(file, self._size) if mapped else None
         self._packs = PackWriter(directory) if directory and not mapped else None
 
-    def array(self, node: State) -> np.ndarray:
-        """The array that a description in the manifest stands for."""
-        described = read_description(node)
-        size = described.nbytes
-        name = str(node[_ARRAY])
-        zeros = stored_int(node.get("zeros", 0), "number of zeros at an array's end", 0, size)
+    def array_bytes(self, description: State, size: int) -> np.ndarray:
+        """The bytes of an array that the manifest describes."""
+        name = str(description[_ARRAY])
+        zeros = stored_int(description.get("zeros", 0), "number of zeros at an array's end", 0, size)
         if zeros:
             filled = self.member(name, size - zeros)
             data = blank(size)
             data[: filled.size] = filled
-        elif described.is_frozen:
+            return data
+        if description["frozen"]:
             data = self.member(name, size, self._mapping)
             if self._packs and size:
-                data = self._packs.keep(data, self._size)
-        elif self._mapping and len(described.shape) > 2 and size >= _SMALLEST_MAPPED:
-            # Arrays with one number for each step are not mapped, for restoring a buffer may copy them unchecked.
+                return self._packs.keep(data, self._size)
+            return data
+        # Arrays with one number for each step are not mapped, for restoring a buffer may copy them unchecked.
+        if self._mapping and len(description["shape"]) > 2 and size >= _SMALLEST_MAPPED:
             original = self.member(name, size, self._mapping)
             copy = PrivateCopy(self._file, np.uint8, "c", self._mapping.offset_of(original), size)
             copy.original = original
-            data = np.asarray(copy)
-        else:
-            data = self.member(name, size)
-        return described.view(data)
+            return np.asarray(copy)
+        return self.member(name, size)
 
     def member(self, name: str, expected_size: int | None = None, mapping: MappedFile | None = None) -> np.ndarray:
         """A member's bytes: in memory, or as a view of the mapping."""
@@ -194,14 +182,10 @@ class _Reader:
         if expected_size not in (None, size) or self._unclaimed < 0 or info.header_offset > self._size:
             raise FormatError(f"it is damaged: the size of member {name} fits neither the manifest nor the file")
         misplaced = f"it is damaged or repacked: member {name} does not lie uncompressed in the file"
-        if info.compress_type != zipfile.ZIP_STORED or info.compress_size != size:
-            raise FormatError(misplaced)
-        try:
+        with as_damage(misplaced):
             member = self._archive.open(info)
-        except _ZIP_ERRORS as error:
-            raise FormatError(misplaced) from error
         start = self._file.tell()  # opening a member reads its header, and no more
-        if start + size > self._size:
+        if info.compress_type != zipfile.ZIP_STORED or info.compress_size != size or start + size > self._size:
             raise FormatError(misplaced)
 
         if mapping and size:
@@ -210,9 +194,7 @@ class _Reader:
                 checksums.verify_stretch(mapping, start, self._advance)
             return mapping.view(start, size)
         data = np.empty(size, np.uint8)
-        try:
+        with as_damage(f"it is damaged: member {name} does not match its checksum"):
             for done in range(0, size, checksums.CHUNK):
                 self._advance(member.readinto(data[done : done + checksums.CHUNK].data))  # type: ignore[attr-defined]
-        except _ZIP_ERRORS as error:
-            raise FormatError(f"it is damaged: member {name} does not match its checksum") from error
         return data

@@ -99,7 +99,7 @@ class PackWriter:
             yield
         except OSError as error:
             self.pack = None
-            cause = error.strerror if error.strerror else error
+            cause = error.strerror or error
             raise OSError(error.errno, f"cannot keep frames in the directory {self.directory!r}: {cause}") from error
 
 

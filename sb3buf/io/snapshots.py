@@ -22,7 +22,7 @@ import numpy as np
 
 from sb3buf.codecs.contract import FormatError
 from sb3buf.io import checksums, container
-from sb3buf.io.arrays import blank, describe, progress, read_description, replace_arrays, stored_bytes
+from sb3buf.io.arrays import blank, describe_arrays, progress, restore_arrays
 from sb3buf.io.locks import locked
 from sb3buf.io.mapping import file_behind
 from sb3buf.io.packs import Pack, Written, link, new_name, pack_size
@@ -167,12 +167,12 @@ class _Writer:
     def write(self, state: State) -> History:
         pieces: list[_Piece] = []
 
-        def set_aside(array: np.ndarray) -> State:
+        def set_aside(data: np.ndarray) -> State:
             first = len(pieces)
-            pieces.extend(_pieces(array))
-            return {_EXTENTS: [first, len(pieces)], **describe(array)}
+            pieces.extend(_pieces(data))
+            return {_EXTENTS: [first, len(pieces)]}
 
-        descriptions = replace_arrays(state, set_aside)
+        descriptions = describe_arrays(state, set_aside)
         try:
             # The new manifest's file comes first. A save that deletes our packs deletes it too, so it cannot name them.
             with open_to_write(self._folder / MANIFEST) as file:
@@ -210,7 +210,7 @@ class _Writer:
                 extents[identity] = self._append(data, type(identity) is _Frozen, largest)
             placed.append((*extents[identity], offset))
         for name, contents in self._contents.items():
-            write_new(self._folder / name, iter(contents))
+            write_new(self._folder / name, contents)
         sync(self._folder)
 
         numbers = {name: number for number, name in enumerate(self._history.packs)}
@@ -296,10 +296,9 @@ class _Writer:
                 (self._folder / name).unlink()
 
 
-def _pieces(array: np.ndarray) -> Iterator[_Piece]:
-    """A frozen array as one piece, or any other in chunks, less those that are all zeros."""
-    data = stored_bytes(array)
-    if array.flags.writeable:
+def _pieces(data: np.ndarray) -> Iterator[_Piece]:
+    """A frozen array's bytes as one piece, or any other's in chunks, less those that are all zeros."""
+    if data.flags.writeable:
         for start in range(0, data.size, _PLAIN_CHUNK):
             chunk = data[start : start + _PLAIN_CHUNK]
             if chunk.max():
@@ -326,35 +325,31 @@ def read(path: AnyPath, mapped: bool, directory: str | None, verify: bool) -> tu
     history = History(folder)
     history.packs = {pack.name: pack.written for pack in packs}
     if verify:
-        _verify_all(packs)
+        with progress(sum(pack.length for pack in packs)) as advance:
+            for pack in packs:
+                checksums.verify_stretch(pack, advance=advance)
     if directory and not mapped:
         packs = [_link_into(directory, pack) for pack in packs]
     extents = _stored_extents(manifest, packs)
     verify_once = cache(checksums.verify_stretch)
 
-    def assemble(node: State) -> np.ndarray:
-        described = read_description(node)
-        own_extents = [next(extents) for _ in range(*node[_EXTENTS])]
+    def assemble(description: State, total: int) -> np.ndarray:
+        is_frozen = description["frozen"]
+        own_extents = [next(extents) for _ in range(*description[_EXTENTS])]
         match own_extents:
-            case [(pack, start, described.nbytes, 0)] if described.is_frozen and (mapped or directory):
-                return described.view(pack.view(start, described.nbytes))
-        data = blank(described.nbytes)
+            case [(pack, start, size, 0)] if size == total and is_frozen and (mapped or directory):
+                return pack.view(start, size)
+        data = blank(total)
         for pack, start, size, offset in own_extents:
             if not verify:  # a copy could not be checked later
                 verify_once(pack)
             piece = data[offset : offset + size].reshape(size)  # which raises beyond the array's end
             piece[:] = pack.view(start, size)
-            history.extents[_identity(piece, described.is_frozen)] = _Extent(pack.name, start, size)
-        return described.view(data)
+            history.extents[_identity(piece, is_frozen)] = _Extent(pack.name, start, size)
+        return data
 
     with as_damage("its manifest is damaged"):
-        return replace_arrays(manifest["state"], assemble, _EXTENTS), history
-
-
-def _verify_all(packs: list[Pack]) -> None:
-    with progress(sum(pack.length for pack in packs)) as advance:
-        for pack in packs:
-            checksums.verify_stretch(pack, advance=advance)
+        return restore_arrays(manifest["state"], _EXTENTS, assemble), history
 
 
 def _stored_extents(manifest: State, packs: list[Pack]) -> Iterator[tuple[Pack, int, int, int]]:

@@ -6,10 +6,12 @@ from a stranger's file, so its parts are read through the ``stored_`` functions 
 
 import copy
 import math
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -30,11 +32,14 @@ _NONSENSE_ERRORS = (
     ArithmeticError,
     AssertionError,
     AttributeError,
+    BadZipFile,
+    EOFError,
     LookupError,
     RuntimeError,
     StopIteration,
     TypeError,
     ValueError,
+    struct.error,
 )
 
 Self = TypeVar("Self", bound="Stateful")
@@ -127,13 +132,13 @@ def restoring(state: State, kind: str) -> Iterator[State]:
 
 
 @contextmanager
-def as_damage(message: str) -> Iterator[None]:
+def as_damage(message: str, *more_errors: type[Exception]) -> Iterator[None]:
     """Raise FormatError in place of any error that stored nonsense can cause."""
     try:
         yield
     except FormatError:
         raise
-    except _NONSENSE_ERRORS as error:
+    except (*_NONSENSE_ERRORS, *more_errors) as error:
         raise FormatError(f"{message}: {type(error).__name__}: {error}") from error
 
 
