@@ -20,8 +20,6 @@ Infos = dict | list[dict]  # of a vector env: batches by name, or a dict for eac
 Finals = dict[int, Nest]  # for each env whose episode a step has ended, the observation on which it ended
 Begun = tuple[Nest, np.ndarray]  # a step under way: its actions, and the envs in which it is to be recorded
 
-_FINAL_KEYS = "final_obs", "final_observation"  # the second is that of ManiSkill, and of Gymnasium before 1.0
-
 
 class Recorder:
     """The one recorder under the three wrappers, each of which only translates its env's calls.
@@ -226,7 +224,8 @@ class VectorRecorder(Recorder, VectorWrapper):
                 "step had a reward or ended an episode. If the env resets in the ending step, its info must have "
                 "'final_obs'; if not, set env.unwrapped.autoreset_mode to 'NextStep' or 'Disabled'"
             )
-        if mode == "NextStep" and _has_finals(infos) and not getattr(self.env.unwrapped, "autoreset_mode", None):
+        has_finals = _finals_in(infos) is not None
+        if mode == "NextStep" and has_finals and not getattr(self.env.unwrapped, "autoreset_mode", None):
             raise ValueError(
                 "the env's metadata says that it resets on the next step, but its info has a final observation. Set "
                 "env.unwrapped.autoreset_mode to 'SameStep' if it resets in the ending step, or else to 'NextStep'"
@@ -246,24 +245,24 @@ def autoreset_mode(env: VectorEnv, infos: Infos | None = None) -> str:
     mode = _named_mode(env)
     if mode:
         return mode
-    if infos and _has_finals(infos):
+    if infos and _finals_in(infos) is not None:
         return "SameStep"
     return "NextStep"
 
 
 def final_observations(env: VectorEnv, observation: Nest, ended: np.ndarray, infos: Infos) -> Finals:
     """For each env whose episode a step has ended, the observation on which it ended."""
-    space = env.single_observation_space
     finals = {}
     for number in np.flatnonzero(ended).tolist():
-        if autoreset_mode(env, infos) != "SameStep":
-            finals[number] = item_of(observation, space, number)
-        elif isinstance(infos, list):
-            finals[number] = _final_in(infos[number])
-        elif children(_final_in(infos)) is None:  # it has an entry for each env
-            finals[number] = _final_in(infos)[number]
-        else:
-            finals[number] = item_of(_final_in(infos), space, number)
+        batch = observation
+        if autoreset_mode(env, infos) == "SameStep":
+            batch = _finals_in(infos)
+        if batch is None:
+            raise ValueError("the env resets in the step that ends an episode, but its info has no 'final_obs'")
+        if batch is observation or children(batch):
+            finals[number] = item_of(batch, env.single_observation_space, number)
+        else:  # it has an entry for each env
+            finals[number] = batch[number]
     return finals
 
 
@@ -280,17 +279,13 @@ def _named_mode(env: VectorEnv) -> str | None:
     return getattr(mode, "value", mode)
 
 
-def _has_finals(infos: Infos) -> bool:
-    if isinstance(infos, list):
-        return any(_has_finals(info) for info in infos)
-    return any(key in infos for key in _FINAL_KEYS)
-
-
-def _final_in(info: dict) -> Nest:
-    for key in _FINAL_KEYS:
-        if info.get(key) is not None:
-            return info[key]
-    raise ValueError("the env resets in the step that ends an episode, but its info has no 'final_obs'")
+def _finals_in(infos: Infos) -> Nest:
+    """The final observations in some infos, as a batch or with an entry for each env; or None if there are none."""
+    if not isinstance(infos, list):
+        # The second name is that of ManiSkill, and of Gymnasium before 1.0.
+        return infos.get("final_obs", infos.get("final_observation"))
+    finals = [_finals_in(info) for info in infos]
+    return finals if any(final is not None for final in finals) else None
 
 
 def _batch_of_finals(finals: Finals, step_space: Nest, envs: int) -> Nest:
