@@ -50,11 +50,8 @@ class SumTree:
 
     def hold(self, count: int) -> None:
         """Draw from the first ``count`` slots. Those that join get the largest priority so far."""
-        held = self.held  # read once, for a save that interrupts this call holds them too
-        if count > held:
-            atomically(self._assign, np.arange(held, count), np.array([self.largest]), count, self.largest)
-        elif count < held:
-            atomically(self._assign, np.arange(count, held), np.zeros(1), count, self.largest)
+        slots = np.arange(*sorted([self.held, count]))  # those that join or leave
+        atomically(self._assign, slots, np.array([self.largest]), count, self.largest)
 
     def renew(self, start: int, stop: int, priorities: Floats | None = None) -> None:
         """Give the held slots of a range these priorities, or else the largest so far."""
