@@ -55,7 +55,10 @@ def load(path: PathOrFile, mmap: bool = False, *, directory: Directory = None, v
 
     :param path: that of a file or a snapshot; or a binary file object, which is read from its position to its end and
         left open.
-    :param mmap: leave the data in the file, which may be larger than memory. It is never written to.
+    :param mmap: leave the data in the file, which may be larger than memory. It is never written to. An
+        uncompressed array is still read into memory if it is small, if it has one number for each step, or if it is
+        filled only in part and that part is at most 256 MiB. A file object cannot be mapped, and one that cannot seek
+        is first read into memory whole.
     :param directory: keep the frames in files there, as the buffer's argument of that name does. With ``mmap``, only
         new frames go there.
     :param verify: False skips the checksums of what stays on disk unread, until it is copied.
