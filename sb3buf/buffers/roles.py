@@ -1,6 +1,5 @@
 """Which of a recording's fields plays which role in a transition. See "Which field is which" in docs/data.md."""
 
-import itertools
 import math
 from collections.abc import Collection, Mapping
 
@@ -107,7 +106,7 @@ class Roles:
             prefixes = ["next/", "next.", ""]
         elif role in FLAG_ROLES:
             prefixes = ["next_", "next/", "next.", ""]
-        names = [prefix + name for prefix, name in itertools.product(prefixes, ROLES[role])]
+        names = [prefix + name for prefix in prefixes for name in ROLES[role]]
         if role == "truncated":
             names += [name for name in self.arrays if name.endswith("TimeLimit.truncated")]
         if role == "discount":  # other masks are pictures

@@ -24,29 +24,27 @@ class Source:
     def __init__(self, nest: Nest, env_axis: bool) -> None:
         self._arrays = _sliceable_leaves(nest, "arrays", env_axis)
         axes = 2 if env_axis else 1
-        shapes = {key: tuple(array.shape) for key, array in self._arrays.items()}
-        leads = {shape[:axes] for shape in shapes.values()}
+        leads = {array.shape[:axes] for array in self._arrays.values()}
         self._lead = min(leads, default=())
         if len(leads) != 1 or len(self._lead) < axes or 0 in self._lead:
-            found = ", ".join(f"arrays{subscripts(key)} has shape {shape}" for key, shape in shapes.items())
-            if not shapes:
-                found = "there are none"
+            found = [f"arrays{subscripts(key)} has shape {array.shape}" for key, array in self._arrays.items()]
             raise ValueError(
-                f"the arrays must all begin with the same steps, at least 1, but {found}. An axis of envs must come "
-                "next, unless env_axis=False. For an episode with one more observation than actions, use from_episodes"
+                f"the arrays must all begin with the same steps, at least 1, but {', '.join(found) or 'there are none'}"
+                ". An axis of envs must come next, unless env_axis=False. For an episode with one more observation "
+                "than actions, use from_episodes"
             )
         self.steps = self._lead[0]
         self.envs = math.prod(self._lead[1:])
-        self._examples = {key: np.zeros(shapes[key][axes:], array.dtype) for key, array in self._arrays.items()}
+        self._examples = {key: np.zeros(array.shape[axes:], array.dtype) for key, array in self._arrays.items()}
         self.example = unflatten(self._examples, nest)
 
-    def read(self, start: int, stop: int) -> Row:
+    def read(self, steps: slice) -> Row:
         """Some steps, as (steps × envs, *item) by key."""
-        count = (stop - start) * self.envs
-        steps = {}
+        count = (steps.stop - steps.start) * self.envs
+        items = {}
         for key, array in self._arrays.items():
-            steps[key] = np.asarray(array[start:stop]).reshape(count, *self._examples[key].shape)
-        return steps
+            items[key] = np.asarray(array[steps]).reshape(count, *self._examples[key].shape)
+        return items
 
     def stated_ends(self, done: ArrayLike | None, first: ArrayLike | None) -> Flags:
         """The (steps, envs) flags of the steps that end an episode by these arguments of ``from_arrays``."""
@@ -97,14 +95,14 @@ def episode_source(episode: Nest) -> Source:
     for name, branch in branches.items():
         if branch is not None and flatten(branch):
             parts[name] = _sliceable_leaves(branch, subscripts(name), env_axis=False)
-            shapes += [(name, tuple(array.shape)) for array in parts[name].values() if array.shape]
+            shapes += [(name, array.shape) for array in parts[name].values() if array.shape]
     steps = min((shape[0] for _, shape in shapes), default=0)
     _check_extra_rows(shapes, steps)
 
     nest = {}
     for name, arrays in parts.items():
         nest[name] = unflatten({key: _fitted(array, steps) for key, array in arrays.items()}, branches[name])
-        are_longer = [tuple(array.shape[:1]) == (steps + 1,) for array in arrays.values()]
+        are_longer = [array.shape[:1] == (steps + 1,) for array in arrays.values()]
         if not any(are_longer):
             continue
         if not all(are_longer):

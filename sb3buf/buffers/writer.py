@@ -122,7 +122,9 @@ class StepWriter(HeldSteps):
         """Write some fields back to sampled steps, and return which of those steps were still held.
 
         The others have been overwritten since, and are skipped. Episodes keep their ends. After an error, nothing has
-        been written. A field that ``auto`` cannot shrink becomes a NumPy array; see docs/sequences.md.
+        been written. A field that ``auto`` cannot shrink becomes a NumPy array; see docs/sequences.md. It stays
+        compressed if it has an ``elem_type``, if it shares its frames with another, while it has fewer than 64 steps
+        in a buffer with room for more, or if the array would not fit in memory.
 
         :param indices: ``info["indices"]`` of :meth:`sample`, or any part of it.
         :param values: a nest of the fields to change, whose arrays have the shape of ``indices`` and then their own.
@@ -162,46 +164,48 @@ class StepWriter(HeldSteps):
         rule = self._rule
         envs = source.envs
         all_ends = source.stated_ends(done, first).ravel()
+        is_stated = done is not None or first is not None
+        # Beside `first`, only the flags that are named as end_fields count.
+        flags_count = done is None and (first is None or rule.end_fields is not None)
         before = None
-        for start, stop in self._pieces(source.steps):
-            items = source.read(start, stop)
-            indices = np.arange(start * envs, stop * envs)
-            # Beside `first`, only the flags that are named as end_fields count.
-            if done is None and (first is None or rule.end_fields is not None):
+        for piece in self._pieces(source.steps):
+            items = source.read(piece)
+            indices = np.arange(piece.start * envs, piece.stop * envs)
+            if flags_count:
                 all_ends[indices] |= rule.ends(items, len(indices))
             starts = cuts = np.zeros(len(indices), np.bool_)
-            if done is None and first is None and rule.earlier_keys:
+            if rule.earlier_keys and not is_stated:
                 before = before or items  # the very first step follows nothing, so any values serve
                 earlier = {key: np.concatenate([before[key][-envs:], items[key][:-envs]]) for key in rule.earlier_keys}
                 before = items
                 starts, cuts = rule.between(earlier, items, all_ends[indices - envs], indices >= envs)
-            self._fill(np.ones((stop - start, envs), np.bool_), items, all_ends[indices], cuts, starts)
+            self._fill(np.ones_like(cuts).reshape(-1, envs), items, all_ends[indices], cuts, starts)
 
     def _copy_steps(self, part: HeldSteps, indices: Indices) -> None:
         """Add a recording's steps of some (steps, envs) indices, with their priorities. Hold the recording's lock."""
         ring = part.ring
         present = ring.has_reached(indices)
         new_indices = self.ring.next_indices(present)
-        for start, stop in self._pieces(len(indices)):
-            piece = indices[start:stop][present[start:stop]]
-            slots = ring.slots(piece)
+        for piece in self._pieces(len(indices)):
+            some = indices[piece][present[piece]]
+            slots = ring.slots(some)
             items = {key: take_slots(array, slots) for key, array in flatten(part.fields).items()}
             ends = ring.ends.take(slots)
-            self._fill(present[start:stop], items, ends, ring.is_cut(piece), np.zeros_like(ends))
+            self._fill(present[piece], items, ends, ring.is_cut(some), np.zeros_like(ends))
         if self.alpha is not None and part.alpha is not None:
             self.update_priorities(new_indices, part.priorities.take(ring.slots(indices[present])))
 
-    def _pieces(self, steps: int) -> Iterator[tuple[int, int]]:
+    def _pieces(self, steps: int) -> Iterator[slice]:
         """Ranges of steps that fit in memory, and that leave the step before them in the ring."""
         length = piece_length(self._fields.item_bytes * self.ring.envs)
         length = min(length, max(self.ring.rows - 1, 1))
         for start in range(0, steps, length):
-            yield start, min(start + length, steps)
+            yield slice(start, min(start + length, steps))
 
     def _fill(self, present: Flags, values: Row, ends: Flags, cuts: Flags, starts: Flags) -> None:
         """Append unchecked values, with no way back."""
         items = self._fields.conform_items(values, ends.shape, "step")
-        with self._fields.lock:
+        with self.lock:
             self._append(present, items, ends, cuts, starts, undo=False)
 
     def _append(self, present: Flags, items: Row, ends: Flags, cuts: Flags, starts: Flags, undo: bool) -> None:
