@@ -43,7 +43,7 @@ class Pack(MappedFile):
         self.name = name
         self.scratch = scratch
         self.checksums[0] = written
-        self.is_open = False  # whether it may be appended to
+        self.open_to: int | None = None  # the process that may append to it; after a fork, that is still the parent
 
     @property
     def written(self) -> Written:
@@ -58,7 +58,6 @@ class PackWriter:
         self.directory = directory
         self.pack: Pack | None = None  # the one that is being filled
         self.has_new_pack = False  # since the caller last cleared this
-        self._process = os.getpid()
         self._scratch: Scratch | None = None  # held, so that the folder is not removed before the first pack
 
     def open(self) -> None:
@@ -80,17 +79,15 @@ class PackWriter:
 
     def _pack_with_room(self, size: int, whole: int) -> Pack:
         pack = self.pack
-        is_ours = self._process == os.getpid()  # after a fork, the parent goes on with it
-        if pack and is_ours and pack.is_open and pack.written[0] + size <= pack.length and pack.path.exists():
+        if pack and pack.open_to == os.getpid() and pack.written[0] + size <= pack.length and pack.path.exists():
             return pack
         scratch = scratch_in(self.directory)
         name = new_name()
         with open(scratch.folder / name, "x+b") as file:
             pack = Pack(file, max(pack_size(whole), size), name, scratch, written=(0, 0))
-        pack.is_open = True
+        pack.open_to = os.getpid()
         self.has_new_pack = True
         self.pack = pack
-        self._process = os.getpid()
         return pack
 
     @contextmanager

@@ -245,7 +245,7 @@ class _Writer:
     def _link_pack(self, pack: Pack) -> str:
         """Put a pack that the buffer reads from in the folder, and give its name there."""
         if pack.name not in self._names:
-            pack.is_open = False  # so that the snapshot's files no longer grow
+            pack.open_to = None  # so that the snapshot's files no longer grow
             written = pack.written
             if not self._inherit(pack.name, written):
                 checksums.verify_stretch(pack)
