@@ -106,7 +106,7 @@ class TrajectoryBuffer(StepWriter, StepReader):
     ) -> "TrajectoryBuffer":
         """Compress a nest of (steps, envs, ...) arrays, a few steps at a time if they are memmaps, h5py's or the like.
 
-        A Hugging Face ``Dataset`` whose columns are nested needs its ``flatten()`` first.
+        A Hugging Face ``Dataset`` with nested columns needs its ``flatten()`` first.
 
         :param done: (steps, envs) flags that end episodes. Where this or ``first`` is given, no mark is looked for.
         :param first: (steps, envs) flags that begin episodes, so that the step before each ends one. So does the last.

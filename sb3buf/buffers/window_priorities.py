@@ -29,8 +29,7 @@ class PrioritySampler(Sampler):
         self.largest = 1.0
         self._priorities = np.zeros(ring.ends.size)
         self._seen = np.zeros(ring.envs, np.int64)  # the ring's ``added``, when this last caught up
-        # This also compiles the kernel, which a save that interrupts another call could not do.
-        _renew(self._priorities, ring.added, self._seen, self.largest)
+        self._catch_up()  # this also compiles the kernel, which a save that interrupts another call could not do
         if state:
             self._priorities, self.largest = stored_priorities(state, ring.ends.size)
             largest_with(np.arange(ring.ends.size), self._priorities, self.largest, self.alpha)  # which checks them
@@ -40,7 +39,7 @@ class PrioritySampler(Sampler):
         return super().nbytes + self._priorities.nbytes
 
     def draw(self, random: np.random.Generator, count: int, length: int, cross_episodes: bool, beta: float) -> Draw:
-        _renew(self._priorities, self._ring.added, self._seen, self.largest)
+        self._catch_up()
         tree = self.tree(length, cross_episodes)
         slots = tree.draw_slots(random, count)
         return self._ring.indices_in(slots), {"weights": tree.weights(slots, beta).astype(np.float32)}
@@ -53,13 +52,16 @@ class PrioritySampler(Sampler):
             indices = indices[held]
             priorities = priorities[held]
             largest = priorities.max(initial=self.largest).item()
-        _renew(self._priorities, self._ring.added, self._seen, self.largest)
+        self._catch_up()
         atomically(self._assign, self._ring.slots(indices), priorities, largest)
         return held
 
     def state(self) -> State:
-        _renew(self._priorities, self._ring.added, self._seen, self.largest)
+        self._catch_up()
         return {"alpha": self.alpha, "largest_priority": self.largest, "priorities": self._priorities.copy()}
+
+    def _catch_up(self) -> None:
+        _renew(self._priorities, self._ring.added, self._seen, self.largest)
 
     def _assign(self, slots: Table, priorities: Floats, largest: float) -> None:
         # The trees are taken away meanwhile. So after Ctrl-C, a half-changed one is built anew.

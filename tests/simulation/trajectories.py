@@ -170,7 +170,7 @@ class Trajectories(Subject):
     def caught_up(self, buffer):
         """A copy of our priorities, so that the real ones still have to catch up in the calls that faults strike."""
         twin = copy.deepcopy(buffer._sampler, {id(buffer.ring): buffer.ring})
-        twin.state()
+        twin._catch_up()
         return twin
 
     def has_wrapped(self):
