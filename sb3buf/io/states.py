@@ -28,7 +28,7 @@ _MOST_STORED_AXES = 64  # as many as NumPy allows
 
 _USERS_PARTS = "attributes", "infos"  # these may hold cycles, and hold no frames
 _DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefdgFDG"}
-_NONSENSE_ERRORS = (
+_NONSENSE_ERRORS: tuple[type[Exception], ...] = (
     ArithmeticError,
     AssertionError,
     AttributeError,
@@ -138,7 +138,7 @@ def as_damage(message: str, *more_errors: type[Exception]) -> Iterator[None]:
         yield
     except FormatError:
         raise
-    except (*_NONSENSE_ERRORS, *more_errors) as error:
+    except _NONSENSE_ERRORS + more_errors as error:
         raise FormatError(f"{message}: {type(error).__name__}: {error}") from error
 
 
