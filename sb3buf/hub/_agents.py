@@ -113,12 +113,10 @@ class LearnerReward(gym.Wrapper):
 
 def pack_policy(policy: BasePolicy) -> tuple[bytes, Summary]:
     """A policy's weights, and the description from which ``load_model`` rebuilds it."""
-    actions = policy.action_space
-    assert isinstance(actions, spaces.Discrete)
     weights = safetensors.torch.save(_acting_weights(policy))
     return weights, {
         "shape": policy.observation_space.shape,
-        "actions": int(actions.n),
+        "actions": spaces.flatdim(policy.action_space),
         "sha256": sha256(weights).hexdigest(),
     }
 

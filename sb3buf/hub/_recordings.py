@@ -48,15 +48,8 @@ def record(stream: Workload) -> TrajectoryBuffer:
     actions = stream.action_space
     if isinstance(actions, spaces.MultiDiscrete):  # as int64, the buttons would add a quarter to the file
         actions = spaces.MultiDiscrete(actions.nvec, np.uint8)
-    step_space = spaces.Dict(
-        {
-            "observation": stream.observation_space,
-            "action": actions,
-            "reward": spaces.Box(-np.inf, np.inf, ()),
-            "done": spaces.Box(0, 1, (), np.bool_),  # type: ignore[arg-type]
-        }
-    )
-    recording = TrajectoryBuffer(step_space, stream.n_envs, len(stream), seed=stream.seed)
+    example = {"action": actions, "done": False, "observation": stream.observation_space, "reward": np.float32(0)}
+    recording = TrajectoryBuffer(example, stream.n_envs, len(stream), seed=stream.seed)
     for obs, _, action, reward, done, _ in stream:
         recording.add_batch({"observation": obs, "action": action, "reward": reward, "done": done})
     return recording

@@ -2,16 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from tqdm.auto import tqdm, trange
@@ -59,6 +59,21 @@ class Run:
         )
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Run torch on one thread. Sums split over threads depend on their number, and so would the weights.
+
+    Threads also spin while they wait for each other, which stalls small batches on a busy machine.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def train(
     agent: str,
     env_id: str,
@@ -100,17 +115,17 @@ def train(
         returns = evaluate(None, task, episodes, _SCORE_SEED + seed)
         run = Run(agent, task, seed, 0, returns, {}, None)
     else:
-        sampler = _CurveSampler(task, steps, max(episodes // 5, 1), observation)
-        with _one_thread():
-            model = build_model(agent, task, seed, observation)
-            _learn(model, steps, progress, sampler)
-        returns = evaluate(model, task, episodes, _SCORE_SEED, observation=observation)
-        run = Run(agent, task, seed, model.num_timesteps, returns, sampler.curves(), model.policy)
+        model = build_model(agent, task, seed, observation)
+        play = partial(evaluate, model, task, observation=observation)
+        with closing(model.env):  # type: ignore[type-var]
+            curves = _learn_with_curves(model, steps, progress, partial(play, max(episodes // 5, 1), _EVAL_SEED))
+        run = Run(agent, task, seed, model.num_timesteps, play(episodes, _SCORE_SEED), curves, model.policy)
     if folder is not None:
         _save(run, path)
     return run
 
 
+@_one_thread()
 def evaluate(
     policy: PolicyPredictor | None,
     env_id: str,
@@ -128,7 +143,7 @@ def evaluate(
     check_count(seed, "seed", least=0)
     episode_seeds = np.random.default_rng(seed).integers(2**31, size=episodes).tolist()
     returns = np.zeros(episodes)
-    with _one_thread(), DoomEnv(task_name(env_id), view_names(observation)) as env:
+    with DoomEnv(task_name(env_id), view_names(observation)) as env:
         if getattr(policy, "observation_space", env.observation_space) != env.observation_space:
             raise ValueError(f"the policy was not made for observation={observation!r}; name the views that it saw")
         env.action_space.seed(int(seed))
@@ -146,40 +161,64 @@ def evaluate(
     return returns
 
 
+@_one_thread()
 def demo(steps: int = 15_360, seed: int = 0) -> None:
     """Train PPO on Doom's basic scenario, and print the reward before and after and the buffer's memory report."""
     check_count(steps, "steps")
     print(f"PPO on ViZDoom's basic scenario, from 256×144 class masks, for {steps:,} steps", flush=True)
-    with _one_thread():
-        model = build_model("ppo", "basic", seed)
-        before = evaluate(model, "basic", _DEMO_EPISODES, progress=True).mean()
+    model = build_model("ppo", "basic", seed)
+    play = partial(evaluate, model, "basic", _DEMO_EPISODES, progress=True)
+    with closing(model.env):  # type: ignore[type-var]
+        before = play().mean()
         _learn(model, steps, progress=True)
-        after = evaluate(model, "basic", _DEMO_EPISODES, progress=True).mean()
+    after = play().mean()
     print(f"\nMean reward over {_DEMO_EPISODES} episodes: {before:.1f} before, {after:.1f} after\n")
     print(model.rollout_buffer.memory_report())  # type: ignore[attr-defined]
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Run torch on one thread. Sums split over threads depend on their number, and so would the weights.
+def _learn(model: BaseAlgorithm, steps: int, progress: bool, after_step: Callable[[], None] = lambda: None) -> None:
+    """Compress the model's buffer, and train."""
 
-    Threads also spin while they wait for each other, which stalls small batches on a busy machine.
+    def on_step(*_: object) -> bool:
+        was_redrawn = bar.update(min(model.num_timesteps, steps) - bar.n)  # SB3 finishes its last rollout
+        if was_redrawn and model.ep_info_buffer:
+            bar.set_postfix_str(f"reward {_recent_return(model):.0f}")
+        after_step()
+        return True
+
+    compile_for_masks()  # or the bar would take the compiler's pause for the pace of training
+    with tqdm(total=steps, desc="Training", unit="step", disable=not progress) as bar:
+        compress(model).learn(steps, on_step)
+
+
+def _learn_with_curves(
+    model: BaseAlgorithm, steps: int, progress: bool, play: Callable[[], np.ndarray]
+) -> dict[str, Curve]:
+    """Train, and sample both curves at steps that depend on the run's length alone, so that all seeds line up.
+
+    :param play: gives the returns of some episodes, for a point of the eval curve.
     """
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    steps_per_env = math.ceil(steps / N_ENVS)
+    train_at = N_ENVS * np.linspace(0, steps_per_env, _TRAIN_POINTS + 1, dtype=int)
+    eval_at = N_ENVS * np.linspace(0, steps_per_env, _EVAL_POINTS + 1, dtype=int)[1:-1]
+    train_points = {}
+    eval_points = {0: play().mean()}
+
+    def sample_curves() -> None:
+        step = model.num_timesteps
+        if step in train_at:
+            train_points[step] = _recent_return(model)
+        if step in eval_at:
+            eval_points[step] = play().mean()
+
+    _learn(model, steps, progress, sample_curves)
+    eval_points[model.num_timesteps] = play().mean()
+    return {"train": _curve(train_points), "eval": _curve(eval_points)}
 
 
-def _learn(model: BaseAlgorithm, steps: int, progress: bool, *callbacks: BaseCallback) -> None:
-    """Compress the model's buffer, train, and close its envs."""
-    assert model.env is not None
-    with closing(model.env):
-        compile_for_masks()  # or the bar would take the compiler's pause for the pace of training
-        with tqdm(total=steps, desc="Training", unit="step", disable=not progress) as bar:
-            compress(model).learn(steps, [_Progress(bar), *callbacks])
+def _curve(returns_by_step: dict[int, float]) -> Curve:
+    steps, returns = zip(*returns_by_step.items(), strict=True)
+    return Curve(np.array(steps), np.array([returns]))
 
 
 def _recent_return(model: BaseAlgorithm) -> float:
@@ -188,54 +227,6 @@ def _recent_return(model: BaseAlgorithm) -> float:
         return np.nan
     returns = [episode["r"] for episode in model.ep_info_buffer]
     return float(np.mean(returns[-_RECENT_EPISODES:]))
-
-
-class _Progress(BaseCallback):
-    """Moves a progress bar, and shows the recent return beside it."""
-
-    def __init__(self, bar: tqdm) -> None:
-        super().__init__()
-        self._bar = bar
-
-    def _on_step(self) -> bool:
-        steps = min(self.num_timesteps, self._bar.total)  # SB3 finishes its last rollout
-        was_redrawn = self._bar.update(steps - self._bar.n)
-        if was_redrawn and self.model.ep_info_buffer:
-            self._bar.set_postfix_str(f"reward {_recent_return(self.model):.0f}")
-        return True
-
-
-class _CurveSampler(BaseCallback):
-    """Samples both curves at steps that depend on the run's length alone, so that the curves of all seeds line up."""
-
-    def __init__(self, task: str, steps: int, episodes: int, observation: Views) -> None:
-        super().__init__()
-        self._task = task
-        self._episodes = episodes
-        self._observation = observation
-        calls = math.ceil(steps / N_ENVS)
-        self._train_at = np.linspace(0, calls, _TRAIN_POINTS + 1, dtype=int)
-        self._eval_at = np.linspace(0, calls, _EVAL_POINTS + 1, dtype=int)[1:-1]
-        self._points: dict[str, dict[int, float]] = {"train": {}, "eval": {}}
-
-    def _on_step(self) -> bool:
-        if self.n_calls in self._train_at:
-            self._points["train"][self.num_timesteps] = _recent_return(self.model)
-        if self.n_calls in self._eval_at:
-            self._evaluate()
-        return True
-
-    def _evaluate(self) -> None:
-        returns = evaluate(self.model, self._task, self._episodes, _EVAL_SEED, observation=self._observation)
-        self._points["eval"][self.model.num_timesteps] = returns.mean()
-
-    _on_training_start = _on_training_end = _evaluate
-
-    def curves(self) -> dict[str, Curve]:
-        curves = {}
-        for kind, points in self._points.items():
-            curves[kind] = Curve(np.array(list(points)), np.array([list(points.values())]))
-        return curves
 
 
 def _save(run: Run, path: Path) -> None:
