@@ -1,18 +1,18 @@
 """Filling a replay buffer from a recording."""
 
-from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.roles import Names, Roles
-from sb3buf.buffers.sb3.inner import Nest, as_nest, by_key, row_of
-from sb3buf.buffers.sb3.replay import CompressedReplayBuffer, cut_newest
+from sb3buf.buffers.sb3.bulk import Steps, add_steps
+from sb3buf.buffers.sb3.inner import as_nest
+from sb3buf.buffers.sb3.replay import cut_newest
 from sb3buf.buffers.spaces import observation_items
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.buffers.transitions import RowOffsets, Transitions, in_pieces
@@ -21,23 +21,10 @@ from sb3buf.storage.inputs import fit_dtype
 from sb3buf.storage.keys import Key, Shape
 
 Bound: TypeAlias = Any  # a number, or an array of one for each element
-Writes: TypeAlias = list[tuple[np.ndarray, np.ndarray]]  # each of a buffer's arrays, with its new rows
 
 _OBSERVATION_ROLES = "observation", "next_observation", "terminal_observation"
 _OVERSHOOT = 10  # in widths of its range: how far a sensor may exceed its declared bounds, as many envs' do
 _ROUNDING = 1e-5  # likewise for an action, which SB3 can push beyond a bound when it unscales it
-_PLAIN_ADDS = ReplayBuffer.add, DictReplayBuffer.add, CompressedReplayBuffer.add  # these only write a row of each array
-
-
-class _Steps(NamedTuple):
-    """What several calls of ``add`` store, as (steps, envs, ...), under the names of the buffer's attributes."""
-
-    observations: Nest
-    next_observations: Nest
-    actions: np.ndarray
-    rewards: np.ndarray
-    dones: np.ndarray
-    timeouts: np.ndarray
 
 
 def fill_replay(
@@ -65,11 +52,9 @@ def fill_replay(
     if not isinstance(buffer, ReplayBuffer) or not isinstance(recording, TrajectoryBuffer):
         given = f"a {type(buffer).__name__} and a {type(recording).__name__}"
         raise TypeError(f"fill_replay takes a replay buffer and then a TrajectoryBuffer, not {given}")
-    if names is None:
-        names = {}
     with recording.lock:
         keys = observation_items(buffer.observation_space)
-        roles = Roles(recording.fields, [_key_name(key) for key in keys], names)
+        roles = Roles(recording.fields, [_key_name(key) for key in keys], names or {})
         transitions = Transitions(recording, roles, offsets)
         usable = transitions.usable
         if isinstance(buffer, HerReplayBuffer):  # it reads the achieved goal even after a terminal step
@@ -96,72 +81,11 @@ def fill_replay(
             for piece in pieces:
                 obs = as_nest({key: reader.obs(rows[piece]) for key, reader in readers.items()})
                 next_obs = as_nest({key: reader.next_obs(rows[piece]) for key, reader in readers.items()})
-                _add_steps(buffer, _Steps(obs, next_obs, actions[piece], rewards[piece], dones[piece], timeouts[piece]))
+                add_steps(buffer, Steps(obs, next_obs, actions[piece], rewards[piece], dones[piece], timeouts[piece]))
         except BaseException:
             _end_running_episodes(buffer)
             raise
     return rows.size
-
-
-def _add_steps(buffer: ReplayBuffer, steps: _Steps) -> None:
-    """Leave a buffer as a call of ``add`` for each step would."""
-    _add_step(buffer, steps, 0)  # which raises if the buffer takes no step at all, as with a read-only array
-    lock = buffer.store_budget.lock if isinstance(buffer, CompressedReplayBuffer) else nullcontext()
-    with lock:
-        writes = _plain_writes(buffer, steps)
-        if writes:
-            atomically(_write_rows, buffer, buffer.pos, writes)
-            return
-    for step in range(1, len(steps.dones)):
-        _add_step(buffer, steps, step)
-
-
-def _add_step(buffer: ReplayBuffer, steps: _Steps, step: int) -> None:
-    *arguments, timeouts = (row_of(values, step) for values in steps)
-    infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts.tolist()]
-    buffer.add(*arguments, infos)
-
-
-def _plain_writes(buffer: ReplayBuffer, steps: _Steps) -> Writes | None:
-    """What ``add`` would write for the steps after the first; or None, if it might do anything else."""
-    if "add" in vars(buffer) or type(buffer).add not in _PLAIN_ADDS or buffer.optimize_memory_usage:
-        return None
-    if isinstance(buffer, CompressedReplayBuffer) and buffer.codec_arguments()["dtypes"]["elem_type"]:
-        return None  # add checks each value against that
-
-    by_name = steps._asdict()
-    by_name["actions"] = steps.actions.reshape(*steps.dones.shape, buffer.action_dim)
-    if not buffer.handle_timeout_termination:
-        del by_name["timeouts"]  # SB3's add leaves these as they are
-        if isinstance(buffer, CompressedReplayBuffer):
-            by_name["timeouts"] = np.zeros_like(steps.timeouts)
-
-    writes: Writes = []
-    for name, nest in by_name.items():
-        for key, values in by_key(nest).items():
-            # An array may be compressed, or a user may have put any other in its place.
-            array = by_key(getattr(buffer, name))[key]
-            if type(array) is not np.ndarray or array.shape != (buffer.buffer_size, *values.shape[1:]):
-                return None
-            if any(np.may_share_memory(array, other) for other, _ in writes):
-                return None
-            try:
-                writes.append((array, fit_dtype(values[1:], array.dtype, name)))
-            except ValueError:  # our add refuses such a value, and SB3's casts it
-                return None
-    return writes
-
-
-def _write_rows(buffer: ReplayBuffer, start: int, writes: Writes) -> None:
-    """Write rows from a position on, and move the buffer's position past them. It may be repeated."""
-    size = buffer.buffer_size
-    stop = start + len(writes[0][1])
-    rows = np.arange(start, stop)[-size:] % size  # any earlier ones would be overwritten
-    for array, values in writes:
-        array[rows] = values[-size:]
-    if stop >= size:
-        buffer.full = True
-    buffer.pos = stop % size
 
 
 class _ObservationReader:
@@ -179,10 +103,9 @@ class _ObservationReader:
 
     def check(self, rows: np.ndarray, pieces: list[slice]) -> None:
         """Raise if reading some pieces of the rows would."""
-        checked = [slice(0)]  # no rows are needed to check the shapes
-        if not self._always_fits:
-            checked += pieces
-        for piece in checked:
+        if self._always_fits:
+            pieces = [slice(0)]  # no rows are needed to check the shapes
+        for piece in pieces:
             self.next_obs(rows[piece])
             self.obs(rows[piece])
 
@@ -286,15 +209,14 @@ def _fit_actions(actions: np.ndarray, space: Any, scale: bool) -> np.ndarray:
     return fitted
 
 
-def _bounds(space: spaces.Space) -> tuple[Bound, Bound]:
+def _bounds(space: Any) -> tuple[Bound, Bound]:
     """The least and the greatest value of each element."""
     if isinstance(space, spaces.Box):
         return space.low, space.high
-    if isinstance(space, spaces.Discrete):
-        return space.start, np.add(space.start, space.n) - 1
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.start, np.add(space.start, space.nvec) - 1
-    return 0, 1
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 1
+    count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return space.start, space.start + count - 1
 
 
 def _check_bounds(values: np.ndarray, low: Bound, high: Bound, slack: float, name: str, space: spaces.Space) -> None:

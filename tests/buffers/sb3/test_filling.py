@@ -17,7 +17,7 @@ from toys import Pixels, Reach, transitions
 
 import sb3buf
 from sb3buf import CompressedReplayBuffer, TrajectoryBuffer, fill_replay
-from sb3buf.buffers.sb3 import filling
+from sb3buf.buffers.sb3 import bulk
 from sb3buf.storage.field import take_slots
 
 COLOUR = partial(Pixels, shape=(24, 28, 3))
@@ -256,7 +256,7 @@ def test_rows_that_are_written_together_are_what_adds_would_leave(cls, handle, m
     for steps in (1, 4, 3, 5, 50):  # the third ends at the last row
         nest, recording = played(steps, keyed)
         add_each(stock, nest)
-        with mock.patch.object(filling, "_add_step", wraps=filling._add_step) as add:
+        with mock.patch.object(bulk, "_add_step", wraps=bulk._add_step) as add:
             assert fill_replay(ours, recording) == 2 * steps
         assert add.call_count < 5
         assert_same_arrays(ours, stock)
