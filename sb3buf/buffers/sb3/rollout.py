@@ -195,17 +195,17 @@ class InnerRollout(InnerBuffer, RolloutBuffer):
         return batch._replace(observations=as_nest(observations))
 
     def _next_read(self) -> Guess | None:
-        """What the next minibatch will decode on the host. SB3 cuts each from one shuffled array of indices."""
+        """What the next minibatch will decode on the host. SB3 cuts each from one shuffled array of indices.
+
+        A subclass may draw in another way. The guess is then wrong or fails, neither of which changes a batch.
+        """
         latest = self._latest_indices
         order = latest.base
-        if type(order) is not np.ndarray or order.dtype.kind != "i":
-            return None
-        if not order.strides == latest.strides == (order.itemsize,):
+        if order is None or batches.decodes_there(self._fields, self.device):
             return None
         start = (latest.ctypes.data - order.ctypes.data) // order.itemsize + len(latest)
         following = order[start : start + len(latest)]
-        is_whole_pass = len(order) == self._fields.rows * self._fields.envs
-        if not len(following) or not is_whole_pass or batches.decodes_there(self._fields, self.device):
+        if not len(following):
             return None
         return Guess(list(self._flattened_stores().values()), self._slots_of(following))
 
