@@ -109,13 +109,13 @@ def save_buffer(buffer: Any, path: PathOrFile) -> None:
         with suppress(TypeError):  # a HER buffer has an unusual value in an info
             state = buffer.to_state()
 
-    if state is None:
-        with _replacing(path, with_folder=False) as target, open_to_write(target) as file:
-            pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
-    else:
-        as_snapshot = buffer.store_budget.directory is not None and is_path(path)
-        with _replacing(path, with_folder=as_snapshot) as target:
+    as_snapshot = state is not None and buffer.store_budget.directory is not None and is_path(path)
+    with _replacing(path, with_folder=as_snapshot) as target:
+        if state:
             write_state(state, target, buffer.store_budget, as_snapshot)
+        else:
+            with open_to_write(target) as file:
+                pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
 
 
 @contextmanager

@@ -5,17 +5,18 @@ import traceback
 import weakref
 from abc import ABCMeta
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3buf.buffers.decode_on import ChoosesDecoder
+from sb3buf.buffers.nests import flatten
 from sb3buf.buffers.priorities import exponent
-from sb3buf.buffers.sb3.inner import InnerBuffer, Nest
+from sb3buf.buffers.sb3.inner import InnerBuffer, Nest, as_nest, by_key
 from sb3buf.codecs.options import Arguments
 from sb3buf.storage.inputs import check_count
 from sb3buf.storage.report import MemoryReport
@@ -35,6 +36,7 @@ def _is_stock(cls: type) -> bool:
     return cls.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
 
 
+@dataclass
 class Setting:
     """An attribute of a buffer that is checked when it is assigned, and then passed on to the buffer's model.
 
@@ -45,18 +47,17 @@ class Setting:
     :param suits: raises, given the buffer and a value that does not suit it.
     """
 
-    def __init__(self, check: Callable[..., object] | None = None, suits: Callable[..., None] | None = None) -> None:
-        self._check = check
-        self._suits = suits
+    check: Callable[..., object] | None = None
+    suits: Callable[..., None] | None = None
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __set__(self, buffer: "CompressedBuffer", value: object) -> None:
-        if self._check:
-            self._check(value, self._name)
-        if self._suits:
-            self._suits(buffer, value)
+        if self.check:
+            self.check(value, self._name)
+        if self.suits:
+            self.suits(buffer, value)
         vars(buffer).update({"_checked_form": (), self._name: value})  # one call, so that Ctrl-C cannot part the two
         buffer.announce(self._name)
 
@@ -169,16 +170,17 @@ class CompressedBuffer(ChoosesDecoder, InnerBuffer, metaclass=_Layered):
 
     def _scaled(self, observations: Nest, as_float: bool = False) -> Nest:
         """A batch's observations, after ``normalize_images`` and ``output_dtype``."""
-
-        def scale(tensor: th.Tensor, space: spaces.Space) -> th.Tensor:
-            is_lone_box = isinstance(space, spaces.Box) and not self._takes_dict
-            if self.normalize_images and len(space.shape or ()) >= 2 and (is_lone_box or space.dtype == np.uint8):
-                return tensor.float() / 255.0
-            return tensor.float() if as_float else tensor
-
-        if isinstance(self.observation_space, spaces.Dict):
-            return {key: scale(tensor, self.observation_space[key]) for key, tensor in observations.items()}
-        return scale(observations, self.observation_space)
+        leaves = flatten(self.observation_space)
+        scaled = {}
+        for key, tensor in by_key(observations).items():
+            space = leaves[key]
+            is_lone_box = key is None and isinstance(space, spaces.Box)
+            if self.normalize_images and len(space.shape) >= 2 and (is_lone_box or space.dtype == np.uint8):
+                tensor = tensor.float() / 255.0
+            elif as_float:
+                tensor = tensor.float()
+            scaled[key] = tensor
+        return as_nest(scaled)
 
 
 def _model_that_builds(buffer_class: type) -> Any:

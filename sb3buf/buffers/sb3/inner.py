@@ -106,6 +106,7 @@ class InnerBuffer(BaseBuffer):
                 for name, column in zip(self._columns, columns, strict=True):
                     check_names(column, self._fields.items, name)
                 self._exposed = UNKNOWN  # in case this is cut short
+                self._checked_form = ()
                 self._adopt(columns)
                 self._exposed = arrays
         if self._takes_dict:
@@ -137,23 +138,20 @@ class InnerBuffer(BaseBuffer):
 
     def _bookmark(self, names: Collection[str] = ("pos", "full")) -> Rewind:
         """A call that puts some attributes back. By default they are those that SB3's ``add`` reads and changes."""
-        return partial(self._assign, {name: getattr(self, name) for name in names})
-
-    def _assign(self, attributes: Mapping[str, object]) -> None:
-        for name, value in attributes.items():
-            setattr(self, name, value)
+        return partial(vars(self).update, {name: getattr(self, name) for name in names})
 
     def _meanwhile(self, attributes: Mapping[str, object], work: Callable[[], Result]) -> Result:
         """Do some work with other values in some attributes."""
-        put_back = self._bookmark(attributes)
+        bookmark = partial(self._bookmark, attributes)
+        put_back = bookmark()
 
         def work_meanwhile() -> Result:
-            self._assign(attributes)
+            vars(self).update(attributes)
             result = work()
             put_back()
             return result
 
-        return atomically(work_meanwhile, mend=put_back, bookmark=lambda: self._bookmark(attributes))
+        return atomically(work_meanwhile, mend=put_back, bookmark=bookmark)
 
     # Making a batch's tensors
 
@@ -193,11 +191,10 @@ class InnerBuffer(BaseBuffer):
 
     def _sb3_batch_without(self, keys: Collection[Key], lead: Shape, sample: Callable[[], Samples]) -> Samples:
         """Call SB3's code for a batch while some keys have empty arrays of (*lead, 0), so that it skips those."""
-        stand_ins: dict[str, object] = dict.fromkeys(self._columns, np.zeros((*lead, 0), np.uint8))
-        stand_ins["obs_shape"] = (0,)
-        attributes: dict[str, object] = {"_copying": False}
-        for name, stand_in in stand_ins.items():
-            attributes[name] = as_nest(by_key(getattr(self, name)) | dict.fromkeys(keys, stand_in))
+        no_items = dict.fromkeys(keys, np.zeros((*lead, 0), np.uint8))
+        attributes = {name: as_nest(by_key(getattr(self, name)) | no_items) for name in self._columns}
+        attributes["obs_shape"] = as_nest(by_key(self.obs_shape) | dict.fromkeys(keys, (0,)))
+        attributes["_copying"] = False
         return self._meanwhile(attributes, sample)
 
 

@@ -56,12 +56,16 @@ _REPLACED: weakref.WeakValueDictionary[int, BaseBuffer] = weakref.WeakValueDicti
 class BufferModel(BaseAlgorithm):
     """What on-policy and off-policy models share.
 
-    Each of the two kinds also has ``compress_buffer``, which puts a compressed buffer in the place of the present one,
-    and ``_stock_choice``, which says how SB3 alone would build the equal of our buffer.
+    Each of the two kinds also has these methods:
+
+    - ``compress_buffer`` puts a compressed buffer in the place of the present one.
+    - ``_settle_settings`` makes one set of the settings that the model and a new buffer come with.
+    - ``_stock_choice`` says how SB3 alone would build the equal of our buffer.
     """
 
     _buffer_name: ClassVar[str]  # SB3 names the buffer's class and kwargs after it, with ``_class`` and ``_kwargs``
     _shared_settings: ClassVar[tuple[str, ...]]
+    _settle_settings: Callable[[Buffer], None]
     _stock_choice: Callable[[], StockChoice]
 
     _compression: Arguments = {}  # noqa: RUF012  # the options, saved as JSON, which plain SB3 carries along unread
@@ -99,13 +103,7 @@ class BufferModel(BaseAlgorithm):
         self._settle_settings(self._held_buffer)
 
     def _shared_with(self, buffer: Buffer) -> list[str]:
-        if not isinstance(buffer, CompressedBuffer):
-            return []
-        return [name for name in self._shared_settings if name in buffer.model_settings]
-
-    def _settle_settings(self, buffer: Buffer) -> None:
-        """Make one set of the settings that the model and a new buffer come with."""
-        self._give_settings(buffer)
+        return [name for name in self._shared_settings if name in getattr(buffer, "model_settings", ())]
 
     def _give_settings(self, buffer: Buffer) -> None:
         """Give a buffer the model's settings. Of several models that have it, it follows the one that used it last."""
@@ -218,9 +216,8 @@ class BufferModel(BaseAlgorithm):
     @classmethod
     def load(cls, path: object, *args: Any, **kwargs: Any) -> Any:
         model = super().load(checkpoints.find(path, "zip"), *args, **kwargs)
-        given = kwargs
-        if kwargs.get("custom_objects"):
-            given = kwargs["custom_objects"] | kwargs
+        custom_objects = kwargs.get("custom_objects") or {}
+        given = custom_objects | kwargs
         for name in cls._shared_settings:
             if name in given:  # it wins over what the saved buffer kwargs say
                 setattr(model, name, given[name])
@@ -279,9 +276,7 @@ class RolloutModel(BufferModel, OnPolicyAlgorithm):
         if buffer_size is not None:
             raise ValueError("buffer_size is for a replay buffer; a rollout buffer's size is the model's n_steps")
         self._gather_options()
-        earlier = options_of(self.rollout_buffer)
-        if not earlier:
-            earlier = self._compression
+        earlier = options_of(self.rollout_buffer) or self._compression
         self.rollout_buffer = rollout_like(self.rollout_buffer, self.n_steps, overridden(earlier, options))
         self._note_arguments(self.rollout_buffer)
 
