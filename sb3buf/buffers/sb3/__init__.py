@@ -5,7 +5,7 @@ Each buffer has two layers over SB3's own class. The *outer* one takes our argum
 
 Buffers
     - ``replay.py``, ``rollout.py``: the two main kinds. Start with ``InnerReplay``.
-    - ``prioritized.py``, ``her.py``, ``contrib.py``: their variants.
+    - ``prioritized.py``, ``her.py``, ``contrib.py``: their variants. ``infos.py`` stores the infos of HER.
     - ``inner.py``, ``common.py``: what all inner layers share, and what all outer layers share.
     - ``_torch_threads.py``: lends torch's threads to the decoders.
 
@@ -17,6 +17,7 @@ Models
 
 Recordings
     - ``recorder.py`` records a ``VecEnv``, and ``filling.py`` fills a replay buffer from a recording.
+    - ``bulk.py`` adds many of those steps at a time.
 
 Three calls to follow
     - A replay buffer's ``add`` is ``InnerReplay.add``. That checks the step, has the fields ``prepare`` its frames,

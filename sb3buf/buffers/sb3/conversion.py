@@ -130,38 +130,32 @@ def replay_like(old: ReplayBuffer, kwargs: Arguments, buffer_size: int | None = 
 
 def _check_arrays(old: ReplayBuffer) -> None:
     """Refuse a buffer whose arrays do not fit its space and size. Someone may have lowered that size, though."""
-    arrays = [old.actions, old.rewards, old.dones, old.timeouts]
-    columns = [old.observations]
-    if not old.optimize_memory_usage:
-        columns.append(old.next_observations)
-    for column in columns:
+    # With optimize_memory_usage, SB3 has no array of next observations.
+    for column in (old.observations, getattr(old, "next_observations", old.observations)):
         items = {key: (array.shape[2:], array.dtype) for key, array in by_key(column).items()}
         if items != observation_items(old.observation_space):
             raise ValueError(f"cannot compress a buffer whose observations do not fit {old.observation_space}")
-        arrays += by_key(column).values()
 
-    sizes = {array.shape[:2] for array in arrays}
-    spare_rows = len(old.rewards) - old.buffer_size
-    if sizes != {(len(old.rewards), old.n_envs)} or spare_rows < 0 or (spare_rows and old.optimize_memory_usage):
+    rows, envs = old.rewards.shape
+    if envs != old.n_envs or rows < old.buffer_size or (rows > old.buffer_size and old.optimize_memory_usage):
         raise ValueError(
             f"cannot compress a buffer with buffer_size={old.buffer_size} and n_envs={old.n_envs}, "
-            f"whose arrays have (rows, envs) of {sorted(sizes)}"
+            f"whose arrays have {rows} rows of {envs} envs"
         )
 
 
 def _copy_in_place(old: ReplayBuffer, new: Any) -> None:
     """Put each transition in the row that it had."""
-    rows = np.arange(len(old.rewards))
+    rows = np.arange(old.size())
+    if old.buffer_size < len(old.rewards):  # its size was lowered, and the later rows may hold transitions too
+        rows = np.arange(len(old.rewards))
     if old.optimize_memory_usage and old.full:
         # The oldest row has lost its obs to the newest next_obs. Its neighbour stands in until the next add.
         rows[old.pos] = (old.pos + 1) % len(rows)
-    filled = old.size()
-    if old.buffer_size < len(rows):  # its size was lowered, and the later rows may hold transitions too
-        filled = len(rows)
     new.buffer_size = old.buffer_size
     new.pos = old.pos
     new.full = old.full
-    new.copy_rows(old, rows, np.roll(np.arange(filled), -old.pos))
+    new.copy_rows(old, rows)
     if isinstance(old, HerReplayBuffer):
         new._current_ep_start = old._current_ep_start.copy()  # noqa: SLF001
 
@@ -175,7 +169,7 @@ def _copy_newest(old: ReplayBuffer, new: Any) -> None:
     count = len(rows)
     new.pos = count % new.buffer_size
     new.full = count == new.buffer_size
-    new.copy_rows(old, rows, np.arange(count))
+    new.copy_rows(old, rows)
     if isinstance(old, HerReplayBuffer):
         # As when SB3 overwrites it, an episode that has lost its start is no longer drawn from.
         steps_into_episode = (rows[:, None] - old.ep_start[rows]) % old.buffer_size

@@ -1,9 +1,6 @@
 """Hindsight experience replay (HER)."""
 
-import base64
-from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,10 +12,11 @@ from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 
 from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.sb3.common import checked
+from sb3buf.buffers.sb3.infos import decode_info, encode_info
 from sb3buf.buffers.sb3.inner import Nest, Rewind, Samples, is_normalized
 from sb3buf.buffers.sb3.replay import CompressedDictReplayBuffer, Infos, InnerReplay
 from sb3buf.gpu import batches
-from sb3buf.io.states import State, for_pickle, stamp, stored_dtype
+from sb3buf.io.states import State, for_pickle, stamp
 from sb3buf.storage.atomic import atomically, atomically_from_start, between_calls
 from sb3buf.storage.inputs import check_count, fit_quantities
 
@@ -88,21 +86,18 @@ class InnerHer(InnerReplay, HerReplayBuffer):
 
         return rewind
 
-    def _get_real_samples(self, *args: Any, **kwargs: Any) -> Samples:
-        return self._deliver(super()._get_real_samples, *args, **kwargs)
-
-    def _get_virtual_samples(self, *args: Any, **kwargs: Any) -> Samples:
-        return self._deliver(super()._get_virtual_samples, *args, **kwargs)
-
-    def _deliver(
-        self,
-        method: Callable[..., Samples],
-        batch_indices: np.ndarray,
-        env_indices: np.ndarray,
-        env: VecNormalize | None = None,
+    def _get_real_samples(
+        self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
     ) -> Samples:
-        """What one of SB3's two methods gives. With ``decode_on="gpu"``, it gathers only what the host must see."""
-        sample = partial(method, batch_indices, env_indices, env)
+        """The transitions that keep their goals, which are those of any replay buffer."""
+        with self._fields.lock:
+            return self._gather(batch_indices * self.rewards.shape[1] + env_indices, env)
+
+    def _get_virtual_samples(
+        self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
+    ) -> Samples:
+        """The transitions that SB3 relabels. With ``decode_on="gpu"``, it gathers only what the host must see."""
+        sample = partial(super()._get_virtual_samples, batch_indices, env_indices, env)
         # A subclass's own way of choosing goals might read any key.
         has_own_goals = type(self)._sample_goals is not HerReplayBuffer._sample_goals  # noqa: SLF001
         fields = self._fields
@@ -208,8 +203,8 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, InnerHer):
             raise ValueError(f"goal_selection_strategy must be one of {list(KEY_TO_GOAL_STRATEGY)}, not {strategy!r}")
         self._goal_selection_strategy = strategy
 
-    def copy_rows(self, source: Any, rows: np.ndarray, order: np.ndarray) -> None:
-        super().copy_rows(source, rows, order)
+    def copy_rows(self, source: Any, rows: np.ndarray) -> None:
+        super().copy_rows(source, rows)
         self.infos[: len(rows)] = source.infos[rows]
         if self.n_sampled_goal == source.n_sampled_goal:  # SB3 samples by the ratio, which a user may have set
             self.her_ratio = source.her_ratio
@@ -228,72 +223,35 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, InnerHer):
         elif pickling:  # a pickle can hold any info as it is
             state["infos"] = [["any", info] for info in infos]
         else:
-            state["infos"] = [_encode(info) for info in infos]
-        _check_episodes(state)
+            state["infos"] = [encode_info(info) for info in infos]
         return state
 
     def __getstate__(self) -> State:
         return for_pickle(stamp(self._kind, **self._state(pickling=True), attributes=self.added_attributes()))
 
     def _restore(self, state: State) -> None:
-        super()._restore(state | {"n_steps": 1})  # earlier releases stored whatever was assigned, and never used it
-        _check_episodes(state)
         self.env = None
         self.n_sampled_goal = state["n_sampled_goal"]
         self.her_ratio = float(state["her_ratio"])
         self.goal_selection_strategy = state["goal_selection_strategy"]
         self._current_ep_start = np.array(state["current_ep_start"])
         self.copy_info_dict = state["infos"] is not None
-        self.infos = np.empty(self.rewards.shape, object)
         if self.copy_info_dict:
-            self.infos.ravel()[:] = [_decode(info) for info in state["infos"]]
+            infos = [decode_info(info) for info in state["infos"]]
         else:
-            self.infos.ravel()[:] = [{} for _ in range(self.infos.size)]
+            infos = [{} for _ in range(state["rewards"].size)]
+        self.infos = np.fromiter(infos, object).reshape(state["rewards"].shape)
+        super()._restore(state | {"n_steps": 1})  # earlier releases stored whatever was assigned, and never used it
 
-
-def _check_episodes(state: State) -> None:
-    """Refuse a state whose episodes do not fit. It is checked on the way out as well, so whatever saves also loads."""
-    rows, envs = state["rewards"].shape
-    starts = state["current_ep_start"]
-    if starts.shape != (envs,) or starts.dtype.kind not in "iu":
-        raise ValueError(f"the episode starts should be {envs} integers, not {starts.dtype} {starts.shape}")
-    if not state["ep_start"].shape == state["ep_length"].shape == (rows, envs):
-        raise ValueError(f"ep_start and ep_length must have the shape of the rewards, which is {(rows, envs)}")
-    for array in (starts, state["ep_start"], state["ep_length"]):
-        if not 0 <= array.min() <= array.max() <= rows:
-            raise ValueError("an episode lies outside the buffer")
-    if state["infos"] is not None and len(state["infos"]) != rows * envs:
-        raise ValueError(f"there are {len(state['infos'])} infos for {rows * envs} transitions")
-
-
-def _encode(value: object) -> object:
-    """An info as JSON that keeps its types: scalars as they are, and anything else as ``[tag, *parts]``."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        native = value.astype(value.dtype.newbyteorder("="))
-        return ["array", value.dtype.name, shape, base64.b64encode(native.tobytes()).decode()]
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, dict):
-        return ["dict"] + [_encode(part) for part in chain.from_iterable(value.items())]
-    if isinstance(value, list | tuple):
-        tag = "list" if isinstance(value, list) else "tuple"
-        return [tag] + [_encode(part) for part in value]
-    raise TypeError(f"an info holds a {type(value).__name__}, which only a pickle (save_replay_buffer) can store")
-
-
-def _decode(value: object) -> object:
-    """The info that :func:`_encode` or a pickle was given."""
-    if not isinstance(value, list):
-        return value
-    tag, *parts = value
-    if tag == "any":
-        return parts[0]
-    if tag == "array":
-        dtype, shape, text = parts
-        array = np.frombuffer(base64.b64decode(text), stored_dtype(dtype)).copy()
-        return array[0] if shape is None else array.reshape(shape)
-    items = [_decode(part) for part in parts]
-    if tag == "dict":
-        return dict(zip(items[::2], items[1::2], strict=True))
-    return {"list": list, "tuple": tuple}[tag](items)
+    def _check_loadable(self) -> None:
+        super()._check_loadable()
+        starts = self._current_ep_start
+        if starts.shape != self.rewards.shape[1:] or starts.dtype.kind not in "iu":
+            raise ValueError(f"the episode starts should be an integer for each env, not {starts.dtype} {starts.shape}")
+        if not self.ep_start.shape == self.ep_length.shape == self.rewards.shape:
+            raise ValueError(f"ep_start and ep_length must have the shape of the rewards, {self.rewards.shape}")
+        for array in (starts, self.ep_start, self.ep_length):
+            if not 0 <= array.min() <= array.max() <= len(self.rewards):
+                raise ValueError("an episode lies outside the buffer")
+        if self.copy_info_dict and self.infos.size != self.rewards.size:
+            raise ValueError(f"there are {self.infos.size} infos for {self.rewards.size} transitions")

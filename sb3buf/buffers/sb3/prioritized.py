@@ -79,7 +79,7 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
     was_prioritized: bool = False  # whether any priority has been given
 
     def __init__(self, *args: Any, alpha: float = DEFAULT_ALPHA, **kwargs: Any) -> None:
-        # A parent's constructor may call reset, which needs a tree.
+        # A parent's constructor may add steps, which needs a tree.
         self._tree = SumTree(1, alpha)
         self._awaited = {}
         super().__init__(*args, **kwargs)
@@ -224,22 +224,8 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             self._awaited.pop(key, None)
             self.was_prioritized = True
 
-    def reset(self) -> None:
-        reset_transitions = super().reset
-
-        def forget_largest() -> None:
-            if not self.size():
-                self._follow_tree().largest = 1.0
-
-        def reset_both() -> None:
-            reset_transitions()
-            forget_largest()
-
-        with self._fields.lock:
-            atomically(reset_both, mend=forget_largest)
-
-    def copy_rows(self, source: ReplayBuffer, rows: np.ndarray, order: np.ndarray) -> None:
-        super().copy_rows(source, rows, order)
+    def copy_rows(self, source: ReplayBuffer, rows: np.ndarray) -> None:
+        super().copy_rows(source, rows)
         if isinstance(source, CompressedPrioritizedReplayBuffer):
             state = source._follow_tree().state()  # noqa: SLF001  (another buffer of this class)
             by_row = state["priorities"].reshape(-1, self.n_envs)
@@ -258,6 +244,8 @@ class CompressedPrioritizedReplayBuffer(CompressedReplayBuffer):
             priorities[:, :earlier_envs] = kept
             self._build_tree(state | {"priorities": priorities.ravel()}, priorities.size)
         held = self._held()
+        if not held:  # as after a reset
+            self._tree.largest = 1.0
         if held != self._tree.held:
             self._changed = next(_CLOCK)
             self._tree.hold(held)

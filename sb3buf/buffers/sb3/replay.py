@@ -4,6 +4,7 @@ A *row* is what one ``add`` writes. A *slot* is one env's transition in a row, a
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -45,6 +46,7 @@ from sb3buf.storage.inputs import as_numbers, check_count, fit_quantities
 Infos = list[dict[str, Any]]
 
 _TIME_LIMIT = "TimeLimit.truncated"
+_MOST_ROWS = 1 << 40  # beyond this, the numbers of slots might overflow
 
 # The attributes that a state holds as plain values, and the type of each there.
 _SCALARS = {
@@ -215,10 +217,6 @@ class InnerReplay(InnerBuffer, ReplayBuffer):
             raise ValueError(f"the observations have (rows, envs) of {size}, but {shapes}")
         if self.n_envs > envs or (exact_envs and self.n_envs < envs):  # a batch may be drawn from fewer envs
             raise ValueError(f"n_envs is {self.n_envs}, but the buffer's arrays are for {envs} envs")
-
-    def _adopt(self, columns: list[Nest]) -> None:
-        self._checked_form = ()
-        super()._adopt(columns)
 
     def reset(self) -> None:
         with self._fields.lock:
@@ -446,19 +444,15 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         with self._fields.lock:  # it reads two counters, which change together when the buffer wraps
             return super().size()
 
-    def reset(self) -> None:
-        with self._fields.lock:  # around a user's parent class too
-            super().reset()
+    def copy_rows(self, source: ReplayBuffer, rows: np.ndarray) -> None:
+        """Fill the first rows of a new buffer with some rows of another, which may be SB3's. Set ``pos`` first.
 
-    def copy_rows(self, source: ReplayBuffer, rows: np.ndarray, order: np.ndarray) -> None:
-        """Fill the first rows of a new buffer with some rows of another, which may be SB3's.
-
-        :param order: in which to write the rows' observations. Frames are shared best in the order of time.
         :meta private:
         """
         with self._fields.lock:
             storage = self._refresh_storage()
-            for position in order.tolist():
+            # Frames are shared best in the order of time.
+            for position in np.roll(np.arange(len(rows)), -self.pos).tolist():
                 row = int(rows[position])
                 obs = row_of(source.observations, row)
                 if source.optimize_memory_usage:
@@ -472,6 +466,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
             array = np.zeros((self._fields.rows, *original.shape[1:]), original.dtype)
             array[: len(rows)] = original[rows]
             setattr(self, name, array)
+        self._check_arrays()
 
     def _held(self) -> int:
         """How many transitions there are to draw from. They have the lowest indices. Hold the lock."""
@@ -500,7 +495,7 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
     def _state(self) -> State:
         with self._fields.lock:
             self._refresh_storage()
-            self._check_arrays()
+            self._check_loadable()
             state: State = {
                 "observation_space": space_state(self.observation_space),
                 "action_space": space_state(self.action_space),
@@ -512,20 +507,15 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
             for name in self._arrays:
                 state[name] = copy_filled(getattr(self, name))
             state["fields"] = self._fields.state()
-        if observation_items(self.observation_space) != self._fields.items:
-            raise ValueError(f"the buffer was not made for its present observation space, {self.observation_space}")
-        _check_sizes(state, self.action_space)
         return state
 
     def _restore(self, state: State) -> None:
         observation_space = space_from_state(state["observation_space"])
-        action_space = space_from_state(state["action_space"])
-        _check_sizes(state, action_space)
         if isinstance(observation_space, spaces.Dict) != self._takes_dict:
             raise ValueError(f"it cannot have the space {observation_space}")
 
         # Only the base's constructor runs, since the others would allocate what the state holds already.
-        BaseBuffer.__init__(self, 1, observation_space, action_space)
+        BaseBuffer.__init__(self, 1, observation_space, space_from_state(state["action_space"]))
         self.optimize_memory_usage = False
         for name in _SCALARS:
             setattr(self, name, state[name])
@@ -536,14 +526,26 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         elif self.n_steps == 1 and self.gamma == DEFAULT_GAMMA:  # a state does not say whether that gamma was given
             self.gamma = DEFAULT_GAMMA
 
-        rows, envs = state["rewards"].shape
         for name in self._arrays:
-            shape = (rows, envs, self.action_dim) if name == "actions" else (rows, envs)
-            dtype = state[name].dtype  # a user may have narrowed it
-            setattr(self, name, stored_array(state[name], dtype, shape, f"array of {name}"))
-        dims = rows, envs, len(self._columns)
+            array = state[name]  # a user may have narrowed its dtype
+            setattr(self, name, stored_array(array, array.dtype, array.shape, f"array of {name}"))
+        dims = *self.rewards.shape, len(self._columns)
         self._fields = Fields.from_state(state["fields"], observation_items(observation_space), dims)
         self._expose()
+        self._check_loadable()
+
+    def _check_loadable(self) -> None:
+        """Refuse attributes that disagree. Both saving and loading check this, so whatever saves also loads."""
+        self._check_arrays()
+        if observation_items(self.observation_space) != self._fields.items:
+            raise ValueError(f"the buffer was not made for its present observation space, {self.observation_space}")
+        if self.actions.shape[2:] != (get_action_dim(self.action_space),):
+            raise ValueError(f"actions of shape {self.actions.shape} do not fit {self.action_space}")
+        # Only a buffer whose size has been changed can stand at the end of its arrays.
+        rows = self._fields.rows
+        check_count(self.pos, "pos", least=0)
+        if self.pos > rows or self.pos == rows == self.buffer_size or self.buffer_size >= _MOST_ROWS:
+            raise ValueError(f"pos {self.pos} and buffer_size {self.buffer_size} do not fit arrays of {rows} rows")
 
 
 class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):
@@ -580,29 +582,12 @@ def checked_indices(indices: ArrayLike, count: int) -> np.ndarray:
     return flat
 
 
-def _check_sizes(state: State, action_space: spaces.Space) -> None:
-    """Refuse a state whose sizes disagree. It is checked on the way out as well, so whatever saves also loads."""
-    rows, envs = state["rewards"].shape
-    size = state["buffer_size"]
-    n_envs = state["n_envs"]
-    pos = state["pos"]
-    if state["actions"].shape != (rows, envs, get_action_dim(action_space)):
-        raise ValueError(f"actions of shape {state['actions'].shape} do not fit {action_space}")
-    if {type(size), type(n_envs), type(pos)} != {int} or not (0 < size < 1 << 40 and 0 < n_envs <= envs):
-        raise ValueError(f"buffer_size {size} and n_envs {n_envs} do not fit arrays of {rows} rows and {envs} envs")
-    # Only a buffer whose size has been changed can stand at the end of its arrays.
-    if not 0 <= pos <= rows or pos == rows == size:
-        raise ValueError(f"position {pos} is outside a buffer of {rows} rows and {envs} envs")
-
-
 def _device_or_cpu(name: str) -> th.device:
     """The device of this name, or the CPU where this machine has no such device."""
-    try:
+    with suppress(RuntimeError):  # someone assigned a number or None, or it needs a plug-in
         device = th.device(name)
-    except RuntimeError:  # someone assigned a number or None, or it needs a plug-in
-        return th.device("cpu")
-    has_cuda = device.type == "cuda" and (device.index or 0) < th.cuda.device_count()
-    has_mps = device.type == "mps" and th.backends.mps.is_available()
-    if has_cuda or has_mps:
-        return device
+        has_cuda = device.type == "cuda" and (device.index or 0) < th.cuda.device_count()
+        has_mps = device.type == "mps" and th.backends.mps.is_available()
+        if has_cuda or has_mps:
+            return device
     return th.device("cpu")
