@@ -41,9 +41,9 @@ def add_steps(buffer: ReplayBuffer, steps: Steps) -> None:
 
 
 def _add_step(buffer: ReplayBuffer, steps: Steps, step: int) -> None:
-    *arguments, timeouts = (row_of(values, step) for values in steps)
+    obs, next_obs, action, reward, done, timeouts = (row_of(values, step) for values in steps)
     infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts.tolist()]
-    buffer.add(*arguments, infos)
+    buffer.add(obs, next_obs, action, reward, done, infos)
 
 
 def _plain_writes(buffer: ReplayBuffer, steps: Steps) -> Writes | None:

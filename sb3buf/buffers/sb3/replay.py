@@ -529,7 +529,8 @@ class CompressedReplayBuffer(CompressedBuffer, InnerReplay):
         for name in self._arrays:
             array = state[name]  # a user may have narrowed its dtype
             setattr(self, name, stored_array(array, array.dtype, array.shape, f"array of {name}"))
-        dims = *self.rewards.shape, len(self._columns)
+        rows, envs = self.rewards.shape
+        dims = rows, envs, len(self._columns)
         self._fields = Fields.from_state(state["fields"], observation_items(observation_space), dims)
         self._expose()
         self._check_loadable()
