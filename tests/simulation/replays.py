@@ -156,7 +156,7 @@ class Prioritized(Replay):
         self.oracle = type("Plain", (WithPriorities, kind), {})(*arguments, **options)
 
     def view(self, buffer):
-        largest = buffer.largest if isinstance(buffer, WithPriorities) else buffer._tree.largest
+        largest = buffer.largest if isinstance(buffer, WithPriorities) else buffer._follow_tree().largest
         return super().view(buffer), buffer.alpha, largest
 
     def check(self):
