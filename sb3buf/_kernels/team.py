@@ -5,7 +5,7 @@ from typing import TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from sb3buf._kernels.emit import I32, I64, Array, Value, gives_nothing, gives_word
+from sb3buf._kernels.emit import I32, I64, Array, Value, code, emit, gives_nothing, gives_word
 from sb3buf._kernels.jit import Address
 
 Team: TypeAlias = tuple[Address, Address]  # of GOMP_parallel, and of omp_get_thread_num
@@ -15,14 +15,14 @@ NO_TEAM = 0, 0
 @gives_word
 def add_shared(table: Array, cell: Value, change: Value) -> Value:
     """Add to a cell that other threads add to as well, and return what it held before."""
-    return cell.code.emit("atomic_rmw", "add", table.pointer(cell, 1), change, "monotonic")
+    return emit("atomic_rmw", "add", table.pointer(cell, 1), change, "monotonic")
 
 
 @gives_word
 def call_for_number(address: Value) -> Value:
     """Call a C function that takes nothing, and gives an int."""
-    function = address.code.emit("inttoptr", address, ir.FunctionType(I32, []).as_pointer())
-    return address.code.emit("call", function, []).astype(I64)
+    function = emit("inttoptr", address, ir.FunctionType(I32, []).as_pointer())
+    return emit("call", function, []).astype(I64)
 
 
 @gives_nothing
@@ -31,7 +31,7 @@ def call_again_in_each_thread(start: Value) -> None:
 
     This is what C's ``omp parallel`` becomes. ``start`` hands each thread one pointer, here to a copy of the arguments.
     """
-    builder = start.code.builder
+    builder = code.builder
     running = builder.function
     # In numba's calling convention, the first two arguments say where the result and an error go.
     outputs = running.args[:2]

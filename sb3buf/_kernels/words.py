@@ -10,7 +10,22 @@ from numba import types
 from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 
-from sb3buf._kernels.emit import I8, I16, I32, I64, Array, Value, gives_nothing, gives_word, operation, stack, where
+from sb3buf._kernels.emit import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Array,
+    Value,
+    call,
+    code,
+    emit,
+    gives_nothing,
+    gives_word,
+    operation,
+    stack,
+    where,
+)
 from sb3buf._kernels.jit import Bytes, Function, helper
 
 CACHE_LINE = 64
@@ -38,49 +53,48 @@ load64, store64 = _word_access(I64)
 @gives_word
 def get(array: Array, index: Value) -> Value:
     """``array[index]`` for signed integers of any width, without the time that numba spends on a negative index."""
-    element = index.code.emit("load", array.pointer(index, 1))
-    return index.code.emit("sext", element, I64)
+    element = emit("load", array.pointer(index, 1))
+    return emit("sext", element, I64)
 
 
 @gives_word
 def address_of(array: Array) -> Value:
-    return array.code.emit("ptrtoint", array.data, I64)
+    return emit("ptrtoint", array.data, I64)
 
 
 @operation(_BYTES)
 def view(address: Value, size: Value) -> Value:
     """The ``size`` bytes at ``address``, which the caller keeps alive."""
-    code = address.code
-    array = code.context.make_array(_BYTES)(*code)
+    array = code.context.make_array(_BYTES)(code.context, code.builder)
     data = code.builder.inttoptr(address.raw, I8.as_pointer())
     code.context.populate_array(array, data=data, shape=[size.raw], strides=[I64(1)], itemsize=1, meminfo=None)
-    return Value(code, array._getvalue())  # noqa: SLF001
+    return Value(array._getvalue())  # noqa: SLF001
 
 
 @gives_word
-def kilobyte_on_stack(anything: Value) -> Value:
+def kilobyte_on_stack() -> Value:
     """The address of 1,024 bytes that last until the kernel returns."""
-    memory = cgutils.alloca_once(anything.code.builder, I8, 1024)
-    return anything.code.emit("ptrtoint", memory, I64)
+    memory = cgutils.alloca_once(code.builder, I8, 1024)
+    return emit("ptrtoint", memory, I64)
 
 
 @gives_nothing
 def prefetch(address: Value) -> None:
     """Start fetching a line of data, to be read and kept in every cache. Any address is safe."""
-    pointer = address.code.builder.inttoptr(address.raw, I8.as_pointer())
-    address.code.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    pointer = code.builder.inttoptr(address.raw, I8.as_pointer())
+    call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
 @gives_nothing
 def fill(target: Array, to: Value, byte: Value, size: Value) -> None:
     """C's memset. A constant size becomes plain vector stores."""
-    cgutils.memset(to.code.builder, target.pointer(to, size), size.raw, byte.astype(I8).raw)
+    cgutils.memset(code.builder, target.pointer(to, size), size.raw, byte.astype(I8).raw)
 
 
 @gives_nothing
 def move(target: Array, to: Value, source: Array, start: Value, size: Value) -> None:
     """C's memmove. A constant size becomes plain vector loads and stores."""
-    cgutils.raw_memmove(to.code.builder, target.pointer(to, size), source.pointer(start, size), size.raw, 1)
+    cgutils.raw_memmove(code.builder, target.pointer(to, size), source.pointer(start, size), size.raw, 1)
 
 
 @gives_nothing
@@ -137,7 +151,7 @@ wrapping_multiply = gives_word(operator.mul)
 @gives_word
 def opaque(word: Value) -> Value:
     """The same number, of which LLVM knows nothing. As a short loop's step, it keeps that from being unrolled."""
-    return word.code.emit("asm", ir.FunctionType(I64, [I64]), "", "=r,0", [word.raw], False)
+    return emit("asm", ir.FunctionType(I64, [I64]), "", "=r,0", [word.raw], False)
 
 
 # A branch that the processor cannot foresee costs more than a dozen instructions. So some kernels decide by a *mask*,

@@ -276,7 +276,7 @@ def _pack(planes: np.ndarray, pixels: np.ndarray) -> None:
 def _look_up_colours(numbers: Bytes, out: Bytes, table: Address, planes: int, area: int) -> None:
     """Turn frames of numbers into planes of colour, in the way that is fastest for the table's size."""
     colours = view(table, 4 * 256)
-    channels = view(kilobyte_on_stack(0), 4 * 256)  # a table of bytes for each plane
+    channels = view(kilobyte_on_stack(), 4 * 256)  # a table of bytes for each plane
     separate_channels(channels, 0, 256, colours, 0, 4, 256)
     # Beyond its entries a table is zeros, which tells how many it has.
     fits_one_shuffle = load32(colours, 4 * SHUFFLE) == 0

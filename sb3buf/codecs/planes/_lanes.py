@@ -11,7 +11,22 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from sb3buf._kernels.emit import I1, I8, I16, I32, I64, Array, Value, gives_nothing, gives_word, operation, stack, where
+from sb3buf._kernels.emit import (
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    Array,
+    Value,
+    call,
+    emit,
+    gives_nothing,
+    gives_word,
+    operation,
+    stack,
+    where,
+)
 
 LANES = 64
 EACH_BYTE = 0x0101010101010101
@@ -111,17 +126,17 @@ def distance(first: Value, second: Value) -> Value:
 
 @gives_word
 def total(lanes: Value) -> Value:
-    return lanes.code.call("llvm.vector.reduce.add.v64i32", I32, lanes.astype(I32).raw).astype(I64)
+    return call("llvm.vector.reduce.add.v64i32", I32, lanes.astype(I32).raw).astype(I64)
 
 
 @gives_word
 def count_bits(word: Value) -> Value:
-    return word.code.emit("ctpop", word)
+    return emit("ctpop", word)
 
 
 def _count_below(mask: Value, lane: int) -> Value:
     """How many lanes of a mask lie before this one."""
-    return mask.code.emit("ctpop", mask & (1 << lane) - 1)
+    return emit("ctpop", mask & (1 << lane) - 1)
 
 
 @gives_word
@@ -155,7 +170,7 @@ def spread(target: Array, to: Value, source: Array, start: Value, mask: Value, o
 @gives_nothing
 def plan_gather(order: Array, mask: Value, set_bits: Array) -> None:
     """Write the ``order`` for :func:`gather`, which has each group's lanes of the mask first. It takes SET_BITS."""
-    groups = [mask.code.emit("load", set_bits.pointer(mask >> lane & 255, 1)) for lane in range(0, LANES, 8)]
+    groups = [emit("load", set_bits.pointer(mask >> lane & 255, 1)) for lane in range(0, LANES, 8)]
     within_quarter = stack(groups).view(I8) + [lane & 8 for lane in range(LANES)]
     order.store(mask.like(0), within_quarter)
 
@@ -177,7 +192,7 @@ def group_widths(lanes: Value) -> Value:
     for shift in (32, 16, 8):
         groups |= groups >> shift
     merged = groups.astype(I8)
-    leading_zeros = lanes.code.call("llvm.ctlz.v8i8", merged.raw.type, merged.raw, I1(0))
+    leading_zeros = call("llvm.ctlz.v8i8", merged.raw.type, merged.raw, I1(0))
     return (merged.like(8) - leading_zeros).view(I64)
 
 
@@ -185,7 +200,7 @@ def group_widths(lanes: Value) -> Value:
 def group_counts(mask: Value) -> Value:
     """A byte for each group: how many of its lanes the mask has."""
     groups = mask.view(I8).raw
-    return mask.code.call("llvm.ctpop.v8i8", groups.type, groups).view(I64)
+    return call("llvm.ctpop.v8i8", groups.type, groups).view(I64)
 
 
 def _products(first: Value, second: Value) -> Value:
@@ -201,7 +216,7 @@ def groups_below(a: Value, b: Value, c: Value, d: Value) -> Value:
 @gives_word
 def sum_products(a: Value, b: Value) -> Value:
     """The sum of a × b over the groups, which must fit in 16 bits."""
-    return a.code.call("llvm.vector.reduce.add.v8i16", I16, _products(a, b).raw).astype(I64)
+    return call("llvm.vector.reduce.add.v8i16", I16, _products(a, b).raw).astype(I64)
 
 
 def _transpose_bits(groups: Value) -> Value:
