@@ -24,7 +24,7 @@ from numba.core.compiler import CompileResult
 from numba.misc.appdirs import user_cache_dir
 
 _NEWEST_TESTED = (0, 68)  # up to here, a kernel is known to load without the compiler
-_NOTICE = "sb3buf: compiling kernels as they are first needed. Each takes some seconds, and is kept for later runs."
+_NOTICE = "sb3buf: compiling kernels. Each takes some seconds on its first use, and is kept for later runs."
 _SHARED_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
