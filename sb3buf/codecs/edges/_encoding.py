@@ -3,14 +3,16 @@
 from typing import TypeAlias
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sb3buf._kernels.jit import Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import JOB_END, JOB_FRAME, JOB_KIND, KEYFRAME, RAW
 from sb3buf._kernels.words import differences, equal, get, load8, store64
 from sb3buf.codecs.edges._format import (
+    CODE_BITS,
     END,
     FINISH,
+    LONG_RUN,
     MOVE,
     NEW_ABOVE,
     NEW_EARLIER,
@@ -67,7 +69,7 @@ def _encode(frame: Bytes, height: int, width: int, runs: Runs, record: Bytes) ->
             end = get(runs, run + END)
             value = get(runs, run + VALUE)
             if end == get(runs, cursor + END) and value == get(runs, cursor + VALUE):  # by far the most common
-                bit, pending = _write(record, bit, pending, _small_token(FINISH if run == last else MOVE, 0))
+                bit, pending = _write(record, bit, pending, _token(FINISH if run == last else MOVE, 0))
                 cursor += RUN
                 x = end
                 continue
@@ -78,17 +80,15 @@ def _encode(frame: Bytes, height: int, width: int, runs: Runs, record: Bytes) ->
                 match = _best_match(runs, end, value, cursor, last_above)
             if match >= 0:
                 if match > cursor:
-                    bit, pending = _write(record, bit, pending, _small_token(PASS, (match - cursor) // RUN))
+                    bit, pending = _write(record, bit, pending, _token(PASS, (match - cursor) // RUN))
                 shift = end - get(runs, match + END)
                 change = shift - get(runs, match + SHIFT)
-                if (abs(shift) > 2) & (abs(change) <= 1):
-                    token = _small_token(SLOPE, change)
-                else:
-                    token = _small_token(MOVE, shift)
+                slope_is_shorter = (abs(shift) > 2) & (abs(change) <= 1)
+                token = _token(SLOPE, change) if slope_is_shorter else _token(MOVE, shift)
                 put_run(runs, run, end, value, shift)
                 cursor = match + RUN
             elif run == last and value == get(runs, last_above + VALUE):
-                token = _small_token(FINISH, 0)
+                token = _token(FINISH, 0)
             else:
                 while get(runs, cursor + END) <= x:
                     cursor += RUN
@@ -100,7 +100,7 @@ def _encode(frame: Bytes, height: int, width: int, runs: Runs, record: Bytes) ->
                     operation = NEW_EARLIER if value == earlier else NEW_LITERAL
                     earlier = latest
                     latest = value
-                token = _counted_token(operation, 0 if run == last else end - x)
+                token = _token(operation, 0 if run == last else end - x)
                 if operation == NEW_LITERAL:
                     bits, length = token
                     token = (bits | value << length, length + 8)
@@ -112,7 +112,7 @@ def _encode(frame: Bytes, height: int, width: int, runs: Runs, record: Bytes) ->
         next_y, new_rows = _next_new_row(frame, y, height, width, new_rows)
         repeats = next_y - y - 1
         while repeats > 0 and bit <= limit:
-            bit, pending = _write(record, bit, pending, _counted_token(SAME, min(repeats, 255)))
+            bit, pending = _write(record, bit, pending, _token(SAME, min(repeats, 255)))
             repeats -= 255
         first_above = first
         last_above = last
@@ -140,21 +140,10 @@ def _best_match(runs: Runs, end: int, value: int, cursor: int, last_above: int) 
 
 
 @helper
-def _small_token(operation: int, number: int) -> Token:
-    """A MOVE, SLOPE, PASS or FINISH."""
-    entry = WRITING[operation, np.uint64(number + REACH)]
-    return entry >> 8, entry & 255
-
-
-@helper
-def _counted_token(operation: int, number: int) -> Token:
-    """A SAME or a NEW: the code for the number's bit length, and then what the number has over the lowest such."""
-    number_bits = min(64 - leading_zeros(number), 10)
-    entry = WRITING[operation, number_bits]
-    code_length = entry & 255
-    lowest = 1 << number_bits >> 1
-    extra = 30 if number_bits == 10 else max(number_bits - 1, 0)
-    return entry >> 8 | (number - lowest) << code_length, code_length + extra
+def _token(operation: int, number: int) -> Token:
+    listed = min(number, LONG_RUN)  # the table ends there, and the rest goes in the token's extra bits
+    entry = WRITING[operation, np.uint64(listed + REACH)]
+    return entry >> 8 | number - listed << CODE_BITS, entry & 255
 
 
 @helper

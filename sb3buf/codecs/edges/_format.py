@@ -11,6 +11,7 @@ from sb3buf._kernels.jit import helper
 MOVE, SLOPE, PASS, FINISH, SAME, NEW_ABOVE, NEW_LATEST, NEW_EARLIER, NEW_LITERAL, INVALID = range(10)
 CODE_BITS = 11  # of the longest code
 REACH = 16  # the furthest MOVE
+LONG_RUN = 512  # from this length on, the runs of a NEW share one code
 
 # Both kernels keep runs in a flat array, as three numbers each. A run is known by the index of its first.
 Runs: TypeAlias = NDArray[np.int32]
@@ -44,12 +45,11 @@ def _symbols() -> Iterator[tuple[int, int, int, int]]:
         yield 8, operation, 0, 0
         for extra in range(9):
             yield 8 + extra // 4, operation, 1 << extra, extra
-        yield 11, operation, 512, 30
+        yield CODE_BITS, operation, LONG_RUN, 30
 
 
-# For writing, by operation and number: a token's bits, above a byte that counts them. From SAME on, the numbers are too
-# many. There the table goes by their bit length, and has only the code.
-WRITING = np.zeros((INVALID, 2 * REACH + 1), np.int32)
+# For writing, by operation and by number plus REACH: a token's bits, above a byte that counts them.
+WRITING = np.zeros((INVALID, REACH + LONG_RUN + 1), np.int32)
 
 # For reading, by the next CODE_BITS bits: the operation, the code's length, the extra bits and the lowest number, from
 # bits 0, 4, 8 and 16.
@@ -70,13 +70,9 @@ def _fill_tables() -> None:
         code = int(digits[::-1], 2)  # the first digit is read first, and so is the lowest bit
         patterns_taken += 1 << CODE_BITS - length
         READING[code :: 1 << length] = operation | length << 4 | extra << 8 | lowest << 16
-        if operation >= SAME:
-            WRITING[operation, lowest.bit_length()] = code << 8 | length
-            continue
-        for offset in range(1 << extra):
-            token = code | offset << length
-            token_length = length + extra
-            number = lowest + offset
+        token_length = length + extra
+        for number in range(lowest, min(lowest + (1 << extra), LONG_RUN + 1)):
+            token = code | number - lowest << length
             WRITING[operation, number + REACH] = token << 8 | token_length
             if operation in _MASKS:
                 COMMON[token :: 1 << token_length] = (token_length, number, *_MASKS[operation])
