@@ -2,6 +2,8 @@
 
 import struct
 from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -27,15 +29,44 @@ KERNEL_TRAITS = BYTE_TRAITS._replace(releases_gil=True, uses_team=True)
 _HEADER = struct.Struct("<BI")
 
 
+@dataclass(eq=False)
+class KernelEncoder(Encoder):
+    """An encoder whose subclass gives ``run``, which calls a kernel."""
+
+    codec: Codec
+    frame: FrameType
+    streams: int
+    claim: Claim
+    is_alone: bool = False  # whether it gets only one frame, so that nothing is worth keeping for later ones
+
+    def __post_init__(self) -> None:
+        """Claim and make the memory that is held between calls."""
+
+
+class LearningEncoder(KernelEncoder):
+    """An encoder with a context that grows. Kernels allocate nothing, so one stops when it needs more room there."""
+
+    context: Context
+
+    def _grow_context(self, size: int) -> None:
+        context = self.context
+        self.claim(size - context.data.size)
+        data = np.zeros(size, np.uint8)
+        data[: context.used] = context.data[: context.used]
+        context.data = data
+
+
 class KernelCodec(Codec):
-    """A codec whose subclass gives ``start_encoding`` and ``decoding``."""
+    """A codec whose subclass gives ``encoder_class`` and ``decoding``."""
+
+    encoder_class: ClassVar[type[KernelEncoder]]
 
     def encode(self, frame: np.ndarray) -> bytes:
         frame = np.asarray(frame)
         data = kernel_bytes(frame)
         frame_type = FrameType(frame.shape, frame.dtype)
         if data.size and self.suits(frame_type):
-            encoder = self._start_alone(frame_type)
+            encoder = self.encoder_class(self, frame_type, 1, claim_freely, is_alone=True)
             jobs = np.zeros((1, JOB_COLUMNS), np.int64)
             payload, _ = encoder.run(data, jobs)
             context = encoder.context_bytes().tobytes()
@@ -45,9 +76,9 @@ class KernelCodec(Codec):
                 return encoded
         return bytes([RAW]) + data.tobytes()
 
-    def _start_alone(self, frame: FrameType) -> Encoder:
-        """An encoder that will be given only one frame."""
-        return self.start_encoding(frame, 1, claim_freely)
+    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
+        self._require_suited(frame)
+        return self.encoder_class(self, frame, streams, claim)
 
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
         target = output_bytes(out)
@@ -63,7 +94,7 @@ class KernelCodec(Codec):
         return out
 
     def decode_batch(self, batch: Batch) -> None:
-        _require_suited(self, batch.frame)
+        self._require_suited(batch.frame)
         kernel, settings, scratch_bytes, _ = self.decoding(batch.frame)
         if not kernel(batch.plan, batch.blocks, batch.out, np.empty(scratch_bytes, np.uint8), settings):
             raise damaged_record(self)
@@ -72,23 +103,10 @@ class KernelCodec(Codec):
     def decoding(self, frame: FrameType) -> Decoding:
         """The decoding kernel, with its settings for such frames."""
 
-
-class LearningEncoder(Encoder):
-    """An encoder with a context that grows. Kernels allocate nothing, so one stops when it needs more room there."""
-
-    context: Context
-
-    def __init__(self, codec: Codec, frame: FrameType, claim: Claim) -> None:
-        _require_suited(codec, frame)
-        super().__init__(codec, frame)
-        self._claim = claim
-
-    def _grow_context(self, size: int) -> None:
-        context = self.context
-        self._claim(size - context.data.size)
-        data = np.zeros(size, np.uint8)
-        data[: context.used] = context.data[: context.used]
-        context.data = data
+    def _require_suited(self, frame: FrameType) -> None:
+        """Refuse frames for which the kernels would reach outside their arrays."""
+        if not self.suits(frame):
+            raise FormatError(f"damaged {self.name} data: frames of {frame.shape} {frame.dtype} are never stored so")
 
 
 def damaged_record(codec: Codec) -> FormatError:
@@ -97,9 +115,3 @@ def damaged_record(codec: Codec) -> FormatError:
 
 def claim_freely(size: int) -> None:
     """The ``claim`` of an encoder that has no budget."""
-
-
-def _require_suited(codec: Codec, frame: FrameType) -> None:
-    """Refuse frames for which the kernels would reach outside their arrays."""
-    if not codec.suits(frame):
-        raise FormatError(f"damaged {codec.name} data: frames of {frame.shape} {frame.dtype} are never stored so")

@@ -3,6 +3,7 @@
 import threading
 import zlib
 from abc import abstractmethod
+from functools import lru_cache
 from numbers import Integral
 from types import ModuleType
 from typing import Any, ClassVar
@@ -13,8 +14,7 @@ import numpy as np
 import zstandard
 
 from sb3buf._kernels.tables import DECODE
-from sb3buf.codecs.contract import BYTE_TRAITS, Batch, Codec, FormatError, as_bytes
-from sb3buf.codecs.raw import fill_frame
+from sb3buf.codecs.contract import BYTE_TRAITS, Batch, Codec, FormatError, as_bytes, output_bytes
 
 Record = bytes | memoryview
 
@@ -40,11 +40,12 @@ class _Library(Codec):
         self.level: int = int(level)
 
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
+        target = output_bytes(out)
         try:
-            decoded = self._decompress(data, out.nbytes)
+            target.data[:] = self._decompress(data, target.size)  # a ValueError for any other size
         except _DAMAGE as error:
             raise FormatError(f"damaged {self.name} data: {error}") from error
-        return fill_frame(self, out, decoded)
+        return out
 
     def decode_batch(self, batch: Batch) -> None:
         if type(self).decode is not _Library.decode:  # a user's subclass has its own, which must be called
@@ -119,8 +120,7 @@ class _ZstdContexts(threading.local):
 
     def __init__(self) -> None:
         self.decompressor = zstandard.ZstdDecompressor()
-        self.compressor = zstandard.ZstdCompressor(3)
-        self.level = 3
+        self.compressor_for = lru_cache(maxsize=1)(zstandard.ZstdCompressor)  # takes a level
 
 
 class Zstd(_Library):
@@ -133,11 +133,7 @@ class Zstd(_Library):
     _contexts = _ZstdContexts()
 
     def encode(self, frame: np.ndarray) -> bytes:
-        contexts = self._contexts
-        if contexts.level != self.level:
-            # In one statement, so that Ctrl-C cannot leave a compressor under another's level.
-            contexts.level, contexts.compressor = self.level, zstandard.ZstdCompressor(self.level)
-        return contexts.compressor.compress(as_bytes(frame).data)
+        return self._contexts.compressor_for(self.level).compress(as_bytes(frame).data)
 
     def _decompress(self, data: Record, size: int) -> bytes:
         _check_zstd_header(data, size)

@@ -5,39 +5,40 @@ import numpy as np
 from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table, kernel
 from sb3buf._kernels.tables import JOB_END, JOB_KIND, KEYFRAME, RAW, carry_out_plain
-from sb3buf.codecs.contract import Claim, Codec, Encoder, FormatError, FrameType, Traits, output_bytes
+from sb3buf.codecs.contract import FormatError, FrameType, output_bytes
+from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, KernelEncoder
 
-_NO_PAYLOAD = np.empty(0, np.uint8)
+
+class _RawEncoder(KernelEncoder):
+    """Marks every record as RAW, so the store copies its bytes, and reads them without the codec."""
+
+    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
+        _leave_raw(jobs)
+        return frames, len(jobs)  # any array serves as the payload, since no record lies in it
 
 
-class Raw(Codec):
+class Raw(KernelCodec):
     """Stores frames as they are."""
 
     name = "none"
-    traits = Traits(lossless=True, thread_safe=True, releases_gil=True, uses_team=True)
+    traits = KERNEL_TRAITS._replace(any_values=False)
+    encoder_class = _RawEncoder
 
     def encode(self, frame: np.ndarray) -> bytes:
         return np.asarray(frame).tobytes()
 
     def decode(self, data: bytes, out: np.ndarray) -> np.ndarray:
-        return fill_frame(self, out, data)
+        target = output_bytes(out)
+        if len(data) != target.size:
+            raise FormatError(f"damaged none data: it does not have the frame's {target.size} bytes")
+        target[:] = np.frombuffer(data, np.uint8)
+        return out
 
     def decoding_time(self, frame: FrameType, size: float) -> float:
         return 0.1 * frame.nbytes
 
-    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
-        return _RawEncoder(self, frame)
-
     def decoding(self, frame: FrameType) -> Decoding:
         return Decoding(copy_steps, np.zeros(0, np.int64), 0)
-
-
-class _RawEncoder(Encoder):
-    """Marks every record as RAW, so the store copies its bytes, and reads them without the codec."""
-
-    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
-        _leave_raw(jobs)
-        return _NO_PAYLOAD, len(jobs)
 
 
 @kernel
@@ -55,12 +56,3 @@ def copy_steps(plan: Table, blocks: Table, out: Bytes, scratch: Bytes, settings:
     for step in range(len(plan)):
         is_plain &= carry_out_plain(plan, step, blocks, out)
     return is_plain
-
-
-def fill_frame(codec: Codec, out: np.ndarray, data: bytes) -> np.ndarray:
-    """Copy a frame's bytes, as a codec has decoded them, into ``out``."""
-    target = output_bytes(out)
-    if len(data) != target.size:
-        raise FormatError(f"damaged {codec.name} data: it does not decode to the frame's {target.size} bytes")
-    target[:] = np.frombuffer(data, np.uint8)
-    return out

@@ -292,7 +292,9 @@ def _paint_pixels(record: Bytes, dictionary: Bytes, geometry: Geometry, work: Wo
             return False
         # One sign bit tells if it starts before the frame, overruns the dictionary, or reads what is not yet written.
         in_dictionary = frame_size - 1 - start >> 63
-        if (start | reach - start - size & in_dictionary | -1 - displacement & ~in_dictionary) < 0:
+        dictionary_left = (reach - start - size) & in_dictionary
+        already_written = (-1 - displacement) & ~in_dictionary
+        if (start | dictionary_left | already_written) < 0:
             if size:
                 return False
             continue

@@ -57,8 +57,7 @@ def encode_jobs(
     frame_size = depth * area
     margin = (MARGIN + depth - 1) // depth * depth  # in whole pixels
     end = 0
-    for number in range(len(jobs)):
-        job = jobs[number]
+    for number, job in enumerate(jobs):
         job[JOB_END] = end
         if job[JOB_KIND] == BLANK:
             continue

@@ -5,27 +5,26 @@ Keys lie uncompressed in the context, so every record decodes alone. docs/format
 """
 
 import math
-from functools import lru_cache
 
 import numpy as np
 
 from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import STEP_BLOCK, STEP_START
-from sb3buf.codecs.contract import Batch, Claim, Codec, Context, Encoder, FrameType
-from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder, claim_freely
+from sb3buf.codecs.contract import Batch, Context, FrameType
+from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder
 from sb3buf.codecs.planes._decoding import decode_steps
-from sb3buf.codecs.planes._encoding import KEY, SAMPLES, SEARCHED_KEYS, SHIFT, STREAM_COLUMNS, Keys, encode_jobs
+from sb3buf.codecs.planes._encoding import KEY, SEARCHED_KEYS, SHIFT, STREAM_COLUMNS, encode_jobs
 from sb3buf.codecs.planes._geometry import KEY_FIELD, Geometry, Workspace, workspace_sizes
 from sb3buf.codecs.planes._lanes import LANES
 
 _NARROWEST = 8
 _MOST_PLANES = 16
+_OVERRUN = 64 * LANES  # beyond twice its frame, the most that a record of a tiny one can take
 _LARGEST_FRAME = 64 << 20
 _LARGEST_CONTEXT = 16 << 20  # growing it means copying it, which must not stall a step
 
 
-@lru_cache(maxsize=16)
 def _geometry(frame: FrameType) -> Geometry:
     itemsize = frame.dtype.itemsize
     area = frame.area
@@ -37,11 +36,60 @@ def _geometry(frame: FrameType) -> Geometry:
     return Geometry(planes, area, width, itemsize, is_colour, chunks, lead, stride=lead + chunks * LANES)
 
 
+class _PlaneEncoder(LearningEncoder):
+    """Keeps the keys, with a ``margin`` of zeros around each. With a margin of 0, it makes none."""
+
+    def __post_init__(self) -> None:
+        self._margin = 0
+        if not self.is_alone:  # a key can be shifted as far as the margins around it reach
+            self._margin = (2 + self.frame.nbytes // 2048) * LANES
+        self._geometry = _geometry(self.frame)
+        self._workspace = Workspace(*map(_aligned, workspace_sizes(self._geometry)))
+        self.claim(self.streams * 8 * STREAM_COLUMNS)
+        self._streams = np.zeros((self.streams, STREAM_COLUMNS), np.int64)
+        self.forget()
+
+    @property
+    def nbytes(self) -> int:
+        return self._streams.nbytes + sum(workspace_sizes(self._geometry))
+
+    def forget(self) -> None:
+        """Leave the keys to their records; they go when those do."""
+        self.context = Context(np.zeros(self._margin, np.uint8), self._margin)
+        self._streams[:, [KEY, SHIFT]] = 0
+
+    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
+        # The last record may outgrow its frame before it is given up.
+        payload = np.empty((len(jobs) + 1) * self.frame.nbytes + _OVERRUN, np.uint8)
+        while True:
+            context = self.context
+            keys = context.data, context.used, self._margin
+            done, context.used = encode_jobs(
+                frames, jobs, self._geometry, self._workspace, keys, self._streams, payload
+            )
+            if done:
+                return payload, done
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """Let the context take another key, or start a new one."""
+        key_bytes = self.frame.nbytes + self._margin
+        count = self.context.used // key_bytes
+        wanted = max(SEARCHED_KEYS, 4 * self.streams)
+        allowed = max(_LARGEST_CONTEXT // key_bytes, 2)
+        if count >= min(wanted, allowed):
+            self.forget()
+        else:
+            more = (1 + count // 16) * key_bytes
+            self._grow_context(self.context.data.size + more)
+
+
 class Planes(KernelCodec):
     """For rendered scenes, photographs and depth."""
 
     name = "planes"
     traits = KERNEL_TRAITS._replace(any_values=False, learns=True)
+    encoder_class = _PlaneEncoder
 
     def get_config(self) -> dict[str, str]:
         return {"id": "sb3buf:planes"}
@@ -55,13 +103,6 @@ class Planes(KernelCodec):
     def decoding_time(self, frame: FrameType, size: float) -> float:
         return 300 + 0.08 * frame.nbytes + 0.25 * size
 
-    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
-        # A key can be shifted as far as the margins around it reach.
-        return _PlaneEncoder(self, frame, streams, claim, margin=(2 + frame.nbytes // 2048) * LANES)
-
-    def _start_alone(self, frame: FrameType) -> Encoder:
-        return _PlaneEncoder(self, frame, 1, claim_freely, margin=0)
-
     def decoding(self, frame: FrameType) -> Decoding:
         geometry = _geometry(frame)
         return Decoding(decode_steps, np.array(geometry, np.int64), sum(workspace_sizes(geometry)))
@@ -72,53 +113,6 @@ class Planes(KernelCodec):
         fields = b"".join(batch.arrays[segment].data[start : start + KEY_FIELD] for segment, start in records)
         keys = np.frombuffer(fields, "<u4").astype(np.int64)
         return keys, keys + np.where(keys, batch.frame.nbytes, 0)
-
-
-class _PlaneEncoder(LearningEncoder):
-    """Keeps the keys, with a ``margin`` of zeros around each. With a margin of 0, it makes none."""
-
-    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Claim, margin: int) -> None:
-        super().__init__(codec, frame, claim)
-        self._margin = margin
-        self._geometry = _geometry(frame)
-        self._workspace = Workspace(*[_aligned(size) for size in workspace_sizes(self._geometry)])
-        claim(streams * 8 * STREAM_COLUMNS)
-        self._streams = np.zeros((streams, STREAM_COLUMNS), np.int64)
-        self.forget()
-
-    @property
-    def nbytes(self) -> int:
-        return self._streams.nbytes + sum(workspace_sizes(self._geometry))
-
-    def forget(self) -> None:
-        """Leave the keys to their records; they go when those do."""
-        self.context = Context(np.zeros(self._margin, np.uint8), self._margin)
-        self._streams[:, [KEY, SHIFT]] = 0
-
-    def run(self, frames: Bytes, jobs: Table) -> tuple[Bytes, int]:
-        # The last record may outgrow its frame before it is given up, and the samples of a frame come after that.
-        payload = np.empty((len(jobs) + 1) * self.frame.nbytes + 2 * SAMPLES * LANES, np.uint8)
-        while True:
-            context = self.context
-            keys = Keys(context.data, context.used, self._margin)
-            done, context.used = encode_jobs(
-                frames, jobs, self._geometry, self._workspace, keys, self._streams, payload
-            )
-            if done:
-                return payload, done
-            self._make_room()
-
-    def _make_room(self) -> None:
-        """Let the context take another key, or start a new one."""
-        key_bytes = self.frame.nbytes + self._margin
-        count = self.context.used // key_bytes
-        wanted = max(SEARCHED_KEYS, 4 * len(self._streams))
-        allowed = max(_LARGEST_CONTEXT // key_bytes, 2)
-        if count >= min(wanted, allowed):
-            self.forget()
-        else:
-            more = (1 + count // 16) * key_bytes
-            self._grow_context(self.context.data.size + more)
 
 
 def _aligned(size: int) -> Bytes:

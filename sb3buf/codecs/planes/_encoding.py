@@ -1,6 +1,6 @@
 """How ``planes`` chooses keys and writes records."""
 
-from typing import NamedTuple
+from typing import TypeAlias
 
 from sb3buf._kernels.jit import Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import JOB_END, JOB_FRAME, JOB_KIND, JOB_STREAM, KEYFRAME, RAW
@@ -15,20 +15,15 @@ from sb3buf.codecs.planes._lanes import EACH_BYTE, LANES, SET_BITS, WIDENED, cou
 KEY, SHIFT, _AGE, _SAVED, _SAVING, _WRITTEN, _FAILURES, STREAM_COLUMNS = range(8)
 _MOST_FAILURES = 6
 
-# A frame is compared at SAMPLES chunks with the newest keys, and with its stream's own key at nearby shifts.
-SAMPLES = 32
+# A frame is compared at _SAMPLES chunks with the newest keys, and with its stream's own key at nearby shifts.
+_SAMPLES = 32
 SEARCHED_KEYS = 32
 _REACH_ACROSS = 5
 _REACH_DOWN = 3
 _SHIFTS = (2 * _REACH_ACROSS + 1) * (2 * _REACH_DOWN + 1)
 
-
-class Keys(NamedTuple):
-    """The context: whole frames, with a margin of zeros around each."""
-
-    data: Bytes
-    used: int
-    margin: int
+# The context, which is whole frames with a margin of zeros around each; its used bytes; and the size of that margin.
+Keys: TypeAlias = tuple[Bytes, int, int]
 
 
 @kernel
@@ -42,16 +37,16 @@ def encode_jobs(
     size = planes * area
     key_size = size + margin
     end = 0
-    for job in range(len(jobs)):
-        jobs[job, JOB_END] = end
-        if jobs[job, JOB_KIND] != KEYFRAME:
+    for number, job in enumerate(jobs):
+        job[JOB_END] = end
+        if job[JOB_KIND] != KEYFRAME:
             continue
-        stream = streams[jobs[job, JOB_STREAM]]
+        stream = streams[job[JOB_STREAM]]
         becomes_key = margin > 0 and (used == margin or _wants_key(stream, key_size))
         if becomes_key and used + key_size > len(keys):
-            return job, used
+            return number, used
 
-        start = jobs[job, JOB_FRAME] * size
+        start = job[JOB_FRAME] * size
         for plane in range(0, planes, itemsize):
             separate_channels(canvas, lead + plane * stride, stride, frames, start + plane * area, itemsize, area)
         if becomes_key:
@@ -60,7 +55,7 @@ def encode_jobs(
             used += key_size
         else:
             _flatten(geometry, canvas, work.errors, 0)
-            _find_key(work.errors, size, width, Keys(keys, used, margin), stream, payload)
+            _find_key(work.errors, size, width, (keys, used, margin), stream)
 
         key = stream[KEY] + stream[SHIFT]
         source = keys if key else canvas  # which starts with zeros
@@ -69,9 +64,9 @@ def encode_jobs(
         _count_record(stream, saved, written)
         if written < size:
             end += written
-            jobs[job, JOB_END] = end
+            job[JOB_END] = end
         else:
-            jobs[job, JOB_KIND] = RAW
+            job[JOB_KIND] = RAW
     return len(jobs), used
 
 
@@ -113,19 +108,16 @@ def _count_record(stream: Table, saved: int, written: int) -> None:
 
 
 @helper
-def _find_key(flat: Bytes, size: int, width: int, keys: Keys, stream: Table, payload: Bytes) -> None:
-    """Give a stream the key and the shift that are nearest to a frame. The end of the payload holds the samples."""
-    samples = len(payload) - SAMPLES * LANES
-    step = (size - LANES) // (SAMPLES - 1)
-    for number in range(SAMPLES):
-        lanes.store(payload, samples + number * LANES, lanes.load(flat, number * step))
-
+def _find_key(flat: Bytes, size: int, width: int, context: Keys, stream: Table) -> None:
+    """Give a stream the key and the shift that are nearest to a frame."""
+    keys, used, margin = context
+    step = (size - LANES) // (_SAMPLES - 1)
     own_key = stream[KEY]
     last_shift = stream[SHIFT]
     least = 1 << 62
     for candidate in range(SEARCHED_KEYS + _SHIFTS):
         if candidate < SEARCHED_KEYS:
-            key = keys.used - (candidate + 1) * (size + keys.margin)
+            key = used - (candidate + 1) * (size + margin)
             shift = 0
         elif own_key:
             down, across = divmod(candidate - SEARCHED_KEYS, 2 * _REACH_ACROSS + 1)
@@ -133,12 +125,12 @@ def _find_key(flat: Bytes, size: int, width: int, keys: Keys, stream: Table, pay
             shift = last_shift + (down - _REACH_DOWN) * width + across - _REACH_ACROSS
         else:
             break
-        if not 0 < key + shift <= keys.used - size - LANES:
+        if not 0 < key + shift <= used - size - LANES:
             continue
         sums = lanes.repeat(0)
-        for number in range(SAMPLES):
-            sample = lanes.load(payload, samples + number * LANES)
-            from_key = lanes.load(keys.data, key + shift + number * step)
+        for number in range(_SAMPLES):
+            sample = lanes.load(flat, number * step)
+            from_key = lanes.load(keys, key + shift + number * step)
             sums = lanes.add(sums, lanes.distance(sample, from_key))
         distance = lanes.total(sums)
         if distance < least:

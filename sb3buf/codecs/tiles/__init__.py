@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3buf._kernels.calls import Decoding
 from sb3buf._kernels.jit import Bytes, Table
-from sb3buf.codecs.contract import Claim, Codec, Context, Encoder, FrameType
+from sb3buf.codecs.contract import Context, FrameType
 from sb3buf.codecs.kernel_codec import KERNEL_TRAITS, KernelCodec, LearningEncoder
 from sb3buf.codecs.tiles._decoding import decode_long_tokens, decode_short_tokens
 from sb3buf.codecs.tiles._encoding import AGE, STREAM_COLUMNS, encode_jobs, rehash
@@ -29,40 +29,12 @@ def _corners(height: int, width: int) -> Corners:
     return np.add.outer(rows * width, columns).ravel().astype(np.int32)
 
 
-class Tiles(KernelCodec):
-    """For Atari and other games in which little moves, and what moves has been seen before."""
-
-    name = "tiles"
-    traits = KERNEL_TRAITS._replace(learns=True)
-
-    def suits(self, frame: FrameType) -> bool:
-        positions = ((frame.height + 3) // 4) * ((frame.width + 3) // 4)
-        return frame.height >= 4 and frame.width >= 4 and positions <= _MOST_POSITIONS
-
-    def decoding_time(self, frame: FrameType, size: float) -> float:
-        return 0.05 * frame.nbytes + 3 * size  # the frames of an item share one replay of the deltas
-
-    def start_encoding(self, frame: FrameType, streams: int, claim: Claim) -> Encoder:
-        return _TileEncoder(self, frame, streams, claim)
-
-    def decoding(self, frame: FrameType) -> Decoding:
-        corners = _corners(frame.height, frame.width)
-        tokens = token_format(len(corners))
-        decode = decode_short_tokens if tokens is SHORT_TOKENS else decode_long_tokens
-        map_bytes = 2 << tokens.position_bits  # room for any position that a token can name
-        return Decoding(decode, np.concatenate([[frame.nbytes, frame.width], corners], dtype=np.int64), map_bytes)
-
-
 class _TileEncoder(LearningEncoder):
     """Keeps the dictionary, a hash table of its tiles' ids, and each stream's latest map."""
 
-    def __init__(self, codec: Codec, frame: FrameType, streams: int, claim: Claim) -> None:
-        super().__init__(codec, frame, claim)
-        self._corners = _corners(frame.height, frame.width)
-        positions = len(self._corners)
-        claim(streams * (2 * positions + 8 * STREAM_COLUMNS))
-        self._maps = np.zeros((streams, 2 * positions), np.uint8)
-        self._streams = np.zeros((streams, STREAM_COLUMNS), np.int64)
+    def __post_init__(self) -> None:
+        self._corners = _corners(self.frame.height, self.frame.width)
+        self.claim(self.streams * (2 * len(self._corners) + 8 * STREAM_COLUMNS))
         self._start_dictionary()
 
     @property
@@ -95,8 +67,9 @@ class _TileEncoder(LearningEncoder):
         """Leave a full dictionary to its records; it goes when they do. A new one has only the blank tile."""
         self.context = Context(np.zeros(TILE, np.uint8), TILE)
         self._lookup = np.zeros(0, np.uint16)
-        self._maps[:] = 0
-        self._streams[:] = (_KEYFRAME_INTERVAL, 0, 0, 0)
+        self._maps = np.zeros((self.streams, len(self._corners)), np.uint16)
+        self._streams = np.zeros((self.streams, STREAM_COLUMNS), np.int64)
+        self.forget()
 
     def _grow_dictionary(self, needed: int) -> None:
         spare = max(needed // 64, 4096) // TILE * TILE
@@ -104,8 +77,30 @@ class _TileEncoder(LearningEncoder):
         # The hash table grows first, so that it is never more than four fifths full.
         slots = 1 << (size // TILE * 5 // 4).bit_length()
         if slots > self._lookup.size:
-            self._claim(2 * (slots - self._lookup.size))
+            self.claim(2 * (slots - self._lookup.size))
             lookup = np.zeros(slots, np.uint16)
             rehash(self.context.data, self._lookup, lookup)
             self._lookup = lookup
         self._grow_context(size)
+
+
+class Tiles(KernelCodec):
+    """For Atari and other games in which little moves, and what moves has been seen before."""
+
+    name = "tiles"
+    traits = KERNEL_TRAITS._replace(learns=True)
+    encoder_class = _TileEncoder
+
+    def suits(self, frame: FrameType) -> bool:
+        positions = ((frame.height + 3) // 4) * ((frame.width + 3) // 4)
+        return frame.height >= 4 and frame.width >= 4 and positions <= _MOST_POSITIONS
+
+    def decoding_time(self, frame: FrameType, size: float) -> float:
+        return 0.05 * frame.nbytes + 3 * size  # the frames of an item share one replay of the deltas
+
+    def decoding(self, frame: FrameType) -> Decoding:
+        corners = _corners(frame.height, frame.width)
+        tokens = token_format(len(corners))
+        decode = decode_short_tokens if tokens is SHORT_TOKENS else decode_long_tokens
+        map_bytes = 2 << tokens.position_bits  # room for any position that a token can name
+        return Decoding(decode, np.concatenate([[frame.nbytes, frame.width], corners], dtype=np.int64), map_bytes)

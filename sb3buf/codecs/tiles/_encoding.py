@@ -10,10 +10,8 @@ from sb3buf._kernels.tables import BLANK, DELTA, JOB_END, JOB_FRAME, JOB_KIND, J
 from sb3buf._kernels.words import (
     get,
     load16,
-    load32,
     load64,
     move,
-    store16,
     store32,
     transpose_words,
     wrapping_multiply,
@@ -25,11 +23,12 @@ from sb3buf.codecs.tiles._format import TILE, Corners, Geometry, TokenFormat, to
 AGE, _BACKDROP, _SPENT, _PAGE, STREAM_COLUMNS = range(5)
 _SPENDING_LIMIT = 4
 
-HashTable: TypeAlias = NDArray[np.uint16]  # of tiles' ids; 0 is an empty slot
+Ids: TypeAlias = NDArray[np.uint16]  # of tiles: a map, or a hash table in which 0 is an empty slot
+Positions: TypeAlias = NDArray[np.uint32]
 
-# The dictionary and its used bytes, its hash table, and for each stream a map, of 16 bits a position, and the
-# columns above. This is a plain tuple since numba takes longer to recognise a named one, and an add makes one call.
-Memory: TypeAlias = tuple[Bytes, int, HashTable, Bytes, Table]
+# The dictionary and its used bytes, its hash table, and for each stream a map and the columns above.
+# This is a plain tuple since numba takes longer to recognise a named one, and an add makes one call.
+Memory: TypeAlias = tuple[Bytes, int, Ids, Ids, Table]
 
 
 @kernel
@@ -45,10 +44,9 @@ def encode_jobs(
     positions = len(corners)
     tokens = token_format(positions)
     backdrop_size = (2 * positions + TILE - 1) // TILE * TILE
-    changed = tiles[positions * TILE :]  # 4 bytes each
+    changed = tiles[positions * TILE :].view(np.uint32)
     end = 0
-    for number in range(len(jobs)):
-        job = jobs[number]
+    for number, job in enumerate(jobs):
         stream = streams[job[JOB_STREAM]]
         ids = maps[job[JOB_STREAM]]
         if job[JOB_KIND] == BLANK:
@@ -61,7 +59,7 @@ def encode_jobs(
         needed = used + count * TILE + backdrop_size
         if needed > len(dictionary):
             return number, used, needed
-        used = _update_map(ids, changed, count, tiles, dictionary, used, lookup)
+        used = _update_map(ids, changed[:count], tiles, dictionary, used, lookup)
 
         stream[AGE] += 1
         job[JOB_KIND] = DELTA
@@ -76,7 +74,7 @@ def encode_jobs(
             count = _list_changed_ids(ids, dictionary, stream[_BACKDROP], changed)
             stream[_SPENT] += count
             stream[AGE] = stream[_PAGE] = 0
-        end = _write_tokens(ids, changed, count, tokens, stream, payload, end)
+        end = _write_tokens(ids, changed[:count], tokens, stream, payload, end)
         job[JOB_END] = end
     return len(jobs), used, used
 
@@ -93,41 +91,38 @@ def _cut_tiles(frames: Bytes, start: int, width: int, corners: Corners, tiles: B
         for position in range(first + in_fours, first + across):
             at = start + get(corners, position)
             for y in range(4):
-                store32(tiles, position * TILE + 4 * y, load32(frames, at + y * width))
+                move(tiles, position * TILE + 4 * y, frames, at + y * width, 4)
 
 
 @helper
-def _list_changed_tiles(tiles: Bytes, ids: Bytes, dictionary: Bytes, changed: Bytes) -> int:
+def _list_changed_tiles(tiles: Bytes, ids: Ids, dictionary: Bytes, changed: Positions) -> int:
     """List the positions whose tile is not the one in the map, and return their number."""
     count = 0
-    for position in range(len(ids) >> 1):
-        entry = load16(ids, 2 * position) * TILE
+    for position in range(len(ids)):
+        entry = ids[position] * TILE
         low = load64(tiles, position * TILE) ^ load64(dictionary, entry)
         high = load64(tiles, position * TILE + 8) ^ load64(dictionary, entry + 8)
-        store32(changed, 4 * count, position)  # it is always written, and kept by counting it, which takes no branch
+        changed[count] = position  # it is always written, and kept by counting it, which takes no branch
         if low | high:
             count += 1
     return count
 
 
 @helper
-def _list_changed_ids(ids: Bytes, dictionary: Bytes, backdrop: int, changed: Bytes) -> int:
+def _list_changed_ids(ids: Ids, dictionary: Bytes, backdrop: int, changed: Positions) -> int:
     """List the positions at which a map differs from a backdrop, and return their number."""
     count = 0
-    for position in range(len(ids) >> 1):
-        store32(changed, 4 * count, position)
-        if load16(ids, 2 * position) != load16(dictionary, backdrop + 2 * position):
+    for position in range(len(ids)):
+        changed[count] = position
+        if ids[position] != load16(dictionary, backdrop + 2 * position):
             count += 1
     return count
 
 
 @helper
-def _update_map(
-    ids: Bytes, changed: Bytes, count: int, tiles: Bytes, dictionary: Bytes, used: int, lookup: HashTable
-) -> int:
+def _update_map(ids: Ids, changed: Positions, tiles: Bytes, dictionary: Bytes, used: int, lookup: Ids) -> int:
     """Put the changed tiles' ids in the map, and the new tiles in the dictionary. Return its used bytes."""
-    for number in range(count):
-        position = load32(changed, 4 * number)
+    for position in changed:
         at = position * TILE
         tile = 0
         if load64(tiles, at) | load64(tiles, at + 8):  # the blank tile is not in the hash table
@@ -137,12 +132,12 @@ def _update_map(
                 move(dictionary, used, tiles, at, TILE)
                 used += TILE
             tile = lookup[slot]
-        store16(ids, 2 * position, tile)
+        ids[position] = tile
     return used
 
 
 @helper
-def _find_slot(dictionary: Bytes, lookup: HashTable, tiles: Bytes, at: int) -> int:
+def _find_slot(dictionary: Bytes, lookup: Ids, tiles: Bytes, at: int) -> int:
     """The slot of the hash table that holds the id of the tile ``at``, or the empty one where it belongs."""
     low = load64(tiles, at)
     high = load64(tiles, at + 8)
@@ -158,7 +153,7 @@ def _find_slot(dictionary: Bytes, lookup: HashTable, tiles: Bytes, at: int) -> i
 
 
 @kernel
-def rehash(dictionary: Bytes, old: HashTable, new: HashTable) -> None:
+def rehash(dictionary: Bytes, old: Ids, new: Ids) -> None:
     """Fill a larger hash table with the ids in the old one."""
     for tile in old:
         if tile:
@@ -166,27 +161,23 @@ def rehash(dictionary: Bytes, old: HashTable, new: HashTable) -> None:
 
 
 @helper
-def _add_backdrop(streams: Table, stream: Table, ids: Bytes, dictionary: Bytes, used: int) -> None:
+def _add_backdrop(streams: Table, stream: Table, ids: Ids, dictionary: Bytes, used: int) -> None:
     """Make a stream's map its backdrop, at the end of the dictionary."""
-    move(dictionary, used, ids, 0, len(ids))
+    move(dictionary, used, ids.view(np.uint8), 0, 2 * len(ids))
     if not stream[_BACKDROP]:  # all streams start from one, or many streams would fill the dictionary
-        for other in range(len(streams)):
-            streams[other, _BACKDROP] = used
+        streams[:, _BACKDROP] = used
     stream[_BACKDROP] = used
     stream[_SPENT] = 0
 
 
 @helper
-def _write_tokens(
-    ids: Bytes, changed: Bytes, count: int, tokens: TokenFormat, stream: Table, payload: Bytes, end: int
-) -> int:
+def _write_tokens(ids: Ids, changed: Positions, tokens: TokenFormat, stream: Table, payload: Bytes, end: int) -> int:
     """Write the changes whose ids are on the stream's page, and then any on the other. Return where they end."""
     number_bits = 8 * tokens.size - tokens.position_bits
-    waiting = count
+    waiting = len(changed)
     while True:
-        for number in range(count):
-            position = load32(changed, 4 * number)
-            tile = load16(ids, 2 * position)
+        for position in changed:
+            tile = np.int64(ids[position])
             store32(payload, end, position | tile << tokens.position_bits)  # and kept if `end` moves on
             if tile >> number_bits == stream[_PAGE]:
                 end += tokens.size
