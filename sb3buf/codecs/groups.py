@@ -68,12 +68,12 @@ def best_bounds(
     def size(start: int, stop: int) -> float:
         # A few frames of several pictures often fit in a table that a whole game would overflow.
         is_mixed = any(start < bound < stop for bound in likely)
-        without: list[type[Transform]] = []
+        barred: list[type[Transform]] = []
         if is_mixed and (may_overflow or stop - start != _COLOURS):
-            without.append(ColourTable)
+            barred.append(ColourTable)
         if not narrow or (is_mixed and may_overflow):
-            without.append(ValueTable)
-        return size_under_auto(frames[:, start:stop], without)
+            barred.append(ValueTable)
+        return size_under_auto(frames[:, start:stop], barred)
 
     def total(groups: Bounds) -> float:
         return sum(size(start, stop) + _GROUP_BYTES for start, stop in pairwise(groups))

@@ -19,7 +19,7 @@ from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.planes import Planes
 from sb3buf.codecs.raw import Raw
 from sb3buf.codecs.tiles import Tiles
-from sb3buf.codecs.transforms import ColourTable, Interleave, Transform, ValueTable
+from sb3buf.codecs.transforms import TRANSFORMS, ColourTable, Interleave, Transform, ValueTable
 from sb3buf.codecs.trial import Candidate, Trial
 
 Sizes = dict[Pipeline, float]  # the bytes that a frame takes under each
@@ -57,9 +57,6 @@ _FORGETTING_WRITES = 8192  # and it doubles again in so many writes
 # No speed is worth 1.25 times zstd's size, and this leaves room for a trial's error. It decides for masks with speckle.
 _MOST_OF_ZSTD = 1.15
 _MOST_OVER_LIBRARY = 1.3  # of the size in use, for a kernel to take a library's place in a long trial
-
-_HOPELESS = 2.5  # a codec is given up if it costs this many times the best,
-_FEWEST_TO_GIVE_UP = 4  # on at least so many frames
 
 
 class Tally(NamedTuple):
@@ -101,7 +98,6 @@ class Selector:
         self.codec = codec
         self.narrow = narrow and codec.traits.any_values
         self.on_device = False  # whether a device restricts the candidates
-        self._without = () if self.narrow else (ValueTable,)
         self.layout: Layout | None = None  # of the items, if it is not to be found from them
         self._candidates = candidates_for(codec)
 
@@ -117,18 +113,14 @@ class Selector:
 
         # What is really stored, against what trials promised. Sizes are the bytes of a frame.
         self._tally_at_tick = Tally()
-        self._tally_at_measure = Tally()
+        self._tally_at_choice = Tally()  # when the pipeline changed, or a long trial last judged it
         self.expected_size = math.inf
         self._latest_size = 0.0
         self._growth = 0.0  # that size, over the expected one
-        self._measured_size: float | None = None  # under the codec in use, if it learns
-        self._last_trial_size = 0.0  # of the pipeline in use
-        self._corrections: dict[Codec, float] = {}  # for each codec that learns, its measured size over its trial's
 
         # What speaks for or against a codec, besides its size.
         self._weight = _INCUMBENT_WEIGHT
         self._left: set[Codec] = set()  # those that were once in use
-        self._hopeless: set[Codec] = set()  # those that are not tried again until frames grow, or in a long trial
         self._standing: Codec | None = None  # the choice of the last long trial
 
     def untried(self, shape: tuple[int, ...], dtype: np.dtype) -> Pipeline:
@@ -146,7 +138,6 @@ class Selector:
             return False
         self.next = 0
         self._standing = None
-        self._hopeless.clear()
         return True
 
     def due(self, writes: int, tally: Tally) -> bool:
@@ -171,9 +162,7 @@ class Selector:
         self._gap = min(self._gap, max(TICK // 4, writes // 8), 4 * TICK)
         self._shortest_gap = TICK
         self.next = writes + self._gap
-        self._tally_at_measure = tally
-        self._measured_size = None
-        self._last_trial_size = 0.0
+        self._tally_at_choice = tally
 
     def overflowed(self, writes: int) -> None:
         """Note that a table is full. A few frames may fit where a game does not, so the next one waits ever longer."""
@@ -185,7 +174,6 @@ class Selector:
 
         :param fresh: whether tables besides the current ones are allowed.
         """
-        self._measure(current, tally)
         layout = self.layout or detect(history, current.layout if current else Layout.of_stack(history.shape[2:]))
 
         # The pipeline in use, if the last long trial chose it for items like these.
@@ -195,8 +183,7 @@ class Selector:
         if standing and self._growth <= _NOTABLE_GROWTH and self._latest_size < standing.coded.nbytes:
             chosen = standing
         else:
-            fresh = fresh and writes >= self.new_tables_from
-            chosen = self.choose(Trial([history], layout, current, self._without, fresh))
+            chosen = self.choose(Trial([history], layout, current, self._barred(fresh, writes)))
             if standing and standing.codec.traits.learns and chosen.codec.traits.learns:
                 chosen = standing  # a few steps cannot tell which of two contexts will pay
 
@@ -220,14 +207,14 @@ class Selector:
         None says that its tables cannot take them, so they are of scenes that have passed.
         """
         self._long_trial_at = tally.frames + min(_LONG_TRIAL_GROWTH * tally.frames, _RAREST_LONG_TRIALS)
-        fresh = fresh and writes >= self.new_tables_from
-        trial = Trial(runs, current.layout, current, self._without, fresh, long=True)
+        trial = Trial(runs, current.layout, current, self._barred(fresh, writes), long=True)
         if len(trial.jobs) < FEWEST_LONG_FRAMES:
             return current
 
         # A long trial is there to correct sizes. So a kernel in use is favoured, is judged by what it really stores,
         # and gives way only to something smaller. A library has learned nothing, and may also give way for speed.
-        lately = tally.since(self._tally_at_measure)
+        lately = tally.since(self._tally_at_choice)
+        self._tally_at_choice = tally
         favoured = None
         stored_size = 0.0
         allowed_growth = _MOST_OVER_LIBRARY
@@ -237,7 +224,6 @@ class Selector:
             if lately.frames >= len(trial.jobs):
                 stored_size = lately.frame_bytes
 
-        self._hopeless.clear()
         sizes = self._try_candidates(trial, stored_size)
         steps = len(current.transforms)
         if not any(pipeline.codec == current.codec and len(pipeline.transforms) >= steps for pipeline in sizes):
@@ -255,16 +241,13 @@ class Selector:
         self._standing = chosen.codec if chosen.codec.traits.releases_gil else None
         return chosen
 
-    def _measure(self, current: Pipeline | None, tally: Tally) -> None:
-        """Note what a frame really takes under a codec that learns, once enough has been written to tell."""
-        for codec, correction in self._corrections.items():
-            self._corrections[codec] = max(0.9 * correction, 1.0)  # so that it gets another chance in time
-        lately = tally.since(self._tally_at_measure)
-        if not (current and current.codec.traits.learns):
-            self._measured_size = None
-        elif lately.frames >= 4096 or lately.context_bytes >= 1 << 19:
-            self._measured_size = lately.frame_bytes
-            self._tally_at_measure = tally
+    def _barred(self, fresh: bool, writes: int) -> Collection[type[Transform]]:
+        """The kinds of transform of which a trial may start no new one."""
+        if not fresh or writes < self.new_tables_from:
+            return TRANSFORMS
+        if not self.narrow:
+            return [ValueTable]
+        return []
 
     def choose(self, trial: Trial) -> Pipeline:
         """The best candidate by a short trial."""
@@ -279,18 +262,9 @@ class Selector:
                 return trial.build(Candidate(kinds, current.codec))
             return trial.build(max(self._candidates, key=_generality))
 
-        if self._growth > _NOTABLE_GROWTH:
-            self._hopeless.clear()
         sizes = self._try_candidates(trial)
-        self._correct(sizes, current)
         chosen = self._cheapest(sizes, current)
         self.expected_size = sizes[chosen]
-        if len(trial.jobs) >= _FEWEST_TO_GIVE_UP and chosen.codec.traits.learns:
-            limit = _HOPELESS * chosen.cost(sizes[chosen])
-            near = {pipeline.codec for pipeline, size in sizes.items() if pipeline.cost(size) < limit}
-            self._hopeless |= (
-                {pipeline.codec for pipeline in sizes if not pipeline.codec.traits.learns} - near - {Raw()}
-            )
         return chosen
 
     def _try_candidates(self, trial: Trial, stored_size: float = 0) -> Sizes:
@@ -303,7 +277,7 @@ class Selector:
         sizes: Sizes = {}
         for candidate in self._candidates:
             is_in_use = current is not None and current.codec == candidate.codec
-            is_needless = candidate.codec in self._hopeless or any(
+            is_needless = any(
                 max(size, stored_size) < candidate.good_enough * tried.shared.nbytes for tried, size in sizes.items()
             )
             if candidate.only_against and sizes:
@@ -317,21 +291,6 @@ class Selector:
             elif pipeline not in sizes:
                 sizes[pipeline] = trial.size(pipeline)
         return sizes
-
-    def _correct(self, sizes: Sizes, current: Pipeline | None) -> None:
-        """Scale the sizes under codecs that learn, since a short trial cannot show whether a context will settle."""
-        usual = 1.0
-        if current:
-            size = sizes.get(current, math.inf)
-            if size < math.inf:
-                if self._measured_size is not None:  # of two trials, one may have met an unusually easy scene
-                    self._corrections[current.codec] = self._measured_size / max(size, self._last_trial_size, 1.0)
-                self._last_trial_size = size
-            # Where one context has not settled, another may not either.
-            usual = max(self._corrections.get(current.codec, 1.0), 1.0)
-        for pipeline in sizes:
-            if pipeline.codec.traits.learns:
-                sizes[pipeline] *= self._corrections.get(pipeline.codec, usual)
 
     def _cheapest(self, sizes: Sizes, current: Pipeline | None) -> Pipeline:
         costs = {pipeline: pipeline.cost(size) for pipeline, size in _near_zstd(sizes).items()}
@@ -349,10 +308,10 @@ class Selector:
             self._left.add(old)
 
 
-def size_under_auto(frames: np.ndarray, without: Collection[type[Transform]]) -> float:
+def size_under_auto(frames: np.ndarray, barred: Collection[type[Transform]]) -> float:
     """The bytes that each of these planar frames would take, by a short trial. Blank and repeated ones take none."""
     selector = Selector(Auto(), True, len(frames))
-    trial = Trial([frames[None]], Layout(frames.shape[1:], "first"), None, without, fresh=True)
+    trial = Trial([frames[None]], Layout(frames.shape[1:], "first"), None, barred)
     selector.choose(trial)
     return selector.expected_size * len(trial.jobs) / len(frames)
 

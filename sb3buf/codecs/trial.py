@@ -9,6 +9,7 @@ import numpy as np
 from sb3buf._kernels.jit import Bytes, Table
 from sb3buf._kernels.tables import JOB_COLUMNS, JOB_END, JOB_FRAME, JOB_KIND, JOB_STREAM, RAW
 from sb3buf.codecs.contract import Codec, Encoder, FrameType, as_bytes
+from sb3buf.codecs.kernel_codec import claim_freely
 from sb3buf.codecs.layout import Layout
 from sb3buf.codecs.pipeline import Pipeline
 from sb3buf.codecs.transforms import ColourTable, TableFull, Transform, ValueTable
@@ -32,8 +33,7 @@ class Trial:
 
     :param runs: the items as (streams, steps, *shape), a few steps at a time.
     :param current: the pipeline in use, whose tables are taken wherever they fit.
-    :param without: the kinds of transform to leave out.
-    :param fresh: whether transforms besides the current ones are allowed.
+    :param barred: the kinds of transform of which no new one may be started.
     :param long: a codec that learns first sees half of each stream's frames for free, and not just one.
     """
 
@@ -42,8 +42,7 @@ class Trial:
         runs: Iterable[np.ndarray],
         layout: Layout,
         current: Pipeline | None,
-        without: Collection[type[Transform]],
-        fresh: bool,
+        barred: Collection[type[Transform]],
         long: bool = False,
     ) -> None:
         history = np.concatenate([_newest_frames(run, layout) for run in runs], axis=1)
@@ -51,8 +50,7 @@ class Trial:
         self.is_long = long
         self._layout = layout
         self._dtype = history.dtype
-        self._without = without
-        self._fresh = fresh
+        self._barred = barred
         self._streams, steps = history.shape[:2]
 
         # What has been worked out so far, since candidates have steps in common.
@@ -108,7 +106,7 @@ class Trial:
             return math.inf
 
         frames = as_bytes(self._frames[pipeline.transforms])
-        encoder = pipeline.codec.start_encoding(pipeline.coded, self._streams, lambda _: None)
+        encoder = pipeline.codec.start_encoding(pipeline.coded, self._streams, claim_freely)
         _encode(encoder, frames, warm_up)
         size, learned = _encode(encoder, frames, jobs)
         # The more of each frame is new, the less likely the context is to settle.
@@ -131,7 +129,8 @@ class Trial:
 
     def _sorted(self, table: ColourTable, earlier: tuple[Transform, ...]) -> ColourTable:
         """The table in an order that suits a codec which predicts, after some earlier transforms."""
-        if not (self.is_long and self._fresh and table.growth > _GROWTH_TO_SORT):  # one scene gives a poor order
+        # The one scene of a short trial gives a poor order.
+        if not self.is_long or ColourTable in self._barred or table.growth <= _GROWTH_TO_SORT:
             return table
         numbers = self._frames[(*earlier, table)].reshape(-1, *table.source.shape[-2:])
         table = table.sorted_by_adjacency(numbers)
@@ -140,13 +139,13 @@ class Trial:
 
     def _find_transform(self, kind: type[Transform], source: FrameType) -> Transform | None:
         """The transform in use where that fits, since its table has learned already. Or else a new one, if allowed."""
-        if not kind.result(source) or kind in self._without:
+        if not kind.result(source):
             return None
         in_use = self.current.transforms if self.current else ()
         for transform in in_use:
             if type(transform) is kind and (kind is ValueTable or transform.source.shape == source.shape):
                 return transform
-        return kind(source) if self._fresh else None
+        return None if kind in self._barred else kind(source)
 
 
 def _newest_frames(items: np.ndarray, layout: Layout) -> np.ndarray:

@@ -317,7 +317,7 @@ def test_a_long_trial_has_enough_frames_wherever_enough_fit(frames_that_fit, mon
 def test_a_long_trial_judges_every_codec_on_the_same_scenes():
     random = np.random.default_rng(0)
     frames = np.concatenate([sprites(random, 32, (48, 64)), noise(random, (32, 48, 64))])
-    trial = Trial([frames[None]], Layout.of_stack((48, 64)), None, (), fresh=True, long=True)
+    trial = Trial([frames[None]], Layout.of_stack((48, 64)), None, (), long=True)
     sizes = [trial.size(trial.build(Candidate((), sb3buf.codecs.get(it)))) for it in ("zstd", "matches")]
     assert min(sizes) > 0.9 * 48 * 64
 
