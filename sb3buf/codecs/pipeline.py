@@ -39,22 +39,20 @@ class Pipeline:
         self.transforms = tuple(transforms)
         self.codec = codec
         self.parts = layout, self.transforms, codec  # two pipelines with equal parts store items alike
-        self.coded = FrameType(layout.frame_shape, dtype)
+        self.decodes_in_place = layout.is_planar and not transforms  # the codec gives the items' own bytes
+
+        self.shared = self.coded = FrameType(layout.frame_shape, dtype)
+        for transform in transforms:
+            result = transform.result(self.coded)
+            if result is None:
+                raise FormatError(f"frames of shape {self.coded.shape} and {dtype} cannot have a {transform.name}")
+            self.coded = result
+            if type(transform) is ValueTable:
+                self.shared = result
 
         # A value table comes before the layout, as it makes items quicker to rearrange and to compare.
         self._before_layout = [transform for transform in transforms if type(transform) is ValueTable]
         self.after_layout = transforms[len(self._before_layout) :]
-        self._add_steps(self._before_layout)
-        self.shared = self.coded
-        self._add_steps(self.after_layout)
-        self.decodes_in_place = layout.is_planar and not transforms  # the codec gives the items' own bytes
-
-    def _add_steps(self, transforms: Sequence[Transform]) -> None:
-        for transform in transforms:
-            result = transform.result(self.coded)
-            if result is None:
-                raise FormatError(f"frames of shape {self.coded.shape} and {self.dtype} cannot have a {transform.name}")
-            self.coded = result
 
     @property
     def writing_codec(self) -> Codec:

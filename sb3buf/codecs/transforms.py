@@ -45,15 +45,11 @@ class Transform(ABC):
     name: ClassVar[str]  # in words
     field: ClassVar[str]  # in a stored pipeline
     undoing_time: ClassVar[float]  # nanoseconds for each byte of the source
+    entries = np.zeros(0, BYTE)  # what it has learned, from which the constructor rebuilds it
     nbytes = 0
 
     def __init__(self, source: FrameType, entries: np.ndarray | None = None) -> None:
         self.source = source
-
-    @property
-    def entries(self) -> np.ndarray:
-        """What the transform has learned, from which the constructor rebuilds it."""
-        return np.zeros(0, BYTE)
 
     @staticmethod
     @abstractmethod
@@ -85,18 +81,14 @@ class ValueTable(Transform):
         self._table = np.zeros(256, f"u{entry_bytes}")  # the pattern of each number
         self._slots = np.zeros(1 << _HASH_BITS, BYTE)  # the number of each hash
         self._multiplier = np.uint64(1)
-        self._count = 1
+        self.entries = self._table[:1]
         self.nbytes = self._table.nbytes + self._slots.nbytes
         if entries is not None:
-            if entries.dtype != self._table.dtype or entries.ndim != 1 or not 0 < len(entries) <= 256:
-                raise FormatError(f"damaged value table: {entries.shape} entries of {entries.dtype}")
-            if entries[0] or len(np.unique(entries)) < len(entries):
-                raise FormatError("damaged value table: it must start with zero and repeat nothing")
+            fits = entries.dtype == self._table.dtype and entries.ndim == 1 and 0 < len(entries) <= 256
+            if not fits or entries[0] or len(np.unique(entries)) < len(entries):
+                raise FormatError("damaged value table: it must be up to 256 distinct patterns, of which 0 is first")
             self._extend(entries[1:])
-
-    @property
-    def entries(self) -> np.ndarray:
-        return self._table[: self._count]
+        self._first_count = len(self.entries)
 
     @staticmethod
     def result(source: FrameType) -> FrameType | None:
@@ -126,22 +118,23 @@ class ValueTable(Transform):
 
     def _extend(self, patterns: np.ndarray) -> None:
         """Give numbers to new patterns, or raise TableFull and stay as before."""
-        count = self._count + len(patterns)
+        count = len(self.entries) + len(patterns)
         if count > _MOST_ENTRIES:
             raise TableFull(self)
-        entries = np.append(self.entries, patterns).astype(np.uint64)
+        entries = np.append(self.entries, patterns)
         numbers = np.arange(count)
+        used = self._table[:count]
 
         # With 256 entries, one multiplier in 55 gives no collision.
         random = np.random.default_rng(0)
         multiplier = self._multiplier
         while True:
-            slots = entries * multiplier >> _HASH_SHIFT
+            slots = entries.astype(np.uint64) * multiplier >> _HASH_SHIFT
             if len(np.unique(slots)) == count:
                 break
             multiplier = random.integers(1 << 64, dtype=np.uint64) | np.uint64(1)
         # In one statement without a call, which Ctrl-C cannot divide.
-        self._table[:count], self._slots[slots], self._multiplier, self._count = entries, numbers, multiplier, count
+        self._table[:count], self._slots[slots], self._multiplier, self.entries = entries, numbers, multiplier, used
 
 
 class ColourTable(ValueTable):
@@ -150,14 +143,10 @@ class ColourTable(ValueTable):
     name = "colour table"
     field = "colours"
 
-    def __init__(self, source: FrameType, entries: np.ndarray | None = None) -> None:
-        super().__init__(source, entries)
-        self._sorted_count = self._count  # later entries are in the order in which they were met
-
     @property
     def growth(self) -> float:
-        """How many times as many entries the table has as when it was sorted."""
-        return self._count / self._sorted_count
+        """How many times as many entries the table has as at first. The later ones are not sorted."""
+        return len(self.entries) / self._first_count
 
     def sorted_by_adjacency(self, numbers: np.ndarray) -> "ColourTable":
         """The same colours, with near numbers for those that often touch in some (n, height, width) frames of ours.
@@ -165,7 +154,7 @@ class ColourTable(ValueTable):
         A codec that predicts a pixel from the one above then has small errors. The order grows from the colour with
         the most neighbours: whichever touches it most joins the end that is nearer to its own neighbours.
         """
-        count = self._count
+        count = len(self.entries)
         sample = numbers[:: math.ceil(numbers.size / _SAMPLED_PIXELS)]
         pairs = sample[:, 1:].astype(np.uint16) * count + sample[:, :-1]
         contacts = np.bincount(pairs.ravel(), minlength=count * count).reshape(count, count)
