@@ -122,7 +122,8 @@ def _list_changed_ids(ids: Ids, dictionary: Bytes, backdrop: int, changed: Posit
 @helper
 def _update_map(ids: Ids, changed: Positions, tiles: Bytes, dictionary: Bytes, used: int, lookup: Ids) -> int:
     """Put the changed tiles' ids in the map, and the new tiles in the dictionary. Return its used bytes."""
-    for position in changed:
+    for number in range(len(changed)):
+        position = changed[number]
         at = position * TILE
         tile = 0
         if load64(tiles, at) | load64(tiles, at + 8):  # the blank tile is not in the hash table
@@ -176,7 +177,8 @@ def _write_tokens(ids: Ids, changed: Positions, tokens: TokenFormat, stream: Tab
     number_bits = 8 * tokens.size - tokens.position_bits
     waiting = len(changed)
     while True:
-        for position in changed:
+        for number in range(len(changed)):
+            position = changed[number]
             tile = np.int64(ids[position])
             store32(payload, end, position | tile << tokens.position_bits)  # and kept if `end` moves on
             if tile >> number_bits == stream[_PAGE]:
