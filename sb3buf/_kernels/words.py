@@ -110,7 +110,7 @@ def copy(target: Bytes, to: int, source: Bytes, start: int, size: int) -> None:
         return
     # The first and the last block overlap the others, so that those can start on a cache line.
     _copy128(target, to, source, start)
-    misalignment = address_of(target) + to & CACHE_LINE - 1
+    misalignment = (address_of(target) + to) & (CACHE_LINE - 1)
     for done in range(128 - misalignment, size - 128, 128):
         _copy128(target, to + done, source, start + done)
     _copy128(target, to + size - 128, source, start + size - 128)
@@ -166,7 +166,7 @@ def mask_if(condition: Value) -> Value:
 @gives_word
 def choose(mask: Value, chosen: Value, otherwise: Value) -> Value:
     """``chosen if mask else otherwise``, in a form that the compiler does not turn into a branch."""
-    return otherwise + (chosen - otherwise & mask)
+    return otherwise + ((chosen - otherwise) & mask)
 
 
 @gives_nothing

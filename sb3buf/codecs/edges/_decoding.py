@@ -112,7 +112,7 @@ def _paint_frame(  # noqa: C901 (one hot loop, whose state stays in registers)
             cursor -= passed
             last -= passed
             run -= passed
-        code = word & (1 << CODE_BITS) - 1  # from the bits at hand, so that the look-up does not wait for the load
+        code = word & ((1 << CODE_BITS) - 1)  # from the bits at hand, so that the look-up does not wait for the load
         word = load64(record, bit >> 3) >> (bit & 7)
         length = COMMON[code, LENGTH]
         if length:
@@ -137,7 +137,7 @@ def _paint_frame(  # noqa: C901 (one hot loop, whose state stays in registers)
             operation = entry & 15
             code_length = entry >> 4 & 15
             extra = entry >> 8 & 255
-            number = (entry >> 16) + (word >> code_length & (1 << extra) - 1)
+            number = (entry >> 16) + (word >> code_length & ((1 << extra) - 1))
             word >>= code_length + extra
             bit += code_length + extra
             if operation == PASS:
@@ -196,7 +196,7 @@ def _paint_frame(  # noqa: C901 (one hot loop, whose state stays in registers)
 def _paint_run(canvas: Bytes, start: int, stop: int, value: int) -> None:
     # A store across two cache lines costs double, so all but the first start on one.
     fill(canvas, start, value, CACHE_LINE)
-    start += CACHE_LINE - (address_of(canvas) + start & CACHE_LINE - 1)
+    start += CACHE_LINE - ((address_of(canvas) + start) & (CACHE_LINE - 1))
     fill(canvas, start, value, BRUSH - CACHE_LINE)  # outside the loop, which LLVM turns into a call
     for at in range(start + BRUSH - CACHE_LINE, stop, BRUSH):
         fill(canvas, at, value, BRUSH)

@@ -143,7 +143,7 @@ def _best_match(runs: Runs, end: int, value: int, cursor: int, last_above: int) 
 def _token(operation: int, number: int) -> Token:
     listed = min(number, LONG_RUN)  # the table ends there, and the rest goes in the token's extra bits
     entry = WRITING[operation, np.uint64(listed + REACH)]
-    return entry >> 8 | number - listed << CODE_BITS, entry & 255
+    return entry >> 8 | (number - listed) << CODE_BITS, entry & 255
 
 
 @helper
@@ -152,7 +152,7 @@ def _write(record: Bytes, bit: int, pending: int, token: Token) -> tuple[int, in
     bits, length = token
     pending |= bits << (bit & 7)
     store64(record, bit >> 3, pending)
-    completed = (bit & 7) + length & ~7
+    completed = ((bit & 7) + length) & ~7
     return bit + length, pending >> completed
 
 
@@ -179,7 +179,7 @@ def _find_runs(frame: Bytes, row: int, width: int, runs: Runs, run: int) -> int:
 def _changes(frame: Bytes, at: int, back: int, count: int) -> int:
     """Bit n is set where byte ``at + n`` differs from the one ``back`` before it, for up to 32 bytes."""
     if at + 32 <= len(frame):
-        return differences(frame, at, frame, at - back) & (1 << count) - 1
+        return differences(frame, at, frame, at - back) & ((1 << count) - 1)
     changes = 0
     for n in range(count):
         if load8(frame, at + n) != load8(frame, at + n - back):

@@ -68,11 +68,11 @@ def _fill_tables() -> None:
     for length, operation, lowest, extra in sorted(_symbols(), key=lambda symbol: symbol[0]):
         digits = format(patterns_taken, f"0{CODE_BITS}b")[:length]
         code = int(digits[::-1], 2)  # the first digit is read first, and so is the lowest bit
-        patterns_taken += 1 << CODE_BITS - length
+        patterns_taken += 1 << (CODE_BITS - length)
         READING[code :: 1 << length] = operation | length << 4 | extra << 8 | lowest << 16
         token_length = length + extra
         for number in range(lowest, min(lowest + (1 << extra), LONG_RUN + 1)):
-            token = code | number - lowest << length
+            token = code | (number - lowest) << length
             WRITING[operation, number + REACH] = token << 8 | token_length
             if operation in _MASKS:
                 COMMON[token :: 1 << token_length] = (token_length, number, *_MASKS[operation])

@@ -276,7 +276,7 @@ def _paint_pixels(record: Bytes, dictionary: Bytes, geometry: Geometry, work: Wo
         place = (source & 31) << 16 | load16(record, next_word)
         store32(displacements, 4 * known, place * depth - at)
         # A neighbour's entry is its source. A repeat counts back from `known`, and a new one takes that count back.
-        is_neighbour = source - NEIGHBOURS >> 63
+        is_neighbour = (source - NEIGHBOURS) >> 63
         steps_back = source - NEIGHBOURS + 1
         entry = choose(is_neighbour, source, known - steps_back) + (steps_back & -added)
         displacement = int(np.int32(load32(displacements, 4 * entry)))
@@ -291,7 +291,7 @@ def _paint_pixels(record: Bytes, dictionary: Bytes, geometry: Geometry, work: Wo
         if (at + size > frame_size) | (next_word > words_end):
             return False
         # One sign bit tells if it starts before the frame, overruns the dictionary, or reads what is not yet written.
-        in_dictionary = frame_size - 1 - start >> 63
+        in_dictionary = (frame_size - 1 - start) >> 63
         dictionary_left = (reach - start - size) & in_dictionary
         already_written = (-1 - displacement) & ~in_dictionary
         if (start | dictionary_left | already_written) < 0:
@@ -308,14 +308,14 @@ def _paint_pixels(record: Bytes, dictionary: Bytes, geometry: Geometry, work: Wo
 @helper
 def _copy_match(pixels: Bytes, at: int, source: Bytes, start: int, size: int, depth: int, repeater: int) -> None:
     """Copy a match, which may run into the pixels that it writes, and spoil up to MARGIN bytes after it."""
-    gap = min(at - start & 0xFFFFFFF, MARGIN)  # what may be copied at once; from the dictionary, the first is huge
+    gap = min((at - start) & 0xFFFFFFF, MARGIN)  # what may be copied at once; from the dictionary, the first is huge
     done = 0
     if size <= gap:
         move(pixels, at, source, start, 64)
         move(pixels, at + 64, source, start + 64, 64)
     elif gap == depth:
         # A run of one colour. A word holds only two whole pixels of three bytes.
-        word = wrapping_multiply(load32(source, start) & (1 << 8 * depth) - 1, repeater)
+        word = wrapping_multiply(load32(source, start) & ((1 << 8 * depth) - 1), repeater)
         step = 6 if depth == 3 else 8
         while done < size:
             for part in range(12):

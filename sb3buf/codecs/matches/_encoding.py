@@ -159,8 +159,8 @@ def _code_literals(coded: Bytes, count: int, depth: int, dictionary: Bytes, memo
             known += 1
             # A step adds green's change to every channel, and then -8 to 7 to red and to blue. With 8 added to
             # each of those two, the rest must fit in their low four bits, which are then folded into one byte.
-            green = (colour >> 8) - (previous >> 8) + 32 & 63
-            rest = colour - previous - (green - 32) * 0x010101 + 0x080008 & colour_mask
+            green = ((colour >> 8) - (previous >> 8) + 32) & 63
+            rest = (colour - previous - (green - 32) * 0x010101 + 0x080008) & colour_mask
             extra_size = 1
             if not rest & ~0x0F000F:
                 code = green
@@ -172,7 +172,7 @@ def _code_literals(coded: Bytes, count: int, depth: int, dictionary: Bytes, memo
                 code = WHOLE_COLOUR
                 extra = colour
                 extra_size = depth
-                state[_MISSED] += depth - 1 & mask_if(seen[slot] == colour)
+                state[_MISSED] += (depth - 1) & mask_if(seen[slot] == colour)
             seen[slot] = colour
             store32(coded, next_extra, extra)
             next_extra += extra_size

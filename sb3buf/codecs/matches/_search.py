@@ -76,7 +76,7 @@ def scratch_for(geometry: Geometry) -> Scratch:
 @helper
 def hash_of(word: int, bits: int) -> int:
     """The top bits of a product."""
-    return wrapping_multiply(word, 0x5851F42D4C957F2D) >> 64 - bits & (1 << bits) - 1
+    return wrapping_multiply(word, 0x5851F42D4C957F2D) >> (64 - bits) & ((1 << bits) - 1)
 
 
 @helper
@@ -86,7 +86,7 @@ def _bucket(pixels: Bytes, at: int, depth: int, table: Words) -> int:
     middle = wrapping_multiply(load64(pixels, at + 4 * depth - 4), 0x14057B7EF767814F)
     mixed = wrapping_add(first, middle)
     mixed = wrapping_add(mixed ^ mixed >> 31, load64(pixels, at + 8 * depth - 8))
-    return hash_of(mixed, 24) * _WAYS & len(table) - 1
+    return hash_of(mixed, 24) * _WAYS & (len(table) - 1)
 
 
 @helper
@@ -94,7 +94,7 @@ def index_key(pixels: Bytes, base: int, geometry: Geometry, table: Words) -> Non
     """List a new frame of the dictionary in the hash table, apart from the insides of its runs."""
     depth, _, area = geometry
     for at in range(base + depth, base + (area - 8) * depth, depth):
-        if (load64(pixels, at - depth) ^ load64(pixels, at)) << 64 - 16 * depth:  # of three pixels, some differ
+        if (load64(pixels, at - depth) ^ load64(pixels, at)) << (64 - 16 * depth):  # of three pixels, some differ
             bucket = _bucket(pixels, at, depth, table)
             for way in range(_WAYS - 1, 0, -1):
                 table[bucket + way] = table[bucket + way - 1]
@@ -126,7 +126,7 @@ def _best_match(pixels: Bytes, at: int, limit: int, depth: int, candidates: Word
             unfinished |= size >> 6 << number
         done += 64
     number = 31 - (best & 31)
-    size = best - _score(number, 0, depth) >> 5
+    size = (best - _score(number, 0, depth)) >> 5
     return number, min(size, limit)
 
 
@@ -217,7 +217,7 @@ def write_tokens(  # noqa: C901 (one hot loop, whose state stays in registers)
         place = at - distance - base
         if place < 0 and length:
             place += end  # the dictionary's places follow the frame's
-        displacement = place - (at - base) & 0xFFFFFFFF
+        displacement = (place - (at - base)) & 0xFFFFFFFF
         slot = _OFFSET_SLOTS + hash_of(displacement, 8) % _ENTRY_SLOTS
         entry = hashed[slot]
         neighbour = min(number, NEIGHBOURS - 1)

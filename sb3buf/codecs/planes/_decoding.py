@@ -117,7 +117,7 @@ def _unpack_errors(record: Bytes, size: int, widths_start: int, runs: int, error
         nibbles = load32(record, widths_start + 4 * run)
         widths = (nibbles | nibbles << 28) & 15 * EACH_BYTE  # a byte for each width
         length = wrapping_multiply(widths, EACH_BYTE) >> 56  # the product's top byte is the sum of all eight
-        too_wide = widths + 7 * EACH_BYTE & 16 * EACH_BYTE  # a width over 8, plus 7, sets bit 4
+        too_wide = (widths + 7 * EACH_BYTE) & 16 * EACH_BYTE  # a width over 8, plus 7, sets bit 4
         if at + length > size or too_wide:
             return False
         lanes.store(errors, run * LANES, lanes.unzigzag(lanes.load_bit_planes(record, at, widths)))
@@ -157,7 +157,7 @@ def _add_predictions(geometry: Geometry, work: Workspace, keys: Bytes, key: int,
         if flags == _ALL_KEYED:
             for plane in range(planes):
                 prefetch(output + plane * area + pixel)
-                from_key = lanes.load(keys, key + plane * area + pixel & has_key)
+                from_key = lanes.load(keys, (key + plane * area + pixel) & has_key)
                 lanes.store(canvas, lead + plane * stride + pixel, from_key)
             continue
 
@@ -168,7 +168,7 @@ def _add_predictions(geometry: Geometry, work: Workspace, keys: Bytes, key: int,
             green_error = lanes.load(canvas, lead + stride + pixel)
         for plane in range(planes):
             prefetch(output + plane * area + pixel)
-            from_key = lanes.load(keys, key + plane * area + pixel & has_key)
+            from_key = lanes.load(keys, (key + plane * area + pixel) & has_key)
             here = lead + plane * stride + pixel
             error = lanes.load(canvas, here)
             if plane == 0 or plane == 2:

@@ -84,7 +84,7 @@ def _wants_key(stream: Table, price: int) -> bool:
     profit = stream[_SAVED] - price
     if profit > 0:
         return stream[_SAVING] * stream[_AGE] < profit
-    return stream[_WRITTEN] > price << 2 + stream[_FAILURES]
+    return stream[_WRITTEN] > price << (2 + stream[_FAILURES])
 
 
 @helper
@@ -159,7 +159,7 @@ def _predict(
         pixel = chunk * LANES
         inside = -1  # a bit for each pixel of the frame
         if pixel + LANES > area:
-            inside = (1 << area - pixel) - 1
+            inside = (1 << (area - pixel)) - 1
 
         # Work the errors out both ways, from the row above and from the key, and the bits that a pixel would take.
         green_above = green_key = wrong_above = wrong_key = changes_above = changes_key = zeros
@@ -170,7 +170,7 @@ def _predict(
                 plane = 1 - turn  # green comes first, since red and blue are stored less its error
             here = lead + plane * stride + pixel
             value = lanes.load(canvas, here)
-            from_key = lanes.load(keys, key + plane * area + pixel & has_key)
+            from_key = lanes.load(keys, (key + plane * area + pixel) & has_key)
             error_above = lanes.choose(inside, lanes.subtract(value, lanes.load(canvas, here - width)), zeros)
             error_key = lanes.choose(inside, lanes.subtract(value, from_key), zeros)
             if is_colour and turn == 0:

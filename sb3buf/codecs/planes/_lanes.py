@@ -105,7 +105,7 @@ def changes(lanes: Value) -> Value:
 @gives_lanes
 def zigzag(lanes: Value) -> Value:
     """Turn 0, −1, 1, −2… into 0, 1, 2, 3…"""
-    return lanes + lanes ^ -(lanes >> 7)
+    return (lanes + lanes) ^ -(lanes >> 7)
 
 
 @gives_lanes
@@ -136,7 +136,7 @@ def count_bits(word: Value) -> Value:
 
 def _count_below(mask: Value, lane: int) -> Value:
     """How many lanes of a mask lie before this one."""
-    return emit("ctpop", mask & (1 << lane) - 1)
+    return emit("ctpop", mask & ((1 << lane) - 1))
 
 
 @gives_word

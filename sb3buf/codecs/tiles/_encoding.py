@@ -144,12 +144,12 @@ def _find_slot(dictionary: Bytes, lookup: Ids, tiles: Bytes, at: int) -> int:
     high = load64(tiles, at + 8)
     mixed = wrapping_multiply(low, 0x2545F4914F6CDD1D)
     mixed = wrapping_multiply(mixed ^ mixed >> 29 ^ high, 0x5851F42D4C957F2D)
-    slot = mixed >> 40 & len(lookup) - 1
+    slot = mixed >> 40 & (len(lookup) - 1)
     while lookup[slot]:
         entry = lookup[slot] * TILE
         if load64(dictionary, entry) == low and load64(dictionary, entry + 8) == high:
             break
-        slot = slot + 1 & len(lookup) - 1
+        slot = (slot + 1) & (len(lookup) - 1)
     return slot
 
 
