@@ -11,6 +11,7 @@ from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 
 from sb3buf._kernels.emit import (
+    I1,
     I8,
     I16,
     I32,
@@ -126,6 +127,12 @@ def differences(first: Array, i: Value, second: Array, j: Value) -> Value:
 def differences64(first: Array, i: Value, second: Array, j: Value) -> Value:
     """Compare 64 bytes, as :func:`differences` compares 32."""
     return first.load(i, 64).differs(second.load(j, 64)).view(I64)
+
+
+@gives_word
+def trailing_zeros(word: Value) -> Value:
+    """The number of the lowest bit that is set, or 64 if none is."""
+    return emit("cttz", word, I1(0))
 
 
 @helper

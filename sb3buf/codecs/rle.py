@@ -1,12 +1,11 @@
 """Run-length encoding of the flattened frame."""
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import DTypeLike
 
 from sb3buf._kernels.jit import Bytes, kernel
 from sb3buf._kernels.tables import PADDING
-from sb3buf._kernels.words import copy, differences, equal, fill, load8, load64, store64
+from sb3buf._kernels.words import copy, differences, equal, fill, load8, load64, store64, trailing_zeros
 from sb3buf.codecs.casting import cast_exactly, numeric_dtype
 from sb3buf.codecs.contract import BYTE_TRAITS, Codec, FormatError, as_bytes, output_bytes
 

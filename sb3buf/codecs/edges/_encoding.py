@@ -3,11 +3,10 @@
 from typing import TypeAlias
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sb3buf._kernels.jit import Bytes, Table, helper, kernel
 from sb3buf._kernels.tables import JOB_END, JOB_FRAME, JOB_KIND, KEYFRAME, RAW
-from sb3buf._kernels.words import differences, equal, get, load8, store64
+from sb3buf._kernels.words import differences, equal, get, load8, store64, trailing_zeros
 from sb3buf.codecs.edges._format import (
     CODE_BITS,
     END,

@@ -7,7 +7,6 @@ sizes are in bytes, but for those that go into a record.
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 from sb3buf._kernels.jit import Bytes, helper
@@ -20,6 +19,7 @@ from sb3buf._kernels.words import (
     move,
     store16,
     store32,
+    trailing_zeros,
     wrapping_add,
     wrapping_multiply,
 )
