@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextvars import copy_context
 from pathlib import Path
 
@@ -16,15 +17,14 @@ from sb3buf.codecs.registry import STANDING_IN
 from sb3buf.lab._contents import Buffer, by_label, contents_of, filled_rows
 from sb3buf.lab._opening import arrays_in, resolve_path
 from sb3buf.lab._pictures import FORMATS, header_of, reading
-from sb3buf.lab._readers import Reader, file_kind, is_data, is_picture, names_of
+from sb3buf.lab._readers import Reader, file_kind, is_data, is_picture
 from sb3buf.lab._table import Table
 from sb3buf.lab.text import counted, format_ratio, printable
 from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.budget import format_bytes
-from sb3buf.storage.field import Array
 from sb3buf.storage.inputs import piece_length
+from sb3buf.storage.report import MemoryReport
 
-_MOST_ROWS = 60
 _PLAN_BYTES = 1024  # what a read takes for each item, however small the item is
 
 Findings = tuple[list[str], str]  # printable lines that name what cannot be read, and a verdict
@@ -74,33 +74,30 @@ def _describe_files(path: Path, files: list[Path]) -> tuple[str, Table]:
     pictures = [file for file in files if path in (file, file.parent) and is_picture(file)]
     if not pictures:
         rows = [(name or "–", array.shape, array.dtype) for name, array in arrays_in(path, Reader()).items()]
-        note = f"These are the first {_MOST_ROWS} of {len(rows):,}." if len(rows) > _MOST_ROWS else ""
-        return counted(len(files), "file"), Table(["Array", "Shape", "Dtype"], rows[:_MOST_ROWS], note)
+        return counted(len(files), "file"), Table(["Array", "Shape", "Dtype"], rows)
     counts: Counter[tuple] = Counter()
     for header in map(header_of, pictures):
         counts[header.size, header.mode, header.format] += header.frames
-    others = set(files) - set(pictures)
-    note = f"Besides: {names_of(others)}" if others else ""
-    table = Table(["Size", "Mode", "Format", "Frames"], [(*kind, n) for kind, n in counts.most_common()], note)
-    return f"{counted(len(pictures), 'picture')}, from {pictures[0].name} to {pictures[-1].name}", table
+    table = Table(["Size", "Mode", "Format", "Frames"], [(*kind, count) for kind, count in counts.most_common()])
+    return f"{counted(len(files), 'file')}, with pictures from {pictures[0].name} to {pictures[-1].name}", table
 
 
 def _describe_ours(loaded: Buffer) -> tuple[str, Table]:
-    def row(name: str, array: Array, stored: int, plain: int, codec: str) -> tuple:
-        ratio = format_ratio(plain / stored if stored else 1)
-        return name, array.shape, array.dtype, format_bytes(stored), format_bytes(plain), ratio, codec
-
     summary = type(loaded).__name__
     if isinstance(loaded, CompressedArray):
-        rows = [row("–", loaded, loaded.nbytes, loaded.size * loaded.dtype.itemsize, loaded.codec)]
+        arrays = {"–": loaded}
+        reports = {"–": MemoryReport(loaded.nbytes, loaded.size * loaded.dtype.itemsize, loaded.codec)}
     else:
         contents = contents_of(loaded)
-        rows = []
-        for name, part in loaded.memory_report().keys.items():
-            array = contents.arrays[name]
-            rows.append(row(name, array, part.stored, part.uncompressed, part.codec))
-        steps = max(len(held) for held in contents.rows)
-        summary += f" with {steps:,} of {len(array):,} steps of {counted(len(contents.rows), 'env')}"
+        arrays = contents.arrays
+        reports = loaded.memory_report().keys
+        steps = max(map(len, contents.rows))
+        room = len(next(iter(arrays.values())))
+        summary += f" with {steps:,} of {room:,} steps of {counted(len(contents.rows), 'env')}"
+    rows = []
+    for name, report in reports.items():
+        sizes = format_bytes(report.stored), format_bytes(report.uncompressed), format_ratio(report.ratio)
+        rows.append([name, arrays[name].shape, arrays[name].dtype, *sizes, report.codec])
     header = ["Array", "Shape", "Dtype", "Stored", "Uncompressed", "Ratio", "Codec"]
     return summary, Table(header, rows, "Every checksum matches.")
 
@@ -164,66 +161,52 @@ def _check_steps(loaded: Buffer) -> Findings:
         nest = {"observations": loaded.observations, "next_observations": loaded.next_observations}
         held = [filled_rows(loaded)] * loaded.n_envs
     slots = np.flatnonzero(np.arange(max(held))[:, None] < held)
-    lost: set[int] = set()
-    faults = []
+    lost = set()
+    lost_rows = defaultdict(list)
     for name, array in by_label(nest).items():
         # A plain array has nothing to decode, and its checksums have matched.
         if isinstance(array, CompressedArray):
-            causes = _unreadable_slots(array, slots)
-            lost.update(causes)
-            faults += [printable(f"{name}: {line}") for line in _fault_lines(causes, len(held))]
+            for slot, cause in _unreadable_slots(array, slots):
+                lost.add(slot)
+                row, env = divmod(slot, len(held))
+                lost_rows[name, env, cause].append(row)
+    faults = []
+    for (name, env, cause), rows in lost_rows.items():
+        faults.append(printable(f"{name}: {_ranges(rows)} of env {env}: {cause}"))
     return faults, _verdict(len(lost), len(slots), "step")
 
 
-def _unreadable_slots(array: CompressedArray, slots: np.ndarray) -> dict[int, str]:
-    """The error for each slot (row × envs + env) that cannot be read, in the order of the slots."""
-    causes = {}
-
-    def read(piece: np.ndarray) -> None:
-        try:
-            array.store.read(piece, column=array.column)
-        except FormatError as error:
-            if len(piece) == 1:
-                causes[piece.item()] = str(error)
-        else:
-            return
-        # A read fails as a whole, so halve it until each fault stands alone. By now the error has freed its frames.
-        if len(piece) > 1:
-            for half in np.array_split(piece, 2):
-                read(half)
-
+def _unreadable_slots(array: CompressedArray, slots: np.ndarray) -> Iterator[tuple[int, str]]:
+    """Each slot (row × envs + env) that cannot be read, in order, with its error."""
     length = piece_length(array.store.item_bytes + _PLAN_BYTES)
     with tqdm(desc="Decoding", total=len(slots), unit="item", unit_scale=True, leave=False, disable=None) as bar:
         for first in range(0, len(slots), length):
             piece = slots[first : first + length]
-            read(piece)
+            yield from _search(array, piece)
             bar.update(len(piece))
-    return causes
 
 
-def _fault_lines(causes: dict[int, str], envs: int) -> list[str]:
-    """A line for each env and cause. Envs that have lost the same steps share a line."""
-    lost_rows = defaultdict(list)
-    for slot, cause in causes.items():
-        row, env = divmod(slot, envs)
-        lost_rows[env, cause].append(row)
-    alike = defaultdict(list)
-    for (env, cause), rows in sorted(lost_rows.items()):
-        alike[_ranges("step", rows), cause].append(env)
-    return [f"{steps} of {_ranges('env', numbers)}: {cause}" for (steps, cause), numbers in alike.items()]
+def _search(array: CompressedArray, slots: np.ndarray) -> Iterator[tuple[int, str]]:
+    """A read fails as a whole, so halve it until each fault stands alone."""
+    try:
+        array.store.read(slots, column=array.column)
+        return
+    except FormatError as error:
+        cause = str(error)  # the error itself would keep its frames in memory
+    if len(slots) == 1:
+        yield slots.item(), cause
+    else:
+        for half in np.array_split(slots, 2):
+            yield from _search(array, half)
 
 
-def _ranges(unit: str, numbers: list[int]) -> str:
-    """Ascending numbers in words, such as ``steps 3-5, 9``."""
-    if len(numbers) == 1:
-        return f"{unit} {numbers[0]}"
+def _ranges(steps: list[int]) -> str:
+    """Ascending steps in words, such as ``steps 3-5, 9``."""
     listed = []
-    for first, *others in np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1):
-        if others:
-            listed.append(f"{first}-{others[-1]}")
-        else:
-            listed.append(str(first))
-    return f"{unit}s {', '.join(listed)}"
+    for first, *others in np.split(np.array(steps), np.flatnonzero(np.diff(steps) > 1) + 1):
+        listed.append(f"{first}-{others[-1]}" if others else str(first))
+    noun = "step" if len(steps) == 1 else "steps"
+    return f"{noun} {', '.join(listed)}"
 
 
 def _verdict(bad: int, count: int, unit: str) -> str:

@@ -85,7 +85,10 @@ def test_unreadable_steps_of_an_array_are_named_as_ranges(check, shape):
     save_damaged(array, [*FRAMES[[0, 3, 4, 5, 12]][:, [0, 1, 3]].reshape(-1, 32, 32), FRAMES[7, 2]])
     assert main(["info", "file"]) == 0
     lines, error = check("file", 1)
-    assert places(lines) == [["array", "steps 0, 3-5, 12 of envs 0-1, 3"], ["array", "step 7 of env 2"]]
+    assert places(lines) == [
+        *(["array", f"steps 0, 3-5, 12 of env {env}"] for env in (0, 1, 3)),
+        ["array", "step 7 of env 2"],
+    ]
     assert error == "sb3buf info: error: 16 of 52 steps cannot be read\n"
 
 
@@ -111,7 +114,7 @@ def test_a_recording_that_has_wrapped_unevenly_is_numbered_by_row(check):
         buffer.add_batch(row, mask=[step < 3, True, True, True])
     save_damaged(buffer, [FRAMES[2, 0], FRAMES[11, 3], ~FRAMES[9, 2], ~FRAMES[0, 1]])  # the last is no longer held
     lines, error = check("file", 1)
-    assert [it[1] for it in places(lines)] == ["step 2 of env 0", "step 1 of env 3", "step 9 of env 2"]
+    assert [it[1] for it in places(lines)] == ["step 1 of env 3", "step 2 of env 0", "step 9 of env 2"]
     assert len({it[0] for it in places(lines)}) == 2 and "\x1b" not in "".join(lines)
     assert "3 of 33 steps" in error
 
