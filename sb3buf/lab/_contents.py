@@ -29,15 +29,22 @@ class Contents(NamedTuple):
     ends: list[np.ndarray]  # for each env, whether each step is the last of an episode
     space: spaces.Space  # that of ``arrays``
 
+    def fields(self) -> dict[str, Array]:
+        """All the arrays, by the names that they would have in a recording."""
+        if not self.beside:
+            return self.arrays
+        named = {f"observation/{name}".removesuffix("/observation"): array for name, array in self.arrays.items()}
+        return named | self.beside
+
     def frames(self, name: str, only_env: int | None = None) -> Frames:
         """The frames of one array: those of one env, or else as many steps as every env has."""
+        if not all(map(len, self.rows)):
+            raise ValueError("the buffer is empty, or one of its envs is")
         array = self.arrays[name]
         envs = np.arange(len(self.rows))
         if only_env is not None:
             envs = envs[[only_env]]
         steps = min(len(self.rows[env]) for env in envs)
-        if not steps:
-            raise ValueError("the buffer is empty, or one of its envs is")
         rows = np.column_stack([self.rows[env][:steps] for env in envs])
 
         def fetch(chosen: np.ndarray, some: slice) -> np.ndarray:

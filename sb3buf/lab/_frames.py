@@ -126,7 +126,7 @@ class Frames:
             steps = np.arange(*rows.indices(frames.steps))
             return frames.read(steps).reshape(-1, *lead[1:], *self.shape)[(slice(None), *within_row)]
 
-        return LazyArray(lead + self.shape, self.dtype, read, self)
+        return LazyArray(lead + self.shape, self.dtype, read, frames)
 
     def _gather(self, indices: np.ndarray) -> np.ndarray:
         """The frames at some places in the sequence."""

@@ -10,7 +10,8 @@ from sb3buf.buffers.episodes import describes_step
 from sb3buf.buffers.sources import Sliceable
 from sb3buf.lab._contents import top_name
 from sb3buf.lab._frames import LazyArray
-from sb3buf.lab._readers import EPISODE_NAME, Arrays, in_natural_order, is_text
+from sb3buf.lab._names import EPISODE_NAME, in_natural_order
+from sb3buf.lab._readers import Arrays, is_text
 
 Parts = dict[str, Arrays]  # by the name of each episode, its arrays by the names of their fields
 

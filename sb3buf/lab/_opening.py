@@ -22,7 +22,8 @@ from sb3buf.lab._axes import only_reading, stated_letters
 from sb3buf.lab._contents import by_label, contents_of, is_buffer, likeliest_frames, top_name
 from sb3buf.lab._frames import Frames, concatenate, from_array, stack
 from sb3buf.lab._layouts import Parts, field_of, find_parts
-from sb3buf.lab._readers import Arrays, Reader, is_text, names_of
+from sb3buf.lab._names import names_of
+from sb3buf.lab._readers import Arrays, Reader, is_text
 from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.inputs import as_sliceable, on_host
 
@@ -48,6 +49,10 @@ def open_frames(
 ) -> Frames:
     """Frames that every function of the lab takes. Files are read as they are needed, where their format allows.
 
+    A video or an animation is decoded forwards, and again from its start when you go back, so read those in order.
+    Episodes whose dtypes differ get one that holds them all. Files of unknown kinds are skipped, and the ``repr`` of
+    the result names them.
+
     :param source: an array, a dict or a group of arrays, a CompressedArray or any buffer; or the path of a picture,
         a video, a file of NumPy, HDF5 or sb3buf, or a folder. See docs/data.md.
     :param key: which array, such as ``"observation/mask"``. The largest image is the default.
@@ -64,8 +69,7 @@ def open_frames(
     name, *others = opened.names
     if others and isinstance(source, Path) and role_of(top_name(name)) != "observation":
         first, *_ = opened.parts.values()
-        listed = ", ".join(f"{name!r} {first[name].shape}" for name in opened.names[:8])
-        raise ValueError(f"several arrays could be the frames: {listed}; choose one with --key (key= in Python)")
+        raise ValueError(f"several arrays could be the frames; choose with --key (key= in Python): {_listed(first)}")
     return frames_in(opened)
 
 
@@ -76,8 +80,7 @@ def frames_in(opened: Opened) -> Frames:
     frames = episodes[0] if len(episodes) == 1 else concatenate(episodes)
     notes = [frames.note]
     if others:
-        choices = " or ".join(map(repr, others[:8]))
-        notes.append(f"{name!r} alone; --key, or key= in Python, chooses {choices}")
+        notes.append(f"{name!r} alone; --key, or key= in Python, chooses among {others[:8]}")
     if opened.left_out:
         notes.append(f"left out: {names_of(opened.left_out)}")
     return replace(frames, note="; ".join(filter(None, notes)))
@@ -132,8 +135,7 @@ def open_source(
 
 def _checked_frames(arrays: Arrays, name: str) -> Sliceable:
     if name not in arrays:
-        listed = ", ".join(f"{other!r} {array.shape}" for other, array in arrays.items())
-        raise ValueError(f"there is no array {name!r}, only {listed:.1000}")
+        raise ValueError(f"there is no array {name!r}, only {_listed(arrays)}")
     array = arrays[name]
     check_numbers(name, array)
     if not array.shape or 0 in array.shape:
@@ -141,12 +143,16 @@ def _checked_frames(arrays: Arrays, name: str) -> Sliceable:
     return array
 
 
+def _listed(arrays: Arrays) -> str:
+    return ", ".join(f"{name!r} {array.shape}" for name, array in arrays.items())[:1000]
+
+
 def frames_of(array: Sliceable, letters: str) -> Frames:
     """The frames of an array, with what its origin knows of them."""
     origin = getattr(array, "origin", None)
     if not isinstance(origin, Frames):
         return from_array(array, letters)
-    if letters.rstrip(".") == _known_axes(array) and origin.steps == array.shape[0]:
+    if letters.rstrip(".") == _known_axes(array):
         return origin
     frames = from_array(array, letters)
     return replace(frames, note=origin.note, palette=origin.palette, class_names=origin.class_names)

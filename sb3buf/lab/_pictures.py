@@ -1,11 +1,10 @@
 """The frames of pictures, animations and videos, which imageio decodes."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +14,9 @@ from PIL import Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT
 
 from sb3buf.extras import needs_extra
-from sb3buf.lab._frames import Frames, LazyArray, concatenate
+from sb3buf.lab._frames import Frames, LazyArray
 
-# A folder's frames have the first of these formats that it holds. Some of Pillow's others would run a program.
+# Some of Pillow's other formats would run a program.
 FORMATS = "PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF"
 _CHANGED_MODES = "several channels of 16 bits", "uint32 or int8"
 
@@ -117,22 +116,20 @@ class Player:
 
     def _frames(self, counts: Mapping[Path, int], **options: Any) -> Frames:
         """The frames of some files, given how many each has."""
-        first = next(iter(counts))
-        example = self._decode(first, 0, counts[first], **options)
-        shape = example.shape
-        dtype = example.dtype
+        places = [(file, number, count) for file, count in counts.items() for number in range(count)]
+        example = self._decode(*places[0], **options)
 
-        def fetch(file: Path, steps: np.ndarray, _: slice) -> np.ndarray:
-            frames = np.empty((len(steps), 1, *shape), dtype)
+        def fetch(steps: np.ndarray, _: slice) -> np.ndarray:
+            frames = np.empty((len(steps), 1, *example.shape), example.dtype)
             for row in np.argsort(steps):
-                frame = self._decode(file, int(steps[row]), counts[file], **options)
-                if (frame.shape, frame.dtype) != (shape, dtype):
-                    raise ValueError(f"frame {steps[row]} of {file} differs from the first in its size or its colours")
+                file, number, count = places[steps[row]]
+                frame = self._decode(file, number, count, **options)
+                if (frame.shape, frame.dtype) != (example.shape, example.dtype):
+                    raise ValueError(f"frame {number} of {file} differs from the first in its size or its colours")
                 frames[row] = frame
             return frames
 
-        native = dtype.newbyteorder("=")
-        return concatenate([Frames(partial(fetch, file), count, 1, shape, native) for file, count in counts.items()])
+        return Frames(fetch, len(places), 1, example.shape, example.dtype)
 
     def _decode_anew(self, file: Path, number: int, count: int, plugin: str, **options: Any) -> np.ndarray:
         if number <= self._latest.get(file, -1):
@@ -145,33 +142,22 @@ class Player:
                 frame = self._open(file.absolute(), plugin).read(index=number, **options)
         if frame.dtype == bool:  # Pillow's true is the byte 255
             return frame.view(np.uint8) != 0
-        return frame
+        return frame.astype(frame.dtype.newbyteorder("="), copy=False)
 
 
 def _check_alike(headers: Mapping[Path, Header]) -> None:
     """Refuse files whose frames could not form one array, or could not be read exactly."""
-    first = next(iter(headers.values()))
+    first_file, first = next(iter(headers.items()))
     for file, header in headers.items():
-        if header.size != first.size:
+        # A GIF among other pictures is most likely a preview of them.
+        if (header.size, header.mode, header.format == "GIF") != (first.size, first.mode, first.format == "GIF"):
             raise ValueError(
-                f"the pictures have mixed sizes: {census(headers, 'size')}; "
-                "keep one with --size WIDTHxHEIGHT (size= in Python)"
-            )
-        if header.mode != first.mode:
-            raise ValueError(
-                f"the pictures have mixed colour modes: {census(headers, 'mode')}; "
-                "choose files by name with --match PATTERN (match= in Python)"
+                f"the pictures differ: {first_file.name} is {first.size} {first.mode}, but {file.name} is "
+                f"{header.size} {header.mode}. Choose some with --size WIDTHxHEIGHT or --match PATTERN (size= or "
+                "match= in Python). A GIF does not join pictures of other formats"
             )
         if header.mode in _CHANGED_MODES:
             raise ValueError(
                 f"{file} has {header.mode}, whose values Pillow would change. Save the frames as .npy instead; "
                 "cv2.imread(file, cv2.IMREAD_UNCHANGED) reads them whole"
             )
-
-
-def census(headers: Mapping[Path, Header], field: str) -> str:
-    """How many files have each of the commonest sizes or modes, with an example of each."""
-    values = {file.name: getattr(header, field) for file, header in headers.items()}
-    examples = {value: name for name, value in reversed(values.items())}
-    commonest = Counter(values.values()).most_common(4)
-    return ", ".join(f"{count} of {value} (such as {examples[value]})" for value, count in commonest)

@@ -2,14 +2,11 @@
 
 import fnmatch
 import math
-import re
 import zipfile
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from decimal import Decimal
+from collections import defaultdict
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import h5py
 import numpy as np
@@ -19,7 +16,8 @@ from sb3buf.buffers.sources import Sliceable
 from sb3buf.lab._axes import MOST_CHANNELS
 from sb3buf.lab._contents import by_label
 from sb3buf.lab._frames import LazyArray, from_array, stack
-from sb3buf.lab._pictures import FORMATS, Header, Player, census, header_of, reading
+from sb3buf.lab._names import EPISODE_NAME, are_views, in_natural_order, is_frame_name, series_of
+from sb3buf.lab._pictures import Player, header_of, reading
 from sb3buf.storage.keys import Item
 
 Arrays = dict[str, Sliceable]  # by names such as "demo_3/obs/rgb". A lone array has the name ""
@@ -28,8 +26,6 @@ _PICTURES = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif"
 _VIDEOS = ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ogv"
 _DATA = *_PICTURES, *_VIDEOS, ".npy", ".npz", ".h5", ".hdf5"
 _DEEPEST_FOLDER = 3
-
-EPISODE_NAME = re.compile(r"(?<![a-z])(ep|episode|demo|traj|trajectory|rollout|run|trial)s?[\W_]?\d+", re.IGNORECASE)
 
 
 class Reader:
@@ -51,7 +47,7 @@ class Reader:
         if kind == "folder":
             return self._folder(path, depth)
         if kind == "picture":
-            return {"": self._player.pictures(self.headers([path]))}
+            return {"": self._pictures([path])}
         if kind == "video":
             return {"": self._player.video(path)}
         if kind == ".npy":
@@ -64,30 +60,21 @@ class Reader:
 
     def entries(self, folder: Path) -> list[Path]:
         """What a folder holds, in order, apart from what is hidden or does not match."""
-        entries = {}
+        names = []
         for entry in folder.glob("[!.]*"):
             if entry.is_dir() or fnmatch.fnmatchcase(entry.name, self._match or "*"):
-                entries[entry.name] = entry
-        return [entries[name] for name in in_natural_order(entries)]
+                names.append(entry.name)
+        return [folder / name for name in in_natural_order(names)]
 
-    def headers(self, pictures: list[Path]) -> dict[Path, Header]:
-        """Those of the pictures that have the size asked for, and the leading format."""
-        found = {file: header_of(file) for file in pictures}
-        wanted = found
+    def _pictures(self, files: list[Path]) -> LazyArray:
+        """The frames of those pictures that have the size asked for."""
+        headers = {file: header_of(file) for file in files}
         if self._size:
-            wanted = {file: header for file, header in found.items() if header.size == "{}x{}".format(*self._size)}
-        if not wanted:
-            raise ValueError(f"no picture has the size asked for; there are {census(found, 'size')}")
-
-        leading = min((header.format for header in wanted.values()), key=FORMATS.index)
-        kinds = {(header.size, header.mode) for header in wanted.values() if header.format == leading}
-        headers = {}
-        for file, header in wanted.items():
-            if header.format == leading or (header.format == "JPEG" and (header.size, header.mode) in kinds):
-                headers[file] = header
-            else:
-                self.left_out.append(file)
-        return headers
+            sizes = {header.size for header in headers.values()}
+            headers = {file: header for file, header in headers.items() if header.size == "{}x{}".format(*self._size)}
+            if not headers:
+                raise ValueError(f"no picture has the size asked for; there are {sorted(sizes)[:8]}")
+        return self._player.pictures(headers)
 
     def _folder(self, folder: Path, depth: int) -> Arrays:
         """A folder has a file for each frame, and perhaps further .npy files. Or else each entry has its arrays."""
@@ -97,16 +84,16 @@ class Reader:
         frame_files = [entry for entry in data if is_picture(entry)]
         frames: LazyArray | None
         if frame_files and not _are_clips(frame_files):
-            if _are_views(frame_files) and not self._match:
+            if are_views(frame_files) and not self._match:
                 raise ValueError(f"{folder} has several series of pictures; choose with --match (match= in Python)")
-            frames = self._player.pictures(self.headers(frame_files))
+            frames = self._pictures(frame_files)
         else:
-            frame_files = [file for file in numpy_files if _is_frame_name(file.stem)]
+            frame_files = [file for file in numpy_files if is_frame_name(file.stem)]
             frames = _stacked(frame_files)
 
         arrays: Arrays = {}
         if frames:
-            data = [file for file in numpy_files if not _is_frame_name(file.stem)]
+            data = [file for file in numpy_files if not is_frame_name(file.stem)]
             arrays = _by_episode(frames, frame_files)
             has_marks = any(is_mark(file.stem) for file in data)
             if has_marks or (data and "" in arrays):
@@ -165,51 +152,10 @@ def is_text(array: Sliceable) -> bool:
     return array.dtype.kind in "SU" or bool(h5py.check_string_dtype(array.dtype))
 
 
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Names as a person would order them: ``frame_2`` before ``frame_10``, and ``t=0.25`` before ``t=0.5``."""
-    names = list(names)
-    # With a 1.10 and no 1.05, the dots part two counts, so it follows 1.9.
-    tails = re.findall(r"\d\.(\d{2,4})(?!\d)", " ".join(names))
-    has_counts = any(tail.endswith("0") for tail in tails) and not any(tail.startswith("0") for tail in tails)
-    fraction = "" if has_counts else r"(?:\.\d+)?"
-    number = re.compile(rf"((?:(?<![^_=])-)?\d+{fraction})")
-
-    def key(name: str) -> tuple[list, str]:
-        stem = re.sub(r"\.[a-z]\w*$", "", name.casefold())
-        pieces: list[Any] = number.split(stem)
-        pieces[1::2] = map(Decimal, pieces[1::2])
-        return pieces, name
-
-    return sorted(names, key=key)
-
-
-def names_of(entries: Iterable[Path]) -> str:
-    """The first few names, and how many more there are."""
-    names = in_natural_order(entry.name + "/" * entry.is_dir() for entry in entries)
-    if len(names) > 5:
-        names[4:] = [f"and {len(names) - 4:,} more"]
-    return ", ".join(names)
-
-
 def _are_clips(pictures: list[Path]) -> bool:
     """Whether these are GIFs or stacks of TIFF pages, which may each be an episode."""
     first = header_of(pictures[0])
     return first.frames > 1 and all(file.suffix.lower() in (".gif", ".tif", ".tiff") for file in pictures)
-
-
-def _series(files: list[Path]) -> Counter:
-    """How many files there are of each name, apart from its numbers."""
-    return Counter(re.sub(r"\d", "", file.stem) for file in files)
-
-
-def _are_views(files: list[Path]) -> bool:
-    """Whether the files are several series of one length, such as ``rgb_0``, ``rgb_1``, ``seg_0`` and ``seg_1``."""
-    series = _series(files)
-    return len(series) > 1 and min(series.values()) == max(series.values()) > 1
-
-
-def _is_frame_name(stem: str) -> bool:
-    return bool(re.search(r"\d", EPISODE_NAME.sub("", stem)))
 
 
 def _by_episode(frames: LazyArray, files: list[Path]) -> Arrays:
@@ -226,11 +172,11 @@ def _by_episode(frames: LazyArray, files: list[Path]) -> Arrays:
 
 def _stacked(files: list[Path]) -> LazyArray | None:
     """The arrays of some .npy files as one, unless they differ as episodes or fields do."""
-    if not files or _are_views(files):
+    if not files or are_views(files):
         return None
     arrays = [_npy_array(file) for file in files]
     examples = {(array.shape, array.dtype.name): file.name for file, array in zip(files, arrays, strict=True)}
-    if len({(shape[1:], dtype) for shape, dtype in examples}) > 1 and len(_series(files)) == 1:
+    if len({(shape[1:], dtype) for shape, dtype in examples}) > 1 and len(series_of(files)) == 1:
         raise ValueError(
             f"the .npy files have mixed sizes or dtypes: {examples!s:.200}; choose with --match (match= in Python)"
         )

@@ -12,8 +12,9 @@ from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.lab._contents import Buffer, contents_of, is_buffer
 from sb3buf.lab._frames import Frames
 from sb3buf.lab._layouts import field_of
+from sb3buf.lab._names import names_of
 from sb3buf.lab._opening import Opened, check_numbers, frames_of, open_source, resolve_path
-from sb3buf.lab._readers import Arrays, is_data, is_text, names_of
+from sb3buf.lab._readers import Arrays, is_data, is_text
 
 
 def open_recording(
@@ -29,6 +30,11 @@ def open_recording(
 
     The arrays may be flat with flags that end episodes, or have an axis of episodes. Or each episode may have an array,
     a group or a file of its own. The named arguments are those of :func:`open_frames`.
+
+    A field whose dtype differs between episodes gets one that holds them all. Text and lone numbers outside the
+    episodes are skipped, and so are files of unknown kinds, unless they are named like a field, as ``rewards.csv``
+    is. Text within an episode, or text or a lone number beside flat arrays, is refused, since it may mark the
+    episodes; leave it out with ``fields``. A lone number within an episode goes to each of its steps.
 
     :param options: those of ``TrajectoryBuffer.from_arrays``, such as ``compression_method`` and ``end_fields``.
     """
@@ -69,10 +75,7 @@ def _arrays_of_buffer(buffer: Buffer) -> tuple[Arrays, np.ndarray]:
     contents = contents_of(buffer)
     if len({len(rows) for rows in contents.rows}) > 1:
         raise ValueError("the envs of this recording hold different numbers of steps, so it can only be opened whole")
-    arrays = contents.arrays
-    if contents.beside:
-        arrays = {f"observation/{name}".removesuffix("/observation"): array for name, array in arrays.items()}
-    contents = contents._replace(arrays=arrays | contents.beside)
+    contents = contents._replace(arrays=contents.fields())
     return {name: contents.frames(name) for name in contents.arrays}, np.column_stack(contents.ends)
 
 

@@ -69,8 +69,8 @@ def test_each_ambiguity_names_the_option_that_resolves_it(run, fail, tmp_path):
     for file, cause, option, value, reading in [
         ("stacks.npy", "(4, 3, 24, 32) are ambiguous", "--axes", "tehw", "3 envs × 4 frames of (24, 32)"),
         ("two.npz", "'b' (5, 24, 32)", "--key", "b", "5 frames of (24, 32)"),
-        ("sizes", "1 of 9x8 (such as odd.png)", "--size", "32x24", "2 frames of (24, 32)"),
-        ("modes", "1 of RGB (such as odd.png)", "--match", "mask_*", "2 frames of (24, 32)"),
+        ("sizes", "odd.png is 9x8 L", "--size", "32x24", "2 frames of (24, 32)"),
+        ("modes", "odd.png is 32x24 RGB", "--match", "mask_*", "2 frames of (24, 32)"),
     ]:
         message = fail("compare", file)
         assert cause in message and option in message

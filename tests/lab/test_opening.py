@@ -19,7 +19,8 @@ from sb3buf import hub, lab
 from sb3buf.cli import main
 from sb3buf.codecs import registry
 from sb3buf.envs import CLASS_NAMES
-from sb3buf.lab._readers import Reader, in_natural_order
+from sb3buf.lab._names import in_natural_order
+from sb3buf.lab._readers import Reader
 from sb3buf.storage import inputs
 
 UNEVEN = [5, 9, 7, 6, 8, 12, 5, 9, 7, 6, 8, 10]  # more than ten, since "10" sorts before "2"
@@ -375,7 +376,7 @@ def test_a_file_for_each_step_is_not_taken_for_an_episode(tmp_path, name, shape,
     steps = flat(with_dones(played)) | {"actions": np.arange(12)}
     for step in range(12):
         np.savez(tmp_path / name.format(step), **{key: array[step] for key, array in steps.items()})
-    with pytest.raises(ValueError, match=f"{axes} if each array is one step"):
+    with pytest.raises(ValueError, match="is one step, put a T before"):
         lab.open_recording(tmp_path)
     check_episodes(lab.open_recording(tmp_path, axes=axes), [{"obs": it["obs"]} for it in played])
 
@@ -510,7 +511,7 @@ def test_a_folder_of_pictures_for_each_episode(tmp_path):
     expected = [{"observation": DEEP[:length], "actions": np.arange(length)} for length in (9, 4)]
     check_episodes(lab.open_recording(tmp_path), expected)
     Image.fromarray(MOVING[0]).save(tmp_path / "preview.png")
-    with pytest.raises(ValueError, match="pick/, place/ would be left out"):
+    with pytest.raises(ValueError, match="pick, place would be left out"):
         lab.open_recording(tmp_path)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -612,9 +613,9 @@ def test_the_level_slider_moves_a_user_s_codec(mine):
     assert (level.disabled, level.min, level.value, level.max) == (False, 0, 1, 9)
     level.value = 9
     assert "level=9" in panel.shown.table.header[1]
-    assert "Bad compression level" in dict(panel.still(level=12).table.rows)["Failed"]
     mine.levels = (1, 40, 100)
-    assert "level=40" in panel.still(level=45).table.header[1]
+    shown = panel.still(level=45).table
+    assert "level=40" in shown.header[1] and "Bad compression level" in dict(shown.rows)["Failed"]
 
 
 def test_info_lists_a_file_without_its_codec_and_says_what_decoding_needs(mine, tmp_path, capsys):
