@@ -1,26 +1,26 @@
 """Will a buffer of these frames fit in your memory? A sample of them goes through a real store."""
 
-import math
 from functools import cache
 
 import numpy as np
 
 from sb3buf import hub
 from sb3buf.codecs.options import Options
-from sb3buf.estimates import DISK_FACTOR, Forecast
-from sb3buf.io.scratch import free_space
+from sb3buf.estimates import Forecast
 from sb3buf.lab._charts import draw_bars
 from sb3buf.lab._colours import layout_of
 from sb3buf.lab._frames import Frames
 from sb3buf.lab._opening import open_frames
-from sb3buf.lab._panel import Choice, Count, Panel, View, widgets
+from sb3buf.lab._panel import Panel, View, choice, traitlets, widgets
 from sb3buf.lab._style import Chart, styled
 from sb3buf.lab._table import Table
+from sb3buf.lab.text import parse_count
 from sb3buf.storage.budget import available_memory, format_bytes
 from sb3buf.storage.fields import Fields
 
-_RESOLUTIONS = [(84, 84), (160, 120), (256, 144), (320, 240), (640, 480)]
+_RESOLUTIONS = ["84×84", "160×120", "256×144", "320×240", "640×480"]
 _SIZE_ARGUMENTS = {"rollout": "n_steps", "replay": "buffer_size"}
+_LARGEST_COUNT = 10**10
 
 _STRETCH = 128  # steps that are sampled in a row, since codecs draw on earlier frames
 _FEWEST_STEPS = 16
@@ -44,6 +44,19 @@ def memory_calculator(frames: object = None) -> Panel:
     return _Calculator(open_frames(frames))
 
 
+class _Count(widgets.Text):
+    """A box for a number, which Python may set to an int. A browser's own would read 1e6 as 1, and refuse commas."""
+
+    value = traitlets.Any().tag(sync=True, to_json=lambda value, _: str(value))
+
+
+def _read_count(typed: object) -> int:
+    count = parse_count(str(typed).removesuffix(".0"))
+    if count > _LARGEST_COUNT:
+        raise ValueError(f"{count:,} is more than {_LARGEST_COUNT:,}")
+    return count
+
+
 class _Calculator(Panel):
     def __init__(self, source: Frames) -> None:
         self._source = source
@@ -51,31 +64,29 @@ class _Calculator(Panel):
         self._forecast = cache(self._forecast_of)
 
         height, width = (1, *self._layout.frame_shape)[-2:]
-        sizes = [(width, height)]
-        if height > 1:  # a vector has no other resolution
-            sizes += _RESOLUTIONS
-        self._resolutions = {"{}×{}".format(*size): size for size in sorted(sizes, key=math.prod)}
         self._own_resolution = f"{width}×{height}"
+        resolutions = [self._own_resolution]
+        if height > 1:  # a vector has no other
+            resolutions += _RESOLUTIONS
         dtypes = [name for name in (source.dtype.name, "float32", "float64") if np.can_cast(source.dtype, name)]
         stack = self._layout.stack
         controls = {
-            "buffer": Choice("buffer", list(_SIZE_ARGUMENTS)),
-            "envs": Count("n_envs", 4),
-            "steps": Count("n_steps", 4096),
-            "stack": Choice("frame stack", sorted({1, 2, 3, 4, 8, stack}), value=stack),
-            "resolution": Choice("resolution", list(self._resolutions), value=self._own_resolution),
-            "dtype": Choice("dtype", list(dict.fromkeys(dtypes))),
-            "ram": Choice("RAM (GiB)", ["free now", 4, 8, 16, 32, 64, 128, 256, 1024]),
+            "buffer": choice("buffer", _SIZE_ARGUMENTS),
+            "envs": _Count(4, description="n_envs", continuous_update=False),
+            "steps": _Count(4096, description="steps", continuous_update=False),
+            "stack": choice("frame stack", sorted({1, 2, 3, 4, 8, stack}), value=stack),
+            "resolution": choice("resolution", resolutions),
+            "dtype": choice("dtype", dtypes),
+            "ram": choice("RAM (GiB)", ["free now", 4, 8, 16, 32, 64, 128, 256, 1024]),
         }
-        widgets.dlink((controls["buffer"], "value"), (controls["steps"], "description"), _SIZE_ARGUMENTS.get)
         super().__init__(self._show, controls)
 
     @styled
     def _show(
         self, buffer: str, envs: int, steps: int, stack: int, resolution: str, dtype: str, ram: int | str
     ) -> View:
-        envs = self.controls["envs"].read(envs)
-        steps = self.controls["steps"].read(steps)
+        envs = _read_count(envs)
+        steps = _read_count(steps)
         rows = steps
         columns = 1
         if buffer == "replay":  # its size counts the steps of all envs, and it also has next_obs
@@ -83,34 +94,27 @@ class _Calculator(Panel):
             columns = 2
         transitions = rows * envs
         once = transitions * self._frames(0, resolution, dtype)[0].nbytes
-        ours = stock = once * stack * columns
+        stock = once * stack * columns
         limit = max(available_memory(), 1)
         if ram != "free now":
             limit = int(ram) << 30
 
+        forecast = self._forecast(resolution, dtype)
+        ours = stock
+        if forecast.codec != "plain":  # very small frames stay uncompressed
+            ours = forecast.total_bytes(rows, envs, stack, columns)
         note = (
             f"A {buffer} buffer with n_envs={envs:,} and {_SIZE_ARGUMENTS[buffer]}={steps:,} holds {transitions:,} "
-            f"transitions, here of {resolution} {dtype} in stacks of {stack}. "
+            f"transitions, here of {resolution} {dtype} in stacks of {stack}. The estimate comes from a sample of "
+            f"{self._source}, stored as {forecast.codec}. With directory=, the frames stay on disk instead."
         )
-        forecast = self._forecast(resolution, dtype)
-        if forecast.codec == "plain":
-            note += "Frames this small stay uncompressed. "
-        else:
-            ours = forecast.total_bytes(rows, envs, stack, columns)
-            sampled = (len(forecast.written) - 1) * self._source.envs
-            kind = "frames" if resolution == self._own_resolution else "resized frames"
-            note += f"The estimate comes from storing {sampled:,} {kind} as {forecast.codec}. "
-            if ours > limit:
-                note += _directory_advice(ours)
-        note += f"The source is {self._source}."
 
         sizes = {"stock SB3": stock, "each frame once": once, "sb3buf (estimate)": ours}
         lines = []
         for name, size in sizes.items():
             fits = "yes" if size <= limit else "no"
             lines.append((name, format_bytes(size / transitions), format_bytes(size), fits))
-        chart = Chart((8.5, 1.6))
-        chart.set_layout_engine("none")  # one would double the time of a move
+        chart = Chart((8.5, 1.6), layout="none")  # a layout would double the time of a move
         draw_bars(chart.add_axes((0.17, 0.29, 0.8, 0.55)), sizes, "Memory for observations", ram=limit)
         return View(chart.png(), Table(["Storage", "A transition", "In all", "Fits"], lines, note, sizes))
 
@@ -118,7 +122,7 @@ class _Calculator(Panel):
         """The newest frame of each env at a step, resized by repeating or dropping pixels."""
         frames = self._layout.newest_frames(self._source.read_step(step))
         if resolution != self._own_resolution:
-            for axis, length in zip((-1, -2), self._resolutions[resolution], strict=True):
+            for axis, length in zip((-1, -2), map(int, resolution.split("×")), strict=True):
                 frames = frames.take(np.arange(length) * frames.shape[axis] // length, axis)
         return frames.astype(dtype, copy=False)
 
@@ -139,13 +143,3 @@ def _shuffled_stretches(steps: int) -> np.ndarray:
     stretches = np.array_split(np.arange(steps), max(steps // _STRETCH, 1))
     np.random.default_rng(0).shuffle(stretches)
     return np.concatenate(stretches)
-
-
-def _directory_advice(size: float) -> str:
-    needed = DISK_FACTOR * size
-    free = free_space(".")
-    verdict = "fits" if needed <= free else "does not fit"
-    return (
-        f"With directory=, the frames stay on disk instead. That takes up to {format_bytes(needed)}, which "
-        f"{verdict} in the {format_bytes(free)} free on this folder's disk. "
-    )

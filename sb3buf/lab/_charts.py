@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,42 +20,35 @@ _DASHES = ["-", "--", "-.", ":"]
 
 @styled
 def plot_sizes(sizes: Table | MemoryReport | Mapping[str, float], label: str = "Memory held") -> Chart:
-    """A bar for each size in bytes, on a logarithmic axis. A memory report has two for each key."""
+    """A bar for each size in bytes, on a logarithmic axis. A memory report has two for each compressed key."""
     title = ""
-    blue: Collection[str] = ()
     if isinstance(sizes, Table):
         title = sizes.title
         sizes = sizes.sizes
     elif isinstance(sizes, MemoryReport):
         sizes = _report_sizes(sizes)
-        blue = [name for name in sizes if not name.endswith("uncompressed")]
     if not sizes or min(sizes.values()) < 1:
         raise ValueError(f"sizes must name at least one size, each of a byte or more, not {sizes!r:.80}")
     lines = sum(len(str(name).splitlines()) for name in sizes)
     chart = Chart((8.5, 1 + 0.34 * lines))
-    draw_bars(chart.add_subplot(title=title), sizes, label, blue)
+    draw_bars(chart.add_subplot(title=title), sizes, label)
     return chart
 
 
 def _report_sizes(report: MemoryReport) -> dict[str, float]:
-    parts = list(report.keys.items())
-    if len(parts) != 1:
-        parts.append(("total", report))
     sizes: dict[str, float] = {}
-    for name, part in parts:
+    for name, part in report.keys.items():
         if part.uncompressed and part.codec != "plain":
             sizes[f"{name}, uncompressed"] = part.uncompressed
-        storage = "stored" if part is report else part.codec.replace("; ", "\n")  # a line for each group of channels
+        storage = part.codec.replace("; ", "\n")  # a line for each group of channels
         sizes[f"{name}, {storage}"] = part.stored
     return sizes
 
 
-def draw_bars(axes: Axes, sizes: Mapping[str, float], label: str, blue: Collection[str] = (), ram: int = 0) -> None:
-    """Bars of bytes. Those named in ``blue`` stand out, or else the smallest. ``ram`` is drawn as a line."""
+def draw_bars(axes: Axes, sizes: Mapping[str, float], label: str, ram: int = 0) -> None:
+    """Bars of bytes, of which the smallest stands out. ``ram`` is drawn as a line."""
     values = [float(size) for size in sizes.values()]
-    if not blue:
-        blue = [name for name in sizes if sizes[name] == min(values)]
-    colours = [BLUE if name in blue else GREY for name in sizes]
+    colours = [BLUE if size == min(values) else GREY for size in values]
     bars = axes.barh(range(len(sizes)), values, color=colours, tick_label=list(sizes))
     axes.bar_label(bars, fmt=format_bytes, padding=6, backgroundcolor="white")
     if ram:

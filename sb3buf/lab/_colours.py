@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL.ImageColor import getrgb
 
-from sb3buf.codecs.groups import channels_in_words, likely_bounds
+from sb3buf.codecs.groups import channels_in_words
 from sb3buf.codecs.layout import Layout, detect
 from sb3buf.envs import CLASS_NAMES
 from sb3buf.lab._frames import Frames
+from sb3buf.lab._kinds import are_classes, has_alpha, is_ramp, mask_scale, picture_bounds
 
 Legend = dict[str, tuple[int, ...]]  # RGB colours by what they stand for
 
@@ -45,9 +46,6 @@ _NOT_FINITE: list[tuple[str, Callable, str]] = [
     ("NaN", np.isnan, PINK),
 ]
 
-_CLASS_VALUES = [*range(64), 255, 65535, -1]  # the last three are how data sets mark unlabelled pixels
-# What a mask's values are multiplied by to give its classes, the likeliest first. One of floats often ends at 1.
-_MASK_SCALES = [1, 255, *range(2, 64), *(1 / np.arange(127, 1, -1))]
 _MOST_IDS = 32  # an image with more of its palette's colours is a picture, which needs no legend
 _GREY_PALETTE = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
 
@@ -72,14 +70,13 @@ class Picture(NamedTuple):
     legend: Legend = {}  # noqa: RUF012
     scale: tuple[str, ...] = ()  # the values of the darkest grey and of white, unless it is an ordinary picture
     channels: slice = slice(None)
-    darkest: int = 0
 
     def marked(self, title: str, *marks: tuple[np.ndarray, str]) -> "Picture":
-        """A pale copy with marks on it. Each mark is (height, width) flags and a colour."""
+        """A pale copy, without a legend, under some marks. Each mark is (height, width) flags and a colour."""
         pale = 255 - (255 - self.pixels) // 3
         for flags, colour in marks:
             pale[flags] = getrgb(colour)
-        return Picture(title, pale, scale=self.scale, darkest=170)
+        return Picture(title, pale)
 
 
 class Painter:
@@ -96,7 +93,7 @@ class Painter:
         self.layout = layout or Layout.of_stack(samples[0].shape)
         self._names = dict(enumerate(names))
         planes = np.stack([planes_of(sample, self.layout).real for sample in samples], axis=1)
-        self._groups = [_Group(planes, slice(*ends)) for ends in itertools.pairwise(_picture_bounds(planes))]
+        self._groups = [_Group(planes, slice(*ends)) for ends in itertools.pairwise(picture_bounds(planes))]
 
     def __call__(self, frame: np.ndarray, title: str = "") -> list[Picture]:
         """A picture for each group of channels. If there are several, their titles name the channels."""
@@ -117,10 +114,8 @@ class _Group:
         self._channels = channels
         planes = samples[channels]
         self._is_one_of_several = len(planes) < len(samples)
-        self._opaque = 0  # the largest alpha, if there is such a plane
-        if _has_alpha(planes):
+        if has_alpha(planes):
             self._shown = slice(3)
-            self._opaque = planes[3].max()
         elif len(planes) % 3 == 0:
             self._shown = slice(-3, None)
         else:
@@ -130,19 +125,18 @@ class _Group:
         self._is_ordinary = values.dtype == np.uint8  # its bytes are its shades
         self._mask_scale = 0.0
         if len(values) == 1:
-            self._mask_scale = _mask_scale(values)
-            if _is_ramp(values, self._mask_scale or 1):
+            self._mask_scale = mask_scale(values)
+            is_depth = is_ramp(values, self._mask_scale or 1)
+            if is_depth:
                 self._mask_scale = 0
-                self._is_ordinary = False
-            if self._is_one_of_several:  # a grey picture beside others is most likely depth
+            if is_depth or self._is_one_of_several:  # a grey picture beside others is most likely depth
                 self._is_ordinary = False
 
     def paint(self, title: str, planes: np.ndarray, names: Mapping[int, str]) -> Picture:
         if self._is_one_of_several:
             title += f", {channels_in_words(self._channels.start, self._channels.stop)}"
-        planes = planes[self._channels]
-        values = planes[self._shown]
-        if self._mask_scale and _are_classes(values, self._mask_scale):
+        values = planes[self._channels][self._shown]
+        if self._mask_scale and are_classes(values, self._mask_scale):
             classes = np.rint(values[0].astype(float) * self._mask_scale).astype(int)
             return mask_picture(title, classes, names)._replace(channels=self._channels)
 
@@ -157,9 +151,6 @@ class _Group:
             shades = np.nan_to_num(np.interp(values.astype(float) / 2, ends / 2, (0, 255)))
             if len(values) == 1:
                 scale = tuple(f"{end:.5g}" for end in ends)
-        if self._opaque:  # lay it over grey, on which both black and white show
-            alpha = np.nan_to_num(planes[3] / self._opaque).clip(0, 1)
-            shades = np.rint(alpha * shades + (1 - alpha) * 140)
         pixels = np.empty((*values.shape[1:], 3), np.uint8)
         pixels[...] = np.moveaxis(shades, 0, -1)
         legend = {}
@@ -187,55 +178,6 @@ def _palette_picture(title: str, ids: np.ndarray, palette: bytes) -> Picture:
     return Picture(title, colours[ids], legend)
 
 
-def _picture_bounds(planes: np.ndarray) -> list[int]:
-    """Where each picture's channels start, and the last ones stop, in (planes, samples, height, width)."""
-    count, samples = planes.shape[:2]
-    edges = np.count_nonzero(planes[..., 1:] != planes[..., :-1], axis=(1, 2, 3))
-    are_alike = edges.max() < 3 * edges.min()
-    likely = likely_bounds(planes.swapaxes(0, 1))
-    # In a frame or two, a colour may be all but missing.
-    if count % 3 == 0 and (are_alike or (count == 3 and samples < 3)):
-        return [*range(0, count + 1, 3)]
-    if (count == 4 and are_alike) or _has_alpha(planes) or (len(likely) == 2 and count != 2):
-        return [0, count]
-    bounds = [0]
-    for start, stop in itertools.pairwise(likely):
-        if stop - start == 3:
-            bounds.append(stop)
-        else:
-            bounds += range(start + 1, stop + 1)
-    return bounds
-
-
-def _mask_scale(values: np.ndarray) -> float:
-    """What turns the values into classes, or 0 if they are no mask."""
-    levels = np.unique(values)
-    if len(levels) <= len(_CLASS_VALUES):
-        for scale in _MASK_SCALES:
-            # Any two shades are multiples of something, so they are not scaled down.
-            if (scale >= 1 or len(levels) > 2) and _are_classes(levels, scale):
-                return scale
-    return 0
-
-
-@np.errstate(all="ignore")
-def _are_classes(values: np.ndarray, scale: float) -> bool:
-    scaled = values.astype(float) * scale
-    classes = np.rint(scaled)
-    return np.allclose(scaled, classes, rtol=5e-4) and bool(np.isin(classes, _CLASS_VALUES).all())  # as for float16
-
-
-@np.errstate(all="ignore")
-def _is_ramp(values: np.ndarray, scale: float) -> bool:
-    """Whether the scaled values rise as depth does: in flat steps of one, at many levels."""
-    levels = np.rint(values.astype(float) * scale)
-    left = levels[..., :-1]
-    right = levels[..., 1:]
-    _, steps = np.unique(np.minimum(left, right)[abs(left - right) == 1], return_counts=True)  # by level
-    edges = np.count_nonzero(left != right)
-    return edges < left.size / 2 and steps.sum() > edges / 2 and steps.max() < steps.sum() / 2
-
-
 def planes_of(frame: np.ndarray, layout: Layout | None = None) -> np.ndarray:
     """Any frame as (planes, height, width). If the layout is that of a stack, only the newest is taken."""
     layout = layout or Layout.of_stack(frame.shape)
@@ -246,22 +188,6 @@ def _extremes(values: np.ndarray) -> list[float]:
     """The least and the greatest finite value, if there is any."""
     finite = values[np.isfinite(values)].astype(float)
     return [finite.min(), finite.max()] if finite.size else []
-
-
-def _has_alpha(planes: np.ndarray) -> bool:
-    """Alpha is mostly opaque or clear, and the colours are less so. The planes of a stack are all alike."""
-    if len(planes) != 4:
-        return False
-    opaque = planes[3].max()
-    if (planes[3] == opaque).all():
-        return opaque > 0
-    full_scales = [255, 65535]
-    if planes.dtype.kind == "f":
-        full_scales.append(1)
-    if opaque not in full_scales or opaque < planes.max():
-        return False
-    *colours, alpha = np.isin(planes, [0, opaque]).mean(axis=(1, 2, 3))
-    return alpha > max(np.mean(colours) + 0.02, 0.5)
 
 
 def layout_of(frames: Frames) -> Layout:

@@ -11,6 +11,7 @@ from PIL import Image
 from sb3buf.envs import CLASS_NAMES, DoomEnv, DoomView
 from sb3buf.extras import needs_extra
 from sb3buf.lab._colours import CLASS_COLOURS, Picture, mask_picture
+from sb3buf.lab.text import check_index
 from sb3buf.storage.inputs import check_count
 
 if TYPE_CHECKING:
@@ -60,8 +61,6 @@ def _act(policy: Any, env: DoomEnv, obs: object) -> Any:
         return env.action_space.sample()
     if hasattr(policy, "predict"):
         return policy.predict(obs, deterministic=True)[0]
-    if not callable(policy):
-        raise TypeError(f"policy must be an SB3 model or policy, a function or None, not {policy!r:.80}")
     return policy(obs)
 
 
@@ -88,11 +87,10 @@ def animate(views: Sequence[DoomView]) -> Any:
 def scrubber(views: Sequence[DoomView]) -> "Panel":
     """A time slider and a play button over what :func:`capture` or ``DoomEnv.view`` gave."""
     # These need the notebooks extra, which capture does not.
-    from sb3buf.lab._panel import Panel, View, check_index, player, slider
+    from sb3buf.lab._panel import Panel, View, player, slider
     from sb3buf.lab._sheet import as_png, draw_sheet
 
     _check_views(views)
-    most_classes = max(len(np.unique(view.mask)) for view in views)
 
     def show(step: int) -> View:
         check_index("step", step, len(views))
@@ -103,7 +101,7 @@ def scrubber(views: Sequence[DoomView]) -> "Panel":
             mask_picture("Raw labels", labels, names),
             mask_picture("Class mask", mask, dict(enumerate(CLASS_NAMES))),
         ]
-        return View(as_png(draw_sheet(pictures, 3, max(most_classes, 8))))
+        return View(as_png(draw_sheet(pictures, 3)))
 
     step = slider("step", max=len(views) - 1)
     return Panel(show, {"step": step}, [player(step)])

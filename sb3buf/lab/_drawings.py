@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from sb3buf.buffers.nests import flatten
 from sb3buf.lab._colours import BLUE, INK, ORANGE, YELLOW, Painter, Picture, planes_of
 from sb3buf.lab._frames import PaletteImage
-from sb3buf.lab._style import Axes, Chart, Line2D, styled
+from sb3buf.lab._style import Axes, Chart, Patch, ScalarMappable, styled
+from sb3buf.lab.text import check_index
 from sb3buf.storage.inputs import as_numbers
 
 _NEAR = 2  # pixels
@@ -28,8 +29,7 @@ def draw_runs(frame: ArrayLike, row: int | None = None, *, class_names: Sequence
     starts = run_starts(plane)
     if row is None:
         row = int(starts.sum(axis=1).argmax())
-    if not 0 <= row < len(plane):
-        raise ValueError(f"row must be from 0 to {len(plane) - 1}, not {row}")
+    check_index("row", row, len(plane))
     title = f"{starts.sum():,} runs in {plane.size:,} pixels (starts in black)"
     [picture] = Painter([plane], names=class_names)(plane, title)
     if picture.pixels.mean() < 128:  # black marks would not show
@@ -71,7 +71,6 @@ def draw_row_above(frame: ArrayLike) -> Chart:
     return chart
 
 
-@styled
 def draw_changes(previous: ArrayLike, frame: ArrayLike, *, class_names: Sequence[str] = ()) -> Chart:
     """Two frames, and the 4×4 tiles (yellow) and pixels (black) in which they differ.
 
@@ -87,18 +86,14 @@ def draw_changes(previous: ArrayLike, frame: ArrayLike, *, class_names: Sequence
     differs = (before != after) & ~stays_nan
 
     paint = Painter([previous, frame], names=class_names)
-    olds = paint(previous, "The previous frame")
-    news = paint(frame, "This frame")
-    chart = Chart((10.5, 2.7 * len(news)), layout="compressed")
-    for row, old, new in zip(chart.subplots(len(news), 3, squeeze=False), olds, news, strict=True):
+    pictures = []
+    for old, new in zip(paint(previous, "The previous frame"), paint(frame, "This frame"), strict=True):
         changed = differs[new.channels].any(axis=0)
         tiles = _tiles(changed).max(axis=(2, 3))
         y, x = np.indices(changed.shape) // _TILE
-        changes = new.marked(f"{tiles.sum():,} of {tiles.size:,} tiles changed", (tiles[y, x], YELLOW), (changed, INK))
-        for axes, picture in zip(row, [old, new, changes], strict=True):
-            _show(axes, picture)
-    _add_legend(chart, olds + news)
-    return chart
+        title = f"{tiles.sum():,} of {tiles.size:,} tiles changed"
+        pictures += [old, new, new.marked(title, (tiles[y, x], YELLOW), (changed, INK))]
+    return _grid(pictures, 3)
 
 
 @styled
@@ -120,9 +115,8 @@ def draw_tiles(frame: ArrayLike) -> Chart:
     for draw_line, length in zip([left.axhline, left.axvline], plane.shape, strict=True):
         for edge in range(_TILE, length, _TILE):
             draw_line(edge - 0.5, color=ORANGE, linewidth=0.4)
-    right.imshow(sheet.reshape(side * (_TILE + 1), -1, 3))
-    label = f"The {len(commonest)} most common, in order"
-    right.set(title=f"{len(counts):,} different tiles", xlabel=label, xticks=[], yticks=[], frame_on=False)
+    _show(right, Picture(f"{len(counts):,} different tiles", sheet.reshape(side * (_TILE + 1), -1, 3)))
+    right.set_xlabel(f"The {len(commonest)} most common, in order")
     return chart
 
 
@@ -134,7 +128,6 @@ def _tiles(image: np.ndarray) -> np.ndarray:
     return image.swapaxes(1, 2)
 
 
-@styled
 def draw_frames(frames: Mapping[str, ArrayLike]) -> Chart:
     """Frames side by side under their names, eight to a row.
 
@@ -143,16 +136,7 @@ def draw_frames(frames: Mapping[str, ArrayLike]) -> Chart:
     pictures = []
     for name, image in _named(frames, "frames").items():
         pictures += Painter([image])(image, name)
-    columns = min(len(pictures), _MOST_COLUMNS)
-    rows = math.ceil(len(pictures) / columns)
-    # A frame takes this many inches.
-    width = min(9 / columns, 3)
-    height = min(width * max(len(picture.pixels) / picture.pixels.shape[1] for picture in pictures), 3)
-    chart = Chart((columns * width, rows * (height + 0.35)))
-    for number, picture in enumerate(pictures, 1):
-        _show_framed(chart.add_subplot(rows, columns, number), picture)
-    _add_legend(chart, pictures)
-    return chart
+    return _grid(pictures, min(len(pictures), _MOST_COLUMNS))
 
 
 @styled
@@ -168,13 +152,13 @@ def draw_errors(errors: Mapping[str, ArrayLike]) -> Chart:
         if image.dtype.kind not in "iu":
             raise ValueError(f"errors must be differences between bytes, not {image.dtype}")
         signed = planes_of(image).astype(np.int8).astype(int)
-        _show_framed(above, Picture(name, abs(signed).max(axis=0)))
-        above.images[0].set(cmap="Greys", clim=(0, 32))
+        sizes = above.imshow(abs(signed).max(axis=0), "Greys", clim=(0, 32))
+        above.set(title=name, xticks=[], yticks=[])
         levels, counts = np.unique(signed, return_counts=True)
         below.bar(levels, 100 * counts / signed.size, width=1)
         below.set(xlim=(-16, 16), xlabel="Error (levels)")
     histograms[0].set_ylabel("Share of values (%)")
-    chart.colorbar(above.images[0], ax=pictures, label="Size of the error (levels)", extend="max", shrink=0.8)
+    chart.colorbar(sizes, ax=pictures, label="Size of the error (levels)", extend="max", shrink=0.8)
     return chart
 
 
@@ -187,41 +171,40 @@ def _beside(picture: Picture) -> tuple[Chart, Axes, Axes]:
     return chart, left, right
 
 
+@styled
+def _grid(pictures: list[Picture], columns: int) -> Chart:
+    """Pictures in rows, above the legend of them all."""
+    rows = math.ceil(len(pictures) / columns)
+    tallest = max(len(picture.pixels) / picture.pixels.shape[1] for picture in pictures)
+    # A picture takes this many inches.
+    width = min(10 / columns, 3.3)
+    height = min(width * tallest, 3)
+    chart = Chart((columns * width, round(rows * (height + 0.4), 1)))
+    for number, picture in enumerate(pictures, 1):
+        _show(chart.add_subplot(rows, columns, number), picture)
+    _add_legend(chart, pictures)
+    return chart
+
+
 def _show(axes: Axes, picture: Picture) -> None:
-    """Show a picture, with its scale of greys if it has one."""
+    """Show a picture under its title, with a colour bar if it has a scale."""
     axes.imshow(picture.pixels)
-    axes.set(title=picture.title, xlabel="x (pixels)", ylabel="y (pixels)")
+    # At the top of its room, the picture has its title where the layout expects it.
+    axes.set(title=picture.title, xticks=[], yticks=[], anchor="N")
     if picture.scale:
-        bar = axes.inset_axes((1.03, 0, 0.04, 1), xticks=[], yticks=[0, 1], yticklabels=picture.scale)
-        bar.imshow(
-            np.arange(255, picture.darkest, -1)[:, None], "gray", clim=(0, 255), aspect="auto", extent=(0, 1, 0, 1)
-        )
-        bar.yaxis.tick_right()
-
-
-def _show_framed(axes: Axes, picture: Picture) -> None:
-    """Show a picture without ticks."""
-    _show(axes, picture)
-    axes.set_title(picture.title, fontsize=9)
-    axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
+        bar = axes.figure.colorbar(ScalarMappable(cmap="gray"), axes.inset_axes((1.03, 0, 0.04, 1)))
+        bar.set_ticks([0, 1], labels=picture.scale)
 
 
 def _add_legend(chart: Chart, pictures: list[Picture]) -> None:
-    """Make a chart taller by the legend of all its pictures."""
+    """Make a chart taller by the legend of its pictures."""
     entries = dict.fromkeys(entry for picture in pictures for entry in picture.legend.items())
-    if not entries:
-        return
-    marks = [
-        Line2D([], [], color=np.divide(colour, 255), marker="s", linestyle="", label=name) for name, colour in entries
-    ]
-    # An inch has room for 12 letters, and a mark takes as much as five.
-    width, above = chart.get_size_inches()
-    columns = max(12 * width // max(len(name) + 5 for name, _ in entries), 1)
-    chart.legend(handles=marks, loc="lower left", ncols=int(columns), fontsize=9, handletextpad=0, columnspacing=0.4)
-    height = round(above + 0.1 + 0.2 * math.ceil(len(marks) / columns), 1)
-    chart.set_figheight(height)
-    # With a legend that is "outside", the layout would push the titles of tall frames off the top.
-    chart.set_layout_engine("compressed", rect=(0, 1 - above / height, 1, above / height))
+    if entries:
+        swatches = [Patch(color=np.divide(colour, 255), label=name) for name, colour in entries]
+        width, height = chart.get_size_inches()
+        columns = int(width / 1.6)
+        chart.set_figheight(height + 0.2 * math.ceil(len(entries) / columns))
+        chart.legend(handles=swatches, loc="outside lower center", ncols=columns)
 
 
 def _image(frame: ArrayLike) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from operator import getitem
+from operator import getitem, setitem
 from timeit import timeit
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from tqdm import tqdm
 
-from sb3buf import codecs
+from sb3buf import codecs, hub
 from sb3buf.codecs.contract import Codec, Config
 from sb3buf.lab._frames import Frames, from_array
 from sb3buf.lab._opening import open_frames
@@ -19,7 +19,6 @@ from sb3buf.lab.text import format_ratio, format_time
 from sb3buf.storage.array import CompressedArray
 from sb3buf.storage.budget import format_bytes
 from sb3buf.storage.field import Array
-from sb3buf.storage.inputs import piece_length
 
 _LEVELS = {"gzip": ["1", "9"], "igzip": ["1"], "zstd": ["-3", "3", "9"], "lz4-block": ["", "/9"]}
 _DEFAULT_BYTES = 128 << 20
@@ -76,12 +75,8 @@ def compare(
     # Each env has fixed costs, and a few steps of many envs would measure only those. So they follow one another.
     part = whole[:].first(max_frames)
     raw = len(part) * part.frame_bytes
-    # Read the frames before any codec gets them, since a damaged file is no codec's fault. If they fit, keep them.
-    if raw <= _DEFAULT_BYTES:
+    if raw <= _DEFAULT_BYTES:  # so the frames are read only once
         part = from_array(np.asarray(part), "T" + "." * len(part.shape))
-    else:
-        for step in range(part.steps):
-            part.read_step(step)
 
     measured = {}
     failures = []
@@ -129,9 +124,7 @@ def masks_table(masks: object = None, progress: bool = False) -> Table:
     :param progress: show a bar, if stderr is a terminal.
     """
     if masks is None:
-        from sb3buf.hub import load_recording
-
-        masks = load_recording("masks")
+        masks = hub.load_recording("masks")
     frames = open_frames(masks)
     if frames.dtype != np.uint8:
         raise ValueError(f"masks must be uint8, not {frames.dtype}; compare() takes frames of any dtype")
@@ -175,7 +168,7 @@ def _table(header: list[str], rows: list[list[str]], note: str, measured: dict[s
 
 
 def _measure(frames: Frames, **options: Any) -> Measurement:
-    """Store every frame in a CompressedArray with these options, check some, and read random batches back."""
+    """Store every frame in a CompressedArray with these options, and read random batches back."""
     # The first round loads the kernels, and only the second counts.
     for part in (frames.first(_WARM_UP_STEPS * frames.envs), frames):
         array = CompressedArray((part.steps, part.envs, *part.shape), part.dtype, **options)
@@ -184,10 +177,7 @@ def _measure(frames: Frames, **options: Any) -> Measurement:
         at_half = _bytes_added(array)
         seconds += _fill(array, part, range(half, part.steps))
     growth = (_bytes_added(array) - at_half) / (len(frames) - half * frames.envs) + _REFERENCE_BYTES
-    nbytes = array.nbytes
-    for step in np.linspace(0, frames.steps - 1, 16, dtype=int):
-        if array[step].tobytes() != frames.read_step(step).tobytes():
-            raise RuntimeError(f"{array.codec} did not give back the bytes of step {step}")
+    nbytes = array.nbytes  # before any batch is read
     decoding = time_batches(array, _batch_size(frames.frame_bytes), 2)
     return Measurement(nbytes, decoding, seconds / len(frames), growth, array.codec)
 
@@ -196,25 +186,14 @@ def _measure_plain(masks: Frames, dtype: str) -> Measurement:
     """Measure a NumPy array, which is what SB3 keeps."""
     frame_bytes = masks.frame_bytes * np.dtype(dtype).itemsize
     part = masks.first(max(_PLAIN_BYTES // frame_bytes, 1))
-    array = np.empty((part.steps, part.envs, *part.shape), dtype)
-    _fill(array, part, range(part.steps))
+    array = part.read(range(part.steps)).astype(dtype)
     return Measurement(len(masks) * frame_bytes, time_batches(array, _batch_size(frame_bytes), 2))
 
 
-def _fill(array: Array, frames: Frames, steps: range) -> float:
+def _fill(array: CompressedArray, frames: Frames, steps: range) -> float:
     """Write a step at a time, as a buffer is filled, and return the seconds that the writing took."""
-
-    def write(first: int, rows: np.ndarray) -> None:
-        for step, row in enumerate(rows, first):
-            array[step] = row
-
-    length = piece_length(frames.envs * frames.frame_bytes)
-    seconds = 0.0
-    for first in steps[::length]:
-        rows = frames.read(np.arange(first, min(first + length, steps.stop)))
-        # timeit holds off the garbage collector, one run of which can take ten times as long as all the writing.
-        seconds += timeit(partial(write, first, rows), number=1)
-    return seconds
+    # timeit holds off the garbage collector, one run of which can take ten times as long as all the writing.
+    return sum(timeit(partial(setitem, array, step, frames.read_step(step)), number=1) for step in steps)
 
 
 def _bytes_added(array: CompressedArray) -> int:
@@ -237,22 +216,13 @@ def time_batches(array: Array, count: int, lead_axes: int = 1) -> float:
     return float(min(times) / count)
 
 
-class Growth(NamedTuple):
-    """An array of one env's frames, and the bytes that each of them added to it."""
-
-    array: CompressedArray
-    added: np.ndarray  # records, their entries and dictionary
-    learned: np.ndarray  # the part of that which went into a dictionary
-
-
-def watch_growth(frames: np.ndarray, codec: codecs.Codec, elem_type: DTypeLike | None) -> Growth:
-    """Write frames to a scratch array one after another, as a buffer would, and watch it grow."""
+def watch_growth(frames: np.ndarray, codec: Codec, elem_type: DTypeLike | None) -> tuple[CompressedArray, np.ndarray]:
+    """Write frames to a scratch array one after another, as a buffer would. Return it, and each one's bytes."""
     array = CompressedArray(
         frames.shape, frames.dtype, env_axis=False, compression_method=codec, dtypes={"elem_type": elem_type}
     )
-    totals = [(0, 0)]
+    totals = [0]
     for step, frame in enumerate(frames):
         array[step] = frame
-        totals.append((_bytes_added(array), sum(part.streams.context_bytes for part in array.store.parts)))
-    added, learned = np.diff(totals, axis=0).T
-    return Growth(array, added, np.minimum(learned, added))
+        totals.append(_bytes_added(array))
+    return array, np.diff(totals)

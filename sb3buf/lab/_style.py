@@ -12,9 +12,10 @@ with needs_extra("notebooks"):
     import matplotlib
     from cycler import cycler
     from matplotlib.axes import Axes as Axes
+    from matplotlib.cm import ScalarMappable as ScalarMappable
     from matplotlib.figure import Figure
     from matplotlib.font_manager import findfont as findfont
-    from matplotlib.lines import Line2D as Line2D
+    from matplotlib.patches import Patch as Patch
 
 # A decorator for the functions that draw.
 styled = matplotlib.rc_context(
@@ -27,12 +28,14 @@ styled = matplotlib.rc_context(
         "text.parse_math": False,  # users' names stay text
         "axes.facecolor": "white",
         "axes.edgecolor": GREY,
-        "axes.titlesize": 11,
+        "axes.titlesize": 9.5,
         "axes.titlelocation": "left",
         "axes.axisbelow": True,
         "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, SKY, PINK]),
         "grid.color": "#E8E8E8",
         "legend.frameon": False,
+        "legend.fontsize": 9,
+        "legend.handlelength": 1.2,
         "image.interpolation": "nearest",
     }
 )

@@ -17,16 +17,15 @@ def parse_count(text: str, least: int = 1) -> int:
     raise ValueError(f"{text!r} is not a whole number of at least {least}")
 
 
+def check_index(name: str, index: int, count: int) -> None:
+    """Refuse a number that is not that of one of ``count`` things."""
+    if not 0 <= index < count:
+        raise ValueError(f"{name} must be from 0 to {count - 1}, not {index}")
+
+
 def printable(text: str) -> str:
     """Spell out control characters. Names come from files, and must not break a line or steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def shortened(name: str) -> str:
-    """Leave out the middle of a name that is too long for a legend or an axis."""
-    if len(name) <= 20:
-        return name
-    return f"{name[:7]}…{name[-12:]}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from PIL import Image, ImageSequence
+from PIL import Image, ImageColor, ImageSequence
 from stable_baselines3.common import buffers as stock
 
 import sb3buf
 from sb3buf import hub, lab
 from sb3buf.lab import _tracks
+from sb3buf.lab._colours import ORANGE
 from sb3buf.lab._tracks import Tracks
+from sb3buf.storage.budget import format_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -112,7 +114,8 @@ def test_a_file_is_browsed_and_its_bytes_add_up(tmp_path):
     for step in (1, 301, 303, 499):  # each brings one frame, and its 4-byte entry
         assert facts(browser.still(step=step))["bytes"] == str(len(gzip.compress(frames[step + 199], 6)) + 4)
     sizes = browser.shown.table.sizes
-    assert sizes["observation"] == sb3buf.load(tmp_path / "run").observation_nbytes and sizes["actions"] == 500 * 8
+    assert sizes == {"observation": sb3buf.load(tmp_path / "run").observation_nbytes}
+    assert f"'observation' takes {format_bytes(sizes['observation'])}" in browser.shown.table.note
 
 
 def drawn_game(codec):
@@ -127,30 +130,29 @@ def drawn_game(codec):
 
 
 def charted_bytes(buffer, env=0, step=0):
-    """All the bytes of each step in the chart that has this one, and their part in a dictionary."""
+    """The bytes of each step in the stretch that has this one."""
     tracks = Tracks(buffer)
-    (key,) = tracks.pictures
+    (key,) = tracks.keys
     return tracks.step_bytes(key, env, tracks.stretch(key, env, step))
 
 
 def test_the_growth_of_a_dictionary_of_tiles_is_charged_to_its_step(tmp_path):
-    buffer, _, grown = drawn_game("tiles")
+    buffer, written, learned = drawn_game("tiles")
     sb3buf.save(buffer, tmp_path / "run")
-    for _, learned in map(charted_bytes, (buffer, sb3buf.load(tmp_path / "run", mmap=True))):
-        assert np.array_equal(learned[10:], grown[10:])
-        assert learned[30:50].min() > 0 and learned[60:].sum() < learned[30:50].sum() / 4
+    for added in map(charted_bytes, (buffer, sb3buf.load(tmp_path / "run", mmap=True))):
+        assert added[30:50] == pytest.approx(written[30:50], rel=0.01) and learned[30:50].min() > 1000
+        assert added[60:].sum() == pytest.approx(written[60:].sum(), rel=0.01)
 
 
 @pytest.mark.parametrize("codec", ["tiles", "matches", "planes", "auto"])
 def test_the_chart_adds_up_to_what_the_buffer_wrote(codec):
     buffer, grown, _ = drawn_game(codec)
-    added, learned = charted_bytes(buffer)
-    assert added.sum() == pytest.approx(grown.sum(), rel=0.25) and (learned.any() or codec == "auto")
+    assert charted_bytes(buffer).sum() == pytest.approx(grown.sum(), rel=0.25)
 
 
 def test_the_chart_counts_what_auto_gains_by_a_colour_table():
     screens = sb3buf.CompressedArray.from_array(hub.load_recording("rgb").fields["observation"][:, :1])
-    assert charted_bytes(screens)[0].sum() == pytest.approx(screens.store.streams.payload_bytes(), rel=0.02)
+    assert charted_bytes(screens).sum() == pytest.approx(screens.store.streams.payload_bytes(), rel=0.02)
 
 
 def test_the_chart_of_a_long_buffer_reads_only_a_stretch_of_it(monkeypatch):
@@ -163,36 +165,19 @@ def test_the_chart_of_a_long_buffer_reads_only_a_stretch_of_it(monkeypatch):
     assert lengths == [1005, 505]
 
 
-def test_the_controls_reach_the_peak_of_the_chart():
-    buffer = sb3buf.TrajectoryBuffer(IMAGE, 2, 40, compression_method="tiles")
-    novel = np.random.default_rng(0).integers(256, size=IMAGE.shape, dtype=np.uint8)
-    for step in range(40):
-        frames = observation(IMAGE, [1, 2])
-        frames[1] = {0: ~novel, 23: novel}.get(step, frames[1])
-        buffer.add_batch(frames, [step % 5 == 4, step % 10 == 9])
-    browser = lab.browse(buffer)
-    controls, (slider, button) = browser.controls, browser.widget.children[0].children[-1].children
-    slider.value = 39
-    assert (controls["episode"].value, controls["step"].value) == (7, 4)
-    controls["env"].value = 1
-    assert slider.value == 10 * controls["episode"].value + controls["step"].value
-    button.click()
-    assert (slider.value, controls["episode"].value, controls["step"].value) == (23, 2, 3)
-    assert facts(browser.shown)["of which dictionary"] == "1,024" and facts(browser.shown)["bytes"] == "1,220"
-    controls["episode"].value = 1
-    assert slider.value == 10
-
-    sent = []
-    slider._send = lambda message, buffers=None: sent.append(message["state"].get("value", 33))
-    slider.set_state({"value": 33})  # as the page does
-    assert (controls["episode"].value, controls["step"].value) == (3, 3) and sent[-1] == 33
+def test_the_cursor_moves_through_the_plots_with_the_step():
+    browser = lab.browse(recording(IMAGE))
+    columns = []
+    for step in range(5):
+        page = np.asarray(Image.open(io.BytesIO(browser.still(episode=1, step=step).picture)))
+        columns.append((page == ImageColor.getrgb(ORANGE)).all(axis=-1).sum(axis=0).argmax())
+    assert np.diff(columns).min() > 50 and np.ptp(np.diff(columns)) <= 1
 
 
 def test_stock_bytes_count_next_observations():
     buffer = BUFFERS["stock dict replay"]()
     shown = lab.browse(buffer).shown
-    assert shown.table.sizes["eye"] == buffer.observations["eye"].nbytes + buffer.next_observations["eye"].nbytes
-    assert facts(shown)["bytes"] == "2,048" and facts(shown)["speed"] == "102 102"
+    assert facts(shown)["bytes"] == "2,048" and facts(shown)["observation/speed"] == "102 102"
 
 
 @pytest.mark.parametrize("space", [spaces.Discrete(200), spaces.Box(0, 255, (3,), np.float32)], ids=str)
@@ -235,15 +220,15 @@ def test_plot_sizes_takes_a_memory_report():
     axes = lab.plot_sizes(buffer.memory_report()).axes[0]
     bars = {name.get_text(): bar.get_width() for name, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)}
     assert bars["eye, uncompressed"] == 2 * 20 * 1024 and bars["speed, plain"] == 2 * 20 * 8
-    assert bars["total, stored"] == buffer.observation_nbytes and len(bars) == 5
+    assert buffer.memory_report().keys["eye"].stored in bars.values() and len(bars) == 3
     assert len(lab.plot_sizes(sb3buf.CompressedReplayBuffer(9, IMAGE, ACTIONS).memory_report()).axes[0].patches) == 1
 
 
 def test_fields_whose_labels_collide_are_both_shown():
     buffer = sb3buf.TrajectoryBuffer({"a": {"b": IMAGE}, "a/b": IMAGE})
     buffer.add({"a": {"b": observation(IMAGE, [1])[0]}, "a/b": observation(IMAGE, [2])[0]})
-    frames = Tracks(buffer).pictures
-    assert {name: it[0].max() for name, it in frames.items()} == {"['a']['b']": 1, "a/b": 2}
+    tracks = Tracks(buffer)
+    assert {key: tracks.frames(key, 0)[0].max() for key in tracks.keys} == {"['a']['b']": 1, "a/b": 2}
     assert [lab.open_frames(buffer, key=name)[0].max() for name in ("['a']['b']", "a/b")] == [1, 2]
 
 

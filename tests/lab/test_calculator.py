@@ -90,22 +90,13 @@ def test_short_vectors_stay_plain():
 def test_counts_are_typed_freely():
     panel = lab.memory_calculator(np.ones((2, 30, 30), np.uint8))
     steps = panel.controls["steps"]
-    assert steps.description == "n_steps"
     panel.controls["buffer"].value = "replay"
-    assert steps.description == "buffer_size"
     for typed, count in {"1e6": 10**6, " 12,344 ": 12_344, "2.5E5": 250_000, "1_000": 1000, 4e3: 4000}.items():
         steps.value = typed
-        assert steps.value == count and panel.shown.table.sizes["stock SB3"] == count * 2 * 900
+        assert panel.shown.table.sizes["stock SB3"] == count * 2 * 900
     for typed in ("1,5", "1.000", "0", "", "<many>", "1e99"):
         with pytest.raises(ValueError, match=r"not a whole number|is more than"):
             steps.value = typed
         assert "ValueError" in panel.widget.children[2].value and "<many>" not in panel.widget.children[2].value
-    steps.value = steps.max
+    steps.value = 10**10
     assert panel.shown.table.rows[0][-1] == "no" and "ValueError" not in panel.widget.children[2].value
-
-
-def test_a_buffer_that_does_not_fit_is_offered_a_directory(calculator, monkeypatch):
-    assert "directory=" not in calculator.still(ram=4).table.note
-    for free, verdict in ((1 << 40, "which fits"), (1 << 30, "which does not fit")):
-        monkeypatch.setattr("sb3buf.lab._calculator.free_space", lambda _, free=free: free)
-        assert verdict in calculator.still(buffer="replay", steps=100_000_000, ram=4).table.note

@@ -22,8 +22,8 @@ STAIRS = np.tri(8, 12, dtype=np.uint8)  # each row's run of ones is a pixel long
 
 def check(chart):
     """It renders, with labelled axes and no text beyond its edge."""
-    assert Image.open(io.BytesIO(chart._repr_png_())).size == tuple(chart.bbox.size.astype(int))
-    assert all(axes.get_xlabel() for axes in chart.axes)
+    assert Image.open(io.BytesIO(chart._repr_png_())).size == tuple(chart.bbox.size.round())
+    assert all(axes.get_xlabel() for axes in chart.axes if len(axes.get_xticks()))
     drawn = chart.get_tightbbox()
     assert min(drawn.min) >= 0 and (drawn.max <= chart.get_size_inches()).all()
     return chart
@@ -62,7 +62,7 @@ def test_a_table_s_title_stays_text_and_goes_with_its_chart():
     assert check(lab.plot_sizes(table)).axes[0].get_title("left") == "<Pong>"
 
 
-def test_a_legend_that_overflows_keeps_the_largest_objects(monkeypatch):
+def test_a_crowded_view_s_legend_names_every_object(monkeypatch):
     labels = np.zeros((40, 60), np.uint8)
     labels[0, :30] = np.arange(2, 32)  # thirty specks, whose labels come first
     labels[5:15, :20], labels[20:, :] = 200, 250
@@ -71,7 +71,7 @@ def test_a_legend_that_overflows_keeps_the_largest_objects(monkeypatch):
     monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda _, place, text, *look: written.append(text))
     lab.scrubber([DoomView(np.zeros((40, 60, 3), np.uint8), labels, np.zeros_like(labels), names)])
     legend = written[written.index("Raw labels") + 1 : written.index("Class mask")]
-    assert legend[:3] == ["250 Cyberdemon", "0 Wall", "200 Demon"] and legend[-1] == f"and {34 - len(legend)} more"
+    assert legend == ["0 Wall", *(f"{label} {name}" for label, name in names.items())]
 
 
 def test_a_pause_shows_the_hit_that_ends_an_episode_and_changes_no_other_view():

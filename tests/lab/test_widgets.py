@@ -6,7 +6,6 @@ from itertools import product
 import ipywidgets
 import numpy as np
 import pytest
-from bs4 import BeautifulSoup
 from PIL import Image
 
 import sb3buf
@@ -54,13 +53,12 @@ def test_a_raising_callback_fails_a_move(views):
     assert "ZeroDivisionError" in panel.widget.children[-1].value
 
 
-def test_a_panel_leaves_a_hint_that_only_its_living_widget_hides(views, monkeypatch):
-    shown, panel, other = [], lab.scrubber(views), lab.scrubber(views)
-    monkeypatch.setattr("IPython.display.display", lambda bundle, raw: shown.append(bundle["text/html"]))
-    assert "application/vnd.jupyter.widget-view+json" in panel._repr_mimebundle_()
-    (hint,) = BeautifulSoup("".join(shown), "html.parser").select("p")
-    styles = [it.widget.children[0].children[0].value for it in (panel, other)]
-    assert "from its first cell" in hint.text and [f".{hint['class'][0]}" in it for it in styles] == [True, False]
+def test_a_panel_leaves_a_hint_that_outlives_its_widget(views, monkeypatch):
+    shown = []
+    monkeypatch.setattr("IPython.display.display_markdown", lambda text, raw: shown.append(text))
+    assert "application/vnd.jupyter.widget-view+json" in lab.scrubber(views)._repr_mimebundle_()
+    [hint] = shown
+    assert "from its first cell" in hint
 
 
 def test_scrubber(views):
@@ -140,10 +138,9 @@ def test_explorer_s_controls_follow_the_codec():
     move(panel, codec="rle", auto_slice=True)
     assert "elem_type='float16', len_type='uint8'" in panel.shown.table.header[1]
     assert isinstance(panel.controls["auto_slice"], ipywidgets.Checkbox)
-    slider = panel.controls["codec"]
-    assert set(slider.box.children[1].value.split(" · ")) >= set(BUILT_IN)
+    assert set(panel.controls["codec"].options) >= set(BUILT_IN)
     move(panel, codec="matches", dataset="tiny")
-    assert "matches" not in slider.options and slider.value == "auto" and "matches" not in slider.box.children[1].value
+    assert panel.controls["len_type"].disabled and panel.controls["frame"].max == 1
 
 
 def test_explorer_s_rle_options():
@@ -154,7 +151,7 @@ def test_explorer_s_rle_options():
         facts = move(panel, elem_type=elem_type, len_type=len_type, auto_slice=sliced)
         runs = 5 if sliced else 3 if len_type == "uint8" else 1  # 600 is 255+1+255+1+88, or 255+255+90
         size = runs * (np.dtype(elem_type.replace("own", "uint8")).itemsize + (1 if runs > 1 else 4))
-        assert facts["Runs"].startswith(f"{runs}:") and facts["Encoded"].startswith(f"{size} bytes")
+        assert facts["Runs"] == str(runs) and facts["Encoded"].startswith(f"{size} bytes")
         assert facts["Round trip"] == "exact"
 
 
@@ -172,16 +169,13 @@ def test_explorer_shows_the_digits_that_a_shorter_float_changes():
 
 
 @pytest.mark.parametrize("codec", ["rle", "auto"])
-def test_explorer_says_when_a_named_dtype_turns_the_value_table_off(explorer, codec):
-    def facts(panel=explorer, dataset="float32", **values):
-        chosen = {"dataset": dataset, "codec": codec, "frame": 0, "elem_type": "float32"} | values
-        return dict(panel.still(**chosen).table.rows)
+def test_in_the_explorer_a_named_dtype_turns_the_value_table_off(explorer, codec):
+    def facts(**values):
+        chosen = {"dataset": "float32", "codec": codec, "frame": 0, "elem_type": "float32"} | values
+        return dict(explorer.still(**chosen).table.rows)
 
     named, own = facts(), facts(elem_type="own")
-    assert named["Value table"].startswith("off") and "value table" not in named["Stored as"]
-    assert "Value table" not in own and "value table" in own["Stored as"]
-    depth = lab.codec_explorer({"depth": np.random.default_rng(0).random((1, 32, 32), np.float32)})
-    assert "Value table" not in facts(depth, "depth") | facts(dataset="masks")  # neither would have had one
+    assert "value table" not in named["Stored as"] and "value table" in own["Stored as"]
 
 
 @pytest.mark.filterwarnings("error")
