@@ -114,7 +114,8 @@ class _Calculator(Panel):
         for name, size in sizes.items():
             fits = "yes" if size <= limit else "no"
             lines.append((name, format_bytes(size / transitions), format_bytes(size), fits))
-        chart = Chart((8.5, 1.6), layout="none")  # a layout would double the time of a move
+        chart = Chart((8.5, 1.6))
+        chart.set_layout_engine("none")  # one would double the time of a move
         draw_bars(chart.add_axes((0.17, 0.29, 0.8, 0.55)), sizes, "Memory for observations", ram=limit)
         return View(chart.png(), Table(["Storage", "A transition", "In all", "Fits"], lines, note, sizes))
 

@@ -153,7 +153,7 @@ class _Group:
                 scale = tuple(f"{end:.5g}" for end in ends)
         pixels = np.empty((*values.shape[1:], 3), np.uint8)
         pixels[...] = np.moveaxis(shades, 0, -1)
-        legend = {}
+        legend: Legend = {}
         for name, test, colour in _NOT_FINITE:
             flags = test(values).any(axis=0)
             if flags.any():

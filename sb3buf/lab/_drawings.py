@@ -200,7 +200,7 @@ def _add_legend(chart: Chart, pictures: list[Picture]) -> None:
     """Make a chart taller by the legend of its pictures."""
     entries = dict.fromkeys(entry for picture in pictures for entry in picture.legend.items())
     if entries:
-        swatches = [Patch(color=np.divide(colour, 255), label=name) for name, colour in entries]
+        swatches = [Patch(color=f"#{bytes(colour).hex()}", label=name) for name, colour in entries]
         width, height = chart.get_size_inches()
         columns = int(width / 1.6)
         chart.set_figheight(height + 0.2 * math.ceil(len(entries) / columns))

@@ -41,14 +41,22 @@ def codec_explorer(datasets: Mapping[str, object] | None = None) -> Panel:
     :param datasets: by name, anything that :func:`open_frames` takes or gives. By default, shipped recordings.
     """
     if datasets is None:
-        datasets = {name: hub.load_recording(name) for name in ("masks", "basic", "rgb")}
-        masks = open_frames(datasets["masks"])
-        scale = np.float32(len(CLASS_NAMES) - 1)
-        datasets["float32"] = replace(masks, fetch=lambda *index: masks.fetch(*index) / scale, dtype=scale.dtype)
-        datasets["noise"] = np.random.default_rng(0).integers(256, size=(8, *masks.shape), dtype=np.uint8)
+        datasets = _shipped()
     if not isinstance(datasets, Mapping) or not datasets:
         raise ValueError("datasets must be a dict of at least one name and its frames, such as {'mine': frames}")
     return _Explorer({name: open_frames(frames) for name, frames in datasets.items()})
+
+
+def _shipped() -> dict[str, object]:
+    masks = open_frames(hub.load_recording("masks"))
+    scale = np.float32(len(CLASS_NAMES) - 1)
+    return {
+        "masks": masks,
+        "basic": hub.load_recording("basic"),
+        "float32": replace(masks, fetch=lambda steps, envs: masks.fetch(steps, envs) / scale, dtype=scale.dtype),
+        "rgb": hub.load_recording("rgb"),
+        "noise": np.random.default_rng(0).integers(256, size=(8, *masks.shape), dtype=np.uint8),
+    }
 
 
 class _Explorer(Panel):
@@ -168,7 +176,7 @@ def _round_trip(
 
     pictures = []
     for original, result in zip(originals, paint(decoded, "Decoded"), strict=True):
-        marks = starts[original.channels].any(axis=0), INK
+        marks = starts[original.channels].max(axis=0), INK
         pictures += [original, original.marked("Where runs start (black)", marks), result]
     return facts, pictures
 

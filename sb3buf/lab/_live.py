@@ -33,7 +33,7 @@ class LiveCurve(BaseCallback):
     def figure(self) -> Chart:
         """The curve so far, as a matplotlib figure."""
         means = [np.mean(self.returns[max(end - _WINDOW, 0) : end]) for end in range(1, len(self.returns) + 1)]
-        lines = {"an episode": [(self.steps, self.returns)], f"mean of the last {_WINDOW}": [(self.steps, means)]}
+        lines: dict = {"an episode": [(self.steps, self.returns)], f"mean of the last {_WINDOW}": [(self.steps, means)]}
         return line_chart(lines, "Env steps", "Episode return (game points)", styles=[".", "-"])
 
     def _on_training_start(self) -> None:

@@ -34,7 +34,7 @@ def draw_sheet(pictures: Sequence[Picture], columns: int) -> Image.Image:
         pen.text((left, top), picture.title, INK, _FONT)
         enlarged = Image.fromarray(picture.pixels).resize((width, height), Image.Resampling.NEAREST)
         sheet.paste(enlarged, (left, top + _LINE))
-        ends = zip(picture.scale, ["black", "white"], strict=False)
+        ends = zip(picture.scale, [(0, 0, 0), (255, 255, 255)], strict=False)
         for entry, (name, colour) in enumerate([*ends, *picture.legend.items()]):
             x = left + entry % 2 * _PITCH // 2
             y = top + height + (entry // 2 + 1) * _LINE + 6

@@ -85,7 +85,7 @@ def _describe_files(path: Path, files: list[Path]) -> tuple[str, Table]:
 def _describe_ours(loaded: Buffer) -> tuple[str, Table]:
     summary = type(loaded).__name__
     if isinstance(loaded, CompressedArray):
-        arrays = {"–": loaded}
+        arrays: dict = {"–": loaded}
         reports = {"–": MemoryReport(loaded.nbytes, loaded.size * loaded.dtype.itemsize, loaded.codec)}
     else:
         contents = contents_of(loaded)

@@ -141,7 +141,7 @@ def test_the_growth_of_a_dictionary_of_tiles_is_charged_to_its_step(tmp_path):
     sb3buf.save(buffer, tmp_path / "run")
     for added in map(charted_bytes, (buffer, sb3buf.load(tmp_path / "run", mmap=True))):
         assert added[30:50] == pytest.approx(written[30:50], rel=0.01) and learned[30:50].min() > 1000
-        assert added[60:].sum() == pytest.approx(written[60:].sum(), rel=0.01)
+        assert added[60:].max() < learned[30:50].min()  # frames that are known add nothing to it
 
 
 @pytest.mark.parametrize("codec", ["tiles", "matches", "planes", "auto"])

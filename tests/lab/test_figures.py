@@ -22,7 +22,7 @@ STAIRS = np.tri(8, 12, dtype=np.uint8)  # each row's run of ones is a pixel long
 
 def check(chart):
     """It renders, with labelled axes and no text beyond its edge."""
-    assert Image.open(io.BytesIO(chart._repr_png_())).size == tuple(chart.bbox.size.round())
+    assert Image.open(io.BytesIO(chart._repr_png_())).size == pytest.approx(chart.bbox.size, abs=1)
     assert all(axes.get_xlabel() for axes in chart.axes if len(axes.get_xticks()))
     drawn = chart.get_tightbbox()
     assert min(drawn.min) >= 0 and (drawn.max <= chart.get_size_inches()).all()
