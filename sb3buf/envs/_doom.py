@@ -36,7 +36,8 @@ class DoomEnv(gym.Env):
 
     :param scenario: one of ``SCENARIOS``, or the path of a ViZDoom .cfg file.
     :param observation: ``"mask"`` for uint8 classes or ``"depth"`` for distances, both ``(1, height, width)``;
-        ``"rgb"`` for the screen, ``(height, width, 3)``; or ``"dict"`` for all three and the scenario's game variables.
+        ``"rgb"`` for the screen, ``(height, width, 3)``; or ``"dict"`` for all three and the scenario's game variables,
+        where depth is ``(height, width, 1)``.
         A tuple such as ``("rgb", "mask")`` gives those views as the channels of one array, channels first.
     :param resolution: ``(width, height)``, one of those that ViZDoom offers.
     :param frame_skip: game tics per step.
@@ -80,11 +81,12 @@ class DoomEnv(gym.Env):
         else:
             self.action_space = spaces.Discrete(len(self.buttons) + 1)
 
-        # The space of each part that `_observe_part` can give.
+        # The space of each part that `_observe_part` can give. SB3 takes the screen and depth for images, and
+        # refuses a Dict unless all its images have their channels on the same axis.
         width, height = resolution
         parts: dict[str, spaces.Space] = {
             "mask": views_space("mask", height, width),
-            "depth": views_space("depth", height, width),
+            "depth": spaces.Box(0, 255, (height, width, 1), np.uint8),
             "rgb": spaces.Box(0, 255, (height, width, 3), np.uint8),
         }
         if self.variables:
@@ -165,7 +167,7 @@ class DoomEnv(gym.Env):
         channels: list[np.ndarray] = []
         for name in self._views:
             part = self._observe_part(name)
-            channels.extend(part.transpose(2, 0, 1) if name == "rgb" else part)
+            channels.extend(part if name == "mask" else part.transpose(2, 0, 1))
         return np.array(channels)
 
     def _observe_part(self, name: str) -> np.ndarray:
@@ -173,7 +175,7 @@ class DoomEnv(gym.Env):
         if name == "mask":
             return class_mask(state.labels_buffer, state.labels)[None]
         if name == "depth":
-            return state.depth_buffer[None].copy()
+            return state.depth_buffer[..., None].copy()
         if name == "rgb":
             return state.screen_buffer.copy()
         return np.fromiter(self._read_variables().values(), np.float32)

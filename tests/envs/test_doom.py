@@ -440,6 +440,7 @@ def test_views_are_channels_in_the_order_named(views):
         assert env.reset()[0].flags.c_contiguous
     for obs, parts in zip(together, apart, strict=True):
         parts["rgb"] = parts["rgb"].transpose(2, 0, 1)
+        parts["depth"] = parts["depth"].transpose(2, 0, 1)
         assert np.array_equal(obs, np.concatenate([parts[name] for name in np.atleast_1d(views)]))
 
 
@@ -525,3 +526,12 @@ def test_a_network_that_was_pickled_with_masks_alone_still_runs():
 def test_the_network_takes_a_channel_that_ends_at_zero(low):
     space = gym.spaces.Box(low, np.tile([[[0]], [[1]]], (1, 48, 48)), seed=0)
     assert MaskCNN(space)(torch.from_numpy(space.sample()[None])).isfinite().all()
+
+
+def test_sb3_gives_the_screen_and_depth_of_a_dict_a_cnn_each():
+    """SB3 refuses a Dict whose images have their channels on different axes."""
+    with DoomEnv("basic", "dict", (160, 120)) as env:
+        model = PPO("MultiInputPolicy", env, n_steps=64, device="cpu")
+        assert env.action_space.contains(model.predict(env.reset()[0])[0])
+    networks = {key: type(network).__name__ for key, network in model.policy.features_extractor.extractors.items()}
+    assert networks == {"rgb": "NatureCNN", "depth": "NatureCNN", "mask": "Flatten", "variables": "Flatten"}
