@@ -15,7 +15,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack,
 from sb3buf.envs._doom import DoomEnv
 from sb3buf.envs._scenarios import SCENARIOS, Scenario, is_doom
 from sb3buf.envs.play import Transition, play
-from sb3buf.envs.views import Views
 from sb3buf.extras import needs_extra
 from sb3buf.storage.inputs import check_count
 
@@ -140,10 +139,11 @@ def _make_envs(name: str, n_envs: int) -> VecEnv:
     """The envs of a workload, with their channels first."""
     if name == "noise":
         return DummyVecEnv([NoiseEnv] * n_envs)
-    if name in _DEATHMATCH_VIEWS:
-        return _make_doom("deathmatch", _DEATHMATCH_VIEWS[name], n_envs)
-    if is_doom(name):
-        return _make_doom(name, "mask", n_envs)
+    scenario = "deathmatch" if name in _DEATHMATCH_VIEWS else name
+    if is_doom(scenario):
+        views = _DEATHMATCH_VIEWS.get(name, "mask")
+        buttons = list(_PRESS_CHANCES) if scenario == "deathmatch" else None
+        return DummyVecEnv([lambda: DoomEnv(scenario, views, buttons=buttons, multi_discrete=True)] * n_envs)
     try:
         # Playing seeds the games again. Without a seed here, SB3 would draw one from NumPy's global generator.
         return VecTransposeImage(make_atari(name, n_envs, seed=0))
@@ -152,11 +152,6 @@ def _make_envs(name: str, n_envs: int) -> VecEnv:
             f"a workload is masks, rgb, rgb+mask, noise, a Doom .cfg, a Doom scenario ({', '.join(SCENARIOS)}) "
             f"or an Atari game: {error}"
         ) from None
-
-
-def _make_doom(scenario: str, observation: Views, n_envs: int) -> VecEnv:
-    buttons = list(_PRESS_CHANCES) if scenario == "deathmatch" else None
-    return DummyVecEnv([lambda: DoomEnv(scenario, observation, buttons=buttons, multi_discrete=True)] * n_envs)
 
 
 def _random_actions(env: VecEnv, seed: int) -> Iterator[np.ndarray]:

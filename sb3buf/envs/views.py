@@ -27,9 +27,10 @@ def views_space(views: Views, height: int, width: int) -> spaces.Box:
 
     Each channel has its own upper bound. So with a mask among them, SB3 sees no image, and divides nothing by 255.
     """
-    highest = np.concatenate([_HIGHEST[name] for name in view_names(views)])
+    names = view_names(views)
+    highest = np.concatenate([_HIGHEST[name] for name in names])
     high = np.tile(highest.reshape(-1, 1, 1), (1, height, width))
     space = spaces.Box(0, high, dtype=np.uint8)
-    if "mask" in view_names(views):
+    if "mask" in names:
         space.class_names = CLASS_NAMES  # type: ignore[attr-defined]  # for the lab's legends
     return space
