@@ -61,15 +61,13 @@ class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
         latest: dict[str, list[int]] = {}
         try:
             numbered = [self._store_chunk(chunk, latest) for chunk in chunks]
-        except BaseException:
-            self._pages.sweep(_references(self.episodes))
-            raise
+            super().add(numbered, *args, **kwargs)
+        finally:
+            if self._pages.grown:
+                self._pages.sweep(_references(self.episodes))
         for chunk in chunks:
             if chunk.observation_space is not None:
                 self._space = chunk.observation_space
-        super().add(numbered, *args, **kwargs)
-        if self._pages.grown:
-            self._pages.sweep(_references(self.episodes))
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         """What RLlib's buffer would return: a list of episodes, or a batch as a dict."""
@@ -205,10 +203,11 @@ class CompressedEpisodeReplayBuffer(EpisodeReplayBuffer):
             if not wanted:  # this is the buffer's first
                 wanted = found
                 self._structure = structure
-            if structure != self._structure:
-                raise ValueError(f"an observation is nested as {structure}, but earlier ones as {self._structure}")
-            if found != wanted:
-                raise ValueError(f"an observation has the shapes and dtypes {found}, but earlier ones have {wanted}")
+            if structure != self._structure or found != wanted:
+                raise ValueError(
+                    f"an observation is nested as {structure} and has the shapes and dtypes {found}, "
+                    f"but earlier ones are nested as {self._structure} and have {wanted}"
+                )
             items.append(leaves)
         return items
 
