@@ -44,47 +44,16 @@ _LOGGER.addHandler(logging.NullHandler())  # websockets logs a traceback for eac
 class Episode:
     """A client's episode, in which the learner's thread and the client's thread take turns."""
 
-    def __init__(self, connection: ServerConnection, client: str, start: Message) -> None:
-        self.client = client  # its address
-        self.observation = start.observation  # the latest that the learner has read
-        self.first_info = start.info
+    def __init__(self, connection: ServerConnection, start: Message) -> None:
+        self.connection = connection
+        self.latest = start  # of the messages that the learner has read
         self.has_acted = False
+        self.actions: SimpleQueue = SimpleQueue()
         self.replies: SimpleQueue[Message | str] = SimpleQueue()  # a string says why the client was dropped
-        self._actions: SimpleQueue = SimpleQueue()
-        self._connection = connection
 
     @property
     def is_connected(self) -> bool:
-        return self._connection.state is State.OPEN
-
-    def act(self, action: object) -> None:
-        """On the learner's thread, have an action sent to the client."""
-        self.has_acted = True
-        self._actions.put(action)
-
-    def await_reply(self, step_timeout: float | None) -> Message | str:
-        """On the learner's thread, wait for the client's next message, or for the reason why none will come."""
-        try:
-            return self.replies.get(timeout=_longer(step_timeout, _CLOSE_SECONDS))
-        except Empty:  # the client's thread is stuck in sending
-            _cut(self._connection.socket)
-            return f"it did not take its action within step_timeout={step_timeout} s"
-
-    def relay(self, space: spaces.Space, step_timeout: float | None) -> None:
-        """On the client's thread, pass actions and replies on until the episode ends."""
-        while True:
-            try:
-                action = self._actions.get(timeout=_POLL_SECONDS)
-            except Empty:
-                with suppress(TimeoutError):  # this only notices a client that has left meanwhile
-                    self._connection.recv(timeout=0)
-                    raise FormatError("malformed message: it came before the action for the last one") from None
-                continue
-            self._connection.send(json.dumps({"type": "action", "action": action}))
-            message = unpack(self._connection.recv(step_timeout), space, ("step", "end"))
-            self.replies.put(message)
-            if message.type == "end":
-                return
+        return self.connection.state is State.OPEN
 
 
 class Listener:
@@ -129,7 +98,7 @@ class Listener:
             max_size=largest_message(observation_space),
             max_queue=2,
             # A game that is paused answers no ping, and step_timeout says how long it may be.
-            ping_timeout=_longer(step_timeout, _PONG_SECONDS),
+            ping_timeout=self._patience(_PONG_SECONDS),
             close_timeout=_CLOSE_SECONDS,
             logger=_LOGGER,
         )
@@ -151,23 +120,25 @@ class Listener:
                     return episode
         raise TimeoutError(f"no client began an episode at {self.address} in {timeout} s")
 
+    def await_reply(self, episode: Episode) -> Message | str:
+        """Wait for the message that answers an action, or for the reason why none will come."""
+        try:
+            return episode.replies.get(timeout=self._patience(_CLOSE_SECONDS))
+        except Empty:  # the client's thread is stuck in sending
+            _cut(episode.connection.socket)
+            return f"its client did not take the action within step_timeout={self._step_timeout} s"
+
     def close(self) -> None:
         """Say goodbye to the clients, end every thread, and free the port."""
         with self._lock:
             if self.closed:
                 return
             self.closed = True
-            clients = list(self._clients)
             self._lock.notify_all()
-
-        # Closing a connection waits for the client's answer, so all wait together.
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        goodbye = (CloseCode.GOING_AWAY, "the server has closed")
-        closers = [Thread(target=client.close, args=goodbye, daemon=True) for client in clients]
-        for closer in closers:
-            closer.start()
-        for closer in closers:
-            closer.join(deadline - time.monotonic())
+            # Closing a connection waits for the client's answer, so all wait together.
+            for client in self._clients:
+                Thread(target=client.close, args=(CloseCode.GOING_AWAY, "the server has closed"), daemon=True).start()
+            self._lock.wait_for(lambda: not self._clients, _CLOSE_SECONDS)
 
         # Cutting the listening socket also frees the port where a forked child holds it.
         _cut(self._server.socket)
@@ -178,6 +149,10 @@ class Listener:
         self._server.socket.close()
         self._server.serve_forever()  # it returns at once on a closed socket, and shutdown() waits for that
         self._server.shutdown()
+
+    def _patience(self, seconds: float) -> float | None:
+        """A timeout that is longer than a step's by some seconds, or None if a step has none."""
+        return None if self._step_timeout is None else self._step_timeout + seconds
 
     def _accept_clients(self) -> None:
         """Stand in for websockets' own loop, which ends for good when once a descriptor, a thread or memory lacks."""
@@ -224,19 +199,19 @@ class Listener:
 
     def _serve_episodes(self, connection: ServerConnection) -> None:
         """Queue and relay a client's episodes, until it leaves or is dropped. The learner is then told why."""
-        client = "unknown"
-        with suppress(OSError):
-            client = "{}:{}".format(*connection.remote_address)
+        client = "a client"
         episode = None
         reason = "its thread on the server failed"
+        with suppress(OSError):
+            client = "client {}:{}".format(*connection.remote_address)
         try:
             connection.send(self._welcome)
             while True:
-                episode = Episode(connection, client, unpack(connection.recv(), self._space, ("start",)))
+                episode = Episode(connection, unpack(connection.recv(), self._space, ("start",)))
                 with self._lock:
                     self._waiting.append(episode)
-                    self._lock.notify()
-                episode.relay(self._space, self._step_timeout)
+                    self._lock.notify_all()
+                self._relay(episode)
                 episode = None
                 connection.send('{"type":"ended"}')
         except ConnectionClosed as error:
@@ -256,10 +231,28 @@ class Listener:
                 self._clients.discard(connection)
                 if episode in self._waiting:  # its frame would stay until the learner next asks for an episode
                     self._waiting.remove(episode)
+                self._lock.notify_all()
             if episode:
-                episode.replies.put(reason)
+                episode.replies.put(f"{client} was dropped: {reason}")
         if episode is None:
-            warnings.warn(f"client {client} was dropped between episodes: {reason}", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"{client} was dropped between episodes: {reason}", RuntimeWarning, stacklevel=1)
+
+    def _relay(self, episode: Episode) -> None:
+        """Pass the learner's actions and the client's replies on, until the episode ends."""
+        connection = episode.connection
+        while True:
+            try:
+                action = episode.actions.get(timeout=_POLL_SECONDS)
+            except Empty:
+                with suppress(TimeoutError):  # this only notices a client that has left meanwhile
+                    connection.recv(timeout=0)
+                    raise FormatError("malformed message: it came before the action for the last one") from None
+                continue
+            connection.send(json.dumps({"type": "action", "action": action}))
+            message = unpack(connection.recv(self._step_timeout), self._space, ("step", "end"))
+            episode.replies.put(message)
+            if message.type == "end":
+                return
 
 
 def _listen(host: str, port: int) -> tuple[socket.socket, str]:
@@ -284,11 +277,6 @@ def _cut(sock: socket.socket) -> None:
     """End a connection without the peer's help, which also wakes a thread that is stuck in sending to it."""
     with suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
-
-
-def _longer(timeout: float | None, seconds: float) -> float | None:
-    """A timeout that is longer by some seconds. None stands for no timeout."""
-    return None if timeout is None else timeout + seconds
 
 
 def _is_loopback(host: str) -> bool:

@@ -54,9 +54,11 @@ class PolicyServer(VecEnv):
         if not isinstance(action_space, LEAF_SPACES):
             raise ValueError(f"actions are a Box, Discrete, MultiDiscrete or MultiBinary, not {action_space}")
         check_count(n_envs, "n_envs")
-        self._step_timeout = _checked_timeout(step_timeout, "step_timeout")
-        self._wait_timeout = _checked_timeout(wait_timeout, "wait_timeout")
-        self._reset_timeout = _checked_timeout(reset_timeout, "reset_timeout")
+        for name, seconds in {"step": step_timeout, "wait": wait_timeout, "reset": reset_timeout}.items():
+            if seconds is not None and not 0 < seconds < np.inf:
+                raise ValueError(f"{name}_timeout must be a positive number of seconds or None, not {seconds!r}")
+        self._wait_timeout = wait_timeout
+        self._reset_timeout = reset_timeout
         self._endless = endless
         self.render_mode = None
         super().__init__(n_envs, observation_space, action_space)
@@ -144,22 +146,23 @@ class PolicyServer(VecEnv):
                 self._receive_step(env)
 
     def _send_action(self, env: int, action: np.ndarray) -> None:
-        self._episodes[env].act(action.tolist())
+        episode = self._episodes[env]
+        episode.has_acted = True
+        episode.actions.put(action.tolist())
         self._awaited.add(env)
 
     def _receive_step(self, env: int) -> tuple[float, bool, dict]:
         """Wait for what an env's action led to: its reward, whether the episode has ended, and its info."""
         episode = self._episodes[env]
-        reply = episode.await_reply(self._step_timeout)
+        reply = self._listener.await_reply(episode)
         self._awaited.remove(env)
         if isinstance(reply, str):
             del self._episodes[env]
             self._listener.check_open()
-            message = f"client {episode.client} was dropped, and its episode ends as truncated: {reply}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return 0.0, True, interrupted_info(self.observation_space, episode.observation, reply)
+            warnings.warn(f"an episode ends as truncated, because {reply}", RuntimeWarning, stacklevel=2)
+            return 0.0, True, interrupted_info(self.observation_space, episode.latest.observation, reply)
 
-        episode.observation = reply.observation
+        episode.latest = reply
         done = reply.type == "end"
         info = {**reply.info, "TimeLimit.truncated": done and reply.truncated}
         if done:
@@ -173,16 +176,10 @@ class PolicyServer(VecEnv):
         for env in range(self.num_envs):
             if env not in self._episodes:
                 self._episodes[env] = self._listener.next_episode(self._wait_timeout)
-                self.reset_infos[env] = self._episodes[env].first_info
-            observations.append(self._episodes[env].observation)
+                self.reset_infos[env] = self._episodes[env].latest.info
+            observations.append(self._episodes[env].latest.observation)
         self._can_step = True
         return stack(self.observation_space, observations)
-
-
-def _checked_timeout(seconds: float | None, name: str) -> float | None:
-    if seconds is not None and not 0 < seconds < np.inf:
-        raise ValueError(f"{name} must be a positive number of seconds or None, not {seconds!r}")
-    return seconds
 
 
 def _close_dropped(owner: int, listener: Listener) -> None:
