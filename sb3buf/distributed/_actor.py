@@ -19,8 +19,7 @@ from ray import cloudpickle
 from zstandard import DICT_TYPE_RAWCONTENT, ZstdCompressionDict, ZstdCompressor, ZstdDecompressor
 
 from sb3buf import codecs
-from sb3buf.buffers.nests import Nest
-from sb3buf.distributed._observations import Parts, fit_part, subspaces
+from sb3buf.distributed._observations import Parts, subspaces, to_parts
 
 # An observation, a reward, an info, and the info of the reset if the episode ended.
 Step = tuple[Parts, float, dict, dict | None]
@@ -84,8 +83,11 @@ class EnvGroup:
         self._messages = Messages(sample)
         self._envs: dict[int, gym.Env] = {}
 
-    def build(self, request: bytes) -> None:
-        """Take each env's history: the call that builds the env, which takes no env, and the calls that changed it."""
+    def build(self, request: bytes) -> bool:
+        """Take each env's history: the call that builds the env, which takes no env, and the calls that changed it.
+
+        The reply is True, which tells the learner that the actor lives.
+        """
         for number, (first_call, *later_calls) in self._messages.unpack(request).items():
             env_fn, _ = pickle.loads(first_call)
             env = env_fn()
@@ -96,6 +98,7 @@ class EnvGroup:
             self._envs[number] = env
             for call in later_calls:
                 self._run(number, call)
+        return True
 
     def run(self, request: bytes) -> bytes:
         """Make some calls, and reply with the list of their results."""
@@ -107,12 +110,11 @@ class EnvGroup:
         actions = self._messages.unpack(request)
         return self._messages.pack([step(self._envs[number], action) for number, action in actions])
 
-    def close(self) -> bytes:
-        """Close every env, even after one has raised. The reply is empty."""
+    def close(self) -> None:
+        """Close every env, even after one has raised."""
         with ExitStack() as stack:
             for env in self._envs.values():
                 stack.callback(env.close)
-        return self._messages.pack([])
 
     def _run(self, number: int, call: bytes) -> object:
         # Each call is unpickled alone, so that no two envs share an argument.
@@ -126,7 +128,7 @@ class EnvGroup:
 def reset(env: gym.Env, seed: int | None, options: dict) -> tuple[Parts, dict]:
     maybe_options = {"options": options} if options else {}
     obs, info = env.reset(seed=seed, **maybe_options)
-    return _to_parts(obs, env.observation_space), info or {}
+    return to_parts(obs, subspaces(env.observation_space)), info or {}
 
 
 def step(env: gym.Env, action: object) -> Step:
@@ -137,16 +139,9 @@ def step(env: gym.Env, action: object) -> Step:
         info["terminal_observation"] = copy.deepcopy(obs)  # the reset may draw into the same array
         obs, reset_info = env.reset()
         reset_info = reset_info or {}
-    return _to_parts(obs, env.observation_space), np.asarray(reward, np.float32).item(), info, reset_info
+    parts = to_parts(obs, subspaces(env.observation_space))
+    return parts, np.asarray(reward, np.float32).item(), info, reset_info
 
 
 def call_method(env: gym.Env, name: str, args: tuple, kwargs: dict) -> object:
     return env.get_wrapper_attr(name)(*args, **kwargs)
-
-
-def _to_parts(obs: Nest, space: gym.Space) -> Parts:
-    parts = {}
-    for key, part in subspaces(space).items():
-        value = obs if key is None else obs[key]
-        parts[key] = fit_part(key, value, part.shape or (), np.dtype(part.dtype))
-    return parts

@@ -4,19 +4,20 @@ An observation travels as its *parts*: one array for each key of a Dict space, o
 other space, the only key is None.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3buf.buffers.nests import LEAF_SPACES, Nest, flatten, unflatten
 from sb3buf.storage.inputs import as_numbers, fit_dtype
-from sb3buf.storage.keys import Key, Shape
+from sb3buf.storage.keys import Key
 
 Parts = dict[Key, np.ndarray]
 
 
-def subspaces(space: spaces.Space) -> dict[Key, spaces.Space]:
+def subspaces(space: spaces.Space) -> dict[Key, Any]:
     """The space of each part. A space that a VecEnv cannot hold is refused."""
     parts = flatten(space)
     for key, part in parts.items():
@@ -30,14 +31,21 @@ def part_name(key: Key) -> str:
     return "the observation" if key is None else f"observation {key!r}"
 
 
-def fit_part(key: Key, value: object, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """A copy of a part, in its space's shape and dtype. One that those would change is refused."""
-    name = part_name(key)
-    array = as_numbers(value, name)
-    is_lone_number = array.size == 1 and shape in ((), (1,))
-    if array.shape != shape and not is_lone_number:
-        raise ValueError(f"{name} has shape {array.shape}, but its space has {shape}")
-    return fit_dtype(array.reshape(shape), dtype, name).copy()
+def to_parts(observation: Nest, wanted: Mapping[Key, Any]) -> Parts:
+    """A copy of an observation's parts. One that its wanted shape or dtype would change is refused.
+
+    :param wanted: for each part, its space, or anything else that has its ``shape`` and ``dtype``.
+    """
+    parts = {}
+    for key, like in wanted.items():
+        name = part_name(key)
+        value = observation if key is None else observation[key]
+        array = as_numbers(value, name)
+        is_lone_number = array.size == 1 and like.shape in ((), (1,))
+        if array.shape != like.shape and not is_lone_number:
+            raise ValueError(f"{name} has shape {array.shape}, but its space has {like.shape}")
+        parts[key] = fit_dtype(array.reshape(like.shape), like.dtype, name).copy()
+    return parts
 
 
 def stack(space: spaces.Space, observations: Sequence[Parts]) -> Nest:

@@ -50,7 +50,7 @@ def describe(key: Key, array_or_space: Any) -> Json:
 def largest_message(space: spaces.Space) -> int:
     size = _LENGTH_BYTES + _LARGEST_HEADER
     for part in subspaces(space).values():
-        size += math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize + _CODEC_OVERHEAD
+        size += math.prod(part.shape) * part.dtype.itemsize + _CODEC_OVERHEAD
     return size
 
 
@@ -69,17 +69,16 @@ def check_returns(reward: object, info: object) -> None:
         raise FormatError(f"info['is_success'] must be a bool, not {info['is_success']!r:.80}")
 
 
-def pack(message: Message) -> bytes:
+def pack(kind: str, observation: Parts, **returns: object) -> bytes:
+    """A message of this type. ``returns`` are the header's ``reward``, ``truncated`` and ``info``."""
     frames = []
     body = b""
-    for key, array in message.observation.items():
+    for key, array in observation.items():
         record = _CODEC.encode(array)
         frames.append({**describe(key, array), "size": len(record)})
         body += record
-    header: Json = {"type": message.type, "frames": frames}
-    for name in ("reward", "truncated", "info"):
-        if getattr(message, name):  # the server takes a missing one for 0, false or empty
-            header[name] = getattr(message, name)
+    header = {name: value for name, value in returns.items() if value}  # a missing one means 0, false or empty
+    header.update(type=kind, frames=frames)
     text = json.dumps(header, separators=(",", ":")).encode()
     if len(text) > _LARGEST_HEADER:
         raise FormatError(f"info is too large: the header takes {len(text):,} bytes, over {_LARGEST_HEADER:,}")
@@ -126,7 +125,7 @@ def _unpack_observation(frames: object, body: bytes, space: spaces.Space) -> Par
         if type(size) is not int or not 0 < size <= len(body):
             raise FormatError(f"malformed message: {name} claims {size!r:.80} bytes, and {len(body)} are left")
 
-        array = _CODEC.decode(body[:size], np.empty(part.shape or (), part.dtype))
+        array = _CODEC.decode(body[:size], np.empty(part.shape, part.dtype))
         body = body[size:]
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise FormatError(f"{name} holds NaN or infinity")

@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from http import HTTPStatus
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from sb3buf.buffers.nests import Nest, check_names
-from sb3buf.distributed._observations import Parts, fit_part
-from sb3buf.distributed._protocol import PATH, Json, Message, authorization, check_returns, pack
+from sb3buf.distributed._observations import to_parts
+from sb3buf.distributed._protocol import PATH, Json, authorization, check_returns, pack
 from sb3buf.extras import needs_extra
 from sb3buf.io.states import stored_dtype
 
@@ -59,7 +60,9 @@ class PolicyClient:
         if self._connection is None or self._connection.state is not State.OPEN:
             self.close()
             self._connection = self._connect()
-            self._welcome = self._receive("welcome")  # it describes the server's spaces
+            welcome = self._receive("welcome")
+            self._wanted = {entry["key"]: _template(entry) for entry in welcome["observation"]}
+            self._action_dtype = stored_dtype(welcome["action"]["dtype"])
         self._has_acted = False
         self._reward = 0.0
         self._info: Json = {}
@@ -73,7 +76,7 @@ class PolicyClient:
         self._send(kind, observation)
         reply = self._receive("action")
         self._has_acted = True
-        action = np.array(reply["action"], stored_dtype(self._welcome["action"]["dtype"]))
+        action = np.array(reply["action"], self._action_dtype)
         return action if action.ndim else action.item()
 
     def log_returns(self, episode_id: str, reward: float, info: Mapping[str, object] | None = None) -> None:
@@ -136,11 +139,13 @@ class PolicyClient:
         """Send a message. If it cannot be made, tell the server why, and end the episode."""
         assert self._connection
         try:
-            parts = self._to_parts(observation)
+            if None not in self._wanted:
+                check_names(observation, self._wanted, "the observation")
+            parts = to_parts(observation, self._wanted)
             if kind == "start":  # what was logged before the first action goes with that action
-                data = pack(Message(kind, parts, 0.0, False, {}))
+                data = pack(kind, parts)
             else:
-                data = pack(Message(kind, parts, self._reward, truncated, self._info))
+                data = pack(kind, parts, reward=self._reward, truncated=truncated, info=self._info)
                 self._reward = 0.0
                 self._info = {}
         except ValueError as error:
@@ -151,18 +156,6 @@ class PolicyClient:
         with suppress(ConnectionClosed):  # the server's last message says why
             self._connection.send(data)
             self.bytes_sent += len(data)
-
-    def _to_parts(self, observation: Nest) -> Parts:
-        """An observation in the dtypes of the server's space. One that does not fit that space is refused."""
-        frames = self._welcome["observation"]
-        keys = [frame["key"] for frame in frames]
-        if keys == [None]:
-            observation = {None: observation}
-        check_names(observation, dict.fromkeys(keys), "the observation")
-        parts = {}
-        for key, frame in zip(keys, frames, strict=True):
-            parts[key] = fit_part(key, observation[key], tuple(frame["shape"]), stored_dtype(frame["dtype"]))
-        return parts
 
     def _receive(self, kind: str) -> Json:
         """Wait for a message of this kind. Anything else closes the connection."""
@@ -179,6 +172,11 @@ class PolicyClient:
                 raise ConnectionError(f"the connection to {self.address} ended: {error}") from None
             raise
         return reply
+
+
+def _template(entry: Json) -> SimpleNamespace:
+    """The shape and dtype that an entry of the server's ``welcome`` asks for."""
+    return SimpleNamespace(shape=tuple(entry["shape"]), dtype=stored_dtype(entry["dtype"]))
 
 
 def _parse_reply(text: str | bytes) -> Json:
