@@ -18,13 +18,13 @@ with needs_extra("ray"):
 
 from sb3buf.distributed import _actor
 from sb3buf.distributed._actor import Messages, Step, make_call, sample_messages
-from sb3buf.distributed._handle import DEATHS, GroupHandle, History
+from sb3buf.distributed._handle import GroupHandle, History
 from sb3buf.distributed._local_ray import local_ray, ray_session
 from sb3buf.distributed._observations import Parts, interrupted_info, stack, subspaces
 from sb3buf.storage.inputs import check_count
 
 # A token share of a CPU: a second RayVecEnv, or an actor whose node is gone, still finds room.
-_ACTOR_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
+_ACTOR_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD", "max_restarts": 0}
 _CLOSE_SECONDS = 30
 _GETTERS = ("render", "action_masks", "compute_reward")  # SB3 and sb3-contrib call these
 
@@ -63,13 +63,12 @@ class RayVecEnv(VecEnv):
             raise ValueError(f"env_fns must be one or more functions that each build an env, not {env_fns}")
         if envs_per_actor is not None:
             check_count(envs_per_actor, "envs_per_actor")
-        if max_restarts < 0:
-            raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
+        check_count(max_restarts, "max_restarts", least=0)
         if not start_timeout > 0:
             raise ValueError(f"start_timeout must be a positive number of seconds, not {start_timeout}")
         if isinstance(setters, str) or isinstance(getters, str) or set(setters) & set(getters):
             raise ValueError(f"setters and getters are two lists of different names, not {setters!r} and {getters!r}")
-        options = {**_ACTOR_OPTIONS, "max_restarts": 0, **(actor_options or {})}
+        options = {**_ACTOR_OPTIONS, **(actor_options or {})}
         if options["max_restarts"]:
             raise ValueError("give max_restarts to RayVecEnv and not in actor_options; Ray would not restore the envs")
 
@@ -77,12 +76,11 @@ class RayVecEnv(VecEnv):
         self.bytes_received = 0
         """The size of the actors' replies so far, without Ray's framing."""
         self._setters = set(setters)
-        self._getters = {*getters, *_GETTERS} - self._setters
+        self._getters = {*getters, *_GETTERS}
         self._histories = [History(make_call(env_fn)) for env_fn in env_fns]
         self._messages = Messages(sample_messages())
         self._handles: list[GroupHandle] = []
         self._last_obs: list[Parts] = []
-        self._restart_rngs: dict[int, np.random.Generator] = {}  # these give the seeds of restarted envs
         self._stepping: Pending | None = None
         self._can_step = False  # whether the caller has seen the observations that the envs are at
         self._closed = False
@@ -114,15 +112,14 @@ class RayVecEnv(VecEnv):
         with self._changing([env for env in envs if self._options[env]], "reset"):
             replies = self._run(request)
 
-        for env in envs:
+        for history, seed, options in zip(self._histories, self._seeds, self._options, strict=False):
             # An env may keep its options, and a method may need what the first reset built.
-            if self._options[env] or not self._last_obs:
-                self._histories[env].add(make_call(_actor.reset, None, self._options[env]))
-            seed = self._seeds[env]
+            if options or not self._last_obs:
+                history.add(make_call(_actor.reset, None, options))
             if seed is not None:
-                self._restart_rngs[env] = np.random.default_rng([seed, 1])
+                history.rng = np.random.default_rng([seed, 1])
         for handle in self._handles:
-            handle.lost = None
+            handle.lost = ""
         self._last_obs = [obs for obs, _ in replies]
         self.reset_infos = [info for _, info in replies]
         self._reset_seeds()
@@ -154,14 +151,13 @@ class RayVecEnv(VecEnv):
         stepping = {handle: reply for handle, reply in self._stepping.items() if not handle.lost}
         self._stepping = None
         replies = self._gather(stepping)
-        for handle in replies:
-            handle.deaths = 0
 
         steps: list[Step] = []
         for handle in self._handles:
             if handle.lost:
-                steps += self._start_episodes(handle, handle.lost)
+                steps += self._start_episodes(handle)
             else:
+                handle.deaths = 0
                 steps += replies[handle]
         observations, rewards, infos, reset_infos = zip(*steps, strict=True)
         dones = np.array([info is not None for info in reset_infos])
@@ -204,11 +200,10 @@ class RayVecEnv(VecEnv):
     def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list:
         envs = self._numbers(indices)
         call = make_call(_actor.call_method, method_name, args, kwargs)
-        if method_name in self._getters:
-            return self._ask(envs, call)
-        if method_name in self._setters or method_name.startswith("set_"):
+        is_getter = method_name in self._getters or method_name.startswith("get_")
+        if method_name in self._setters or (method_name.startswith("set_") and not is_getter):
             return self._change(envs, call, method_name)
-        if method_name.startswith("get_"):
+        if is_getter:
             return self._ask(envs, call)
         # To repeat the call could do harm, as when it writes a file. To leave it out could lose a setting.
         try:
@@ -288,36 +283,26 @@ class RayVecEnv(VecEnv):
         return [replies[self._handle_of(env)].pop(0) for env, _ in request]
 
     def _gather(self, pending: Pending) -> dict[GroupHandle, list]:
-        """The replies of the actors that live. An env's exception is raised once all have answered."""
+        """The replies of the actors that live."""
         replies = {}
-        failures = []
         for handle, reply in pending.items():
-            try:
-                data = ray.get(reply)
-            except ray.exceptions.RayTaskError as error:  # first, since it also has the class of what the env raised
-                failures.append(error)
-            except DEATHS as error:
-                handle.note_death(error)
-            else:
+            data = handle.receive(reply)
+            if data is not None:
                 self.bytes_received += len(data)
                 replies[handle] = self._messages.unpack(data)
-        if failures:
-            raise failures[0]
         return replies
 
-    def _start_episodes(self, handle: GroupHandle, reason: str) -> list[Step]:
+    def _start_episodes(self, handle: GroupHandle) -> list[Step]:
         """The steps of an actor that has died: each ends an episode, and shows the start of the next."""
         request = []
-        for env in handle.envs:
-            seed = None
-            if env in self._restart_rngs:  # a new one, or the env would replay the run's first episodes
-                seed = int(self._restart_rngs[env].integers(2**31))
+        for env, history in handle.envs.items():
+            seed = int(history.rng.integers(2**31))  # a new one, or the env would replay the run's first episodes
             request.append((env, make_call(_actor.reset, seed, {})))
         steps: list[Step] = []
         for env, (obs, reset_info) in zip(handle.envs, self._run(request), strict=True):
-            info = interrupted_info(self.observation_space, self._last_obs[env], reason)
+            info = interrupted_info(self.observation_space, self._last_obs[env], handle.lost)
             steps.append((obs, 0.0, info, reset_info))
-        handle.lost = None
+        handle.lost = ""
         return steps
 
     def _close_envs(self) -> None:
@@ -329,7 +314,7 @@ class RayVecEnv(VecEnv):
                 f"some envs did not close within {_CLOSE_SECONDS} s, and were killed. "
                 "To give them all the time they need, call env_method('close') before close()"
             )
-        self._gather(closing)
-        for handle in closing:
+        for handle, reply in closing.items():
+            handle.receive(reply)
             if handle.death is not None:
                 raise RuntimeError(f"{handle.lost} before they were closed") from handle.death

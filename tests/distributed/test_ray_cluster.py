@@ -240,12 +240,6 @@ def test_an_env_that_cannot_be_restored_never_plays_again(tmp_path):
                 call()
 
 
-def interrupt_the_wait_for_a_new_actor(reference, *, timeout=None, get=ray.get):
-    if timeout is not None:
-        raise KeyboardInterrupt
-    return get(reference)
-
-
 @pytest.mark.filterwarnings("ignore:the actor for envs")
 @pytest.mark.parametrize("fault", ["a repeated call raises", "Ctrl-C", "the warning is an error"])
 def test_no_call_reaches_the_actor_of_a_restart_that_failed(fault, tmp_path):
@@ -261,7 +255,7 @@ def test_no_call_reaches_the_actor_of_a_restart_that_failed(fault, tmp_path):
                 error, cause = FileNotFoundError, nullcontext()
             elif fault == "Ctrl-C":
                 level.unlink()  # nobody sees that the new actor fails
-                error, cause = KeyboardInterrupt, mock.patch("ray.get", interrupt_the_wait_for_a_new_actor)
+                error, cause = KeyboardInterrupt, mock.patch("ray.wait", side_effect=KeyboardInterrupt)
             else:
                 error, cause = RuntimeWarning, mock.patch("warnings.warn", side_effect=RuntimeWarning)
             with cause, pytest.raises(error):
