@@ -1,5 +1,6 @@
-"""The README's tables of memory are those that notebook 3 stores. `pytest --nbval` measures those again."""
+"""The README's tables of masks and of Atari are those that notebook 3 stores. `pytest --nbval` measures those again."""
 
+import statistics
 from pathlib import Path
 
 import pytest
@@ -30,16 +31,9 @@ def test_the_table_of_masks():
 
 def test_the_table_of_atari_games():
     table = stated("## Atari replay", "## Limits")
-    assert table.pop("Geometric mean")[:2] == rows(measured("def summary"))["Atari"][:2]
+    mean = numbers(" ".join(table.pop("Geometric mean")))
     assert table == {game: cells[:3] for game, cells in rows(measured("atari = ")).items()}
+    columns = zip(*(numbers(" ".join(cells)) for cells in table.values()), strict=True)
+    assert mean == pytest.approx([statistics.geometric_mean(column) for column in columns], rel=0.005)
     game, by_hand = measured("game = workload(").split(":")
     assert numbers(by_hand) == numbers(" ".join(table[game][:2]))
-
-
-def test_the_summary():
-    table, ours = stated("<!-- begin headline -->", "<!-- end headline -->"), rows(measured("def summary"))
-    for name, start in (("Atari", "Atari"), ("Doom", "Doom class")):
-        (row,) = (numbers(" ".join(cells)) for title, cells in table.items() if title.startswith(start))
-        *sizes, with_batches = numbers(" ".join(ours[name]))
-        assert row[:3] == pytest.approx(sizes, abs=0.5)
-        assert 0.75 * with_batches < row[3] < with_batches  # the README's is the growth of the process

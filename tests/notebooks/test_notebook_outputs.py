@@ -68,6 +68,24 @@ def test_it_ends_with_its_answer_and_things_to_try(path):
     assert last.source.startswith("## Things to try") and last.source.count("\n- ") in (2, 3)
 
 
+@pytest.mark.parametrize(
+    ("number", "terms"),
+    [
+        (1, ["agent", "frame", "buffer", "scenario", "rollout", "observation", "batch", "class mask", "channel"]),
+        (2, ["codec", "run", "kernel", "level", "tiles", "dictionary", "dtype", "record"]),
+        (3, ["rollout", "batch", "level", "transitions", "frame stack", "extrapolate"]),
+        (4, ["PPO", "policy", "weights", "rollout", "update", "reward", "episode", "return", "standard error"]),
+        (5, ["DQN", "transitions", "replay buffer", "stack", "tiles", "extrapolate", "weights", "seed"]),
+    ],
+)
+def test_a_term_is_explained_in_the_cell_that_first_uses_it(number, terms):
+    """A term is bold where it is explained. Titles and the map of the course, which ask questions, do not count."""
+    prose = [re.sub(r"(?m)^(#|\| \d).*", "", cell.source) for cell in cells(NOTEBOOKS[number - 1], "markdown")]
+    for term in terms:
+        first = next(text for text in prose if re.search(rf"\b{term}\b", text))
+        assert f"**{term}**" in first, term
+
+
 @pytest.mark.parametrize("tests", READERS, ids=lambda it: it.path.stem)
 def test_each_thing_to_try_has_a_test_that_makes_its_choices(tests):
     assert [it.path for it in READERS] == NOTEBOOKS
@@ -158,6 +176,7 @@ def test_no_atari_frame_is_stored(path):
     code = cells(path, "code")
     if any(re.search(r"make_atari|workload\(|replay_table", cell.source) for cell in code):
         pictured = [cell.source for cell in code if stored(cell, "image/png")]
-        charts = "lab.plot_", "lab.memory_calculator"
+        charts = "lab.plot_", "lab.memory_calculator", "plt.show()"
+        assert not [source for source in pictured if re.search(r"imshow|matshow|pcolor|lab\.draw_", source)]
         assert not [source for source in pictured if not source.splitlines()[-1].startswith(charts)]
     assert not [cell.source for cell in code if "atari-picture" in tags(cell) and stored(cell, "image/png")]
