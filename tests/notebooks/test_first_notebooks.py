@@ -85,7 +85,8 @@ class TestCodecs(Notebook, WithWidgets, number=2):
         controls = reader.value("[control.description for control in lab.codec_explorer().controls.values()]")
         (prose,) = (cell.source for cell in reader.notebook.cells if "## The explorer" in cell.source)
         introduced = {name for names in rows(prose) for name in names.split(", ")}
-        assert introduced >= {*facts, *controls}
+        refusal = self.explored(reader, dataset="float32", elem_type="uint8")
+        assert introduced >= {*facts, *refusal, *controls}
 
     def sizes(self, table):
         """By the name of a row, the bytes of a frame under each codec."""
@@ -102,7 +103,12 @@ class TestCodecs(Notebook, WithWidgets, number=2):
         assert short["matches"] > short["tiles"]
 
     def test_thing_3_on_a_moving_screen_zstd_beats_our_three_ideas(self, reader):
+        self.read(reader, RECORDING="masks")
+        on_masks = rows(reader.text("def mean_size"))
         self.read(reader, RECORDING="rgb")
+        both = rows(reader.text("def mean_size"))
+        assert on_masks.items() <= both.items() and {name.split(":")[0] for name in both} == {"masks", "rgb"}
+
         raw, encoded = numbers(reader.text("def encode("))
         assert encoded > raw
         moving = self.sizes(reader.text("auto chose"))["the recording"]
@@ -127,18 +133,18 @@ class TestMemoryTables(Notebook, WithWidgets, number=3):
         by_hand = numbers(reader.text("game = workload("))
         assert by_hand == numbers(" ".join(rows(reader.text("atari = "))[game][:2]))
 
-        atari, doom = rows(answer).values()
+        atari, doom = rows(answer)[f"Atari: {game}"], rows(answer)[f"Doom: {reader.value('RECORDING')}"]
         frames = reader.value("frames.shape[0] * frames.shape[1]")
         self.check_million(atari, *by_hand, steps=4 * reader.value("STEPS"))
         self.check_million(doom, stock / frames, ours / frames, steps=frames)
-        assert game in answer and reader.value("RECORDING") in answer and "Extrapolated from" in answer
 
     def check_million(self, row, stock_step, our_step, steps):
-        stock, ours = (1_000_000 * step + 2 * 256 * stock_step for step in (stock_step, our_step))
+        stock, ours = 1_000_000 * stock_step, 1_000_000 * our_step + 2 * 256 * stock_step
         for cell, size in zip(row, (stock, ours), strict=False):
             unit, rounding = {"GB": (1e9, 0.051), "MB": (1e6, 1)}[cell[-2:]]
             assert numbers(cell) == [pytest.approx(size / unit, abs=rounding)]
-        assert numbers(" ".join(row[2:])) == [pytest.approx(stock / ours, abs=0.6), steps]
+        assert numbers(row[2]) == [pytest.approx(stock / ours, abs=0.6)]
+        assert row[3] == f"extrapolated from {steps:,} steps"
 
     def test_a_buffer_holds_the_two_batches_that_the_answer_counts(self, reader):
         reader.choose(**dict(self.SMALL))
@@ -151,8 +157,15 @@ class TestMemoryTables(Notebook, WithWidgets, number=3):
         short, long = (numbers(rows(reader.text(it))["Qbert"][1])[0] for it in ("STEPS // 20", "atari = "))
         assert long < short
 
-    def test_thing_2_on_screens_edges_falls_behind(self, reader):
+    def test_thing_2_on_screens_edges_falls_behind_and_the_masks_keep_their_row(self, reader):
+        self.read(reader, GAMES=["Qbert"])
+        earlier = rows(reader.text("def summary"))
         self.read(reader, GAMES=["Qbert"], RECORDING="rgb")
+        later = rows(reader.text("def summary"))
+        screens = later.pop("Doom: rgb")
+        assert later == earlier
+        assert numbers(screens[2]) < numbers(earlier["Doom: my_way_home"][2])  # "textured screens keep much more"
+
         (cell,) = (cell for cell in reader.cells if cell.source == "codecs")
         on_masks, on_screens = (list(rows(text_of(it))) for it in (cell.outputs, reader.outputs(cell)))
         assert on_masks.index("edges") < on_masks.index("zstd3")
@@ -272,6 +285,12 @@ class TestReplay(Notebook, number=5):
     def test_the_stored_floats_show_what_is_said_under_them(self, reader):
         stock, once, ours = (np.array(numbers(" ".join(row))) for row in stored_rows(reader, "float_doom").values())
         assert stock / once == pytest.approx(8, rel=0.05) and ours[1] > 10 * ours[0]
+
+    def test_the_fixed_cost_of_the_floats_is_one_frame(self, reader):
+        reader.choose(**dict(self.SMALL))
+        reader.outputs(reader.cell("float_doom"))
+        held = reader.value("masks['each frame once, auto'] / 1_000_000 * DOOM_STEPS")
+        assert 1 < held / (240 * 320 * 4) < 2
 
     def test_thing_1_breakout_has_few_distinct_tiles(self, reader):
         self.read(reader, GAME="Breakout")

@@ -69,20 +69,23 @@ def test_it_ends_with_its_answer_and_things_to_try(path):
 
 
 @pytest.mark.parametrize(
-    ("number", "terms"),
+    ("number", "needed"),
     [
-        (1, ["agent", "frame", "buffer", "scenario", "rollout", "observation", "batch", "class mask", "channel"]),
-        (2, ["codec", "run", "kernel", "level", "tiles", "dictionary", "dtype", "record"]),
-        (3, ["rollout", "batch", "level", "transitions", "frame stack", "extrapolate"]),
-        (4, ["PPO", "policy", "weights", "rollout", "update", "reward", "episode", "return", "standard error"]),
-        (5, ["DQN", "transitions", "replay buffer", "stack", "tiles", "extrapolate", "weights", "seed"]),
+        (1, {"agent", "frame", "buffer", "env", "scenario", "rollout", "observation", "batch", "codec", "class mask"}),
+        (2, {"codec", "run", "kernel", "level", "tiles", "dictionary", "index", "dtype", "value table", "record"}),
+        (3, {"codecs", "envs", "rollout", "batch", "run", "level", "transitions", "frame stack", "extrapolate"}),
+        (4, {"PPO", "policy", "weights", "rollout", "update", "batch", "codec", "reward", "episode", "return", "seed"}),
+        (5, {"DQN", "transitions", "replay buffer", "stack", "episode", "tiles", "codec", "extrapolate", "weights"}),
     ],
 )
-def test_a_term_is_explained_in_the_cell_that_first_uses_it(number, terms):
+def test_a_term_is_explained_in_the_cell_that_first_uses_it(number, needed):
     """A term is bold where it is explained. Titles and the map of the course, which ask questions, do not count."""
     prose = [re.sub(r"(?m)^(#|\| \d).*", "", cell.source) for cell in cells(NOTEBOOKS[number - 1], "markdown")]
-    for term in terms:
-        first = next(text for text in prose if re.search(rf"\b{term}\b", text))
+    explained = set(re.findall(r"\*\*([\w -]+)\*\*", "".join(prose)))
+    assert explained >= needed
+    for term in explained:
+        use = re.compile(rf"\b{term.removesuffix('s')}(s|es)?\b", re.IGNORECASE)
+        first = next(text for text in prose if use.search(text))
         assert f"**{term}**" in first, term
 
 
