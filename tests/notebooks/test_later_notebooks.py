@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import pytest
 from nbclient.exceptions import CellExecutionError
-from notebook_readers import Notebook, WithWidgets, stored_numbers
-from notebook_support import Code, numbers, rows
+from notebook_readers import Notebook, WithWidgets, picture, stored_numbers
+from notebook_support import Code, numbers, rows, text_of
 from oracle import assert_same
 from PIL import Image
 
@@ -28,6 +28,26 @@ DOOM = Code('lambda: DoomEnv("basic", "dict")')
 SCREENS = str(hub.data_folder() / "recordings/rgb.sb3buf")
 
 
+def chart_of(reader, words):
+    """An expression for the axes of the lab's chart that a cell ends with."""
+    return reader.cell(words).source.splitlines()[-1] + ".axes"
+
+
+def bar_names(reader, words):
+    return reader.value(f"[it.get_text() for it in {chart_of(reader, words)}[0].get_yticklabels()]")
+
+
+def line_names(reader, words):
+    return reader.value(f"{chart_of(reader, words)}[0].get_legend_handles_labels()[1]")
+
+
+class KeepsRuns:
+    def test_running_all_cells_again_keeps_the_earlier_runs(self, reader):
+        (line,) = (it for it in reader.cells[1].source.splitlines() if it.startswith("my_runs ="))
+        reader.run(f"{line}\nmy_runs['earlier'] = 1\n{line}")
+        assert reader.value("my_runs.pop('earlier')") == 1
+
+
 class TestYourOwnData(Notebook, WithWidgets, number=6):
     SMALL = (("STEPS", 20),)
     CHANGES = (
@@ -36,13 +56,21 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
     )
 
     def check_answer(self, reader, answer):
-        ours, stock, share = numbers(answer)
+        of_stock, share = numbers(answer)
         spaces = "getattr(game.observation_space, 'spaces', {'': game.observation_space}).values()"
-        assert ours < stock == round(2e6 * reader.value(f"sum(it.sample().nbytes for it in {spaces})") / 2**20)
+        stock = 2e6 * reader.value(f"sum(it.sample().nbytes for it in {spaces})")
+        assert 100 > of_stock == pytest.approx(100 * reader.value("estimate.expected") / stock, abs=0.0051)
         folder = Path(reader.value("str(folder)"))
         with h5py.File(folder / "shared_by_notebook.h5") as file:
             raw = sum(array.nbytes for array in flatten(file).values())
         assert share == pytest.approx(100 * (folder / "stored_by_notebook.sb3buf").stat().st_size / raw, abs=0.051)
+
+    def test_what_the_text_says_of_the_stored_ratios(self, reader):
+        table = rows(text_of(reader.cell("frames = lab.open").outputs))
+        ratios = {name: numbers(" ".join(cells[1:3])) for name, cells in table.items()}
+        assert all(ratio <= long_run for ratio, long_run in ratios.values())  # "a short recording has a low ratio"
+        assert max(ratios["rle"] + ratios["edges"]) < 2  # they "find no long runs"
+        assert set(list(ratios)[:4]) == {"tiles", "matches", "planes", "auto"}
 
     def test_thing_1_of_a_dict_the_screen_takes_most(self, reader):
         self.read(reader, make_env=DOOM, PATH=SCREENS)
@@ -70,6 +98,12 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
             assert gif.n_frames == 20
         self.read(reader, PATH=str(tmp_path / "episode.gif"))
         assert reader.value("len(loaded)") == 20
+
+    def test_the_table_and_the_report_give_the_same_masks_the_same_ratio(self, reader):
+        reader.choose(**dict(self.SMALL, PATH=str(hub.data_folder() / "masks")))
+        (in_the_table,) = numbers(rows(reader.text("comparison = "))["auto"][1])
+        reader.text("stored = lab.open_recording")
+        assert reader.value("stored.memory_report().ratio") == pytest.approx(in_the_table, rel=0.05)
 
     @pytest.mark.parametrize("layout", ["flat", "axis", "arrays", "groups"])
     def test_each_layout_of_demonstrations_goes_all_the_way(self, reader, tmp_path, layout):
@@ -131,25 +165,32 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         ) and "careless" not in sizes
 
 
-class TestDistributed(Notebook, number=7):
+class TestDistributed(Notebook, KeepsRuns, number=7):
     SMALL = (("STEPS", 64),)
     CHANGES = ({"SCENARIO": "my_way_home"},)
 
     def check_answer(self, reader, answer):
-        gigabits, pace, largest = reader.value("[GIGABITS, PACE, max(actor_bytes, client_bytes)]")
-        games = [gigabits * 125e6 // (size * pace) for size in (largest, 144 * 256)]
-        assert numbers(answer) == [gigabits, pace, *games] and games[0] > games[1]
+        gigabits, pace, *encoded = reader.value("[GIGABITS, PACE, actor_bytes, client_bytes]")
+        games = [gigabits * 125e6 // (size * pace) for size in (144 * 256, *encoded)]
+        assert numbers(answer) == [pace, gigabits, *games] and games[0] < min(games[1:])
+        assert [numbers(cells[1])[0] for cells in rows(reader.text("lab.Table")).values()] == games
+        assert picture(reader, "game.view()")
 
     def test_thing_1_a_home_connection_carries_no_raw_game(self, reader):
-        *_, encoded, raw = self.read(reader, SCENARIO="my_way_home", PACE=1000, GIGABITS=0.05)
+        *_, raw, _, encoded = self.read(reader, SCENARIO="my_way_home", PACE=1000, GIGABITS=0.05)
         assert raw == 0 < encoded and "Games on 0.05 Gbit/s" in reader.text("lab.Table")
 
     def test_thing_2_a_map_without_monsters_sends_less(self, reader):
         self.read(reader, SCENARIO="my_way_home")
         assert numbers(reader.text("def play"))[0] < stored_numbers(reader, "def play")[0]
 
+        # An earlier run is put in by hand, since a real one would start Ray again.
+        reader.run("my_runs['deadly_corridor, RayVecEnv'] = 347")
+        bars = bar_names(reader, "lab.plot_sizes")
+        assert {"deadly_corridor, RayVecEnv", "my_way_home, RayVecEnv", "my_way_home, PolicyClient"} < set(bars)
 
-class TestRenderedFrames(Notebook, number=8):
+
+class TestRenderedFrames(Notebook, KeepsRuns, number=8):
     CHANGES = ({"RECORDING": "rgb"},)
 
     def check_answer(self, reader, answer):
@@ -162,8 +203,31 @@ class TestRenderedFrames(Notebook, number=8):
         largest = np.where(signed < 0, -2 * signed - 1, 2 * signed).reshape(2, -1, group).max(axis=2).min(axis=0)
         bits = np.ceil(np.log2(largest + 1)).mean() + 5 / group
         png = reader.value("8 * np.mean([png_size(it) for it in frames[1:]]) / frame.size")
-        assert numbers(answer) == pytest.approx([bits, 8, png], abs=0.051)
+        assert numbers(answer) == pytest.approx([bits, 8, png], abs=0.0051)
         assert answer.splitlines()[-1] == ("Ours is smaller." if bits < png else "PNG is smaller.")
+        self.check_the_text(reader)
+
+    def check_the_text(self, reader):
+        raw, rle, edges = numbers(reader.text('"edges"'))
+        assert rle > raw > edges > 0.75 * raw  # "`edges` saves only a little"
+        assert reader.value("np.mean(codes >> 6 > 0)") < 0.1  # "the highest planes have few ones"
+        assert reader.value("value_bits['packed, with no prediction']") > 7  # it "saves little or nothing"
+
+        def long_run_ratios(words):
+            table = rows(reader.text(words))
+            return [numbers(table[name][2])[0] for name in ("matches", "planes")]
+
+        matches, planes = long_run_ratios('"zstd3"')
+        noisy_matches, noisy_planes = long_run_ratios("noise =")
+        assert matches > planes > noisy_planes
+        assert noisy_matches / noisy_planes - 1 < (matches / planes - 1) / 2  # noise takes "much or all of that lead"
+
+    def test_pack_gives_the_planes_of_the_example_in_the_text(self, reader):
+        (text,) = (cell.source for cell in reader.notebook.cells if cell.source.startswith("## Packing"))
+        codes, *planes, higher = rows(text).values()
+        printed = [f"bit {bit}: {''.join(plane)}" for bit, plane in enumerate(planes)]
+        assert reader.text("def pack(").splitlines() == ["width: 3", *printed]
+        assert [int("".join(bits), 2) for bits in zip(higher, *planes[::-1], strict=True)] == numbers(" ".join(codes))
 
     def test_thing_3_on_doom_s_screens_png_wins(self, reader):
         ours, _, png = self.read(reader, RECORDING="rgb")
@@ -172,50 +236,73 @@ class TestRenderedFrames(Notebook, number=8):
     def test_thing_1_larger_groups_lose(self, reader):
         middle, large = (self.read(reader, GROUP=group)[0] for group in (16, 48))
         assert stored_numbers(reader, "Our few lines")[0] <= middle < large
+        names = {f"walker, from the pixel above, in groups of {group}" for group in (16, 48)}
+        assert names < set(reader.value("axes.get_legend_handles_labels()[1]"))
 
     def test_thing_2_the_left_neighbour_gives_smaller_errors_and_yet_wider_groups(self, reader):
         self.read(reader)
-        down = reader.value("sizes['from the pixel above']")
         self.read(reader, AXIS=2)
         assert numbers(reader.text("mean error"))[0] < stored_numbers(reader, "mean error")[0]
-        assert reader.value("sizes['from the pixel to the left']") > down
-        labels = reader.value("[*errors, *sizes]")
-        assert sum("to the left" in it for it in labels) == 3 and not any("above" in it for it in labels)
+        assert not any("above" in it for it in reader.value("[*errors]"))
+        bars = reader.value("{it.get_label(): it.datavalues for it in axes.containers}")
+        down, across = (bars[f"walker, from the pixel {it}, in groups of 8"][1] for it in ("above", "to the left"))
+        assert across > down
 
     @pytest.mark.parametrize(("step", "shown"), [(0, [0, 1]), (1, [0, 1]), (1000, [44, 45, 46, 47])])
     def test_only_steps_that_exist_are_shown(self, reader, step, shown):
         reader.choose(STEP=step)
         reader.outputs(reader.cell("def from_neighbour"))
-        titles = reader.value(f"[it.get_title('left') for it in {reader.cells[1].source.splitlines()[-1]}.axes]")
+        titles = reader.value(f"[it.get_title('left') for it in {chart_of(reader, 'np.clip(STEP')}]")
         assert titles == [f"step {it}" for it in shown]
         assert reader.value(f"np.array_equal([previous, frame], frames[{shown[-2:]}])")
 
 
-class TestPrioritiesAndSequences(Notebook, number=9):
+class TestPrioritiesAndSequences(Notebook, KeepsRuns, number=9):
     SMALL = (("TRAINING_STEPS", 200),)
     CHANGES = ({"ALPHA": 1, "STATES": 4, "SCENARIO": "defend_the_center", "WINDOW": 3},)
 
     def check_answer(self, reader, answer):
         curves = reader.value("{name: [len(it) for it in runs] for name, runs in curves.items()}")
-        alpha = reader.value("ALPHA")
+        alpha, states = reader.value("[ALPHA, STATES]")
         held, plain = reader.value("[steps.nbytes, sum(np.asarray(it).nbytes for it in steps.fields.values())]")
-        uniform, prioritized, share = numbers(answer)
-        assert [uniform, prioritized] == [np.median(curves[name]) for name in ("uniform", "prioritized")]
+        *_, share = numbers(answer)
+        uniform, prioritized = self.updates(answer)
+        assert uniform == np.median(curves[f"{states} states, uniform"])
+        assert prioritized == np.median(curves[f"{states} states, alpha {alpha}"])
         assert share == pytest.approx(100 * held / plain, abs=0.06)
-        assert prioritized < uniform  # "priorities find a rare reward sooner"
+        assert prioritized < uniform  # "priorities learn from a rare reward in fewer updates"
         for priority, (expected, drawn, weight) in rows(reader.text("def buffer_of")).items():
             assert numbers(drawn) == pytest.approx(numbers(expected), abs=0.5)
             assert float(weight) == pytest.approx(int(priority) ** -alpha, abs=0.006)
         every, drawn, weighted = reader.value("[*means.values()]")
         assert drawn > every and abs(weighted - every) < drawn - every  # "back near that of every window"
 
-    def test_thing_1_a_rarer_reward_delays_uniform_replay_most(self, reader):
-        uniform, prioritized, _ = self.read(reader, STATES=10)
-        before = stored_numbers(reader, "The cliff took")
+        # The cliff shows each state with the counts of its two arrows, which halve along the path.
+        labels = [label for state in range(states) for label in (state, *[2 ** (states - 1 - state)] * 2)]
+        assert numbers(" ".join(reader.value("[it.get_text() for it in axes.texts]"))) == labels
+
+        # The frames are those of "the four with the highest priorities" in the older half.
+        older = reader.value("replay.priorities[: TRAINING_STEPS // 2]")
+        shown = [numbers(title)[-1] for title in reader.value("[*surprises]")]
+        assert shown == pytest.approx(sorted(older, reverse=True)[:4], abs=0.051)
+
+    def updates(self, answer):
+        """How many the cliff took, with uniform draws and with priorities."""
+        return numbers(" ".join(re.findall(r"([\d,]+) updates", answer)))
+
+    def updates_with(self, reader, **choices):
+        self.read(reader, **choices)
+        return self.updates(reader.text("for the median seed"))
+
+    def test_thing_2_a_rarer_reward_delays_uniform_replay_most(self, reader):
+        uniform, prioritized = self.updates_with(reader, ALPHA=0.6, STATES=10)
+        before = self.updates(text_of(reader.cell("for the median seed").outputs))
         assert 2 * before[1] < before[0] and uniform - before[0] > prioritized - before[1] > 0
 
-    def test_thing_2_a_small_alpha_helps_less(self, reader):
-        assert self.read(reader, ALPHA=1)[1] < self.read(reader, ALPHA=0.2)[1]
+    def test_thing_1_a_small_alpha_helps_less_and_the_earlier_curves_stay(self, reader):
+        assert self.updates_with(reader, ALPHA=1)[1] < self.updates_with(reader, ALPHA=0.2)[1]
+        names = {"8 states, uniform", "8 states, alpha 1", "8 states, alpha 0.2"}
+        assert names <= set(line_names(reader, "lab.plot_lines"))
 
     def test_thing_3_longer_windows_cross_more_endings(self, reader):
         self.read(reader, ALPHA=0.2, WINDOW=32)
@@ -223,7 +310,7 @@ class TestPrioritiesAndSequences(Notebook, number=9):
         assert within == 0 and crossing > stored_numbers(reader, "for cross in")[2]
 
 
-class TestLargerThanMemory(Notebook, number=10):
+class TestLargerThanMemory(Notebook, KeepsRuns, number=10):
     SMALL = (("LAPS", 10),)
     CHANGES = ({},)
 
@@ -235,6 +322,12 @@ class TestLargerThanMemory(Notebook, number=10):
         assert more / (64 * laps + more) / 2 < written / 100 < more / (64 * laps + more) + 0.15
         assert padding == pytest.approx(100 * np.mean(np.add.outer(range(32), range(chunk)) >= 32), abs=0.06)
         assert reader.value("names") == ["offset -16, padding", "offset -8", "offset 0", "offset 8"]
+
+        # The table accounts for the memory, and only the images are on disk.
+        table = {name: numbers(" ".join(cells)) for name, cells in rows(reader.text('"On disk"')).items()}
+        held = reader.value("sizes['compressed, with a directory']") / 1024
+        assert sum(memory for memory, _ in table.values()) == pytest.approx(held, abs=3)
+        assert [name for name, (_, disk) in table.items() if disk] == ["observation/front", "observation/wrist"]
 
     def test_thing_3_longer_chunks_have_more_padding(self, reader):
         assert self.read(reader, CHUNK=32)[2] > stored_numbers(reader, "are padding")[2]
@@ -249,9 +342,10 @@ class TestLargerThanMemory(Notebook, number=10):
         reader.choose(LAPS=80)
         reader.text("def recorded")
         assert (reader.value("[*sizes.values()]") / before).argmin() == 2
+        assert {"compressed, 10 laps", "compressed, 80 laps"} < set(bar_names(reader, "def recorded"))
 
 
-class TestViews(Notebook, number=11):
+class TestViews(Notebook, KeepsRuns, number=11):
     SMALL = (("STEPS", 60), ("UPDATES", 40), ("TRAINING_STEPS", 512))
     CHANGES = ({},)
 
@@ -278,6 +372,9 @@ class TestViews(Notebook, number=11):
         assert (screen.max(axis=0) < np.minimum(mask, both).min(axis=0))[late].all()
         overlap = np.maximum(mask.min(axis=0), both.min(axis=0)) <= np.minimum(mask.max(axis=0), both.max(axis=0))
         assert overlap.mean() > 0.8 and overlap[-1]
+
+    def test_the_stored_report_has_the_codec_that_the_text_explains(self, reader):
+        assert "channels 0–2: colour table + planes" in text_of(reader.cell("measured.memory_report").outputs)
 
     def test_thing_1_a_grey_screen_takes_more_than_a_third(self, reader):
         self.read(reader, [('# "grey screen"', '"grey screen"')])
