@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import h5py
+import nbformat
 import numpy as np
 import pytest
 from nbclient.exceptions import CellExecutionError
@@ -15,8 +16,10 @@ from oracle import assert_same
 from PIL import Image
 
 import sb3buf
+from notebooks.execute import NOTEBOOKS
 from sb3buf import hub, lab
 from sb3buf.buffers.nests import flatten
+from sb3buf.envs import DoomEnv
 
 pytestmark = pytest.mark.slow
 
@@ -41,11 +44,48 @@ def line_names(reader, words):
     return reader.value(f"{chart_of(reader, words)}[0].get_legend_handles_labels()[1]")
 
 
+def has_scale(reader, words):
+    """For each picture that a cell ends with, whether a scale of greys stands beside it."""
+    return reader.value(f"[bool(it.child_axes) for it in {chart_of(reader, words)}]")
+
+
+def prose(path):
+    """A notebook's text, without its headings and the addresses of its links."""
+    cells = nbformat.read(path, as_version=4).cells
+    text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    return " ".join(re.sub(r"(?m)^#.*|\]\([^)]*\)", "", text).split())
+
+
+def used_too_early(text):
+    """The terms that occur before the place where they stand in bold, which is where they are explained."""
+    for bold in re.finditer(r"\*\*(.+?)\*\*", text):
+        singular = re.escape(bold[1].removesuffix("s"))
+        if re.search(rf"(?i)\b{singular}s?\b", text[: bold.start()]):
+            yield bold[1]
+
+
+def test_a_term_that_is_used_too_early_is_found():
+    assert list(used_too_early("Actors play. An **actor** is a process of **Ray**. Ray starts it.")) == ["actor"]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS[5:], ids=lambda path: path.stem)
+class TestText:
+    def test_no_term_is_used_before_it_is_explained(self, path):
+        assert not list(used_too_early(prose(path)))
+
+    def test_no_exercise_leaves_it_to_the_reader_to_remember_a_figure(self, path):
+        exercises = nbformat.read(path, as_version=4).cells[-1].source
+        assert not re.findall(r"\bNote\b|\bnow\?", exercises)
+
+
 class KeepsRuns:
     def test_running_all_cells_again_keeps_the_earlier_runs(self, reader):
-        (line,) = (it for it in reader.cells[1].source.splitlines() if it.startswith("my_runs ="))
-        reader.run(f"{line}\nmy_runs['earlier'] = 1\n{line}")
-        assert reader.value("my_runs.pop('earlier')") == 1
+        names = set(re.findall(r"\bmy_\w+(?=\[|\.update)", "\n".join(cell.source for cell in reader.cells)))
+        assert names
+        for name in names:
+            (line,) = (it for it in reader.cells[1].source.splitlines() if it.startswith(f"{name} ="))
+            reader.run(f"{line}\n{name}['earlier'] = 1\n{line}")
+            assert reader.value(f"{name}.pop('earlier')") == 1
 
 
 class TestYourOwnData(Notebook, WithWidgets, number=6):
@@ -71,6 +111,8 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         assert all(ratio <= long_run for ratio, long_run in ratios.values())  # "a short recording has a low ratio"
         assert max(ratios["rle"] + ratios["edges"]) < 2  # they "find no long runs"
         assert set(list(ratios)[:4]) == {"tiles", "matches", "planes", "auto"}
+        of_stock, _ = stored_numbers(reader, "A million transitions")
+        assert 100 / of_stock == pytest.approx(2 * ratios["auto"][1], rel=0.2)  # "about twice the long-run ratio"
 
     def test_thing_1_of_a_dict_the_screen_takes_most(self, reader):
         self.read(reader, make_env=DOOM, PATH=SCREENS)
@@ -104,6 +146,14 @@ class TestYourOwnData(Notebook, WithWidgets, number=6):
         (in_the_table,) = numbers(rows(reader.text("comparison = "))["auto"][1])
         reader.text("stored = lab.open_recording")
         assert reader.value("stored.memory_report().ratio") == pytest.approx(in_the_table, rel=0.05)
+
+    def test_depth_is_drawn_with_a_scale(self, reader, tmp_path):
+        with DoomEnv("basic", "depth") as game:
+            game.reset(seed=0)
+            np.savez(tmp_path / "mine.npz", obs=[game.step(0)[0] for _ in range(8)])
+        reader.choose(**dict(self.SMALL, PATH=str(tmp_path / "mine.npz"), AXES="TCHW"))
+        reader.text("def picture")
+        assert has_scale(reader, "def picture") == [True] * 4
 
     @pytest.mark.parametrize("layout", ["flat", "axis", "arrays", "groups"])
     def test_each_layout_of_demonstrations_goes_all_the_way(self, reader, tmp_path, layout):
@@ -173,12 +223,16 @@ class TestDistributed(Notebook, KeepsRuns, number=7):
         gigabits, pace, *encoded = reader.value("[GIGABITS, PACE, actor_bytes, client_bytes]")
         games = [gigabits * 125e6 // (size * pace) for size in (144 * 256, *encoded)]
         assert numbers(answer) == [pace, gigabits, *games] and games[0] < min(games[1:])
-        assert [numbers(cells[1])[0] for cells in rows(reader.text("lab.Table")).values()] == games
         assert picture(reader, "game.view()")
+
+        # The chart's legend has the answer's figures, and each line meets the cable at its figure.
+        assert numbers(" ".join(reader.value("axes.get_legend_handles_labels()[1]"))) == [*games, gigabits]
+        *lines, _ = reader.value("[it.get_xydata() for it in axes.lines]")
+        assert [gigabits * count // traffic for (count, traffic), _ in lines] == games
 
     def test_thing_1_a_home_connection_carries_no_raw_game(self, reader):
         *_, raw, _, encoded = self.read(reader, SCENARIO="my_way_home", PACE=1000, GIGABITS=0.05)
-        assert raw == 0 < encoded and "Games on 0.05 Gbit/s" in reader.text("lab.Table")
+        assert raw == 0 < encoded
 
     def test_thing_2_a_map_without_monsters_sends_less(self, reader):
         self.read(reader, SCENARIO="my_way_home")
@@ -211,7 +265,7 @@ class TestRenderedFrames(Notebook, KeepsRuns, number=8):
         raw, rle, edges = numbers(reader.text('"edges"'))
         assert rle > raw > edges > 0.75 * raw  # "`edges` saves only a little"
         assert reader.value("np.mean(codes >> 6 > 0)") < 0.1  # "the highest planes have few ones"
-        assert reader.value("value_bits['packed, with no prediction']") > 7  # it "saves little or nothing"
+        assert reader.value("value_bits['packed, with no prediction']") > 7  # it "saves little"
 
         def long_run_ratios(words):
             table = rows(reader.text(words))
@@ -220,7 +274,17 @@ class TestRenderedFrames(Notebook, KeepsRuns, number=8):
         matches, planes = long_run_ratios('"zstd3"')
         noisy_matches, noisy_planes = long_run_ratios("noise =")
         assert matches > planes > noisy_planes
+        short = {name: numbers(cells[1])[0] for name, cells in rows(reader.text('"zstd3"')).items()}
+        assert short["matches"] / matches < short["planes"] / planes  # a fixed cost "pulls its Ratio down"
         assert noisy_matches / noisy_planes - 1 < (matches / planes - 1) / 2  # noise takes "much or all of that lead"
+
+    def runs(self, reader):
+        """By the name of each run on the chart, the mean error in its legend and the bits of its bars."""
+        runs = {}
+        for label, bits in reader.value("{it.get_label(): it.datavalues for it in axes.containers}").items():
+            name, note = label.split(" (")
+            runs[name] = *numbers(note), bits
+        return runs
 
     def test_pack_gives_the_planes_of_the_example_in_the_text(self, reader):
         (text,) = (cell.source for cell in reader.notebook.cells if cell.source.startswith("## Packing"))
@@ -237,16 +301,16 @@ class TestRenderedFrames(Notebook, KeepsRuns, number=8):
         middle, large = (self.read(reader, GROUP=group)[0] for group in (16, 48))
         assert stored_numbers(reader, "Our few lines")[0] <= middle < large
         names = {f"walker, from the pixel above, in groups of {group}" for group in (16, 48)}
-        assert names < set(reader.value("axes.get_legend_handles_labels()[1]"))
+        assert names <= set(self.runs(reader))
 
     def test_thing_2_the_left_neighbour_gives_smaller_errors_and_yet_wider_groups(self, reader):
         self.read(reader)
         self.read(reader, AXIS=2)
-        assert numbers(reader.text("mean error"))[0] < stored_numbers(reader, "mean error")[0]
         assert not any("above" in it for it in reader.value("[*errors]"))
-        bars = reader.value("{it.get_label(): it.datavalues for it in axes.containers}")
-        down, across = (bars[f"walker, from the pixel {it}, in groups of 8"][1] for it in ("above", "to the left"))
-        assert across > down
+        runs = self.runs(reader)
+        error_down, bits_down = runs["walker, from the pixel above, in groups of 8"]
+        error_across, bits_across = runs["walker, from the pixel to the left, in groups of 8"]
+        assert error_across < error_down and bits_across[1] > bits_down[1]
 
     @pytest.mark.parametrize(("step", "shown"), [(0, [0, 1]), (1, [0, 1]), (1000, [44, 45, 46, 47])])
     def test_only_steps_that_exist_are_shown(self, reader, step, shown):
@@ -305,9 +369,11 @@ class TestPrioritiesAndSequences(Notebook, KeepsRuns, number=9):
         assert names <= set(line_names(reader, "lab.plot_lines"))
 
     def test_thing_3_longer_windows_cross_more_endings(self, reader):
+        self.read(reader, ALPHA=0.2)
         self.read(reader, ALPHA=0.2, WINDOW=32)
-        within, _, crossing, *_ = numbers(reader.text("for cross in"))
-        assert within == 0 and crossing > stored_numbers(reader, "for cross in")[2]
+        table = rows(reader.text("for cross in"))
+        short, long = (numbers(" ".join(table[f"basic, {steps} steps"])) for steps in (8, 32))
+        assert short[0] == long[0] == 0 and long[1] > short[1]
 
 
 class TestLargerThanMemory(Notebook, KeepsRuns, number=10):
@@ -332,8 +398,15 @@ class TestLargerThanMemory(Notebook, KeepsRuns, number=10):
     def test_thing_3_longer_chunks_have_more_padding(self, reader):
         assert self.read(reader, CHUNK=32)[2] > stored_numbers(reader, "are padding")[2]
 
+    def test_states_and_actions_are_most_of_what_stays_in_the_stored_run(self, reader):
+        table = rows(text_of(reader.cell('"On disk"').outputs))
+        memory = {name: numbers(cells[0])[0] for name, cells in table.items()}
+        assert memory["observation/state"] + memory["action"] > sum(memory.values()) / 2
+
     def test_thing_2_a_snapshot_writes_what_is_new(self, reader):
         assert self.read(reader)[1] < self.read(reader, NEW_STEPS=640)[1] / 2
+        names = {f"10 laps and {steps} steps: the new ones" for steps in (32, 640)}
+        assert names < set(bar_names(reader, "def files_in"))
 
     def test_thing_1_the_bar_of_the_directory_grows_least(self, reader):
         reader.choose(**dict(self.SMALL))
@@ -355,6 +428,8 @@ class TestViews(Notebook, KeepsRuns, number=11):
         assert {name: numbers(" ".join(cells[:2])) for name, cells in table.items()} == sizes
         assert sizes["screen + mask"][0] == 2 * 4 * 144 * 256
         assert sizes["screen + mask"][1] < 1.03 * (sizes["screen"][1] + sizes["mask"][1])  # "about the sum"
+
+        assert has_scale(reader, "def record") == [False, False, True]  # the screen, the mask and depth
 
         link = reader.outputs(reader.cell("views.csv"))[-1].data["text/html"]
         _, *lines = csv.reader(unquote(re.search(r'utf-8,([^"]*)"', link)[1]).splitlines())
@@ -382,8 +457,15 @@ class TestViews(Notebook, KeepsRuns, number=11):
         assert 3 * sizes["grey screen"][0] == sizes["screen"][0] and 2 * sizes["grey screen"][1] > sizes["screen"][1]
 
     def test_thing_2_fewer_updates_find_fewer_monsters(self, reader):
+        reader.choose(**dict(self.SMALL))
+        reader.text("The network gets")
         reader.choose(**dict(self.SMALL, UPDATES=20))
-        assert numbers(reader.text("The network gets"))[1] < stored_numbers(reader, "The network gets")[1]
+        lines = map(numbers, reader.text("The network gets").splitlines()[:-1])
+        shares = {updates: its_shares for updates, *its_shares in lines}
+        assert 40 in shares  # the earlier network's line stays
+        _, *stored = stored_numbers(reader, "The network gets")
+        fall_of_all, fall_of_monsters = np.subtract(stored, shares[20])
+        assert fall_of_monsters > max(fall_of_all, 0)
 
     def test_thing_3_the_earlier_run_stays_on_the_chart(self, reader):
         """The reader's TRAINING_STEPS of 30_720 only make the run longer."""
