@@ -264,7 +264,8 @@ class TestRenderedFrames(Notebook, KeepsRuns, number=8):
     def check_the_text(self, reader):
         raw, rle, edges = numbers(reader.text('"edges"'))
         assert rle > raw > edges > 0.75 * raw  # "`edges` saves only a little"
-        assert reader.value("np.mean(codes >> 6 > 0)") < 0.1  # "the highest planes have few ones"
+        ones = reader.value("[np.mean(codes >> bit & 1) for bit in range(8)]")
+        assert max(ones[6:]) < min(ones[:6])  # "the highest planes have the fewest ones"
         assert reader.value("value_bits['packed, with no prediction']") > 7  # it "saves little"
 
         def long_run_ratios(words):
