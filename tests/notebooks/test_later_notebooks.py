@@ -22,6 +22,7 @@ from sb3buf.buffers.nests import flatten
 from sb3buf.envs import DoomEnv
 
 pytestmark = pytest.mark.slow
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS[5:], ids=lambda path: path.stem)
 
 
 FLOATS = Code("""lambda: gym.wrappers.TransformObservation(
@@ -68,14 +69,15 @@ def test_a_term_that_is_used_too_early_is_found():
     assert list(used_too_early("Actors play. An **actor** is a process of **Ray**. Ray starts it.")) == ["actor"]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS[5:], ids=lambda path: path.stem)
-class TestText:
-    def test_no_term_is_used_before_it_is_explained(self, path):
-        assert not list(used_too_early(prose(path)))
+@each_notebook
+def test_no_term_is_used_before_it_is_explained(path):
+    assert not list(used_too_early(prose(path)))
 
-    def test_no_exercise_leaves_it_to_the_reader_to_remember_a_figure(self, path):
-        exercises = nbformat.read(path, as_version=4).cells[-1].source
-        assert not re.findall(r"\bNote\b|\bnow\?", exercises)
+
+@each_notebook
+def test_no_exercise_leaves_it_to_the_reader_to_remember_a_figure(path):
+    exercises = nbformat.read(path, as_version=4).cells[-1].source
+    assert not re.findall(r"\bNote\b|\bnow\?", exercises)
 
 
 class KeepsRuns:
