@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 
 from sb3buf.buffers.returns import follow_episodes
+from sb3buf.buffers.samplers import WindowCounts
 from sb3buf.buffers.trajectory import TrajectoryBuffer
 from sb3buf.codecs.rle import Rle
 from sb3buf.storage.array import CompressedArray, env_after_env
@@ -35,6 +36,9 @@ def compile_all() -> None:
     # The samplers.
     recording = TrajectoryBuffer.from_arrays({"action": np.zeros((_STEPS, _ENVS))}, alpha=1)
     recording.sample(1, offsets={"action": [0, 1]})
+    windows = WindowCounts(recording.ring, 2)
+    windows.total(recording.ring)
+    windows.positions(recording.ring, np.arange(1))
     slots = np.zeros((1, 1), np.int64)
     follow_episodes(slots, 0, 1, slots > 0, slots[0], slots)
 

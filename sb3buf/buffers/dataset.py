@@ -11,15 +11,12 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # torch docu
 from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets
 from sb3buf.buffers.reader import StepReader
-from sb3buf.buffers.samplers import Sampler, WindowTree
+from sb3buf.buffers.samplers import WindowCounts
 from sb3buf.storage.indexing import leading_positions
 
 
 class Windows(Dataset):
     """Every window that lies within an episode, or with offsets every step. It follows the buffer as that grows.
-
-    The windows come in the order of the buffer's ``indices``. Only where its envs have been given different numbers
-    of steps, and it has wrapped round, may an env's windows begin in the middle of its steps.
 
     A loader draws its indices from the length that it was told. Since then, windows may have been overwritten, and a
     worker has only its own copy of the buffer. So such an index goes round among the windows that there are.
@@ -28,7 +25,7 @@ class Windows(Dataset):
     # These are the class's, since the pickles of earlier releases lack them.
     _offsets: Offsets | None = None
     _longest_told = 0
-    _sampler: Sampler | None = None
+    _counts: WindowCounts | None = None
 
     def __init__(self, buffer: StepReader, num_steps: int | None, offsets: Offsets | None) -> None:
         self._buffer = buffer
@@ -36,12 +33,12 @@ class Windows(Dataset):
         self._offsets = offsets
 
     def __getstate__(self) -> dict[str, Any]:
-        """The tree of windows is left out, since it takes more room than many a buffer does."""
-        return vars(self) | {"_sampler": None}
+        """The counts are left out, since they take more room than many a buffer does."""
+        return vars(self) | {"_counts": None}
 
     def __len__(self) -> int:
         with self._buffer.lock:
-            length = int(self._windows().total)
+            length = self._windows().total(self._buffer.ring)
             self._longest_told = max(self._longest_told, length)
             return length
 
@@ -49,16 +46,16 @@ class Windows(Dataset):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int | slice | np.ndarray) -> Nest:
+        ring = self._buffer.ring
         with self._buffer.lock:
             windows = self._windows()
-            length = int(windows.total)
+            length = windows.total(ring)
             if not isinstance(index, slice) and np.any(np.asarray(index) >= length):
                 index = self._wrapped(np.asarray(index), length)
             numbers = leading_positions(index, (length,))
             if numbers is None:
                 raise IndexError("a dataset is indexed by samples, and has no other axis")
-            indices = self._buffer.ring.windows(windows.numbered(numbers), self._num_steps)
-            return self._buffer.read(indices, self._offsets)
+            return self._buffer.read(windows.positions(ring, numbers), self._num_steps, self._offsets)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Nest]:
         """What a DataLoader calls for a batch. The batch is decoded at once, and each sample is a view of it."""
@@ -80,10 +77,10 @@ class Windows(Dataset):
             )
         return indices % length
 
-    def _windows(self) -> WindowTree:
-        if self._sampler is None:  # the buffer's own may weigh the windows by priority
-            self._sampler = Sampler(self._buffer.ring)
-        return self._sampler.tree(self._num_steps or 1, cross_episodes=False)
+    def _windows(self) -> WindowCounts:
+        if self._counts is None:
+            self._counts = WindowCounts(self._buffer.ring, self._num_steps or 1)
+        return self._counts
 
 
 class _Row(np.ndarray):

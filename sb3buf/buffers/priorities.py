@@ -73,21 +73,11 @@ class SumTree:
     def draw(self, fractions: Floats) -> Table:
         """The slot that lies at each fraction, from 0 to 1, of the total mass. That slot always has some mass."""
         total = self.total
-        if not total and len(fractions):
+        if not total:
             raise ValueError("cannot sample, because every priority is 0. Add a small number to each, such as 1e-6")
         slots = np.zeros(len(fractions), np.int64)
         _descend(self._sums, self._starts, fractions * total, slots)
         return slots
-
-    def mass_before(self, slot: int) -> float:
-        """The sum of the masses of all earlier slots."""
-        mass = 0.0
-        node = slot
-        for start in self._starts[:-1]:
-            first_sibling = node - node % _FAN
-            mass += self._sums[start + first_sibling : start + node].sum()
-            node //= _FAN
-        return mass
 
     def weights(self, slots: Table, beta: float) -> Floats:
         """Importance weights, divided by that of the least likely slot that can be drawn."""

@@ -1,4 +1,4 @@
-"""Reading a TrajectoryBuffer. A sampler, a key or an episode gives the indices of steps, and ``read`` decodes those."""
+"""Reading a TrajectoryBuffer. A sampler or an index gives positions in the ring, and ``read`` decodes those."""
 
 import operator
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from sb3buf.buffers.nests import Nest, flatten, unflatten
 from sb3buf.buffers.offsets import Offsets, OffsetsByName
 from sb3buf.buffers.priorities import exponent
-from sb3buf.buffers.ring import Indices
-from sb3buf.buffers.samplers import list_windows
+from sb3buf.buffers.ring import Indices, Positions
+from sb3buf.buffers.samplers import draw_windows, list_windows
 from sb3buf.buffers.steps import HeldSteps, as_indices
 from sb3buf.storage.indexing import gives_view
 from sb3buf.storage.inputs import check_count
@@ -50,16 +50,20 @@ class StepReader(HeldSteps):
         """
         check_count(batch_size, "batch_size")
         request = self._checked_request(num_steps, offsets, cross_episodes)
+        length = 1 if num_steps is None else num_steps
         beta = exponent(beta, "beta")
         with self.lock:
-            firsts, info = self._sampler.draw(self._random, batch_size, num_steps or 1, cross_episodes, beta)
-            return self._batch(firsts, num_steps, request, return_info, **info)
+            if self._priorities is None:
+                positions = draw_windows(self.ring, self._random, batch_size, length, cross_episodes)
+                return self._batch(positions, num_steps, request, return_info)
+            positions, weights = self._priorities.draw(self._random, batch_size, length, cross_episodes, beta)
+            return self._batch(positions, num_steps, request, return_info, weights=weights.astype(np.float32))
 
     def indices(self, num_steps: int | None = None, *, cross_episodes: bool = False) -> np.ndarray:
         """The index of the first step of every window that is held; or without ``num_steps``, of every step."""
         self._checked_request(num_steps, None)
         with self.lock:
-            return list_windows(self.ring, num_steps or 1, cross_episodes)
+            return self.ring.indices(list_windows(self.ring, num_steps or 1, cross_episodes))
 
     def gather(
         self,
@@ -80,20 +84,26 @@ class StepReader(HeldSteps):
         ring = self.ring
         span = min(length - 1, ring.rows) * ring.envs
         with self.lock:
-            is_whole = ring.still_holds(indices) & ring.has_reached(indices + span)
+            positions = ring.positions(indices)
+            is_whole = ring.still_holds(indices) & ring.holds(positions + span)
             if not is_whole.all():
                 raise IndexError(f"the buffer does not hold {length} steps from the index {indices[~is_whole][0]} on")
-            return self._batch(indices, num_steps, request, return_info)
+            return self._batch(positions, num_steps, request, return_info)
 
     def _batch(
-        self, firsts: Indices, num_steps: int | None, offsets: Offsets | None, return_info: bool, **info: np.ndarray
+        self,
+        positions: Positions,
+        num_steps: int | None,
+        offsets: Offsets | None,
+        return_info: bool,
+        **info: np.ndarray,
     ) -> Nest:
         """What ``sample`` and ``gather`` return."""
-        ring = self.ring
-        indices = ring.windows(firsts, num_steps)
-        batch = self.read(indices, offsets, as_tensors=self.decode_on == "gpu")
+        batch = self.read(positions, num_steps, offsets, as_tensors=self.decode_on == "gpu")
         if not return_info:
             return batch
+        ring = self.ring
+        indices = ring.indices(positions, num_steps)
         return batch, {"indices": indices, "is_first": ring.is_first(indices), "is_last": ring.is_last(indices), **info}
 
     def __getitem__(self, key: object) -> Nest:
@@ -101,7 +111,7 @@ class StepReader(HeldSteps):
         if isinstance(key, str):
             raise TypeError(f"index by steps and envs; for one field, use buffer.fields[{key!r}]")
         with self.lock:
-            steps = self.read(self.ring.indices(self.ring.select(key)))
+            steps = self.read(self.ring.select(key))
         if not gives_view(key):
             return steps
         # A write to these would look like one to the buffer, and be lost.
@@ -117,8 +127,8 @@ class StepReader(HeldSteps):
         with self.lock:
             added = self.ring.added.sum()
             spans = self.ring.episodes(whole_only)
-        for first, length in spans:
-            episode = self.read(self.ring.windows(first, length))
+        for position, length in spans:
+            episode = self.read(position, length)
             if self.ring.added.sum() != added:
                 raise RuntimeError("the buffer was added to while its episodes were being walked")
             yield episode
@@ -134,15 +144,22 @@ class StepReader(HeldSteps):
             spans = self.ring.episodes(whole_only)
             if not -len(spans) <= operator.index(number) < len(spans):
                 raise IndexError(f"there is no episode {number} among {len(spans)}")
-            return self.read(self.ring.windows(*spans[number]))
+            return self.read(*spans[number])
 
-    def read(self, indices: Indices, offsets: Offsets | None = None, as_tensors: bool = False) -> Nest:
-        """Some steps, or the fields at offsets from them. Every read ends here; it checks nothing.
+    def read(
+        self,
+        positions: Positions,
+        num_steps: int | None = None,
+        offsets: Offsets | None = None,
+        as_tensors: bool = False,
+    ) -> Nest:
+        """The steps, windows or offsets at some positions of the ring. Every read ends here; it checks nothing.
 
         :meta private:
         """
         gather = partial(self._gather, as_tensors=as_tensors)
         with self.lock:
+            indices = self.ring.indices(positions, num_steps)
             if offsets is None:
                 return gather(indices, self._space)
             as_mask = self._as_tensor if as_tensors else np.asarray

@@ -2,13 +2,13 @@
 
 A step of one env has three numbers, each of the form ``step × envs + env``:
 
-- Its *index* counts steps from the first that was ever added, so it means that one step for good. The methods here,
-  and all that reads a buffer, name a step by this.
+- Its *index* counts steps from the first that was ever added, so it means that one step for good.
 - Its *position* counts steps from the oldest that the env still holds, as ``buffer[step, env]`` does.
 - Its *slot* is where it lies in arrays of (rows, envs): the remainder of its index by their size.
 """
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Ring:
     :ivar cuts: (rows, envs) flags for a first or a last step beyond which some of its episode is missing.
     :ivar added: how many steps each env has been given. An env that is left out of a step falls behind.
     :ivar lacks_start: flags for the envs whose next step will have missed the start of its episode.
+    :ivar window_counts: what ``samplers.py`` keeps from one draw to the next, by length and ``cross_episodes``.
     """
 
     def __init__(self, ends: Flags, cuts: Flags, added: np.ndarray) -> None:
@@ -39,6 +40,7 @@ class Ring:
         self.added = added
         self.rows, self.envs = ends.shape
         self.lacks_start = np.zeros(self.envs, np.bool_)
+        self.window_counts: dict[tuple[int, bool], Any] = {}
         self._episodes: dict[bool, np.ndarray] = {}  # what episodes() has given since the last change
         self._recount()
 
@@ -63,48 +65,44 @@ class Ring:
 
     # From one number of a step to another
 
-    def indices(self, positions: Positions) -> Indices:
-        """The indices at some positions."""
-        return np.asarray(positions + self._overwritten(positions), np.int64)
-
-    def indices_in(self, slots: np.ndarray) -> Indices:
-        """The indices of the steps that some slots hold."""
-        overwritten = self._overwritten(slots)
-        return overwritten + self.slots(slots - overwritten)
-
-    def windows(self, firsts: Indices, length: int | None) -> Indices:
-        """The indices of the windows that begin at some steps, along a new axis; or without a length, those steps."""
+    def indices(self, positions: Positions, length: int | None = None) -> Indices:
+        """The indices at some positions; or with ``length``, along a new axis, of the windows that start there."""
+        starts = np.asarray(positions + self._overwritten(positions), np.int64)
         if length is None:
-            return firsts
-        return firsts[..., None] + self.envs * np.arange(length)
+            return starts
+        return starts[..., None] + self.envs * np.arange(length)
 
     def slots(self, indices: Indices) -> np.ndarray:
         """The slots that have, or had, the steps of some indices."""
         size = self.ends.size
         return np.asarray(indices - indices // size * size)  # NumPy's % is several times slower
 
-    def by_step(self) -> Indices:
-        """The indices as (steps, envs), oldest first. Those of an env that holds fewer run on into the future."""
-        return self.indices(np.arange(self.longest * self.envs)).reshape(-1, self.envs)
+    def positions(self, numbers: np.ndarray) -> Positions:
+        """The positions of held steps, from their indices or their slots."""
+        return self.slots(numbers - self._overwritten(numbers))
 
-    def by_env(self) -> Indices:
-        """The index of every step: those of the first env in time order, then those of the second, and so on."""
-        indices = self.by_step().T
-        return indices[self.has_reached(indices)]
+    def slots_at(self, positions: Positions) -> np.ndarray:
+        """The slots of the steps at some positions."""
+        return self.slots(self.indices(positions))
 
     def slots_by_step(self) -> np.ndarray:
         """The slots as (steps, envs), oldest first. Beyond the steps that an env holds, they mean nothing."""
-        return self.slots(self.by_step())
+        return self.slots_at(np.arange(self.longest * self.envs)).reshape(-1, self.envs)
 
     def newest_slots(self) -> np.ndarray:
         """A slot for each env, which means nothing if the env has no step."""
         return (self.added - 1) % self.rows * self.envs + np.arange(self.envs)
 
-    def next_indices(self, present: Flags) -> Indices:
-        """The indices for the new steps that are marked in (steps, envs), in that array's order."""
+    def next_slots(self, present: Flags) -> np.ndarray:
+        """The slots for the new steps that are marked in (steps, envs), in that array's order."""
         steps = self.added + present.cumsum(axis=0) - 1
         indices = steps * self.envs + np.arange(self.envs)
-        return indices[present]
+        return self.slots(indices[present])
+
+    def positions_by_env(self) -> Positions:
+        """The position of every step: those of the first env in time order, then those of the second, and so on."""
+        positions = np.arange(self.longest * self.envs).reshape(-1, self.envs).T
+        return positions[self.holds(positions)]
 
     def select(self, key: object) -> Positions:
         """The positions that an index of steps and envs selects. It must mean as many steps in each of its envs."""
@@ -130,9 +128,9 @@ class Ring:
 
     # What is known of some steps
 
-    def has_reached(self, indices: Indices) -> Flags:
-        """Whether each step has been added."""
-        return indices < self._added_to(indices) * self.envs
+    def holds(self, positions: Positions) -> Flags:
+        """Whether there is a step at each position."""
+        return positions < np.minimum(self._added_to(positions), self.rows) * self.envs
 
     def still_holds(self, indices: Indices) -> Flags:
         """Whether each step has yet to be overwritten."""
@@ -151,11 +149,10 @@ class Ring:
         """Whether each step is the last of its episode."""
         return self.ends.take(self.slots(indices))
 
-    def is_cut(self, indices: Indices) -> Flags:
-        """Whether steps may be missing beside each step, be it that they were never added, or were overwritten."""
-        before = indices - self.envs
-        follows_overwritten = (before >= 0) & (before < self._overwritten(indices))
-        return follows_overwritten | self.cuts.take(self.slots(indices))
+    def is_cut(self, positions: Positions) -> Flags:
+        """Whether steps may be missing beside each position, be it that they were never added, or were overwritten."""
+        follows_overwritten = (positions < self.envs) & (self._overwritten(positions) > 0)
+        return follows_overwritten | self.cuts.take(self.slots_at(positions))
 
     def room(self, indices: Indices, reach: int) -> np.ndarray:
         """How many steps of its episode are held before each step, and after it, up to ``reach``: (2, *shape)."""
@@ -164,18 +161,16 @@ class Ring:
         return room.reshape(2, *indices.shape)
 
     def episodes(self, whole_only: bool) -> np.ndarray:
-        """The first index and the length of each episode, as (episodes, 2) in the order of their positions."""
+        """The first position and the length of each episode, as (episodes, 2) in the order of those positions."""
         if whole_only not in self._episodes:
-            indices = self.by_env()
-            is_first = self.is_first(indices)
-            firsts = indices[is_first]
-            lasts = indices[np.roll(is_first, -1)]
-            if whole_only:
-                is_whole = self.is_last(lasts) & ~self.is_cut(firsts) & ~self.is_cut(lasts)
-                firsts = firsts[is_whole]
-                lasts = lasts[is_whole]
+            positions = self.positions_by_env()
+            is_first = self.is_first(self.indices(positions))
+            firsts = positions[is_first]
+            lasts = positions[np.roll(is_first, -1)]
             spans = np.column_stack([firsts, (lasts - firsts) // self.envs + 1])
-            self._episodes[whole_only] = spans[np.argsort(firsts - self._overwritten(firsts))]
+            if whole_only:
+                spans = spans[self.is_last(self.indices(lasts)) & ~self.is_cut(firsts) & ~self.is_cut(lasts)]
+            self._episodes[whole_only] = spans[np.argsort(spans[:, 0])]
         return self._episodes[whole_only]
 
     # Changes

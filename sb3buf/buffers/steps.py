@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 from sb3buf.buffers.decode_on import ChoosesDecoder
 from sb3buf.buffers.names import ROLES
 from sb3buf.buffers.nests import Nest, unflatten
+from sb3buf.buffers.priorities import exponent
 from sb3buf.buffers.ring import Indices, Ring
-from sb3buf.buffers.samplers import Sampler
-from sb3buf.buffers.window_priorities import PrioritySampler
+from sb3buf.buffers.window_priorities import WindowPriorities
 from sb3buf.io.states import frozen
 from sb3buf.storage.budget import Lock
 from sb3buf.storage.inputs import as_numbers
@@ -18,11 +18,11 @@ from sb3buf.storage.report import MemoryReport
 
 
 class HeldSteps(ChoosesDecoder):
-    """The values of some steps in fields, their places and episodes in a ring, and a sampler of them."""
+    """The values of some steps in fields, their places and episodes in a ring, and perhaps their priorities."""
 
     ring: Ring
     _space: spaces.Space
-    _sampler: Sampler
+    _priorities: WindowPriorities | None = None
 
     @property
     def space(self) -> spaces.Space:
@@ -48,27 +48,29 @@ class HeldSteps(ChoosesDecoder):
     @property
     def alpha(self) -> float | None:
         """How much priorities count. A new number applies to those that are held, and None discards them."""
-        return self._sampler.alpha
+        return None if self._priorities is None else self._priorities.alpha
 
     @alpha.setter
     def alpha(self, alpha: float | None) -> None:
         with self.lock:
             if alpha is None:
-                self._sampler = Sampler(self.ring)
-            elif alpha != self.alpha:
-                self._sampler = PrioritySampler(self.ring, alpha, self._sampler.state())
+                self._priorities = None
+            elif self._priorities is None:
+                self._priorities = WindowPriorities(self.ring, alpha)
+            elif exponent(alpha, "alpha") != self.alpha:
+                self._priorities = WindowPriorities.from_state(self._priorities.state() | {"alpha": alpha}, self.ring)
 
     @property
     def priorities(self) -> np.ndarray:
         """A read-only copy of each step's priority, laid out as :attr:`fields` are."""
         with self.lock:
-            priorities = self._priority_sampler().state()["priorities"]
+            priorities = self._needed_priorities().state()["priorities"]
         return frozen(priorities.reshape(self.max_length, self.batch_size))
 
-    def _priority_sampler(self) -> PrioritySampler:
-        if not isinstance(self._sampler, PrioritySampler):
+    def _needed_priorities(self) -> WindowPriorities:
+        if self._priorities is None:
             raise ValueError("this buffer has no priorities; give it an alpha, as in buffer.alpha = 0.6")
-        return self._sampler
+        return self._priorities
 
     @property
     def lock(self) -> Lock:
@@ -80,8 +82,11 @@ class HeldSteps(ChoosesDecoder):
 
     @property
     def nbytes(self) -> int:
-        """All the bytes that are held, with the trees of windows that :meth:`sample` keeps, but not a dataset's own."""
-        return self._fields.nbytes + self.ring.ends.nbytes + self.ring.cuts.nbytes + self._sampler.nbytes
+        """All the bytes that are held."""
+        nbytes = self._fields.nbytes + self.ring.ends.nbytes + self.ring.cuts.nbytes
+        if self._priorities is not None:
+            nbytes += self._priorities.nbytes
+        return nbytes
 
     def memory_report(self) -> MemoryReport:
         """Stored and uncompressed bytes, their ratio and the codec, for each field.

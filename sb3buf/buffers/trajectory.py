@@ -19,10 +19,9 @@ from sb3buf.buffers.nests import Nest, flatten
 from sb3buf.buffers.offsets import OffsetsByName
 from sb3buf.buffers.reader import StepReader
 from sb3buf.buffers.ring import Ring
-from sb3buf.buffers.samplers import Sampler
 from sb3buf.buffers.sources import Source, episode_source
 from sb3buf.buffers.spaces import check_storable, items_of, space_from_example, space_from_state, space_state
-from sb3buf.buffers.window_priorities import PrioritySampler
+from sb3buf.buffers.window_priorities import WindowPriorities
 from sb3buf.buffers.writer import StepWriter
 from sb3buf.codecs.options import TRAJECTORY_OPTIONS, Options
 from sb3buf.io.states import MOST_ENVS, State
@@ -56,7 +55,7 @@ class TrajectoryBuffer(StepWriter, StepReader):
     """
 
     _kind = "TrajectoryBuffer"
-    _own_attributes = "_space", "_fields", "ring", "_rule", "_newest", "_random", "_sampler", "device"
+    _own_attributes = "_space", "_fields", "ring", "_rule", "_newest", "_random", "_priorities", "device"
 
     def __init__(
         self,
@@ -82,7 +81,6 @@ class TrajectoryBuffer(StepWriter, StepReader):
         self._fields = Fields(items, (*shape, 1), parsed.compression, parsed.max_bytes, leaders=next_step_keys(items))
         self.ring = Ring(np.zeros(shape, np.bool_), np.zeros(shape, np.bool_), np.zeros(shape[1], np.int64))
         self._random = np.random.Generator(np.random.PCG64(seed))
-        self._sampler = Sampler(self.ring)
         self.end_fields = end_fields
         self.alpha = alpha
         self.decode_on = parsed.decode_on
@@ -106,7 +104,7 @@ class TrajectoryBuffer(StepWriter, StepReader):
     ) -> "TrajectoryBuffer":
         """Compress a nest of (steps, envs, ...) arrays, a few steps at a time if they are memmaps, h5py's or the like.
 
-        A Hugging Face ``Dataset`` with nested columns needs its ``flatten()`` first.
+        A Hugging Face ``Dataset`` whose columns are nested needs its ``flatten()`` first.
 
         :param done: (steps, envs) flags that end episodes. Where this or ``first`` is given, no mark is looked for.
         :param first: (steps, envs) flags that begin episodes, so that the step before each ends one. So does the last.
@@ -188,9 +186,9 @@ class TrajectoryBuffer(StepWriter, StepReader):
         for part in parts:
             with part.lock:
                 part.store_budget.verify_frames()
-                for indices in np.hsplit(part.ring.by_step(), part.batch_size // envs):
+                for first_env in range(0, part.batch_size, envs):
                     joined.end_episodes(cut=True)
-                    joined._copy_steps(part, indices)
+                    joined._copy_envs(part, first_env)
         return joined
 
     # For torch, which is loaded only here
@@ -217,14 +215,16 @@ class TrajectoryBuffer(StepWriter, StepReader):
     @between_calls
     def _state(self) -> State:
         with self.lock:
-            return {
+            state = {
                 "space": space_state(self.space),
                 **self.ring.state(),
                 "random": self._random.bit_generator.state,
                 "end_fields": self.end_fields,
                 "fields": self._fields.state(),
-                **self._sampler.state(),
             }
+            if self._priorities is not None:
+                state |= self._priorities.state()
+            return state
 
     def __getstate__(self) -> State:
         state = super().__getstate__()
@@ -243,6 +243,4 @@ class TrajectoryBuffer(StepWriter, StepReader):
         self._random = np.random.Generator(np.random.PCG64())
         self._random.bit_generator.state = state["random"]
         self.end_fields = state["end_fields"]
-        self._sampler = Sampler(self.ring)
-        if "alpha" in state:
-            self._sampler = PrioritySampler(self.ring, state["alpha"], state)
+        self._priorities = WindowPriorities.from_state(state, self.ring) if "alpha" in state else None

@@ -45,7 +45,7 @@ class Transitions:
     def __init__(self, recording: TrajectoryBuffer, roles: Roles, offsets: RowOffsets | None) -> None:
         ring = recording.ring
         self.roles = roles
-        self._slots = ring.slots(ring.by_env())
+        self._slots = ring.slots_at(ring.positions_by_env())
         self.envs = self._slots % ring.envs
         self._goes_on = np.diff(self.envs, append=-1) == 0  # the following row is of the same env
         self._ends = ring.ends.take(self._slots)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sb3buf.buffers.episodes import EndFields, EpisodeRule
 from sb3buf.buffers.nests import Nest, flatten
 from sb3buf.buffers.priorities import as_priorities
-from sb3buf.buffers.ring import Flags, Indices
+from sb3buf.buffers.ring import Flags
 from sb3buf.buffers.sources import Source
 from sb3buf.buffers.steps import HeldSteps, as_indices
 from sb3buf.storage.atomic import atomically
@@ -154,7 +154,7 @@ class StepWriter(HeldSteps):
             indices = indices[:, 0]
         values = as_priorities(values, indices.shape, "index, or else one for each window")
         with self.lock:
-            held = self._priority_sampler().update(indices.ravel(), values)
+            held = self._needed_priorities().update(indices.ravel(), values)
         return held.reshape(indices.shape)
 
     # Many steps, for a new buffer that is given up if one of these raises
@@ -181,19 +181,25 @@ class StepWriter(HeldSteps):
                 starts, cuts = rule.between(earlier, items, all_ends[indices - envs], indices >= envs)
             self._fill(np.ones_like(cuts).reshape(-1, envs), items, all_ends[indices], cuts, starts)
 
-    def _copy_steps(self, part: HeldSteps, indices: Indices) -> None:
-        """Add a recording's steps of some (steps, envs) indices, with their priorities. Hold the recording's lock."""
+    def _copy_envs(self, part: HeldSteps, first_env: int) -> None:
+        """Add as many of a recording's envs as this has, with their priorities. Hold the recording's lock."""
         ring = part.ring
-        present = ring.has_reached(indices)
-        new_indices = self.ring.next_indices(present)
-        for piece in self._pieces(len(indices)):
-            some = indices[piece][present[piece]]
-            slots = ring.slots(some)
-            items = {key: take_slots(array, slots) for key, array in flatten(part.fields).items()}
+        arrays = flatten(part.fields)
+        earlier = self.ring.added.copy()
+        envs = np.arange(self.batch_size)
+        steps = np.arange(ring.longest)[:, None]
+        positions = steps * ring.envs + first_env + envs
+        present = ring.holds(positions)
+
+        for piece in self._pieces(ring.longest):
+            some = positions[piece][present[piece]]
+            slots = ring.slots_at(some)
+            items = {key: take_slots(array, slots) for key, array in arrays.items()}
             ends = ring.ends.take(slots)
             self._fill(present[piece], items, ends, ring.is_cut(some), np.zeros_like(ends))
         if self.alpha is not None and part.alpha is not None:
-            self.update_priorities(new_indices, part.priorities.take(ring.slots(indices[present])))
+            indices = (earlier + steps) * self.batch_size + envs
+            self.update_priorities(indices[present], part.priorities.take(ring.slots_at(positions[present])))
 
     def _pieces(self, steps: int) -> Iterator[slice]:
         """Ranges of steps that fit in memory, and that leave the step before them in the ring."""
@@ -211,7 +217,7 @@ class StepWriter(HeldSteps):
     def _append(self, present: Flags, items: Row, ends: Flags, cuts: Flags, starts: Flags, undo: bool) -> None:
         """Add the steps that are marked in (steps, envs), whose items and flags come in that array's order."""
         ring = self.ring
-        slots = ring.slots(ring.next_indices(present))
+        slots = ring.next_slots(present)
         added = ring.added + present.sum(axis=0)
         self._fields.count_rows(int(added.max()))
         self._fields.put(slots, items, partial(ring.add, slots, ends, cuts, starts, added), undo)

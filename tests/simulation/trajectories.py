@@ -160,16 +160,14 @@ class Trajectories(Subject):
         )
         assert len(self.dataset) == len(self.oracle.windows()), "the dataset lists other windows"
         if self.oracle.alpha is not None:
-            sampler = self.caught_up(self.ours)
-            for length, cross_episodes in list(sampler._trees):
-                tree = sampler.tree(length, cross_episodes)
-                check_tree(tree)
+            for (length, _), tree in self.caught_up(self.ours)._trees.items():
+                check_tree(tree.masses)
                 expected = self.oracle.masses(self.oracle.windows(length))
-                assert np.array_equal(tree.priorities, expected), "a window has the wrong mass"
+                assert np.array_equal(tree.masses.priorities, expected), "a window has the wrong mass"
 
     def caught_up(self, buffer):
         """A copy of our priorities, so that the real ones still have to catch up in the calls that faults strike."""
-        twin = copy.deepcopy(buffer._sampler, {id(buffer.ring): buffer.ring})
+        twin = copy.deepcopy(buffer._priorities, {id(buffer.ring): buffer.ring})
         twin._catch_up()
         return twin
 
