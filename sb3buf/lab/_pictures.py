@@ -16,7 +16,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT
 from sb3buf.extras import needs_extra
 from sb3buf.lab._frames import Frames, LazyArray
 
-# Some of Pillow's other formats would run a program.
+# A folder's frames have the first of these formats that it holds. Some of Pillow's others would run a program.
 FORMATS = "PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF"
 _CHANGED_MODES = "several channels of 16 bits", "uint32 or int8"
 
@@ -149,12 +149,11 @@ def _check_alike(headers: Mapping[Path, Header]) -> None:
     """Refuse files whose frames could not form one array, or could not be read exactly."""
     first_file, first = next(iter(headers.items()))
     for file, header in headers.items():
-        # A GIF among other pictures is most likely a preview of them.
-        if (header.size, header.mode, header.format == "GIF") != (first.size, first.mode, first.format == "GIF"):
+        if header.size != first.size or header.mode != first.mode:
             raise ValueError(
                 f"the pictures differ: {first_file.name} is {first.size} {first.mode}, but {file.name} is "
                 f"{header.size} {header.mode}. Choose some with --size WIDTHxHEIGHT or --match PATTERN (size= or "
-                "match= in Python). A GIF does not join pictures of other formats"
+                "match= in Python)"
             )
         if header.mode in _CHANGED_MODES:
             raise ValueError(

@@ -17,7 +17,7 @@ from sb3buf.lab._axes import MOST_CHANNELS
 from sb3buf.lab._contents import by_label
 from sb3buf.lab._frames import LazyArray, from_array, stack
 from sb3buf.lab._names import EPISODE_NAME, are_views, in_natural_order, is_frame_name, series_of
-from sb3buf.lab._pictures import Player, header_of, reading
+from sb3buf.lab._pictures import FORMATS, Header, Player, header_of, reading
 from sb3buf.storage.keys import Item
 
 Arrays = dict[str, Sliceable]  # by names such as "demo_3/obs/rgb". A lone array has the name ""
@@ -67,14 +67,23 @@ class Reader:
         return [folder / name for name in in_natural_order(names)]
 
     def _pictures(self, files: list[Path]) -> LazyArray:
-        """The frames of those pictures that have the size asked for."""
+        """The frames of those pictures that have the size asked for, and the leading format."""
         headers = {file: header_of(file) for file in files}
         if self._size:
             sizes = {header.size for header in headers.values()}
             headers = {file: header for file, header in headers.items() if header.size == "{}x{}".format(*self._size)}
             if not headers:
                 raise ValueError(f"no picture has the size asked for; there are {sorted(sizes)[:8]}")
-        return self._player.pictures(headers)
+
+        leading = min((header.format for header in headers.values()), key=FORMATS.index)
+        kinds = {(header.size, header.mode) for header in headers.values() if header.format == leading}
+        kept: dict[Path, Header] = {}
+        for file, header in headers.items():
+            if header.format == leading or (header.format == "JPEG" and (header.size, header.mode) in kinds):
+                kept[file] = header
+            else:
+                self.left_out.append(file)
+        return self._player.pictures(kept)
 
     def _folder(self, folder: Path, depth: int) -> Arrays:
         """A folder has a file for each frame, and perhaps further .npy files. Or else each entry has its arrays."""

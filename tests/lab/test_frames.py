@@ -94,19 +94,11 @@ def test_jpegs_are_read_and_what_is_left_out_is_named(tmp_path):
         Image.fromarray(COUNTERS[number]).save(tmp_path / f"{number}.{'jpg' if number == 1 else 'JPEG'}", quality=100)
     assert everything(tmp_path)[:, 0, 0, 0].tolist() == [1, 3] and everything(tmp_path / "1.jpg").max() == 1
     Image.fromarray(COUNTERS[2]).save(tmp_path / "2.png")
+    Image.new("RGB", (32, 24)).save(tmp_path / "photo.jpg")
+    Image.new("L", (32, 24)).save(tmp_path / "4.bmp")
     (tmp_path / "more").mkdir()
-    (tmp_path / "notes.txt").touch()
     assert everything(tmp_path)[:, 0, 0, 0].tolist() == [1, 2, 3]
-    assert "left out: more, notes.txt" in lab.compare(tmp_path, ["rle"]).note
-
-
-@pytest.mark.parametrize(("name", "mode"), [("photo.jpg", "RGB"), ("preview.gif", "P")])
-def test_a_picture_of_another_kind_does_not_join_the_frames(tmp_path, name, mode):
-    Image.new("P", (32, 24), (9, 0, 0)).save(tmp_path / "1.png")
-    Image.new(mode, (32, 24), (9, 0, 0)).save(tmp_path / name)
-    with pytest.raises(ValueError, match=rf"but {name} is 32x24 {mode}.*match="):
-        lab.open_frames(tmp_path)
-    assert len(lab.open_frames(tmp_path, match="*.png")) == 1
+    assert "left out: 4.bmp, more, photo.jpg" in lab.compare(tmp_path, ["rle"]).note
 
 
 @pytest.mark.parametrize(
