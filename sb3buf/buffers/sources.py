@@ -24,8 +24,8 @@ class Source:
     def __init__(self, nest: Nest, env_axis: bool) -> None:
         self._arrays = _sliceable_leaves(nest, "arrays", env_axis)
         axes = 2 if env_axis else 1
-        leads = {array.shape[:axes] for array in self._arrays.values()}
-        self._lead = min(leads, default=())
+        leads = {tuple(array.shape[:axes]) for array in self._arrays.values()}
+        self._lead: Shape = min(leads, default=())
         if len(leads) != 1 or len(self._lead) < axes or 0 in self._lead:
             found = [f"arrays{subscripts(key)} has shape {array.shape}" for key, array in self._arrays.items()]
             raise ValueError(

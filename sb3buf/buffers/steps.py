@@ -82,7 +82,10 @@ class HeldSteps(ChoosesDecoder):
 
     @property
     def nbytes(self) -> int:
-        """All the bytes that are held."""
+        """All the bytes that are held, but for the counts that a dataset or a draw of rare windows makes.
+
+        Those take 8 bytes a step for each length of window, and the buffer keeps at most four of them.
+        """
         nbytes = self._fields.nbytes + self.ring.ends.nbytes + self.ring.cuts.nbytes
         if self._priorities is not None:
             nbytes += self._priorities.nbytes

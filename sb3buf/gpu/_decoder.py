@@ -26,7 +26,7 @@ from sb3buf.storage.store import Store
 
 Columns = list[th.Tensor]  # a batch of items for each column
 
-KERNELS = {
+KERNELS: dict[type, Callable] = {
     Raw: frame_kernel(decode_raw),
     Edges: frame_kernel(_edges.decode),
     Tiles: frame_kernel(_tiles.decode),
