@@ -63,7 +63,8 @@ class RayVecEnv(VecEnv):
             raise ValueError(f"env_fns must be one or more functions that each build an env, not {env_fns}")
         if envs_per_actor is not None:
             check_count(envs_per_actor, "envs_per_actor")
-        check_count(max_restarts, "max_restarts", least=0)
+        if max_restarts < 0:  # infinity is allowed
+            raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
         if not start_timeout > 0:
             raise ValueError(f"start_timeout must be a positive number of seconds, not {start_timeout}")
         if isinstance(setters, str) or isinstance(getters, str) or set(setters) & set(getters):
