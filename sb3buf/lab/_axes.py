@@ -49,14 +49,33 @@ def only_reading(shape: Shape, beside: Sequence[Shape], is_part: bool) -> str:
             return "T"
 
     first, second = shape[:2]
+    readings = [
+        f"T{_frame_letters(shape[1:])} for {first} steps of {shape[1:]}",
+        f"TE{_frame_letters(shape[2:])} for {first} steps of {second} envs",
+        f"ET{_frame_letters(shape[2:])} for {first} episodes or envs of {second} steps",
+    ]
+    if is_part and not beside:
+        readings[1:] = [f"T{_frame_letters(shape)} if each array is one step"]
+    elif len(shape) <= 3 and not beside:
+        readings.append(f"{_frame_letters(shape)} for one image")
     raise ValueError(
-        f"the axes of shape {shape} are ambiguous; say which with --axes (axes= in Python): T for {first} steps of "
-        f"{shape[1:]}, TE for {first} steps of {second} envs, or ET for {first} episodes or envs of {second} steps. "
-        "If it is one image, give a letter for each axis, as in HWC. If each of several arrays is one step, put a T "
-        "before those, as in THWC"
+        f"the axes of shape {shape} are ambiguous; say which with --axes (axes= in Python): {', or '.join(readings)}"
     )
 
 
 def _may_share(length: int, other: int) -> bool:
     """Whether an axis of the frames and one of another array may count the same envs or steps."""
     return length == other > 1 or length - 1 == other > MOST_CHANNELS
+
+
+def _frame_letters(shape: Shape) -> str:
+    """The likely letters of one frame, or none if it has more axes than there are letters."""
+    if len(shape) <= 2:
+        return "HW"[2 - len(shape) :]
+    if len(shape) > 4:
+        return ""
+    if shape[-1] > MOST_CHANNELS:
+        return "SCHW"[-len(shape) :]
+    if len(shape) == 4 and shape[-2] <= MOST_CHANNELS:
+        return "HWCS"
+    return "SHWC"[-len(shape) :]

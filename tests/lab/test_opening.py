@@ -376,7 +376,7 @@ def test_a_file_for_each_step_is_not_taken_for_an_episode(tmp_path, name, shape,
     steps = flat(with_dones(played)) | {"actions": np.arange(12)}
     for step in range(12):
         np.savez(tmp_path / name.format(step), **{key: array[step] for key, array in steps.items()})
-    with pytest.raises(ValueError, match="is one step, put a T before"):
+    with pytest.raises(ValueError, match=f"{axes} if each array is one step"):
         lab.open_recording(tmp_path)
     check_episodes(lab.open_recording(tmp_path, axes=axes), [{"obs": it["obs"]} for it in played])
 
