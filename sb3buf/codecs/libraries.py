@@ -120,7 +120,7 @@ class _ZstdContexts(threading.local):
 
     def __init__(self) -> None:
         self.decompressor = zstandard.ZstdDecompressor()
-        self.compressor_for = lru_cache(maxsize=1)(zstandard.ZstdCompressor)  # takes a level
+        self.compressor_for = lru_cache(maxsize=4)(zstandard.ZstdCompressor)  # by level, for a Dict may mix them
 
 
 class Zstd(_Library):

@@ -241,5 +241,5 @@ def test_each_thread_has_its_own_zstd_contexts():
     """They are not thread safe, and they release the GIL."""
     contexts = sb3buf.codecs.get("zstd")._contexts
     with ThreadPoolExecutor(1) as pool:
-        compressor, decompressor = pool.submit(lambda: (contexts.compressor, contexts.decompressor)).result()
-    assert compressor is not contexts.compressor and decompressor is not contexts.decompressor
+        compressor, decompressor = pool.submit(lambda: (contexts.compressor_for(3), contexts.decompressor)).result()
+    assert compressor is not contexts.compressor_for(3) and decompressor is not contexts.decompressor
