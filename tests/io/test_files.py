@@ -88,7 +88,7 @@ REPLAY = samples.FIXTURES / "replay.sb3buf"
         (lambda state: state["rewards"].update(dtype="object"), "not a dtype"),
         (lambda state: state["observation_space"].update(shape=[10**6, 10**6]), "exceeds the limit"),
         (lambda state: state["fields"].update(codec={"id": "os.system"}), "unknown codec"),
-        (lambda state: state.update(pos=10), "outside a buffer"),
+        (lambda state: state.update(pos=10), "pos 10 and buffer_size .* do not fit"),
         (lambda state: state.update(dones=state["rewards"]), "used twice"),
         (lambda state: state.pop("gamma"), "gamma"),
     ],
