@@ -86,7 +86,7 @@ class TestCodecs(Notebook, WithWidgets, number=2):
         (prose,) = (cell.source for cell in reader.notebook.cells if "## The explorer" in cell.source)
         introduced = {name for names in rows(prose) for name in names.split(", ")}
         refusal = self.explored(reader, dataset="float32", elem_type="uint8")
-        assert introduced >= {*facts, *refusal, *controls}
+        assert introduced - {"Row", ":--"} == {*facts, *refusal, *controls}  # less the second table's heading
 
     def sizes(self, table):
         """By the name of a row, the bytes of a frame under each codec."""
