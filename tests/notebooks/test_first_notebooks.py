@@ -86,7 +86,8 @@ class TestCodecs(Notebook, WithWidgets, number=2):
         (prose,) = (cell.source for cell in reader.notebook.cells if "## The explorer" in cell.source)
         introduced = {name for names in rows(prose) for name in names.split(", ")}
         refusal = self.explored(reader, dataset="float32", elem_type="uint8")
-        assert introduced - {"Row", ":--"} == {*facts, *refusal, *controls}  # less the second table's heading
+        introduced -= {"Row", ":--"}  # the second table's heading
+        assert introduced == {"Codec", *facts, *refusal, *controls}
 
     def sizes(self, table):
         """By the name of a row, the bytes of a frame under each codec."""
